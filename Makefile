@@ -1,0 +1,39 @@
+PYTHON ?= python3
+# The Kubernetes release that the sandbox and the tests run: 1.31, 1.32, 1.33 or 1.34.
+KUBERNETES ?= 1.34
+
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+export GPUDECK_KUBERNETES_VERSION := $(KUBERNETES)
+
+.PHONY: demo install test check format lock
+
+demo: $(INSTALLED)
+	$(BIN)/gpudeck demo
+
+install: $(INSTALLED)
+
+test: $(INSTALLED)
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+check: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(INSTALLED)
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+# Needs uv.
+lock:
+	uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header \
+		--no-annotate --output-file requirements.lock pyproject.toml
+
+$(INSTALLED): pyproject.toml requirements.lock
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gpudeck needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint requirements.lock \
+		--editable '.[sandbox,dev]'
+	touch $@

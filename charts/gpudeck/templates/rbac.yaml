@@ -1,0 +1,35 @@
+{{- define "gpudeck.rules.scheduler.cluster" -}}
+- {apiGroups: [""], resources: [nodes, pods], verbs: [get, list, watch]}
+- {apiGroups: [""], resources: [pods/binding], verbs: [create]}
+- {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+- apiGroups: [admissionregistration.k8s.io]
+  resources: [mutatingwebhookconfigurations]
+  resourceNames: [gpudeck]
+  verbs: [get, patch]
+{{- end }}
+
+{{- define "gpudeck.rules.scheduler.namespace" -}}
+- {apiGroups: [""], resources: [secrets], resourceNames: [gpudeck-keys], verbs: [get, patch]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [gpudeck-scheduler, gpudeck-kube-scheduler]
+  verbs: [get, patch, update]
+{{- end }}
+
+{{- define "gpudeck.rules.agent.cluster" -}}
+- {apiGroups: [""], resources: [nodes], verbs: [get]}
+- {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+{{- end }}
+
+{{- $scheduler := dict "root" . "account" "gpudeck-scheduler" }}
+{{ include "gpudeck.account" $scheduler }}
+{{ include "gpudeck.allow" (merge (dict "kind" "ClusterRole" "rules" (include "gpudeck.rules.scheduler.cluster" .)) $scheduler) }}
+{{ include "gpudeck.allow" (merge (dict "kind" "Role" "rules" (include "gpudeck.rules.scheduler.namespace" .)) $scheduler) }}
+{{- /* For the kube-scheduler in the same pod. */}}
+{{ include "gpudeck.allow" (merge (dict "kind" "ClusterRole" "existing" "system:kube-scheduler") $scheduler) }}
+{{ include "gpudeck.allow" (merge (dict "kind" "ClusterRole" "existing" "system:volume-scheduler") $scheduler) }}
+
+{{- $agent := dict "root" . "account" "gpudeck-agent" }}
+{{ include "gpudeck.account" $agent }}
+{{ include "gpudeck.allow" (merge (dict "kind" "ClusterRole" "rules" (include "gpudeck.rules.agent.cluster" .)) $agent) }}

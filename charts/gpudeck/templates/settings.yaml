@@ -1,0 +1,70 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: gpudeck
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpudeck.labels" . | nindent 4 }}
+data:
+  settings.json: {{ include "gpudeck.settings" . | quote }}
+  kube-scheduler.yaml: |
+    apiVersion: kubescheduler.config.k8s.io/v1
+    kind: KubeSchedulerConfiguration
+    leaderElection:
+      leaderElect: true
+      resourceNamespace: {{ .Release.Namespace | quote }}
+      resourceName: gpudeck-kube-scheduler
+    clientConnection: {qps: 200, burst: 400}
+    # Nodes are sampled before the extender sees them, so any less could miss the one free card.
+    percentageOfNodesToScore: 100
+    # gpudeck wakes a pod when there is room for it, and a longer backoff would only delay that.
+    podMaxBackoffSeconds: 1
+    profiles:
+      - schedulerName: {{ .Values.schedulerName | quote }}
+        plugins:
+          score:
+            # These favour empty nodes, which works against packing.
+            disabled: [{name: NodeResourcesFit}, {name: NodeResourcesBalancedAllocation}]
+    extenders:
+      - urlPrefix: http://127.0.0.1:8765
+        filterVerb: filter
+        prioritizeVerb: prioritize
+        bindVerb: bind
+        weight: 1
+        nodeCacheCapable: true
+        httpTimeout: 15s
+        # If it were ignorable, a refusal would fall through to the default binder.
+        ignorable: false
+        managedResources:
+          {{- range include "gpudeck.resources" . | fromJsonArray }}
+          - {name: {{ . }}, ignoredByScheduler: true}
+          {{- end }}
+---
+# The commands find the installation here, and read pods with the units that it uses.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: gpudeck
+  namespace: kube-public
+  labels: {{- include "gpudeck.labels" . | nindent 4 }}
+data:
+  namespace: {{ .Release.Namespace | quote }}
+  settings.json: {{ include "gpudeck.settings" . | quote }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpudeck-settings
+  namespace: kube-public
+  labels: {{- include "gpudeck.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [gpudeck], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: gpudeck-settings
+  namespace: kube-public
+  labels: {{- include "gpudeck.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpudeck-settings}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:authenticated"}

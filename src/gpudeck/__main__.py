@@ -1,0 +1,3 @@
+from gpudeck.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The webhook that prepares GPU pods for their grant, and its certificates."""

@@ -1,0 +1,56 @@
+"""The webhook's HTTP routes."""
+
+from collections.abc import Callable
+from functools import partial
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from gpudeck.admission.mutation import Changes, Json, prepare_pod
+from gpudeck.model.errors import InputError
+from gpudeck.model.settings import Settings
+
+
+class _Question(msgspec.Struct, rename="camel"):
+    uid: str
+    object: dict[str, Any]
+    old_object: dict[str, Any] | None = None
+
+
+class _Review(msgspec.Struct):
+    request: _Question
+
+
+def routes(settings: Settings) -> list[web.RouteDef]:
+    return [
+        web.post("/mutate", partial(_review, lambda asked: prepare_pod(asked.object, settings))),
+    ]
+
+
+async def _review(decide: Callable[[_Question], Changes], request: web.Request) -> web.Response:
+    try:
+        question = msgspec.json.decode(await request.read(), type=_Review).request
+        response = _allowed(decide(question))
+    except InputError as error:
+        response = {
+            "allowed": False,
+            "status": {"code": HTTPStatus.BAD_REQUEST, "message": str(error)},
+        }
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise web.HTTPBadRequest(text=f"this is no AdmissionReview of a pod: {error}") from None
+    review = {
+        "apiVersion": "admission.k8s.io/v1",
+        "kind": "AdmissionReview",
+        "response": {"uid": question.uid, **response},
+    }
+    return web.Response(body=msgspec.json.encode(review), content_type="application/json")
+
+
+def _allowed(changes: Changes) -> Json:
+    response: Json = {"allowed": True, "warnings": changes.warnings}
+    if changes.patch:
+        # Bytes are encoded as base64, which is the form that the API server wants.
+        response |= {"patchType": "JSONPatch", "patch": msgspec.json.encode(changes.patch)}
+    return response

@@ -1,0 +1,165 @@
+"""YAML and JSON files, as people save them."""
+
+import codecs
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gpudeck.model.clusters import Cluster, parse_cluster
+from gpudeck.model.errors import InputError, quoted
+
+MAX_FILE_BYTES = 64 << 20
+MAX_DEPTH = 100
+MAX_ALIASED_VALUES = 2_000_000
+_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+@dataclass(frozen=True)
+class Document:
+    content: Any
+    place: str
+    """Its file, and its first line if the file has several."""
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def read_documents(source: str) -> Iterator[Document]:
+    """From a file, from the manifests in a folder, or from standard input if `source` is `-`."""
+    path = Path(source)
+    if source == "-" or not path.is_dir():
+        yield from _documents_of(source)
+        return
+    files = sorted(
+        each for each in path.iterdir() if each.suffix.lower() in _SUFFIXES and not each.is_dir()
+    )
+    if not files:
+        raise InputError(f"{source}: the folder has no .yaml, .yml or .json file")
+    for file in files:
+        yield from _documents_of(str(file))
+
+
+def read_one(source: str) -> Document:
+    documents = _documents_of(source)
+    if len(documents) != 1:
+        raise InputError(f"{source}: expected one YAML document, found {len(documents)}")
+    return documents[0]
+
+
+def read_cluster(source: str) -> Cluster:
+    document = read_one(source)
+    with located(document.place):
+        return parse_cluster(document.content)
+
+
+def read_text(source: str) -> str:
+    try:
+        if source == "-":
+            content = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
+        else:
+            with Path(source).open("rb") as file:
+                content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{source}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(f"{source}: the file is larger than {MAX_FILE_BYTES >> 20} MiB")
+    # Windows PowerShell's `>` writes UTF-16.
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if is_utf16 else json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{source}:{line}: this is not UTF-8 or UTF-16 text; save it as UTF-8"
+        ) from None
+
+
+def _documents_of(source: str) -> list[Document]:
+    text, name = read_text(source), "standard input" if source == "-" else source
+    try:
+        _check_size(text)
+        found = list(_load(text))
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        place = f"{name}:{mark.line + 1}:{mark.column + 1}" if mark else name
+        tabbed = mark and "\t" in "".join(text.splitlines()[mark.line : mark.line + 1])
+        hint = "; YAML is indented with spaces, not tabs" if tabbed else ""
+        raise InputError(f"{place}: {error.problem}{hint}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.encode().count(b"\n", 0, error.position) + 1
+        raise InputError(f"{name}:{line}: {error.reason}") from None
+    except ValueError as error:
+        raise InputError(f"{name}: {str(error)[:200]}") from None
+    return [
+        Document(content, f"{name}:{line}" if len(found) > 1 else name) for line, content in found
+    ]
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        """YAML would quietly keep the last of two equal keys, and so lose a limit or a node."""
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    raise _refusal(f"the key {quoted(key.value)} appears twice", key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# Kubernetes reads these as text.
+for _tag in ("timestamp", "value"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+
+
+def _load(text: str) -> Iterator[tuple[int, Any]]:
+    loader = _Loader(text)
+    while loader.check_node():
+        node = loader.get_node()
+        if (content := loader.construct_document(node)) is not None:
+            yield node.start_mark.line + 1, content
+
+
+def _check_size(text: str) -> None:
+    """Before anything is built: depth would overflow the stack, and aliases can multiply."""
+    sizes: dict[str, int] = {}
+    enclosing: list[tuple[str | None, int]] = []
+    values = aliased = 0
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _ in enclosing):
+                raise _refusal(
+                    f"the alias *{event.anchor} lies inside its own anchor", event.start_mark
+                )
+            size = sizes.get(event.anchor or "", 1)
+            values, aliased = values + size, aliased + size
+            if aliased > MAX_ALIASED_VALUES:
+                raise _refusal(
+                    f"aliases expand to more than {MAX_ALIASED_VALUES:,} values", event.start_mark
+                )
+        elif isinstance(event, yaml.CollectionStartEvent):
+            enclosing.append((event.anchor, values))
+            if len(enclosing) > MAX_DEPTH:
+                raise _refusal(f"values are nested more than {MAX_DEPTH} deep", event.start_mark)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = enclosing.pop()
+            values += 1
+            if anchor:
+                sizes[anchor] = values - before
+        else:
+            values += 1
+
+
+def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)

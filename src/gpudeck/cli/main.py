@@ -1,0 +1,75 @@
+"""`gpudeck`, which is also `kubectl gpudeck`."""
+
+import os
+import sys
+from typing import NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+
+from gpudeck import __version__
+from gpudeck.cli.output import printable
+from gpudeck.kube.errors import KubeError
+from gpudeck.model.errors import InputError
+
+# Each is the function of that name, in the module of that name.
+_COMMANDS = {
+    "demo": "Start a sandbox, submit example pods, show where they went, and stop.",
+    "sandbox": "Run a real control plane with gpudeck and simulated nodes.",
+    "status": "Show each card, the pods on it, and what is free.",
+    "plan": "Show where pods would go, and change nothing.",
+    "scheduler": "Run the scheduler extender and the admission webhook.",
+    "agent": "Run the agent that publishes a node's cards.",
+}
+_USAGE_STATUS = 2
+_INTERRUPTED_STATUS = 130
+
+
+def build_app() -> App:
+    app = App(
+        name="gpudeck",
+        help="Share GPUs among Kubernetes pods, card by card.",
+        version=__version__,
+        default_parameter=Parameter(negative=()),
+        result_action="return_int_as_exit_code_else_zero",
+        suppress_keyboard_interrupt=False,
+    )
+    for position, (name, summary) in enumerate(_COMMANDS.items()):
+        app.command(f"gpudeck.cli.{name}:{name}", name=name, help=summary, sort_key=position)
+    return app
+
+
+def run(arguments: list[str]) -> int:
+    try:
+        status: int = build_app()(_command_first(arguments), exit_on_error=False, print_error=False)
+        sys.stdout.flush()
+    except CycloptsError as error:
+        error.verbose = False
+        return _fail(error, _USAGE_STATUS)
+    except (InputError, KubeError) as error:
+        return _fail(error, 1)
+    except KeyboardInterrupt:
+        return _INTERRUPTED_STATUS
+    except BrokenPipeError:
+        # Python flushes once more on its way out, and would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return status
+
+
+def main() -> NoReturn:
+    sys.exit(run(sys.argv[1:]))
+
+
+def _command_first(arguments: list[str]) -> list[str]:
+    """As with kubectl, `--context NAME` and the like may stand before the command."""
+    position = 0
+    while position < len(arguments) and arguments[position].startswith("-"):
+        position += (
+            2 if arguments[position] in ("--kubeconfig", "--context", "--namespace", "-n") else 1
+        )
+    return [*arguments[position : position + 1], *arguments[:position], *arguments[position + 1 :]]
+
+
+def _fail(error: Exception, status: int) -> int:
+    print(f"error: {printable(' '.join(str(error).split()))}", file=sys.stderr)
+    return status

@@ -1,0 +1,60 @@
+"""Printing. Text from a cluster or a file is never taken for markup or for terminal codes."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+import msgspec
+import yaml
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+# A pipe has no width of its own, and its lines should not be folded.
+_PIPE_COLUMNS = 10_000
+
+
+def printable(text: str) -> str:
+    return (
+        text
+        if text.isprintable()
+        else "".join(each if each.isprintable() else "?" for each in text)
+    )
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def show(*lines: Text | Table) -> None:
+    console = Console(width=None if sys.stdout.isatty() else _PIPE_COLUMNS)
+    for line in lines:
+        for segments in console.render_lines(line, pad=False):
+            text = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            text.rstrip()
+            console.print(text, soft_wrap=True)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
+    """As kubectl draws one. Only the last column is folded, unless the terminal is very narrow."""
+    cells = [[plain(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    drawn = Table(box=None, pad_edge=False, header_style="bold")
+    for position, heading in enumerate(headings):
+        is_short = all(len(row[position]) <= 24 for row in cells)
+        drawn.add_column(
+            heading, overflow="fold", no_wrap=is_short and position < len(headings) - 1
+        )
+    for row in cells:
+        drawn.add_row(*row)
+    return drawn
+
+
+def dump(document: object, *, as_yaml: bool) -> None:
+    encoded = msgspec.json.encode(document)
+    if as_yaml:
+        print(yaml.safe_dump(msgspec.json.decode(encoded), sort_keys=False), end="")
+    else:
+        print(msgspec.json.format(encoded).decode())
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

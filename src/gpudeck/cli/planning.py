@@ -1,0 +1,95 @@
+"""Places pods on a snapshot, standing in for kube-scheduler in all that is not about cards."""
+
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+from gpudeck.cli.snapshot import Snapshot
+from gpudeck.dialects import volcano
+from gpudeck.kube.objects import Pod
+from gpudeck.kube.selectors import obstacle
+from gpudeck.model.grants import Grant
+from gpudeck.placement import reasons
+from gpudeck.placement.ledger import Claim
+from gpudeck.placement.policies import Applicant
+from gpudeck.placement.table import Bools
+from gpudeck.scheduler.reading import applicant_of
+
+
+@dataclass(frozen=True)
+class Planned:
+    namespace: str
+    name: str
+    node: str | None = None
+    grant: Grant | None = None
+    reason: str | None = None
+
+
+class Planner:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._ledger = snapshot.view.ledger
+        self._eligibility: dict[bytes, tuple[Bools, dict[str, str]]] = {}
+        self._placed = 0
+
+    def place(self, pod: Pod) -> Planned:
+        """A pod that fits takes its room from those that follow."""
+        names = pod.metadata.namespace, pod.metadata.name
+        if volcano.keeps(pod.metadata.annotations, self._snapshot.settings):
+            return Planned(
+                *names,
+                reason="the pod names a gang or a queue, so gpudeck leaves it to that scheduler",
+            )
+        applicant = applicant_of(pod, self._snapshot.settings)
+        eligible, obstacles = self._eligible_nodes(pod)
+        shortages = self._shortages(applicant)
+        roomy = eligible & ~np.any(list(shortages.values()), axis=0)
+        if not applicant.request.asks and roomy.any():
+            return Planned(*names, self._take(self._emptiest(applicant, roomy)))
+        if applicant.request.asks and (
+            placement := self._snapshot.view.engine.place(applicant, roomy)
+        ):
+            return Planned(*names, self._take(placement.claim), placement.grant)
+        why = dict(obstacles)
+        for text, short in reversed(shortages.items()):
+            why |= dict.fromkeys(self._names(eligible & short), text)
+        if roomy.any():
+            why |= reasons.refusals(self._ledger, applicant.request, self._names(roomy))
+        return Planned(*names, reason=reasons.summary(why))
+
+    def _eligible_nodes(self, pod: Pod) -> tuple[Bools, dict[str, str]]:
+        spec = pod.spec
+        key = msgspec.json.encode(
+            (spec.node_name, spec.node_selector, spec.affinity, spec.tolerations)
+        )
+        if key not in self._eligibility:
+            found = {node.metadata.name: obstacle(spec, node) for node in self._snapshot.nodes}
+            mask = self._ledger.table.mask_of(name for name, text in found.items() if not text)
+            self._eligibility[key] = mask, {name: text for name, text in found.items() if text}
+        return self._eligibility[key]
+
+    def _shortages(self, applicant: Applicant) -> dict[str, Bools]:
+        table = self._ledger.table
+        return {
+            "node has too many pods": table.free_pods < 1,
+            "node has too little CPU free": np.maximum(table.free_cpu_milli, 0)
+            < applicant.cpu_milli,
+            "node has too little memory free": np.maximum(table.free_host_mib, 0)
+            < applicant.memory_mib,
+        }
+
+    def _emptiest(self, applicant: Applicant, nodes: Bools) -> Claim:
+        """Roughly where the default scheduler would put a pod that wants no card."""
+        table = self._ledger.table
+        column = np.lexsort((table.name_ranks, -table.free_pods, -table.free_cpu_milli, ~nodes))[0]
+        return Claim(table.names[column], (), applicant.cpu_milli, applicant.memory_mib)
+
+    def _take(self, claim: Claim) -> str:
+        self._placed += 1
+        self._ledger.put(f"planned-{self._placed}", claim)
+        return claim.node
+
+    def _names(self, nodes: Bools) -> list[str]:
+        names = self._ledger.table.names
+        return [names[column] for column in np.flatnonzero(nodes)]

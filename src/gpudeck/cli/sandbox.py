@@ -1,0 +1,35 @@
+"""`gpudeck sandbox`."""
+
+import asyncio
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from gpudeck.cli import output, serving
+from gpudeck.cli.documents import read_cluster
+from gpudeck.model.clusters import Cluster
+from gpudeck.sandbox import running
+
+
+def sandbox(file: str, /, *, directory: Annotated[Path, Parameter(name="--dir")]) -> None:
+    """Run a real control plane with gpudeck and simulated nodes, until interrupted.
+
+    Args:
+        file: The cluster file that describes the nodes.
+        directory: Where the kubeconfig, kubectl and the logs go.
+    """
+    serving.run_until_signalled(_serve(read_cluster(file), directory.absolute()))
+
+
+async def _serve(cluster: Cluster, directory: Path) -> None:
+    async with running.sandbox(cluster, directory):
+        nodes = output.counted(len(cluster.nodes), "node")
+        cards = output.counted(sum(len(node.cards) for node in cluster.nodes), "card")
+        kubeconfig, programs = (
+            shlex.quote(str(directory / name)) for name in ("kubeconfig", "bin")
+        )
+        print(f"ready: {nodes} with {cards}. Ctrl-C stops it. In another terminal:")
+        print(f'  export KUBECONFIG={kubeconfig} PATH={programs}:"$PATH"', flush=True)
+        await asyncio.Event().wait()

@@ -1,0 +1,115 @@
+"""`gpudeck scheduler`: the extender and the webhook, in one process."""
+
+import asyncio
+import secrets
+import socket
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Annotated
+
+import aiohttp
+from aiohttp import web
+from cyclopts import Parameter, validators
+
+from gpudeck.admission import webhook
+from gpudeck.admission.keeper import Keeper, Rotation
+from gpudeck.cli import serving
+from gpudeck.cli.options import AS_KUBECTL, Connection
+from gpudeck.kube.leases import Election
+from gpudeck.model.settings import Settings
+from gpudeck.scheduler.leading import LEASE_NAME, PEER_URL_ANNOTATION, Leadership
+from gpudeck.scheduler.routes import Routes
+
+_POSITIVE = Parameter(validator=validators.Number(gt=0))
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Replica:
+    namespace: str = "gpudeck"
+    """Where gpudeck's Lease and Secret are."""
+    identity: str = ""
+    """Its name in the election, which no other live process may have. Random by default."""
+    address: str = "127.0.0.1"
+    """Where the webhook and the status listen, and where other replicas find this one."""
+    extender_port: int = 8765
+    """For kube-scheduler, always on loopback."""
+    webhook_port: int = 8443
+    """For the API server and the other replicas, over TLS."""
+    status_port: int = 8080
+    """For probes."""
+    webhook_host: str = ""
+    """The name in the certificate. By default that of the Service gpudeck."""
+    lease_seconds: Annotated[int, _POSITIVE] = 15
+    """How long a standby waits for a silent leader."""
+    certificate_seconds: Annotated[int, _POSITIVE] = 90 * 24 * 3600
+    """The life of a certificate that gpudeck issues."""
+    certificate_secret: str = ""
+    """Take certificates from this Secret, as cert-manager writes it, instead of issuing them."""
+
+
+def scheduler(
+    *,
+    replica: Replica = Replica(),
+    settings_file: serving.SettingsFile = None,
+    settings: serving.SettingsFlags = serving.DEFAULT_SETTINGS,
+    connection: Connection = AS_KUBECTL,
+) -> None:
+    """Run the scheduler extender and the admission webhook."""
+    serving.start_logging()
+    serving.run_until_signalled(
+        _serve(replica, serving.combined_settings(settings_file, settings), connection)
+    )
+
+
+async def _serve(replica: Replica, settings: Settings, connection: Connection) -> None:
+    async with AsyncExitStack() as stack:
+        client = await stack.enter_async_context(connection.client())
+        await client.credentials.current()
+        rotation = Rotation(
+            hosts=[replica.webhook_host or f"gpudeck.{replica.namespace}.svc"],
+            lifetime_s=replica.certificate_seconds,
+            issuer_secret=replica.certificate_secret,
+            period_s=min(5.0, replica.certificate_seconds / 30),
+        )
+        keeper = Keeper(client, replica.namespace, rotation)
+        host = f"[{replica.address}]" if ":" in replica.address else replica.address
+        election = Election(
+            client,
+            namespace=replica.namespace,
+            name=LEASE_NAME,
+            identity=replica.identity or f"{socket.gethostname()}_{secrets.token_hex(4)}",
+            duration_s=replica.lease_seconds,
+            annotations={PEER_URL_ANNOTATION: f"https://{host}:{replica.webhook_port}"},
+        )
+        leadership = Leadership(client, settings, election)
+        routes = Routes(
+            leadership, keeper, await stack.enter_async_context(aiohttp.ClientSession())
+        )
+        probes = [
+            _probe("/healthz", lambda: True),
+            _probe("/readyz", keeper.ready.is_set),
+            _probe("/leading", lambda: leadership.extender is not None),
+        ]
+        for listener in (
+            serving.listening(routes.for_kube_scheduler(), "127.0.0.1", replica.extender_port),
+            serving.listening(
+                webhook.routes(settings) + routes.for_peers(),
+                replica.address,
+                replica.webhook_port,
+                tls=keeper.server_tls,
+            ),
+            serving.listening(probes, replica.address, replica.status_port),
+        ):
+            await stack.enter_async_context(listener)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(keeper.run())
+            tasks.create_task(leadership.run())
+
+
+def _probe(path: str, passes: Callable[[], bool]) -> web.RouteDef:
+    async def answer(_: web.Request) -> web.Response:
+        return web.Response(text="ok") if passes() else web.Response(status=503, text="no")
+
+    return web.get(path, answer)

@@ -1,0 +1,96 @@
+"""What the long-running commands share: settings, logs, listeners and a clean stop."""
+
+import asyncio
+import logging
+import signal
+import ssl
+from collections.abc import AsyncIterator, Coroutine, Iterable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from aiohttp import web
+from cyclopts import Parameter
+
+from gpudeck.cli.documents import located, read_one
+from gpudeck.model.errors import InputError
+from gpudeck.model.settings import Settings
+
+SettingsFile = Annotated[
+    Path | None,
+    Parameter(
+        name="--settings",
+        help="A YAML or JSON file of settings. Flags that differ from their defaults win over it.",
+    ),
+]
+SettingsFlags = Annotated[Settings, Parameter(name="*", group="Settings")]
+DEFAULT_SETTINGS = Settings()
+
+# A filter request with 5,000 whole Node objects comes to about 100 MiB.
+MAX_BODY_BYTES = 256 << 20
+# Longer than Go's 90 s, so that it is never we who close a connection that is about to be used.
+_KEEPALIVE_SECONDS = 120
+
+
+def combined_settings(file: Path | None, flags: Settings) -> Settings:
+    if file is None:
+        return flags
+    document = read_one(str(file))
+    with located(document.place):
+        if not isinstance(document.content, dict):
+            raise InputError("expected a mapping of settings")
+        written = Settings.from_mapping(document.content)
+    names = (each.name for each in fields(flags))
+    return replace(
+        written,
+        **{
+            name: getattr(flags, name)
+            for name in names
+            if getattr(flags, name) != getattr(DEFAULT_SETTINGS, name)
+        },
+    )
+
+
+def start_logging() -> None:
+    logging.basicConfig(
+        level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s"
+    )
+
+
+def run_until_signalled(work: Coroutine[Any, Any, None]) -> bool:
+    """SIGTERM, SIGINT and SIGHUP cancel it once, so that its cleanup runs. True if one came."""
+
+    async def supervise() -> bool:
+        task = asyncio.create_task(work)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(
+                number, lambda: task.cancelling() or task.cancel()
+            )
+        with suppress(asyncio.CancelledError):
+            await task
+        return task.cancelled()
+
+    import uvloop
+
+    return uvloop.run(supervise())
+
+
+@asynccontextmanager
+async def listening(
+    routes: Iterable[web.RouteDef], address: str, port: int, *, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[None]:
+    app = web.Application(client_max_size=MAX_BODY_BYTES)
+    app.add_routes(routes)
+    runner = web.AppRunner(
+        app, access_log=None, keepalive_timeout=_KEEPALIVE_SECONDS, shutdown_timeout=2
+    )
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, address or None, port, ssl_context=tls, backlog=1024).start()
+        except (OSError, OverflowError) as error:
+            raise InputError(f"cannot listen on {address}:{port}: {error}") from None
+        yield
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,91 @@
+"""A cluster at one moment, live or from a file, with the ledger that the scheduler would have."""
+
+import asyncio
+from dataclasses import dataclass
+from functools import cached_property
+from http import HTTPStatus
+
+import msgspec
+
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import ApiError
+from gpudeck.kube.objects import NODES, PODS, UNFINISHED, ConfigMap, Metadata, Node, NodeStatus, Pod
+from gpudeck.kube.watching import list_all
+from gpudeck.model.cards import INVENTORY_ANNOTATION, Inventory
+from gpudeck.model.clusters import Cluster
+from gpudeck.model.errors import InputError
+from gpudeck.model.settings import PUBLISHED_SETTINGS_PATH, Settings
+from gpudeck.scheduler.view import View
+
+
+@dataclass(frozen=True)
+class Installed:
+    namespace: str
+    settings: Settings
+
+
+@dataclass
+class Snapshot:
+    settings: Settings
+    nodes: list[Node]
+    """By name."""
+    pods: list[Pod]
+    """Those that have not finished, by namespace and name."""
+
+    @cached_property
+    def view(self) -> View:
+        view = View(self.settings)
+        for node in self.nodes:
+            view.nodes.put(node)
+        for pod in self.pods:
+            view.pods.put(pod)
+        return view
+
+
+async def find_installation(client: Client) -> Installed | None:
+    try:
+        published = await client.get(PUBLISHED_SETTINGS_PATH, ConfigMap)
+        written = msgspec.json.decode(published.data.get("settings.json", "{}"), type=dict)
+    except ApiError as error:
+        # The right to read it is installed with it.
+        if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+            return None
+        raise
+    except msgspec.DecodeError as error:
+        raise InputError(f"the ConfigMap kube-public/gpudeck is damaged: {error}") from None
+    # The installation may be newer than this command.
+    settings = Settings.from_mapping(written, ignore_unknown=True)
+    return Installed(published.data.get("namespace", "gpudeck"), settings)
+
+
+async def of_live_cluster(client: Client) -> Snapshot:
+    installed = await find_installation(client)
+    nodes, pods = await asyncio.gather(
+        list_all(client, NODES, Node), list_all(client, PODS, Pod, UNFINISHED)
+    )
+    return Snapshot(
+        installed.settings if installed else Settings(),
+        sorted(nodes, key=lambda node: node.metadata.name),
+        sorted(pods, key=lambda pod: (pod.metadata.namespace, pod.metadata.name)),
+    )
+
+
+def of_cluster_file(cluster: Cluster) -> Snapshot:
+    nodes = [
+        Node(
+            Metadata(
+                node.name,
+                labels=node.all_labels,
+                annotations={INVENTORY_ANNOTATION: Inventory.of(node.cards).encode()},
+            ),
+            status=NodeStatus(
+                allocatable={
+                    "cpu": f"{node.cpu_milli}m",
+                    "memory": f"{node.memory_mib}Mi",
+                    "pods": node.pods,
+                }
+            ),
+        )
+        for node in sorted(cluster.nodes, key=lambda node: node.name)
+    ]
+    return Snapshot(cluster.settings, nodes, [])

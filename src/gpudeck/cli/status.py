@@ -1,0 +1,121 @@
+"""`gpudeck status`."""
+
+import math
+import re
+import sys
+from typing import Annotated
+
+from cyclopts import Parameter
+from rich.text import Text
+
+from gpudeck.cli import output, snapshot
+from gpudeck.cli.options import AS_KUBECTL, Connection, Output
+from gpudeck.cli.report import CardReport, Holder, Note, Report, report_of
+from gpudeck.model.errors import InputError, quoted
+from gpudeck.model.quantities import format_mib
+
+_BAR_CELLS = 10
+
+
+async def status(
+    node: str | None = None,
+    /,
+    *,
+    namespace: Annotated[str | None, Parameter(name=("--namespace", "-n"))] = None,
+    all_namespaces: Annotated[bool, Parameter(name=("--all-namespaces", "-A"))] = False,
+    output_format: Output = None,
+    connection: Connection = AS_KUBECTL,
+) -> None:
+    """Show each card, the pods on it, and what is free.
+
+    Args:
+        node: Only this node.
+        namespace: Name only this namespace's pods. All pods are still counted.
+        all_namespaces: Name the pods of every namespace, which is the default.
+    """
+    async with connection.client() as client:
+        now = await snapshot.of_live_cluster(client)
+    if node:
+        now.nodes = [each for each in now.nodes if each.metadata.name == node]
+        if not now.nodes:
+            raise InputError(f"the cluster has no node {quoted(node)}")
+    report = report_of(now, namespace=None if all_namespaces else namespace)
+    if output_format in ("json", "yaml"):
+        output.dump(report, as_yaml=output_format == "yaml")
+    else:
+        show_report(report, wide=output_format == "wide")
+
+
+def show_report(report: Report, *, wide: bool = False) -> None:
+    if not report.nodes:
+        output.show(output.plain("No node has published any cards. Is gpudeck's agent running?"))
+    for node in report.nodes:
+        closed = output.plain(f"  takes no new pods: {node.closed}" if node.closed else "", "red")
+        headings = [
+            "CARD",
+            "MODEL",
+            "",
+            "GRANTED MiB",
+            *(["COMPUTE", "UUID"] if wide else []),
+            "PODS",
+        ]
+        rows = [_row(card, wide=wide) for card in node.cards]
+        output.show(
+            output.plain(node.name, "bold cyan") + closed, output.table(headings, rows), Text()
+        )
+    largest = format_mib(report.largest_free_share_mib) if report.largest_free_share_mib else "none"
+    output.show(
+        Text(f"Free whole cards: {report.free_whole_cards:,}. Largest free share: {largest}.")
+    )
+    _show_notes("WAITING", report.waiting)
+    _show_notes("ON AN UNKNOWN CARD", report.unknown)
+
+
+def _row(card: CardReport, *, wide: bool) -> list[str | Text]:
+    remarks = [output.plain(_holder(holder)) for holder in card.pods]
+    if card.foreign_mib:
+        remarks.append(
+            output.plain(f"{format_mib(card.foreign_mib)} held outside gpudeck", "yellow")
+        )
+    if card.fault:
+        remarks.append(output.plain(f"out of service: {card.fault}", "red"))
+    return [
+        str(card.index),
+        card.model,
+        _bar(card),
+        f"{card.granted_mib}/{card.memory_mib}",
+        *([f"{card.compute_percent}%", card.uuid] if wide else []),
+        Text(", ").join(remarks),
+    ]
+
+
+def _holder(holder: Holder) -> str:
+    return f"{_name(holder)} ({'whole' if holder.whole else format_mib(holder.memory_mib)})"
+
+
+def _bar(card: CardReport) -> Text:
+    """Only an empty card has an empty bar, and only a full card a full one."""
+    usable_mib = max(1, card.memory_mib - card.reserved_mib)
+    used_mib = card.granted_mib + card.foreign_mib
+    filled = math.ceil(_BAR_CELLS * used_mib / usable_mib)
+    filled = min(filled, _BAR_CELLS - (used_mib < usable_mib))
+    full, empty = "█░" if "utf" in (sys.stdout.encoding or "").lower() else "#."
+    return Text.assemble(
+        (full * filled, "red" if card.fault else "green"), (empty * (_BAR_CELLS - filled), "dim")
+    )
+
+
+def _show_notes(heading: str, notes: list[Note]) -> None:
+    if notes:
+        rows = [(_name(note), brief(note.reason)) for note in notes]
+        output.show(Text(), output.table((heading, "WHY"), rows))
+
+
+def brief(reason: str) -> str:
+    """Without what kube-scheduler adds to every message about its own claims and preemption."""
+    reason = re.sub(r"\. (no new claims to deallocate, )?preemption: .*", "", reason)
+    return re.sub(r"^0/(\d+) nodes are available: \1 ", "", reason).removesuffix(".")
+
+
+def _name(pod: Holder | Note) -> str:
+    return pod.name if pod.namespace == "default" else f"{pod.namespace}/{pod.name}"

@@ -1,0 +1,1 @@
+"""The vocabularies in which pods ask for cards. Only this package knows another system's names."""

@@ -1,0 +1,91 @@
+"""From a grant to a container's variables, and to the annotations that carry them there.
+
+The webhook wires each variable to an annotation that does not exist yet. The Binding then writes
+those annotations, and the kubelet reads them through the downward API.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Protocol
+
+from gpudeck.dialects.options import OWN_ANNOTATIONS
+from gpudeck.dialects.reading import DIALECTS, accepted_dialects
+from gpudeck.dialects.vocabulary import Outcome
+from gpudeck.model.grants import GRANT_ANNOTATION
+from gpudeck.model.requests import Ask, Request
+from gpudeck.model.settings import Settings
+
+VALUE_PREFIX = "env.gpudeck.io/"
+VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
+NO_DEVICES = "void"
+# CUDA would otherwise number the fastest card first.
+FIXED_VARIABLES = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+_COMMON_VARIABLES = (VISIBLE_DEVICES, "GPUDECK_CARD_INDEXES", "GPUDECK_MEMORY_MIB")
+# An annotation's name has 63 characters, and the variable's name needs room too.
+_MAX_CONTAINER_CHARACTERS = 28
+
+
+class WiredContainer(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def source_of(self, variable: str) -> str | None:
+        """The variable's literal value, or the path of the pod field that it is read from."""
+
+
+def variable_names(ask: Ask) -> tuple[str, ...]:
+    return _COMMON_VARIABLES + DIALECTS[ask.dialect].variable_names(ask)
+
+
+def variables(ask: Ask, outcome: Outcome) -> dict[str, str]:
+    shares = outcome.grant.containers[ask.container]
+    values = (
+        ",".join(share.uuid for share in shares),
+        ",".join(str(share.index) for share in shares),
+        ",".join(str(share.memory_mib) for share in shares),
+        *DIALECTS[ask.dialect].variables(ask, outcome),
+    )
+    return dict(zip(variable_names(ask), map(str, values), strict=True))
+
+
+def value_annotation(container: str, variable: str) -> str:
+    if len(container) > _MAX_CONTAINER_CHARACTERS:
+        # No container's name has an underscore, so a shortened name cannot be another's.
+        digest = hashlib.sha256(container.encode()).hexdigest()[:12]
+        container = f"{container[: _MAX_CONTAINER_CHARACTERS - 13]}_{digest}"
+    return f"{VALUE_PREFIX}{container}.{variable}"
+
+
+def field_path(container: str, variable: str) -> str:
+    return f"metadata.annotations['{value_annotation(container, variable)}']"
+
+
+def binding_annotations(outcome: Outcome) -> dict[str, str]:
+    """All that a Binding writes on the pod."""
+    written = {GRANT_ANNOTATION: outcome.grant.encode()}
+    for ask in outcome.request.asks:
+        for variable, value in variables(ask, outcome).items():
+            written[value_annotation(ask.container, variable)] = value
+    for name, dialect in DIALECTS.items():
+        if asks := [ask for ask in outcome.request.asks if ask.dialect == name]:
+            written |= dialect.annotations(asks, outcome)
+    return written
+
+
+def is_written_by_gpudeck(annotation: str, settings: Settings) -> bool:
+    return (
+        annotation in OWN_ANNOTATIONS
+        or annotation.startswith(VALUE_PREFIX)
+        or any(annotation in dialect.ANNOTATIONS for dialect in accepted_dialects(settings))
+    )
+
+
+def is_wired(request: Request, containers: Sequence[WiredContainer]) -> bool:
+    """Whether each container will see its own grant and nothing else."""
+    asking = {ask.container for ask in request.asks}
+    return all(
+        container.source_of(VISIBLE_DEVICES)
+        == (field_path(container.name, VISIBLE_DEVICES) if container.name in asking else NO_DEVICES)
+        for container in containers
+    )

@@ -1,0 +1,103 @@
+"""Aliyun's gpushare."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import msgspec
+
+from gpudeck.dialects.vocabulary import Amount, Outcome, card_count, memory_units, parse_indexes
+from gpudeck.model import quantities
+from gpudeck.model.lifetimes import Container, peak
+from gpudeck.model.quantities import MIB_PER_GIB, Quantity
+from gpudeck.model.requests import Ask, UnitDoubt
+from gpudeck.model.settings import Settings
+
+MEMORY = "aliyun.com/gpu-mem"
+COUNT = "aliyun.com/gpu-count"
+
+INDEX = "ALIYUN_COM_GPU_MEM_IDX"
+POD_UNITS = "ALIYUN_COM_GPU_MEM_POD"
+CONTAINER_UNITS = "ALIYUN_COM_GPU_MEM_CONTAINER"
+CARD_UNITS = "ALIYUN_COM_GPU_MEM_DEV"
+ASSIGNED = "ALIYUN_COM_GPU_MEM_ASSIGNED"
+ASSUME_TIME = "ALIYUN_COM_GPU_MEM_ASSUME_TIME"
+ALLOCATION = "scheduler.framework.gpushare.allocation"
+NO_CARD = -1
+
+NAME = "gpushare"
+RESOURCES: tuple[str, ...] = (MEMORY, COUNT)
+ANNOTATIONS: tuple[str, ...] = (INDEX, POD_UNITS, CARD_UNITS, ASSIGNED, ASSUME_TIME, ALLOCATION)
+
+
+def unit_mib(settings: Settings) -> int:
+    return MIB_PER_GIB if settings.gpushare_unit == "GiB" else 1
+
+
+def amounts(limits: Mapping[str, Quantity], settings: Settings) -> list[Amount]:
+    cards = card_count(limits, COUNT)
+    units = memory_units(limits, MEMORY, unit_mib=unit_mib(settings))
+    if not units:
+        return cards
+    doubt = None
+    if settings.gpushare_unit == "GiB" and units > 100:
+        doubt = UnitDoubt(
+            units, f"{MEMORY} counts GiB here: if MiB was meant, set gpushareUnit to MiB"
+        )
+    share = Amount(MEMORY, "memory_mib", units * unit_mib(settings), tied=True, unit_doubt=doubt)
+    # In gpushare a count of 1 beside a share grants nothing more.
+    return [share, *(count for count in cards if count.value > 1)]
+
+
+def variable_names(ask: Ask) -> tuple[str, ...]:
+    return () if ask.whole else (INDEX, POD_UNITS, CARD_UNITS, CONTAINER_UNITS)
+
+
+def variables(ask: Ask, outcome: Outcome) -> Sequence[object]:
+    if ask.whole:
+        return ()
+    return (*_pod_values(ask, outcome), ask.memory_mib // unit_mib(outcome.settings))
+
+
+def annotations(asks: Sequence[Ask], outcome: Outcome) -> dict[str, str]:
+    shares = [ask for ask in asks if not ask.whole]
+    if not shares:
+        return {}
+    index, pod_units, card_units = _pod_values(shares[0], outcome)
+    return {
+        INDEX: str(index),
+        POD_UNITS: str(pod_units),
+        CARD_UNITS: str(card_units),
+        ASSIGNED: "true",
+        ASSUME_TIME: str(outcome.time_ns),
+    }
+
+
+def _pod_values(ask: Ask, outcome: Outcome) -> tuple[int, int, int]:
+    """The card's index, the pod's units and the card's units."""
+    card = outcome.cards[outcome.grant.containers[ask.container][0].uuid]
+    asked = {
+        each.container: each.memory_mib for each in outcome.request.asks if each.dialect == NAME
+    }
+    unit = unit_mib(outcome.settings)
+    return card.index, peak(asked, outcome.request.stages) // unit, card.memory_mib // unit
+
+
+def recorded_indexes(annotations: Mapping[str, str]) -> list[int]:
+    return parse_indexes(annotations.get(INDEX, ""))
+
+
+def recorded_units(
+    annotations: Mapping[str, str], containers: Sequence[Container]
+) -> dict[int, int]:
+    """A pod's units by card, as gpushare's own command reads them. `containers` are its apps."""
+    total = sum(int(quantities.parse(container.limits.get(MEMORY, 0))) for container in containers)
+    if total <= 0:
+        return {}
+    by_card: Counter[int] = Counter()
+    with suppress(msgspec.DecodeError):
+        for units in msgspec.json.decode(
+            annotations.get(ALLOCATION, ""), type=dict[int, dict[int, int]]
+        ).values():
+            by_card.update(units)
+    return dict(by_card) or {next(iter(recorded_indexes(annotations)), NO_CARD): total}

@@ -1,0 +1,111 @@
+"""The `gpudeck.io/` annotations with which a pod refines its request, in any dialect."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import get_args
+
+from gpudeck.dialects import native
+from gpudeck.model.cards import MAX_CARDS_PER_NODE, model_matches, model_words
+from gpudeck.model.errors import InputError, quoted, suggestion
+from gpudeck.model.grants import GRANT_ANNOTATION
+from gpudeck.model.requests import CardChoice, PolicyName
+
+MODELS = "gpudeck.io/models"
+NOT_MODELS = "gpudeck.io/not-models"
+PREFER_MODELS = "gpudeck.io/prefer-models"
+CARDS = "gpudeck.io/cards"
+NOT_CARDS = "gpudeck.io/not-cards"
+SPLIT = "gpudeck.io/split"
+SAME_CARD = "gpudeck.io/same-card"
+POLICY = "gpudeck.io/policy"
+USER_ANNOTATIONS = (MODELS, NOT_MODELS, PREFER_MODELS, CARDS, NOT_CARDS, SPLIT, SAME_CARD, POLICY)
+
+# The scheduler changes this value to wake a waiting pod, or to void a Binding in flight.
+TOUCH_ANNOTATION = "gpudeck.io/touched"
+OWN_ANNOTATIONS = (GRANT_ANNOTATION, TOUCH_ANNOTATION)
+
+_MAX_ENTRIES = 256
+_UUID = re.compile(r"gpu-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    choice: CardChoice
+    split: int
+    same_card: bool
+    policy: PolicyName
+
+
+def read_options(annotations: Mapping[str, str]) -> Options:
+    for key in annotations:
+        if key in native.RESOURCES:
+            raise InputError(f"{key} is a resource; move it to a container's resources.limits")
+        if key.lower().startswith(native.PREFIX) and key not in USER_ANNOTATIONS + OWN_ANNOTATIONS:
+            nearest = suggestion(key, USER_ANNOTATIONS, prefix=native.PREFIX)
+            raise InputError(f"{quoted(key)} is no annotation of gpudeck; {nearest}")
+    policy: PolicyName = (
+        "spread" if _word(annotations, POLICY, get_args(PolicyName)) == "spread" else "pack"
+    )
+    same_card = _word(annotations, SAME_CARD, ("false", "true")) == "true"
+    return Options(_choice(annotations), _split(annotations), same_card, policy)
+
+
+def _choice(annotations: Mapping[str, str]) -> CardChoice:
+    choice = CardChoice(
+        models=_entries(annotations, MODELS),
+        not_models=_entries(annotations, NOT_MODELS),
+        prefer_models=_entries(annotations, PREFER_MODELS),
+        cards=_cards(annotations, CARDS),
+        not_cards=_cards(annotations, NOT_CARDS),
+    )
+    for key, names in ((MODELS, choice.models), (PREFER_MODELS, choice.prefer_models)):
+        for name in names:
+            if any(model_matches(unwanted, name) for unwanted in choice.not_models):
+                raise InputError(
+                    f"{quoted(name)} is in {key}, but {NOT_MODELS} rules it out; drop one"
+                )
+    if both := choice.cards & choice.not_cards:
+        raise InputError(f"card {min(map(str, both))} is in both {CARDS} and {NOT_CARDS}; drop one")
+    return choice
+
+
+def _entries(annotations: Mapping[str, str], key: str) -> tuple[str, ...]:
+    entries = tuple(
+        each.strip() for each in annotations.get(key, "").split(",") if model_words(each)
+    )
+    if len(entries) > _MAX_ENTRIES:
+        raise InputError(f"{key} has more than {_MAX_ENTRIES} entries")
+    return entries
+
+
+def _cards(annotations: Mapping[str, str], key: str) -> frozenset[int | str]:
+    cards: set[int | str] = set()
+    for entry in _entries(annotations, key):
+        if re.fullmatch("[0-9]{1,4}", entry):
+            cards.add(int(entry))
+        elif _UUID.fullmatch(entry.lower()):
+            cards.add(entry.lower())
+        else:
+            raise InputError(
+                f"{key}: {quoted(entry)} is no card; write host indexes or whole GPU-... UUIDs "
+                'with commas between, as in "0,3"'
+            )
+    return frozenset(cards)
+
+
+def _split(annotations: Mapping[str, str]) -> int:
+    written = annotations.get(SPLIT, "1").strip()
+    if not re.fullmatch("[0-9]{1,4}", written) or not 1 <= int(written) <= MAX_CARDS_PER_NODE:
+        raise InputError(
+            f"{SPLIT}: {quoted(written)} is no number of cards; write 1 to {MAX_CARDS_PER_NODE}"
+        )
+    return int(written)
+
+
+def _word(annotations: Mapping[str, str], key: str, words: tuple[str, ...]) -> str:
+    """The first of `words` is the default."""
+    word = annotations.get(key, words[0]).strip().lower()
+    if word not in words:
+        raise InputError(f"{key}: {quoted(word)} is not known; {suggestion(word, words)}")
+    return word

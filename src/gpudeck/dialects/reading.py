@@ -1,0 +1,125 @@
+"""From a pod's limits and annotations to its Request."""
+
+from collections.abc import Mapping, Sequence
+
+from gpudeck.dialects import gpushare, native, volcano
+from gpudeck.dialects.options import CARDS, SAME_CARD, SPLIT, Options, read_options
+from gpudeck.dialects.vocabulary import Amount, Dialect
+from gpudeck.model.errors import InputError
+from gpudeck.model.lifetimes import Container, Stages, peak, stages_of
+from gpudeck.model.requests import Ask, Request
+from gpudeck.model.settings import Settings
+
+_ALL: tuple[Dialect, ...] = (native, gpushare, volcano)
+DIALECTS = {dialect.NAME: dialect for dialect in _ALL}
+_RESOURCES = frozenset(resource for dialect in _ALL for resource in dialect.RESOURCES)
+
+
+def accepted_dialects(settings: Settings) -> list[Dialect]:
+    return [each for each in _ALL if each is native or each.NAME in settings.dialects]
+
+
+def names_gpu_resource(containers: Sequence[Container]) -> bool:
+    """A quick look, for any dialect, that spares most pods a full reading."""
+    return any(not _RESOURCES.isdisjoint(container.limits) for container in containers)
+
+
+def read_request(
+    annotations: Mapping[str, str], containers: Sequence[Container], settings: Settings
+) -> Request:
+    """`containers` is in start order. A pod that wants no card gives a Request with no asks."""
+    options = read_options(annotations)
+    asks, doubts = [], []
+    for container in containers:
+        try:
+            amounts = [
+                (dialect, amount)
+                for dialect in accepted_dialects(settings)
+                for amount in dialect.amounts(container.limits, settings)
+            ]
+            if amounts:
+                asks.append(_ask(container.name, amounts, options))
+        except InputError as error:
+            raise InputError(f"container {container.name}: {error}") from None
+        doubts += [amount.unit_doubt for _, amount in amounts if amount.unit_doubt]
+    stages = stages_of(containers)
+    if asks:
+        _refuse_contradictions(asks, stages, options)
+    doubt = max(doubts, key=lambda each: each.smaller_mib, default=None)
+    return Request(tuple(asks), stages, options.choice, options.policy, doubt)
+
+
+def _ask(container: str, amounts: list[tuple[Dialect, Amount]], options: Options) -> Ask:
+    sizes = [(dialect, amount) for dialect, amount in amounts if amount.kind != "compute_percent"]
+    compute = next((amount for _, amount in amounts if amount.kind == "compute_percent"), None)
+    if len(sizes) > 1:
+        first, second = sizes[0][1], sizes[1][1]
+        if (first.kind == "cards") == (second.kind == "cards"):
+            raise InputError(f"{first.resource} and {second.resource} say the same thing; keep one")
+        raise InputError(
+            f"{first.resource} and {second.resource} ask for both a share and whole cards; keep "
+            f"one, or for shares of several cards use {native.MEMORY} with {SPLIT}"
+        )
+    if compute and (not sizes or sizes[0][1].kind == "cards"):
+        raise InputError(
+            f"{compute.resource} goes with a share; add {native.MEMORY}, or leave it out"
+        )
+    dialect, size = sizes[0]
+    if size.kind == "cards":
+        return Ask(container, cards=size.value, tied=options.same_card, dialect=dialect.NAME)
+    if size.tied and options.split > 1:
+        raise InputError(
+            f"{size.resource} is a share of one card; use {native.MEMORY} with {SPLIT}"
+        )
+    per_card = _per_card(size, options.split)
+    return Ask(
+        container,
+        cards=options.split,
+        memory_mib=per_card if size.kind == "memory_mib" else 0,
+        memory_percent=per_card if size.kind == "memory_percent" else 0,
+        compute_percent=_per_card(compute, options.split) if compute else 0,
+        tied=size.tied or options.same_card,
+        dialect=dialect.NAME,
+    )
+
+
+def _per_card(amount: Amount, split: int) -> int:
+    value = -(-amount.value // split)
+    if amount.kind != "memory_mib" and value > 100:
+        raise InputError(
+            f"{amount.resource}: {amount.value} is more than 100 percent of a card; "
+            f"write 1 to {100 * split}"
+        )
+    return value
+
+
+def _refuse_contradictions(asks: list[Ask], stages: Stages, options: Options) -> None:
+    if options.split > 1 and all(ask.whole for ask in asks):
+        raise InputError(f"{SPLIT} divides a share, but the pod asks only for whole cards; drop it")
+    tied = [ask for ask in asks if ask.tied]
+    if any(ask.cards > 1 for ask in tied):
+        raise InputError(f"{SAME_CARD} means one card, but a container asks for several; drop it")
+    if _cards_at_once(tied, stages) > 1:
+        raise InputError(
+            f"{SAME_CARD} cannot share a card that a container wants whole; "
+            f"ask for {native.MEMORY_PERCENT} in each container"
+        )
+    for resource, percents in (
+        (native.MEMORY_PERCENT, {ask.container: ask.memory_percent for ask in tied}),
+        (native.COMPUTE, {ask.container: ask.compute_percent for ask in tied}),
+    ):
+        if (total := peak(percents, stages)) > 100:
+            raise InputError(f"{resource} adds up to {total} on the one card; lower it to 100")
+    listed, needed = len(options.choice.cards), _cards_at_once(asks, stages)
+    if 0 < listed < needed:
+        raise InputError(f"the pod needs {needed} cards, but {CARDS} allows {listed}; list more")
+
+
+def _cards_at_once(asks: list[Ask], stages: Stages) -> int:
+    """The fewest cards that could hold these asks, however large the cards."""
+    fewest = 0
+    for stage in stages:
+        alive = [ask for ask in asks if ask.container in stage]
+        shared = max((ask.cards for ask in alive if not ask.whole), default=0)
+        fewest = max(fewest, shared + sum(ask.cards for ask in alive if ask.whole))
+    return fewest

@@ -1,0 +1,103 @@
+"""What each dialect provides."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from gpudeck.model import quantities
+from gpudeck.model.cards import MAX_CARDS_PER_NODE, Card
+from gpudeck.model.errors import InputError
+from gpudeck.model.grants import Grant
+from gpudeck.model.quantities import Quantity
+from gpudeck.model.requests import Ask, Request, UnitDoubt
+from gpudeck.model.settings import Settings
+
+# No card comes near this many MiB, so a count of units this large was written as bytes.
+_MAX_UNITS = (1 << 20) - 1
+
+
+@dataclass(frozen=True, slots=True)
+class Amount:
+    """One resource of one container, in gpudeck's units."""
+
+    resource: str
+    kind: Literal["cards", "memory_mib", "memory_percent", "compute_percent"]
+    value: int
+    tied: bool = False
+    unit_doubt: UnitDoubt | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """A placed pod, to be put into a dialect's own words."""
+
+    request: Request
+    grant: Grant
+    cards: Mapping[str, Card]
+    """The node's cards, by UUID."""
+    settings: Settings
+    time_ns: int
+
+
+class Dialect(Protocol):
+    """Each dialect is a module of this shape."""
+
+    NAME: str
+    RESOURCES: tuple[str, ...]
+    ANNOTATIONS: tuple[str, ...]
+    """What `annotations` may write. They are stripped from new pods."""
+
+    def amounts(self, limits: Mapping[str, Quantity], settings: Settings) -> list[Amount]: ...
+
+    def variable_names(self, ask: Ask) -> tuple[str, ...]: ...
+
+    def variables(self, ask: Ask, outcome: Outcome) -> Sequence[object]:
+        """In the order of `variable_names`."""
+
+    def annotations(self, asks: Sequence[Ask], outcome: Outcome) -> dict[str, str]: ...
+
+    def recorded_indexes(self, annotations: Mapping[str, str]) -> list[int]:
+        """The cards that the dialect's own scheduler noted on a pod, if any."""
+
+
+def whole_number(limits: Mapping[str, Quantity], resource: str, *, most: int, unit: str) -> int:
+    """A resource that counts something. Absent is 0."""
+    written = limits.get(resource, 0)
+    try:
+        number = quantities.parse(written)
+    except InputError as error:
+        raise InputError(f"{resource}: {error}") from None
+    if number.denominator != 1 or not 0 <= number <= most:
+        raise InputError(
+            f"{resource}: {written} is out of range; write a whole number of {unit}, "
+            f"at most {most:,}"
+        )
+    return int(number)
+
+
+def card_count(limits: Mapping[str, Quantity], resource: str) -> list[Amount]:
+    cards = whole_number(limits, resource, most=MAX_CARDS_PER_NODE, unit="cards")
+    return [Amount(resource, "cards", cards)] if cards else []
+
+
+def memory_units(limits: Mapping[str, Quantity], resource: str, *, unit_mib: int) -> int:
+    unit = {1: "MiB", 1024: "GiB"}.get(unit_mib, f"units of {unit_mib} MiB")
+    written = limits.get(resource, 0)
+    if str(written).endswith(("Mi", "Gi", "M", "G")):
+        try:
+            units = -(-quantities.to_mib(written) // unit_mib)
+        except InputError as error:
+            raise InputError(f"{resource}: {error}") from None
+        if 0 < units <= _MAX_UNITS:
+            raise InputError(
+                f"{resource} counts {unit} and takes no suffix; for {written} write {units}"
+            )
+    return whole_number(limits, resource, most=_MAX_UNITS, unit=unit)
+
+
+def parse_indexes(text: str) -> list[int]:
+    """Nothing, unless every entry is a card number."""
+    entries = [entry.strip() for entry in text.split(",")]
+    if all(entry.isascii() and entry.isdigit() and len(entry) < 5 for entry in entries):
+        return sorted({int(entry) for entry in entries})
+    return []

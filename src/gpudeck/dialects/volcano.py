@@ -1,0 +1,68 @@
+"""Volcano's GPU sharing."""
+
+from collections.abc import Mapping, Sequence
+
+from gpudeck.dialects.vocabulary import Amount, Outcome, card_count, memory_units, parse_indexes
+from gpudeck.model.quantities import Quantity
+from gpudeck.model.requests import Ask, UnitDoubt
+from gpudeck.model.settings import Settings
+
+MEMORY = "volcano.sh/gpu-memory"
+NUMBER = "volcano.sh/gpu-number"
+
+INDEXES = "volcano.sh/gpu-index"
+PREDICATE_TIME = "volcano.sh/predicate-time"
+ASSIGNED = "volcano.sh/gpu-assigned"
+
+GANG_ANNOTATIONS = (
+    "scheduling.k8s.io/group-name",
+    "scheduling.volcano.sh/group-name",
+    "scheduling.volcano.sh/queue-name",
+    "volcano.sh/queue-name",
+)
+
+NAME = "volcano"
+RESOURCES: tuple[str, ...] = (MEMORY, NUMBER)
+ANNOTATIONS: tuple[str, ...] = (INDEXES, PREDICATE_TIME, ASSIGNED)
+
+
+def keeps(annotations: Mapping[str, str], settings: Settings) -> bool:
+    """Whether the pod stays with Volcano, because it relies on a gang or a queue."""
+    return not settings.take_volcano_gangs and any(key in annotations for key in GANG_ANNOTATIONS)
+
+
+def amounts(limits: Mapping[str, Quantity], settings: Settings) -> list[Amount]:
+    found = card_count(limits, NUMBER)
+    factor = settings.volcano_memory_factor
+    if units := memory_units(limits, MEMORY, unit_mib=factor):
+        advice = f"{MEMORY} counts units of {factor} MiB here: check volcanoMemoryFactor"
+        doubt = UnitDoubt(units, advice) if factor > 1 else None
+        found.append(Amount(MEMORY, "memory_mib", units * factor, unit_doubt=doubt))
+    return found
+
+
+def variable_names(ask: Ask) -> tuple[str, ...]:
+    return ("VOLCANO_GPU_ALLOCATED", "VOLCANO_GPU_MEMORY_TOTAL")
+
+
+def variables(ask: Ask, outcome: Outcome) -> Sequence[object]:
+    shares = outcome.grant.containers[ask.container]
+    if ask.whole:
+        # Volcano applies the memory factor to a count of cards too, and programs expect it.
+        allocated = ask.cards * outcome.settings.volcano_memory_factor
+    else:
+        allocated = sum(share.memory_mib for share in shares)
+    return allocated, outcome.cards[shares[0].uuid].memory_mib
+
+
+def annotations(asks: Sequence[Ask], outcome: Outcome) -> dict[str, str]:
+    indexes = {share.index for ask in asks for share in outcome.grant.containers[ask.container]}
+    return {
+        INDEXES: ",".join(map(str, sorted(indexes))),
+        PREDICATE_TIME: str(outcome.time_ns),
+        ASSIGNED: "true",
+    }
+
+
+def recorded_indexes(annotations: Mapping[str, str]) -> list[int]:
+    return parse_indexes(annotations.get(INDEXES, ""))

@@ -1,0 +1,1 @@
+"""Access to the Kubernetes API. It knows nothing of GPUs."""

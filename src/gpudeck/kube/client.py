@@ -1,0 +1,159 @@
+"""Plain calls to the API server."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from typing import Any, Self, TypeVar
+
+import aiohttp
+import msgspec
+
+from gpudeck import __version__
+from gpudeck.kube.credentials import Credentials
+from gpudeck.kube.errors import ApiError, KubeError, Unreachable
+
+T = TypeVar("T")
+Query = Mapping[str, str]
+
+_TIMEOUT_SECONDS = 30.0
+_MAX_RETRY_AFTER_SECONDS = 30.0
+
+
+class Client:
+    """It never repeats a write: only the caller knows whether that is safe."""
+
+    def __init__(
+        self, credentials: Credentials, session: aiohttp.ClientSession | None = None
+    ) -> None:
+        self.credentials = credentials
+        self._session = session or aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers={"User-Agent": f"gpudeck/{__version__}"},
+            read_bufsize=1 << 18,
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    def acting_as(self, credentials: Credentials) -> "Client":
+        """Another identity over the same connections. Only the original is closed."""
+        return Client(credentials, self._session)
+
+    async def get(
+        self,
+        path: str,
+        kind: type[T],
+        *,
+        query: Query | None = None,
+        timeout_s: float = _TIMEOUT_SECONDS,
+    ) -> T:
+        return decode(await self.call("GET", path, query=query, timeout_s=timeout_s), kind)
+
+    async def find(self, path: str, kind: type[T]) -> T | None:
+        try:
+            return await self.get(path, kind)
+        except ApiError as error:
+            if error.is_not_found:
+                return None
+            raise
+
+    async def create(
+        self, path: str, body: object, *, timeout_s: float = _TIMEOUT_SECONDS
+    ) -> bytes:
+        return await self.call("POST", path, body, timeout_s=timeout_s)
+
+    async def patch(
+        self,
+        path: str,
+        body: object,
+        *,
+        strategy: str = "merge",
+        timeout_s: float = _TIMEOUT_SECONDS,
+    ) -> bytes:
+        content_type = f"application/{strategy}-patch+json"
+        return await self.call("PATCH", path, body, content_type=content_type, timeout_s=timeout_s)
+
+    async def call(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        *,
+        timeout_s: float = _TIMEOUT_SECONDS,
+        **options: Any,
+    ) -> bytes:
+        timeout = aiohttp.ClientTimeout(total=timeout_s)
+        async with self.open(method, path, body, timeout=timeout, **options) as response:
+            return await response.read()
+
+    @asynccontextmanager
+    async def open(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        *,
+        timeout: aiohttp.ClientTimeout,
+        query: Query | None = None,
+        content_type: str = "application/json",
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        for may_renew in (True, False):
+            access = await self.credentials.current()
+            # Compression costs the API server more time than it saves inside a cluster.
+            headers = {"Content-Type": content_type, "Accept-Encoding": "identity"}
+            if access.authorization:
+                headers["Authorization"] = access.authorization
+            try:
+                async with self._session.request(
+                    method,
+                    access.server + path,
+                    params=query,
+                    data=None if body is None else msgspec.json.encode(body),
+                    headers=headers,
+                    ssl=access.tls,
+                    server_hostname=access.server_name,
+                    proxy=access.proxy,
+                    timeout=timeout,
+                    allow_redirects=False,
+                ) as response:
+                    if response.status == HTTPStatus.UNAUTHORIZED and may_renew:
+                        self.credentials.rejected()
+                        continue
+                    if response.status >= 300:
+                        raise await _error_of(response)
+                    yield response
+                    return
+            except (aiohttp.ClientError, TimeoutError) as error:
+                cause = str(error) or "no answer in time"
+                raise Unreachable(f"cannot reach {access.server}: {cause}") from error
+
+
+def decode(body: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except msgspec.DecodeError as error:
+        raise KubeError(f"the API server's answer makes no sense: {error}") from None
+
+
+class Status(msgspec.Struct):
+    code: int = 0
+    message: str = ""
+
+
+async def _error_of(response: aiohttp.ClientResponse) -> ApiError:
+    body = await response.read()
+    try:
+        message = decode(body, Status).message
+    except KubeError:
+        message = " ".join(body[:200].decode(errors="replace").split())
+    retry_after = response.headers.get("Retry-After", "")
+    return ApiError(
+        response.status,
+        message or f"the API server answered {response.status}",
+        retry_after_s=min(int(retry_after), _MAX_RETRY_AFTER_SECONDS)
+        if retry_after.isdecimal()
+        else 0,
+    )

@@ -1,0 +1,158 @@
+"""Leadership by Lease. It trusts no wall clock: each side measures time on its own."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from msgspec import field
+
+from gpudeck.kube.client import Client, decode
+from gpudeck.kube.errors import ApiError, KubeError
+from gpudeck.kube.objects import Object, Slim
+
+log = logging.getLogger(__name__)
+
+
+class LeaseSpec(Slim):
+    holder_identity: str = ""
+    lease_duration_seconds: int = 0
+    lease_transitions: int = 0
+
+
+class Lease(Object):
+    spec: LeaseSpec = field(default_factory=LeaseSpec)
+
+
+def leases_path(namespace: str) -> str:
+    return f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
+
+
+def micro_time() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def elapsed_s() -> float:
+    """Monotonic, and still counting while the machine is suspended."""
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+
+@dataclass(frozen=True)
+class Term:
+    """One unbroken spell of leading. Once it has lapsed, it never holds again."""
+
+    holds: Callable[[], bool]
+
+
+class Election:
+    """A leader stops acting two thirds of the way to the moment when a rival may take over."""
+
+    def __init__(
+        self,
+        client: Client,
+        *,
+        namespace: str,
+        name: str,
+        identity: str,
+        duration_s: int,
+        annotations: Mapping[str, str],
+    ) -> None:
+        self.leader_annotations: Mapping[str, str] = {}
+        """What another replica that leads wrote on the Lease. Empty if none does."""
+        self._client = client
+        self._collection = leases_path(namespace)
+        self._name = name
+        self._identity = identity
+        self._duration_s = duration_s
+        self._annotations = annotations
+        self._period_s = duration_s / 15
+        self._lease: Lease | None = None
+        self._seen_s = 0.0
+        self._valid_until_s = 0.0
+        self._term = 0
+
+    async def win(self) -> Term:
+        while not await self._attempt():
+            await asyncio.sleep(self._period_s)
+        self._term = term = self._term + 1
+        return Term(lambda: self._term == term and elapsed_s() < self._valid_until_s)
+
+    async def keep(self, term: Term) -> None:
+        """Renews until the term lapses."""
+        while term.holds():
+            await asyncio.sleep(self._period_s)
+            await self._attempt(term)
+
+    async def resign(self) -> None:
+        """Lets a standby take over at once."""
+        self._term += 1
+        with suppress(KubeError):
+            lease = await self._read()
+            if lease and lease.spec.holder_identity == self._identity:
+                await self._write(lease, {"holderIdentity": ""})
+
+    async def _attempt(self, term: Term | None = None) -> bool:
+        started_s = elapsed_s()
+        try:
+            lease = await self._read()
+            if lease and lease.spec.holder_identity not in ("", self._identity):
+                self._valid_until_s = 0.0
+                self.leader_annotations = lease.metadata.annotations
+                if term or elapsed_s() - self._seen_s < lease.spec.lease_duration_seconds:
+                    return False
+            # If somebody deleted the Lease, its holder may not have noticed yet.
+            is_deleted = lease is None and self._lease is not None and term is None
+            if is_deleted and elapsed_s() - self._seen_s < self._duration_s + self._period_s:
+                return False
+            self.leader_annotations = {}
+            await self._write(lease, self._claim(lease))
+        except KubeError as error:
+            if not (isinstance(error, ApiError) and error.is_conflict):
+                log.warning("lease %s: %s", self._name, error)
+            return False
+        if term is None or term.holds():
+            self._valid_until_s = started_s + self._duration_s * 2 / 3
+        return True
+
+    def _claim(self, lease: Lease | None) -> dict[str, object]:
+        spec: dict[str, object] = {
+            "holderIdentity": self._identity,
+            "leaseDurationSeconds": self._duration_s,
+            "renewTime": micro_time(),
+        }
+        if lease is None or lease.spec.holder_identity != self._identity:
+            spec["acquireTime"] = spec["renewTime"]
+            spec["leaseTransitions"] = lease.spec.lease_transitions + 1 if lease else 0
+        return spec
+
+    async def _read(self) -> Lease | None:
+        try:
+            path = f"{self._collection}/{self._name}"
+            lease = await self._client.get(path, Lease, timeout_s=self._duration_s / 5)
+        except ApiError as error:
+            if error.is_not_found:
+                return None
+            raise
+        self._saw(lease)
+        return lease
+
+    async def _write(self, lease: Lease | None, spec: Mapping[str, object]) -> None:
+        metadata: dict[str, object] = {"name": self._name, "annotations": self._annotations}
+        body, timeout_s = {"metadata": metadata, "spec": spec}, self._duration_s / 5
+        if lease is None:
+            written = await self._client.create(self._collection, body, timeout_s=timeout_s)
+        else:
+            metadata["resourceVersion"] = lease.metadata.resource_version
+            path = f"{self._collection}/{self._name}"
+            written = await self._client.patch(path, body, timeout_s=timeout_s)
+        self._saw(decode(written, Lease))
+
+    def _saw(self, lease: Lease) -> None:
+        if (
+            self._lease is None
+            or self._lease.metadata.resource_version != lease.metadata.resource_version
+        ):
+            self._lease, self._seen_s = lease, elapsed_s()

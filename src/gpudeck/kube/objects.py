@@ -1,0 +1,219 @@
+"""Kubernetes objects, cut down to the fields that gpudeck reads. Decoding skips the rest."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import field
+
+Quantity = str | int | float
+
+PODS = "/api/v1/pods"
+NODES = "/api/v1/nodes"
+# A pod that finishes then leaves a watch, as if it were deleted.
+UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
+
+
+class Slim(msgspec.Struct, rename="camel", gc=False):
+    pass
+
+
+class Owner(Slim):
+    kind: str = ""
+    name: str = ""
+    controller: bool = False
+
+
+class Metadata(Slim):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    owner_references: tuple[Owner, ...] = ()
+    creation_timestamp: str | None = None
+    deletion_timestamp: str | None = None
+    deletion_grace_period_seconds: int | None = None
+
+    @property
+    def version(self) -> int:
+        """Versions of one resource are ordered as the whole numbers that they are."""
+        return int(self.resource_version) if self.resource_version.isdecimal() else 0
+
+
+class Object(Slim):
+    metadata: Metadata = field(default_factory=Metadata)
+
+
+class FieldReference(Slim):
+    field_path: str = ""
+
+
+class VariableSource(Slim):
+    field_ref: FieldReference | None = None
+
+
+class Variable(Slim):
+    name: str
+    value: str = ""
+    value_from: VariableSource | None = None
+
+
+class Resources(Slim):
+    limits: dict[str, Quantity] = {}
+    requests: dict[str, Quantity] = {}
+
+
+class Container(Slim):
+    name: str
+    resources: Resources = field(default_factory=Resources)
+    env: tuple[Variable, ...] = ()
+    restart_policy: str = ""
+    role: Literal["init", "sidecar", "app"] = "app"
+
+    @property
+    def limits(self) -> dict[str, Quantity]:
+        return self.resources.limits
+
+    def source_of(self, variable: str) -> str | None:
+        """The variable's literal value, or the path of the pod field that it is read from."""
+        for each in reversed(self.env):
+            if each.name == variable:
+                if each.value_from is None:
+                    return each.value
+                return each.value_from.field_ref.field_path if each.value_from.field_ref else None
+        return None
+
+
+class Requirement(Slim):
+    key: str
+    operator: str
+    values: tuple[str, ...] = ()
+
+
+class NodeTerm(Slim):
+    match_expressions: tuple[Requirement, ...] = ()
+    match_fields: tuple[Requirement, ...] = ()
+
+
+class NodeTerms(Slim):
+    node_selector_terms: tuple[NodeTerm, ...] = ()
+
+
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+
+
+class NodeAffinity(Slim):
+    required: NodeTerms | None = field(name=_REQUIRED, default=None)
+    preferred: tuple[Slim, ...] = field(name=_PREFERRED, default=())
+
+
+class PodAffinity(Slim):
+    required: tuple[Slim, ...] = field(name=_REQUIRED, default=())
+    preferred: tuple[Slim, ...] = field(name=_PREFERRED, default=())
+
+
+class Affinity(Slim):
+    node_affinity: NodeAffinity = field(default_factory=NodeAffinity)
+    pod_affinity: PodAffinity = field(default_factory=PodAffinity)
+    pod_anti_affinity: PodAffinity = field(default_factory=PodAffinity)
+
+
+class SpreadConstraint(Slim):
+    when_unsatisfiable: str = ""
+
+
+class Toleration(Slim):
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+
+
+class PodSpec(Slim):
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    node_name: str = ""
+    scheduler_name: str = ""
+    runtime_class_name: str = ""
+    priority: int = 0
+    node_selector: dict[str, str] = {}
+    affinity: Affinity | None = None
+    tolerations: tuple[Toleration, ...] = ()
+    topology_spread_constraints: tuple[SpreadConstraint, ...] = ()
+    overhead: dict[str, Quantity] = {}
+    resources: Resources | None = None
+
+    def __post_init__(self) -> None:
+        for container in self.init_containers:
+            container.role = "sidecar" if container.restart_policy == "Always" else "init"
+
+
+class Condition(Slim):
+    type: str = ""
+    status: str = ""
+    message: str = ""
+
+
+class PodStatus(Slim):
+    phase: str = ""
+    conditions: tuple[Condition, ...] = ()
+
+
+class Pod(Object):
+    spec: PodSpec = field(default_factory=PodSpec)
+    status: PodStatus = field(default_factory=PodStatus)
+
+    @property
+    def containers(self) -> tuple[Container, ...]:
+        """In the order that they start."""
+        return self.spec.init_containers + self.spec.containers
+
+    @property
+    def path(self) -> str:
+        return f"/api/v1/namespaces/{self.metadata.namespace}/pods/{self.metadata.name}"
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def why_unscheduled(self) -> str:
+        conditions = (each for each in self.status.conditions if each.type == "PodScheduled")
+        return next((each.message for each in conditions if each.status == "False"), "")
+
+
+class Taint(Slim):
+    key: str
+    effect: str
+    value: str = ""
+
+
+class NodeSpec(Slim):
+    unschedulable: bool = False
+    taints: tuple[Taint, ...] = ()
+
+
+class Address(Slim):
+    type: str
+    address: str
+
+
+class NodeStatus(Slim):
+    capacity: dict[str, Quantity] = {}
+    allocatable: dict[str, Quantity] = {}
+    addresses: tuple[Address, ...] = ()
+
+
+class Node(Object):
+    spec: NodeSpec = field(default_factory=NodeSpec)
+    status: NodeStatus = field(default_factory=NodeStatus)
+
+
+class ConfigMap(Object):
+    data: dict[str, str] = {}
+
+
+class Secret(Object):
+    data: dict[str, bytes] = {}

@@ -1,0 +1,72 @@
+"""Kubernetes' rules for which nodes a pod may use and which it would rather use."""
+
+from collections.abc import Mapping, Sequence
+
+from gpudeck.kube.objects import Node, NodeTerm, PodSpec, Requirement, Taint, Toleration
+
+_CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
+
+
+def has_labels(labels: Mapping[str, str], wanted: Mapping[str, str]) -> bool:
+    return all(labels.get(key) == value for key, value in wanted.items())
+
+
+def tolerates(tolerations: Sequence[Toleration], taint: Taint) -> bool:
+    return any(
+        each.effect in ("", taint.effect)
+        and each.key in ("", taint.key)
+        and (each.operator == "Exists" or each.value == taint.value)
+        for each in tolerations
+    )
+
+
+def has_soft_preferences(spec: PodSpec) -> bool:
+    if any(
+        each.when_unsatisfiable == "ScheduleAnyway" for each in spec.topology_spread_constraints
+    ):
+        return True
+    affinity = spec.affinity
+    return affinity is not None and bool(
+        affinity.node_affinity.preferred
+        or affinity.pod_affinity.preferred
+        or affinity.pod_anti_affinity.preferred
+    )
+
+
+def obstacle(spec: PodSpec, node: Node) -> str:
+    """What keeps the pod off the node, by name, labels, affinity and taints. Empty if nothing."""
+    if spec.node_name and spec.node_name != node.metadata.name:
+        return "node is not the one that the pod names"
+    if node.spec.unschedulable and not tolerates(spec.tolerations, _CORDON):
+        return "node is cordoned"
+    for taint in node.spec.taints:
+        if taint.effect != "PreferNoSchedule" and not tolerates(spec.tolerations, taint):
+            return f"node has the taint {taint.key}, which the pod does not tolerate"
+    required = spec.affinity.node_affinity.required if spec.affinity else None
+    if not has_labels(node.metadata.labels, spec.node_selector) or (
+        required and not any(_matches(term, node) for term in required.node_selector_terms)
+    ):
+        return "node does not match the pod's node selector or affinity"
+    return ""
+
+
+def _matches(term: NodeTerm, node: Node) -> bool:
+    return (
+        bool(term.match_expressions or term.match_fields)
+        and all(_meets(node.metadata.labels, each) for each in term.match_expressions)
+        and all(_meets({"metadata.name": node.metadata.name}, each) for each in term.match_fields)
+    )
+
+
+def _meets(labels: Mapping[str, str], requirement: Requirement) -> bool:
+    value = labels.get(requirement.key)
+    match requirement.operator:
+        case "In" | "NotIn":
+            return (value in requirement.values) == (requirement.operator == "In")
+        case "Exists" | "DoesNotExist":
+            return (value is not None) == (requirement.operator == "Exists")
+    try:
+        difference = int(value or "") - int(requirement.values[0])
+    except (ValueError, IndexError):
+        return False
+    return difference > 0 if requirement.operator == "Gt" else difference < 0

@@ -1,0 +1,163 @@
+"""List, then watch, and list again whenever the history has run out.
+
+A deletion that goes unnoticed would hold its memory for ever, so each list ends by telling the
+observer exactly which objects exist.
+"""
+
+import asyncio
+import logging
+import random
+from collections.abc import AsyncIterator, Set
+from http import HTTPStatus
+from typing import Generic, Protocol, TypeVar
+
+import aiohttp
+import msgspec
+
+from gpudeck.kube.backoff import Backoff
+from gpudeck.kube.client import Client, Query, Status, decode
+from gpudeck.kube.errors import ApiError, KubeError
+from gpudeck.kube.objects import Object, Slim
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T", bound=Object)
+T_contra = TypeVar("T_contra", bound=Object, contravariant=True)
+
+PAGE_SIZE = 500
+_THROTTLED_ATTEMPTS = 8
+# The server ends each watch after about this long, so a longer silence means a dead connection.
+_WATCH_SECONDS = 60
+_SILENCE_SECONDS = 100.0
+
+
+class Observer(Protocol[T_contra]):
+    def put(self, item: T_contra) -> None: ...
+
+    def delete(self, item: T_contra) -> None: ...
+
+    def keep_only(self, uids: Set[str], *, version: int) -> None:
+        """A list is complete, and each of its objects has been put."""
+
+
+class _PageMetadata(Slim):
+    resource_version: str = ""
+    next_page: str = msgspec.field(name="continue", default="")
+
+
+class Page(msgspec.Struct, Generic[T]):
+    metadata: _PageMetadata
+    items: list[T]
+
+
+class _Event(msgspec.Struct):
+    type: str
+    object: msgspec.Raw
+
+
+async def pages(
+    client: Client, path: str, kind: type[T], query: Query | None = None
+) -> AsyncIterator[Page[T]]:
+    """A consistent list, a page at a time."""
+    query = {**(query or {}), "limit": str(PAGE_SIZE)}
+    backoff, attempts = Backoff(), 0
+    while True:
+        try:
+            page: Page[T] = await client.get(path, Page[kind], query=query)  # type: ignore[valid-type]
+        except ApiError as error:
+            attempts += 1
+            if error.status != HTTPStatus.TOO_MANY_REQUESTS or attempts == _THROTTLED_ATTEMPTS:
+                raise
+            await backoff.wait(error)
+            continue
+        yield page
+        if not page.metadata.next_page:
+            return
+        query, attempts = {**query, "continue": page.metadata.next_page}, 0
+
+
+async def list_all(client: Client, path: str, kind: type[T], query: Query | None = None) -> list[T]:
+    return [item async for page in pages(client, path, kind, query) for item in page.items]
+
+
+class Watch(Generic[T]):
+    def __init__(
+        self,
+        client: Client,
+        path: str,
+        kind: type[T],
+        observer: Observer[T],
+        query: Query | None = None,
+    ) -> None:
+        self.synced = asyncio.Event()
+        """Set once the observer has had its first complete list."""
+        self._client = client
+        self._path = path
+        self._kind = kind
+        self._observer = observer
+        self._query = query or {}
+        self._version = ""
+        self._backoff = Backoff()
+
+    async def run(self) -> None:
+        while True:
+            try:
+                if not self._version:
+                    await self._list()
+                await self._watch()
+            except KubeError as error:
+                log.warning("watching %s: %s", self._path, error)
+                if isinstance(error, ApiError) and _history_is_lost(error):
+                    self._version = ""
+                await self._backoff.wait(error)
+            else:
+                # A proxy that ends each watch at once must not make us spin.
+                await self._backoff.wait()
+
+    async def _list(self) -> None:
+        uids: set[str] = set()
+        async for page in pages(self._client, self._path, self._kind, self._query):
+            for item in page.items:
+                uids.add(item.metadata.uid)
+                self._observer.put(item)
+        self._version = page.metadata.resource_version
+        self._observer.keep_only(uids, version=int(self._version))
+        self.synced.set()
+
+    async def _watch(self) -> None:
+        query = {
+            **self._query,
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": self._version,
+            "timeoutSeconds": str(_WATCH_SECONDS + random.randrange(20)),
+        }
+        timeout = aiohttp.ClientTimeout(total=_SILENCE_SECONDS, connect=10)
+        async with self._client.open("GET", self._path, query=query, timeout=timeout) as response:
+            # aiohttp's own line reader refuses long lines, and an object can be megabytes.
+            unfinished = b""
+            async for chunk in response.content.iter_any():
+                *lines, unfinished = (unfinished + chunk).split(b"\n")
+                for line in filter(None, lines):
+                    self._handle(decode(line, _Event))
+
+    def _handle(self, event: _Event) -> None:
+        body = bytes(event.object)
+        if event.type == "ERROR":
+            status = decode(body, Status)
+            raise ApiError(status.code, status.message)
+        self._backoff.reset()
+        if event.type == "BOOKMARK":
+            self._version = decode(body, Object).metadata.resource_version
+            return
+        item = decode(body, self._kind)
+        if event.type == "DELETED":
+            self._observer.delete(item)
+        else:
+            self._observer.put(item)
+        self._version = item.metadata.resource_version
+
+
+def _history_is_lost(error: ApiError) -> bool:
+    """The second form comes after etcd is restored from a backup."""
+    return error.status == HTTPStatus.GONE or "Too large resource version" in str(error)

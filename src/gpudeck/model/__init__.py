@@ -1,0 +1,1 @@
+"""Cards, requests, grants, settings and their stored forms. Pure."""

@@ -1,0 +1,66 @@
+"""Cards, and the inventory in which a node publishes them."""
+
+import re
+from typing import Annotated, Self
+
+import msgspec
+
+from gpudeck.model import records
+
+INVENTORY_ANNOTATION = "gpudeck.io/inventory"
+MAX_CARDS_PER_NODE = 64
+
+# A display server holds a few MiB of a card that is otherwise idle. A CUDA context takes more.
+IDLE_FOREIGN_MIB = 64
+
+
+class Card(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
+    uuid: str
+    index: records.CardIndex
+    """NVML's number for the card on its host."""
+    model: str
+    memory_mib: records.Mebibytes = msgspec.field(name="memoryMiB")
+    reserved_mib: records.Mebibytes = msgspec.field(name="reservedMiB", default=0)
+    """Kept by the driver."""
+    foreign_mib: records.Mebibytes = msgspec.field(name="foreignMiB", default=0)
+    """Held by processes outside gpudeck."""
+    fault: str = ""
+    """Why the card takes no new pods. Empty while it is in service."""
+
+    @property
+    def usable_mib(self) -> int:
+        return max(0, self.memory_mib - self.reserved_mib)
+
+    @property
+    def offered_mib(self) -> int:
+        return max(0, self.usable_mib - self.foreign_mib)
+
+
+class Inventory(msgspec.Struct, frozen=True, omit_defaults=True):
+    v: int
+    cards: Annotated[tuple[Card, ...], msgspec.Meta(max_length=MAX_CARDS_PER_NODE)]
+    """In PCI order, which is the order that CUDA numbers them in."""
+
+    def __post_init__(self) -> None:
+        if len({card.uuid for card in self.cards}) != len(self.cards):
+            raise ValueError("it lists a card twice")
+
+    @classmethod
+    def of(cls, cards: tuple[Card, ...]) -> Self:
+        return cls(v=1, cards=cards)
+
+    @classmethod
+    def decode(cls, text: str) -> Self:
+        return records.decode(text, cls, name="inventory", version=1)
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+
+def model_words(name: str) -> tuple[str, ...]:
+    return tuple(word for word in re.split(r"[\s-]+", name.casefold()) if word)
+
+
+def model_matches(wanted: str, model: str) -> bool:
+    """Whether each word of `wanted` is a whole word of `model`, so that A10 is not A100."""
+    return set(model_words(wanted)) <= set(model_words(model))

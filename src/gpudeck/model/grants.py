@@ -1,0 +1,64 @@
+"""The grant that travels inside a pod, and what it costs each card."""
+
+from collections import defaultdict
+from typing import Annotated, NamedTuple, Self
+
+import msgspec
+
+from gpudeck.model import records
+from gpudeck.model.lifetimes import Stages, peak
+
+GRANT_ANNOTATION = "gpudeck.io/grant"
+
+
+class Share(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel", gc=False):
+    """One container's part of one card."""
+
+    uuid: str
+    index: records.CardIndex
+    memory_mib: records.Mebibytes = msgspec.field(name="memoryMiB")
+    compute_percent: Annotated[int, msgspec.Meta(ge=0, le=100)] = 0
+    whole: bool = False
+    """No other pod may use the card."""
+
+
+class Charge(NamedTuple):
+    """One pod's peak use of one card."""
+
+    card: str | int | None
+    """A UUID, or the host index that another scheduler noted. None: any card of the node."""
+    memory_mib: int
+    compute_percent: int = 0
+    whole: bool = False
+
+
+class Grant(msgspec.Struct, frozen=True):
+    v: int
+    containers: dict[str, tuple[Share, ...]]
+    """Each container's cards, in PCI order."""
+
+    @classmethod
+    def of(cls, containers: dict[str, tuple[Share, ...]]) -> Self:
+        return cls(v=1, containers=containers)
+
+    @classmethod
+    def decode(cls, text: str) -> Self:
+        return records.decode(text, cls, name="grant", version=1)
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    def charges(self, stages: Stages) -> tuple[Charge, ...]:
+        by_card: defaultdict[str, dict[str, Share]] = defaultdict(dict)
+        for container, shares in self.containers.items():
+            for share in shares:
+                by_card[share.uuid][container] = share
+        return tuple(
+            Charge(
+                uuid,
+                peak({name: share.memory_mib for name, share in shares.items()}, stages),
+                peak({name: share.compute_percent for name, share in shares.items()}, stages),
+                any(share.whole for share in shares.values()),
+            )
+            for uuid, shares in by_card.items()
+        )

@@ -1,0 +1,55 @@
+"""Kubernetes quantities, read exactly."""
+
+import math
+import re
+from fractions import Fraction
+from functools import lru_cache
+
+from gpudeck.model.errors import InputError, quoted
+
+# YAML hands over an unquoted quantity as a number.
+Quantity = str | int | float
+
+MIB = 1 << 20
+MIB_PER_GIB = 1024
+
+_SCALES = {
+    **{f"{letter}i": Fraction(1024) ** power for power, letter in enumerate("KMGTPE", 1)},
+    **{letter: Fraction(1000) ** power for power, letter in enumerate([*"num", "", *"kMGTPE"], -3)},
+}
+_NUMBER = r"[+-]?(?:[0-9]{1,40}(?:\.[0-9]{0,40})?|\.[0-9]{1,40})"
+_QUANTITY = re.compile(rf"({_NUMBER})(?:[eE]([+-]?[0-9]{{1,2}})|([a-zA-Z]*))")
+_NEAR_MISS = re.compile(rf"({_NUMBER})\s*([kmgt])i?b?", re.IGNORECASE)
+
+
+def parse(quantity: Quantity) -> Fraction:
+    return _parse(str(quantity).strip())
+
+
+def to_mib(quantity: Quantity) -> int:
+    """A quantity of bytes in MiB, rounded up."""
+    return math.ceil(parse(quantity) / MIB)
+
+
+def to_milli(quantity: Quantity) -> int:
+    return math.ceil(parse(quantity) * 1000)
+
+
+def format_mib(mib: int) -> str:
+    """A size for people, never rounded: `6 GiB`, `6,072 MiB`."""
+    if mib and mib % MIB_PER_GIB == 0:
+        return f"{mib // MIB_PER_GIB:,} GiB"
+    return f"{mib:,} MiB"
+
+
+@lru_cache(maxsize=4096)
+def _parse(text: str) -> Fraction:
+    if match := _QUANTITY.fullmatch(text):
+        number, exponent, suffix = match.groups()
+        if exponent is not None:
+            return Fraction(number) * Fraction(10) ** int(exponent)
+        if suffix in _SCALES:
+            return Fraction(number) * _SCALES[suffix]
+    if near := _NEAR_MISS.fullmatch(text):
+        raise InputError(f"{quoted(text)} is not a quantity; write {near[1]}{near[2].upper()}i")
+    raise InputError(f"{quoted(text)} is not a quantity; write one such as 2, 512Mi or 6Gi")

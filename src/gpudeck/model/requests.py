@@ -1,0 +1,71 @@
+"""What a pod asks for, whichever vocabulary it was written in."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gpudeck.model.cards import Card, model_matches
+from gpudeck.model.lifetimes import Stages
+
+PolicyName = Literal["pack", "spread"]
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    """One container's part of a request. Amounts are per card. With no memory, cards are whole."""
+
+    container: str
+    cards: int = 1
+    memory_mib: int = 0
+    memory_percent: int = 0
+    compute_percent: int = 0
+    tied: bool = False
+    """The tied containers of a pod all get the same card."""
+    dialect: str = "native"
+
+    @property
+    def whole(self) -> bool:
+        return not (self.memory_mib or self.memory_percent)
+
+
+@dataclass(frozen=True, slots=True)
+class CardChoice:
+    """The cards that a pod accepts. `cards` holds host indexes and lower-case UUIDs."""
+
+    models: tuple[str, ...] = ()
+    not_models: tuple[str, ...] = ()
+    prefer_models: tuple[str, ...] = ()
+    cards: frozenset[int | str] = frozenset()
+    not_cards: frozenset[int | str] = frozenset()
+
+    def allows_model(self, model: str) -> bool:
+        if any(model_matches(unwanted, model) for unwanted in self.not_models):
+            return False
+        return not self.models or any(model_matches(wanted, model) for wanted in self.models)
+
+    def allows(self, card: Card) -> bool:
+        names = {card.index, card.uuid.lower()}
+        if names & self.not_cards or (self.cards and not names & self.cards):
+            return False
+        return self.allows_model(card.model)
+
+    def rank_of(self, model: str) -> int:
+        """0 for the favourite. Models that are not named come last."""
+        ranks = (n for n, name in enumerate(self.prefer_models) if model_matches(name, model))
+        return next(ranks, len(self.prefer_models))
+
+
+@dataclass(frozen=True, slots=True)
+class UnitDoubt:
+    """A bare number may have been meant in a smaller unit. Said only if it fits no card."""
+
+    smaller_mib: int
+    advice: str
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    asks: tuple[Ask, ...]
+    stages: Stages
+    choice: CardChoice = CardChoice()
+    policy: PolicyName = "pack"
+    unit_doubt: UnitDoubt | None = None

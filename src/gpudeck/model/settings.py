@@ -1,0 +1,72 @@
+"""The cluster-wide settings. The chart, the flags and the cluster file use the same names."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self, get_type_hints
+
+import msgspec
+
+from gpudeck.model.errors import InputError, quoted, suggestion
+
+DialectName = Literal["native", "gpushare", "volcano"]
+
+# Where an installation publishes its settings, for the commands that read a live cluster.
+PUBLISHED_SETTINGS_PATH = "/api/v1/namespaces/kube-public/configmaps/gpudeck"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    dialects: tuple[DialectName, ...] = ("native", "gpushare", "volcano")
+    """The vocabularies to accept. The native one is always accepted."""
+    gpushare_unit: Literal["GiB", "MiB"] = "GiB"
+    """The unit of gpushare's memory resource."""
+    volcano_memory_factor: int = 1
+    """MiB in one unit of Volcano's memory resource."""
+    take_volcano_gangs: bool = False
+    """Also place pods that name a Volcano PodGroup or queue, one pod at a time."""
+    delivery: Literal["env"] = "env"
+    """How a grant reaches its container."""
+    scheduler_name: str = "gpudeck"
+    """The name of gpudeck's own kube-scheduler."""
+    runtime_class_name: str = ""
+    """The RuntimeClass to give GPU pods, where NVIDIA's runtime is not the default."""
+    node_selector: dict[str, str] = field(default_factory=dict)
+    """Labels that a node needs for gpudeck to use its cards."""
+    namespace_selector: dict[str, Any] = field(default_factory=dict)
+    """A label selector for the namespaces whose pods gpudeck takes."""
+
+    def __post_init__(self) -> None:
+        if self.volcano_memory_factor < 1:
+            raise InputError("volcanoMemoryFactor must be 1 or more")
+
+    @classmethod
+    def from_mapping(cls, written: Mapping[str, Any], *, ignore_unknown: bool = False) -> Self:
+        types = get_type_hints(cls)
+        names = {_camel_case(name): name for name in types}
+        values = {}
+        for key, value in written.items():
+            if key not in names:
+                if ignore_unknown:
+                    continue
+                raise InputError(f"{quoted(key)} is no setting; {suggestion(str(key), names)}")
+            try:
+                values[names[key]] = msgspec.convert(value, types[names[key]])
+            except msgspec.ValidationError as error:
+                raise InputError(f"{key}: {error}{_allowed(types[names[key]])}") from None
+        return cls(**values)
+
+    def to_mapping(self) -> dict[str, Any]:
+        return {_camel_case(each.name): getattr(self, each.name) for each in fields(self)}
+
+
+def _camel_case(name: str) -> str:
+    return re.sub(r"_(.)", lambda letter: letter[1].upper(), name)
+
+
+def _allowed(kind: Any) -> str:
+    described = msgspec.inspect.type_info(kind)
+    described = getattr(described, "item_type", described)
+    if isinstance(described, msgspec.inspect.LiteralType):
+        return f"; use {' or '.join(map(str, described.values))}"
+    return ""

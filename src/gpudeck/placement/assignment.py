@@ -1,0 +1,150 @@
+"""The exact cards for a pod on one node.
+
+Taking each container's best card in turn can miss a way to fit them all, so this backtracks.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpudeck.model.cards import Card
+from gpudeck.model.grants import Grant, Share
+from gpudeck.model.lifetimes import peak
+from gpudeck.placement.fit import Fit, Part, share_mib
+from gpudeck.placement.table import Floats, Table
+
+# Packing is NP-hard, and a slow filter stalls every pod. Real pods need a few dozen steps.
+_MAX_STEPS = 5_000
+
+
+@dataclass(frozen=True, slots=True)
+class _Option:
+    """One part on one card."""
+
+    position: int
+    cost: float
+    shares: dict[str, Share]
+    load: tuple[tuple[int, int], ...]
+    """Its memory and compute in each of the pod's stages."""
+
+
+def assign(
+    table: Table, column: int, cards: Sequence[Card], fits: Sequence[Fit], costs: Sequence[Floats]
+) -> Grant | None:
+    parts = []
+    for fit, cost in zip(fits, costs, strict=True):
+        options = [
+            _option(
+                fit.part,
+                position,
+                cards[position],
+                cost[position, column],
+                alone=bool(fit.alone[position, column]),
+            )
+            for position in np.flatnonzero(fit.fits[:, column]).tolist()
+        ]
+        if len(options) < fit.part.cards:
+            return None
+        parts.append((fit.part.cards, sorted(options, key=lambda option: option.cost)))
+    # The largest first: they have the fewest ways to fit.
+    parts.sort(key=lambda part: -part[0] * max(mib for mib, _ in part[1][0].load))
+    room = list(
+        zip(table.free_mib[:, column].tolist(), table.free_compute[:, column].tolist(), strict=True)
+    )
+    chosen = _Search(parts, room, stages=len(fits[0].part.stages)).run()
+    if chosen is None:
+        return None
+    containers: dict[str, tuple[Share, ...]] = {
+        ask.container: () for fit in fits for ask in fit.part.asks
+    }
+    for option in sorted(chosen, key=lambda option: option.position):
+        for container, share in option.shares.items():
+            containers[container] += (share,)
+    return Grant.of(containers)
+
+
+def _option(part: Part, position: int, card: Card, cost: float, *, alone: bool) -> _Option:
+    usable_mib = np.array(card.usable_mib)
+    wanted = {ask.container: int(share_mib(ask, usable_mib)) for ask in part.asks}
+    # Shares that add up to the card's nominal size each give up their part of the reserve.
+    most_mib = max(card.offered_mib, peak(wanted, part.stages))
+    shares = {
+        ask.container: Share(
+            card.uuid,
+            card.index,
+            card.offered_mib
+            if ask.whole
+            else max(1, wanted[ask.container] * card.offered_mib // most_mib),
+            ask.compute_percent,
+            whole=alone,
+        )
+        for ask in part.asks
+    }
+    load = []
+    for stage in part.stages:
+        alive = [share for container, share in shares.items() if container in stage]
+        memory_mib = (
+            card.offered_mib if alone and alive else sum(share.memory_mib for share in alive)
+        )
+        load.append((memory_mib, sum(share.compute_percent for share in alive)))
+    return _Option(position, float(cost), shares, tuple(load))
+
+
+class _Search:
+    def __init__(
+        self, parts: list[tuple[int, list[_Option]]], room: list[tuple[int, int]], *, stages: int
+    ) -> None:
+        self._picks = [
+            (number, options) for number, (cards, options) in enumerate(parts) for _ in range(cards)
+        ]
+        self._room = room
+        self._loads: list[tuple[tuple[int, int], ...]] = [((0, 0),) * stages for _ in room]
+        self._chosen: list[tuple[int, _Option]] = []
+        self._steps = 0
+        # Cards that every part sees alike are interchangeable, and only one of them is tried.
+        self._kinds: list[tuple[object, ...]] = [(each,) for each in room]
+        for number, (_, options) in enumerate(parts):
+            for option in options:
+                self._kinds[option.position] += (number, option.load)
+
+    def run(self) -> list[_Option] | None:
+        return [option for _, option in self._chosen] if self._extend() else None
+
+    def _extend(self) -> bool:
+        if len(self._chosen) == len(self._picks):
+            return True
+        number, options = self._picks[len(self._chosen)]
+        taken = {option.position for part, option in self._chosen if part == number}
+        tried = set()
+        for option in sorted(options, key=self._merit):
+            position = option.position
+            before = self._loads[position]
+            if position in taken or (self._kinds[position], before) in tried:
+                continue
+            tried.add((self._kinds[position], before))
+            after = _added(before, option.load)
+            free_mib, free_compute = self._room[position]
+            if any(mib > free_mib or compute > free_compute for mib, compute in after):
+                continue
+            self._steps += 1
+            if self._steps > _MAX_STEPS:
+                return False
+            self._loads[position] = after
+            self._chosen.append((number, option))
+            if self._extend():
+                return True
+            self._chosen.pop()
+            self._loads[position] = before
+        return False
+
+    def _merit(self, option: _Option) -> tuple[bool, float]:
+        """Room that the pod already holds for another stage is free, so it comes first."""
+        before = self._loads[option.position]
+        return max(_added(before, option.load))[0] > max(before)[0], option.cost
+
+
+def _added(
+    first: tuple[tuple[int, int], ...], second: tuple[tuple[int, int], ...]
+) -> tuple[tuple[int, int], ...]:
+    return tuple((a[0] + b[0], a[1] + b[1]) for a, b in zip(first, second, strict=True))

@@ -1,0 +1,86 @@
+"""Room kept for a pod from the choice of its cards until the API server shows it bound.
+
+A hold expires until its Binding is sent. From then on that Binding may land at any moment, so the
+hold ends only on proof: a definite refusal, or the pod seen bound, gone, or unbound at a version
+that the Binding's precondition no longer matches.
+"""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+from gpudeck.placement.ledger import Claim, Ledger
+
+HOLD_SECONDS = 10.0
+
+
+@dataclass(slots=True)
+class _Hold:
+    expires_s: float
+    sent_version: int | None = None
+
+
+class Holds:
+    """Every change to a pod's claim goes through here, so that a hold and a claim never overlap."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._holds: dict[str, _Hold] = {}
+
+    def __len__(self) -> int:
+        return len(self._holds)
+
+    def __contains__(self, uid: str) -> bool:
+        return uid in self._holds
+
+    def is_settling(self, uid: str) -> bool:
+        """Whether the pod is bound, or may yet be by a Binding that was sent."""
+        if hold := self._holds.get(uid):
+            return hold.sent_version is not None
+        return uid in self._ledger.claims
+
+    def hold(self, uid: str, claim: Claim, *, now_s: float) -> None:
+        if self.is_settling(uid):
+            raise RuntimeError(f"pod {uid} has a claim that may not be replaced")
+        self._holds[uid] = _Hold(now_s + HOLD_SECONDS)
+        self._ledger.put(uid, claim)
+
+    def withdraw(self, uid: str) -> None:
+        """Gives up a hold whose Binding has not been sent."""
+        if uid in self._holds and not self.is_settling(uid):
+            self._end(uid)
+
+    def expire(self, *, now_s: float) -> None:
+        for uid in [uid for uid, hold in self._holds.items() if hold.expires_s <= now_s]:
+            self.withdraw(uid)
+
+    def sending(self, uid: str, *, version: int) -> None:
+        self._holds[uid].sent_version = version
+
+    def refused(self, uid: str, *, version: int) -> None:
+        """The Binding sent at `version` will never land. A later one is not affected."""
+        if (hold := self._holds.get(uid)) and hold.sent_version == version:
+            self._end(uid)
+
+    def saw_bound(self, uid: str, claim: Claim) -> None:
+        self._holds.pop(uid, None)
+        self._ledger.put(uid, claim)
+
+    def saw_unbound(self, uid: str, *, version: int) -> None:
+        hold = self._holds.get(uid)
+        if hold and hold.sent_version is not None and version > hold.sent_version:
+            self._end(uid)
+
+    def saw_gone(self, uid: str) -> None:
+        self._end(uid)
+
+    def saw_only(self, uids: Container[str], *, version: int) -> None:
+        """A complete list at `version` had just these pods."""
+        for uid in [uid for uid in self._ledger.claims if uid not in uids]:
+            hold = self._holds.get(uid)
+            # A held pod may simply be younger than the list.
+            if hold is None or (hold.sent_version is not None and hold.sent_version <= version):
+                self._end(uid)
+
+    def _end(self, uid: str) -> None:
+        self._holds.pop(uid, None)
+        self._ledger.release(uid)

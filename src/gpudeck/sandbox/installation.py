@@ -1,0 +1,153 @@
+"""gpudeck in the sandbox: the real chart's objects, with processes in place of its pods."""
+
+import asyncio
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gpudeck.kube.client import Client
+from gpudeck.kube.credentials import Access
+from gpudeck.kube.errors import ApiError
+from gpudeck.model.settings import Settings
+from gpudeck.sandbox.controlplane import ControlPlane, answers
+from gpudeck.sandbox.errors import SandboxError
+from gpudeck.sandbox.objects import Json, apply
+from gpudeck.sandbox.processes import Process, free_ports
+
+NAMESPACE = "gpudeck"
+_HERE = Path(__file__).parent
+# A wheel carries the chart inside the package. A checkout has it at the top.
+CHART = _HERE / "chart" if (_HERE / "chart").is_dir() else _HERE.parents[2] / "charts" / "gpudeck"
+_NEEDS_A_KUBELET = (
+    "Deployment",
+    "DaemonSet",
+    "Job",
+    "Service",
+    "PodDisruptionBudget",
+    "NetworkPolicy",
+)
+_TOKEN_SECONDS = 365 * 24 * 3600
+
+
+async def render(helm: Path, values: Json, *flags: str) -> list[Json]:
+    process = await asyncio.create_subprocess_exec(
+        helm,
+        *("template", "gpudeck", str(CHART), f"--namespace={NAMESPACE}", "--values=-", *flags),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.PIPE,
+    )
+    rendered, complaint = await process.communicate(json.dumps(values).encode())
+    if process.returncode:
+        raise SandboxError(
+            f"the chart refuses these settings: {' '.join(complaint.decode().split())}"
+        )
+    return [document for document in yaml.safe_load_all(rendered) if document]
+
+
+class Replica:
+    """One `gpudeck scheduler`."""
+
+    def __init__(self, name: str, home: Path, client: Client, kubeconfig: Path) -> None:
+        self.extender_port, self.webhook_port, status_port = free_ports(3)
+        self.status = client.acting_as(Access(f"http://127.0.0.1:{status_port}"))
+        command = [
+            *(sys.executable, "-m", "gpudeck", "scheduler"),
+            f"--kubeconfig={kubeconfig}",
+            f"--settings={home / 'settings.json'}",
+            f"--namespace={NAMESPACE}",
+            f"--identity={name}",
+            "--address=127.0.0.1",
+            "--webhook-host=127.0.0.1",
+            f"--extender-port={self.extender_port}",
+            f"--webhook-port={self.webhook_port}",
+            f"--status-port={status_port}",
+        ]
+        self.process = Process(name, command, logs=home)
+
+    async def until_leading(self) -> None:
+        await self.process.until(lambda: answers(self.status, "/readyz"))
+        await self.process.until(lambda: answers(self.status, "/leading"))
+
+
+class Installation:
+    def __init__(self, plane: ControlPlane, client: Client) -> None:
+        self._plane = plane
+        self._client = client
+        self.kubeconfig = plane.home / "gpudeck-scheduler.kubeconfig"
+        self.scheduler = Replica("gpudeck-scheduler", plane.home, client, self.kubeconfig)
+        self._kube_scheduler_config = plane.home / "gpudeck-kube-scheduler.json"
+        self.kube_scheduler = plane.process(
+            "kube-scheduler",
+            f"--config={self._kube_scheduler_config}",
+            "--secure-port=0",
+            name="gpudeck-kube-scheduler",
+        )
+
+    async def configure(self, settings: Settings, **other_values: object) -> None:
+        """The processes read their settings when they start."""
+        await apply(
+            self._client, {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}}
+        )
+        values = settings.to_mapping() | other_values
+        for each in await render(self._plane.programs / "helm", values, "--no-hooks"):
+            if each["kind"] == "MutatingWebhookConfiguration":
+                for webhook in each["webhooks"]:
+                    url = f"https://127.0.0.1:{self.scheduler.webhook_port}"
+                    webhook["clientConfig"] = {
+                        "url": url + webhook["clientConfig"]["service"]["path"]
+                    }
+            elif each["kind"] == "ConfigMap" and "kube-scheduler.yaml" in each["data"]:
+                self._write_configuration(each["data"])
+            if each["kind"] not in _NEEDS_A_KUBELET:
+                await apply(self._client, each)
+        self._plane.write_kubeconfig(self.kubeconfig, await self.access_as("gpudeck-scheduler"))
+
+    def start(self) -> None:
+        self.scheduler.process.start()
+        self.kube_scheduler.start()
+
+    async def until_ready(self) -> None:
+        await self.scheduler.until_leading()
+        await self.scheduler.process.until(self._webhook_is_called)
+
+    async def stop(self) -> None:
+        await self.kube_scheduler.stop()
+        await self.scheduler.process.stop()
+
+    async def access_as(self, account: str, *, node: str = "") -> Access:
+        """A token that is bound to a node names it, as that of a pod on the node would."""
+        spec: Json = {"expirationSeconds": _TOKEN_SECONDS}
+        if node:
+            spec["boundObjectRef"] = {"apiVersion": "v1", "kind": "Node", "name": node}
+        path = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/{account}/token"
+        issued = json.loads(await self._client.create(path, {"spec": spec}))
+        admin = self._plane.admin
+        return Access(admin.server, f"Bearer {issued['status']['token']}", admin.tls)
+
+    def _write_configuration(self, data: dict[str, str]) -> None:
+        (self._plane.home / "settings.json").write_text(data["settings.json"])
+        config: dict[str, Any] = yaml.safe_load(data["kube-scheduler.yaml"])
+        config["clientConnection"]["kubeconfig"] = str(self.kubeconfig)
+        config["leaderElection"]["leaderElect"] = False
+        config["extenders"][0]["urlPrefix"] = f"http://127.0.0.1:{self.scheduler.extender_port}"
+        self._kube_scheduler_config.write_text(json.dumps(config))
+
+    async def _webhook_is_called(self) -> bool:
+        """The API server takes a moment to learn of a webhook and of its certificate."""
+        container = {
+            "name": "probe",
+            "image": "none",
+            "resources": {"limits": {"gpudeck.io/probe": 1}},
+        }
+        pod = {"metadata": {"name": "probe"}, "spec": {"containers": [container]}}
+        try:
+            await self._client.call(
+                "POST", f"/api/v1/namespaces/{NAMESPACE}/pods", pod, query={"dryRun": "All"}
+            )
+        except ApiError as error:
+            return "denied the request" in str(error)
+        return False

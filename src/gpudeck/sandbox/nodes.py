@@ -1,0 +1,166 @@
+"""Simulated nodes. Each runs the real agent over simulated cards, and no container."""
+
+import asyncio
+import logging
+from collections.abc import Set
+from datetime import UTC, datetime
+
+from gpudeck.agent.publishing import Publisher
+from gpudeck.agent.simulated import SimulatedSource
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import ApiError, KubeError
+from gpudeck.kube.objects import NODES, PODS, Pod
+from gpudeck.kube.watching import Watch
+from gpudeck.model.clusters import SimulatedNode
+from gpudeck.sandbox.errors import SandboxError
+from gpudeck.sandbox.installation import Installation
+from gpudeck.sandbox.objects import Json
+
+log = logging.getLogger(__name__)
+
+_AT_ONCE = 8
+
+
+class Nodes:
+    def __init__(self, client: Client, installation: Installation) -> None:
+        self.sources: dict[str, SimulatedSource] = {}
+        self._client = client
+        self._installation = installation
+        self._agents: dict[str, asyncio.Task[None]] = {}
+        self._added = 0
+        self._starting = asyncio.Semaphore(_AT_ONCE)
+
+    async def add(self, node: SimulatedNode) -> None:
+        """Returns once its cards are published."""
+        self._added += 1
+        # From the range set aside for benchmarks, so that it is nobody's.
+        address = f"198.18.{self._added // 256 % 256}.{self._added % 256}"
+        async with self._starting:
+            try:
+                await self._client.create(NODES, _registration(node, address))
+            except ApiError as error:
+                raise SandboxError(f"the API server refuses node {node.name}: {error}") from None
+            if node.cards:
+                self.sources[node.name] = SimulatedSource(node.cards)
+                await self.start_agent(node.name)
+
+    async def remove(self, name: str) -> None:
+        self.stop_agent(name)
+        self.sources.pop(name, None)
+        await self._client.call("DELETE", f"{NODES}/{name}")
+
+    async def start_agent(self, name: str) -> None:
+        access = await self._installation.access_as("gpudeck-agent", node=name)
+        publisher = Publisher(self._client.acting_as(access), name, self.sources[name], period_s=10)
+        self._agents[name] = asyncio.create_task(publisher.run())
+        await publisher.published.wait()
+
+    def stop_agent(self, name: str) -> None:
+        if agent := self._agents.pop(name, None):
+            agent.cancel()
+
+    def stop(self) -> None:
+        for name in list(self._agents):
+            self.stop_agent(name)
+
+
+class Kubelets:
+    """For every node at once: marks bound pods Running, and finishes their deletion."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._work: asyncio.Queue[Pod] = asyncio.Queue()
+
+    async def run(self) -> None:
+        bound = Watch(self._client, PODS, Pod, self, {"fieldSelector": "spec.nodeName!="})
+        await asyncio.gather(bound.run(), *(self._serve() for _ in range(_AT_ONCE)))
+
+    def put(self, item: Pod) -> None:
+        if item.metadata.deletion_grace_period_seconds or item.status.phase == "Pending":
+            self._work.put_nowait(item)
+
+    def delete(self, item: Pod) -> None:
+        """Nothing runs, so there is nothing to stop."""
+
+    def keep_only(self, uids: Set[str], *, version: int) -> None:
+        """Nothing is remembered, so there is nothing to forget."""
+
+    async def _serve(self) -> None:
+        while True:
+            pod = await self._work.get()
+            try:
+                if pod.metadata.deletion_grace_period_seconds:
+                    options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod.metadata.uid}}
+                    await self._client.call("DELETE", pod.path, options)
+                else:
+                    await self._client.patch(f"{pod.path}/status", _running(pod))
+            except KubeError as error:
+                # After a conflict the watch brings the newer pod.
+                if not (isinstance(error, ApiError) and (error.is_conflict or error.is_not_found)):
+                    log.warning("%s: %s", pod.path, error)
+                    await asyncio.sleep(1)
+                    self._work.put_nowait(pod)
+
+
+def _now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _registration(node: SimulatedNode, address: str) -> Json:
+    capacity = {
+        "cpu": f"{node.cpu_milli}m",
+        "memory": f"{node.memory_mib}Mi",
+        "pods": str(node.pods),
+        "ephemeral-storage": "1Ti",
+    }
+    ready = {
+        "type": "Ready",
+        "status": "True",
+        "lastHeartbeatTime": _now(),
+        "lastTransitionTime": _now(),
+    }
+    return {
+        "metadata": {"name": node.name, "labels": node.all_labels},
+        "status": {
+            "capacity": capacity,
+            "allocatable": capacity,
+            "conditions": [ready],
+            "addresses": [{"type": "InternalIP", "address": address}],
+        },
+    }
+
+
+def _running(pod: Pod) -> Json:
+    now = _now()
+    statuses: dict[bool, list[Json]] = {True: [], False: []}
+    for container in pod.containers:
+        done = container.role == "init"
+        state = (
+            {"terminated": {"exitCode": 0, "reason": "Completed"}}
+            if done
+            else {"running": {"startedAt": now}}
+        )
+        statuses[container.role == "app"].append(
+            {
+                "name": container.name,
+                "ready": True,
+                "started": not done,
+                "restartCount": 0,
+                "image": "",
+                "imageID": "",
+                "state": state,
+            }
+        )
+    conditions = ("PodScheduled", "Initialized", "ContainersReady", "Ready")
+    return {
+        "metadata": {"resourceVersion": pod.metadata.resource_version},
+        "status": {
+            "phase": "Running",
+            "startTime": now,
+            "conditions": [
+                {"type": each, "status": "True", "lastTransitionTime": now} for each in conditions
+            ],
+            "containerStatuses": statuses[True],
+            "initContainerStatuses": statuses[False],
+        },
+    }

@@ -1,0 +1,90 @@
+"""Starts a whole sandbox, and stops all of it."""
+
+import asyncio
+import fcntl
+import shutil
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpudeck.kube.client import Client
+from gpudeck.model.clusters import Cluster
+from gpudeck.model.settings import Settings
+from gpudeck.sandbox import binaries
+from gpudeck.sandbox.controlplane import ControlPlane
+from gpudeck.sandbox.errors import SandboxError
+from gpudeck.sandbox.installation import Installation
+from gpudeck.sandbox.nodes import Kubelets, Nodes
+
+
+@dataclass
+class Sandbox:
+    plane: ControlPlane
+    client: Client
+    """The cluster's administrator."""
+    installation: Installation
+    nodes: Nodes
+    settings: Settings
+
+    async def change_settings(self, settings: Settings) -> None:
+        if settings != self.settings:
+            await self.installation.stop()
+            await self.installation.configure(settings)
+            self.installation.start()
+            await self.installation.until_ready()
+            self.settings = settings
+
+
+@asynccontextmanager
+async def sandbox(cluster: Cluster, directory: Path) -> AsyncIterator[Sandbox]:
+    directory = directory.absolute()
+    async with AsyncExitStack() as stack:
+        home = stack.enter_context(_claimed(directory))
+        programs = await binaries.control_plane(binaries.chosen_release())
+        plane = ControlPlane(programs, home)
+        client = await stack.enter_async_context(Client(plane.admin))
+        installation = Installation(plane, client)
+        nodes = Nodes(client, installation)
+        stack.push_async_callback(plane.stop)
+        stack.push_async_callback(installation.stop)
+        stack.callback(nodes.stop)
+
+        await plane.start(client)
+        await installation.configure(cluster.settings)
+        installation.start()
+        stack.callback(asyncio.create_task(Kubelets(client).run()).cancel)
+        await asyncio.gather(*map(nodes.add, cluster.nodes))
+        await plane.until_pods_can_be_created(client)
+        await installation.until_ready()
+
+        plane.write_kubeconfig(directory / "kubeconfig", plane.admin)
+        (directory / "bin").mkdir(exist_ok=True)
+        (directory / "bin" / "kubectl").symlink_to(programs / "kubectl")
+        yield Sandbox(plane, client, installation, nodes, cluster.settings)
+
+
+@contextmanager
+def _claimed(directory: Path) -> Iterator[Path]:
+    """An empty folder for the control plane. Only an earlier sandbox's files are ever replaced."""
+    marker, home = directory / ".gpudeck-sandbox", directory / "control-plane"
+    files = (directory / "kubeconfig", directory / "bin" / "kubectl")
+    if not marker.exists() and (taken := [path for path in (*files, home) if path.exists()]):
+        raise SandboxError(
+            f"{taken[0]} is not a sandbox's, and would be replaced; choose another --dir"
+        )
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        lock = marker.open("w")
+    except OSError as error:
+        raise SandboxError(f"cannot use {directory}: {error.strerror}") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SandboxError(f"a sandbox is already running in {directory}") from None
+        for path in files:
+            path.unlink(missing_ok=True)
+        shutil.rmtree(home, ignore_errors=True)
+        home.mkdir(mode=0o700)
+        yield home

@@ -1,0 +1,74 @@
+"""The one write that gives a pod its node and its cards."""
+
+import asyncio
+import time
+
+from gpudeck.dialects.delivery import binding_annotations
+from gpudeck.dialects.vocabulary import Outcome
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import ApiError, KubeError
+from gpudeck.kube.leases import Term
+from gpudeck.kube.objects import Pod
+from gpudeck.model.requests import Request
+from gpudeck.placement.engine import Placement
+from gpudeck.scheduler.touching import touch_surely
+from gpudeck.scheduler.view import View
+
+_TIMEOUT_SECONDS = 10.0
+
+
+class Deposed(KubeError):
+    pass
+
+
+class Binder:
+    def __init__(self, view: View, client: Client, term: Term) -> None:
+        self._view = view
+        self._client = client
+        self._term = term
+        self._in_doubt: asyncio.Queue[Pod] = asyncio.Queue()
+
+    async def bind(self, pod: Pod, request: Request, placement: Placement) -> None:
+        """`placement` is held, and `pod` is the newest version known."""
+        holds, uid, version = self._view.holds, pod.metadata.uid, pod.metadata.version
+        # The fence. The version was read before this check, so a successor's touch comes after it.
+        if not self._term.holds():
+            raise Deposed("this gpudeck no longer leads")
+        body = self._binding(pod, request, placement)
+        holds.sending(uid, version=version)
+        try:
+            await self._client.create(f"{pod.path}/binding", body, timeout_s=_TIMEOUT_SECONDS)
+        except BaseException as error:
+            if isinstance(error, ApiError) and error.is_refusal:
+                holds.refused(uid, version=version)
+                self._view.on_change()
+            else:
+                self._in_doubt.put_nowait(pod)
+            raise
+
+    async def settle_doubts(self) -> None:
+        """A Binding that got no clear answer may still land, until its pod has a newer version."""
+        async with asyncio.TaskGroup() as settling:
+            while True:
+                settling.create_task(self._settle(await self._in_doubt.get()))
+
+    async def _settle(self, pod: Pod) -> None:
+        now = await touch_surely(self._client, pod)
+        if now is None or now.is_finished or not now.spec.node_name:
+            self._view.holds.refused(pod.metadata.uid, version=pod.metadata.version)
+            self._view.on_change()
+
+    def _binding(self, pod: Pod, request: Request, placement: Placement) -> dict[str, object]:
+        cards = {card.uuid: card for card in self._view.ledger.hosts[placement.node].cards}
+        outcome = Outcome(request, placement.grant, cards, self._view.settings, time.time_ns())
+        return {
+            "apiVersion": "v1",
+            "kind": "Binding",
+            "metadata": {
+                "name": pod.metadata.name,
+                "uid": pod.metadata.uid,
+                "resourceVersion": str(pod.metadata.version),
+                "annotations": binding_annotations(outcome),
+            },
+            "target": {"kind": "Node", "name": placement.node},
+        }

@@ -1,0 +1,189 @@
+"""Filter, prioritize and bind.
+
+Each decision runs from start to end with no `await`, so nothing else can change the ledger between
+a check and its hold.
+"""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass
+
+from gpudeck.dialects.delivery import is_wired
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import ApiError, KubeError
+from gpudeck.kube.leases import Term
+from gpudeck.kube.objects import Pod
+from gpudeck.kube.selectors import has_soft_preferences, tolerates
+from gpudeck.model.errors import InputError
+from gpudeck.placement.engine import Placement
+from gpudeck.placement.holds import HOLD_SECONDS
+from gpudeck.placement.policies import Applicant
+from gpudeck.placement.reasons import refusals
+from gpudeck.scheduler.binding import Binder
+from gpudeck.scheduler.reading import applicant_of
+from gpudeck.scheduler.view import View
+from gpudeck.scheduler.waking import Waker
+from gpudeck.scheduler.wire import BindOrder, BindResult, Offer, Score, Verdict
+
+log = logging.getLogger(__name__)
+
+_TOP_SCORE = 10
+_SETTLING = "an earlier Binding of this pod is being settled"
+_MISSED_WEBHOOK = (
+    "the pod did not pass through gpudeck's webhook, so a grant could not reach its containers; "
+    "create it again, in a namespace that gpudeck takes"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class _Decision:
+    """What filter passed, kept for the bind that follows, which names the pod and no more."""
+
+    pod: Pod
+    applicant: Applicant
+    placement: Placement | None
+    made_s: float
+
+
+class Extender:
+    def __init__(self, view: View, client: Client, term: Term) -> None:
+        self._view = view
+        self._client = client
+        self._binder = Binder(view, client, term)
+        self._waker = Waker(view, client)
+        self._decisions: dict[str, _Decision] = {}
+        view.on_change = self._waker.notice
+        view.on_scheduled_or_gone = self._waker.discard
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._waker.run())
+            tasks.create_task(self._binder.settle_doubts())
+            while True:
+                await asyncio.sleep(1)
+                now_s = time.monotonic()
+                self._decisions = {
+                    uid: each
+                    for uid, each in self._decisions.items()
+                    if now_s - each.made_s < HOLD_SECONDS
+                }
+                self._view.holds.expire(now_s=now_s)
+                self._waker.notice()
+
+    def filter(self, offer: Offer) -> Verdict:
+        view, pod, names = self._view, offer.pod, offer.names()
+        uid = pod.metadata.uid
+        if view.holds.is_settling(uid):
+            return Verdict(error=_SETTLING)
+        view.holds.withdraw(uid)
+        self._decisions.pop(uid, None)
+        self._waker.discard(uid)
+        try:
+            applicant = self._applicant(pod)
+        except InputError as error:
+            return _refusal(offer, dict.fromkeys(names, str(error)))
+        placement = None
+        if has_soft_preferences(pod.spec):
+            # kube-scheduler weighs those, so it needs every choice. Bind then does the holding.
+            passed = list(view.engine.costs(applicant, view.ledger.table.mask_of(names)))
+        else:
+            placement = self._hold(pod, applicant, names)
+            passed = [placement.node] if placement else []
+        if not passed:
+            self._waker.add(pod, applicant.request, names)
+            return _refusal(offer, refusals(view.ledger, applicant.request, names))
+        self._decisions[uid] = _Decision(pod, applicant, placement, time.monotonic())
+        return offer.passing(passed)
+
+    def prioritize(self, offer: Offer) -> list[Score]:
+        """By rank, since costs of different kinds are orders of magnitude apart."""
+        try:
+            applicant = self._applicant(offer.pod)
+        except InputError:
+            return []
+        costs = self._view.engine.costs(applicant, self._view.ledger.table.mask_of(offer.names()))
+        ranks = {cost: rank for rank, cost in enumerate(sorted(set(costs.values())))}
+        last = max(1, len(ranks) - 1)
+        return [
+            Score(node, _TOP_SCORE * (last - ranks[cost]) // last) for node, cost in costs.items()
+        ]
+
+    async def bind(self, order: BindOrder) -> BindResult:
+        decision = self._decisions.pop(order.pod_uid, None)
+        try:
+            try:
+                await self._bind(
+                    decision.pod if decision else await self._fetch(order), order.node, decision
+                )
+            except ApiError as error:
+                if not error.is_conflict:
+                    raise
+                # Something changed the pod just now. One more look saves it a round of backoff.
+                await self._bind(await self._fetch(order), order.node, None)
+        except (InputError, KubeError) as error:
+            log.info("did not bind %s/%s: %s", order.pod_namespace, order.pod_name, error)
+            return BindResult(str(error))
+        return BindResult()
+
+    async def _bind(self, pod: Pod, node: str, decision: _Decision | None) -> None:
+        view, uid = self._view, pod.metadata.uid
+        if view.holds.is_settling(uid):
+            raise InputError(_SETTLING)
+        pod = view.pods.newest(pod)
+        applicant = decision.applicant if decision and decision.pod is pod else self._applicant(pod)
+        placement = decision.placement if decision and decision.applicant == applicant else None
+        if not (
+            placement
+            and placement.node == node
+            and uid in view.holds
+            and view.ledger.is_sound(placement.claim)
+        ):
+            view.holds.withdraw(uid)
+            placement = self._hold(pod, applicant, [node])
+        if placement is None:
+            raise InputError(refusals(view.ledger, applicant.request, [node])[node])
+        await self._binder.bind(pod, applicant.request, placement)
+
+    async def _fetch(self, order: BindOrder) -> Pod:
+        pod = await self._client.get(
+            f"/api/v1/namespaces/{order.pod_namespace}/pods/{order.pod_name}", Pod
+        )
+        if pod.metadata.uid != order.pod_uid:
+            raise InputError("the pod was replaced by another of the same name")
+        if pod.spec.node_name:
+            raise InputError(f"the pod is already bound to {pod.spec.node_name}")
+        return pod
+
+    def _applicant(self, pod: Pod) -> Applicant:
+        applicant = applicant_of(pod, self._view.settings)
+        if not applicant.request.asks:
+            raise InputError("the pod asks for no card, so it belongs with the default scheduler")
+        if not is_wired(applicant.request, pod.containers):
+            raise InputError(_MISSED_WEBHOOK)
+        return applicant
+
+    def _hold(self, pod: Pod, applicant: Applicant, names: list[str]) -> Placement | None:
+        """kube-scheduler scores nothing when one node passes, so we honour soft taints."""
+        view = self._view
+        offered = view.ledger.table.mask_of(names)
+        shunned = [
+            node
+            for node, taints in view.nodes.soft_taints.items()
+            if not all(tolerates(pod.spec.tolerations, taint) for taint in taints)
+        ]
+        placement = (
+            view.engine.place(applicant, offered & ~view.ledger.table.mask_of(shunned))
+            if shunned
+            else None
+        )
+        placement = placement or view.engine.place(applicant, offered)
+        if placement:
+            view.holds.hold(pod.metadata.uid, placement.claim, now_s=time.monotonic())
+        return placement
+
+
+def _refusal(offer: Offer, reasons: dict[str, str]) -> Verdict:
+    verdict = offer.passing([])
+    verdict.failed_and_unresolvable_nodes = reasons
+    return verdict

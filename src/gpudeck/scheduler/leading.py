@@ -1,0 +1,87 @@
+"""One replica leads, and only it has a ledger."""
+
+import asyncio
+import logging
+
+from gpudeck.kube.backoff import Backoff
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import KubeError
+from gpudeck.kube.leases import Election, Term
+from gpudeck.kube.objects import NODES, PODS, UNFINISHED, Node, Pod
+from gpudeck.kube.watching import Watch, list_all
+from gpudeck.model.settings import Settings
+from gpudeck.scheduler.extender import Extender
+from gpudeck.scheduler.touching import touch_all
+from gpudeck.scheduler.view import View
+
+log = logging.getLogger(__name__)
+
+LEASE_NAME = "gpudeck-scheduler"
+PEER_URL_ANNOTATION = "gpudeck.io/peer-url"
+
+
+class Leadership:
+    def __init__(self, client: Client, settings: Settings, election: Election) -> None:
+        self.extender: Extender | None = None
+        """Set while this replica leads and its ledger is complete."""
+        self._client = client
+        self._settings = settings
+        self._election = election
+
+    @property
+    def leader_url(self) -> str | None:
+        """Where another replica that leads can be reached."""
+        return self._election.leader_annotations.get(PEER_URL_ANNOTATION)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                term = await self._election.win()
+                log.info("leading")
+                async with asyncio.TaskGroup() as tasks:
+                    serving = tasks.create_task(self._serve(term))
+                    await self._election.keep(term)
+                    serving.cancel()
+                log.warning("could not renew the lease; standing by")
+        finally:
+            await self._election.resign()
+
+    async def _serve(self, term: Term) -> None:
+        await self._fence()
+        view = View(self._settings)
+        nodes = Watch(self._client, NODES, Node, view.nodes)
+        pods = Watch(self._client, PODS, Pod, view.pods, UNFINISHED)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(nodes.run())
+                tasks.create_task(pods.run())
+                await nodes.synced.wait()
+                await pods.synced.wait()
+                self.extender = Extender(view, self._client, term)
+                log.info(
+                    "serving %d nodes and %d pods",
+                    len(view.ledger.table.columns),
+                    len(view.ledger.claims),
+                )
+                await self.extender.run()
+        finally:
+            self.extender = None
+
+    async def _fence(self) -> None:
+        """Voids each Binding that an earlier leader may still have in flight.
+
+        Whatever landed before the touch is in the list that follows. The touch also sends every
+        waiting pod through filter again, which is how this leader learns of them.
+        """
+        query = {
+            "fieldSelector": f"spec.nodeName=,spec.schedulerName={self._settings.scheduler_name}"
+        }
+        backoff = Backoff()
+        while True:
+            try:
+                unbound = await list_all(self._client, PODS, Pod, query)
+            except KubeError as error:
+                log.warning("listing the waiting pods: %s", error)
+                await backoff.wait(error)
+            else:
+                return await touch_all(self._client, unbound)

@@ -1,0 +1,85 @@
+"""From Nodes and Pods to what the ledger and the engine work with."""
+
+import sys
+from collections.abc import Callable
+
+from gpudeck.dialects.holdings import Holding, read_holding
+from gpudeck.dialects.reading import read_request
+from gpudeck.kube.objects import Node, Pod, Resources
+from gpudeck.kube.selectors import has_labels
+from gpudeck.model import quantities
+from gpudeck.model.cards import INVENTORY_ANNOTATION, Card, Inventory
+from gpudeck.model.errors import UnreadableRecord
+from gpudeck.model.lifetimes import peak, stages_of
+from gpudeck.model.quantities import Quantity
+from gpudeck.model.settings import Settings
+from gpudeck.placement.ledger import Claim, Host
+from gpudeck.placement.policies import Applicant
+
+# Beyond any machine, and far inside the ledger's 64 bits.
+_MAX_AMOUNT = 1 << 44
+
+
+def host_of(node: Node, settings: Settings) -> Host:
+    cards: tuple[Card, ...] = ()
+    closed = ""
+    if (written := node.metadata.annotations.get(INVENTORY_ANNOTATION)) is not None:
+        try:
+            cards = Inventory.decode(written).cards
+        except UnreadableRecord as error:
+            closed = str(error)
+    if cards and not has_labels(node.metadata.labels, settings.node_selector):
+        closed = "node is outside gpudeck's nodeSelector"
+    allocatable = node.status.allocatable
+    return Host(
+        node.metadata.name,
+        cards,
+        cpu_milli=min(_MAX_AMOUNT, quantities.to_milli(allocatable.get("cpu", 0))),
+        memory_mib=min(_MAX_AMOUNT, quantities.to_mib(allocatable.get("memory", 0))),
+        pods=min(_MAX_AMOUNT, int(quantities.parse(allocatable.get("pods", 0)))),
+        closed=closed,
+    )
+
+
+def applicant_of(pod: Pod, settings: Settings) -> Applicant:
+    request = read_request(pod.metadata.annotations, pod.containers, settings)
+    return Applicant(request, *_host_needs(pod), workload=_workload(pod))
+
+
+def holding_of(pod: Pod, settings: Settings) -> Holding:
+    return read_holding(pod.metadata.annotations, pod.containers, settings)
+
+
+def claim_of(pod: Pod, holding: Holding) -> Claim:
+    """For a pod that is bound."""
+    return Claim(sys.intern(pod.spec.node_name), holding.charges, *_host_needs(pod), _workload(pod))
+
+
+def _host_needs(pod: Pod) -> tuple[int, int]:
+    """Its CPU in thousandths and its memory in MiB, as kube-scheduler counts them."""
+    stages = stages_of(pod.containers)
+
+    def total(resource: str, convert: Callable[[Quantity], int]) -> int:
+        if pod.spec.resources and resource in pod.spec.resources.requests:
+            own = convert(pod.spec.resources.requests[resource])
+        else:
+            asked = {
+                each.name: convert(_requested(each.resources, resource)) for each in pod.containers
+            }
+            own = peak(asked, stages)
+        return min(_MAX_AMOUNT, own + convert(pod.spec.overhead.get(resource, 0)))
+
+    return total("cpu", quantities.to_milli), total("memory", quantities.to_mib)
+
+
+def _requested(resources: Resources, resource: str) -> Quantity:
+    return resources.requests.get(resource, resources.limits.get(resource, 0))
+
+
+def _workload(pod: Pod) -> str:
+    """A Deployment's pods are one workload across its ReplicaSets, so a rollout stays spread."""
+    for owner in pod.metadata.owner_references:
+        if owner.controller:
+            name = owner.name.removesuffix(f"-{pod.metadata.labels.get('pod-template-hash')}")
+            return sys.intern(f"{pod.metadata.namespace}/{owner.kind}/{name}")
+    return ""

@@ -1,0 +1,115 @@
+"""The extender's HTTP routes.
+
+Each replica's kube-scheduler calls the extender beside it, over loopback. The two hold separate
+elections, so an extender that does not lead passes the call on to the one that does.
+"""
+
+import asyncio
+import hmac
+import ssl
+from functools import partial
+from http import HTTPStatus
+from typing import Protocol
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from gpudeck.scheduler.extender import Extender
+from gpudeck.scheduler.leading import Leadership
+from gpudeck.scheduler.wire import BindOrder, BindResult, Offer, Verdict
+
+_VERBS = ("filter", "prioritize", "bind")
+# A call that comes during a hand-over waits for it, since an error would cost the pod a backoff.
+_PATIENCE_SECONDS = 3.0
+_FORWARD_SECONDS = {"filter": 3.0, "prioritize": 3.0, "bind": 12.0}
+
+
+class Peers(Protocol):
+    """How the replicas know each other."""
+
+    @property
+    def peer_token(self) -> str: ...
+    @property
+    def peer_tls(self) -> ssl.SSLContext: ...
+    @property
+    def server_name(self) -> str: ...
+
+
+class Routes:
+    def __init__(
+        self, leadership: Leadership, peers: Peers, session: aiohttp.ClientSession
+    ) -> None:
+        self._leadership = leadership
+        self._peers = peers
+        self._session = session
+
+    def for_kube_scheduler(self) -> list[web.RouteDef]:
+        return [web.post(f"/{verb}", partial(self._from_kube_scheduler, verb)) for verb in _VERBS]
+
+    def for_peers(self) -> list[web.RouteDef]:
+        return [web.post(f"/peer/{verb}", partial(self._from_peer, verb)) for verb in _VERBS]
+
+    async def _from_kube_scheduler(self, verb: str, request: web.Request) -> web.Response:
+        return await self._dispatch(verb, await request.read(), may_forward=True)
+
+    async def _from_peer(self, verb: str, request: web.Request) -> web.Response:
+        presented = request.headers.get("Authorization", "").encode(errors="replace")
+        if not hmac.compare_digest(presented, f"Bearer {self._peers.peer_token}".encode()):
+            raise web.HTTPUnauthorized(text="only gpudeck's own replicas may call this")
+        return await self._dispatch(verb, await request.read(), may_forward=False)
+
+    async def _dispatch(self, verb: str, body: bytes, *, may_forward: bool) -> web.Response:
+        loop = asyncio.get_running_loop()
+        deadline_s = loop.time() + _PATIENCE_SECONDS
+        while (extender := self._leadership.extender) is None:
+            if may_forward and (url := self._leadership.leader_url):
+                return await self._forward(verb, body, url)
+            if loop.time() > deadline_s:
+                return _failure(verb, "gpudeck's scheduler is starting")
+            await asyncio.sleep(0.05)
+        return _json(await _answer(extender, verb, body))
+
+    async def _forward(self, verb: str, body: bytes, url: str) -> web.Response:
+        try:
+            async with self._session.post(
+                f"{url}/peer/{verb}",
+                data=body,
+                headers={"Authorization": f"Bearer {self._peers.peer_token}"},
+                ssl=self._peers.peer_tls,
+                server_hostname=self._peers.server_name,
+                timeout=aiohttp.ClientTimeout(total=_FORWARD_SECONDS[verb]),
+                allow_redirects=False,
+            ) as response:
+                if response.status in (HTTPStatus.OK, HTTPStatus.BAD_REQUEST):
+                    return web.Response(
+                        status=response.status,
+                        body=await response.read(),
+                        content_type=response.content_type,
+                    )
+        except (aiohttp.ClientError, TimeoutError):
+            pass
+        return _failure(verb, "gpudeck's leading scheduler does not answer")
+
+
+async def _answer(extender: Extender, verb: str, body: bytes) -> object:
+    try:
+        if verb == "bind":
+            order = msgspec.json.decode(body, type=BindOrder)
+        else:
+            offer = msgspec.json.decode(body, type=Offer)
+            offer.names()
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise web.HTTPBadRequest(text=f"this is no {verb} request: {error}") from None
+    if verb == "bind":
+        return await extender.bind(order)
+    return extender.filter(offer) if verb == "filter" else extender.prioritize(offer)
+
+
+def _failure(verb: str, message: str) -> web.Response:
+    """With status 200, since kube-scheduler drops the body of any other."""
+    return _json({"filter": Verdict(error=message), "bind": BindResult(message)}.get(verb, []))
+
+
+def _json(answer: object) -> web.Response:
+    return web.Response(body=msgspec.json.encode(answer), content_type="application/json")

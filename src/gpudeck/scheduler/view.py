@@ -1,0 +1,91 @@
+"""The cluster as the watches show it. It does no I/O itself."""
+
+from collections.abc import Callable, Set
+
+from gpudeck.kube.objects import Node, Pod, Taint
+from gpudeck.model.settings import Settings
+from gpudeck.placement.engine import Engine
+from gpudeck.placement.holds import Holds
+from gpudeck.placement.ledger import Ledger
+from gpudeck.scheduler.reading import claim_of, holding_of, host_of
+
+
+class View:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.ledger = Ledger()
+        self.holds = Holds(self.ledger)
+        self.engine = Engine(self.ledger)
+        self.nodes = _Nodes(self)
+        self.pods = _Pods(self)
+        self.on_change: Callable[[], None] = lambda: None
+        self.on_scheduled_or_gone: Callable[[str], None] = lambda uid: None
+
+
+class _Nodes:
+    def __init__(self, view: View) -> None:
+        self.soft_taints: dict[str, list[Taint]] = {}
+        """Only for the nodes that have any."""
+        self._view = view
+        self._uids: dict[str, str] = {}
+
+    def put(self, item: Node) -> None:
+        name = item.metadata.name
+        self._uids[name] = item.metadata.uid
+        self.soft_taints.pop(name, None)
+        if soft := [taint for taint in item.spec.taints if taint.effect == "PreferNoSchedule"]:
+            self.soft_taints[name] = soft
+        self._view.ledger.put_host(host_of(item, self._view.settings))
+        self._view.on_change()
+
+    def delete(self, item: Node) -> None:
+        self._remove(item.metadata.name)
+
+    def keep_only(self, uids: Set[str], *, version: int) -> None:
+        for name in [name for name, uid in self._uids.items() if uid not in uids]:
+            self._remove(name)
+
+    def _remove(self, name: str) -> None:
+        self._uids.pop(name, None)
+        self.soft_taints.pop(name, None)
+        self._view.ledger.remove_host(name)
+
+
+class _Pods:
+    def __init__(self, view: View) -> None:
+        self.unbound: dict[str, Pod] = {}
+        """The pods that wait for this scheduler, by UID."""
+        self._view = view
+
+    def put(self, item: Pod) -> None:
+        view, uid = self._view, item.metadata.uid
+        if item.is_finished:
+            self.delete(item)
+        elif item.spec.node_name:
+            self._stop_waiting(uid)
+            view.holds.saw_bound(uid, claim_of(item, holding_of(item, view.settings)))
+        else:
+            if item.spec.scheduler_name == view.settings.scheduler_name:
+                self.unbound[uid] = item
+            view.holds.saw_unbound(uid, version=item.metadata.version)
+        view.on_change()
+
+    def delete(self, item: Pod) -> None:
+        self._stop_waiting(item.metadata.uid)
+        self._view.holds.saw_gone(item.metadata.uid)
+        self._view.on_change()
+
+    def keep_only(self, uids: Set[str], *, version: int) -> None:
+        for uid in self.unbound.keys() - uids:
+            self._stop_waiting(uid)
+        self._view.holds.saw_only(uids, version=version)
+        self._view.on_change()
+
+    def newest(self, pod: Pod) -> Pod:
+        """kube-scheduler's watch may be ahead of ours or behind it."""
+        known = self.unbound.get(pod.metadata.uid)
+        return known if known and known.metadata.version > pod.metadata.version else pod
+
+    def _stop_waiting(self, uid: str) -> None:
+        self.unbound.pop(uid, None)
+        self._view.on_scheduled_or_gone(uid)

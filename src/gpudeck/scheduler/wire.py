@@ -1,0 +1,70 @@
+"""The extender protocol. Its keys are Go's field names, and unused ones arrive as null."""
+
+import msgspec
+
+from gpudeck.kube.objects import Object, Pod
+
+
+class NodeList(msgspec.Struct):
+    items: list[msgspec.Raw] | None = None
+
+
+class Offer(msgspec.Struct, rename="pascal"):
+    """The request of both filter and prioritize."""
+
+    pod: Pod
+    node_names: list[str] | None = None
+    nodes: NodeList | None = None
+    """Whole Node objects, from a scheduler without `nodeCacheCapable`."""
+
+    def __post_init__(self) -> None:
+        if not self.pod.metadata.uid:
+            raise ValueError("the pod has no UID")
+        if self.node_names is None and self.nodes is None:
+            raise ValueError("it has neither NodeNames nor Nodes")
+
+    def names(self) -> list[str]:
+        if self.node_names is None:
+            items = (self.nodes and self.nodes.items) or []
+            self.node_names = [
+                msgspec.json.decode(item, type=Object).metadata.name for item in items
+            ]
+        return self.node_names
+
+    def passing(self, names: list[str]) -> "Verdict":
+        if self.nodes is None:
+            return Verdict(node_names=names)
+        passed = set(names)
+        pairs = zip(self.names(), self.nodes.items or [], strict=False)
+        return Verdict(names, NodeList([item for name, item in pairs if name in passed]))
+
+
+class Verdict(msgspec.Struct, rename="pascal", omit_defaults=True):
+    node_names: list[str] | None = None
+    nodes: NodeList | None = None
+    failed_and_unresolvable_nodes: dict[str, str] | None = None
+    """Unresolvable, since kube-scheduler's own preemption cannot see cards."""
+    error: str = ""
+    """kube-scheduler tries the pod again shortly, without waiting for a change."""
+
+
+class Score(msgspec.Struct, rename="pascal"):
+    host: str
+    score: int
+
+
+class BindOrder(msgspec.Struct, rename="pascal"):
+    pod_name: str
+    pod_namespace: str
+    pod_uid: str = msgspec.field(name="PodUID")
+    node: str
+
+    def __post_init__(self) -> None:
+        # They become part of a URL.
+        for name in (self.pod_name, self.pod_namespace, self.node):
+            if not name.replace("-", "").replace(".", "").isalnum():
+                raise ValueError(f"{name[:80]!r} is not a Kubernetes name")
+
+
+class BindResult(msgspec.Struct, rename="pascal"):
+    error: str = ""
