@@ -68,7 +68,7 @@ class Election:
         self._identity = identity
         self._duration_s = duration_s
         self._annotations = annotations
-        self._period_s = duration_s / 15
+        self._period_s = min(1.0, duration_s / 15)
         self._lease: Lease | None = None
         self._seen_s = 0.0
         self._valid_until_s = 0.0

@@ -29,6 +29,7 @@ _NEEDS_A_KUBELET = (
     "PodDisruptionBudget",
     "NetworkPolicy",
 )
+_PROBE = "probe.gpudeck.io"
 _TOKEN_SECONDS = 365 * 24 * 3600
 
 
@@ -95,6 +96,13 @@ class Installation:
         values = settings.to_mapping() | other_values
         for each in await render(self._plane.programs / "helm", values, "--no-hooks"):
             if each["kind"] == "MutatingWebhookConfiguration":
+                # The settings may leave no namespace in which the real one could be probed.
+                probe = {
+                    "name": _PROBE,
+                    "namespaceSelector": {},
+                    "objectSelector": {"matchLabels": {_PROBE: ""}},
+                }
+                each["webhooks"].append(each["webhooks"][0] | probe)
                 for webhook in each["webhooks"]:
                     url = f"https://127.0.0.1:{self.scheduler.webhook_port}"
                     webhook["clientConfig"] = {
@@ -143,7 +151,10 @@ class Installation:
             "image": "none",
             "resources": {"limits": {"gpudeck.io/probe": 1}},
         }
-        pod = {"metadata": {"name": "probe"}, "spec": {"containers": [container]}}
+        pod = {
+            "metadata": {"name": "probe", "labels": {_PROBE: ""}},
+            "spec": {"containers": [container]},
+        }
         try:
             await self._client.call(
                 "POST", f"/api/v1/namespaces/{NAMESPACE}/pods", pod, query={"dryRun": "All"}

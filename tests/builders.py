@@ -1,0 +1,74 @@
+"""Manifests and nodes for tests, each in a line."""
+
+import msgspec
+
+from gpudeck.cli.planning import Planner
+from gpudeck.cli.snapshot import of_cluster_file
+from gpudeck.kube.objects import Pod
+from gpudeck.model.clusters import parse_cluster
+
+MEMORY = "gpudeck.io/memory"
+PERCENT = "gpudeck.io/memory-percent"
+GPU = "gpudeck.io/gpu"
+COMPUTE = "gpudeck.io/compute"
+GPUSHARE_MEMORY = "aliyun.com/gpu-mem"
+GPUSHARE_COUNT = "aliyun.com/gpu-count"
+VOLCANO_MEMORY = "volcano.sh/gpu-memory"
+VOLCANO_NUMBER = "volcano.sh/gpu-number"
+
+
+def container(name, limits=None, **fields):
+    """`limits` is a mapping, a size for a native share, or a number of whole cards."""
+    if not isinstance(limits, dict | None):
+        limits = {GPU if isinstance(limits, int) else MEMORY: limits}
+    return {"name": name, "image": "cuda-app", "resources": {"limits": limits or {}}, **fields}
+
+
+def sidecar(name, limits=None, **fields):
+    return container(name, limits, restartPolicy="Always", **fields)
+
+
+def pod(name, *containers, init=(), options=None, annotations=None, labels=None, **spec):
+    """A lone container may be given as its limits. `options` are gpudeck.io/ annotations."""
+    if not containers or not (isinstance(containers[0], dict) and "image" in containers[0]):
+        containers = [container("main", *containers)]
+    written = {f"gpudeck.io/{key}": value for key, value in (options or {}).items()}
+    metadata = {"name": name, "annotations": written | (annotations or {}), "labels": labels or {}}
+    spec = {"containers": list(containers), "initContainers": list(init), **spec}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def deployment(template, replicas=1):
+    name = template["metadata"]["name"]
+    metadata = {"labels": {"app": name}, "annotations": template["metadata"]["annotations"]}
+    spec = {
+        "replicas": replicas,
+        "selector": {"matchLabels": {"app": name}},
+        "template": {"metadata": metadata, "spec": template["spec"]},
+    }
+    return {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec}
+
+
+def cards(memory="16Gi", count=1, model="Tesla T4", **fields):
+    return {"model": model, "memory": memory, "count": count, **fields}
+
+
+def node(name, *kinds, **fields):
+    return {"name": name, "cards": list(kinds), **fields}
+
+
+def slim(manifest):
+    return msgspec.convert(manifest, Pod)
+
+
+def planner(*nodes, **settings):
+    cluster = parse_cluster({"nodes": list(nodes), "settings": settings})
+    return Planner(of_cluster_file(cluster))
+
+
+def shares(grant):
+    """Each container's (host index, MiB) pairs."""
+    return {
+        name: [(share.index, share.memory_mib) for share in held]
+        for name, held in grant.containers.items()
+    }

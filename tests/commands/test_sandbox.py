@@ -1,0 +1,89 @@
+import asyncio
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpudeck.cli.demo import EXAMPLES
+from tests.lab import BIN, run
+from tests.waiting import eventually
+
+CASE = EXAMPLES / "4-no-modes"
+ROOT = Path(__file__).parents[2]
+
+
+async def processes_under(directory):
+    listed = await run("ps", "-ww", "-eo", "args")
+    return [line for line in listed.out.splitlines() if str(directory) in line]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+async def test_a_sandbox_serves_kubectl_and_leaves_no_process(tmp_path, ending):
+    if ending == signal.SIGKILL and sys.platform != "linux":
+        pytest.skip("only Linux ends the children of a killed process")
+    command = BIN / "gpudeck", "sandbox", CASE / "cluster.yaml", "--dir", tmp_path
+    box = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
+    try:
+        assert (await box.stdout.readline()).startswith(b"ready")
+        env = {
+            "KUBECONFIG": str(tmp_path / "kubeconfig"),
+            "PATH": f"{tmp_path}/bin:{BIN}",
+            "HOME": str(tmp_path),
+        }
+        assert (await run("kubectl", "apply", "-f", CASE / "pods.yaml", env=env)).status == 0
+        assert (
+            await run("kubectl", "wait", "--for=condition=Ready", "pod", "--all", env=env)
+        ).status == 0
+        assert "23/30" in (await run("kubectl", "inspect", "gpushare", env=env)).out
+        report = json.loads((await run("kubectl", "gpudeck", "status", "-o", "json", env=env)).out)
+        assert report["largestFreeShareMiB"] == 7168
+        assert "already running" in (await run(*command)).err
+        assert len(await processes_under(tmp_path)) == 7
+    finally:
+        box.send_signal(ending)
+        status = await box.wait()
+    assert status == (0 if ending == signal.SIGTERM else -signal.SIGKILL)
+
+    async def none_is_left():
+        return not await processes_under(tmp_path)
+
+    await eventually(none_is_left)
+
+
+async def test_a_sandbox_never_replaces_somebodys_kubeconfig(tmp_path):
+    (tmp_path / "kubeconfig").write_text("precious")
+    ran = await run(BIN / "gpudeck", "sandbox", CASE / "cluster.yaml", "--dir", tmp_path)
+    assert (ran.status, (tmp_path / "kubeconfig").read_text()) == (1, "precious")
+    assert "choose another --dir" in ran.err
+
+
+async def test_without_the_binaries_the_demo_says_so_and_points_to_plan(tmp_path):
+    env = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "GPUDECK_CONDA_CHANNEL": tmp_path.as_uri()}
+    ran = await run(BIN / "gpudeck", "demo", env=env)
+    assert ran.status == 1
+    assert "cannot get the control plane" in ran.err.splitlines()[-1]
+    assert "gpudeck plan" in ran.err.splitlines()[-1]
+
+
+async def test_the_demo_runs_from_a_wheel_built_from_the_source_distribution(tmp_path):
+    built = await run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
+    assert built.status == 0, built.err
+    (wheel,) = tmp_path.glob("*.whl")
+    site = tmp_path / "site"
+    assert (
+        await run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, wheel)
+    ).status == 0
+    ran = await run(site / "bin" / "gpudeck", "demo", env=os.environ | {"PYTHONPATH": str(site)})
+    assert ran.status == 0, ran.err
+    assert str(site) in ran.out
+    for shown in (
+        "7591/7611",
+        "the largest has 6,072 MiB",
+        "no card is wholly free",
+        "VOLCANO_GPU_ALLOCATED=1",
+        "GPUDECK_CARD_INDEXES=3,7",
+    ):
+        assert shown in ran.out

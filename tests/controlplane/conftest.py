@@ -1,0 +1,84 @@
+"""One sandbox serves all of these tests. Each gets a namespace and nodes of its own."""
+
+import asyncio
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from gpudeck.model.clusters import Cluster, parse_cluster
+from gpudeck.model.settings import Settings
+from gpudeck.sandbox.running import sandbox
+from tests.controlplane.relay import Relay
+from tests.lab import Lab
+
+_numbers = itertools.count()
+
+
+class SimulatedLab(Lab):
+    def __init__(self, box, relay):
+        super().__init__(box.plane, box.client, f"lab-{next(_numbers)}")
+        self.box = box
+        self.relay = relay
+        self.scheduler = box.installation.scheduler
+        self._nodes = []
+
+    async def add_nodes(self, *nodes):
+        simulated = parse_cluster({"nodes": list(nodes)}).nodes
+        self._nodes += [node.name for node in simulated]
+        await asyncio.gather(*map(self.box.nodes.add, simulated))
+        return simulated
+
+    async def restart_scheduler(self):
+        await self.scheduler.process.stop()
+        await self.start_scheduler()
+
+    async def start_scheduler(self):
+        self.scheduler.process.start()
+        await self.scheduler.until_leading()
+
+    async def close(self):
+        self.relay.reset()
+        if self.scheduler.process.pid is None:
+            await self.start_scheduler()
+        await super().close(gracePeriodSeconds=0)
+        await asyncio.gather(*map(self.box.nodes.remove, self._nodes))
+
+
+@pytest.fixture(scope="package")
+async def box(tmp_path_factory):
+    async with sandbox(Cluster(()), tmp_path_factory.mktemp("sandbox")) as running:
+        yield running
+
+
+@pytest.fixture(scope="package")
+async def relay(box):
+    relay = Relay(box.plane.admin)
+    await relay.start()
+    access = replace(await box.installation.access_as("gpudeck-scheduler"), server=relay.url)
+    kubeconfig = box.plane.write_kubeconfig(box.plane.home / "relayed.kubeconfig", access)
+    scheduler = box.installation.scheduler
+    await scheduler.process.stop()
+    scheduler.process.command = [
+        f"--kubeconfig={kubeconfig}" if word.startswith("--kubeconfig") else word
+        for word in scheduler.process.command
+    ]
+    # Long enough to outlast a restart of the API server on a busy machine.
+    scheduler.process.command.append("--lease-seconds=120")
+    scheduler.process.start()
+    await scheduler.until_leading()
+    yield relay
+    await scheduler.process.stop()
+    await relay.stop()
+
+
+@pytest.fixture
+async def lab(box, relay, request):
+    marker = request.node.get_closest_marker("settings")
+    await box.change_settings(Settings.from_mapping(marker.kwargs if marker else {}))
+    lab = SimulatedLab(box, relay)
+    await lab.open()
+    relay.reset()
+    yield lab
+    await lab.close()
+    assert "Traceback" not in lab.scheduler.process.log.read_text()

@@ -1,0 +1,72 @@
+import jsonpatch
+import pytest
+
+from gpudeck.admission.mutation import prepare_pod
+from gpudeck.model.settings import Settings
+from tests.builders import VOLCANO_NUMBER, container, pod
+
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+
+def prepared(manifest, **settings):
+    changes = prepare_pod(manifest, Settings.from_mapping(settings))
+    return jsonpatch.apply_patch(manifest, changes.patch), changes.warnings
+
+
+def test_a_second_pass_changes_nothing_and_warns_of_nothing():
+    own = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}] * 2
+    manifest = pod(
+        "p",
+        container("a", 1, env=own),
+        container("b"),
+        nodeName="n",
+        schedulerName="volcano",
+        annotations={"gpudeck.io/grant": "{}", "env.gpudeck.io/a.X": "1"},
+    )
+    once, warnings = prepared(manifest, runtimeClassName="nvidia")
+    assert len(warnings) == 5
+    assert once["metadata"]["annotations"] == {}
+    assert prepare_pod(once, Settings(runtime_class_name="nvidia")).patch == []
+
+
+def test_the_containers_own_variables_are_kept_and_can_refer_to_the_grant():
+    own = {"name": "LIMIT", "value": "$(GPUDECK_MEMORY_MIB)", "futureField": 1}
+    result, warnings = prepared(pod("p", container("main", "1Gi", env=[own])))
+    assert result["spec"]["containers"][0]["env"][-1] == own
+    assert warnings == []
+
+
+def test_a_node_name_narrows_every_term_of_an_existing_affinity():
+    terms = [
+        {"matchExpressions": [{"key": "zone", "operator": "In", "values": [zone]}]} for zone in "ab"
+    ]
+    result, _ = prepared(
+        pod(
+            "p",
+            1,
+            nodeName="n",
+            affinity={"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}},
+        )
+    )
+    pin = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n"]}]}
+    assert result["spec"]["affinity"]["nodeAffinity"][REQUIRED]["nodeSelectorTerms"] == [
+        term | pin for term in terms
+    ]
+    assert "nodeName" not in result["spec"]
+
+
+def test_a_runtime_class_of_the_pods_own_is_kept():
+    result, warnings = prepared(pod("p", 1, runtimeClassName="kata"), runtimeClassName="nvidia")
+    assert result["spec"]["runtimeClassName"] == "kata"
+    assert "was kept" in warnings[0]
+
+
+@pytest.mark.parametrize(("opted_in", "scheduler"), [(False, "volcano"), (True, "gpudeck")])
+def test_a_gang_stays_with_volcano_unless_the_operator_opts_in(opted_in, scheduler):
+    gang = pod(
+        "p",
+        {VOLCANO_NUMBER: 1},
+        annotations={"scheduling.k8s.io/group-name": "g"},
+        schedulerName="volcano",
+    )
+    assert prepared(gang, takeVolcanoGangs=opted_in)[0]["spec"]["schedulerName"] == scheduler

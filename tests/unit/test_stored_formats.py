@@ -1,0 +1,115 @@
+"""The literals here are released formats. They may be added to, but never edited."""
+
+import pytest
+
+from gpudeck.model.cards import Card, Inventory
+from gpudeck.model.clusters import parse_cluster
+from gpudeck.model.errors import InputError, UnreadableRecord
+from gpudeck.model.grants import Grant, Share
+from tests.builders import cards, node
+
+GRANT_V1 = (
+    '{"v":1,"containers":{"main":[{"uuid":"GPU-a","index":3,"memoryMiB":4096}],'
+    '"rest":[{"uuid":"GPU-b","index":0,"memoryMiB":512,"computePercent":30},'
+    '{"uuid":"GPU-c","index":1,"memoryMiB":14910,"whole":true}]}}'
+)
+INVENTORY_V1 = (
+    '{"v":1,"cards":[{"uuid":"GPU-a","index":1,"model":"Tesla T4","memoryMiB":15360},'
+    '{"uuid":"GPU-b","index":0,"model":"A10","memoryMiB":23028,"reservedMiB":512,'
+    '"foreignMiB":256,"fault":"Xid 79"}]}'
+)
+
+
+def test_a_grant_is_read_and_written_as_released():
+    rest = Share("GPU-b", 0, 512, compute_percent=30), Share("GPU-c", 1, 14910, whole=True)
+    grant = Grant.of({"main": (Share("GPU-a", 3, 4096),), "rest": rest})
+    assert Grant.decode(GRANT_V1) == grant
+    assert grant.encode() == GRANT_V1
+
+
+def test_an_inventory_is_read_and_written_as_released():
+    inventory = Inventory.of(
+        (Card("GPU-a", 1, "Tesla T4", 15360), Card("GPU-b", 0, "A10", 23028, 512, 256, "Xid 79"))
+    )
+    assert Inventory.decode(INVENTORY_V1) == inventory
+    assert inventory.encode() == INVENTORY_V1
+
+
+def test_a_field_from_a_later_release_is_ignored():
+    assert Grant.decode(GRANT_V1.replace('"index":3', '"index":3,"colour":"red"')) == Grant.decode(
+        GRANT_V1
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "cause"),
+    [
+        (Grant, GRANT_V1[:-5], "damaged"),
+        (Grant, GRANT_V1.replace("4096", "-1"), "damaged"),
+        (Grant, '{"v":2,"pods":[]}', "version 2"),
+        (Inventory, "", "damaged"),
+        (Inventory, INVENTORY_V1.replace("GPU-b", "GPU-a"), "twice"),
+    ],
+)
+def test_an_unreadable_record_says_why(kind, text, cause):
+    with pytest.raises(UnreadableRecord, match=cause):
+        kind.decode(text)
+
+
+def test_a_cluster_file_has_its_defaults_and_counts():
+    written = {
+        "settings": {"gpushareUnit": "MiB"},
+        "nodes": [
+            node(
+                "a",
+                cards("1997Mi"),
+                cards("15360Mi", 2, reserved="450Mi"),
+                cpu=32,
+                labels={"zone": 1},
+            ),
+            {"name": "b", "count": 2},
+        ],
+    }
+    cluster = parse_cluster(written)
+    assert cluster.settings.gpushare_unit == "MiB"
+    assert [
+        (each.name, each.cpu_milli, each.memory_mib, each.pods, each.labels)
+        for each in cluster.nodes
+    ] == [
+        ("a", 32_000, 262_144, 110, {"zone": "1"}),
+        ("b-0", 64_000, 262_144, 110, {}),
+        ("b-1", 64_000, 262_144, 110, {}),
+    ]
+    assert [(card.index, card.offered_mib) for card in cluster.nodes[0].cards] == [
+        (0, 1997),
+        (1, 14910),
+        (2, 14910),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("written", "message"),
+    [
+        ({"node": []}, "unknown key 'node'; did you mean nodes?"),
+        ({"v": 2, "nodes": []}, "it has version '2', and this gpudeck reads 1"),
+        ({"settings": {"gpushareunit": "MiB"}, "nodes": []}, "did you mean gpushareUnit?"),
+        ({"settings": {"gpushareUnit": "MB"}, "nodes": []}, "use GiB or MiB"),
+        ({"nodes": [node("a", cards(), cards("16GB"))]}, "nodes[0].cards[1].memory: '16GB' is not"),
+        (
+            {"nodes": [node("a", cards(15360))]},
+            "nodes[0].cards[0].memory: '15360' is less than 1Mi",
+        ),
+        (
+            {"nodes": [node("a", cards(reserved="16Gi"))]},
+            "nodes[0].cards[0].reserved: '16Gi' is more",
+        ),
+        ({"nodes": [node("a", {"memory": "1Gi"})]}, "nodes[0].cards[0]: it needs a model"),
+        ({"nodes": [node("a", count=2), node("a-1")]}, "nodes[1]: the name a-1 is used twice"),
+        ({"nodes": [node("a", count=10**9)]}, "nodes[0].count: expected a whole number"),
+        ({"nodes": [node("GPU A")]}, "nodes[0]: it needs a name"),
+    ],
+)
+def test_a_mistake_in_a_cluster_file_is_placed(written, message):
+    with pytest.raises(InputError) as raised:
+        parse_cluster(written)
+    assert message in str(raised.value)
