@@ -18,6 +18,11 @@ MAX_FILE_BYTES = 64 << 20
 MAX_DEPTH = 100
 MAX_ALIASED_VALUES = 2_000_000
 _SUFFIXES = (".yaml", ".yml", ".json")
+_HINTS = {
+    "\t": "YAML is indented with spaces, not tabs",
+    "\N{NO-BREAK SPACE}": "replace the no-break space near it with a plain one",
+    "```": "remove the Markdown fence",
+}
 
 
 @dataclass(frozen=True)
@@ -93,8 +98,8 @@ def _documents_of(source: str) -> list[Document]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         place = f"{name}:{mark.line + 1}:{mark.column + 1}" if mark else name
-        tabbed = mark and "\t" in "".join(text.splitlines()[mark.line : mark.line + 1])
-        hint = "; YAML is indented with spaces, not tabs" if tabbed else ""
+        written = "".join(text.split("\n")[max(0, mark.line - 1) : mark.line + 1]) if mark else ""
+        hint = next((f"; {advice}" for sign, advice in _HINTS.items() if sign in written), "")
         raise InputError(f"{place}: {error.problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         line = text.encode().count(b"\n", 0, error.position) + 1

@@ -1,5 +1,6 @@
 """`gpudeck`, which is also `kubectl gpudeck`."""
 
+import io
 import os
 import sys
 from typing import NoReturn
@@ -57,6 +58,9 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal's encoding lacks is no reason to fail.
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))
 
 

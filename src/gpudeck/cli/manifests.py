@@ -1,7 +1,9 @@
 """The pods that manifests would create."""
 
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any
 
 import msgspec
@@ -78,18 +80,20 @@ def _objects(content: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]]:
             implied = {"kind": kind.removesuffix("List"), **item} if is_bare else item
             yield from _objects(implied, f"{place}: items[{position}]")
     elif kind in ("Pod", *_WORKLOADS):
-        # Other projects have kinds of the same names, such as Volcano's Job.
-        if str(content.get("apiVersion") or "v1").rpartition("/")[0] in (
-            "",
-            "apps",
-            "batch",
-            "extensions",
-        ):
+        if _is_built_in(content):
             yield place, _without_nulls(content)
-    elif meant := next(
-        (each for each in ("Pod", *_WORKLOADS) if each.lower() == kind.strip().lower()), None
-    ):
-        raise InputError(f"{place}: the kind {quoted(kind)} is written {meant}")
+    elif _is_built_in(content) or not (kind.isascii() and kind.isalnum()):
+        # Skipping a misspelt Pod would quietly leave it out of the plan.
+        known = {each.lower(): each for each in ("Pod", *_WORKLOADS)}
+        folded = unicodedata.normalize("NFKC", kind).lower()
+        if nearest := get_close_matches(folded[:100], known, n=1, cutoff=0.85):
+            raise InputError(f"{place}: the kind {quoted(kind)} is written {known[nearest[0]]}")
+
+
+def _is_built_in(content: dict[str, Any]) -> bool:
+    """Other projects have kinds of the same names, such as Volcano's Job."""
+    group = str(content.get("apiVersion") or "v1").rpartition("/")[0]
+    return group in ("", "apps", "batch", "extensions")
 
 
 def _pods(written: dict[str, Any], default_namespace: str, nodes: Sequence[Node]) -> Iterator[Pod]:

@@ -1,5 +1,6 @@
 """Printing. Text from a cluster or a file is never taken for markup or for terminal codes."""
 
+import json
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -53,7 +54,7 @@ def dump(document: object, *, as_yaml: bool) -> None:
     if as_yaml:
         print(yaml.safe_dump(msgspec.json.decode(encoded), sort_keys=False), end="")
     else:
-        print(msgspec.json.format(encoded).decode())
+        print(json.dumps(msgspec.json.decode(encoded), indent=2))
 
 
 def counted(count: int, noun: str) -> str:

@@ -10,6 +10,7 @@ from gpudeck.cli.documents import located, read_cluster, read_documents
 from gpudeck.cli.manifests import pods_of
 from gpudeck.cli.options import AS_KUBECTL, Connection, Output
 from gpudeck.cli.planning import Planned, Planner
+from gpudeck.model.errors import InputError
 from gpudeck.model.grants import Grant, Share
 from gpudeck.model.quantities import format_mib
 
@@ -32,6 +33,8 @@ def plan(
         namespace: For pods that name none.
     """
     documents = [document for source in files for document in read_documents(source)]
+    if not documents:
+        raise InputError(f"{', '.join(files)}: there is no Kubernetes object in it")
     if cluster is None:
         start, usual_namespace = asyncio.run(_live(connection))
     else:
