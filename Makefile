@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 export GPUDECK_KUBERNETES_VERSION := $(KUBERNETES)
 
-.PHONY: demo install test check format lock
+.PHONY: demo install test test-gpu check format lock
 
 demo: $(INSTALLED)
 	$(BIN)/gpudeck demo
@@ -15,6 +15,10 @@ install: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(PYTEST_ARGS)
+
+# On a machine with a card. It installs nothing: $(PYTHON) needs only pytest and nvidia-ml-py.
+test-gpu:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest -c /dev/null --rootdir . -ra tests/gpu $(PYTEST_ARGS)
 
 check: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -12,7 +12,58 @@ delivery: env
 schedulerName: gpudeck
 # The RuntimeClass to give GPU pods, where NVIDIA's runtime is not the default.
 runtimeClassName: ""
+# Hide the cards from pods that ask for none, where NVIDIA's runtime is the default. While gpudeck is
+# down, no pod can then be created outside its own namespace and the trusted ones.
+hideCards: false
+# What becomes of a controller's pod when its card has vanished: report or evict.
+lostCardPolicy: report
 # Labels that a node needs for gpudeck to use its cards.
 nodeSelector: {}
 # A label selector for the namespaces whose pods gpudeck takes.
 namespaceSelector: {}
+
+# Namespaces whose pods may reach cards without a grant, as NVIDIA's own tools do. gpudeck's own
+# namespace and kube-system always may.
+trustedNamespaces: [gpu-operator]
+# Runtime classes besides runtimeClassName that lead to NVIDIA's runtime.
+otherRuntimeClasses: [nvidia, nvidia-cdi, nvidia-legacy]
+
+image:
+  repository: gpudeck
+  # By default the chart's appVersion.
+  tag: ""
+imagePullPolicy: IfNotPresent
+imagePullSecrets: []
+
+scheduler:
+  replicas: 2
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations: []
+  priorityClassName: system-cluster-critical
+  extraArgs: []
+
+kubeScheduler:
+  image:
+    repository: registry.k8s.io/kube-scheduler
+    # By default the cluster's own version, without its vendor's suffix.
+    tag: ""
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+  extraArgs: []
+
+agent:
+  # The size of a card that does not report its own, such as 96Gi.
+  fallbackMemory: ""
+  resources:
+    requests: {cpu: 20m, memory: 128Mi}
+  tolerations: [{operator: Exists}]
+  priorityClassName: system-node-critical
+  extraArgs: []
+
+# Take the webhook's certificates from cert-manager, instead of gpudeck issuing them.
+certManager:
+  enabled: false
+  # By default a self-signed Issuer that the chart creates.
+  issuerRef: {}

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 from dataclasses import replace
 
 import pytest
@@ -28,6 +29,18 @@ class SimulatedLab(Lab):
         self._nodes += [node.name for node in simulated]
         await asyncio.gather(*map(self.box.nodes.add, simulated))
         return simulated
+
+    async def findings(self, check):
+        ran = await self.gpudeck("doctor", "-o", "json", "-n", self.namespace)
+        return next(
+            each["findings"] for each in json.loads(ran.out)["checks"] if each["name"] == check
+        )
+
+    async def events(self, reason, namespace="default"):
+        listed = await self.get(
+            f"/api/v1/namespaces/{namespace}/events?fieldSelector=reason={reason}"
+        )
+        return [each["message"] for each in listed["items"]]
 
     async def restart_scheduler(self):
         await self.scheduler.process.stop()
@@ -75,10 +88,11 @@ async def relay(box):
 @pytest.fixture
 async def lab(box, relay, request):
     marker = request.node.get_closest_marker("settings")
-    await box.change_settings(Settings.from_mapping(marker.kwargs if marker else {}))
+    await box.installation.change_settings(Settings.from_mapping(marker.kwargs if marker else {}))
     lab = SimulatedLab(box, relay)
     await lab.open()
     relay.reset()
+    box.nodes.check_period_s = 10
     yield lab
     await lab.close()
     assert "Traceback" not in lab.scheduler.process.log.read_text()

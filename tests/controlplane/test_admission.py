@@ -172,7 +172,10 @@ async def test_settings_choose_the_runtime_the_dialects_and_the_namespaces(lab):
             "handler": "nvidia",
         },
     )
-    await lab.create(pod("outside", "1Gi"), pod("sneaking", "1Gi", schedulerName="gpudeck"))
+    sneaking = pod("sneaking", "1Gi", schedulerName="gpudeck")
+    assert "was not granted" in await lab.refusal(sneaking)
+    sneaking["spec"]["containers"][0]["env"] = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
+    await lab.create(pod("outside", "1Gi"), sneaking)
     await lab.waiting("outside", "Insufficient gpudeck.io/memory")
     await lab.waiting("sneaking", "did not pass through gpudeck's webhook")
     await lab.open(gpus="deck")

@@ -30,3 +30,32 @@ false
 {{- define "gpudeck.cel.isMirror" -}}
 ("kubernetes.io/config.mirror" in {{ include "gpudeck.cel.annotations" . }})
 {{- end }}
+
+{{/* Whether the container `c` sees no card, or only what a Binding will grant it. */}}
+{{- define "gpudeck.cel.isClosed" -}}
+(c.?env.orValue([]).exists(e, e.name == "NVIDIA_VISIBLE_DEVICES") && c.env.all(e, e.name != "NVIDIA_VISIBLE_DEVICES" || (has(e.valueFrom) ? request.operation == "CREATE" && e.valueFrom.?fieldRef.?fieldPath.orValue("").startsWith("metadata.annotations['env.gpudeck.io/") : e.?value.orValue("") == "void")))
+{{- end }}
+
+{{/* The containers that this request adds: all of a new pod's, or those of `kubectl debug`. */}}
+{{- define "gpudeck.cel.newContainers" -}}
+(request.operation == "CREATE" ? dyn({{ include "gpudeck.cel.containers" . }}) : dyn(object.spec.?ephemeralContainers.orValue([]).filter(c, !oldObject.spec.?ephemeralContainers.orValue([]).exists(old, old.name == c.name))))
+{{- end }}
+
+{{- define "gpudeck.cel.asksForCards" -}}
+{{ include "gpudeck.cel.containers" . }}.exists(c, dyn(c).?resources.?limits.orValue({}).exists(name, (name in {{ include "gpudeck.gpuResources" . }} || name.startsWith("nvidia.com/mig-")) && string(dyn(c).resources.limits[name]) != "0"))
+{{- end }}
+
+{{/*
+Whether the pod could come near gpudeck's cards. A GPU pod of another scheduler cannot, since
+gpudeck's nodes list no capacity, unless it skips that scheduler by naming a node.
+*/}}
+{{- define "gpudeck.cel.isGuarded" -}}
+{{- $classes := append .Values.otherRuntimeClasses .Values.runtimeClassName | compact | uniq -}}
+{{- $namesNode := `(request.operation == "CREATE" && has(object.spec.nodeName))` -}}
+(!{{ include "gpudeck.cel.isMirror" . }} && (
+  {{ include "gpudeck.cel.asksForCards" . }} && !{{ $namesNode }}
+    ? object.spec.schedulerName == {{ .Values.schedulerName | quote }}
+    : {{ include "gpudeck.cel.containers" . }}.exists(c, dyn(c).?resources.?limits.orValue({}).exists(name, name.startsWith("gpudeck.io/"))) ||
+      !(request.namespace in {{ include "gpudeck.trustedNamespaces" . }}) &&
+      ({{ .Values.hideCards }} || object.spec.?runtimeClassName.orValue("") in {{ toJson $classes }})))
+{{- end }}

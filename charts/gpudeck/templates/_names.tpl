@@ -7,7 +7,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
 {{- define "gpudeck.settings" -}}
-{{ pick .Values "dialects" "gpushareUnit" "volcanoMemoryFactor" "takeVolcanoGangs" "delivery" "schedulerName" "runtimeClassName" "nodeSelector" "namespaceSelector" | toJson }}
+{{ pick .Values "dialects" "gpushareUnit" "volcanoMemoryFactor" "takeVolcanoGangs" "delivery" "schedulerName" "runtimeClassName" "hideCards" "lostCardPolicy" "nodeSelector" "namespaceSelector" | toJson }}
 {{- end }}
 
 {{/* The resource names of the accepted dialects, as a JSON list. */}}
@@ -21,4 +21,14 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- $names = concat $names (get $byDialect .) }}
 {{- end }}
 {{- toJson $names }}
+{{- end }}
+
+{{/* Every resource name that stands for a card, of any system, as a JSON list. */}}
+{{- define "gpudeck.gpuResources" -}}
+{{- $ours := include "gpudeck.resources" (dict "Values" (dict "dialects" (list "gpushare" "volcano"))) | fromJsonArray }}
+{{- concat $ours (list "nvidia.com/gpu" "nvidia.com/gpu.shared" "volcano.sh/vgpu-number") | toJson }}
+{{- end }}
+
+{{- define "gpudeck.trustedNamespaces" -}}
+{{ concat (list .Release.Namespace "kube-system") .Values.trustedNamespaces | uniq | toJson }}
 {{- end }}

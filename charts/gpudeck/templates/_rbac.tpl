@@ -1,6 +1,7 @@
 {{/*
 A role and its binding to one of gpudeck's service accounts.
 Takes root, kind (Role or ClusterRole), account, and either rules or the name of an existing role.
+It may take annotations.
 */}}
 {{- define "gpudeck.allow" -}}
 {{- $namespace := .root.Release.Namespace }}
@@ -15,6 +16,9 @@ metadata:
   namespace: {{ $namespace | quote }}
   {{- end }}
   labels: {{- include "gpudeck.labels" .root | nindent 4 }}
+  {{- with .annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 rules: {{- .rules | nindent 2 }}
 {{- end }}
 ---
@@ -26,6 +30,9 @@ metadata:
   namespace: {{ $namespace | quote }}
   {{- end }}
   labels: {{- include "gpudeck.labels" .root | nindent 4 }}
+  {{- with .annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ .kind }}, name: {{ .existing | default $name | quote }}}
 subjects:
   - {kind: ServiceAccount, namespace: {{ $namespace | quote }}, name: {{ .account }}}
@@ -39,4 +46,7 @@ metadata:
   name: {{ .account }}
   namespace: {{ .root.Release.Namespace | quote }}
   labels: {{- include "gpudeck.labels" .root | nindent 4 }}
+  {{- with .annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 {{- end }}

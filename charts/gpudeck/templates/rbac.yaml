@@ -2,6 +2,9 @@
 - {apiGroups: [""], resources: [nodes, pods], verbs: [get, list, watch]}
 - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+{{- if eq .Values.lostCardPolicy "evict" }}
+- {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
+{{- end }}
 - apiGroups: [admissionregistration.k8s.io]
   resources: [mutatingwebhookconfigurations]
   resourceNames: [gpudeck]
@@ -10,16 +13,25 @@
 
 {{- define "gpudeck.rules.scheduler.namespace" -}}
 - {apiGroups: [""], resources: [secrets], resourceNames: [gpudeck-keys], verbs: [get, patch]}
-- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+{{- if .Values.certManager.enabled }}
+- {apiGroups: [""], resources: [secrets], resourceNames: [gpudeck-certificate], verbs: [get]}
+{{- end }}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, list, watch]}
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
   resourceNames: [gpudeck-scheduler, gpudeck-kube-scheduler]
   verbs: [get, patch, update]
 {{- end }}
 
+{{/* RBAC cannot say "its own node". The policy gpudeck-agent does. */}}
 {{- define "gpudeck.rules.agent.cluster" -}}
-- {apiGroups: [""], resources: [nodes], verbs: [get]}
+- {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
 - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+- {apiGroups: [""], resources: [events], verbs: [create]}
+{{- end }}
+
+{{- define "gpudeck.rules.agent.namespace" -}}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch]}
 {{- end }}
 
 {{- $scheduler := dict "root" . "account" "gpudeck-scheduler" }}
@@ -33,3 +45,4 @@
 {{- $agent := dict "root" . "account" "gpudeck-agent" }}
 {{ include "gpudeck.account" $agent }}
 {{ include "gpudeck.allow" (merge (dict "kind" "ClusterRole" "rules" (include "gpudeck.rules.agent.cluster" .)) $agent) }}
+{{ include "gpudeck.allow" (merge (dict "kind" "Role" "rules" (include "gpudeck.rules.agent.namespace" .)) $agent) }}

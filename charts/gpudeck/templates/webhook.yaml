@@ -1,3 +1,17 @@
+{{- define "gpudeck.hidingWebhook" -}}
+clientConfig:
+  service: {namespace: {{ .Release.Namespace | quote }}, name: gpudeck, path: /hide}
+matchConditions:
+  - name: could-reach-cards
+    expression: |- {{- include "gpudeck.cel.isGuarded" . | nindent 6 }}
+  - name: has-an-open-container
+    expression: |-
+      !{{ include "gpudeck.cel.newContainers" . }}.all(c, {{ include "gpudeck.cel.isClosed" . }})
+failurePolicy: Fail
+reinvocationPolicy: IfNeeded
+sideEffects: None
+admissionReviewVersions: [v1]
+{{- end -}}
 # gpudeck fills in each caBundle.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
@@ -25,6 +39,19 @@ webhooks:
     reinvocationPolicy: IfNeeded
     sideEffects: None
     admissionReviewVersions: [v1]
+  - name: debug.gpudeck.io
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/ephemeralcontainers]}
+    {{- include "gpudeck.hidingWebhook" . | nindent 4 }}
+  {{- if .Values.hideCards }}
+  - name: hide.gpudeck.io
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+    namespaceSelector:
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: {{ include "gpudeck.trustedNamespaces" . }}}
+    {{- include "gpudeck.hidingWebhook" . | nindent 4 }}
+  {{- end }}
 ---
 # gpudeck keeps its certificates here. The chart makes it, so that uninstalling removes it.
 apiVersion: v1
@@ -33,3 +60,14 @@ metadata:
   name: gpudeck-keys
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "gpudeck.labels" . | nindent 4 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: gpudeck
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpudeck.labels" . | nindent 4 }}
+spec:
+  selector: {{ include "gpudeck.selector" "scheduler" }}
+  ports:
+    - {name: webhook, port: 443, targetPort: webhook}

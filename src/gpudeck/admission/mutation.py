@@ -65,6 +65,24 @@ def prepare_pod(written: Json, settings: Settings) -> Changes:
     return changes
 
 
+def hide_cards(written: Json, earlier: Json | None) -> Changes:
+    """In each container that has no grant coming. `earlier` is the pod before `kubectl debug`."""
+    changes = Changes()
+    pod = msgspec.convert(written, Pod)
+    groups = ("initContainers", "containers") if earlier is None else ("ephemeralContainers",)
+    running = {each.name for each in msgspec.convert(earlier or {}, Pod).spec.ephemeral_containers}
+    wired = {
+        each.name
+        for each in pod.containers
+        if each.source_of(VISIBLE_DEVICES) == field_path(each.name, VISIBLE_DEVICES)
+    }
+    for group in groups:
+        for position, container in enumerate(written.get("spec", {}).get(group, [])):
+            if container["name"] not in running | wired:
+                _wire(f"/spec/{group}/{position}", container, None, changes)
+    return changes
+
+
 def _strip_grant(pod: Pod, settings: Settings, changes: Changes) -> None:
     for key in pod.metadata.annotations:
         if is_written_by_gpudeck(key, settings):

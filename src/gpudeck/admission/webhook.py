@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from gpudeck.admission.mutation import Changes, Json, prepare_pod
+from gpudeck.admission.mutation import Changes, Json, hide_cards, prepare_pod
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
 
@@ -26,6 +26,9 @@ class _Review(msgspec.Struct):
 def routes(settings: Settings) -> list[web.RouteDef]:
     return [
         web.post("/mutate", partial(_review, lambda asked: prepare_pod(asked.object, settings))),
+        web.post(
+            "/hide", partial(_review, lambda asked: hide_cards(asked.object, asked.old_object))
+        ),
     ]
 
 

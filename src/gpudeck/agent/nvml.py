@@ -1,44 +1,127 @@
 """Real cards, through NVIDIA's management library."""
 
+import ctypes
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
 import pynvml
 
-from gpudeck.agent.source import Reading, SourceError
+from gpudeck.agent.source import NoHardware, Process, Reading, SourceError, Xid
 
 _MIB = 1 << 20
+_NVIDIA_PCI_VENDOR = "0x10de"
+_MAX_XIDS_AT_ONCE = 1000
+_UNAVAILABLE = (
+    pynvml.NVMLError_NotSupported,
+    pynvml.NVMLError_FunctionNotFound,
+    pynvml.NVMLError_NoPermission,
+)
 
 
 class NvmlSource:
     def __init__(self) -> None:
-        self._started = False
+        self._events: Any = None
+        self._watched: dict[int, str] = {}
+        """UUIDs by handle. A card that reports an Xid may no longer answer when asked its name."""
 
     def count(self) -> int:
         with _translated():
             # After a reboot the driver may come up later than the agent.
-            if not self._started:
-                pynvml.nvmlInit()
-                self._started = True
+            if self._events is None:
+                _start()
+                self._events = pynvml.nvmlEventSetCreate()
             return int(pynvml.nvmlDeviceGetCount())
 
     def read(self, index: int) -> Reading:
         with _translated():
             card = pynvml.nvmlDeviceGetHandleByIndex(index)
-            pci = pynvml.nvmlDeviceGetPciInfo(card)
-            try:
-                memory = pynvml.nvmlDeviceGetMemoryInfo(card, version=pynvml.nvmlMemory_v2)
-            except pynvml.NVMLError_FunctionNotFound:
-                # Drivers before R510 do not tell their reserve.
-                memory = pynvml.nvmlDeviceGetMemoryInfo(card)
+            uuid, pci = pynvml.nvmlDeviceGetUUID(card), pynvml.nvmlDeviceGetPciInfo(card)
+            self._watch(card, uuid)
+            memory = _memory(card)
             return Reading(
-                uuid=pynvml.nvmlDeviceGetUUID(card),
+                uuid=uuid,
                 index=index,
                 model=pynvml.nvmlDeviceGetName(card),
                 pci_address=(pci.domain, pci.bus, pci.device),
-                memory_mib=memory.total // _MIB,
-                reserved_mib=-(-getattr(memory, "reserved", 0) // _MIB),
+                memory_mib=memory.total // _MIB if memory else None,
+                reserved_mib=_rounded_up(getattr(memory, "reserved", 0)),
+                used_mib=memory.used // _MIB if memory else 0,
+                processes=_processes(card),
+                is_in_mig_mode=_is_in_mig_mode(card),
             )
+
+    def new_xids(self) -> list[Xid]:
+        xids = []
+        # A timeout ends the queue. Any other error is about one card, and reading it will tell.
+        with suppress(pynvml.NVMLError):
+            for _ in range(_MAX_XIDS_AT_ONCE if self._watched else 0):
+                event = pynvml.nvmlEventSetWait_v2(self._events, 0)
+                if uuid := self._watched.get(_address(event.device)):
+                    xids.append(Xid(uuid, event.eventData))
+        return xids
+
+    def cgroup_of(self, pid: int) -> str:
+        try:
+            return Path(f"/proc/{pid}/cgroup").read_text()
+        except OSError:
+            return ""
+
+    def _watch(self, card: Any, uuid: str) -> None:
+        if self._watched.get(_address(card)) != uuid:
+            with suppress(*_UNAVAILABLE):
+                pynvml.nvmlDeviceRegisterEvents(
+                    card, pynvml.nvmlEventTypeXidCriticalError, self._events
+                )
+            self._watched[_address(card)] = uuid
+
+
+def _start() -> None:
+    try:
+        pynvml.nvmlInit()
+    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded) as error:
+        vendors = Path("/sys/bus/pci/devices").glob("*/vendor")
+        if any(vendor.read_text().strip() == _NVIDIA_PCI_VENDOR for vendor in vendors):
+            raise
+        raise NoHardware(f"NVML: {error}") from error
+
+
+def _memory(card: Any) -> Any:
+    # Drivers before R510 have only the first version, which counts their reserve as used.
+    for version in (pynvml.nvmlMemory_v2, None):
+        with suppress(*_UNAVAILABLE):
+            return pynvml.nvmlDeviceGetMemoryInfo(card, version=version)
+    return None
+
+
+def _processes(card: Any) -> tuple[Process, ...] | None:
+    try:
+        listed = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
+        with suppress(*_UNAVAILABLE):
+            listed += pynvml.nvmlDeviceGetGraphicsRunningProcesses(card)
+    except (*_UNAVAILABLE, pynvml.NVMLError_InsufficientSize):
+        return None
+    if any(each.usedGpuMemory is None for each in listed):
+        return None
+    # A process that both computes and draws is in both lists, each time with its whole use.
+    by_pid = {each.pid: Process(each.pid, _rounded_up(each.usedGpuMemory)) for each in listed}
+    return tuple(by_pid.values())
+
+
+def _is_in_mig_mode(card: Any) -> bool:
+    with suppress(*_UNAVAILABLE):
+        current, _pending = pynvml.nvmlDeviceGetMigMode(card)
+        return bool(current == pynvml.NVML_DEVICE_MIG_ENABLE)
+    return False
+
+
+def _address(handle: Any) -> int:
+    return ctypes.cast(handle, ctypes.c_void_p).value or 0
+
+
+def _rounded_up(size_bytes: int) -> int:
+    return -(-size_bytes // _MIB)
 
 
 @contextmanager

@@ -2,19 +2,40 @@
 
 from collections.abc import Sequence
 
-from gpudeck.agent.source import Reading
+from gpudeck.agent.source import Reading, SourceError, Xid
 from gpudeck.model.cards import Card
 
 
 class SimulatedSource:
+    """Change its attributes to make things happen to the cards."""
+
     def __init__(self, cards: Sequence[Card]) -> None:
-        self._cards = cards
+        self.cards: list[Reading | SourceError] = [
+            Reading(
+                card.uuid,
+                card.index,
+                card.model,
+                (0, card.index, 0),
+                card.memory_mib,
+                card.reserved_mib,
+            )
+            for card in cards
+        ]
+        self.xids: list[Xid] = []
+        self.cgroups: dict[int, str] = {}
 
     def count(self) -> int:
-        return len(self._cards)
+        return len(self.cards)
 
     def read(self, index: int) -> Reading:
-        card = self._cards[index]
-        return Reading(
-            card.uuid, index, card.model, (0, index, 0), card.memory_mib, card.reserved_mib
-        )
+        card = self.cards[index]
+        if isinstance(card, SourceError):
+            raise card
+        return card
+
+    def new_xids(self) -> list[Xid]:
+        xids, self.xids = self.xids, []
+        return xids
+
+    def cgroup_of(self, pid: int) -> str:
+        return self.cgroups.get(pid, "")

@@ -11,6 +11,16 @@ class SourceError(Exception):
     """The driver, or one card, did not answer properly."""
 
 
+class NoHardware(SourceError):
+    """There is no driver, and no sign of a card that would need one."""
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    memory_mib: int
+
+
 @dataclass(frozen=True)
 class Reading:
     uuid: str
@@ -18,13 +28,31 @@ class Reading:
     model: str
     pci_address: tuple[int, ...]
     """Domain, bus and device."""
-    memory_mib: int
+    memory_mib: int | None
+    """None if the card cannot tell, as when it shares the host's memory."""
     reserved_mib: int = 0
+    used_mib: int = 0
+    processes: tuple[Process, ...] | None = ()
+    """None if the driver does not say who uses how much."""
+    is_in_mig_mode: bool = False
+
+
+@dataclass(frozen=True)
+class Xid:
+    """An error that the driver reported on a card."""
+
+    uuid: str
+    code: int
 
 
 class CardSource(Protocol):
-    """Calls may block for long, so they are made from threads."""
+    """Calls may block for ever, so they are made from threads."""
 
     def count(self) -> int: ...
 
     def read(self, index: int) -> Reading: ...
+
+    def new_xids(self) -> list[Xid]: ...
+
+    def cgroup_of(self, pid: int) -> str:
+        """Empty if the process is gone."""

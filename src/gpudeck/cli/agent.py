@@ -1,34 +1,76 @@
 """`gpudeck agent`."""
 
+import asyncio
+from dataclasses import dataclass
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from gpudeck.agent.nvml import NvmlSource
-from gpudeck.agent.publishing import Publisher
+from gpudeck.agent.publishing import Duty, Publisher
 from gpudeck.agent.simulated import SimulatedSource
 from gpudeck.agent.source import CardSource
-from gpudeck.cli import serving
-from gpudeck.cli.documents import read_cluster
+from gpudeck.agent.surveying import Surveyor
+from gpudeck.cli import output, serving
+from gpudeck.cli.documents import located, read_cluster
 from gpudeck.cli.options import AS_KUBECTL, Connection
+from gpudeck.model import quantities
 from gpudeck.model.errors import InputError, quoted
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Post:
+    node: Annotated[str, Parameter(env_var="NODE_NAME")] = ""
+    """The name of the Node that this machine is."""
+    namespace: str = "gpudeck"
+    """Where the heartbeat goes."""
+    check_seconds: Annotated[float, serving.POSITIVE] = 10.0
+    """The time between two checks of the cards."""
+    fallback_memory: str = "0"
+    """The size of a card that does not report its own, such as 96Gi."""
+    address: str = "127.0.0.1"
+    """Where the status listens."""
+    status_port: int = 8080
+    """For probes."""
+    simulate: str | None = None
+    """A cluster file. The node's cards are taken from it, instead of from NVML."""
 
 
 def agent(
     *,
-    node: Annotated[str, Parameter(env_var="NODE_NAME")],
-    simulate: str | None = None,
+    post: Post = Post(),
+    list_cards: bool = False,
+    settings_file: serving.SettingsFile = None,
+    settings: serving.SettingsFlags = serving.DEFAULT_SETTINGS,
     connection: Connection = AS_KUBECTL,
 ) -> None:
     """Run the agent that publishes a node's cards.
 
     Args:
-        node: The name of the Node that this machine is.
-        simulate: A cluster file. The node's cards are taken from it, instead of from NVML.
+        list_cards: Only print the cards that can be seen from here. It fails if there are none.
     """
+    source = _simulated(post.simulate, post.node) if post.simulate else NvmlSource()
+    if list_cards:
+        return asyncio.run(_list(source, post.check_seconds))
+    if not post.node:
+        raise InputError("give --node, or set NODE_NAME")
+    with located("--fallback-memory"):
+        fallback_mib = int(quantities.parse(post.fallback_memory) // quantities.MIB)
+        if quantities.parse(post.fallback_memory) and not 0 < fallback_mib < 1 << 24:
+            raise InputError(
+                f"{quoted(post.fallback_memory)} is no card's size; write one such as 96Gi"
+            )
+    duty = Duty(
+        node=post.node,
+        namespace=post.namespace,
+        settings=serving.combined_settings(settings_file, settings),
+        period_s=post.check_seconds,
+        fallback_memory_mib=fallback_mib,
+    )
     serving.start_logging()
-    source = _simulated(simulate, node) if simulate else NvmlSource()
-    serving.run_until_signalled(_serve(node, source, connection))
+    serving.run_until_signalled(_serve(post, duty, source, connection))
+    return None
 
 
 def _simulated(cluster_file: str, node: str) -> CardSource:
@@ -38,7 +80,28 @@ def _simulated(cluster_file: str, node: str) -> CardSource:
     raise InputError(f"{cluster_file} has no node {quoted(node)}")
 
 
-async def _serve(node: str, source: CardSource, connection: Connection) -> None:
+async def _list(source: CardSource, timeout_s: float) -> None:
+    survey = await Surveyor(source, timeout_s=timeout_s).survey()
+    if not survey.readings:
+        causes = (survey.driver_failure, *survey.failures.values(), "the driver lists none")
+        raise InputError(f"no card can be seen from here: {next(filter(None, causes))}")
+    rows = [
+        (str(each.index), each.uuid, str(each.memory_mib or "unknown"), each.model)
+        for each in survey.readings
+    ]
+    rows += [(str(index), "unknown", "unknown", why) for index, why in survey.failures.items()]
+    output.show(
+        output.table(("CARD", "UUID", "MiB", "MODEL"), sorted(rows, key=lambda row: int(row[0])))
+    )
+
+
+async def _serve(post: Post, duty: Duty, source: CardSource, connection: Connection) -> None:
     async with connection.client() as client:
         await client.credentials.current()
-        await Publisher(client, node, source, period_s=10).run()
+        publisher = Publisher(client, source, duty)
+        probes = [
+            serving.probe("/healthz", lambda: publisher.is_alive),
+            serving.probe("/readyz", publisher.published.is_set),
+        ]
+        async with serving.listening(probes, post.address, post.status_port):
+            await publisher.run()

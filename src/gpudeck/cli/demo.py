@@ -20,6 +20,7 @@ from gpudeck.placement.reasons import NO_CARDS
 from gpudeck.sandbox import running
 from gpudeck.sandbox.errors import SandboxError
 from gpudeck.sandbox.objects import apply, collection_of
+from gpudeck.scheduler.view import AGENT_IS_SILENT
 
 EXAMPLES = Path(__file__).parent / "examples"
 _PODS = "/api/v1/namespaces/default/pods"
@@ -46,7 +47,7 @@ async def _run(directory: Path) -> None:
         for number, (path, cluster) in enumerate(examples.items(), 1):
             title, story = _introduction(path / "pods.yaml")
             output.show(Text(), Text(f"{number}. {title}", "bold"), Text(story), Text())
-            await box.change_settings(cluster.settings)
+            await box.installation.change_settings(cluster.settings)
             await asyncio.gather(*map(box.nodes.add, cluster.nodes))
             manifests = [document.content for document in read_documents(str(path / "pods.yaml"))]
             await _submit(box.client, manifests)
@@ -93,7 +94,9 @@ async def _until_settled(client: Client, count: int) -> None:
 
 def _is_settled(pod: Pod) -> bool:
     why = pod.why_unscheduled
-    return pod.status.phase == "Running" or ("nodes are available" in why and NO_CARDS not in why)
+    # The scheduler may be asked before it has heard of the new node.
+    is_early = NO_CARDS in why or AGENT_IS_SILENT in why
+    return pod.status.phase == "Running" or ("nodes are available" in why and not is_early)
 
 
 def _show_variables(pods: list[Pod]) -> None:

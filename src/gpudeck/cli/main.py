@@ -18,6 +18,10 @@ _COMMANDS = {
     "sandbox": "Run a real control plane with gpudeck and simulated nodes.",
     "status": "Show each card, the pods on it, and what is free.",
     "plan": "Show where pods would go, and change nothing.",
+    "doctor": "Check an installation, and say how to mend it.",
+    "cordon": "Keep new pods off a card.",
+    "uncordon": "Let a cordoned card take pods again.",
+    "cleanup": "Remove what an uninstalled gpudeck left on the nodes.",
     "scheduler": "Run the scheduler extender and the admission webhook.",
     "agent": "Run the agent that publishes a node's cards.",
 }
@@ -35,7 +39,8 @@ def build_app() -> App:
         suppress_keyboard_interrupt=False,
     )
     for position, (name, summary) in enumerate(_COMMANDS.items()):
-        app.command(f"gpudeck.cli.{name}:{name}", name=name, help=summary, sort_key=position)
+        module = "cordon" if name == "uncordon" else name
+        app.command(f"gpudeck.cli.{module}:{name}", name=name, help=summary, sort_key=position)
     return app
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 import yaml
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -26,7 +26,7 @@ def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
-def show(*lines: Text | Table) -> None:
+def show(*lines: RenderableType) -> None:
     console = Console(width=None if sys.stdout.isatty() else _PIPE_COLUMNS)
     for line in lines:
         for segments in console.render_lines(line, pad=False):

@@ -74,9 +74,7 @@ def report_of(snapshot: Snapshot, *, namespace: str | None = None) -> Report:
     ours = {node.name for node in nodes}
     waiting, unknown = [], []
     for pod in named.values():
-        if not names_gpu_resource(pod.containers):
-            continue
-        if not pod.spec.node_name:
+        if not pod.spec.node_name and names_gpu_resource(pod.containers):
             waiting.append(_note(pod, pod.why_unscheduled or "not tried yet"))
         elif pod.spec.node_name in ours and (problem := holding_of(pod, settings).problem):
             unknown.append(_note(pod, problem))

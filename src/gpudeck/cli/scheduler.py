@@ -3,14 +3,12 @@
 import asyncio
 import secrets
 import socket
-from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Annotated
 
 import aiohttp
-from aiohttp import web
-from cyclopts import Parameter, validators
+from cyclopts import Parameter
 
 from gpudeck.admission import webhook
 from gpudeck.admission.keeper import Keeper, Rotation
@@ -20,8 +18,6 @@ from gpudeck.kube.leases import Election
 from gpudeck.model.settings import Settings
 from gpudeck.scheduler.leading import LEASE_NAME, PEER_URL_ANNOTATION, Leadership
 from gpudeck.scheduler.routes import Routes
-
-_POSITIVE = Parameter(validator=validators.Number(gt=0))
 
 
 @Parameter(name="*")
@@ -41,9 +37,11 @@ class Replica:
     """For probes."""
     webhook_host: str = ""
     """The name in the certificate. By default that of the Service gpudeck."""
-    lease_seconds: Annotated[int, _POSITIVE] = 15
+    lease_seconds: Annotated[int, serving.POSITIVE] = 15
     """How long a standby waits for a silent leader."""
-    certificate_seconds: Annotated[int, _POSITIVE] = 90 * 24 * 3600
+    drain_seconds: float = 0.0
+    """How long the webhook goes on answering after SIGTERM."""
+    certificate_seconds: Annotated[int, serving.POSITIVE] = 90 * 24 * 3600
     """The life of a certificate that gpudeck issues."""
     certificate_secret: str = ""
     """Take certificates from this Secret, as cert-manager writes it, instead of issuing them."""
@@ -83,14 +81,14 @@ async def _serve(replica: Replica, settings: Settings, connection: Connection) -
             duration_s=replica.lease_seconds,
             annotations={PEER_URL_ANNOTATION: f"https://{host}:{replica.webhook_port}"},
         )
-        leadership = Leadership(client, settings, election)
+        leadership = Leadership(client, replica.namespace, settings, election)
         routes = Routes(
             leadership, keeper, await stack.enter_async_context(aiohttp.ClientSession())
         )
         probes = [
-            _probe("/healthz", lambda: True),
-            _probe("/readyz", keeper.ready.is_set),
-            _probe("/leading", lambda: leadership.extender is not None),
+            serving.probe("/healthz", lambda: True),
+            serving.probe("/readyz", keeper.ready.is_set),
+            serving.probe("/leading", lambda: leadership.extender is not None),
         ]
         for listener in (
             serving.listening(routes.for_kube_scheduler(), "127.0.0.1", replica.extender_port),
@@ -103,13 +101,11 @@ async def _serve(replica: Replica, settings: Settings, connection: Connection) -
             serving.listening(probes, replica.address, replica.status_port),
         ):
             await stack.enter_async_context(listener)
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(keeper.run())
-            tasks.create_task(leadership.run())
-
-
-def _probe(path: str, passes: Callable[[], bool]) -> web.RouteDef:
-    async def answer(_: web.Request) -> web.Response:
-        return web.Response(text="ok") if passes() else web.Response(status=503, text="no")
-
-    return web.get(path, answer)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(keeper.run())
+                tasks.create_task(leadership.run())
+        except asyncio.CancelledError:
+            # The lease is given up by now, but the Service may still send pods to this webhook.
+            await asyncio.sleep(replica.drain_seconds)
+            raise

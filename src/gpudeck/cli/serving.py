@@ -4,14 +4,14 @@ import asyncio
 import logging
 import signal
 import ssl
-from collections.abc import AsyncIterator, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from aiohttp import web
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
 from gpudeck.cli.documents import located, read_one
 from gpudeck.model.errors import InputError
@@ -26,6 +26,7 @@ SettingsFile = Annotated[
 ]
 SettingsFlags = Annotated[Settings, Parameter(name="*", group="Settings")]
 DEFAULT_SETTINGS = Settings()
+POSITIVE = Parameter(validator=validators.Number(gt=0))
 
 # A filter request with 5,000 whole Node objects comes to about 100 MiB.
 MAX_BODY_BYTES = 256 << 20
@@ -94,3 +95,10 @@ async def listening(
         yield
     finally:
         await runner.cleanup()
+
+
+def probe(path: str, passes: Callable[[], bool]) -> web.RouteDef:
+    async def answer(_: web.Request) -> web.Response:
+        return web.Response(text="ok") if passes() else web.Response(status=503, text="no")
+
+    return web.get(path, answer)

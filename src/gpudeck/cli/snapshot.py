@@ -9,12 +9,14 @@ import msgspec
 
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
+from gpudeck.kube.leases import Lease, leases_path
 from gpudeck.kube.objects import NODES, PODS, UNFINISHED, ConfigMap, Metadata, Node, NodeStatus, Pod
 from gpudeck.kube.watching import list_all
 from gpudeck.model.cards import INVENTORY_ANNOTATION, Inventory
 from gpudeck.model.clusters import Cluster
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import PUBLISHED_SETTINGS_PATH, Settings
+from gpudeck.scheduler import heartbeats
 from gpudeck.scheduler.view import View
 
 
@@ -31,10 +33,14 @@ class Snapshot:
     """By name."""
     pods: list[Pod]
     """Those that have not finished, by namespace and name."""
+    heartbeats: list[Lease] | None = None
+    """None if they cannot be read. Every agent is then taken to be alive."""
 
     @cached_property
     def view(self) -> View:
-        view = View(self.settings)
+        view = View(self.settings, hears_heartbeats=self.heartbeats is not None)
+        for lease in self.heartbeats or ():
+            view.heartbeats.put(lease)
         for node in self.nodes:
             view.nodes.put(node)
         for pod in self.pods:
@@ -67,7 +73,17 @@ async def of_live_cluster(client: Client) -> Snapshot:
         installed.settings if installed else Settings(),
         sorted(nodes, key=lambda node: node.metadata.name),
         sorted(pods, key=lambda pod: (pod.metadata.namespace, pod.metadata.name)),
+        await _heartbeats(client, installed.namespace) if installed else None,
     )
+
+
+async def _heartbeats(client: Client, namespace: str) -> list[Lease] | None:
+    try:
+        return await list_all(client, leases_path(namespace), Lease, heartbeats.QUERY)
+    except ApiError as error:
+        if error.status == HTTPStatus.FORBIDDEN:
+            return None
+        raise
 
 
 def of_cluster_file(cluster: Cluster) -> Snapshot:

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpudeck.dialects.reading import DIALECTS, names_gpu_resource, read_request
+from gpudeck.dialects.rivals import FOREIGN_RESOURCES
+from gpudeck.model import quantities
 from gpudeck.model.errors import InputError, UnreadableRecord
 from gpudeck.model.grants import GRANT_ANNOTATION, Charge, Grant
 from gpudeck.model.lifetimes import Container, peak, stages_of
@@ -29,6 +31,9 @@ def read_holding(
             )
         except UnreadableRecord as error:
             problem = str(error)
+    for resource in FOREIGN_RESOURCES:
+        if any(quantities.parse(container.limits.get(resource, 0)) for container in containers):
+            return Holding((_ANY_CARD_WHOLE,), f"another plugin gave it {resource}")
     if not names_gpu_resource(containers):
         return Holding()
     try:

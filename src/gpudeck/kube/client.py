@@ -76,6 +76,13 @@ class Client:
         content_type = f"application/{strategy}-patch+json"
         return await self.call("PATCH", path, body, content_type=content_type, timeout_s=timeout_s)
 
+    async def apply(self, path: str, body: object) -> bytes:
+        """Creates the object, or sets these fields of it."""
+        query = {"fieldManager": "gpudeck", "force": "true"}
+        return await self.call(
+            "PATCH", path, body, query=query, content_type="application/apply-patch+yaml"
+        )
+
     async def call(
         self,
         method: str,

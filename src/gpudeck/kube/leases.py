@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -21,10 +22,15 @@ class LeaseSpec(Slim):
     holder_identity: str = ""
     lease_duration_seconds: int = 0
     lease_transitions: int = 0
+    renew_time: datetime | None = None
 
 
 class Lease(Object):
     spec: LeaseSpec = field(default_factory=LeaseSpec)
+
+    def age_s(self, now: datetime) -> float:
+        """By its holder's clock, so no election may rest on it."""
+        return (now - self.spec.renew_time).total_seconds() if self.spec.renew_time else math.inf
 
 
 def leases_path(namespace: str) -> str:

@@ -1,6 +1,7 @@
 """Kubernetes objects, cut down to the fields that gpudeck reads. Decoding skips the rest."""
 
 from typing import Literal
+from urllib.parse import quote
 
 import msgspec
 from msgspec import field
@@ -11,6 +12,11 @@ PODS = "/api/v1/pods"
 NODES = "/api/v1/nodes"
 # A pod that finishes then leaves a watch, as if it were deleted.
 UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
+
+
+def path_segment(name: str) -> str:
+    """A name that a person typed, kept from being read as more of the URL."""
+    return quote(name, safe="")
 
 
 class Slim(msgspec.Struct, rename="camel", gc=False):
@@ -134,6 +140,7 @@ class Toleration(Slim):
 class PodSpec(Slim):
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
+    ephemeral_containers: tuple[Container, ...] = ()
     node_name: str = ""
     scheduler_name: str = ""
     runtime_class_name: str = ""
@@ -156,7 +163,13 @@ class Condition(Slim):
     message: str = ""
 
 
+class ContainerStatus(Slim):
+    container_id: str = field(name="containerID", default="")
+
+
 class PodStatus(Slim):
+    container_statuses: tuple[ContainerStatus, ...] = ()
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
     phase: str = ""
     conditions: tuple[Condition, ...] = ()
 
@@ -173,6 +186,16 @@ class Pod(Object):
     @property
     def path(self) -> str:
         return f"/api/v1/namespaces/{self.metadata.namespace}/pods/{self.metadata.name}"
+
+    @property
+    def controller(self) -> Owner | None:
+        return next((owner for owner in self.metadata.owner_references if owner.controller), None)
+
+    @property
+    def container_ids(self) -> list[str]:
+        """Without the runtime's prefix."""
+        statuses = self.status.init_container_statuses + self.status.container_statuses
+        return [each.container_id.rpartition("/")[2] for each in statuses if each.container_id]
 
     @property
     def is_finished(self) -> bool:

@@ -1,6 +1,7 @@
 """Cards, and the inventory in which a node publishes them."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Self
 
 import msgspec
@@ -8,7 +9,13 @@ import msgspec
 from gpudeck.model import records
 
 INVENTORY_ANNOTATION = "gpudeck.io/inventory"
+# Written by operators, not by the agent: a comma list of UUIDs.
+CORDON_ANNOTATION = "gpudeck.io/cordoned-cards"
+HEARTBEAT_LABEL = "gpudeck.io/heartbeat"
 MAX_CARDS_PER_NODE = 64
+
+# Stored in inventories, and acted on by the scheduler, so it may never be reworded.
+VANISHED = "the card has vanished"
 
 # A display server holds a few MiB of a card that is otherwise idle. A CUDA context takes more.
 IDLE_FOREIGN_MIB = 64
@@ -40,6 +47,10 @@ class Inventory(msgspec.Struct, frozen=True, omit_defaults=True):
     v: int
     cards: Annotated[tuple[Card, ...], msgspec.Meta(max_length=MAX_CARDS_PER_NODE)]
     """In PCI order, which is the order that CUDA numbers them in."""
+    problem: str = ""
+    """Why none of the cards can be used."""
+    unread: tuple[str, ...] = ()
+    """What is wrong with cards that have never told their UUID."""
 
     def __post_init__(self) -> None:
         if len({card.uuid for card in self.cards}) != len(self.cards):
@@ -55,6 +66,14 @@ class Inventory(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
+
+
+def heartbeat_name(node: str) -> str:
+    return f"agent-{node}"
+
+
+def cordoned_uuids(annotations: Mapping[str, str]) -> set[str]:
+    return set(annotations.get(CORDON_ANNOTATION, "").replace(",", " ").split())
 
 
 def model_words(name: str) -> tuple[str, ...]:

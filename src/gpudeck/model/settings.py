@@ -31,6 +31,10 @@ class Settings:
     """The name of gpudeck's own kube-scheduler."""
     runtime_class_name: str = ""
     """The RuntimeClass to give GPU pods, where NVIDIA's runtime is not the default."""
+    hide_cards: bool = False
+    """Hide the cards from pods that ask for none, where NVIDIA's runtime is the default."""
+    lost_card_policy: Literal["report", "evict"] = "report"
+    """What becomes of a controller's pod when its card has vanished."""
     node_selector: dict[str, str] = field(default_factory=dict)
     """Labels that a node needs for gpudeck to use its cards."""
     namespace_selector: dict[str, Any] = field(default_factory=dict)

@@ -21,14 +21,16 @@ class ControlPlane:
         home: Path,
         *,
         address: str = "127.0.0.1",
+        port: int = 0,
         api_flags: Sequence[str] = (),
     ) -> None:
         self.programs = programs
         self.home = home
         etcd_port, etcd_peer_port, api_port = free_ports(3)
+        api_port = port or api_port
         self.url = f"https://{address}:{api_port}"
         self._pair = issue(
-            [address, "localhost", "10.96.0.1"],
+            [address],
             now=datetime.now(UTC),
             lifetime=timedelta(days=3650),
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -21,13 +22,16 @@ NAMESPACE = "gpudeck"
 _HERE = Path(__file__).parent
 # A wheel carries the chart inside the package. A checkout has it at the top.
 CHART = _HERE / "chart" if (_HERE / "chart").is_dir() else _HERE.parents[2] / "charts" / "gpudeck"
-_NEEDS_A_KUBELET = (
+# No pod runs in a sandbox, and so no cert-manager either.
+_LEFT_OUT = (
+    "Certificate",
+    "Issuer",
     "Deployment",
     "DaemonSet",
     "Job",
     "Service",
     "PodDisruptionBudget",
-    "NetworkPolicy",
+    "ResourceQuota",
 )
 _PROBE = "probe.gpudeck.io"
 _TOKEN_SECONDS = 365 * 24 * 3600
@@ -78,6 +82,7 @@ class Installation:
     def __init__(self, plane: ControlPlane, client: Client) -> None:
         self._plane = plane
         self._client = client
+        self.settings = Settings()
         self.kubeconfig = plane.home / "gpudeck-scheduler.kubeconfig"
         self.scheduler = Replica("gpudeck-scheduler", plane.home, client, self.kubeconfig)
         self._kube_scheduler_config = plane.home / "gpudeck-kube-scheduler.json"
@@ -93,7 +98,7 @@ class Installation:
         await apply(
             self._client, {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}}
         )
-        values = settings.to_mapping() | other_values
+        self.settings, values = settings, settings.to_mapping() | other_values
         for each in await render(self._plane.programs / "helm", values, "--no-hooks"):
             if each["kind"] == "MutatingWebhookConfiguration":
                 # The settings may leave no namespace in which the real one could be probed.
@@ -110,13 +115,22 @@ class Installation:
                     }
             elif each["kind"] == "ConfigMap" and "kube-scheduler.yaml" in each["data"]:
                 self._write_configuration(each["data"])
-            if each["kind"] not in _NEEDS_A_KUBELET:
+            if each["kind"] not in _LEFT_OUT:
                 await apply(self._client, each)
         self._plane.write_kubeconfig(self.kubeconfig, await self.access_as("gpudeck-scheduler"))
 
     def start(self) -> None:
         self.scheduler.process.start()
         self.kube_scheduler.start()
+
+    async def change_settings(self, settings: Settings) -> None:
+        if settings != self.settings:
+            # Told to stop, it gives up its Lease, and its successor need not wait for that.
+            await self.kube_scheduler.stop(signal.SIGTERM)
+            await self.stop()
+            await self.configure(settings)
+            self.start()
+            await self.until_ready()
 
     async def until_ready(self) -> None:
         await self.scheduler.until_leading()
@@ -140,7 +154,6 @@ class Installation:
         (self._plane.home / "settings.json").write_text(data["settings.json"])
         config: dict[str, Any] = yaml.safe_load(data["kube-scheduler.yaml"])
         config["clientConnection"]["kubeconfig"] = str(self.kubeconfig)
-        config["leaderElection"]["leaderElect"] = False
         config["extenders"][0]["urlPrefix"] = f"http://127.0.0.1:{self.scheduler.extender_port}"
         self._kube_scheduler_config.write_text(json.dumps(config))
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Set
 from datetime import UTC, datetime
 
-from gpudeck.agent.publishing import Publisher
+from gpudeck.agent.publishing import Duty, Publisher
 from gpudeck.agent.simulated import SimulatedSource
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
@@ -13,7 +13,7 @@ from gpudeck.kube.objects import NODES, PODS, Pod
 from gpudeck.kube.watching import Watch
 from gpudeck.model.clusters import SimulatedNode
 from gpudeck.sandbox.errors import SandboxError
-from gpudeck.sandbox.installation import Installation
+from gpudeck.sandbox.installation import NAMESPACE, Installation
 from gpudeck.sandbox.objects import Json
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,8 @@ _AT_ONCE = 8
 class Nodes:
     def __init__(self, client: Client, installation: Installation) -> None:
         self.sources: dict[str, SimulatedSource] = {}
+        self.check_period_s = 10.0
+        """For the agents that are started from now on."""
         self._client = client
         self._installation = installation
         self._agents: dict[str, asyncio.Task[None]] = {}
@@ -51,7 +53,13 @@ class Nodes:
 
     async def start_agent(self, name: str) -> None:
         access = await self._installation.access_as("gpudeck-agent", node=name)
-        publisher = Publisher(self._client.acting_as(access), name, self.sources[name], period_s=10)
+        duty = Duty(
+            node=name,
+            namespace=NAMESPACE,
+            settings=self._installation.settings,
+            period_s=self.check_period_s,
+        )
+        publisher = Publisher(self._client.acting_as(access), self.sources[name], duty)
         self._agents[name] = asyncio.create_task(publisher.run())
         await publisher.published.wait()
 

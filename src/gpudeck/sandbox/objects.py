@@ -17,10 +17,4 @@ def collection_of(written: Json) -> str:
 
 
 async def apply(client: Client, written: Json) -> None:
-    await client.call(
-        "PATCH",
-        f"{collection_of(written)}/{written['metadata']['name']}",
-        written,
-        query={"fieldManager": "gpudeck-sandbox", "force": "true"},
-        content_type="application/apply-patch+yaml",
-    )
+    await client.apply(f"{collection_of(written)}/{written['metadata']['name']}", written)

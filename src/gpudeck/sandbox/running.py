@@ -10,7 +10,6 @@ from pathlib import Path
 
 from gpudeck.kube.client import Client
 from gpudeck.model.clusters import Cluster
-from gpudeck.model.settings import Settings
 from gpudeck.sandbox import binaries
 from gpudeck.sandbox.controlplane import ControlPlane
 from gpudeck.sandbox.errors import SandboxError
@@ -25,15 +24,6 @@ class Sandbox:
     """The cluster's administrator."""
     installation: Installation
     nodes: Nodes
-    settings: Settings
-
-    async def change_settings(self, settings: Settings) -> None:
-        if settings != self.settings:
-            await self.installation.stop()
-            await self.installation.configure(settings)
-            self.installation.start()
-            await self.installation.until_ready()
-            self.settings = settings
 
 
 @asynccontextmanager
@@ -61,7 +51,7 @@ async def sandbox(cluster: Cluster, directory: Path) -> AsyncIterator[Sandbox]:
         plane.write_kubeconfig(directory / "kubeconfig", plane.admin)
         (directory / "bin").mkdir(exist_ok=True)
         (directory / "bin" / "kubectl").symlink_to(programs / "kubectl")
-        yield Sandbox(plane, client, installation, nodes, cluster.settings)
+        yield Sandbox(plane, client, installation, nodes)
 
 
 @contextmanager

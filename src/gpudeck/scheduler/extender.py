@@ -69,6 +69,7 @@ class Extender:
                     if now_s - each.made_s < HOLD_SECONDS
                 }
                 self._view.holds.expire(now_s=now_s)
+                self._view.heartbeats.expire(now_s=now_s)
                 self._waker.notice()
 
     def filter(self, offer: Offer) -> Verdict:

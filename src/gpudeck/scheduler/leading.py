@@ -6,25 +6,31 @@ import logging
 from gpudeck.kube.backoff import Backoff
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
-from gpudeck.kube.leases import Election, Term
+from gpudeck.kube.leases import Election, Lease, Term, leases_path
 from gpudeck.kube.objects import NODES, PODS, UNFINISHED, Node, Pod
 from gpudeck.kube.watching import Watch, list_all
 from gpudeck.model.settings import Settings
+from gpudeck.scheduler import heartbeats
 from gpudeck.scheduler.extender import Extender
+from gpudeck.scheduler.lost_cards import evict_from_lost_cards
 from gpudeck.scheduler.touching import touch_all
 from gpudeck.scheduler.view import View
 
 log = logging.getLogger(__name__)
 
 LEASE_NAME = "gpudeck-scheduler"
+KUBE_SCHEDULER_LEASE_NAME = "gpudeck-kube-scheduler"
 PEER_URL_ANNOTATION = "gpudeck.io/peer-url"
 
 
 class Leadership:
-    def __init__(self, client: Client, settings: Settings, election: Election) -> None:
+    def __init__(
+        self, client: Client, namespace: str, settings: Settings, election: Election
+    ) -> None:
         self.extender: Extender | None = None
         """Set while this replica leads and its ledger is complete."""
         self._client = client
+        self._namespace = namespace
         self._settings = settings
         self._election = election
 
@@ -48,15 +54,22 @@ class Leadership:
 
     async def _serve(self, term: Term) -> None:
         await self._fence()
-        view = View(self._settings)
-        nodes = Watch(self._client, NODES, Node, view.nodes)
-        pods = Watch(self._client, PODS, Pod, view.pods, UNFINISHED)
+        view = View(self._settings, hears_heartbeats=True)
+        watches = (
+            Watch(self._client, NODES, Node, view.nodes),
+            Watch(self._client, PODS, Pod, view.pods, UNFINISHED),
+            Watch(
+                self._client, leases_path(self._namespace), Lease, view.heartbeats, heartbeats.QUERY
+            ),
+        )
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(nodes.run())
-                tasks.create_task(pods.run())
-                await nodes.synced.wait()
-                await pods.synced.wait()
+                for watch in watches:
+                    tasks.create_task(watch.run())
+                for watch in watches:
+                    await watch.synced.wait()
+                if self._settings.lost_card_policy == "evict":
+                    tasks.create_task(evict_from_lost_cards(view.ledger, self._client))
                 self.extender = Extender(view, self._client, term)
                 log.info(
                     "serving %d nodes and %d pods",

@@ -3,12 +3,15 @@
 import sys
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from gpudeck.dialects.holdings import Holding, read_holding
 from gpudeck.dialects.reading import read_request
+from gpudeck.dialects.rivals import rival_resources, stale_resources
 from gpudeck.kube.objects import Node, Pod, Resources
 from gpudeck.kube.selectors import has_labels
 from gpudeck.model import quantities
-from gpudeck.model.cards import INVENTORY_ANNOTATION, Card, Inventory
+from gpudeck.model.cards import INVENTORY_ANNOTATION, Card, Inventory, cordoned_uuids
 from gpudeck.model.errors import UnreadableRecord
 from gpudeck.model.lifetimes import peak, stages_of
 from gpudeck.model.quantities import Quantity
@@ -18,19 +21,23 @@ from gpudeck.placement.policies import Applicant
 
 # Beyond any machine, and far inside the ledger's 64 bits.
 _MAX_AMOUNT = 1 << 44
+_NO_INVENTORY = Inventory.of(()).encode()
 
 
 def host_of(node: Node, settings: Settings) -> Host:
+    annotations, allocatable = node.metadata.annotations, node.status.allocatable
     cards: tuple[Card, ...] = ()
-    closed = ""
-    if (written := node.metadata.annotations.get(INVENTORY_ANNOTATION)) is not None:
-        try:
-            cards = Inventory.decode(written).cards
-        except UnreadableRecord as error:
-            closed = str(error)
-    if cards and not has_labels(node.metadata.labels, settings.node_selector):
-        closed = "node is outside gpudeck's nodeSelector"
-    allocatable = node.status.allocatable
+    try:
+        inventory = Inventory.decode(annotations.get(INVENTORY_ANNOTATION, _NO_INVENTORY))
+    except UnreadableRecord as error:
+        closed = str(error)
+    else:
+        cordoned = cordoned_uuids(annotations)
+        cards = tuple(
+            replace(card, fault="cordoned") if card.uuid in cordoned and not card.fault else card
+            for card in inventory.cards
+        )
+        closed = inventory.problem or (_why_declined(node, settings) if cards else "")
     return Host(
         node.metadata.name,
         cards,
@@ -39,6 +46,16 @@ def host_of(node: Node, settings: Settings) -> Host:
         pods=min(_MAX_AMOUNT, int(quantities.parse(allocatable.get("pods", 0)))),
         closed=closed,
     )
+
+
+def _why_declined(node: Node, settings: Settings) -> str:
+    if not has_labels(node.metadata.labels, settings.node_selector):
+        return "node is outside gpudeck's nodeSelector"
+    if rivals := rival_resources(node.status.allocatable):
+        return f"another plugin hands out the node's cards as {rivals[0]}"
+    if stale := stale_resources(node.status.allocatable, settings):
+        return f"an old plugin left the node a capacity of 0 for {stale[0]}"
+    return ""
 
 
 def applicant_of(pod: Pod, settings: Settings) -> Applicant:
@@ -78,8 +95,7 @@ def _requested(resources: Resources, resource: str) -> Quantity:
 
 def _workload(pod: Pod) -> str:
     """A Deployment's pods are one workload across its ReplicaSets, so a rollout stays spread."""
-    for owner in pod.metadata.owner_references:
-        if owner.controller:
-            name = owner.name.removesuffix(f"-{pod.metadata.labels.get('pod-template-hash')}")
-            return sys.intern(f"{pod.metadata.namespace}/{owner.kind}/{name}")
+    if owner := pod.controller:
+        name = owner.name.removesuffix(f"-{pod.metadata.labels.get('pod-template-hash')}")
+        return sys.intern(f"{pod.metadata.namespace}/{owner.kind}/{name}")
     return ""

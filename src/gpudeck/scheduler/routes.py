@@ -51,26 +51,30 @@ class Routes:
         return [web.post(f"/peer/{verb}", partial(self._from_peer, verb)) for verb in _VERBS]
 
     async def _from_kube_scheduler(self, verb: str, request: web.Request) -> web.Response:
-        return await self._dispatch(verb, await request.read(), may_forward=True)
+        body, loop = await request.read(), asyncio.get_running_loop()
+        deadline_s = loop.time() + _PATIENCE_SECONDS
+        while (extender := self._leadership.extender) is None:
+            url = self._leadership.leader_url
+            if url and (answer := await self._forward(verb, body, url)) is not None:
+                return answer
+            if loop.time() > deadline_s:
+                return _failure(
+                    verb,
+                    f"gpudeck's leading scheduler {'does not answer' if url else 'is starting'}",
+                )
+            await asyncio.sleep(0.05)
+        return _json(await _answer(extender, verb, body))
 
     async def _from_peer(self, verb: str, request: web.Request) -> web.Response:
         presented = request.headers.get("Authorization", "").encode(errors="replace")
         if not hmac.compare_digest(presented, f"Bearer {self._peers.peer_token}".encode()):
             raise web.HTTPUnauthorized(text="only gpudeck's own replicas may call this")
-        return await self._dispatch(verb, await request.read(), may_forward=False)
+        body = await request.read()
+        if self._leadership.extender is None:
+            raise web.HTTPServiceUnavailable(text="this replica does not lead")
+        return _json(await _answer(self._leadership.extender, verb, body))
 
-    async def _dispatch(self, verb: str, body: bytes, *, may_forward: bool) -> web.Response:
-        loop = asyncio.get_running_loop()
-        deadline_s = loop.time() + _PATIENCE_SECONDS
-        while (extender := self._leadership.extender) is None:
-            if may_forward and (url := self._leadership.leader_url):
-                return await self._forward(verb, body, url)
-            if loop.time() > deadline_s:
-                return _failure(verb, "gpudeck's scheduler is starting")
-            await asyncio.sleep(0.05)
-        return _json(await _answer(extender, verb, body))
-
-    async def _forward(self, verb: str, body: bytes, url: str) -> web.Response:
+    async def _forward(self, verb: str, body: bytes, url: str) -> web.Response | None:
         try:
             async with self._session.post(
                 f"{url}/peer/{verb}",
@@ -89,7 +93,7 @@ class Routes:
                     )
         except (aiohttp.ClientError, TimeoutError):
             pass
-        return _failure(verb, "gpudeck's leading scheduler does not answer")
+        return None
 
 
 async def _answer(extender: Extender, verb: str, body: bytes) -> object:

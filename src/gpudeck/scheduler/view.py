@@ -1,25 +1,34 @@
 """The cluster as the watches show it. It does no I/O itself."""
 
 from collections.abc import Callable, Set
+from dataclasses import replace
 
 from gpudeck.kube.objects import Node, Pod, Taint
 from gpudeck.model.settings import Settings
 from gpudeck.placement.engine import Engine
 from gpudeck.placement.holds import Holds
-from gpudeck.placement.ledger import Ledger
+from gpudeck.placement.ledger import Host, Ledger
+from gpudeck.scheduler.heartbeats import Heartbeats
 from gpudeck.scheduler.reading import claim_of, holding_of, host_of
+
+AGENT_IS_SILENT = "gpudeck's agent on the node is silent"
 
 
 class View:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, hears_heartbeats: bool = False) -> None:
         self.settings = settings
         self.ledger = Ledger()
         self.holds = Holds(self.ledger)
         self.engine = Engine(self.ledger)
         self.nodes = _Nodes(self)
         self.pods = _Pods(self)
+        self.heartbeats = Heartbeats(self.nodes.review)
+        self._hears_heartbeats = hears_heartbeats
         self.on_change: Callable[[], None] = lambda: None
         self.on_scheduled_or_gone: Callable[[str], None] = lambda uid: None
+
+    def is_silent(self, node: str) -> bool:
+        return self._hears_heartbeats and not self.heartbeats.is_alive(node)
 
 
 class _Nodes:
@@ -28,6 +37,7 @@ class _Nodes:
         """Only for the nodes that have any."""
         self._view = view
         self._uids: dict[str, str] = {}
+        self._hosts: dict[str, Host] = {}
 
     def put(self, item: Node) -> None:
         name = item.metadata.name
@@ -35,8 +45,15 @@ class _Nodes:
         self.soft_taints.pop(name, None)
         if soft := [taint for taint in item.spec.taints if taint.effect == "PreferNoSchedule"]:
             self.soft_taints[name] = soft
-        self._view.ledger.put_host(host_of(item, self._view.settings))
-        self._view.on_change()
+        self._hosts[name] = host_of(item, self._view.settings)
+        self.review(name)
+
+    def review(self, name: str) -> None:
+        if host := self._hosts.get(name):
+            if host.cards and not host.closed and self._view.is_silent(name):
+                host = replace(host, closed=AGENT_IS_SILENT)
+            self._view.ledger.put_host(host)
+            self._view.on_change()
 
     def delete(self, item: Node) -> None:
         self._remove(item.metadata.name)
@@ -47,6 +64,7 @@ class _Nodes:
 
     def _remove(self, name: str) -> None:
         self._uids.pop(name, None)
+        self._hosts.pop(name, None)
         self.soft_taints.pop(name, None)
         self._view.ledger.remove_host(name)
 

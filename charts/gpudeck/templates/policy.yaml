@@ -1,0 +1,114 @@
+{{- define "gpudeck.policy" -}}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ .name }}
+  labels: {{- include "gpudeck.labels" .root | nindent 4 }}
+spec:
+  policyName: {{ .name }}
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ .name }}
+  labels: {{- include "gpudeck.labels" .root | nindent 4 }}
+{{- end }}
+
+{{- $accounts := printf "system:serviceaccount:%s:gpudeck" .Release.Namespace }}
+
+{{- /* The kubelet reads a grant each time a container starts, so it may never change. */}}
+{{ include "gpudeck.policy" (dict "root" . "name" "gpudeck-grants") }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE, UPDATE]
+        resources: [pods, pods/status, pods/binding, bindings]
+  matchConditions:
+    - name: is-not-gpudecks-binding
+      expression: |-
+        !(request.kind.kind == "Binding" && request.userInfo.username == "{{ $accounts }}-scheduler")
+  variables:
+    - name: after
+      expression: |-
+        {{ include "gpudeck.cel.annotations" . }}
+    - name: before
+      expression: |-
+        oldObject == null ? {} : oldObject.metadata.?annotations.orValue({})
+    - name: changed
+      expression: |-
+        variables.after.filter(key, !(key in variables.before) || variables.before[key] != variables.after[key]) +
+        variables.before.filter(key, !(key in variables.after))
+  validations:
+    - expression: |-
+        !variables.changed.exists(key, key == "gpudeck.io/grant" || key.startsWith("env.gpudeck.io/"))
+      message: only gpudeck's scheduler sets gpudeck.io/grant and env.gpudeck.io/ annotations, and they never change
+    - expression: |-
+        !("gpudeck.io/grant" in variables.before) || !variables.changed.exists(key,
+          key.startsWith("ALIYUN_COM_GPU_MEM_") || key in ["volcano.sh/gpu-index", "volcano.sh/gpu-assigned",
+          "volcano.sh/predicate-time", "scheduler.framework.gpushare.allocation"])
+      message: this annotation is derived from the pod's grant, and never changes
+
+{{- /* The webhooks close each container. This refuses whatever they missed or never saw. */}}
+{{ include "gpudeck.policy" (dict "root" . "name" "gpudeck-devices") }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/ephemeralcontainers]}
+  matchConditions:
+    - name: could-reach-cards
+      expression: |- {{- include "gpudeck.cel.isGuarded" . | nindent 8 }}
+  variables:
+    - name: containers
+      expression: |-
+        {{ include "gpudeck.cel.newContainers" . }}
+  validations:
+    - expression: |-
+        variables.containers.all(c, {{ include "gpudeck.cel.isClosed" . }})
+      message: >-
+        a container of this pod could see cards that it was not granted; ask for a GPU in a namespace
+        that gpudeck takes, or set NVIDIA_VISIBLE_DEVICES=void in each container
+    - expression: |-
+        variables.containers.all(c, c.?volumeMounts.orValue([]).all(mount, !mount.mountPath.contains("nvidia-container-devices"))) &&
+        !{{ include "gpudeck.cel.annotations" . }}.exists(key, key.startsWith("cdi.k8s.io/"))
+      message: cards may not be named by a mount under nvidia-container-devices or by a cdi.k8s.io/ annotation
+
+{{ include "gpudeck.policy" (dict "root" . "name" "gpudeck-agent") }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes/status]}
+      - {apiGroups: [coordination.k8s.io], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [leases]}
+  matchConditions:
+    - name: is-an-agent
+      expression: request.userInfo.username == "{{ $accounts }}-agent"
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")
+    - name: now
+      expression: dyn(object)
+    - name: was
+      expression: dyn(oldObject)
+    - name: after
+      expression: object.metadata.?annotations.orValue({})
+    - name: before
+      expression: oldObject.metadata.?annotations.orValue({})
+  validations:
+    - expression: |-
+        request.kind.kind == "Node"
+          ? object.metadata.name == variables.node
+          : object.metadata.name == "agent-" + variables.node && variables.now.spec.holderIdentity == variables.node
+      message: an agent writes only about its own node
+    - expression: |-
+        request.kind.kind != "Node" ||
+        variables.now.status == variables.was.status &&
+        variables.now.metadata.?labels == variables.was.metadata.?labels &&
+        variables.now.metadata.?finalizers == variables.was.metadata.?finalizers &&
+        variables.now.metadata.?ownerReferences == variables.was.metadata.?ownerReferences &&
+        variables.after.all(key, key == "gpudeck.io/inventory" || variables.before[?key] == variables.after[?key]) &&
+        variables.before.all(key, key == "gpudeck.io/inventory" || key in variables.after)
+      message: an agent changes only gpudeck.io/inventory

@@ -1,0 +1,99 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: gpudeck-scheduler
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpudeck.labels" . | nindent 4 }}
+spec:
+  replicas: {{ .Values.scheduler.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels: {{ include "gpudeck.selector" "scheduler" }}
+  template:
+    metadata: {{- include "gpudeck.podMetadata" (dict "root" . "component" "scheduler") | nindent 6 }}
+    spec:
+      {{- include "gpudeck.pod" (dict "root" . "account" "gpudeck-scheduler" "values" .Values.scheduler) | nindent 6 }}
+      priorityClassName: {{ .Values.scheduler.priorityClassName | quote }}
+      nodeSelector: {{ toJson .Values.scheduler.nodeSelector }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{ include "gpudeck.selector" "scheduler" }}
+      containers:
+        # The extender listens on loopback, so only the kube-scheduler beside it can call it.
+        - name: gpudeck
+          {{- include "gpudeck.container" (dict "root" . "image" .Values.image) | nindent 10 }}
+          args:
+            - scheduler
+            - --settings=/etc/gpudeck/settings.json
+            - --namespace={{ .Release.Namespace }}
+            - --address=$(POD_IP)
+            # A container that restarts in its pod takes its Lease back at once.
+            - --identity=$(POD_NAME)_$(POD_UID)
+            - --drain-seconds=5
+            {{- if .Values.certManager.enabled }}
+            - --certificate-secret=gpudeck-certificate
+            {{- end }}
+            {{- range .Values.scheduler.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
+          ports:
+            - {name: webhook, containerPort: 8443}
+            - {name: status, containerPort: 8080}
+          {{- include "gpudeck.probes" . | nindent 10 }}
+          resources: {{ toJson .Values.scheduler.resources }}
+          volumeMounts:
+            - {name: settings, mountPath: /etc/gpudeck, readOnly: true}
+            - {name: scratch, mountPath: /tmp}
+        - name: kube-scheduler
+          {{- $version := regexFind "v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version }}
+          {{- include "gpudeck.container" (dict "root" . "image" .Values.kubeScheduler.image "defaultTag" $version) | nindent 10 }}
+          command: [kube-scheduler]
+          args:
+            - --config=/etc/gpudeck/kube-scheduler.yaml
+            - --authentication-skip-lookup=true
+            {{- range .Values.kubeScheduler.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          startupProbe: {httpGet: {scheme: HTTPS, port: 10259, path: /livez}, periodSeconds: 1, failureThreshold: 120}
+          livenessProbe: {httpGet: {scheme: HTTPS, port: 10259, path: /livez}, periodSeconds: 10, timeoutSeconds: 5}
+          resources: {{ toJson .Values.kubeScheduler.resources }}
+          volumeMounts:
+            - {name: settings, mountPath: /etc/gpudeck, readOnly: true}
+      volumes:
+        - {name: settings, configMap: {name: gpudeck}}
+        - {name: scratch, emptyDir: {medium: Memory}}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: gpudeck-scheduler
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpudeck.labels" . | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{ include "gpudeck.selector" "scheduler" }}
+{{- if contains "gke" .Capabilities.KubeVersion.Version }}
+---
+# GKE admits the system priority classes outside kube-system only where a quota names them.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: gpudeck-critical-pods
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpudeck.labels" . | nindent 4 }}
+spec:
+  hard: {pods: 100k}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [system-cluster-critical, system-node-critical]}
+{{- end }}

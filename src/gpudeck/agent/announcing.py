@@ -1,0 +1,36 @@
+"""Events about cards that leave service or return to it."""
+
+from gpudeck.agent.tenants import Tenants
+from gpudeck.kube.client import Client
+from gpudeck.kube.events import record_event
+from gpudeck.kube.objects import Metadata
+from gpudeck.model.cards import Inventory
+
+_PODS_NAMED = 10
+
+
+async def announce(
+    client: Client, node: Metadata, before: Inventory, after: Inventory, tenants: Tenants
+) -> None:
+    faults = {card.uuid: card.fault for card in before.cards}
+    for card in after.cards:
+        if card.fault == faults.get(card.uuid, ""):
+            continue
+        name = f"Card {card.index} ({card.uuid}) of {node.name}"
+        if not card.fault:
+            await record_event(client, "Node", node, "CardInService", f"{name} is back in service.")
+            continue
+        pods = [tenant.pod.metadata for tenant in tenants.on(card.uuid, card.index)]
+        named = ", ".join(f"{pod.namespace}/{pod.name}" for pod in pods[:_PODS_NAMED]) or "none"
+        more = f" and {len(pods) - _PODS_NAMED} more" if len(pods) > _PODS_NAMED else ""
+        news = f"{name} takes no new pods: {card.fault}."
+        await record_event(
+            client,
+            "Node",
+            node,
+            "CardOutOfService",
+            f"{news} Its pods: {named}{more}.",
+            warning=True,
+        )
+        for pod in pods:
+            await record_event(client, "Pod", pod, "CardOutOfService", news, warning=True)

@@ -1,0 +1,88 @@
+"""The webhook, the policy and the two schedulers."""
+
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime
+from http import HTTPStatus
+from typing import Any
+
+from gpudeck.admission.keeper import WEBHOOKS_PATH
+from gpudeck.cli.checkup.patient import Finding, NotChecked, Patient
+from gpudeck.dialects import native
+from gpudeck.kube.client import decode
+from gpudeck.kube.errors import ApiError
+from gpudeck.kube.leases import Lease, leases_path
+from gpudeck.kube.objects import Object, Pod
+from gpudeck.scheduler.leading import KUBE_SCHEDULER_LEASE_NAME, LEASE_NAME
+
+_POLICIES = ("gpudeck-grants", "gpudeck-devices", "gpudeck-agent")
+_REINSTALL = "run helm upgrade with your values, which restores it"
+_CLOCK_SKEW_SECONDS = 15
+
+
+def restricted_pod(name: str, container: dict[str, Any], **spec: object) -> dict[str, Any]:
+    """One that any Pod Security level admits."""
+    security = {
+        "runAsNonRoot": True,
+        "runAsUser": 65532,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    containers = [{"name": "main", "securityContext": security, **container}]
+    return {"metadata": {"generateName": f"{name}-"}, "spec": {"containers": containers, **spec}}
+
+
+async def webhook(patient: Patient) -> AsyncIterator[Finding]:
+    if not await patient.client.find(WEBHOOKS_PATH, Object):
+        yield Finding("the MutatingWebhookConfiguration gpudeck is missing", _REINSTALL)
+        return
+    settings = patient.now.settings
+    trial = restricted_pod(
+        "gpudeck-doctor", {"image": "none", "resources": {"limits": {native.MEMORY: "1Gi"}}}
+    )
+    path = f"/api/v1/namespaces/{patient.namespace}/pods"
+    try:
+        admitted = decode(
+            await patient.client.call("POST", path, trial, query={"dryRun": "All"}), Pod
+        )
+    except ApiError as error:
+        if error.status < HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise NotChecked(
+                f"a trial pod was refused ({error}); try another namespace with -n"
+            ) from None
+        yield Finding(
+            f"GPU pods cannot be created: {error}",
+            f"see `kubectl -n {patient.home} get pods`; the API server must reach their port 8443",
+        )
+        return
+    if admitted.spec.scheduler_name == settings.scheduler_name:
+        return
+    if settings.namespace_selector:
+        raise NotChecked(
+            f"gpudeck does not take {patient.namespace}; name a namespace that it does with -n"
+        )
+    yield Finding("the webhook is not called for GPU pods", _REINSTALL)
+
+
+async def policy(patient: Patient) -> AsyncIterator[Finding]:
+    for kind in ("validatingadmissionpolicies", "validatingadmissionpolicybindings"):
+        for name in _POLICIES:
+            if not await patient.client.find(
+                f"/apis/admissionregistration.k8s.io/v1/{kind}/{name}", Object
+            ):
+                yield Finding(
+                    "part of the admission policy is missing", _REINSTALL, f"{kind}/{name}"
+                )
+
+
+async def scheduler(patient: Patient) -> AsyncIterator[Finding]:
+    for name, container in ((LEASE_NAME, "gpudeck"), (KUBE_SCHEDULER_LEASE_NAME, "kube-scheduler")):
+        lease = await patient.client.find(f"{leases_path(patient.home)}/{name}", Lease) or Lease()
+        is_fresh = (
+            lease.age_s(datetime.now(UTC)) < lease.spec.lease_duration_seconds + _CLOCK_SKEW_SECONDS
+        )
+        if not (lease.spec.holder_identity and is_fresh):
+            yield Finding(
+                f"no {container} container leads, so GPU pods are not placed",
+                f"see `kubectl -n {patient.home} logs deployment/gpudeck-scheduler -c {container}`",
+            )

@@ -1,0 +1,82 @@
+"""Pods and quotas."""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator
+
+from msgspec import field
+
+from gpudeck.cli.checkup.nodes import with_cards
+from gpudeck.cli.checkup.patient import Finding, Patient
+from gpudeck.dialects import native, volcano
+from gpudeck.dialects.reading import accepted_dialects
+from gpudeck.dialects.rivals import GPU_RESOURCES
+from gpudeck.kube.objects import Object, Pod, Quantity, Slim
+from gpudeck.kube.watching import list_all
+from gpudeck.model.errors import InputError
+from gpudeck.model.settings import Settings
+from gpudeck.scheduler.reading import applicant_of, holding_of
+
+
+class _QuotaSpec(Slim):
+    hard: dict[str, Quantity] = {}  # noqa: RUF012 (msgspec copies it)
+
+
+class _Quota(Object):
+    spec: _QuotaSpec = field(default_factory=_QuotaSpec)
+
+
+async def grants(patient: Patient) -> AsyncIterator[Finding]:
+    settings = patient.now.settings
+    nodes = {node.metadata.name for node in with_cards(patient)}
+    for pod in patient.now.pods:
+        name = f"{pod.metadata.namespace}/{pod.metadata.name}"
+        if pod.spec.node_name in nodes and (problem := holding_of(pod, settings).problem):
+            yield Finding(
+                f"its card is not known ({problem}), so its memory is kept free on every card",
+                "delete the pod, so that it is created again with a grant",
+                name,
+            )
+        elif not pod.spec.node_name and _missed_the_webhook(pod, settings):
+            yield Finding(
+                "it did not pass through the webhook, so it will never get a grant",
+                "create it again, in a namespace that gpudeck takes",
+                name,
+            )
+
+
+def _missed_the_webhook(pod: Pod, settings: Settings) -> bool:
+    if pod.spec.scheduler_name == settings.scheduler_name or volcano.keeps(
+        pod.metadata.annotations, settings
+    ):
+        return False
+    try:
+        asks = applicant_of(pod, settings).request.asks
+    except InputError:
+        return True
+    # Outside the selector, another system's words are that system's business.
+    return any(ask.dialect == native.NAME or not settings.namespace_selector for ask in asks)
+
+
+async def quotas(patient: Patient) -> AsyncIterator[Finding]:
+    """A quota counts each resource name by itself, so any name that it omits is a way around it."""
+    covered: defaultdict[str, set[str]] = defaultdict(set)
+    for quota in await list_all(patient.client, "/api/v1/resourcequotas", _Quota):
+        covered[quota.metadata.namespace].update(quota.spec.hard)
+    accepted = [
+        name
+        for dialect in accepted_dialects(patient.now.settings)
+        for name in dialect.RESOURCES
+        if name != native.COMPUTE
+    ]
+    for namespace, keys in sorted(covered.items()):
+        limits_gpus = any(
+            key.removeprefix("requests.").removeprefix("limits.") in GPU_RESOURCES for key in keys
+        )
+        if limits_gpus and (
+            missing := [f"requests.{name}" for name in accepted if f"requests.{name}" not in keys]
+        ):
+            yield Finding(
+                "a quota limits some GPU resource names, and pods can use the others freely",
+                f"add these to it, as 0 if they are not to be used: {', '.join(missing)}",
+                namespace,
+            )

@@ -1,0 +1,44 @@
+"""Events, for `kubectl describe`."""
+
+import logging
+import secrets
+from datetime import UTC, datetime
+
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import KubeError
+from gpudeck.kube.objects import Metadata
+
+log = logging.getLogger(__name__)
+
+_MAX_MESSAGE_CHARACTERS = 1024
+
+
+async def record_event(
+    client: Client, kind: str, about: Metadata, reason: str, message: str, *, warning: bool = False
+) -> None:
+    """An Event that cannot be written is logged and dropped. Nothing depends on one."""
+    log.log(logging.WARNING if warning else logging.INFO, "%s %s: %s", kind, about.name, message)
+    now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    event = {
+        "metadata": {"name": f"{about.name[:200].rstrip('.-')}.{secrets.token_hex(8)}"},
+        "involvedObject": {
+            "apiVersion": "v1",
+            "kind": kind,
+            "namespace": about.namespace,
+            "name": about.name,
+            "uid": about.uid,
+        },
+        "reason": reason,
+        "message": message[:_MAX_MESSAGE_CHARACTERS],
+        "type": "Warning" if warning else "Normal",
+        "source": {"component": "gpudeck"},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }
+    try:
+        await client.create(
+            f"/api/v1/namespaces/{about.namespace or 'default'}/events", event, timeout_s=5
+        )
+    except KubeError as error:
+        log.warning("cannot record an event: %s", error)

@@ -1,0 +1,63 @@
+"""Which agents are alive. A node whose agent is silent may have cards that nobody is checking."""
+
+import time
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from gpudeck.kube.leases import Lease
+from gpudeck.model.cards import HEARTBEAT_LABEL
+
+QUERY = {"labelSelector": HEARTBEAT_LABEL}
+# The age of a heartbeat that was not seen to arrive can be told only by another machine's clock.
+_CLOCK_SKEW_SECONDS = 30.0
+
+
+@dataclass(frozen=True, slots=True)
+class _Beat:
+    uid: str
+    version: str
+    lapses_s: float
+
+
+class Heartbeats:
+    """An observer of the agents' Leases. `on_change` is called with a node that stops or starts."""
+
+    def __init__(self, on_change: Callable[[str], None]) -> None:
+        self._on_change = on_change
+        self._beats: dict[str, _Beat] = {}
+        self._alive: set[str] = set()
+
+    def is_alive(self, node: str) -> bool:
+        return node in self._alive
+
+    def put(self, item: Lease) -> None:
+        node, version = item.spec.holder_identity, item.metadata.resource_version
+        known, now_s = self._beats.get(node), time.monotonic()
+        if known and known.version == version:
+            return
+        age_s = 0.0 if known else max(0.0, item.age_s(datetime.now(UTC)) - _CLOCK_SKEW_SECONDS)
+        self._beats[node] = _Beat(
+            item.metadata.uid, version, now_s + item.spec.lease_duration_seconds - age_s
+        )
+        self._mark(node, alive=self._beats[node].lapses_s > now_s)
+
+    def delete(self, item: Lease) -> None:
+        self._forget(item.spec.holder_identity)
+
+    def keep_only(self, uids: Set[str], *, version: int) -> None:
+        for node in [node for node, beat in self._beats.items() if beat.uid not in uids]:
+            self._forget(node)
+
+    def expire(self, *, now_s: float) -> None:
+        for node in [node for node in self._alive if self._beats[node].lapses_s <= now_s]:
+            self._mark(node, alive=False)
+
+    def _forget(self, node: str) -> None:
+        self._beats.pop(node, None)
+        self._mark(node, alive=False)
+
+    def _mark(self, node: str, *, alive: bool) -> None:
+        if alive != (node in self._alive):
+            self._alive ^= {node}
+            self._on_change(node)

@@ -1,0 +1,119 @@
+import json
+import re
+
+import pytest
+import yaml
+
+from gpudeck import __version__
+from gpudeck.dialects import options, volcano
+from gpudeck.dialects.reading import accepted_dialects
+from gpudeck.dialects.rivals import GPU_RESOURCES
+from gpudeck.model.settings import Settings
+from gpudeck.sandbox import binaries
+from gpudeck.sandbox.errors import SandboxError
+from gpudeck.sandbox.installation import CHART, render
+
+
+@pytest.fixture
+async def rendered():
+    helm = await binaries.control_plane(binaries.chosen_release()) / "helm"
+
+    async def rendered(*flags, **values):
+        return {
+            (each["kind"], each["metadata"]["name"], each["metadata"].get("namespace")): each
+            for each in await render(helm, values, *flags)
+        }
+
+    return rendered
+
+
+def pod_specs(objects):
+    return [
+        each["spec"]["template"]["spec"]
+        for (kind, *_), each in objects.items()
+        if kind in ("Deployment", "DaemonSet", "Job")
+    ]
+
+
+def images(objects):
+    return {container["image"] for spec in pod_specs(objects) for container in spec["containers"]}
+
+
+@pytest.mark.parametrize(
+    "version", ["v1.31.4-eks-2d5f260", "v1.32.3-gke.1785003", "v1.33.1-aliyun.1", "v1.34.3+k3s1"]
+)
+async def test_kube_scheduler_has_the_clusters_version_and_every_image_can_be_mirrored(
+    rendered, version
+):
+    objects = await rendered(
+        f"--kube-version={version}",
+        image={"repository": "mirror.example/gpudeck"},
+        kubeScheduler={"image": {"repository": "mirror.example/scheduler"}},
+    )
+    plain = re.split("[-+]", version)[0]
+    assert images(objects) == {
+        f"mirror.example/gpudeck:{__version__}",
+        f"mirror.example/scheduler:{plain}",
+    }
+    assert (("ResourceQuota", "gpudeck-critical-pods", "gpudeck") in objects) == ("gke" in version)
+
+
+async def test_an_image_can_be_pinned_by_digest(rendered):
+    assert "gpudeck@sha256:abc" in images(await rendered(image={"tag": "sha256:abc"}))
+
+
+async def test_every_container_is_unprivileged_and_has_requests(rendered):
+    specs = pod_specs(await rendered())
+    assert len(specs) == 3
+    for spec in specs:
+        assert spec["securityContext"]["runAsNonRoot"]
+        for container in spec["containers"]:
+            assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+            assert container["resources"]["requests"].keys() == {"cpu", "memory"}
+
+
+async def test_the_charts_defaults_are_the_programs(rendered):
+    data = (await rendered())["ConfigMap", "gpudeck", "gpudeck"]["data"]
+    assert json.loads(data["settings.json"]) == json.loads(json.dumps(Settings().to_mapping()))
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["version"] == __version__
+
+
+@pytest.mark.parametrize("dialects", [[], ["volcano"], list(Settings().dialects)])
+async def test_the_chart_knows_the_names_that_the_dialects_do(rendered, dialects):
+    objects = await rendered(dialects=dialects)
+    config = yaml.safe_load(
+        objects["ConfigMap", "gpudeck", "gpudeck"]["data"]["kube-scheduler.yaml"]
+    )
+    accepted = accepted_dialects(Settings(dialects=tuple(dialects)))
+    assert [each["name"] for each in config["extenders"][0]["managedResources"]] == [
+        name for dialect in accepted for name in dialect.RESOURCES
+    ]
+    webhooks = str(objects["MutatingWebhookConfiguration", "gpudeck", None])
+    names = (
+        *GPU_RESOURCES,
+        *volcano.GANG_ANNOTATIONS,
+        *(key.partition("/")[2] for key in options.USER_ANNOTATIONS),
+    )
+    assert [name for name in names if f'"{name}"' not in webhooks] == []
+
+
+async def test_cert_manager_issues_for_the_services_name(rendered):
+    objects = await rendered(certManager={"enabled": True})
+    assert objects["Certificate", "gpudeck", "gpudeck"]["spec"]["dnsNames"] == [
+        "gpudeck.gpudeck.svc"
+    ]
+    assert ("Issuer", "gpudeck", "gpudeck") in objects
+
+
+@pytest.mark.parametrize(
+    ("flags", "values", "cause"),
+    [
+        ((), {"gpushareUnit": "MB"}, "gpushareUnit"),
+        ((), {"runtimeClass": "nvidia"}, "runtimeClass"),
+        ((), {"schedulerName": 'a" || true'}, "schedulerName"),
+        (("--kube-version=v1.30.9",), {}, "1.31"),
+    ],
+)
+async def test_bad_values_are_refused(rendered, flags, values, cause):
+    with pytest.raises(SandboxError, match=cause):
+        await rendered(*flags, **values)

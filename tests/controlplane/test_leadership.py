@@ -1,0 +1,79 @@
+import asyncio
+import os
+import signal
+
+import pytest
+
+from gpudeck.sandbox.controlplane import answers
+from gpudeck.sandbox.installation import Replica
+from tests.builders import cards, node, pod
+from tests.waiting import eventually
+
+
+@pytest.fixture
+async def start_leader(lab):
+    """Another replica leads. The usual one, which kube-scheduler calls, stands by."""
+    leader = Replica(
+        "other-replica", lab.plane.home, lab.client, lab.plane.home / "relayed.kubeconfig"
+    )
+
+    async def start(*, lease_seconds):
+        await lab.scheduler.process.stop(signal.SIGTERM)
+        leader.process.command.append(f"--lease-seconds={lease_seconds}")
+        leader.process.start()
+        await leader.until_leading()
+        lab.scheduler.process.start()
+        await lab.scheduler.process.until(lambda: answers(lab.scheduler.status, "/readyz"))
+        return leader
+
+    yield start
+    await leader.process.stop()
+    await lab.scheduler.until_leading()
+    assert "Traceback" not in leader.process.log.read_text()
+
+
+async def test_a_standby_forwards_and_takes_over_as_soon_as_the_leader_is_told_to_stop(
+    lab, start_leader
+):
+    await lab.add_nodes(node("gpu", cards(count=2)))
+    # No test waits this long, so only a Lease that is given up lets this one pass.
+    leader = await start_leader(lease_seconds=3600)
+    assert (await lab.place(pod("forwarded", 1))).indexes == [0]
+    assert not await answers(lab.scheduler.status, "/leading")
+    await leader.process.stop(signal.SIGTERM)
+    assert (await lab.place(pod("handed-over", 1))).indexes == [1]
+
+
+async def test_a_leader_paused_between_choosing_and_binding_cannot_give_the_card_away(
+    lab, start_leader
+):
+    await lab.add_nodes(node("gpu", cards()))
+    leader = await start_leader(lease_seconds=5)
+    paused, resumed = asyncio.Event(), asyncio.Event()
+    late_status = asyncio.get_running_loop().create_future()
+
+    async def pause(request, forward):
+        if not request.path.endswith("/binding") or paused.is_set():
+            return await forward()
+        os.kill(leader.process.pid, signal.SIGSTOP)
+        paused.set()
+        await resumed.wait()
+        answer = await forward()
+        late_status.set_result(answer.status)
+        return answer
+
+    lab.relay.intercept = pause
+    await lab.create(pod("first", 1))
+    await paused.wait()
+    await lab.scheduler.until_leading()
+    await lab.create(pod("second", 1))
+    await eventually(lambda: someone_is_bound(lab))
+    os.kill(leader.process.pid, signal.SIGCONT)
+    resumed.set()
+    assert await late_status == 409
+    await lab.settled(running=1, waiting=1)
+    assert not await answers(leader.status, "/leading")
+
+
+async def someone_is_bound(lab):
+    return any(each.node for each in await lab.pods())

@@ -1,0 +1,130 @@
+"""What a tenant, or one node's agent, cannot do."""
+
+import pytest
+
+from gpudeck.kube.errors import ApiError
+from gpudeck.kube.leases import leases_path
+from gpudeck.sandbox.objects import apply
+from tests.builders import GPUSHARE_MEMORY, cards, container, node, pod
+
+VOID = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
+ALL = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}
+
+
+@pytest.fixture
+async def nvidia(lab):
+    await apply(
+        lab.client,
+        {
+            "apiVersion": "node.k8s.io/v1",
+            "kind": "RuntimeClass",
+            "metadata": {"name": "nvidia"},
+            "handler": "nvidia",
+        },
+    )
+
+
+async def test_a_grant_and_its_values_cannot_be_edited_added_or_removed(lab):
+    await lab.add_nodes(node("gpu", cards()))
+    await lab.place(pod("granted", {GPUSHARE_MEMORY: 1}))
+    await lab.place(pod("plain"))
+    devices = "env.gpudeck.io/main.NVIDIA_VISIBLE_DEVICES"
+    edits = [
+        ("granted", "gpudeck.io/grant", "{}"),
+        ("granted", "gpudeck.io/grant", None),
+        ("granted", devices, "all"),
+        ("granted", "ALIYUN_COM_GPU_MEM_IDX", "3"),
+        ("plain", "gpudeck.io/grant", "{}"),
+        ("plain", devices, "all"),
+    ]
+    for name, key, value in edits:
+        for subresource in ("", "/status"):
+            with pytest.raises(ApiError, match="never change"):
+                await lab.patch(name, {"metadata": {"annotations": {key: value}}}, subresource)
+    await lab.patch("granted", {"metadata": {"annotations": {"example.com/note": "fine"}}})
+
+
+async def test_a_grant_cannot_be_forged_at_creation_or_in_a_binding(lab):
+    forged = {"env.gpudeck.io/main.NVIDIA_VISIBLE_DEVICES": "all"}
+    past_the_webhook = forged | {"scheduling.k8s.io/group-name": "gang"}
+    assert "only gpudeck's scheduler" in await lab.refusal(
+        pod("forger", annotations=past_the_webhook)
+    )
+    await lab.create(pod("waiting", 1))
+    binding = {"metadata": {"name": "waiting", "annotations": forged}, "target": {"name": "gpu"}}
+    for path in (
+        f"{lab.pods_path}/waiting/binding",
+        f"/api/v1/namespaces/{lab.namespace}/bindings",
+    ):
+        with pytest.raises(ApiError, match="only gpudeck's scheduler"):
+            await lab.client.create(path, binding)
+
+
+@pytest.mark.usefixtures("nvidia")
+async def test_the_runtime_class_opens_no_way_to_a_card(lab):
+    from_label = {
+        "name": ALL["name"],
+        "valueFrom": {"fieldRef": {"fieldPath": "metadata.labels['x']"}},
+    }
+    mount = [{"name": "v", "mountPath": "/var/run/nvidia-container-devices/0"}]
+    gang = {"scheduling.k8s.io/group-name": "gang"}
+    attempts = [
+        pod("image-default"),
+        pod("asks-for-all", container("main", env=[ALL])),
+        pod("last-one-wins", container("main", env=[VOID, ALL])),
+        pod("indirect", container("main", env=[from_label])),
+        pod("in-init", container("main", env=[VOID]), init=[container("init")]),
+        pod("zero", {"nvidia.com/gpu": 0}),
+        pod("skips-scheduler", {"nvidia.com/gpu": 1}, nodeName="gpu"),
+        pod("skips-webhook", {"volcano.sh/gpu-number": 1}, annotations=gang, nodeName="gpu"),
+        pod(
+            "by-mount",
+            container("main", "1Gi", volumeMounts=mount),
+            volumes=[{"name": "v", "emptyDir": {}}],
+        ),
+        pod("by-cdi", "1Gi", annotations={"cdi.k8s.io/x": "nvidia.com/gpu=all"}),
+    ]
+    for attempt in attempts:
+        attempt["spec"]["runtimeClassName"] = "nvidia"
+        assert "gpudeck-devices" in await lab.refusal(attempt), attempt["metadata"]["name"]
+    await lab.create(
+        pod("closed", container("main", env=[VOID]), runtimeClassName="nvidia"),
+        pod("for-nvidias-plugin", {"nvidia.com/gpu": 1}, runtimeClassName="nvidia"),
+    )
+
+
+@pytest.mark.settings(hideCards=True)
+async def test_hide_cards_closes_every_pod_but_the_trusted_and_mirror_ones(lab):
+    async def admitted(manifest, namespace=lab.namespace):
+        path = f"/api/v1/namespaces/{namespace}/pods"
+        return b'"void"' in await lab.client.call("POST", path, manifest, query={"dryRun": "All"})
+
+    assert await admitted(pod("plain", container("main", env=[ALL])))
+    await lab.scheduler.process.stop()
+    assert "hide.gpudeck.io" in await lab.refusal(pod("plain"))
+    assert not await admitted(pod("system"), "kube-system")
+    assert not await admitted(pod("own"), "gpudeck")
+    assert not await admitted(
+        pod("static", annotations={"kubernetes.io/config.mirror": "x"}, nodeName="gpu")
+    )
+
+
+async def test_an_agent_changes_only_its_own_nodes_inventory_and_heartbeat(lab):
+    await lab.add_nodes(node("own", cards()), node("other", cards()))
+    agent = lab.client.acting_as(await lab.box.installation.access_as("gpudeck-agent", node="own"))
+    unbound = lab.client.acting_as(await lab.box.installation.access_as("gpudeck-agent"))
+    inventory = {"metadata": {"annotations": {"gpudeck.io/inventory": '{"v":1,"cards":[]}'}}}
+    own, leases = "/api/v1/nodes/own/status", leases_path("gpudeck")
+    for who, path, patch in [
+        (agent, "/api/v1/nodes/other/status", inventory),
+        (unbound, own, inventory),
+        (agent, own, {"metadata": {"labels": {"zone": "a"}}}),
+        (agent, own, {"metadata": {"annotations": {"gpudeck.io/cordoned-cards": "x"}}}),
+        (agent, own, {"status": {"capacity": {"cpu": "1000"}}}),
+        (agent, f"{leases}/agent-other", {"spec": {"leaseDurationSeconds": 1}}),
+        (agent, f"{leases}/agent-own", {"spec": {"holderIdentity": "other"}}),
+        (agent, f"{leases}/gpudeck-scheduler", {"spec": {"holderIdentity": "own"}}),
+    ]:
+        with pytest.raises(ApiError, match="an agent"):
+            await who.patch(path, patch)
+    await agent.patch(own, inventory)

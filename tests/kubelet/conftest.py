@@ -1,0 +1,184 @@
+"""One real node serves all of these tests, with the real chart installed by the real helm."""
+
+import itertools
+import json
+import os
+import shutil
+import sys
+
+import pytest
+
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import ApiError
+from gpudeck.sandbox import binaries
+from gpudeck.sandbox.controlplane import ControlPlane
+from gpudeck.sandbox.installation import CHART
+from gpudeck.sandbox.objects import apply
+from tests.builders import container, pod
+from tests.kubelet import images
+from tests.kubelet.machine import API_ADDRESS, CNI_PLUGINS, NODE, Machine, private_network
+from tests.lab import Lab, LivePod, run
+from tests.nvml.standin import StandIn, stand_in_cards
+from tests.requirements import require
+from tests.waiting import PATIENCE_SECONDS, eventually
+
+VALUES = {
+    "runtimeClassName": "nvidia",
+    "gpushareUnit": "MiB",
+    "image": {"repository": images.GPUDECK},
+    "kubeScheduler": {"image": {"repository": images.KUBE_SCHEDULER}},
+    "imagePullPolicy": "Never",
+    "agent": {"extraArgs": ["--check-seconds=2"]},
+}
+_numbers = itertools.count()
+
+
+def real(name, limits=None, **fields):
+    """A container that prints its environment, and whether the runtime gave it the driver."""
+    script = "env; [ -d /driver ] && echo DRIVER=yes; echo END=; trap exit TERM; sleep $0 & wait"
+    command = ["sh", "-c", script, str(fields.pop("seconds", 1_000_000))]
+    return container(name, limits, image=images.WORKLOAD, command=command, **fields)
+
+
+def real_pod(name, limits=None, **fields):
+    return pod(name, real("main", limits), **fields)
+
+
+class Site:
+    def __init__(self, plane, client, machine, driver):
+        self.plane, self.client, self.machine, self.driver = plane, client, machine, driver
+        self.home = Lab(plane, client, "gpudeck")
+        self.cards = stand_in_cards(8, total_mib=81920, model="NVIDIA A100-SXM4-80GB")
+
+    async def helm(self, *arguments, values=None):
+        flags = (
+            f"--kubeconfig={self.plane.kubeconfig}",
+            "--namespace=gpudeck",
+            f"--timeout={PATIENCE_SECONDS * 2:.0f}s",
+        )
+        environment = os.environ | {"HOME": str(self.plane.home)}
+        ran = await run(
+            self.plane.programs / "helm",
+            *arguments,
+            *flags,
+            stdin=json.dumps(values),
+            env=environment,
+        )
+        assert ran.status == 0, ran.err + (await self.home.kubectl("describe", "pods")).out
+
+    async def install(self, **values):
+        arguments = (
+            "upgrade",
+            "--install",
+            "gpudeck",
+            CHART,
+            "--create-namespace",
+            "--wait",
+            "--values=-",
+        )
+        await self.helm(*arguments, values=VALUES | values)
+        await self.until_serving()
+
+    async def until_serving(self):
+        async def admits():
+            try:
+                await self.client.call(
+                    "POST",
+                    "/api/v1/namespaces/default/pods",
+                    pod("probe", 1),
+                    query={"dryRun": "All"},
+                )
+            except ApiError as error:
+                raise AssertionError(error) from None
+            return True
+
+        await eventually(admits)
+
+    async def inventory(self):
+        node = await self.home.get(f"/api/v1/nodes/{NODE}")
+        return json.loads(
+            node["metadata"]["annotations"].get("gpudeck.io/inventory", '{"cards": []}')
+        )
+
+    async def own_pods(self, component):
+        pods = await self.home.get(
+            f"{self.home.pods_path}?labelSelector=app.kubernetes.io/component={component}"
+        )
+        return [LivePod(each) for each in pods["items"]]
+
+
+class RealLab(Lab):
+    def __init__(self, site):
+        super().__init__(site.plane, site.client, f"lab-{next(_numbers)}")
+        self.site = site
+
+    async def inside(self, name, container="main"):
+        """The environment that the container itself printed."""
+
+        async def look():
+            try:
+                said = await self.client.call(
+                    "GET", f"{self.pods_path}/{name}/log", query={"container": container}
+                )
+            except ApiError as error:
+                raise AssertionError(error) from None
+            assert b"END=" in said, said
+            return dict(line.split("=", 1) for line in said.decode().splitlines())
+
+        return await eventually(look)
+
+
+@pytest.fixture(scope="package")
+async def site(tmp_path_factory):
+    programs = ("containerd", "ctr", "runc", "busybox", "unshare", "nsenter", "ip", "pgrep")
+    require(sys.platform == "linux" and os.geteuid() == 0, "a real kubelet needs root on Linux")
+    require(
+        all(map(shutil.which, programs)) and CNI_PLUGINS.is_dir(),
+        "a real kubelet needs the packages that .ci/run installs",
+    )
+    release = binaries.chosen_release()
+    programs = await binaries.control_plane(release)
+    home = tmp_path_factory.mktemp("machine")
+    driver = StandIn(tmp_path_factory.mktemp("driver"))
+    driver.folder.chmod(0o755)
+    archives = [
+        images.workload(home, shutil.which("busybox")),
+        images.kube_scheduler(home, programs / "kube-scheduler", release),
+        images.gpudeck_itself(home),
+    ]
+    # With no kube-proxy, the API server has the Service's address itself, and dials pods directly.
+    api_flags = ("--enable-aggregator-routing", "--kubelet-preferred-address-types=InternalIP")
+    with private_network():
+        plane = ControlPlane(programs, home, address=API_ADDRESS, port=443, api_flags=api_flags)
+        machine = Machine(home, plane, driver)
+        async with Client(plane.admin) as client:
+            site = Site(plane, client, machine, driver)
+            try:
+                driver.show(site.cards)
+                await plane.start(client)
+                await machine.boot(images=archives)
+                await apply(
+                    client,
+                    {
+                        "apiVersion": "node.k8s.io/v1",
+                        "kind": "RuntimeClass",
+                        "metadata": {"name": "nvidia"},
+                        "handler": "nvidia",
+                    },
+                )
+                await site.install()
+                yield site
+            finally:
+                machine.pull_plug()
+                await plane.stop()
+                for bulky in archives:
+                    bulky.unlink()
+                shutil.rmtree(home / "var-lib", ignore_errors=True)
+
+
+@pytest.fixture
+async def lab(site):
+    lab = RealLab(site)
+    await lab.open()
+    yield lab
+    await lab.close()

@@ -1,0 +1,134 @@
+import json
+from dataclasses import replace
+
+from gpudeck.admission.keeper import WEBHOOKS_PATH
+from tests.builders import deployment, pod
+from tests.kubelet.conftest import real, real_pod
+from tests.kubelet.machine import NODE
+from tests.waiting import eventually
+
+
+def container_ids(pod):
+    statuses = pod["status"].get("initContainerStatuses", []) + pod["status"]["containerStatuses"]
+    return [status.get("containerID") for status in statuses]
+
+
+async def restarted(lab, before):
+    async def look():
+        now = await lab.pod(before.name)
+        (status,) = now["status"]["containerStatuses"]
+        assert "running" in status["state"], now["status"]
+        return status["containerID"] != container_ids(before)[-1]
+
+    await eventually(look, "a restart")
+
+
+async def kubelet_restart(lab):
+    await lab.site.machine.stop_kubelet()
+    lab.site.machine.start_kubelet()
+    # It has admitted the pods that it found by the time that it runs a new one.
+    await lab.place(real_pod(f"witness-{len(await lab.pods())}"))
+
+
+async def test_pods_outlive_a_restart_of_the_kubelet_and_of_the_agent(lab):
+    staged = pod("staged", real("main", "8Gi"), init=[real("init", "8Gi", seconds=0)])
+    before = [await lab.place(each) for each in (staged, real_pod("plain", "8Gi"))]
+    await kubelet_restart(lab)
+    (agent,) = await lab.site.own_pods("agent")
+    await lab.site.home.delete(agent.name)
+    await lab.site.until_serving()
+    assert (await lab.place(real_pod("third", "8Gi"))).indexes == before[0].indexes
+    for earlier in before:
+        now = await lab.pod(earlier.name)
+        assert (container_ids(now), now.grant) == (container_ids(earlier), earlier.grant)
+
+
+async def test_a_rolling_restart_hands_over_while_pods_are_created(lab):
+    home = lab.site.home
+    old = {each.name for each in await lab.site.own_pods("scheduler")}
+    await home.kubectl("rollout", "restart", "deployment/gpudeck-scheduler")
+    created = 0
+    while old & {each.name for each in await lab.site.own_pods("scheduler")}:
+        created += 1
+        await lab.place(real_pod(f"during-{created}", "1Gi"))
+    assert created > 1
+
+
+async def test_with_gpudeck_stopped_pods_survive_a_kubelet_restart_and_a_reboot(lab):
+    site = lab.site
+    init = [real("init", "2Gi", seconds=0), real("sidecar", "1Gi", restartPolicy="Always")]
+    bare = await lab.place(pod("bare", real("main", "8Gi"), init=init, options={"cards": "5"}))
+    await lab.create(deployment(real_pod("managed", 1, options={"cards": "2"})))
+    (managed,) = (each for each in await lab.settled(running=2) if each.name != "bare")
+    await site.home.kubectl("scale", "deployment/gpudeck-scheduler", "--replicas=0")
+    await site.home.kubectl(
+        "patch",
+        "daemonset/gpudeck-agent",
+        '-p={"spec":{"template":{"spec":{"nodeSelector":{"stopped":"yes"}}}}}',
+    )
+
+    async def is_stopped():
+        return not await site.home.pods()
+
+    await eventually(is_stopped)
+    assert "failed calling webhook" in await lab.refusal(real_pod("new", "1Gi"))
+    await kubelet_restart(lab)
+    assert container_ids(await lab.pod("bare")) == container_ids(bare)
+
+    # The cards come back in another order. Grants follow UUIDs.
+    site.machine.pull_plug()
+    site.driver.unload()
+    await site.machine.boot()
+    for each, index in ((bare, 5), (managed, 2)):
+        await restarted(lab, each)
+        assert (await lab.inside(each.name))["NVIDIA_VISIBLE_DEVICES"] == site.cards[index].uuid
+
+    await site.home.kubectl("scale", "deployment/gpudeck-scheduler", "--replicas=2")
+    await site.home.kubectl(
+        "patch",
+        "daemonset/gpudeck-agent",
+        '-p={"spec":{"template":{"spec":{"nodeSelector":{"stopped":null}}}}}',
+    )
+    await site.until_serving()
+
+    async def misses_the_driver():
+        return "problem" in await site.inventory()
+
+    await eventually(misses_the_driver)
+    await lab.create(real_pod("after", 6))
+    await lab.waiting("after", "the driver cannot be used")
+    site.driver.show([replace(card, bus=bus) for bus, card in enumerate(reversed(site.cards))])
+    try:
+        free = [card.uuid for card in reversed(site.cards) if card.bus not in (2, 5)]
+        assert (await lab.inside("after"))["NVIDIA_VISIBLE_DEVICES"] == ",".join(free)
+    finally:
+        site.driver.show(site.cards)
+
+
+async def test_a_gpu_pod_that_missed_the_webhook_never_runs(lab):
+    webhooks = await lab.get(WEBHOOKS_PATH)
+    elsewhere = [
+        {"name": "pods.gpudeck.io", "objectSelector": {"matchLabels": {"nowhere": "true"}}}
+    ]
+    await lab.client.patch(WEBHOOKS_PATH, {"webhooks": elsewhere}, strategy="strategic-merge")
+
+    async def is_missed():
+        return b'"default-scheduler"' in await lab.client.call(
+            "POST", lab.pods_path, real_pod("probe", 1), query={"dryRun": "All"}
+        )
+
+    try:
+        await eventually(is_missed)
+        await lab.create(real_pod("missed", "1Gi"))
+        await lab.waiting("missed", "Insufficient gpudeck.io/memory")
+        assert "was not granted" in await lab.refusal(real_pod("pinned", "1Gi", nodeName=NODE))
+        checks = {
+            each["name"]: each
+            for each in json.loads((await lab.gpudeck("doctor", "-o", "json")).out)["checks"]
+        }
+        assert checks["webhook"]["status"] == "failed"
+        assert [each["subject"] for each in checks["grants"]["findings"]] == [
+            f"{lab.namespace}/missed"
+        ]
+    finally:
+        await lab.client.patch(WEBHOOKS_PATH, {"webhooks": webhooks["webhooks"]})

@@ -1,0 +1,61 @@
+import json
+
+from tests.kubelet.conftest import real_pod
+from tests.kubelet.machine import NODE
+from tests.kubelet.test_2_restarts import restarted
+from tests.waiting import eventually
+
+
+async def findings(lab, name, *flags):
+    checks = json.loads((await lab.gpudeck("doctor", "-o", "json", *flags)).out)["checks"]
+    return next(check["findings"] for check in checks if check["name"] == name)
+
+
+async def test_doctor_names_the_missing_runtime(lab):
+    await lab.site.install(runtimeClassName="")
+
+    async def named():
+        return [
+            each for each in await findings(lab, "agents") if "Library Not Found" in each["problem"]
+        ]
+
+    (finding,) = await eventually(named)
+    assert "set runtimeClassName" in finding["mend"]
+
+
+async def test_where_nvidias_runtime_is_the_default_doctor_says_so_and_hide_cards_mends_it(lab):
+    site = lab.site
+    site.machine.pull_plug()
+    await site.machine.boot(default_runtime="nvidia")
+    await site.install()
+    await lab.create(real_pod("exposed"))
+    assert (await lab.inside("exposed"))["DRIVER"] == "yes"
+    (finding,) = await findings(lab, "hidden cards", "--probe")
+    assert finding["subject"] == NODE
+    await site.install(runtimeClassName="", hideCards=True)
+    await lab.create(real_pod("hidden"), real_pod("granted", "1Gi"))
+    assert "DRIVER" not in await lab.inside("hidden")
+    assert (await lab.inside("granted"))["DRIVER"] == "yes"
+    assert await findings(lab, "hidden cards") == []
+
+
+async def test_uninstalling_leaves_nothing_but_the_grants(lab):
+    site = lab.site
+    survivor = await lab.place(real_pod("survivor", "1Gi", options={"cards": "6"}))
+    assert (await lab.gpudeck("cordon", NODE, "0")).status == 0
+    await site.helm("uninstall", "gpudeck", "--wait")
+    kinds = (
+        "mutatingwebhookconfigurations,validatingadmissionpolicies,"
+        "validatingadmissionpolicybindings,clusterroles,clusterrolebindings,roles,rolebindings,"
+        "configmaps,secrets,leases"
+    )
+    listed = await lab.kubectl("get", kinds, "--all-namespaces", "--output=name")
+    assert listed.status == 0
+    assert [name for name in listed.out.split() if "gpudeck" in name or "/agent-" in name] == []
+    assert "gpudeck" not in json.dumps(
+        (await lab.get(f"/api/v1/nodes/{NODE}"))["metadata"]["annotations"]
+    )
+    await lab.place(real_pod("ordinary"))
+    await site.machine.run("kill", "-KILL", await site.machine.pid_of(survivor))
+    await restarted(lab, survivor)
+    assert (await lab.inside("survivor"))["NVIDIA_VISIBLE_DEVICES"] == site.cards[6].uuid

@@ -1,0 +1,165 @@
+/* A stand-in for libnvidia-ml. Each call reads the cards afresh from the file that
+ * $STANDIN_NVML_STATE names, so a test can change them under a running agent. See standin.py. */
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7,
+       DRIVER_NOT_LOADED = 9, TIMEOUT = 10, FUNCTION_NOT_FOUND = 13, GPU_IS_LOST = 15, HANGS = -1 };
+#define MIB (1LL << 20)
+#define MOST 64
+
+typedef struct {
+    char uuid[64], model[64];
+    int bus, mig, error, memory_error, memory_v2_error;
+    long long total, reserved, used;
+} Card;
+typedef struct { unsigned pid; unsigned long long used; unsigned gpu_instance, compute_instance; } Process;
+typedef struct { void *card; unsigned long long type, data; unsigned gpu_instance, compute_instance; } Event;
+typedef struct { unsigned long long total, free, used; } Memory;
+typedef struct { unsigned version; unsigned long long total, reserved, free, used; } MemoryV2;
+typedef struct { char legacy_id[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; } Pci;
+
+typedef struct {
+    int cards, processes, xids;
+    Card card[MOST];
+    struct { int card; unsigned pid; long long mib; } process[MOST];
+    struct { int card, code; } xid[MOST];
+} State;
+
+static int load(State *s) {
+    const char *path = getenv("STANDIN_NVML_STATE");
+    FILE *file = path ? fopen(path, "r") : NULL;
+    if (!file) return DRIVER_NOT_LOADED;
+    memset(s, 0, sizeof *s);
+    for (char line[256]; fgets(line, sizeof line, file) && s->cards < MOST;) {
+        Card *c = &s->card[s->cards];
+        s->cards += sscanf(line, "card %63s %d %lld %lld %lld %d %d %d %d %63[^\n]", c->uuid, &c->bus,
+                           &c->total, &c->reserved, &c->used, &c->mig, &c->error, &c->memory_error,
+                           &c->memory_v2_error, c->model) == 10;
+        s->processes += sscanf(line, "process %d %u %lld", &s->process[s->processes].card,
+                               &s->process[s->processes].pid, &s->process[s->processes].mib) == 3;
+        s->xids += sscanf(line, "xid %d %d", &s->xid[s->xids].card, &s->xid[s->xids].code) == 2;
+    }
+    fclose(file);
+    return SUCCESS;
+}
+
+/* A handle is the card's index plus one. */
+static int index_of(void *handle) { return (int)(intptr_t)handle - 1; }
+
+static int look(void *handle, State *s, Card **card) {
+    for (;; usleep(50000)) {
+        int error = load(s);
+        if (error) return error;
+        if (index_of(handle) >= s->cards) return INVALID_ARGUMENT;
+        *card = &s->card[index_of(handle)];
+        if ((*card)->error != HANGS) return (*card)->error;
+    }
+}
+
+#define WITH_CARD State s; Card *c; int error = look(handle, &s, &c); if (error) return error
+
+static int xids_delivered;
+static int registered[MOST];
+
+const char *nvmlErrorString(int error) { return error == GPU_IS_LOST ? "GPU is lost" : "Error"; }
+
+int nvmlInitWithFlags(unsigned flags) { State s; return load(&s); }
+
+int nvmlDeviceGetCount_v2(unsigned *count) {
+    State s;
+    int error = load(&s);
+    if (!error) *count = s.cards;
+    return error;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **out) {
+    void *handle = *out = (void *)(intptr_t)(index + 1);
+    WITH_CARD;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetUUID(void *handle, char *out, unsigned size) {
+    WITH_CARD;
+    snprintf(out, size, "%s", c->uuid);
+    return SUCCESS;
+}
+
+int nvmlDeviceGetName(void *handle, char *out, unsigned size) {
+    WITH_CARD;
+    snprintf(out, size, "%s", c->model);
+    return SUCCESS;
+}
+
+int nvmlDeviceGetPciInfo_v3(void *handle, Pci *out) {
+    WITH_CARD;
+    *out = (Pci){.bus = c->bus};
+    return SUCCESS;
+}
+
+int nvmlDeviceGetMemoryInfo(void *handle, Memory *out) {
+    WITH_CARD;
+    long long used = c->used + c->reserved;
+    *out = (Memory){c->total * MIB, (c->total - used) * MIB, used * MIB};
+    return c->memory_error;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(void *handle, MemoryV2 *out) {
+    WITH_CARD;
+    long long free = c->total - c->reserved - c->used;
+    *out = (MemoryV2){out->version, c->total * MIB, c->reserved * MIB, free * MIB, c->used * MIB};
+    return c->memory_error ? c->memory_error : c->memory_v2_error;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(void *handle, unsigned *count, Process *out) {
+    WITH_CARD;
+    unsigned room = *count;
+    *count = 0;
+    for (int n = 0; n < s.processes; n++) {
+        if (s.process[n].card != index_of(handle)) continue;
+        unsigned long long used = s.process[n].mib < 0 ? ~0ULL : (unsigned long long)s.process[n].mib * MIB;
+        if (*count < room) out[*count] = (Process){s.process[n].pid, used, 0, 0};
+        ++*count;
+    }
+    return *count > room ? INSUFFICIENT_SIZE : SUCCESS;
+}
+
+/* Every process is in both lists, as one that both computes and draws would be. */
+int nvmlDeviceGetGraphicsRunningProcesses_v3(void *handle, unsigned *count, Process *out) {
+    return nvmlDeviceGetComputeRunningProcesses_v3(handle, count, out);
+}
+
+int nvmlDeviceGetMigMode(void *handle, unsigned *current, unsigned *pending) {
+    WITH_CARD;
+    *current = *pending = 1;
+    return c->mig ? SUCCESS : NOT_SUPPORTED;
+}
+
+int nvmlEventSetCreate(void **set) {
+    State s;
+    int error = load(&s);
+    xids_delivered = error ? 0 : s.xids;
+    memset(registered, 0, sizeof registered);
+    *set = registered;
+    return error;
+}
+
+int nvmlDeviceRegisterEvents(void *handle, unsigned long long types, void *set) {
+    WITH_CARD;
+    registered[index_of(handle)] = (types & 8) != 0;
+    return SUCCESS;
+}
+
+int nvmlEventSetWait_v2(void *set, Event *out, unsigned timeout_ms) {
+    State s;
+    int error = load(&s);
+    while (!error && xids_delivered < s.xids) {
+        int card = s.xid[xids_delivered].card, code = s.xid[xids_delivered++].code;
+        *out = (Event){(void *)(intptr_t)(card + 1), 8, code, 0, 0};
+        if (registered[card]) return SUCCESS;
+    }
+    return error ? error : TIMEOUT;
+}

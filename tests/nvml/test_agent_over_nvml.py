@@ -1,0 +1,189 @@
+"""The agent's real NVML code, through the real nvidia-ml-py, down to a stand-in library."""
+
+import asyncio
+import ctypes
+import itertools
+import os
+
+import pynvml
+import pytest
+
+from gpudeck.agent.foreign import foreign_mib, steadied_mib
+from gpudeck.agent.health import GOOD_CHECKS, GOOD_CHECKS_AFTER_XID, Health
+from gpudeck.agent.nvml import NvmlSource
+from gpudeck.agent.source import Process, Reading
+from gpudeck.agent.surveying import Surveyor
+from gpudeck.model.cards import VANISHED, Card, Inventory
+from tests.nvml.standin import (
+    FUNCTION_NOT_FOUND,
+    GPU_IS_LOST,
+    HANGS,
+    NOT_SUPPORTED,
+    StandIn,
+    stand_in_cards,
+)
+
+
+@pytest.fixture
+def driver(tmp_path, monkeypatch):
+    driver = StandIn(tmp_path)
+    monkeypatch.setenv("STANDIN_NVML_STATE", str(driver.state))
+    monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(driver.library)))
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    yield driver
+    driver.unload()
+
+
+class Agent:
+    def __init__(self, published=None, **options):
+        self.surveyor = Surveyor(NvmlSource(), timeout_s=2)
+        self.health = Health(published or Inventory.of(()), **options)
+
+    async def check(self, times=1, held=frozenset()):
+        for _ in range(times):
+            survey = await self.surveyor.survey()
+            foreign = {
+                each.uuid: foreign_mib(each, lambda pid: False, 0) for each in survey.readings
+            }
+            inventory = self.health.check(survey, foreign, held)
+        return inventory
+
+    async def faults(self, times=1, **options):
+        return [card.fault for card in (await self.check(times, **options)).cards]
+
+
+async def test_each_card_is_published_with_its_own_size_in_pci_order(driver):
+    first, second = stand_in_cards(2)
+    first.bus, first.total_mib, first.reserved_mib, first.model = (
+        9,
+        81559,
+        480,
+        "NVIDIA H100 80GB HBM3",
+    )
+    driver.show([first, second])
+    assert await Agent().check() == Inventory.of(
+        (Card(second.uuid, 1, "Tesla T4", 16384), Card(first.uuid, 0, first.model, 81559, 480))
+    )
+
+
+async def test_an_old_drivers_reserve_is_still_not_offered(driver):
+    driver.show(stand_in_cards(1, reserved_mib=448, memory_v2_error=FUNCTION_NOT_FOUND))
+    assert (await Agent().check()).cards[0].offered_mib == 16384 - 448
+
+
+def test_processes_are_read_once_each_or_not_at_all(driver):
+    driver.show(stand_in_cards(2), processes=[(0, 7, 100), (0, 8, 200), (1, 9, -1)])
+    source = NvmlSource()
+    assert source.count() == 2
+    assert source.read(0).processes == (Process(7, 100), Process(8, 200))
+    assert source.read(1).processes is None
+    assert source.cgroup_of(os.getpid())
+    assert source.cgroup_of(0) == ""
+
+
+@pytest.mark.parametrize(
+    ("error", "fault"), [(GPU_IS_LOST, "NVML: GPU is lost"), (HANGS, "it does not answer")]
+)
+async def test_a_card_that_fails_or_hangs_leaves_alone_and_returns_after_good_checks(
+    driver, error, fault
+):
+    cards, agent = stand_in_cards(4), Agent()
+    driver.show(cards)
+    await agent.check()
+    cards[2].error = error
+    driver.show(cards)
+    assert await agent.faults(2) == ["", "", fault, ""]
+    cards[2].error = 0
+    driver.show(cards)
+    await asyncio.sleep(0.5)
+    assert await agent.faults(GOOD_CHECKS - 1) == ["", "", fault, ""]
+    assert await agent.faults() == [""] * 4
+
+
+async def test_a_card_that_never_answered_is_reported_beside_the_rest(driver):
+    cards = stand_in_cards(2)
+    cards[0].error = GPU_IS_LOST
+    driver.show(cards)
+    inventory = await Agent().check()
+    assert ([card.index for card in inventory.cards], inventory.unread) == (
+        [1],
+        ("card 0: NVML: GPU is lost",),
+    )
+
+
+async def test_only_a_cards_own_xid_takes_it_out_and_a_restart_does_not_forgive_it(driver):
+    cards, agent = stand_in_cards(2), Agent()
+    driver.show(cards)
+    await agent.check()
+    driver.show(cards, xids=[(0, 13), (0, 31), (0, 43), (1, 79)])
+    inventory = await agent.check()
+    assert [card.fault for card in inventory.cards] == ["", "the driver reported Xid 79"]
+    restarted = Agent(inventory)
+    assert (await restarted.faults(GOOD_CHECKS_AFTER_XID - 1))[1]
+    assert await restarted.faults() == ["", ""]
+
+
+async def test_a_vanished_card_is_listed_for_as_long_as_a_pod_holds_it(driver):
+    (old, kept, new), agent = stand_in_cards(3), Agent()
+    driver.show([old, kept])
+    await agent.check()
+    driver.show([kept, new])
+    listed = (await agent.check(held={old.uuid})).cards
+    assert [(card.uuid, card.index, card.fault) for card in listed] == [
+        (old.uuid, 0, VANISHED),
+        (kept.uuid, 0, ""),
+        (new.uuid, 1, ""),
+    ]
+    assert [card.uuid for card in (await agent.check()).cards] == [kept.uuid, new.uuid]
+
+
+async def test_cards_that_cannot_be_shared_say_why(driver):
+    cards = stand_in_cards(3)
+    cards[0].mig, cards[1].memory_error = 1, NOT_SUPPORTED
+    driver.show(cards)
+    assert await Agent().faults(2) == [
+        "the card is in MIG mode",
+        "the card does not report its memory; set agent.fallbackMemory",
+        "",
+    ]
+    assert (await Agent(fallback_memory_mib=4096).check()).cards[1] == Card(
+        cards[1].uuid, 1, "Tesla T4", 4096
+    )
+
+
+async def test_a_late_driver_closes_the_node_without_losing_its_cards(driver):
+    (card,) = stand_in_cards(1)
+    published = Inventory.of((Card(card.uuid, 0, "Tesla T4", 16384),))
+    agent = Agent(published)
+    inventory = await agent.check()
+    assert (inventory.cards, inventory.problem) == (
+        published.cards,
+        "the driver cannot be used: NVML: Driver Not Loaded",
+    )
+    driver.show([card])
+    assert await agent.check() == published
+
+
+@pytest.mark.parametrize(
+    ("used_mib", "processes", "expected_mib"),
+    [
+        (3018, (Process(1, 1000), Process(2, 2000)), 2000),
+        (1009, (Process(1, 1000),), 0),
+        (9000, (Process(1, 1000),), 8000),
+        (3000, None, 0),
+        (9000, None, 9000 - 4096),
+    ],
+    ids=["another's", "a pod's own", "unlisted", "within the grants", "past the grants"],
+)
+def test_only_what_is_not_a_pods_own_use_is_foreign(used_mib, processes, expected_mib):
+    reading = Reading("GPU-a", 0, "T4", (0,), 16384, used_mib=used_mib, processes=processes)
+    assert foreign_mib(reading, lambda pid: pid == 1, granted_mib=4096) == expected_mib
+
+
+def test_foreign_use_is_published_when_it_lasts_and_not_as_it_wavers():
+    published, seen = 0, []
+    readings = [0, 900, 0, 1000, 1000, 950, 1010, 900, 900, 300, 300, 0, 0]
+    for previous, latest in itertools.pairwise(readings):
+        published = steadied_mib(published, previous, latest)
+        seen.append(published)
+    assert seen == [0, 0, 0, 1024, 1024, 1024, 1024, 1024, 1024, 320, 320, 0]
