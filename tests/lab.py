@@ -189,6 +189,12 @@ class Lab:
             BIN / "gpudeck", *arguments, f"--kubeconfig={self.plane.kubeconfig}", stdin=stdin
         )
 
+    async def findings(self, check, *flags):
+        ran = await self.gpudeck("doctor", "-o", "json", "-n", self.namespace, *flags)
+        return next(
+            each["findings"] for each in json.loads(ran.out)["checks"] if each["name"] == check
+        )
+
     async def inspect(self, *arguments):
         program = BIN / "kubectl-inspect-gpushare"
         return await run(program, f"--kubeconfig={self.plane.kubeconfig}", *arguments)

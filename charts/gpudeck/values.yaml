@@ -1,13 +1,24 @@
 # The vocabularies to accept. The native one is always accepted.
-dialects: [native, gpushare, volcano]
+dialects: [native, gpushare, volcano, hami, vgpu]
 # The unit of aliyun.com/gpu-mem: GiB or MiB.
 gpushareUnit: GiB
-# MiB in one unit of volcano.sh/gpu-memory.
+# MiB in one unit of volcano.sh/gpu-memory and volcano.sh/vgpu-memory.
 volcanoMemoryFactor: 1
+# MiB in one unit of nvidia.com/gpumem.
+hamiMemoryFactor: 1
+# Also place pods that ask only for nvidia.com/gpu, as whole cards.
+takeNvidiaGpu: false
 # Also place pods that name a Volcano PodGroup or queue, one pod at a time.
 takeVolcanoGangs: false
-# How a grant reaches its container.
+# How a grant reaches its container: env or device-plugin.
 delivery: env
+# How the device plugin names cards to the runtime: envvar, volume-mounts or cdi-cri.
+deviceListStrategy: envvar
+# Whether there is a webhook. Only the device plugin can do without.
+webhook: true
+# Serve gpushare's own routes, for the cluster's scheduler to call. They have no authentication.
+gpushareRoutes: false
+gpushareNodePort: 32766
 # The name of gpudeck's own kube-scheduler.
 schedulerName: gpudeck
 # The RuntimeClass to give GPU pods, where NVIDIA's runtime is not the default.
@@ -56,6 +67,8 @@ kubeScheduler:
 agent:
   # The size of a card that does not report its own, such as 96Gi.
   fallbackMemory: ""
+  # The kubelet's folder, for the device plugin.
+  kubeletDir: /var/lib/kubelet
   resources:
     requests: {cpu: 20m, memory: 128Mi}
   tolerations: [{operator: Exists}]

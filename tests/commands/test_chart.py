@@ -6,8 +6,8 @@ import yaml
 
 from gpudeck import __version__
 from gpudeck.dialects import options, volcano
-from gpudeck.dialects.reading import accepted_dialects
-from gpudeck.dialects.rivals import GPU_RESOURCES
+from gpudeck.dialects.reading import accepted_resources
+from gpudeck.dialects.rivals import PLUGIN_RESOURCES
 from gpudeck.model.settings import Settings
 from gpudeck.sandbox import binaries
 from gpudeck.sandbox.errors import SandboxError
@@ -84,13 +84,14 @@ async def test_the_chart_knows_the_names_that_the_dialects_do(rendered, dialects
     config = yaml.safe_load(
         objects["ConfigMap", "gpudeck", "gpudeck"]["data"]["kube-scheduler.yaml"]
     )
-    accepted = accepted_dialects(Settings(dialects=tuple(dialects)))
+    accepted = accepted_resources(Settings(dialects=tuple(dialects)))
     assert [each["name"] for each in config["extenders"][0]["managedResources"]] == [
-        name for dialect in accepted for name in dialect.RESOURCES
+        "gpudeck.io/slot",
+        *accepted,
     ]
     webhooks = str(objects["MutatingWebhookConfiguration", "gpudeck", None])
     names = (
-        *GPU_RESOURCES,
+        *PLUGIN_RESOURCES,
         *volcano.GANG_ANNOTATIONS,
         *(key.partition("/")[2] for key in options.USER_ANNOTATIONS),
     )

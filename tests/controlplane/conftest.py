@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import json
 from dataclasses import replace
 
 import pytest
@@ -29,12 +28,6 @@ class SimulatedLab(Lab):
         self._nodes += [node.name for node in simulated]
         await asyncio.gather(*map(self.box.nodes.add, simulated))
         return simulated
-
-    async def findings(self, check):
-        ran = await self.gpudeck("doctor", "-o", "json", "-n", self.namespace)
-        return next(
-            each["findings"] for each in json.loads(ran.out)["checks"] if each["name"] == check
-        )
 
     async def events(self, reason, namespace="default"):
         listed = await self.get(

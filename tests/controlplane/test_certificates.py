@@ -39,7 +39,7 @@ async def serving(lab, pair, *flags):
 
 
 async def rotates_under_load(lab, old):
-    """Creates pods, and opens fresh connections with the published bundle, until `old` is replaced."""
+    """Creates pods, and connects afresh with the published bundle, until `old` is replaced."""
     process, names = lab.scheduler.process.pid, []
 
     async def is_replaced():

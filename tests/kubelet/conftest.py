@@ -27,6 +27,7 @@ VALUES = {
     "gpushareUnit": "MiB",
     "image": {"repository": images.GPUDECK},
     "kubeScheduler": {"image": {"repository": images.KUBE_SCHEDULER}},
+    "scheduler": {"nodeSelector": {"kubernetes.io/hostname": NODE}},
     "imagePullPolicy": "Never",
     "agent": {"extraArgs": ["--check-seconds=2"]},
 }
@@ -35,7 +36,11 @@ _numbers = itertools.count()
 
 def real(name, limits=None, **fields):
     """A container that prints its environment, and whether the runtime gave it the driver."""
-    script = "env; [ -d /driver ] && echo DRIVER=yes; echo END=; trap exit TERM; sleep $0 & wait"
+    script = (
+        "env; [ -d /driver ] && echo DRIVER=yes; "
+        "echo MARKERS=$(ls /var/run/nvidia-container-devices 2>/dev/null); "
+        "echo END=; trap exit TERM; sleep $0 & wait"
+    )
     command = ["sh", "-c", script, str(fields.pop("seconds", 1_000_000))]
     return container(name, limits, image=images.WORKLOAD, command=command, **fields)
 
@@ -77,7 +82,8 @@ class Site:
             "--values=-",
         )
         await self.helm(*arguments, values=VALUES | values)
-        await self.until_serving()
+        if values.get("webhook", True):
+            await self.until_serving()
 
     async def until_serving(self):
         async def admits():
@@ -126,6 +132,28 @@ class RealLab(Lab):
             return dict(line.split("=", 1) for line in said.decode().splitlines())
 
         return await eventually(look)
+
+
+def container_ids(pod):
+    statuses = pod["status"].get("initContainerStatuses", []) + pod["status"]["containerStatuses"]
+    return [status.get("containerID") for status in statuses]
+
+
+async def restarted(lab, before):
+    async def look():
+        now = await lab.pod(before.name)
+        (status,) = now["status"]["containerStatuses"]
+        assert "running" in status["state"], now["status"]
+        return status["containerID"] != container_ids(before)[-1]
+
+    await eventually(look, "a restart")
+
+
+async def kubelet_restart(lab):
+    await lab.site.machine.stop_kubelet()
+    lab.site.machine.start_kubelet()
+    # It has admitted the pods that it found by the time that it runs a new one.
+    await lab.place(real_pod(f"witness-{next(_numbers)}", nodeName=NODE))
 
 
 @pytest.fixture(scope="package")

@@ -58,14 +58,17 @@ def private_network():
 
 
 class Machine:
-    def __init__(self, home, plane, driver):
+    def __init__(self, home, plane, driver, name=NODE, number=0):
+        self.name = name
+        self.plugins = home / "var-lib" / "kubelet" / "device-plugins"
+        self._number = number
         self.home = home
         self._plane = plane
         self._driver = driver
         self._power = None
         self._entries = {}
-        for name in ("var-lib", "var-log", "cni", "sysctl"):
-            (home / name).mkdir()
+        for folder in ("var-lib", "var-log", "cni", "sysctl"):
+            (home / folder).mkdir()
 
     async def boot(self, *, default_runtime="runc", images=()):
         self._configure(default_runtime)
@@ -115,7 +118,7 @@ class Machine:
             self._plane.programs / "kubelet",
             f"--config={self.home}/kubelet.json",
             f"--kubeconfig={self._plane.kubeconfig}",
-            f"--hostname-override={NODE}",
+            f"--hostname-override={self.name}",
             f"--node-ip={_NODE_ADDRESS}",
         )
 
@@ -209,7 +212,7 @@ class Machine:
         """)
         addresses = {
             "type": "host-local",
-            "subnet": "10.88.0.0/16",
+            "subnet": f"10.{88 + self._number}.0.0/16",
             "routes": [{"dst": "0.0.0.0/0"}],
         }
         network = {
@@ -233,6 +236,8 @@ class Machine:
             "makeIPTablesUtilChains": False,
             "nodeStatusUpdateFrequency": "2s",
             "oomScoreAdj": 0,
+            "port": 10250 + self._number,
+            "healthzPort": 0,
             "resolvConf": "",
             "volumePluginDir": "/var/lib/kubelet/volume-plugins",
         }

@@ -3,31 +3,9 @@ from dataclasses import replace
 
 from gpudeck.admission.keeper import WEBHOOKS_PATH
 from tests.builders import deployment, pod
-from tests.kubelet.conftest import real, real_pod
+from tests.kubelet.conftest import container_ids, kubelet_restart, real, real_pod, restarted
 from tests.kubelet.machine import NODE
 from tests.waiting import eventually
-
-
-def container_ids(pod):
-    statuses = pod["status"].get("initContainerStatuses", []) + pod["status"]["containerStatuses"]
-    return [status.get("containerID") for status in statuses]
-
-
-async def restarted(lab, before):
-    async def look():
-        now = await lab.pod(before.name)
-        (status,) = now["status"]["containerStatuses"]
-        assert "running" in status["state"], now["status"]
-        return status["containerID"] != container_ids(before)[-1]
-
-    await eventually(look, "a restart")
-
-
-async def kubelet_restart(lab):
-    await lab.site.machine.stop_kubelet()
-    lab.site.machine.start_kubelet()
-    # It has admitted the pods that it found by the time that it runs a new one.
-    await lab.place(real_pod(f"witness-{len(await lab.pods())}"))
 
 
 async def test_pods_outlive_a_restart_of_the_kubelet_and_of_the_agent(lab):

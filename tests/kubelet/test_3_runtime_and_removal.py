@@ -1,14 +1,8 @@
 import json
 
-from tests.kubelet.conftest import real_pod
+from tests.kubelet.conftest import real_pod, restarted
 from tests.kubelet.machine import NODE
-from tests.kubelet.test_2_restarts import restarted
 from tests.waiting import eventually
-
-
-async def findings(lab, name, *flags):
-    checks = json.loads((await lab.gpudeck("doctor", "-o", "json", *flags)).out)["checks"]
-    return next(check["findings"] for check in checks if check["name"] == name)
 
 
 async def test_doctor_names_the_missing_runtime(lab):
@@ -16,7 +10,7 @@ async def test_doctor_names_the_missing_runtime(lab):
 
     async def named():
         return [
-            each for each in await findings(lab, "agents") if "Library Not Found" in each["problem"]
+            each for each in await lab.findings("agents") if "Library Not Found" in each["problem"]
         ]
 
     (finding,) = await eventually(named)
@@ -30,13 +24,13 @@ async def test_where_nvidias_runtime_is_the_default_doctor_says_so_and_hide_card
     await site.install()
     await lab.create(real_pod("exposed"))
     assert (await lab.inside("exposed"))["DRIVER"] == "yes"
-    (finding,) = await findings(lab, "hidden cards", "--probe")
+    (finding,) = await lab.findings("hidden cards", "--probe")
     assert finding["subject"] == NODE
     await site.install(runtimeClassName="", hideCards=True)
     await lab.create(real_pod("hidden"), real_pod("granted", "1Gi"))
     assert "DRIVER" not in await lab.inside("hidden")
     assert (await lab.inside("granted"))["DRIVER"] == "yes"
-    assert await findings(lab, "hidden cards") == []
+    assert await lab.findings("hidden cards") == []
 
 
 async def test_uninstalling_leaves_nothing_but_the_grants(lab):

@@ -66,7 +66,10 @@ def test_each_resource_has_its_meaning(limits, options, settings, ask):
     assert read(pod("p", limits, options=options), **settings).asks == (Ask("main", **ask),)
 
 
-@pytest.mark.parametrize("limits", [{}, {GPU: 0}, {GPUSHARE_MEMORY: "0"}, {"nvidia.com/gpu": 1}])
+@pytest.mark.parametrize(
+    "limits",
+    [{}, {GPU: 0}, {GPUSHARE_MEMORY: "0"}, {"nvidia.com/gpu": 0, "nvidia.com/gpumem": 100}],
+)
 def test_these_ask_for_nothing(limits):
     assert read(pod("p", limits)).asks == ()
 

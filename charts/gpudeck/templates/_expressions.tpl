@@ -42,20 +42,20 @@ false
 {{- end }}
 
 {{- define "gpudeck.cel.asksForCards" -}}
-{{ include "gpudeck.cel.containers" . }}.exists(c, dyn(c).?resources.?limits.orValue({}).exists(name, (name in {{ include "gpudeck.gpuResources" . }} || name.startsWith("nvidia.com/mig-")) && string(dyn(c).resources.limits[name]) != "0"))
+{{ include "gpudeck.cel.containers" . }}.exists(c, dyn(c).?resources.?limits.orValue({}).exists(name, (name in {{ include "gpudeck.pluginResources" . }} || name.startsWith("gpudeck.io/") || name.startsWith("nvidia.com/mig-")) && string(dyn(c).resources.limits[name]) != "0"))
 {{- end }}
 
 {{/*
 Whether the pod could come near gpudeck's cards. A GPU pod of another scheduler cannot, since
-gpudeck's nodes list no capacity, unless it skips that scheduler by naming a node.
+gpudeck's nodes list no capacity or refuse it, unless it skips that scheduler by naming a node.
 */}}
 {{- define "gpudeck.cel.isGuarded" -}}
 {{- $classes := append .Values.otherRuntimeClasses .Values.runtimeClassName | compact | uniq -}}
 {{- $namesNode := `(request.operation == "CREATE" && has(object.spec.nodeName))` -}}
 (!{{ include "gpudeck.cel.isMirror" . }} && (
-  {{ include "gpudeck.cel.asksForCards" . }} && !{{ $namesNode }}
-    ? object.spec.schedulerName == {{ .Values.schedulerName | quote }}
-    : {{ include "gpudeck.cel.containers" . }}.exists(c, dyn(c).?resources.?limits.orValue({}).exists(name, name.startsWith("gpudeck.io/"))) ||
+  object.spec.schedulerName == {{ .Values.schedulerName | quote }} && {{ include "gpudeck.cel.namesResource" . }} ||
+  !({{ include "gpudeck.cel.asksForCards" . }} && !{{ $namesNode }}) && (
+      {{ include "gpudeck.cel.containers" . }}.exists(c, dyn(c).?resources.?limits.orValue({}).exists(name, name.startsWith("gpudeck.io/"))) ||
       !(request.namespace in {{ include "gpudeck.trustedNamespaces" . }}) &&
-      ({{ .Values.hideCards }} || object.spec.?runtimeClassName.orValue("") in {{ toJson $classes }})))
+      ({{ .Values.hideCards }} || object.spec.?runtimeClassName.orValue("") in {{ toJson $classes }}))))
 {{- end }}

@@ -7,7 +7,10 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
 {{- define "gpudeck.settings" -}}
-{{ pick .Values "dialects" "gpushareUnit" "volcanoMemoryFactor" "takeVolcanoGangs" "delivery" "schedulerName" "runtimeClassName" "hideCards" "lostCardPolicy" "nodeSelector" "namespaceSelector" | toJson }}
+{{- if and (not .Values.webhook) (or (eq .Values.delivery "env") .Values.hideCards) }}
+{{- fail "with no webhook, delivery must be device-plugin and hideCards false" }}
+{{- end -}}
+{{ pick .Values "dialects" "gpushareUnit" "volcanoMemoryFactor" "hamiMemoryFactor" "takeNvidiaGpu" "takeVolcanoGangs" "delivery" "deviceListStrategy" "webhook" "gpushareRoutes" "schedulerName" "runtimeClassName" "hideCards" "lostCardPolicy" "nodeSelector" "namespaceSelector" | toJson }}
 {{- end }}
 
 {{/* The resource names of the accepted dialects, as a JSON list. */}}
@@ -15,7 +18,9 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- $byDialect := dict
   "native" (list "gpudeck.io/memory" "gpudeck.io/memory-percent" "gpudeck.io/gpu" "gpudeck.io/compute")
   "gpushare" (list "aliyun.com/gpu-mem" "aliyun.com/gpu-count")
-  "volcano" (list "volcano.sh/gpu-memory" "volcano.sh/gpu-number") }}
+  "volcano" (list "volcano.sh/gpu-memory" "volcano.sh/gpu-number")
+  "hami" (list (ternary "nvidia.com/gpu" "" .Values.takeNvidiaGpu) "nvidia.com/gpumem" "nvidia.com/gpumem-percentage" "nvidia.com/gpucores" "nvidia.com/priority" | compact)
+  "vgpu" (list "volcano.sh/vgpu-number" "volcano.sh/vgpu-memory" "volcano.sh/vgpu-memory-percentage" "volcano.sh/vgpu-cores") }}
 {{- $names := list }}
 {{- range prepend .Values.dialects "native" | uniq }}
 {{- $names = concat $names (get $byDialect .) }}
@@ -23,10 +28,9 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- toJson $names }}
 {{- end }}
 
-{{/* Every resource name that stands for a card, of any system, as a JSON list. */}}
-{{- define "gpudeck.gpuResources" -}}
-{{- $ours := include "gpudeck.resources" (dict "Values" (dict "dialects" (list "gpushare" "volcano"))) | fromJsonArray }}
-{{- concat $ours (list "nvidia.com/gpu" "nvidia.com/gpu.shared" "volcano.sh/vgpu-number") | toJson }}
+{{/* The resources that no pod gets past a kubelet with, unless some plugin serves it. */}}
+{{- define "gpudeck.pluginResources" -}}
+["aliyun.com/gpu-mem", "volcano.sh/gpu-memory", "volcano.sh/gpu-number", "nvidia.com/gpu", "nvidia.com/gpu.shared", "volcano.sh/vgpu-number"]
 {{- end }}
 
 {{- define "gpudeck.trustedNamespaces" -}}

@@ -12,9 +12,13 @@
 image: {{ include "gpudeck.imageName" (dict "repository" .image.repository "tag" (.image.tag | default .defaultTag | default .root.Chart.AppVersion)) }}
 imagePullPolicy: {{ .root.Values.imagePullPolicy }}
 securityContext:
-  allowPrivilegeEscalation: false
+  allowPrivilegeEscalation: {{ not (empty .capability) }}
   readOnlyRootFilesystem: true
-  capabilities: {drop: [ALL]}
+  capabilities: {drop: [ALL]{{ with .capability }}, add: [{{ . }}]{{ end }}}
+  {{- if .asRoot }}
+  runAsNonRoot: false
+  runAsUser: 0
+  {{- end }}
 {{- end }}
 
 {{/* What every pod has. Takes root, account, and the values of its component. */}}

@@ -1,11 +1,11 @@
 {{/*
 A role and its binding to one of gpudeck's service accounts.
 Takes root, kind (Role or ClusterRole), account, and either rules or the name of an existing role.
-It may take annotations.
+It may take annotations, and another namespace with a suffix for the role's name.
 */}}
 {{- define "gpudeck.allow" -}}
-{{- $namespace := .root.Release.Namespace }}
-{{- $name := .existing | default "" | replace "system:" "" | printf "%s-%s" .account | trimSuffix "-" }}
+{{- $namespace := .namespace | default .root.Release.Namespace }}
+{{- $name := .existing | default .suffix | default "" | replace "system:" "" | printf "%s-%s" .account | trimSuffix "-" }}
 {{- if .rules }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -35,7 +35,7 @@ metadata:
   {{- end }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ .kind }}, name: {{ .existing | default $name | quote }}}
 subjects:
-  - {kind: ServiceAccount, namespace: {{ $namespace | quote }}, name: {{ .account }}}
+  - {kind: ServiceAccount, namespace: {{ .root.Release.Namespace | quote }}, name: {{ .account }}}
 {{- end }}
 
 {{- define "gpudeck.account" -}}

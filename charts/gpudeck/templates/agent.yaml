@@ -1,3 +1,6 @@
+{{- /* The kubelet's sockets are root's. A runtime that ignores the variable makes an exception for SYS_ADMIN. */}}
+{{- $isPlugin := eq .Values.delivery "device-plugin" }}
+{{- $capability := and $isPlugin (ne .Values.deviceListStrategy "envvar") | ternary "SYS_ADMIN" "" }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -23,7 +26,7 @@ spec:
       hostPID: true
       containers:
         - name: agent
-          {{- include "gpudeck.container" (dict "root" . "image" .Values.image) | nindent 10 }}
+          {{- include "gpudeck.container" (dict "root" . "image" .Values.image "asRoot" $isPlugin "capability" $capability) | nindent 10 }}
           args:
             - agent
             - --settings=/etc/gpudeck/settings.json
@@ -46,5 +49,14 @@ spec:
           resources: {{ toJson .Values.agent.resources }}
           volumeMounts:
             - {name: settings, mountPath: /etc/gpudeck, readOnly: true}
+            {{- if $isPlugin }}
+            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            {{- end }}
       volumes:
         - {name: settings, configMap: {name: gpudeck}}
+        {{- if $isPlugin }}
+        # The kubelet keeps its plugins here, wherever its own folder is.
+        - {name: device-plugins, hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}}
+        - {name: pod-resources, hostPath: {path: {{ printf "%s/pod-resources" .Values.agent.kubeletDir | quote }}, type: Directory}}
+        {{- end }}

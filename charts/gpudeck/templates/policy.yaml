@@ -52,6 +52,7 @@ spec:
           "volcano.sh/predicate-time", "scheduler.framework.gpushare.allocation"])
       message: this annotation is derived from the pod's grant, and never changes
 
+{{- if .Values.webhook }}
 {{- /* The webhooks close each container. This refuses whatever they missed or never saw. */}}
 {{ include "gpudeck.policy" (dict "root" . "name" "gpudeck-devices") }}
 spec:
@@ -76,6 +77,7 @@ spec:
         variables.containers.all(c, c.?volumeMounts.orValue([]).all(mount, !mount.mountPath.contains("nvidia-container-devices"))) &&
         !{{ include "gpudeck.cel.annotations" . }}.exists(key, key.startsWith("cdi.k8s.io/"))
       message: cards may not be named by a mount under nvidia-container-devices or by a cdi.k8s.io/ annotation
+{{- end }}
 
 {{ include "gpudeck.policy" (dict "root" . "name" "gpudeck-agent") }}
 spec:
@@ -109,6 +111,6 @@ spec:
         variables.now.metadata.?labels == variables.was.metadata.?labels &&
         variables.now.metadata.?finalizers == variables.was.metadata.?finalizers &&
         variables.now.metadata.?ownerReferences == variables.was.metadata.?ownerReferences &&
-        variables.after.all(key, key == "gpudeck.io/inventory" || variables.before[?key] == variables.after[?key]) &&
-        variables.before.all(key, key == "gpudeck.io/inventory" || key in variables.after)
-      message: an agent changes only gpudeck.io/inventory
+        variables.after.all(key, key in ["gpudeck.io/inventory", "gpudeck.io/adopted"] || variables.before[?key] == variables.after[?key]) &&
+        variables.before.all(key, key in ["gpudeck.io/inventory", "gpudeck.io/adopted"] || key in variables.after)
+      message: an agent changes only gpudeck.io/inventory and gpudeck.io/adopted

@@ -46,3 +46,8 @@
 {{ include "gpudeck.account" $agent }}
 {{ include "gpudeck.allow" (merge (dict "kind" "ClusterRole" "rules" (include "gpudeck.rules.agent.cluster" .)) $agent) }}
 {{ include "gpudeck.allow" (merge (dict "kind" "Role" "rules" (include "gpudeck.rules.agent.namespace" .)) $agent) }}
+{{- if and (eq .Values.delivery "device-plugin") (has "gpushare" .Values.dialects) }}
+{{- /* For the ConfigMap unhealthy-gpu-NODE. */}}
+{{- $rules := `- {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}` }}
+{{ include "gpudeck.allow" (merge (dict "kind" "Role" "rules" $rules "namespace" "kube-system" "suffix" "unhealthy-gpus") $agent) }}
+{{- end }}

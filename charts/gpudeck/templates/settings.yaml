@@ -35,6 +35,7 @@ data:
         # If it were ignorable, a refusal would fall through to the default binder.
         ignorable: false
         managedResources:
+          - {name: gpudeck.io/slot, ignoredByScheduler: true}
           {{- range include "gpudeck.resources" . | fromJsonArray }}
           - {name: {{ . }}, ignoredByScheduler: true}
           {{- end }}

@@ -12,6 +12,7 @@ reinvocationPolicy: IfNeeded
 sideEffects: None
 admissionReviewVersions: [v1]
 {{- end -}}
+{{- if .Values.webhook }}
 # gpudeck fills in each caBundle.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
@@ -52,6 +53,7 @@ webhooks:
         - {key: kubernetes.io/metadata.name, operator: NotIn, values: {{ include "gpudeck.trustedNamespaces" . }}}
     {{- include "gpudeck.hidingWebhook" . | nindent 4 }}
   {{- end }}
+{{- end }}
 ---
 # gpudeck keeps its certificates here. The chart makes it, so that uninstalling removes it.
 apiVersion: v1
@@ -71,3 +73,18 @@ spec:
   selector: {{ include "gpudeck.selector" "scheduler" }}
   ports:
     - {name: webhook, port: 443, targetPort: webhook}
+{{- if .Values.gpushareRoutes }}
+---
+# Where gpushare's scheduler configuration already points.
+apiVersion: v1
+kind: Service
+metadata:
+  name: gpudeck-gpushare
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpudeck.labels" . | nindent 4 }}
+spec:
+  type: NodePort
+  selector: {{ include "gpudeck.selector" "scheduler" }}
+  ports:
+    - {name: http, port: 12345, nodePort: {{ .Values.gpushareNodePort }}}
+{{- end }}

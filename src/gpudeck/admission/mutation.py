@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from gpudeck.dialects import volcano
+from gpudeck.dialects import native
 from gpudeck.dialects.delivery import (
     FIXED_VARIABLES,
     NO_DEVICES,
@@ -18,11 +18,13 @@ from gpudeck.dialects.delivery import (
     is_written_by_gpudeck,
     variable_names,
 )
-from gpudeck.dialects.reading import read_request
-from gpudeck.kube.objects import Pod, PodSpec
+from gpudeck.dialects.reading import DIALECTS, accepted_dialects, read_request, why_left_alone
+from gpudeck.dialects.translation import NOTE_ANNOTATION, native_totals, write_notes
+from gpudeck.kube.objects import Pod, PodSpec, Taint
+from gpudeck.kube.selectors import tolerates
 from gpudeck.model.grants import GRANT_ANNOTATION
 from gpudeck.model.requests import Ask
-from gpudeck.model.settings import Settings
+from gpudeck.model.settings import NODE_TAINT, Settings
 
 Json = dict[str, Any]
 
@@ -38,6 +40,13 @@ class Changes:
     def set(self, path: str, value: object) -> None:
         self.patch.append({"op": "add", "path": path, "value": value})
 
+    def annotate(self, written: Json, key: str, value: str) -> None:
+        annotations = written.get("metadata", {}).get("annotations")
+        if annotations is None:
+            self.set("/metadata/annotations", {key: value})
+        elif annotations.get(key) != value:
+            self.set(_annotation_path(key), value)
+
     def remove(self, path: str) -> None:
         self.patch.append({"op": "remove", "path": path})
 
@@ -47,17 +56,19 @@ def prepare_pod(written: Json, settings: Settings) -> Changes:
     pod, changes = msgspec.convert(written, Pod), Changes()
     if not pod.spec.containers:
         raise msgspec.ValidationError("it has no containers")
-    if volcano.keeps(pod.metadata.annotations, settings):
-        changes.warnings.append(
-            "the pod names a gang or a queue, so gpudeck leaves it to that scheduler"
-        )
+    if reason := why_left_alone(pod.metadata.annotations, pod.containers, settings):
+        changes.warnings.append(reason)
         return changes
     request = read_request(pod.metadata.annotations, pod.containers, settings)
     asks = {ask.container: ask for ask in request.asks}
     _strip_grant(pod, settings, changes)
     for group in ("initContainers", "containers"):
         for position, container in enumerate(written["spec"].get(group, [])):
-            _wire(f"/spec/{group}/{position}", container, asks.get(container["name"]), changes)
+            path, ask = f"/spec/{group}/{position}", asks.get(container["name"])
+            _wire(path, container, ask, changes, by_plugin=settings.delivery == "device-plugin")
+            _rewrite_resources(path, container, ask, settings, changes)
+    if translated := [ask for ask in request.asks if DIALECTS[ask.dialect].IS_PER_CARD]:
+        changes.annotate(written, NOTE_ANNOTATION, write_notes(translated))
     if asks:
         _route(pod.spec, settings, changes)
         if pod.spec.node_name:
@@ -83,18 +94,47 @@ def hide_cards(written: Json, earlier: Json | None) -> Changes:
     return changes
 
 
+def _annotation_path(key: str) -> str:
+    return "/metadata/annotations/" + key.replace("~", "~0").replace("/", "~1")
+
+
+def _rewrite_resources(
+    path: str, container: Json, ask: Ask | None, settings: Settings, changes: Changes
+) -> None:
+    resources = container.get("resources", {})
+    per_card = (dialect for dialect in accepted_dialects(settings) if dialect.IS_PER_CARD)
+    dropped = {name for dialect in per_card for name in dialect.RESOURCES}
+    added: Json = {}
+    if ask and DIALECTS[ask.dialect].IS_PER_CARD and not dropped.isdisjoint(resources["limits"]):
+        added |= native_totals(ask)
+    if ask and settings.delivery == "device-plugin":
+        added[native.SLOT] = "1"
+    for side in ("limits", "requests"):
+        present = resources.get(side, {})
+        wanted = {
+            name: each for name, each in present.items() if name not in {*dropped, native.SLOT}
+        } | added
+        if wanted != present:
+            changes.set(f"{path}/resources/{side}", wanted)
+
+
 def _strip_grant(pod: Pod, settings: Settings, changes: Changes) -> None:
     for key in pod.metadata.annotations:
         if is_written_by_gpudeck(key, settings):
-            changes.remove("/metadata/annotations/" + key.replace("~", "~0").replace("/", "~1"))
+            changes.remove(_annotation_path(key))
     if GRANT_ANNOTATION in pod.metadata.annotations:
         changes.warnings.append(f"{GRANT_ANNOTATION} was dropped: each pod gets a grant of its own")
 
 
-def _wire(path: str, container: Json, ask: Ask | None, changes: Changes) -> None:
+def _wire(
+    path: str, container: Json, ask: Ask | None, changes: Changes, *, by_plugin: bool = False
+) -> None:
     name, present = container["name"], container.get("env", [])
     wanted = [_HIDDEN] if ask is None else _variables(ask)
     by_name = {variable["name"]: variable for variable in wanted}
+    if by_plugin:
+        # A pod's own variables outrank a plugin's, so the one that matters stays pinned.
+        wanted = wanted[:1]
     kept = []
     for variable in present:
         if _is_wired_to_grant(variable):
@@ -137,6 +177,17 @@ def _route(spec: PodSpec, settings: Settings, changes: Changes) -> None:
             changes.warnings.append(
                 f"schedulerName {spec.scheduler_name} was replaced by {settings.scheduler_name}"
             )
+    if settings.delivery == "device-plugin" and not tolerates(
+        spec.tolerations, Taint(NODE_TAINT, "NoSchedule")
+    ):
+        toleration = {"key": NODE_TAINT, "operator": "Exists"}
+        changes.set(
+            *(
+                ("/spec/tolerations/-", toleration)
+                if spec.tolerations
+                else ("/spec/tolerations", [toleration])
+            )
+        )
     if not settings.runtime_class_name or spec.runtime_class_name == settings.runtime_class_name:
         return
     if spec.runtime_class_name:

@@ -6,6 +6,9 @@ import time
 from collections.abc import Set
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, Protocol
+
+from msgspec.structs import replace
 
 from gpudeck.agent.announcing import announce
 from gpudeck.agent.foreign import foreign_mib
@@ -13,18 +16,21 @@ from gpudeck.agent.health import Health
 from gpudeck.agent.source import CardSource, Reading
 from gpudeck.agent.surveying import Surveyor
 from gpudeck.agent.tenants import Tenants
+from gpudeck.dialects import gpushare
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.leases import leases_path, micro_time
-from gpudeck.kube.objects import NODES, PODS, UNFINISHED, Metadata, Object, Pod
-from gpudeck.kube.watching import Watch
+from gpudeck.kube.objects import NODES, PODS, UNFINISHED, ConfigMap, Metadata, Object, Pod
+from gpudeck.kube.watching import Latest, Watch
+from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION
 from gpudeck.model.cards import HEARTBEAT_LABEL, INVENTORY_ANNOTATION, Inventory, heartbeat_name
-from gpudeck.model.errors import UnreadableRecord
+from gpudeck.model.errors import InputError, UnreadableRecord
 from gpudeck.model.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _CHECKS_UNTIL_SILENT = 6
+_SYSTEM_CONFIG_MAPS = "/api/v1/namespaces/kube-system/configmaps"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +47,16 @@ class Duty:
         return max(2, round(_CHECKS_UNTIL_SILENT * self.period_s))
 
 
+class DevicePlugin(Protocol):
+    async def describe(self, inventory: Inventory, live_uids: Set[str]) -> Inventory: ...
+
+    def variables_by_container(self, pod_uid: str) -> dict[str, dict[str, str]]: ...
+
+
 class Publisher:
-    def __init__(self, client: Client, source: CardSource, duty: Duty) -> None:
+    def __init__(
+        self, client: Client, source: CardSource, duty: Duty, plugin: DevicePlugin | None = None
+    ) -> None:
         self.published = asyncio.Event()
         self.tenants = Tenants(duty.settings)
         self._client = client
@@ -50,7 +64,9 @@ class Publisher:
         self._duty = duty
         self._surveyor = Surveyor(source, timeout_s=max(1.0, duty.period_s))
         self._health: Health | None = None
-        self._node = _OwnNode()
+        self._plugin = plugin
+        self._node = Latest[Object]()
+        self._unhealthy = Latest[ConfigMap]()
         self._checked_s = time.monotonic()
 
     @property
@@ -63,12 +79,17 @@ class Publisher:
     async def run(self) -> None:
         name = self._duty.node
         on_node = {"fieldSelector": f"spec.nodeName={name},{UNFINISHED['fieldSelector']}"}
-        watches = (
+        watches: list[Watch[Any]] = [
             Watch(
                 self._client, NODES, Object, self._node, {"fieldSelector": f"metadata.name={name}"}
             ),
             Watch(self._client, PODS, Pod, self.tenants, on_node),
-        )
+        ]
+        if self._plugin and gpushare.NAME in self._duty.settings.dialects:
+            named = {"fieldSelector": f"metadata.name={gpushare.UNHEALTHY_PREFIX}{name}"}
+            watches.append(
+                Watch(self._client, _SYSTEM_CONFIG_MAPS, ConfigMap, self._unhealthy, named)
+            )
         async with asyncio.TaskGroup() as tasks:
             for watch in watches:
                 tasks.create_task(watch.run())
@@ -83,9 +104,9 @@ class Publisher:
                 await asyncio.sleep(self._duty.period_s if self.published.is_set() else 0.5)
 
     async def _check(self) -> None:
-        node = self._node.metadata
-        if node is None:
+        if self._node.item is None:
             raise KubeError(f"there is no node {self._duty.node}")
+        node = self._node.item.metadata
         before = Inventory.of(())
         with suppress(UnreadableRecord):
             before = Inventory.decode(node.annotations.get(INVENTORY_ANNOTATION, ""))
@@ -94,15 +115,47 @@ class Publisher:
         )
         survey = await self._surveyor.survey()
         foreign = {reading.uuid: self._foreign_mib(reading) for reading in survey.readings}
-        inventory = self._health.check(survey, foreign, self.tenants.held_uuids)
-        if node.annotations.get(INVENTORY_ANNOTATION) != inventory.encode():
-            # Through the status, so that the agent needs no right to change a node's spec.
-            patch = {"metadata": {"annotations": {INVENTORY_ANNOTATION: inventory.encode()}}}
-            await self._client.patch(f"{NODES}/{node.name}/status", patch)
+        inventory = self._with_operators_faults(
+            self._health.check(survey, foreign, self.tenants.held_uuids)
+        )
+        adopted = None
+        if self._plugin:
+            try:
+                inventory = await self._plugin.describe(inventory, self.tenants.uids)
+            except InputError as error:
+                await self._write(node, replace(inventory, problem=str(error)), None)
+                raise
+            adoptions = self.tenants.adopt(self._plugin.variables_by_container, inventory.cards)
+            adopted = adoptions.encode() if adoptions.pods else None
+        if await self._write(node, inventory, adopted):
             await announce(self._client, node, before, inventory, self.tenants)
         if inventory.cards:
             await self._beat(node)
         self.published.set()
+
+    async def _write(self, node: Metadata, inventory: Inventory, adopted: str | None) -> bool:
+        """Both at once, so that no card is offered before its adopted pods are counted."""
+        wanted = {INVENTORY_ANNOTATION: inventory.encode(), ADOPTIONS_ANNOTATION: adopted}
+        if all(node.annotations.get(key) == value for key, value in wanted.items()):
+            return False
+        # Through the status, so that the agent needs no right to change a node's spec.
+        await self._client.patch(
+            f"{NODES}/{node.name}/status", {"metadata": {"annotations": wanted}}
+        )
+        return True
+
+    def _with_operators_faults(self, inventory: Inventory) -> Inventory:
+        if (listing := self._unhealthy.item) is None:
+            return inventory
+        listed, fault = (
+            gpushare.unhealthy_indexes(listing.data),
+            f"the ConfigMap {listing.metadata.name} lists it",
+        )
+        cards = (
+            replace(card, fault=card.fault or fault) if card.index in listed else card
+            for card in inventory.cards
+        )
+        return replace(inventory, cards=tuple(cards))
 
     def _foreign_mib(self, reading: Reading) -> int:
         tenants = self.tenants.on(reading.uuid, reading.index)
@@ -131,18 +184,3 @@ class Publisher:
             },
         }
         await self._client.apply(f"{leases_path(self._duty.namespace)}/{name}", lease)
-
-
-class _OwnNode:
-    def __init__(self) -> None:
-        self.metadata: Metadata | None = None
-
-    def put(self, item: Object) -> None:
-        self.metadata = item.metadata
-
-    def delete(self, item: Object) -> None:
-        self.metadata = None
-
-    def keep_only(self, uids: Set[str], *, version: int) -> None:
-        if not uids:
-            self.metadata = None

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -29,6 +30,8 @@ class Post:
     """The time between two checks of the cards."""
     fallback_memory: str = "0"
     """The size of a card that does not report its own, such as 96Gi."""
+    kubelet_dir: Path = Path("/var/lib/kubelet")
+    """Where the device plugin finds the kubelet's sockets and checkpoint."""
     address: str = "127.0.0.1"
     """Where the status listens."""
     status_port: int = 8080
@@ -43,6 +46,7 @@ def agent(
     list_cards: bool = False,
     settings_file: serving.SettingsFile = None,
     settings: serving.SettingsFlags = serving.DEFAULT_SETTINGS,
+    inherited: serving.InheritedFlags = serving.NO_INHERITED_FLAGS,
     connection: Connection = AS_KUBECTL,
 ) -> None:
     """Run the agent that publishes a node's cards.
@@ -64,7 +68,7 @@ def agent(
     duty = Duty(
         node=post.node,
         namespace=post.namespace,
-        settings=serving.combined_settings(settings_file, settings),
+        settings=serving.combined_settings(settings_file, inherited.over(settings)),
         period_s=post.check_seconds,
         fallback_memory_mib=fallback_mib,
     )
@@ -98,10 +102,20 @@ async def _list(source: CardSource, timeout_s: float) -> None:
 async def _serve(post: Post, duty: Duty, source: CardSource, connection: Connection) -> None:
     async with connection.client() as client:
         await client.credentials.current()
-        publisher = Publisher(client, source, duty)
+        plugin = None
+        if duty.settings.delivery == "device-plugin":
+            from gpudeck.agent.plugin.serving import Plugin
+
+            plugin = Plugin(client, post.node, post.kubelet_dir, duty.settings)
+        publisher = Publisher(client, source, duty, plugin)
         probes = [
             serving.probe("/healthz", lambda: publisher.is_alive),
             serving.probe("/readyz", publisher.published.is_set),
         ]
-        async with serving.listening(probes, post.address, post.status_port):
-            await publisher.run()
+        async with (
+            serving.listening(probes, post.address, post.status_port),
+            asyncio.TaskGroup() as tasks,
+        ):
+            tasks.create_task(publisher.run())
+            if plugin:
+                tasks.create_task(plugin.run())

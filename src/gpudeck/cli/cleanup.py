@@ -11,6 +11,7 @@ from gpudeck.kube.errors import ApiError
 from gpudeck.kube.leases import leases_path
 from gpudeck.kube.objects import NODES, Object
 from gpudeck.kube.watching import list_all
+from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION
 from gpudeck.model.cards import CORDON_ANNOTATION, INVENTORY_ANNOTATION
 from gpudeck.model.errors import InputError
 from gpudeck.scheduler import heartbeats
@@ -30,7 +31,7 @@ async def cleanup(
     async with connection.client() as client:
         if await snapshot.find_installation(client):
             raise InputError("gpudeck is still installed; run helm uninstall, which does this too")
-        ours = dict.fromkeys((INVENTORY_ANNOTATION, CORDON_ANNOTATION))
+        ours = dict.fromkeys((INVENTORY_ANNOTATION, CORDON_ANNOTATION, ADOPTIONS_ANNOTATION))
         nodes = [
             node.metadata.name
             for node in await list_all(client, NODES, Object)

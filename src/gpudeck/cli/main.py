@@ -21,6 +21,7 @@ _COMMANDS = {
     "doctor": "Check an installation, and say how to mend it.",
     "cordon": "Keep new pods off a card.",
     "uncordon": "Let a cordoned card take pods again.",
+    "migrate": "Read a cluster that another system runs, and print how to move it to gpudeck.",
     "cleanup": "Remove what an uninstalled gpudeck left on the nodes.",
     "scheduler": "Run the scheduler extender and the admission webhook.",
     "agent": "Run the agent that publishes a node's cards.",

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from gpudeck.cli.snapshot import Snapshot
-from gpudeck.dialects import volcano
+from gpudeck.dialects.reading import why_left_alone
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.selectors import obstacle
 from gpudeck.model.grants import Grant
@@ -36,11 +36,10 @@ class Planner:
     def place(self, pod: Pod) -> Planned:
         """A pod that fits takes its room from those that follow."""
         names = pod.metadata.namespace, pod.metadata.name
-        if volcano.keeps(pod.metadata.annotations, self._snapshot.settings):
-            return Planned(
-                *names,
-                reason="the pod names a gang or a queue, so gpudeck leaves it to that scheduler",
-            )
+        if reason := why_left_alone(
+            pod.metadata.annotations, pod.containers, self._snapshot.settings
+        ):
+            return Planned(*names, reason=reason)
         applicant = applicant_of(pod, self._snapshot.settings)
         eligible, obstacles = self._eligible_nodes(pod)
         shortages = self._shortages(applicant)

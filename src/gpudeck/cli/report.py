@@ -4,10 +4,9 @@ import msgspec
 from msgspec import field
 
 from gpudeck.cli.snapshot import Snapshot
-from gpudeck.dialects.reading import names_gpu_resource
+from gpudeck.dialects.rivals import names_any_card
 from gpudeck.kube.objects import Pod
 from gpudeck.placement.ledger import Host, Ledger
-from gpudeck.scheduler.reading import holding_of
 
 
 class _Record(msgspec.Struct, rename="camel", kw_only=True):
@@ -61,7 +60,7 @@ class Report(_Record):
 
 def report_of(snapshot: Snapshot, *, namespace: str | None = None) -> Report:
     """`namespace` limits which pods are named. Every pod is counted."""
-    ledger, settings = snapshot.view.ledger, snapshot.settings
+    ledger = snapshot.view.ledger
     named = {
         pod.metadata.uid: pod
         for pod in snapshot.pods
@@ -74,9 +73,9 @@ def report_of(snapshot: Snapshot, *, namespace: str | None = None) -> Report:
     ours = {node.name for node in nodes}
     waiting, unknown = [], []
     for pod in named.values():
-        if not pod.spec.node_name and names_gpu_resource(pod.containers):
+        if not pod.spec.node_name and names_any_card(pod.containers):
             waiting.append(_note(pod, pod.why_unscheduled or "not tried yet"))
-        elif pod.spec.node_name in ours and (problem := holding_of(pod, settings).problem):
+        elif pod.spec.node_name in ours and (problem := snapshot.why_unknown(pod)):
             unknown.append(_note(pod, problem))
     return Report(
         free_whole_cards=sum(card.idle for card in cards),

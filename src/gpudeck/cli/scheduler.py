@@ -12,7 +12,7 @@ from cyclopts import Parameter
 
 from gpudeck.admission import webhook
 from gpudeck.admission.keeper import Keeper, Rotation
-from gpudeck.cli import serving
+from gpudeck.cli import gpushare_routes, serving
 from gpudeck.cli.options import AS_KUBECTL, Connection
 from gpudeck.kube.leases import Election
 from gpudeck.model.settings import Settings
@@ -35,6 +35,8 @@ class Replica:
     """For the API server and the other replicas, over TLS."""
     status_port: int = 8080
     """For probes."""
+    gpushare_port: int = 12345
+    """For gpushare's routes, if they are served. Whoever can reach it can bind pods."""
     webhook_host: str = ""
     """The name in the certificate. By default that of the Service gpudeck."""
     lease_seconds: Annotated[int, serving.POSITIVE] = 15
@@ -52,12 +54,15 @@ def scheduler(
     replica: Replica = Replica(),
     settings_file: serving.SettingsFile = None,
     settings: serving.SettingsFlags = serving.DEFAULT_SETTINGS,
+    inherited: serving.InheritedFlags = serving.NO_INHERITED_FLAGS,
     connection: Connection = AS_KUBECTL,
 ) -> None:
     """Run the scheduler extender and the admission webhook."""
     serving.start_logging()
     serving.run_until_signalled(
-        _serve(replica, serving.combined_settings(settings_file, settings), connection)
+        _serve(
+            replica, serving.combined_settings(settings_file, inherited.over(settings)), connection
+        )
     )
 
 
@@ -101,6 +106,13 @@ async def _serve(replica: Replica, settings: Settings, connection: Connection) -
             serving.listening(probes, replica.address, replica.status_port),
         ):
             await stack.enter_async_context(listener)
+        if settings.gpushare_routes:
+            theirs = routes.for_kube_scheduler(gpushare_routes.PREFIX) + gpushare_routes.inspection(
+                client
+            )
+            await stack.enter_async_context(
+                serving.listening(theirs, replica.address, replica.gpushare_port)
+            )
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(keeper.run())

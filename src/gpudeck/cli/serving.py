@@ -6,9 +6,9 @@ import signal
 import ssl
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from aiohttp import web
 from cyclopts import Parameter, validators
@@ -24,7 +24,7 @@ SettingsFile = Annotated[
         help="A YAML or JSON file of settings. Flags that differ from their defaults win over it.",
     ),
 ]
-SettingsFlags = Annotated[Settings, Parameter(name="*", group="Settings")]
+SettingsFlags = Annotated[Settings, Parameter(name="*", group="Settings", negative_bool="no-")]
 DEFAULT_SETTINGS = Settings()
 POSITIVE = Parameter(validator=validators.Number(gt=0))
 
@@ -32,6 +32,32 @@ POSITIVE = Parameter(validator=validators.Number(gt=0))
 MAX_BODY_BYTES = 256 << 20
 # Longer than Go's 90 s, so that it is never we who close a connection that is about to be used.
 _KEEPALIVE_SECONDS = 120
+
+
+@Parameter(name="*", group="As gpushare and Volcano spell them")
+@dataclass(frozen=True, kw_only=True)
+class InheritedFlags:
+    memory_unit: Literal["GiB", "MiB"] | None = None
+    """The same as --gpushare-unit."""
+    gpu_memory_factor: Annotated[int | None, Parameter(env_var="GPU_MEMORY_FACTOR")] = None
+    """The same as --volcano-memory-factor."""
+    gpu_strategy: Annotated[str | None, Parameter(env_var="GPU_STRATEGY")] = None
+    """Accepted and not needed: shares and whole cards are always both served."""
+
+    def over(self, settings: Settings) -> Settings:
+        factor = (
+            settings.volcano_memory_factor
+            if self.gpu_memory_factor is None
+            else self.gpu_memory_factor
+        )
+        return replace(
+            settings,
+            gpushare_unit=self.memory_unit or settings.gpushare_unit,
+            volcano_memory_factor=factor,
+        )
+
+
+NO_INHERITED_FLAGS = InheritedFlags()
 
 
 def combined_settings(file: Path | None, flags: Settings) -> Settings:
@@ -74,7 +100,14 @@ def run_until_signalled(work: Coroutine[Any, Any, None]) -> bool:
 
     import uvloop
 
-    return uvloop.run(supervise())
+    try:
+        return uvloop.run(supervise())
+    except* InputError as group:
+        # Task groups wrap it, and it is to be shown as one line.
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        raise error from None
 
 
 @asynccontextmanager

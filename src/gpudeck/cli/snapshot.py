@@ -17,6 +17,7 @@ from gpudeck.model.clusters import Cluster
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import PUBLISHED_SETTINGS_PATH, Settings
 from gpudeck.scheduler import heartbeats
+from gpudeck.scheduler.reading import holding_of
 from gpudeck.scheduler.view import View
 
 
@@ -46,6 +47,15 @@ class Snapshot:
         for pod in self.pods:
             view.pods.put(pod)
         return view
+
+    def is_corrected(self, pod: Pod) -> bool:
+        """Whether its kubelet's record stands in place of its annotations."""
+        host = self.view.ledger.hosts.get(pod.spec.node_name)
+        return host is not None and pod.metadata.uid in host.corrections
+
+    def why_unknown(self, pod: Pod) -> str:
+        """Empty unless the pod is bound, and nothing tells which cards it has."""
+        return "" if self.is_corrected(pod) else holding_of(pod, self.settings).problem
 
 
 async def find_installation(client: Client) -> Installed | None:

@@ -5,7 +5,7 @@ those annotations, and the kubelet reads them through the downward API.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from gpudeck.dialects.options import OWN_ANNOTATIONS
@@ -71,6 +71,16 @@ def binding_annotations(outcome: Outcome) -> dict[str, str]:
         if asks := [ask for ask in outcome.request.asks if ask.dialect == name]:
             written |= dialect.annotations(asks, outcome)
     return written
+
+
+def delivered_variables(annotations: Mapping[str, str], container: str) -> dict[str, str]:
+    """What a Binding wrote for one container. Empty if it has no grant."""
+    prefix = value_annotation(container, "")
+    return {
+        key.removeprefix(prefix): value
+        for key, value in annotations.items()
+        if key.startswith(prefix)
+    }
 
 
 def is_written_by_gpudeck(annotation: str, settings: Settings) -> bool:

@@ -6,8 +6,16 @@ from contextlib import suppress
 
 import msgspec
 
-from gpudeck.dialects.vocabulary import Amount, Outcome, card_count, memory_units, parse_indexes
+from gpudeck.dialects.vocabulary import (
+    Amount,
+    Outcome,
+    card_count,
+    memory_units,
+    parse_indexes,
+    peak_units,
+)
 from gpudeck.model import quantities
+from gpudeck.model.grants import Charge
 from gpudeck.model.lifetimes import Container, peak
 from gpudeck.model.quantities import MIB_PER_GIB, Quantity
 from gpudeck.model.requests import Ask, UnitDoubt
@@ -24,10 +32,12 @@ ASSIGNED = "ALIYUN_COM_GPU_MEM_ASSIGNED"
 ASSUME_TIME = "ALIYUN_COM_GPU_MEM_ASSUME_TIME"
 ALLOCATION = "scheduler.framework.gpushare.allocation"
 NO_CARD = -1
+UNHEALTHY_PREFIX = "unhealthy-gpu-"
 
 NAME = "gpushare"
 RESOURCES: tuple[str, ...] = (MEMORY, COUNT)
 ANNOTATIONS: tuple[str, ...] = (INDEX, POD_UNITS, CARD_UNITS, ASSIGNED, ASSUME_TIME, ALLOCATION)
+IS_PER_CARD = False
 
 
 def unit_mib(settings: Settings) -> int:
@@ -83,14 +93,28 @@ def _pod_values(ask: Ask, outcome: Outcome) -> tuple[int, int, int]:
     return card.index, peak(asked, outcome.request.stages) // unit, card.memory_mib // unit
 
 
-def recorded_indexes(annotations: Mapping[str, str]) -> list[int]:
-    return parse_indexes(annotations.get(INDEX, ""))
+def recorded(
+    annotations: Mapping[str, str], containers: Sequence[Container], settings: Settings
+) -> tuple[Charge, ...]:
+    # The pod may have been placed under another unit. No card has 1,000 GiB, or only 1,000 MiB.
+    card_units = annotations.get(CARD_UNITS, "")
+    is_known = card_units.isdecimal() and len(card_units) < 10
+    mib = (1 if int(card_units) > 1000 else MIB_PER_GIB) if is_known else unit_mib(settings)
+    by_card = recorded_units(annotations, containers)
+    if len(by_card) == 1:
+        by_card = dict.fromkeys(by_card, peak_units(containers, MEMORY))
+    return tuple(Charge(index, units * mib) for index, units in by_card.items() if index != NO_CARD)
+
+
+def unhealthy_indexes(data: Mapping[str, str]) -> set[int]:
+    """From the ConfigMap in which an operator lists a node's bad cards."""
+    return {index for entry in data.get("gpus", "").split(",") for index in parse_indexes(entry)}
 
 
 def recorded_units(
     annotations: Mapping[str, str], containers: Sequence[Container]
 ) -> dict[int, int]:
-    """A pod's units by card, as gpushare's own command reads them. `containers` are its apps."""
+    """A pod's units by card, as gpushare's own command reads them."""
     total = sum(int(quantities.parse(container.limits.get(MEMORY, 0))) for container in containers)
     if total <= 0:
         return {}
@@ -100,4 +124,8 @@ def recorded_units(
             annotations.get(ALLOCATION, ""), type=dict[int, dict[int, int]]
         ).values():
             by_card.update(units)
-    return dict(by_card) or {next(iter(recorded_indexes(annotations)), NO_CARD): total}
+    # Its owner can write anything there, but cannot be charged more than the pod asked for.
+    by_card = (
+        by_card if by_card.total() <= total and min(by_card.values(), default=0) > 0 else Counter()
+    )
+    return dict(by_card) or {next(iter(parse_indexes(annotations.get(INDEX, ""))), NO_CARD): total}

@@ -6,6 +6,8 @@ from gpudeck.dialects.vocabulary import Amount, Outcome, card_count, whole_numbe
 from gpudeck.model import quantities
 from gpudeck.model.cards import MAX_CARDS_PER_NODE
 from gpudeck.model.errors import InputError, quoted, suggestion
+from gpudeck.model.grants import Charge
+from gpudeck.model.lifetimes import Container
 from gpudeck.model.quantities import Quantity
 from gpudeck.model.requests import Ask
 from gpudeck.model.settings import Settings
@@ -15,17 +17,20 @@ MEMORY = "gpudeck.io/memory"
 MEMORY_PERCENT = "gpudeck.io/memory-percent"
 GPU = "gpudeck.io/gpu"
 COMPUTE = "gpudeck.io/compute"
+# Under `device-plugin`, the webhook adds one to each GPU container, to bring it to the plugin.
+SLOT = "gpudeck.io/slot"
 
 NAME = "native"
 RESOURCES: tuple[str, ...] = (MEMORY, MEMORY_PERCENT, GPU, COMPUTE)
 ANNOTATIONS: tuple[str, ...] = ()
+IS_PER_CARD = False
 
 _MAX_MEMORY_MIB = 16 << 20
 
 
 def amounts(limits: Mapping[str, Quantity], settings: Settings) -> list[Amount]:
     for resource in limits:
-        if resource.startswith(PREFIX) and resource not in RESOURCES:
+        if resource.startswith(PREFIX) and resource not in (*RESOURCES, SLOT):
             nearest = suggestion(resource, RESOURCES, prefix=PREFIX)
             raise InputError(f"{quoted(resource)} is no resource of gpudeck; {nearest}")
     found = card_count(limits, GPU)
@@ -75,5 +80,7 @@ def annotations(asks: Sequence[Ask], outcome: Outcome) -> dict[str, str]:
     return {}
 
 
-def recorded_indexes(annotations: Mapping[str, str]) -> list[int]:
-    return []
+def recorded(
+    annotations: Mapping[str, str], containers: Sequence[Container], settings: Settings
+) -> tuple[Charge, ...]:
+    return ()

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import get_args
 
-from gpudeck.dialects import native
+from gpudeck.dialects import hami, native, per_card, vgpu
+from gpudeck.dialects.translation import NOTE_ANNOTATION
 from gpudeck.model.cards import MAX_CARDS_PER_NODE, model_matches, model_words
 from gpudeck.model.errors import InputError, quoted, suggestion
 from gpudeck.model.grants import GRANT_ANNOTATION
@@ -41,12 +42,19 @@ def read_options(annotations: Mapping[str, str]) -> Options:
     for key in annotations:
         if key in native.RESOURCES:
             raise InputError(f"{key} is a resource; move it to a container's resources.limits")
-        if key.lower().startswith(native.PREFIX) and key not in USER_ANNOTATIONS + OWN_ANNOTATIONS:
+        if key.lower().startswith(native.PREFIX) and key not in (
+            *USER_ANNOTATIONS,
+            *OWN_ANNOTATIONS,
+            NOTE_ANNOTATION,
+        ):
             nearest = suggestion(key, USER_ANNOTATIONS, prefix=native.PREFIX)
             raise InputError(f"{quoted(key)} is no annotation of gpudeck; {nearest}")
-    policy: PolicyName = (
-        "spread" if _word(annotations, POLICY, get_args(PolicyName)) == "spread" else "pack"
-    )
+    for key in (hami.MODE, vgpu.MODE):
+        per_card.refuse_other_modes(annotations, key)
+    spreads = _word(annotations, POLICY, get_args(PolicyName)) == "spread"
+    if POLICY not in annotations:
+        spreads = any(annotations.get(key) == "spread" for key in (*hami.POLICIES, vgpu.POLICY))
+    policy: PolicyName = "spread" if spreads else "pack"
     same_card = _word(annotations, SAME_CARD, ("false", "true")) == "true"
     return Options(_choice(annotations), _split(annotations), same_card, policy)
 
@@ -56,8 +64,14 @@ def _choice(annotations: Mapping[str, str]) -> CardChoice:
         models=_entries(annotations, MODELS),
         not_models=_entries(annotations, NOT_MODELS),
         prefer_models=_entries(annotations, PREFER_MODELS),
-        cards=_cards(annotations, CARDS),
-        not_cards=_cards(annotations, NOT_CARDS),
+        model_parts=_entries(annotations, hami.MODELS),
+        not_model_parts=_entries(annotations, hami.NOT_MODELS),
+        cards=_cards(annotations, CARDS)
+        or _cards(annotations, hami.UUIDS)
+        or _cards(annotations, vgpu.UUIDS),
+        not_cards=frozenset().union(
+            *(_cards(annotations, key) for key in (NOT_CARDS, hami.NOT_UUIDS, vgpu.NOT_UUIDS))
+        ),
     )
     for key, names in ((MODELS, choice.models), (PREFER_MODELS, choice.prefer_models)):
         for name in names:

@@ -1,34 +1,64 @@
 """From a pod's limits and annotations to its Request."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import get_args
 
-from gpudeck.dialects import gpushare, native, volcano
+from gpudeck.dialects import gpushare, hami, native, vgpu, volcano
 from gpudeck.dialects.options import CARDS, SAME_CARD, SPLIT, Options, read_options
+from gpudeck.dialects.translation import Note, read_notes
 from gpudeck.dialects.vocabulary import Amount, Dialect
 from gpudeck.model.errors import InputError
 from gpudeck.model.lifetimes import Container, Stages, peak, stages_of
 from gpudeck.model.requests import Ask, Request
-from gpudeck.model.settings import Settings
+from gpudeck.model.settings import DialectName, Settings
 
-_ALL: tuple[Dialect, ...] = (native, gpushare, volcano)
+_ALL: tuple[Dialect, ...] = (native, gpushare, volcano, hami, vgpu)
 DIALECTS = {dialect.NAME: dialect for dialect in _ALL}
-_RESOURCES = frozenset(resource for dialect in _ALL for resource in dialect.RESOURCES)
 
 
 def accepted_dialects(settings: Settings) -> list[Dialect]:
     return [each for each in _ALL if each is native or each.NAME in settings.dialects]
 
 
-def names_gpu_resource(containers: Sequence[Container]) -> bool:
-    """A quick look, for any dialect, that spares most pods a full reading."""
-    return any(not _RESOURCES.isdisjoint(container.limits) for container in containers)
+def accepted_resources(settings: Settings) -> list[str]:
+    """Those that make a pod gpudeck's."""
+    names = (name for dialect in accepted_dialects(settings) for name in dialect.RESOURCES)
+    return [name for name in names if name != hami.CARDS or settings.take_nvidia_gpu]
+
+
+def resources_at_the_node(settings: Settings) -> list[str]:
+    """Those that are still in a pod after the webhook."""
+    kept = (dialect for dialect in accepted_dialects(settings) if not dialect.IS_PER_CARD)
+    return [name for dialect in kept for name in dialect.RESOURCES]
+
+
+def why_left_alone(
+    annotations: Mapping[str, str], containers: Sequence[Container], settings: Settings
+) -> str:
+    """Empty unless the pod is another system's."""
+    if volcano.keeps(annotations, settings):
+        return "the pod names a gang or a queue, so gpudeck leaves it to Volcano"
+    named = {resource for container in containers for resource in container.limits}
+    is_ours = any(name.startswith(native.PREFIX) for name in named) or not named.isdisjoint(
+        accepted_resources(settings)
+    )
+    theirs = sorted(name for dialect in _ALL for name in dialect.RESOURCES if name in named)
+    return (
+        f"gpudeck is set to leave {theirs[0]} to another system" if theirs and not is_ours else ""
+    )
+
+
+def read_any_request(containers: Sequence[Container], settings: Settings) -> Request:
+    """For a pod that is already placed, by any system. With no options, amounts are totals."""
+    return read_request({}, containers, replace(settings, dialects=get_args(DialectName)))
 
 
 def read_request(
     annotations: Mapping[str, str], containers: Sequence[Container], settings: Settings
 ) -> Request:
     """`containers` is in start order. A pod that wants no card gives a Request with no asks."""
-    options = read_options(annotations)
+    options, notes = read_options(annotations), read_notes(annotations)
     asks, doubts = [], []
     for container in containers:
         try:
@@ -38,7 +68,7 @@ def read_request(
                 for amount in dialect.amounts(container.limits, settings)
             ]
             if amounts:
-                asks.append(_ask(container.name, amounts, options))
+                asks.append(_ask(container.name, amounts, options, notes.get(container.name)))
         except InputError as error:
             raise InputError(f"container {container.name}: {error}") from None
         doubts += [amount.unit_doubt for _, amount in amounts if amount.unit_doubt]
@@ -49,7 +79,9 @@ def read_request(
     return Request(tuple(asks), stages, options.choice, options.policy, doubt)
 
 
-def _ask(container: str, amounts: list[tuple[Dialect, Amount]], options: Options) -> Ask:
+def _ask(
+    container: str, amounts: list[tuple[Dialect, Amount]], options: Options, note: Note | None
+) -> Ask:
     sizes = [(dialect, amount) for dialect, amount in amounts if amount.kind != "compute_percent"]
     compute = next((amount for _, amount in amounts if amount.kind == "compute_percent"), None)
     if len(sizes) > 1:
@@ -65,26 +97,31 @@ def _ask(container: str, amounts: list[tuple[Dialect, Amount]], options: Options
             f"{compute.resource} goes with a share; add {native.MEMORY}, or leave it out"
         )
     dialect, size = sizes[0]
+    split = size.cards or options.split
+    if note and dialect is native:
+        dialect, split = DIALECTS[note.dialect], note.cards
     if size.kind == "cards":
         return Ask(container, cards=size.value, tied=options.same_card, dialect=dialect.NAME)
-    if size.tied and options.split > 1:
+    if size.tied and split > 1:
         raise InputError(
             f"{size.resource} is a share of one card; use {native.MEMORY} with {SPLIT}"
         )
-    per_card = _per_card(size, options.split)
+    per_card, compute_percent = _per_card(size, split), _per_card(compute, split) if compute else 0
     return Ask(
         container,
-        cards=options.split,
+        cards=split,
         memory_mib=per_card if size.kind == "memory_mib" else 0,
         memory_percent=per_card if size.kind == "memory_percent" else 0,
-        compute_percent=_per_card(compute, options.split) if compute else 0,
+        compute_percent=compute_percent,
+        # There, all of the cores means that nobody else is let on the card.
+        alone=dialect.IS_PER_CARD and compute_percent == 100,
         tied=size.tied or options.same_card,
         dialect=dialect.NAME,
     )
 
 
 def _per_card(amount: Amount, split: int) -> int:
-    value = -(-amount.value // split)
+    value = amount.value if amount.cards else -(-amount.value // split)
     if amount.kind != "memory_mib" and value > 100:
         raise InputError(
             f"{amount.resource}: {amount.value} is more than 100 percent of a card; "

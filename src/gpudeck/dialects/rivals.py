@@ -1,18 +1,31 @@
 """Other systems that hand out the same cards."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from gpudeck.dialects.reading import DIALECTS, accepted_dialects
+from gpudeck.dialects import gpushare, hami, native, vgpu, volcano
+from gpudeck.dialects.reading import DIALECTS, resources_at_the_node
 from gpudeck.model import quantities
+from gpudeck.model.cards import Inventory
+from gpudeck.model.lifetimes import Container
 from gpudeck.model.quantities import Quantity
 from gpudeck.model.settings import Settings
 
-# MIG resources are not among them: gpudeck leaves a card in MIG mode alone.
-FOREIGN_RESOURCES = ("nvidia.com/gpu", "nvidia.com/gpu.shared", "volcano.sh/vgpu-number")
-GPU_RESOURCES = (
-    *(name for each in DIALECTS.values() for name in each.RESOURCES),
-    *FOREIGN_RESOURCES,
+TIME_SLICED = "nvidia.com/gpu.shared"
+MIG_PREFIX = "nvidia.com/mig-"
+# Those that a device plugin serves. MIG's are left out, as gpudeck leaves such a card alone.
+PLUGIN_RESOURCES = (
+    gpushare.MEMORY,
+    volcano.MEMORY,
+    volcano.NUMBER,
+    hami.CARDS,
+    TIME_SLICED,
+    vgpu.CARDS,
 )
+GPU_RESOURCES = frozenset(
+    {TIME_SLICED, *(name for each in DIALECTS.values() for name in each.RESOURCES)}
+)
+# How their sockets in the kubelet's folder begin.
+PLUGIN_SOCKETS = ("aliyungpushare", "volcano", "nvidia-gpu")
 
 # GPU Feature Discovery, Node Feature Discovery, GKE and ACK put one of these on a node with cards.
 GPU_NODE_LABELS = (
@@ -23,20 +36,41 @@ GPU_NODE_LABELS = (
 )
 
 
-def rival_resources(allocatable: Mapping[str, Quantity]) -> list[str]:
-    """gpudeck lists no capacity, so whatever a node offers is another plugin's."""
-    return [
+def names_any_card(containers: Sequence[Container]) -> bool:
+    """A quick look, for any system, that spares most pods a full reading."""
+    return any(not GPU_RESOURCES.isdisjoint(container.limits) for container in containers)
+
+
+def rival_resources(allocatable: Mapping[str, Quantity], inventory: Inventory) -> list[str]:
+    """What the node offers, other than through gpudeck's own plugin."""
+    ours = {*inventory.serves, *inventory.keeps}
+    # Beside their memory, both older plugins write a plain count of cards into the node.
+    counts = {gpushare.COUNT, volcano.NUMBER} if inventory.serves else set()
+    offered = (
         name
-        for name in GPU_RESOURCES
-        if name in allocatable and quantities.parse(allocatable[name]) > 0
-    ]
+        for name in (*PLUGIN_RESOURCES, gpushare.COUNT, native.SLOT)
+        if _offers(allocatable, name)
+    )
+    return [name for name in offered if name not in ours | counts]
 
 
-def stale_resources(allocatable: Mapping[str, Quantity], settings: Settings) -> list[str]:
+def stale_resources(
+    allocatable: Mapping[str, Quantity], inventory: Inventory, settings: Settings
+) -> list[str]:
     """A kubelet ignores a resource that its node lacks, but fails the pod if the node lists 0."""
-    accepted = (name for dialect in accepted_dialects(settings) for name in dialect.RESOURCES)
+    listed = (name for name in resources_at_the_node(settings) if name in allocatable)
     return [
-        name
-        for name in accepted
-        if name in allocatable and quantities.parse(allocatable[name]) == 0
+        name for name in listed if not _offers(allocatable, name) and name not in inventory.serves
     ]
+
+
+def is_plugin_missing(
+    allocatable: Mapping[str, Quantity], inventory: Inventory, settings: Settings
+) -> bool:
+    """As it is for a moment after the kubelet restarts. A pod sent then would fail."""
+    is_up = inventory.serves and all(_offers(allocatable, name) for name in inventory.serves)
+    return settings.delivery == "device-plugin" and not is_up
+
+
+def _offers(allocatable: Mapping[str, Quantity], resource: str) -> bool:
+    return quantities.parse(allocatable.get(resource, 0)) > 0

@@ -7,7 +7,8 @@ from typing import Literal, Protocol
 from gpudeck.model import quantities
 from gpudeck.model.cards import MAX_CARDS_PER_NODE, Card
 from gpudeck.model.errors import InputError
-from gpudeck.model.grants import Grant
+from gpudeck.model.grants import Charge, Grant
+from gpudeck.model.lifetimes import Container, peak, stages_of
 from gpudeck.model.quantities import Quantity
 from gpudeck.model.requests import Ask, Request, UnitDoubt
 from gpudeck.model.settings import Settings
@@ -24,6 +25,8 @@ class Amount:
     kind: Literal["cards", "memory_mib", "memory_percent", "compute_percent"]
     value: int
     tied: bool = False
+    cards: int = 0
+    """Set if `value` is for each of this many cards, and not a total."""
     unit_doubt: UnitDoubt | None = None
 
 
@@ -46,6 +49,8 @@ class Dialect(Protocol):
     RESOURCES: tuple[str, ...]
     ANNOTATIONS: tuple[str, ...]
     """What `annotations` may write. They are stripped from new pods."""
+    IS_PER_CARD: bool
+    """If so, the webhook replaces its resources by native totals, and no kubelet sees them."""
 
     def amounts(self, limits: Mapping[str, Quantity], settings: Settings) -> list[Amount]: ...
 
@@ -56,8 +61,10 @@ class Dialect(Protocol):
 
     def annotations(self, asks: Sequence[Ask], outcome: Outcome) -> dict[str, str]: ...
 
-    def recorded_indexes(self, annotations: Mapping[str, str]) -> list[int]:
-        """The cards that the dialect's own scheduler noted on a pod, if any."""
+    def recorded(
+        self, annotations: Mapping[str, str], containers: Sequence[Container], settings: Settings
+    ) -> tuple[Charge, ...]:
+        """What the dialect's own scheduler noted on a pod that it placed, if anything."""
 
 
 def whole_number(limits: Mapping[str, Quantity], resource: str, *, most: int, unit: str) -> int:
@@ -101,3 +108,8 @@ def parse_indexes(text: str) -> list[int]:
     if all(entry.isascii() and entry.isdigit() and len(entry) < 5 for entry in entries):
         return sorted({int(entry) for entry in entries})
     return []
+
+
+def peak_units(containers: Sequence[Container], resource: str) -> int:
+    units = {each.name: int(quantities.parse(each.limits.get(resource, 0))) for each in containers}
+    return min(_MAX_UNITS, peak(units, stages_of(containers)))

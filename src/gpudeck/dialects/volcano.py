@@ -2,7 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 
-from gpudeck.dialects.vocabulary import Amount, Outcome, card_count, memory_units, parse_indexes
+from gpudeck.dialects.vocabulary import (
+    Amount,
+    Outcome,
+    card_count,
+    memory_units,
+    parse_indexes,
+    peak_units,
+)
+from gpudeck.model.grants import Charge
+from gpudeck.model.lifetimes import Container
 from gpudeck.model.quantities import Quantity
 from gpudeck.model.requests import Ask, UnitDoubt
 from gpudeck.model.settings import Settings
@@ -24,6 +33,7 @@ GANG_ANNOTATIONS = (
 NAME = "volcano"
 RESOURCES: tuple[str, ...] = (MEMORY, NUMBER)
 ANNOTATIONS: tuple[str, ...] = (INDEXES, PREDICATE_TIME, ASSIGNED)
+IS_PER_CARD = False
 
 
 def keeps(annotations: Mapping[str, str], settings: Settings) -> bool:
@@ -64,5 +74,10 @@ def annotations(asks: Sequence[Ask], outcome: Outcome) -> dict[str, str]:
     }
 
 
-def recorded_indexes(annotations: Mapping[str, str]) -> list[int]:
-    return parse_indexes(annotations.get(INDEXES, ""))
+def recorded(
+    annotations: Mapping[str, str], containers: Sequence[Container], settings: Settings
+) -> tuple[Charge, ...]:
+    memory_mib = peak_units(containers, MEMORY) * settings.volcano_memory_factor
+    whole = bool(peak_units(containers, NUMBER))
+    indexes = parse_indexes(annotations.get(INDEXES, "")) if memory_mib or whole else []
+    return tuple(Charge(index, memory_mib, whole=whole) for index in indexes)

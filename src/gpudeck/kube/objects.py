@@ -10,6 +10,7 @@ Quantity = str | int | float
 
 PODS = "/api/v1/pods"
 NODES = "/api/v1/nodes"
+QUOTAS = "/api/v1/resourcequotas"
 # A pod that finishes then leaves a watch, as if it were deleted.
 UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 
@@ -240,3 +241,11 @@ class ConfigMap(Object):
 
 class Secret(Object):
     data: dict[str, bytes] = {}
+
+
+class QuotaSpec(Slim):
+    hard: dict[str, Quantity] = {}
+
+
+class Quota(Object):
+    spec: QuotaSpec = field(default_factory=QuotaSpec)

@@ -161,3 +161,20 @@ class Watch(Generic[T]):
 def _history_is_lost(error: ApiError) -> bool:
     """The second form comes after etcd is restored from a backup."""
     return error.status == HTTPStatus.GONE or "Too large resource version" in str(error)
+
+
+class Latest(Generic[T]):
+    """An observer for a watch of one object."""
+
+    def __init__(self) -> None:
+        self.item: T | None = None
+
+    def put(self, item: T) -> None:
+        self.item = item
+
+    def delete(self, item: T) -> None:
+        self.item = None
+
+    def keep_only(self, uids: Set[str], *, version: int) -> None:
+        if not uids:
+            self.item = None

@@ -51,6 +51,10 @@ class Inventory(msgspec.Struct, frozen=True, omit_defaults=True):
     """Why none of the cards can be used."""
     unread: tuple[str, ...] = ()
     """What is wrong with cards that have never told their UUID."""
+    serves: tuple[str, ...] = ()
+    """The resources that gpudeck's device plugin offers to new pods."""
+    keeps: tuple[str, ...] = ()
+    """Those that it lists only for the pods of an older plugin."""
 
     def __post_init__(self) -> None:
         if len({card.uuid for card in self.cards}) != len(self.cards):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gpudeck.model.cards import Card, model_matches
+from gpudeck.model.cards import model_matches
 from gpudeck.model.lifetimes import Stages
 
 PolicyName = Literal["pack", "spread"]
@@ -20,6 +20,8 @@ class Ask:
     compute_percent: int = 0
     tied: bool = False
     """The tied containers of a pod all get the same card."""
+    alone: bool = False
+    """A share that no other pod may sit beside."""
     dialect: str = "native"
 
     @property
@@ -34,19 +36,25 @@ class CardChoice:
     models: tuple[str, ...] = ()
     not_models: tuple[str, ...] = ()
     prefer_models: tuple[str, ...] = ()
+    model_parts: tuple[str, ...] = ()
+    not_model_parts: tuple[str, ...] = ()
+    """Unlike `models`, these may be any part of the name."""
     cards: frozenset[int | str] = frozenset()
     not_cards: frozenset[int | str] = frozenset()
 
+    @property
+    def minds_models(self) -> bool:
+        return bool(self.models or self.not_models or self.model_parts or self.not_model_parts)
+
     def allows_model(self, model: str) -> bool:
+        name = f"nvidia-{model}".casefold()
+        if any(part.casefold() in name for part in self.not_model_parts):
+            return False
+        if self.model_parts and not any(part.casefold() in name for part in self.model_parts):
+            return False
         if any(model_matches(unwanted, model) for unwanted in self.not_models):
             return False
         return not self.models or any(model_matches(wanted, model) for wanted in self.models)
-
-    def allows(self, card: Card) -> bool:
-        names = {card.index, card.uuid.lower()}
-        if names & self.not_cards or (self.cards and not names & self.cards):
-            return False
-        return self.allows_model(card.model)
 
     def rank_of(self, model: str) -> int:
         """0 for the favourite. Models that are not named come last."""

@@ -9,24 +9,36 @@ import msgspec
 
 from gpudeck.model.errors import InputError, quoted, suggestion
 
-DialectName = Literal["native", "gpushare", "volcano"]
+DialectName = Literal["native", "gpushare", "volcano", "hami", "vgpu"]
 
 # Where an installation publishes its settings, for the commands that read a live cluster.
 PUBLISHED_SETTINGS_PATH = "/api/v1/namespaces/kube-public/configmaps/gpudeck"
+# While an older system runs beside gpudeck, this keeps its pods off the nodes that have moved.
+NODE_TAINT = "gpudeck.io/node"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    dialects: tuple[DialectName, ...] = ("native", "gpushare", "volcano")
+    dialects: tuple[DialectName, ...] = ("native", "gpushare", "volcano", "hami", "vgpu")
     """The vocabularies to accept. The native one is always accepted."""
     gpushare_unit: Literal["GiB", "MiB"] = "GiB"
     """The unit of gpushare's memory resource."""
     volcano_memory_factor: int = 1
-    """MiB in one unit of Volcano's memory resource."""
+    """MiB in one unit of Volcano's memory resources."""
+    hami_memory_factor: int = 1
+    """MiB in one unit of HAMi's memory resource."""
+    take_nvidia_gpu: bool = False
+    """Also place pods that ask only for NVIDIA's own resource, as whole cards."""
     take_volcano_gangs: bool = False
     """Also place pods that name a Volcano PodGroup or queue, one pod at a time."""
-    delivery: Literal["env"] = "env"
+    delivery: Literal["env", "device-plugin"] = "env"
     """How a grant reaches its container."""
+    device_list_strategy: Literal["envvar", "volume-mounts", "cdi-cri"] = "envvar"
+    """How the device plugin names cards to the runtime."""
+    webhook: bool = True
+    """Whether there is a webhook. Only the device plugin can do without."""
+    gpushare_routes: bool = False
+    """Serve gpushare's own routes, for the cluster's scheduler to call."""
     scheduler_name: str = "gpudeck"
     """The name of gpudeck's own kube-scheduler."""
     runtime_class_name: str = ""
@@ -41,8 +53,12 @@ class Settings:
     """A label selector for the namespaces whose pods gpudeck takes."""
 
     def __post_init__(self) -> None:
-        if self.volcano_memory_factor < 1:
-            raise InputError("volcanoMemoryFactor must be 1 or more")
+        if not all(
+            1 <= each <= 1024 for each in (self.volcano_memory_factor, self.hami_memory_factor)
+        ):
+            raise InputError("volcanoMemoryFactor and hamiMemoryFactor must be from 1 to 1024")
+        if not self.webhook and (self.delivery == "env" or self.hide_cards):
+            raise InputError("with no webhook, delivery must be device-plugin and hideCards false")
 
     @classmethod
     def from_mapping(cls, written: Mapping[str, Any], *, ignore_unknown: bool = False) -> Self:

@@ -22,7 +22,7 @@ class Part:
 
     @property
     def whole(self) -> bool:
-        return any(ask.whole for ask in self.asks)
+        return any(ask.whole or ask.alone for ask in self.asks)
 
     @property
     def compute_percent(self) -> int:
@@ -64,7 +64,7 @@ def share_mib(ask: Ask, usable_mib: Ints) -> Ints | int:
 
 def allowed_cards(table: Table, choice: CardChoice) -> Bools:
     allowed = table.present
-    if table.models and (choice.models or choice.not_models):
+    if table.models and choice.minds_models:
         by_model = np.array([choice.allows_model(model) for model in table.models])
         allowed = allowed & by_model[table.model_id]
     if choice.cards:

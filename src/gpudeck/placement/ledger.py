@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from gpudeck.model.cards import Card
 from gpudeck.model.grants import Charge
@@ -18,6 +18,8 @@ class Host:
     pods: int = 0
     closed: str = ""
     """Why the node takes no new GPU pods. Empty while it does."""
+    corrections: Mapping[str, tuple[Charge, ...]] = field(default_factory=dict)
+    """By UID, what pods really hold where their annotations say otherwise."""
 
     def positions_of(self, charge: Charge) -> range:
         """The cards that bear a charge. One whose card cannot be told is borne by all."""
@@ -60,7 +62,13 @@ class Ledger:
         return self._claims
 
     def claims_on(self, node: str) -> Mapping[str, Claim]:
-        return self._by_node.get(node, {})
+        claims, host = self._by_node.get(node, {}), self._hosts.get(node)
+        if host is None or not host.corrections:
+            return claims
+        return {
+            uid: replace(claim, charges=host.corrections.get(uid, claim.charges))
+            for uid, claim in claims.items()
+        }
 
     def claims_of(self, workload: str) -> Mapping[str, Claim]:
         return self._by_workload.get(workload, {})

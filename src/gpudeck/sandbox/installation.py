@@ -57,7 +57,7 @@ class Replica:
     """One `gpudeck scheduler`."""
 
     def __init__(self, name: str, home: Path, client: Client, kubeconfig: Path) -> None:
-        self.extender_port, self.webhook_port, status_port = free_ports(3)
+        self.extender_port, self.webhook_port, self.gpushare_port, status_port = free_ports(4)
         self.status = client.acting_as(Access(f"http://127.0.0.1:{status_port}"))
         command = [
             *(sys.executable, "-m", "gpudeck", "scheduler"),
@@ -70,6 +70,7 @@ class Replica:
             f"--extender-port={self.extender_port}",
             f"--webhook-port={self.webhook_port}",
             f"--status-port={status_port}",
+            f"--gpushare-port={self.gpushare_port}",
         ]
         self.process = Process(name, command, logs=home)
 

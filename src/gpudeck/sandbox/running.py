@@ -29,6 +29,8 @@ class Sandbox:
 @asynccontextmanager
 async def sandbox(cluster: Cluster, directory: Path) -> AsyncIterator[Sandbox]:
     directory = directory.absolute()
+    if cluster.settings.delivery != "env":
+        raise SandboxError("a sandbox has no kubelet for a device plugin; set delivery to env")
     async with AsyncExitStack() as stack:
         home = stack.enter_context(_claimed(directory))
         programs = await binaries.control_plane(binaries.chosen_release())

@@ -10,11 +10,13 @@ import time
 from dataclasses import dataclass
 
 from gpudeck.dialects.delivery import is_wired
+from gpudeck.dialects.devices import deliverable_resources
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.selectors import has_soft_preferences, tolerates
+from gpudeck.model import quantities
 from gpudeck.model.errors import InputError
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.holds import HOLD_SECONDS
@@ -157,11 +159,26 @@ class Extender:
         return pod
 
     def _applicant(self, pod: Pod) -> Applicant:
-        applicant = applicant_of(pod, self._view.settings)
+        settings = self._view.settings
+        applicant = applicant_of(pod, settings)
         if not applicant.request.asks:
             raise InputError("the pod asks for no card, so it belongs with the default scheduler")
-        if not is_wired(applicant.request, pod.containers):
+        if settings.webhook and not is_wired(applicant.request, pod.containers):
             raise InputError(_MISSED_WEBHOOK)
+        if settings.delivery == "device-plugin":
+            names, asking = (
+                deliverable_resources(settings),
+                {ask.container for ask in applicant.request.asks},
+            )
+            for each in pod.containers:
+                if each.name in asking and not any(
+                    quantities.parse(each.limits.get(name, 0)) for name in names
+                ):
+                    raise InputError(
+                        _MISSED_WEBHOOK
+                        if settings.webhook
+                        else f"with no webhook, only {', '.join(names)} can be served"
+                    )
         return applicant
 
     def _hold(self, pod: Pod, applicant: Applicant, names: list[str]) -> Placement | None:

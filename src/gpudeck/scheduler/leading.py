@@ -13,6 +13,7 @@ from gpudeck.model.settings import Settings
 from gpudeck.scheduler import heartbeats
 from gpudeck.scheduler.extender import Extender
 from gpudeck.scheduler.lost_cards import evict_from_lost_cards
+from gpudeck.scheduler.reading import may_be_ours
 from gpudeck.scheduler.touching import touch_all
 from gpudeck.scheduler.view import View
 
@@ -86,9 +87,7 @@ class Leadership:
         Whatever landed before the touch is in the list that follows. The touch also sends every
         waiting pod through filter again, which is how this leader learns of them.
         """
-        query = {
-            "fieldSelector": f"spec.nodeName=,spec.schedulerName={self._settings.scheduler_name}"
-        }
+        query = {"fieldSelector": "spec.nodeName="}
         backoff = Backoff()
         while True:
             try:
@@ -97,4 +96,6 @@ class Leadership:
                 log.warning("listing the waiting pods: %s", error)
                 await backoff.wait(error)
             else:
-                return await touch_all(self._client, unbound)
+                return await touch_all(
+                    self._client, (pod for pod in unbound if may_be_ours(pod, self._settings))
+                )

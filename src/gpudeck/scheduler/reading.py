@@ -7,10 +7,16 @@ from msgspec.structs import replace
 
 from gpudeck.dialects.holdings import Holding, read_holding
 from gpudeck.dialects.reading import read_request
-from gpudeck.dialects.rivals import rival_resources, stale_resources
+from gpudeck.dialects.rivals import (
+    is_plugin_missing,
+    names_any_card,
+    rival_resources,
+    stale_resources,
+)
 from gpudeck.kube.objects import Node, Pod, Resources
 from gpudeck.kube.selectors import has_labels
 from gpudeck.model import quantities
+from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION, Adoptions
 from gpudeck.model.cards import INVENTORY_ANNOTATION, Card, Inventory, cordoned_uuids
 from gpudeck.model.errors import UnreadableRecord
 from gpudeck.model.lifetimes import peak, stages_of
@@ -24,11 +30,18 @@ _MAX_AMOUNT = 1 << 44
 _NO_INVENTORY = Inventory.of(()).encode()
 
 
+def inventory_of(node: Node) -> Inventory:
+    return Inventory.decode(node.metadata.annotations.get(INVENTORY_ANNOTATION, _NO_INVENTORY))
+
+
 def host_of(node: Node, settings: Settings) -> Host:
     annotations, allocatable = node.metadata.annotations, node.status.allocatable
     cards: tuple[Card, ...] = ()
+    corrections = {}
     try:
-        inventory = Inventory.decode(annotations.get(INVENTORY_ANNOTATION, _NO_INVENTORY))
+        inventory = inventory_of(node)
+        if ADOPTIONS_ANNOTATION in annotations:
+            corrections = Adoptions.decode(annotations[ADOPTIONS_ANNOTATION]).charges()
     except UnreadableRecord as error:
         closed = str(error)
     else:
@@ -37,7 +50,7 @@ def host_of(node: Node, settings: Settings) -> Host:
             replace(card, fault="cordoned") if card.uuid in cordoned and not card.fault else card
             for card in inventory.cards
         )
-        closed = inventory.problem or (_why_declined(node, settings) if cards else "")
+        closed = inventory.problem or (_why_declined(node, inventory, settings) if cards else "")
     return Host(
         node.metadata.name,
         cards,
@@ -45,17 +58,26 @@ def host_of(node: Node, settings: Settings) -> Host:
         memory_mib=min(_MAX_AMOUNT, quantities.to_mib(allocatable.get("memory", 0))),
         pods=min(_MAX_AMOUNT, int(quantities.parse(allocatable.get("pods", 0)))),
         closed=closed,
+        corrections=corrections,
     )
 
 
-def _why_declined(node: Node, settings: Settings) -> str:
+def _why_declined(node: Node, inventory: Inventory, settings: Settings) -> str:
     if not has_labels(node.metadata.labels, settings.node_selector):
         return "node is outside gpudeck's nodeSelector"
-    if rivals := rival_resources(node.status.allocatable):
+    if rivals := rival_resources(node.status.allocatable, inventory):
         return f"another plugin hands out the node's cards as {rivals[0]}"
-    if stale := stale_resources(node.status.allocatable, settings):
+    if is_plugin_missing(node.status.allocatable, inventory, settings):
+        return "gpudeck's device plugin is not registered with the node's kubelet"
+    if stale := stale_resources(node.status.allocatable, inventory, settings):
         return f"an old plugin left the node a capacity of 0 for {stale[0]}"
     return ""
+
+
+def may_be_ours(pod: Pod, settings: Settings) -> bool:
+    """Whether some kube-scheduler may bring this pod to the extender."""
+    is_named = pod.spec.scheduler_name == settings.scheduler_name
+    return is_named or (settings.gpushare_routes and names_any_card(pod.containers))
 
 
 def applicant_of(pod: Pod, settings: Settings) -> Applicant:

@@ -44,8 +44,11 @@ class Routes:
         self._peers = peers
         self._session = session
 
-    def for_kube_scheduler(self) -> list[web.RouteDef]:
-        return [web.post(f"/{verb}", partial(self._from_kube_scheduler, verb)) for verb in _VERBS]
+    def for_kube_scheduler(self, prefix: str = "") -> list[web.RouteDef]:
+        return [
+            web.post(f"{prefix}/{verb}", partial(self._from_kube_scheduler, verb))
+            for verb in _VERBS
+        ]
 
     def for_peers(self) -> list[web.RouteDef]:
         return [web.post(f"/peer/{verb}", partial(self._from_peer, verb)) for verb in _VERBS]

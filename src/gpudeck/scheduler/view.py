@@ -9,7 +9,7 @@ from gpudeck.placement.engine import Engine
 from gpudeck.placement.holds import Holds
 from gpudeck.placement.ledger import Host, Ledger
 from gpudeck.scheduler.heartbeats import Heartbeats
-from gpudeck.scheduler.reading import claim_of, holding_of, host_of
+from gpudeck.scheduler.reading import claim_of, holding_of, host_of, may_be_ours
 
 AGENT_IS_SILENT = "gpudeck's agent on the node is silent"
 
@@ -83,7 +83,7 @@ class _Pods:
             self._stop_waiting(uid)
             view.holds.saw_bound(uid, claim_of(item, holding_of(item, view.settings)))
         else:
-            if item.spec.scheduler_name == view.settings.scheduler_name:
+            if may_be_ours(item, view.settings):
                 self.unbound[uid] = item
             view.holds.saw_unbound(uid, version=item.metadata.version)
         view.on_change()

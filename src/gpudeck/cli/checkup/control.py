@@ -8,15 +8,29 @@ from typing import Any
 from gpudeck.admission.keeper import WEBHOOKS_PATH
 from gpudeck.cli.checkup.patient import Finding, NotChecked, Patient
 from gpudeck.dialects import native
+from gpudeck.dialects.reading import resources_at_the_node
 from gpudeck.kube.client import decode
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.leases import Lease, leases_path
 from gpudeck.kube.objects import Object, Pod
+from gpudeck.model.settings import Settings
 from gpudeck.scheduler.leading import KUBE_SCHEDULER_LEASE_NAME, LEASE_NAME
 
-_POLICIES = ("gpudeck-grants", "gpudeck-devices", "gpudeck-agent")
+_POLICIES = ("gpudeck-grants", "gpudeck-agent", "gpudeck-devices")
 _REINSTALL = "run helm upgrade with your values, which restores it"
 _CLOCK_SKEW_SECONDS = 15
+_WITHOUT_WEBHOOK = (
+    "there is none, so gpudeck hears only of the resources that the cluster's scheduler sends it, "
+    "and a pod that asks for another is refused at its node. In that scheduler's configuration, "
+    "set percentageOfNodesToScore: 100, and in its extender managedResources: {}"
+)
+
+
+def _managed_resources(settings: Settings) -> str:
+    entries = (
+        f"{{name: {name}, ignoredByScheduler: true}}" for name in resources_at_the_node(settings)
+    )
+    return f"[{', '.join(entries)}]"
 
 
 def restricted_pod(name: str, container: dict[str, Any], **spec: object) -> dict[str, Any]:
@@ -33,6 +47,8 @@ def restricted_pod(name: str, container: dict[str, Any], **spec: object) -> dict
 
 
 async def webhook(patient: Patient) -> AsyncIterator[Finding]:
+    if not patient.now.settings.webhook:
+        raise NotChecked(_WITHOUT_WEBHOOK.format(_managed_resources(patient.now.settings)))
     if not await patient.client.find(WEBHOOKS_PATH, Object):
         yield Finding("the MutatingWebhookConfiguration gpudeck is missing", _REINSTALL)
         return
@@ -66,7 +82,7 @@ async def webhook(patient: Patient) -> AsyncIterator[Finding]:
 
 async def policy(patient: Patient) -> AsyncIterator[Finding]:
     for kind in ("validatingadmissionpolicies", "validatingadmissionpolicybindings"):
-        for name in _POLICIES:
+        for name in _POLICIES if patient.now.settings.webhook else _POLICIES[:2]:
             if not await patient.client.find(
                 f"/apis/admissionregistration.k8s.io/v1/{kind}/{name}", Object
             ):

@@ -4,11 +4,17 @@ import json
 from collections.abc import AsyncIterator, Iterator
 
 from gpudeck.cli.checkup.patient import Finding, NotChecked, Patient
-from gpudeck.dialects.rivals import GPU_NODE_LABELS, rival_resources, stale_resources
+from gpudeck.dialects.rivals import (
+    GPU_NODE_LABELS,
+    is_plugin_missing,
+    rival_resources,
+    stale_resources,
+)
 from gpudeck.kube.objects import Node
 from gpudeck.kube.selectors import has_labels
 from gpudeck.model.cards import INVENTORY_ANNOTATION, Inventory
 from gpudeck.model.errors import UnreadableRecord
+from gpudeck.scheduler.reading import inventory_of
 
 _NEEDS_RUNTIME = (
     "the node needs NVIDIA's driver and container toolkit; if NVIDIA's runtime is not its default, "
@@ -35,7 +41,17 @@ async def agents(patient: Patient) -> AsyncIterator[Finding]:
         if inventory.cards and now.view.is_silent(name):
             yield Finding("the agent is silent, so the node takes no new pods", see_agent, name)
         elif inventory.problem:
-            yield Finding(inventory.problem, _NEEDS_RUNTIME, name)
+            yield Finding(
+                inventory.problem,
+                _NEEDS_RUNTIME if "driver" in inventory.problem else see_agent,
+                name,
+            )
+        elif inventory.cards and is_plugin_missing(
+            node.status.allocatable, inventory, now.settings
+        ):
+            yield Finding(
+                "the device plugin is not registered", f"{see_agent}; check agent.kubeletDir", name
+            )
         for fault in (
             *inventory.unread,
             *(f"card {card.index}: {card.fault}" for card in inventory.cards if card.fault),
@@ -53,7 +69,7 @@ async def agents(patient: Patient) -> AsyncIterator[Finding]:
 
 async def rival_plugins(patient: Patient) -> AsyncIterator[Finding]:
     for node in with_cards(patient):
-        for resource in rival_resources(node.status.allocatable):
+        for resource in rival_resources(node.status.allocatable, inventory_of(node)):
             yield Finding(
                 f"another plugin hands out the cards as {resource}, so gpudeck declines the node",
                 "stop that plugin there, or leave the node to it with gpudeck's nodeSelector",
@@ -63,7 +79,9 @@ async def rival_plugins(patient: Patient) -> AsyncIterator[Finding]:
 
 async def stale_capacity(patient: Patient) -> AsyncIterator[Finding]:
     for node in with_cards(patient):
-        for resource in stale_resources(node.status.allocatable, patient.now.settings):
+        for resource in stale_resources(
+            node.status.allocatable, inventory_of(node), patient.now.settings
+        ):
             removal = json.dumps(
                 {"status": {"capacity": {resource: None}, "allocatable": {resource: None}}}
             )

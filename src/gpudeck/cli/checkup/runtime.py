@@ -33,6 +33,8 @@ async def hidden_cards(patient: Patient) -> AsyncIterator[Finding]:
     settings = patient.now.settings
     if settings.hide_cards:
         return
+    if settings.device_list_strategy != "envvar":
+        raise NotChecked("this strategy relies on the runtime ignoring NVIDIA_VISIBLE_DEVICES")
     nodes = [node.metadata.name for node in islice(with_cards(patient), _NODES_PROBED)]
     if not settings.runtime_class_name:
         # The agents got at their cards with no runtime class, and so can any pod.

@@ -3,26 +3,16 @@
 from collections import defaultdict
 from collections.abc import AsyncIterator
 
-from msgspec import field
-
 from gpudeck.cli.checkup.nodes import with_cards
 from gpudeck.cli.checkup.patient import Finding, Patient
-from gpudeck.dialects import native, volcano
-from gpudeck.dialects.reading import accepted_dialects
+from gpudeck.dialects import native
+from gpudeck.dialects.reading import resources_at_the_node, why_left_alone
 from gpudeck.dialects.rivals import GPU_RESOURCES
-from gpudeck.kube.objects import Object, Pod, Quantity, Slim
+from gpudeck.kube.objects import QUOTAS, Pod, Quota
 from gpudeck.kube.watching import list_all
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
-from gpudeck.scheduler.reading import applicant_of, holding_of
-
-
-class _QuotaSpec(Slim):
-    hard: dict[str, Quantity] = {}  # noqa: RUF012 (msgspec copies it)
-
-
-class _Quota(Object):
-    spec: _QuotaSpec = field(default_factory=_QuotaSpec)
+from gpudeck.scheduler.reading import applicant_of, holding_of, may_be_ours
 
 
 async def grants(patient: Patient) -> AsyncIterator[Finding]:
@@ -30,10 +20,16 @@ async def grants(patient: Patient) -> AsyncIterator[Finding]:
     nodes = {node.metadata.name for node in with_cards(patient)}
     for pod in patient.now.pods:
         name = f"{pod.metadata.namespace}/{pod.metadata.name}"
-        if pod.spec.node_name in nodes and (problem := holding_of(pod, settings).problem):
+        if pod.spec.node_name in nodes and (problem := patient.now.why_unknown(pod)):
             yield Finding(
                 f"its card is not known ({problem}), so its memory is kept free on every card",
                 "delete the pod, so that it is created again with a grant",
+                name,
+            )
+        elif patient.now.is_corrected(pod) and not holding_of(pod, settings).problem:
+            yield Finding(
+                "the kubelet gave it other cards than its annotations say, and is believed",
+                "delete the pod before handing its node back, since the old system would not",
                 name,
             )
         elif not pod.spec.node_name and _missed_the_webhook(pod, settings):
@@ -45,8 +41,8 @@ async def grants(patient: Patient) -> AsyncIterator[Finding]:
 
 
 def _missed_the_webhook(pod: Pod, settings: Settings) -> bool:
-    if pod.spec.scheduler_name == settings.scheduler_name or volcano.keeps(
-        pod.metadata.annotations, settings
+    if may_be_ours(pod, settings) or why_left_alone(
+        pod.metadata.annotations, pod.containers, settings
     ):
         return False
     try:
@@ -60,13 +56,10 @@ def _missed_the_webhook(pod: Pod, settings: Settings) -> bool:
 async def quotas(patient: Patient) -> AsyncIterator[Finding]:
     """A quota counts each resource name by itself, so any name that it omits is a way around it."""
     covered: defaultdict[str, set[str]] = defaultdict(set)
-    for quota in await list_all(patient.client, "/api/v1/resourcequotas", _Quota):
+    for quota in await list_all(patient.client, QUOTAS, Quota):
         covered[quota.metadata.namespace].update(quota.spec.hard)
     accepted = [
-        name
-        for dialect in accepted_dialects(patient.now.settings)
-        for name in dialect.RESOURCES
-        if name != native.COMPUTE
+        name for name in resources_at_the_node(patient.now.settings) if name != native.COMPUTE
     ]
     for namespace, keys in sorted(covered.items()):
         limits_gpus = any(

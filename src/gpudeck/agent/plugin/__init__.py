@@ -1,0 +1,1 @@
+"""`delivery: device-plugin`. It is imported only then, since gRPC is heavy."""

@@ -1,0 +1,49 @@
+"""A grant, in the form that the kubelet passes to the runtime. Pure."""
+
+from typing import Any
+
+from gpudeck.agent.plugin.checkpoint import Checkpoint
+from gpudeck.agent.plugin.identity import STAMP_ANNOTATION, Doubt, stamp
+from gpudeck.agent.plugin.messages import wire
+from gpudeck.dialects.delivery import (
+    FIXED_VARIABLES,
+    NO_DEVICES,
+    VISIBLE_DEVICES,
+    delivered_variables,
+)
+from gpudeck.kube.objects import Pod
+from gpudeck.model.settings import Settings
+
+_MARKERS = "/var/run/nvidia-container-devices"
+_CDI_KIND = "nvidia.com/gpu"
+
+
+def answer_for(pod: Pod, container: str, checkpoint: Checkpoint, settings: Settings) -> Any:
+    uid = pod.metadata.uid
+    answer = wire.Answer(
+        annotations=[wire.Entry(key=STAMP_ANNOTATION, value=stamp(uid, container))]
+    )
+    variables = delivered_variables(pod.metadata.annotations, container)
+    if VISIBLE_DEVICES not in variables:
+        if any(
+            (each.pod_uid, each.container) == (uid, container) and VISIBLE_DEVICES in each.variables
+            for each in checkpoint.records
+        ):
+            return answer  # An older plugin gave it its cards, under another resource.
+        raise Doubt(
+            f"container {container} of {pod.metadata.name} has no grant: gpudeck did not place it"
+        )
+    uuids = variables[VISIBLE_DEVICES].split(",")
+    if settings.device_list_strategy == "volume-mounts":
+        variables[VISIBLE_DEVICES] = _MARKERS
+        for uuid in uuids:
+            answer.mounts.add(
+                container_path=f"{_MARKERS}/{uuid}", host_path="/dev/null", read_only=True
+            )
+    elif settings.device_list_strategy == "cdi-cri":
+        variables[VISIBLE_DEVICES] = NO_DEVICES
+        for uuid in uuids:
+            answer.cdi_devices.add(name=f"{_CDI_KIND}={uuid}")
+    for key, value in (variables | FIXED_VARIABLES).items():
+        answer.envs.add(key=key, value=value)
+    return answer

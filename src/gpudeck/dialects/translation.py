@@ -1,0 +1,47 @@
+"""Per-card amounts, written again as native totals so that a ResourceQuota adds up.
+
+The totals alone then say how much a container gets. A note on the pod says only over how many
+cards, and whose variables it expects, so forging the note gains nothing.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+import msgspec
+
+from gpudeck.dialects import native
+from gpudeck.model.cards import MAX_CARDS_PER_NODE
+from gpudeck.model.errors import InputError
+from gpudeck.model.requests import Ask
+
+NOTE_ANNOTATION = "gpudeck.io/written-as"
+
+
+class Note(msgspec.Struct, frozen=True):
+    dialect: Literal["hami", "vgpu"]
+    cards: Annotated[int, msgspec.Meta(ge=1, le=MAX_CARDS_PER_NODE)]
+
+
+def read_notes(annotations: Mapping[str, str]) -> dict[str, Note]:
+    """By container."""
+    try:
+        return msgspec.json.decode(annotations.get(NOTE_ANNOTATION, "{}"), type=dict[str, Note])
+    except msgspec.DecodeError as error:
+        raise InputError(
+            f"{NOTE_ANNOTATION} is gpudeck's own, and is damaged ({error}); drop it"
+        ) from None
+
+
+def write_notes(asks: list[Ask]) -> str:
+    notes = {ask.container: {"dialect": ask.dialect, "cards": ask.cards} for ask in asks}
+    return msgspec.json.encode(notes).decode()
+
+
+def native_totals(ask: Ask) -> dict[str, str]:
+    totals = {
+        native.GPU: str(ask.cards) if ask.whole else "",
+        native.MEMORY: f"{ask.memory_mib * ask.cards}Mi" if ask.memory_mib else "",
+        native.MEMORY_PERCENT: str(ask.memory_percent * ask.cards or ""),
+        native.COMPUTE: str(ask.compute_percent * ask.cards or ""),
+    }
+    return {resource: total for resource, total in totals.items() if total}
