@@ -1,3 +1,5 @@
 from gpudeck.cli.main import main
 
-main()
+# The guard matters: replay's worker processes import this module again.
+if __name__ == "__main__":
+    main()

@@ -42,6 +42,19 @@ async def test_spread_keeps_replicas_on_different_cards(lab):
     assert sorted(each.indexes for each in pods if each.name.startswith("web")) == [[0], [1], [2]]
 
 
+async def test_several_cards_are_linked_peers_or_else_on_one_numa_node(lab):
+    linked = [cards(linkGroup=index % 2) for index in range(4)]
+    await lab.add_nodes(
+        node("linked", *linked), node("a-plain", *(cards(numaNode=index % 2) for index in range(4)))
+    )
+    await lab.place(pod("single", 1, nodeName="linked"))
+    pairs = [await lab.place(pod(f"pair-{number}", 2)) for number in range(2)]
+    assert [(each.node, each.indexes) for each in pairs] == [
+        ("linked", [1, 3]),
+        ("a-plain", [0, 2]),
+    ]
+
+
 async def test_compute_is_never_promised_past_100_percent(lab):
     await lab.add_nodes(node("gpu", cards()))
     await lab.place(pod("first", {MEMORY: "1Gi", COMPUTE: 60}))

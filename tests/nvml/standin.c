@@ -13,7 +13,7 @@ enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE =
 
 typedef struct {
     char uuid[64], model[64];
-    int bus, mig, error, memory_error, memory_v2_error;
+    int bus, mig, error, memory_error, memory_v2_error, linked_bus;
     long long total, reserved, used;
 } Card;
 typedef struct { unsigned pid; unsigned long long used; unsigned gpu_instance, compute_instance; } Process;
@@ -36,9 +36,9 @@ static int load(State *s) {
     memset(s, 0, sizeof *s);
     for (char line[256]; fgets(line, sizeof line, file) && s->cards < MOST;) {
         Card *c = &s->card[s->cards];
-        s->cards += sscanf(line, "card %63s %d %lld %lld %lld %d %d %d %d %63[^\n]", c->uuid, &c->bus,
+        s->cards += sscanf(line, "card %63s %d %lld %lld %lld %d %d %d %d %d %63[^\n]", c->uuid, &c->bus,
                            &c->total, &c->reserved, &c->used, &c->mig, &c->error, &c->memory_error,
-                           &c->memory_v2_error, c->model) == 10;
+                           &c->memory_v2_error, &c->linked_bus, c->model) == 11;
         s->processes += sscanf(line, "process %d %u %lld", &s->process[s->processes].card,
                                &s->process[s->processes].pid, &s->process[s->processes].mib) == 3;
         s->xids += sscanf(line, "xid %d %d", &s->xid[s->xids].card, &s->xid[s->xids].code) == 2;
@@ -136,6 +136,27 @@ int nvmlDeviceGetMigMode(void *handle, unsigned *current, unsigned *pending) {
     WITH_CARD;
     *current = *pending = 1;
     return c->mig ? SUCCESS : NOT_SUPPORTED;
+}
+
+/* A card has at most one link: to the card on a bus, or to a switch. */
+enum { NO_LINK = -1, TO_A_SWITCH = -2 };
+
+int nvmlDeviceGetNvLinkState(void *handle, unsigned link, unsigned *active) {
+    WITH_CARD;
+    *active = 1;
+    return c->linked_bus == NO_LINK ? NOT_SUPPORTED : link ? INVALID_ARGUMENT : SUCCESS;
+}
+
+int nvmlDeviceGetNvLinkRemoteDeviceType(void *handle, unsigned link, unsigned *type) {
+    WITH_CARD;
+    *type = c->linked_bus == TO_A_SWITCH ? 2 : 0;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(void *handle, unsigned link, Pci *out) {
+    WITH_CARD;
+    *out = (Pci){.bus = c->linked_bus};
+    return SUCCESS;
 }
 
 int nvmlEventSetCreate(void **set) {

@@ -21,6 +21,7 @@ class StandInCard:
     error: int = 0
     memory_error: int = 0
     memory_v2_error: int = 0
+    linked_bus: int = -1
     model: str = "Tesla T4"
 
 

@@ -27,6 +27,7 @@ from tests.nvml.standin import (
 @pytest.fixture
 def driver(tmp_path, monkeypatch):
     driver = StandIn(tmp_path)
+    monkeypatch.setattr("gpudeck.agent.nvml.PCI_DEVICES", tmp_path)
     monkeypatch.setenv("STANDIN_NVML_STATE", str(driver.state))
     monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(driver.library)))
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
@@ -69,6 +70,18 @@ async def test_each_card_is_published_with_its_own_size_in_pci_order(driver):
 async def test_an_old_drivers_reserve_is_still_not_offered(driver):
     driver.show(stand_in_cards(1, reserved_mib=448, memory_v2_error=FUNCTION_NOT_FOUND))
     assert (await Agent().check()).cards[0].offered_mib == 16384 - 448
+
+
+async def test_links_and_numa_nodes_are_published(driver):
+    cards = stand_in_cards(6)
+    for card, linked_bus in zip(cards, (2, -2, 0, -2, -1, -2), strict=True):
+        card.linked_bus = linked_bus
+    driver.show(cards)
+    (driver.folder / "0000:04:00.0").mkdir()
+    (driver.folder / "0000:04:00.0" / "numa_node").write_text("1\n")
+    published = (await Agent().check()).cards
+    assert [card.link_group for card in published] == [0, 1, 0, 1, None, 1]
+    assert [card.numa_node for card in published] == [None] * 4 + [1, None]
 
 
 def test_processes_are_read_once_each_or_not_at_all(driver):

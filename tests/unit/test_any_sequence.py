@@ -196,8 +196,9 @@ class World:
 
     def filter(self):
         if unbound := [each for each in self.api.pods.values() if "nodeName" not in each["spec"]]:
-            offered = msgspec.convert(
-                {"Pod": self.chance.choice(unbound), "NodeNames": ["a", "b"]}, Offer
+            offered = msgspec.json.decode(
+                json.dumps({"Pod": self.chance.choice(unbound), "NodeNames": ["a", "b"]}),
+                type=Offer,
             )
             if names := self.extender.filter(offered).node_names:
                 name = offered.pod.metadata.name

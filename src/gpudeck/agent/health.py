@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from gpudeck.agent.foreign import steadied_mib
 from gpudeck.agent.source import NoHardware, Reading
 from gpudeck.agent.surveying import Survey
+from gpudeck.agent.topology import link_groups
 from gpudeck.model.cards import VANISHED, Card, Inventory
 
 # These are a program's own faults, such as a bad address. The card is fine.
@@ -63,8 +64,9 @@ class Health:
             return self._inventory(
                 problem="" if is_cpu_node else f"the driver cannot be used: {failure}"
             )
+        groups = link_groups(survey.readings)
         for reading in survey.readings:
-            self._take_in(reading, foreign_mib[reading.uuid])
+            self._take_in(reading, foreign_mib[reading.uuid], groups.get(reading.uuid))
         seen = {reading.uuid: reading.index for reading in survey.readings}
         for uuid in self._records.keys() - seen.keys():
             self._miss(uuid, survey, is_held=uuid in held)
@@ -79,7 +81,7 @@ class Health:
         )
         return self._inventory(unread=tuple(unread))
 
-    def _take_in(self, reading: Reading, foreign_mib: int) -> None:
+    def _take_in(self, reading: Reading, foreign_mib: int, link_group: int | None) -> None:
         memory_mib = self._fallback_memory_mib if reading.memory_mib is None else reading.memory_mib
         card = Card(reading.uuid, reading.index, reading.model, memory_mib, reading.reserved_mib)
         record = self._records.setdefault(reading.uuid, _Record(card, reading.pci_address))
@@ -89,7 +91,13 @@ class Health:
         fault = (
             "the card has just come back" if record.card.fault == VANISHED else record.card.fault
         )
-        record.card = replace(card, foreign_mib=steady_mib, fault=fault)
+        record.card = replace(
+            card,
+            foreign_mib=steady_mib,
+            fault=fault,
+            link_group=link_group,
+            numa_node=reading.numa_node,
+        )
         record.order, record.last_foreign_mib, record.checks_missed = (
             reading.pci_address,
             foreign_mib,

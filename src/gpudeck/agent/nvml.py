@@ -10,6 +10,7 @@ import pynvml
 
 from gpudeck.agent.source import NoHardware, Process, Reading, SourceError, Xid
 
+PCI_DEVICES = Path("/sys/bus/pci/devices")
 _MIB = 1 << 20
 _NVIDIA_PCI_VENDOR = "0x10de"
 _MAX_XIDS_AT_ONCE = 1000
@@ -50,6 +51,8 @@ class NvmlSource:
                 used_mib=memory.used // _MIB if memory else 0,
                 processes=_processes(card),
                 is_in_mig_mode=_is_in_mig_mode(card),
+                linked_to=_linked_to(card),
+                numa_node=_numa_node(pci),
             )
 
     def new_xids(self) -> list[Xid]:
@@ -81,7 +84,7 @@ def _start() -> None:
     try:
         pynvml.nvmlInit()
     except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded) as error:
-        vendors = Path("/sys/bus/pci/devices").glob("*/vendor")
+        vendors = PCI_DEVICES.glob("*/vendor")
         if any(vendor.read_text().strip() == _NVIDIA_PCI_VENDOR for vendor in vendors):
             raise
         raise NoHardware(f"NVML: {error}") from error
@@ -114,6 +117,39 @@ def _is_in_mig_mode(card: Any) -> bool:
         current, _pending = pynvml.nvmlDeviceGetMigMode(card)
         return bool(current == pynvml.NVML_DEVICE_MIG_ENABLE)
     return False
+
+
+def _linked_to(card: Any) -> frozenset[tuple[int, ...]]:
+    ends: set[tuple[int, ...]] = set()
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        # A card refuses the numbers of links that it does not have.
+        with suppress(*_UNAVAILABLE, pynvml.NVMLError_InvalidArgument):
+            if pynvml.nvmlDeviceGetNvLinkState(card, link):
+                ends.add(_far_end(card, link))
+    return frozenset(ends)
+
+
+def _far_end(card: Any, link: int) -> tuple[int, ...]:
+    with suppress(*_UNAVAILABLE):
+        if (
+            pynvml.nvmlDeviceGetNvLinkRemoteDeviceType(card, link)
+            == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH
+        ):
+            return ()
+    pci = pynvml.nvmlDeviceGetNvLinkRemotePciInfo(card, link)
+    return pci.domain, pci.bus, pci.device
+
+
+def _numa_node(pci: Any) -> int | None:
+    try:
+        node = int(
+            (
+                PCI_DEVICES / f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0/numa_node"
+            ).read_text()
+        )
+    except (OSError, ValueError):
+        return None
+    return node if node >= 0 else None
 
 
 def _address(handle: Any) -> int:

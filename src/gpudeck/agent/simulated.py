@@ -18,6 +18,10 @@ class SimulatedSource:
                 (0, card.index, 0),
                 card.memory_mib,
                 card.reserved_mib,
+                linked_to=frozenset()
+                if card.link_group is None
+                else frozenset({(card.link_group,)}),
+                numa_node=card.numa_node,
             )
             for card in cards
         ]

@@ -35,6 +35,9 @@ class Reading:
     processes: tuple[Process, ...] | None = ()
     """None if the driver does not say who uses how much."""
     is_in_mig_mode: bool = False
+    linked_to: frozenset[tuple[int, ...]] = frozenset()
+    """The PCI addresses at the far ends of its NVLinks. All switches have the empty address."""
+    numa_node: int | None = None
 
 
 @dataclass(frozen=True)

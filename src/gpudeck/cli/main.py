@@ -18,6 +18,7 @@ _COMMANDS = {
     "sandbox": "Run a real control plane with gpudeck and simulated nodes.",
     "status": "Show each card, the pods on it, and what is free.",
     "plan": "Show where pods would go, and change nothing.",
+    "replay": "Run a trace through the placement engine, and compare policies.",
     "doctor": "Check an installation, and say how to mend it.",
     "cordon": "Keep new pods off a card.",
     "uncordon": "Let a cordoned card take pods again.",

@@ -41,6 +41,9 @@ class Planner:
         ):
             return Planned(*names, reason=reason)
         applicant = applicant_of(pod, self._snapshot.settings)
+        if applicant.request.asks:
+            self._snapshot.view.learner.see(pod)
+            self._snapshot.view.learner.learn_now()
         eligible, obstacles = self._eligible_nodes(pod)
         shortages = self._shortages(applicant)
         roomy = eligible & ~np.any(list(shortages.values()), axis=0)

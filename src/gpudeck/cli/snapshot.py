@@ -46,6 +46,7 @@ class Snapshot:
             view.nodes.put(node)
         for pod in self.pods:
             view.pods.put(pod)
+        view.learner.end_of_list()
         return view
 
     def is_corrected(self, pod: Pod) -> bool:

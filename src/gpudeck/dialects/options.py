@@ -85,9 +85,9 @@ def _choice(annotations: Mapping[str, str]) -> CardChoice:
 
 
 def _entries(annotations: Mapping[str, str], key: str) -> tuple[str, ...]:
-    entries = tuple(
-        each.strip() for each in annotations.get(key, "").split(",") if model_words(each)
-    )
+    if key not in annotations:
+        return ()
+    entries = tuple(each.strip() for each in annotations[key].split(",") if model_words(each))
     if len(entries) > _MAX_ENTRIES:
         raise InputError(f"{key} has more than {_MAX_ENTRIES} entries")
     return entries

@@ -65,6 +65,7 @@ def read_request(
             amounts = [
                 (dialect, amount)
                 for dialect in accepted_dialects(settings)
+                if dialect is native or not container.limits.keys().isdisjoint(dialect.RESOURCES)
                 for amount in dialect.amounts(container.limits, settings)
             ]
             if amounts:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Annotated, Self
 
 import msgspec
@@ -33,6 +34,9 @@ class Card(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     """Held by processes outside gpudeck."""
     fault: str = ""
     """Why the card takes no new pods. Empty while it is in service."""
+    link_group: records.CardIndex | None = None
+    """The same for cards of one node that NVLink joins."""
+    numa_node: records.CardIndex | None = None
 
     @property
     def usable_mib(self) -> int:
@@ -84,6 +88,7 @@ def model_words(name: str) -> tuple[str, ...]:
     return tuple(word for word in re.split(r"[\s-]+", name.casefold()) if word)
 
 
+@lru_cache(maxsize=4096)
 def model_matches(wanted: str, model: str) -> bool:
     """Whether each word of `wanted` is a whole word of `model`, so that A10 is not A100."""
     return set(model_words(wanted)) <= set(model_words(model))

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from gpudeck.model import quantities
 from gpudeck.model.cards import MAX_CARDS_PER_NODE, Card
 from gpudeck.model.errors import InputError, quoted, suggestion
@@ -78,19 +80,19 @@ def _nodes(entry: object) -> Iterator[SimulatedNode]:
         count = _count(node.get("count", 1), most=MAX_NODES)
     with _at("cards"):
         entries = _list(node.get("cards", []))
-    kinds: list[tuple[str, int, int]] = []
+    kinds: list[Card] = []
     for position, card in enumerate(entries):
         with _at(f"cards[{position}]"):
             kinds += _cards(card)
             if len(kinds) > MAX_CARDS_PER_NODE:
                 raise InputError(f"a node may have at most {MAX_CARDS_PER_NODE} cards")
     for each in [name] if count == 1 else (f"{name}-{n}" for n in range(count)):
-        cards = tuple(Card(_uuid(each, n), n, *kind) for n, kind in enumerate(kinds))
+        cards = tuple(replace(kind, uuid=_uuid(each, n), index=n) for n, kind in enumerate(kinds))
         yield SimulatedNode(each, cards, cpu_milli, memory_mib, pods, labels)
 
 
-def _cards(entry: object) -> list[tuple[str, int, int]]:
-    card = _mapping(entry, ("model", "memory", "reserved", "count"))
+def _cards(entry: object) -> list[Card]:
+    card = _mapping(entry, ("model", "memory", "reserved", "count", "linkGroup", "numaNode"))
     for needed in ("model", "memory"):
         if card.get(needed) in (None, ""):
             raise InputError(f"it needs a {needed}, as in {{model: Tesla T4, memory: 15360Mi}}")
@@ -103,7 +105,13 @@ def _cards(entry: object) -> list[tuple[str, int, int]]:
         reserved_mib = _size_mib(reserved, most=memory_mib - 1) if quantities.parse(reserved) else 0
     with _at("count"):
         count = _count(card.get("count", 1), most=MAX_CARDS_PER_NODE)
-    return [(model, memory_mib, reserved_mib)] * count
+    groups = []
+    for key in ("linkGroup", "numaNode"):
+        with _at(key):
+            groups.append(_count(card[key], most=MAX_CARDS_PER_NODE) if key in card else None)
+    return [
+        Card("", 0, model, memory_mib, reserved_mib, link_group=groups[0], numa_node=groups[1])
+    ] * count
 
 
 def _uuid(node: str, index: int) -> str:

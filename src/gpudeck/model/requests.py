@@ -46,6 +46,10 @@ class CardChoice:
     def minds_models(self) -> bool:
         return bool(self.models or self.not_models or self.model_parts or self.not_model_parts)
 
+    @property
+    def is_narrow(self) -> bool:
+        return self.minds_models or bool(self.cards or self.not_cards)
+
     def allows_model(self, model: str) -> bool:
         name = f"nvidia-{model}".casefold()
         if any(part.casefold() in name for part in self.not_model_parts):

@@ -12,7 +12,7 @@ from gpudeck.model.cards import Card
 from gpudeck.model.grants import Grant, Share
 from gpudeck.model.lifetimes import peak
 from gpudeck.placement.fit import Fit, Part, share_mib
-from gpudeck.placement.table import Floats, Table
+from gpudeck.placement.table import Cards, Floats
 
 # Packing is NP-hard, and a slow filter stalls every pod. Real pods need a few dozen steps.
 _MAX_STEPS = 5_000
@@ -30,29 +30,31 @@ class _Option:
 
 
 def assign(
-    table: Table, column: int, cards: Sequence[Card], fits: Sequence[Fit], costs: Sequence[Floats]
+    node: Cards, cards: Sequence[Card], fits: Sequence[Fit], costs: Sequence[Floats]
 ) -> Grant | None:
+    """The arrays are those of one node."""
     parts = []
     for fit, cost in zip(fits, costs, strict=True):
-        options = [
-            _option(
-                fit.part,
-                position,
-                cards[position],
-                cost[position, column],
-                alone=bool(fit.alone[position, column]),
-            )
-            for position in np.flatnonzero(fit.fits[:, column]).tolist()
+        ranked = [
+            (each, position) for position, each in enumerate(cost[:, 0].tolist()) if each < np.inf
         ]
-        if len(options) < fit.part.cards:
+        if len(ranked) < fit.part.cards:
             return None
-        parts.append((fit.part.cards, sorted(options, key=lambda option: option.cost)))
-    # The largest first: they have the fewest ways to fit.
-    parts.sort(key=lambda part: -part[0] * max(mib for mib, _ in part[1][0].load))
-    room = list(
-        zip(table.free_mib[:, column].tolist(), table.free_compute[:, column].tolist(), strict=True)
-    )
-    chosen = _Search(parts, room, stages=len(fits[0].part.stages)).run()
+        # A part with no other beside it simply takes its cheapest cards.
+        ranked = sorted(ranked)[: fit.part.cards if len(fits) == 1 else None]
+        options = [
+            _option(fit.part, position, cards[position], each, alone=bool(fit.alone[position, 0]))
+            for each, position in ranked
+        ]
+        parts.append((fit.part.cards, options))
+    chosen: list[_Option] | None = parts[0][1]
+    if len(parts) > 1:
+        # The largest first: they have the fewest ways to fit.
+        parts.sort(key=lambda part: -part[0] * max(mib for mib, _ in part[1][0].load))
+        room = list(
+            zip(node.free_mib[:, 0].tolist(), node.free_compute[:, 0].tolist(), strict=True)
+        )
+        chosen = _Search(parts, room, stages=len(fits[0].part.stages)).run()
     if chosen is None:
         return None
     containers: dict[str, tuple[Share, ...]] = {

@@ -1,35 +1,33 @@
 """Which cards could take each part of a request, for every card of the cluster at once."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from gpudeck.model.lifetimes import Stages, peak
 from gpudeck.model.requests import Ask, CardChoice, Request
-from gpudeck.placement.table import Bools, Ints, Table
+from gpudeck.placement.table import Bools, Cards, Ints, Table
+
+_EVERY_NODE = slice(None)
 
 
-@dataclass(frozen=True, slots=True)
 class Part:
     """Asks that go on the same cards: one container's, or those of all tied containers."""
 
-    asks: tuple[Ask, ...]
-    stages: Stages
+    def __init__(self, asks: tuple[Ask, ...], stages: Stages) -> None:
+        self.asks = asks
+        self.stages = stages
+        self.cards = asks[0].cards
+        self.whole = any(ask.whole or ask.alone for ask in asks)
+        self.compute_percent = peak({ask.container: ask.compute_percent for ask in asks}, stages)
+        self.memory_mib = peak({ask.container: ask.memory_mib for ask in asks}, stages)
+        self.memory_percent = peak({ask.container: ask.memory_percent for ask in asks}, stages)
 
-    @property
-    def cards(self) -> int:
-        return self.asks[0].cards
-
-    @property
-    def whole(self) -> bool:
-        return any(ask.whole or ask.alone for ask in self.asks)
-
-    @property
-    def compute_percent(self) -> int:
-        return peak({ask.container: ask.compute_percent for ask in self.asks}, self.stages)
-
-    def wanted_mib(self, usable_mib: Ints) -> Ints:
+    def wanted_mib(self, usable_mib: Ints) -> Ints | int:
         """The most that its shares want at once, on cards of these sizes."""
+        if not self.memory_percent:
+            return self.memory_mib
         most_mib = np.zeros_like(usable_mib)
         for stage in self.stages:
             alive = (share_mib(ask, usable_mib) for ask in self.asks if ask.container in stage)
@@ -48,11 +46,12 @@ class Fit:
     """Where the part would keep everything else off the card."""
 
 
-def parts_of(request: Request) -> list[Part]:
+@lru_cache(maxsize=4096)
+def parts_of(request: Request) -> tuple[Part, ...]:
     groups: list[tuple[Ask, ...]] = [(ask,) for ask in request.asks if not ask.tied]
     if tied := tuple(ask for ask in request.asks if ask.tied):
         groups.append(tied)
-    return [Part(asks, request.stages) for asks in groups]
+    return tuple(Part(asks, request.stages) for asks in groups)
 
 
 def share_mib(ask: Ask, usable_mib: Ints) -> Ints | int:
@@ -62,29 +61,29 @@ def share_mib(ask: Ask, usable_mib: Ints) -> Ints | int:
     return ask.memory_mib
 
 
-def allowed_cards(table: Table, choice: CardChoice) -> Bools:
-    allowed = table.present
+def allowed_cards(table: Table, choice: CardChoice, columns: Ints | slice = _EVERY_NODE) -> Bools:
+    allowed = table.present[:, columns]
     if table.models and choice.minds_models:
         by_model = np.array([choice.allows_model(model) for model in table.models])
-        allowed = allowed & by_model[table.model_id]
+        allowed &= by_model[table.model_id[:, columns]]
     if choice.cards:
-        allowed = allowed & _named(table, choice.cards)
+        allowed &= _named(table, choice.cards)[:, columns]
     if choice.not_cards:
-        allowed = allowed & ~_named(table, choice.not_cards)
+        allowed &= ~_named(table, choice.not_cards)[:, columns]
     return allowed
 
 
-def fit_part(table: Table, part: Part, open_cards: Bools) -> Fit:
-    wanted_mib = part.wanted_mib(table.usable_mib)
+def fit_part(cards: Cards, part: Part, open_cards: Bools) -> Fit:
+    wanted_mib = part.wanted_mib(cards.usable_mib)
     # A request written for the card's nominal size is forgiven the driver's reserve, and no more.
-    alone = table.present if part.whole else wanted_mib > table.offered_mib
-    fits = alone & table.idle & (wanted_mib <= table.nominal_mib)
+    alone = open_cards if part.whole else wanted_mib > cards.offered_mib
+    fits = alone & cards.idle & (wanted_mib <= cards.nominal_mib)
     if not part.whole:
-        shares = wanted_mib <= table.free_mib
+        shares = wanted_mib <= cards.free_mib
         if compute_percent := part.compute_percent:
-            shares &= compute_percent <= table.free_compute
+            shares &= compute_percent <= cards.free_compute
         fits |= shares
-    return Fit(part, fits & open_cards, np.where(alone, table.offered_mib, wanted_mib), alone)
+    return Fit(part, fits & open_cards, np.where(alone, cards.offered_mib, wanted_mib), alone)
 
 
 def _named(table: Table, names: frozenset[int | str]) -> Bools:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from gpudeck.model.cards import Card
 from gpudeck.model.grants import Charge
-from gpudeck.placement.table import CardUse, HostRoom, Table
+from gpudeck.placement.table import CardUse, HostRoom, NodeKind, Table
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +20,14 @@ class Host:
     """Why the node takes no new GPU pods. Empty while it does."""
     corrections: Mapping[str, tuple[Charge, ...]] = field(default_factory=dict)
     """By UID, what pods really hold where their annotations say otherwise."""
+
+    @property
+    def kind(self) -> NodeKind:
+        return NodeKind(
+            tuple((card.model, card.usable_mib) for card in self.cards),
+            self.cpu_milli,
+            self.memory_mib,
+        )
 
     def positions_of(self, charge: Charge) -> range:
         """The cards that bear a charge. One whose card cannot be told is borne by all."""
@@ -144,7 +152,9 @@ class Ledger:
         for node in self._stale:
             if host := self._hosts.get(node):
                 uses, room = self.uses(node), self.room(node)
-                self._table.write(node, host.cards, uses, room, closed=bool(host.closed))
+                self._table.write(
+                    node, host.cards, uses, room, kind=host.kind, closed=bool(host.closed)
+                )
             else:
                 self._table.erase(node)
         self._stale.clear()

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpudeck.model.requests import Request
 from gpudeck.placement.fit import Fit
-from gpudeck.placement.table import Floats, Table
+from gpudeck.placement.table import Cards, Floats, Ints
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,13 +22,21 @@ class Applicant:
 
 
 class Policy(Protocol):
-    """The cheapest placement wins. Costs are of the order of 1 for a card."""
+    """The cheapest placement wins. Costs are of the order of 1 for a card.
 
-    def card_costs(self, table: Table, fit: Fit) -> Floats:
+    A node's cost may depend on nothing but that node and `edition`, so that it can be remembered.
+    """
+
+    @property
+    def edition(self) -> int: ...
+
+    def card_costs(self, cards: Cards, applicant: Applicant, fit: Fit) -> Floats:
         """The cost of putting this part on each card."""
 
-    def node_costs(self, table: Table, applicant: Applicant) -> Floats:
-        """The cost of choosing each node, on top of that of its cards."""
+    def node_costs(
+        self, cards: Cards, applicant: Applicant, taken_mib: Ints, of_cards: Floats
+    ) -> Floats:
+        """The whole cost of each node, whose cheapest cards for the pod cost `of_cards`."""
 
 
 # Brings sizes down to the order of 1 without making any cost depend on the rest of the cluster.
@@ -38,24 +46,32 @@ _LARGE_CARD_MIB = 256 * 1024
 class BestFit:
     """The tightest card that is already in use, else the smallest idle one on the fullest node."""
 
-    def card_costs(self, table: Table, fit: Fit) -> Floats:
-        return table.free_mib / _LARGE_CARD_MIB + table.idle
+    edition = 0
 
-    def node_costs(self, table: Table, applicant: Applicant) -> Floats:
-        return _free_mib_by_node(table) * (1e-4 / _LARGE_CARD_MIB)
+    def card_costs(self, cards: Cards, applicant: Applicant, fit: Fit) -> Floats:
+        return cards.free_mib / _LARGE_CARD_MIB + cards.idle
+
+    def node_costs(
+        self, cards: Cards, applicant: Applicant, taken_mib: Ints, of_cards: Floats
+    ) -> Floats:
+        return of_cards + _free_mib_by_node(cards) * (1e-4 / _LARGE_CARD_MIB)
 
 
 class Spread:
     """The emptiest card, on the emptiest node."""
 
-    def card_costs(self, table: Table, fit: Fit) -> Floats:
-        return 1.0 - table.free_mib / np.maximum(1, table.usable_mib)
+    edition = 0
 
-    def node_costs(self, table: Table, applicant: Applicant) -> Floats:
-        usable_mib: Floats = table.usable_mib.sum(axis=0, dtype=np.float64)
-        return -1e-4 * _free_mib_by_node(table) / (usable_mib + 1)
+    def card_costs(self, cards: Cards, applicant: Applicant, fit: Fit) -> Floats:
+        return 1.0 - cards.free_mib / np.maximum(1, cards.usable_mib)
+
+    def node_costs(
+        self, cards: Cards, applicant: Applicant, taken_mib: Ints, of_cards: Floats
+    ) -> Floats:
+        usable_mib: Floats = cards.usable_mib.sum(axis=0, dtype=np.float64)
+        return of_cards - 1e-4 * _free_mib_by_node(cards) / (usable_mib + 1)
 
 
-def _free_mib_by_node(table: Table) -> Floats:
-    free_mib: Floats = (table.free_mib * table.in_service).sum(axis=0, dtype=np.float64)
+def _free_mib_by_node(cards: Cards) -> Floats:
+    free_mib: Floats = (cards.free_mib * cards.in_service).sum(axis=0, dtype=np.float64)
     return free_mib

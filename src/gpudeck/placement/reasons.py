@@ -98,7 +98,7 @@ def _size(part: Part) -> str:
     if any(ask.memory_percent for ask in part.asks):
         alone = len(part.asks) == 1
         return f"{part.asks[0].memory_percent}% of its memory" if alone else "the pod's shares"
-    return format_mib(int(part.wanted_mib(np.array(0))))
+    return format_mib(part.memory_mib)
 
 
 def _nothing_allowed(table: Table, request: Request) -> str:

@@ -1,7 +1,8 @@
 """The whole cluster as arrays, so that one numpy operation looks at every card."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from itertools import repeat
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,10 @@ from gpudeck.model.cards import IDLE_FOREIGN_MIB, Card
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 Floats = NDArray[np.float64]
+T = TypeVar("T")
+
+_CARD_FIELDS = 14
+_NODE_FIELDS = 4
 
 
 class CardUse(NamedTuple):
@@ -38,44 +43,90 @@ class HostRoom(NamedTuple):
     pods: int = 0
 
 
-class Table:
-    """Card arrays are indexed [position on the node, node]; node arrays by node.
+class NodeKind(NamedTuple):
+    """Nodes of one kind are alike when empty."""
+
+    cards: tuple[tuple[str, int], ...]
+    """Each one's model and usable MiB."""
+    cpu_milli: int
+    memory_mib: int
+
+
+class Numbering(list[T], Generic[T]):
+    """Values that arrays refer to by position. A value keeps its number for good."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._numbers: dict[T, int] = {}
+
+    def number(self, value: T) -> int:
+        if value not in self._numbers:
+            self._numbers[value] = len(self)
+            self.append(value)
+        return self._numbers[value]
+
+
+class Cards:
+    """Some nodes. Card arrays are indexed [position on the node, node], and node arrays by node.
 
     Nodes lie along the last axis, so that "the best card of each node" is a few passes over
     contiguous memory. A node with fewer cards than the widest is padded with absent ones.
     """
 
+    def __init__(self, cards: Ints, nodes: Ints) -> None:
+        self.index: Ints = cards[0]
+        self.model_id: Ints = cards[1]
+        self.size_id: Ints = cards[2]
+        self.link_group: Ints = cards[3]
+        """As `numa_node`, it counts from 1, and 0 is none."""
+        self.numa_node: Ints = cards[4]
+        self.total_mib: Ints = cards[5]
+        self.usable_mib: Ints = cards[6]
+        self.offered_mib: Ints = cards[7]
+        self.nominal_mib: Ints = cards[8]
+        """What is offered, plus the driver's reserve."""
+        self.free_mib: Ints = cards[9]
+        self.free_compute: Ints = cards[10]
+        self._flags: tuple[Ints, ...] = tuple(cards[11:])
+        self.free_cpu_milli: Ints = nodes[0]
+        self.free_host_mib: Ints = nodes[1]
+        self.free_pods: Ints = nodes[2]
+        self.kind_id: Ints = nodes[3]
+
+    @property
+    def present(self) -> Bools:
+        return self._flags[0].astype(np.bool_)
+
+    @property
+    def in_service(self) -> Bools:
+        return self._flags[1].astype(np.bool_)
+
+    @property
+    def idle(self) -> Bools:
+        return self._flags[2].astype(np.bool_)
+
+
+class Table(Cards):
     def __init__(self) -> None:
         self.names: list[str] = []
         """Each column's node, or "" for a spare column."""
         self.columns: dict[str, int] = {}
-        self.models: list[str] = []
-        self._model_ids: dict[str, int] = {}
+        self.models = Numbering[str]()
+        self.sizes_mib = Numbering[int]()
+        self.kinds = Numbering[NodeKind]()
+        self.revision = 0
+        self.changed_at: Ints = np.zeros(0, np.int64)
+        """The revision in which each column was last written."""
         self._uuids: list[tuple[str, ...]] = []
         self._spare: list[int] = []
         self._name_ranks: Ints | None = None
         self._cells_by_uuid: dict[str, tuple[int, int]] | None = None
-        self._sizes: Ints = np.zeros((8, 1, 0), np.int64)
-        self._flags: Bools = np.zeros((3, 1, 0), np.bool_)
-        self._hosts: Ints = np.zeros((3, 0), np.int64)
-        self._name_views()
+        self._cards: Ints = np.zeros((_CARD_FIELDS, 1, 0), np.int64)
+        self._nodes: Ints = np.zeros((_NODE_FIELDS, 0), np.int64)
+        super().__init__(self._cards, self._nodes)
 
-    def _name_views(self) -> None:
-        self.index: Ints = self._sizes[0]
-        self.model_id: Ints = self._sizes[1]
-        self.total_mib: Ints = self._sizes[2]
-        self.usable_mib: Ints = self._sizes[3]
-        self.offered_mib: Ints = self._sizes[4]
-        self.nominal_mib: Ints = self._sizes[5]
-        """What is offered, plus the driver's reserve."""
-        self.free_mib: Ints = self._sizes[6]
-        self.free_compute: Ints = self._sizes[7]
-        self.present: Bools = self._flags[0]
-        self.in_service: Bools = self._flags[1]
-        self.idle: Bools = self._flags[2]
-        self.free_cpu_milli: Ints = self._hosts[0]
-        self.free_host_mib: Ints = self._hosts[1]
-        self.free_pods: Ints = self._hosts[2]
+    def only(self, columns: Ints) -> Cards:
+        return Cards(self._cards.take(columns, axis=2), self._nodes.take(columns, axis=1))
 
     def write(
         self,
@@ -84,42 +135,59 @@ class Table:
         uses: Sequence[CardUse],
         room: HostRoom,
         *,
+        kind: NodeKind,
         closed: bool,
     ) -> None:
         column = self.columns.get(node)
         if column is None:
             column = self._add(node)
-        if len(cards) > self._sizes.shape[1]:
+        if len(cards) > self._cards.shape[1]:
             self._grow(width=len(cards), length=len(self.names))
         self._clear(column, tuple(card.uuid for card in cards))
-        self._hosts[:, column] = room
-        if not cards:
-            return
-        sizes, flags = [], []
-        for card, use in zip(cards, uses, strict=True):
-            nominal_mib = card.memory_mib - card.foreign_mib
-            sizes.append((
-                card.index, self._model_id(card.model), card.memory_mib, card.usable_mib,
-                card.offered_mib, nominal_mib, use.free_mib(card), 100 - use.compute_percent,
-            ))  # fmt: skip
-            flags.append((True, not (closed or card.fault), use.leaves_idle(card)))
-        self._sizes[:, : len(cards), column] = np.array(sizes).T
-        self._flags[:, : len(cards), column] = np.array(flags).T
+        self._nodes[:, column] = (*room, self.kinds.number(kind))
+        rows = [
+            (
+                card.index,
+                self.models.number(card.model),
+                self.sizes_mib.number(card.usable_mib),
+                _from_one(card.link_group),
+                _from_one(card.numa_node),
+                card.memory_mib,
+                card.usable_mib,
+                card.offered_mib,
+                card.memory_mib - card.foreign_mib,
+                use.free_mib(card),
+                100 - use.compute_percent,
+                True,
+                not (closed or card.fault),
+                use.leaves_idle(card),
+            )
+            for card, use in zip(cards, uses, strict=True)
+        ]
+        if rows:
+            self._cards[:, : len(rows), column] = np.array(rows, np.int64).T
 
     def erase(self, node: str) -> None:
         column = self.columns.pop(node, None)
         if column is not None:
             self._clear(column, ())
-            self._hosts[:, column] = 0
+            self._nodes[:, column] = 0
             self.names[column] = ""
             self._spare.append(column)
 
     def mask_of(self, nodes: Iterable[str]) -> Bools:
         """Nodes that the table does not know are left out."""
         mask = np.zeros(len(self.names) + 1, np.bool_)
-        column_of = self.columns.get
-        mask[[column_of(node, -1) for node in nodes]] = True
+        mask[np.fromiter(map(self.columns.get, nodes, repeat(-1)), np.int64)] = True
         return mask[:-1]
+
+    def with_room_for(self, cpu_milli: int, memory_mib: int) -> Bools:
+        """The nodes that could take one more such pod, cards aside."""
+        return (
+            (self.free_cpu_milli >= cpu_milli)
+            & (self.free_host_mib >= memory_mib)
+            & (self.free_pods > 0)
+        )
 
     def cell_of(self, uuid: str) -> tuple[int, int] | None:
         """`uuid` is in lower case."""
@@ -138,43 +206,35 @@ class Table:
             self._name_ranks = np.argsort(np.argsort(np.array(self.names))).astype(np.int64)
         return self._name_ranks
 
-    def _model_id(self, model: str) -> int:
-        if model not in self._model_ids:
-            self._model_ids[model] = len(self.models)
-            self.models.append(model)
-        return self._model_ids[model]
-
     def _clear(self, column: int, uuids: tuple[str, ...]) -> None:
-        self._sizes[:, :, column] = 0
-        self._flags[:, :, column] = False
+        self.revision += 1
+        self.changed_at[column] = self.revision
         if self._uuids[column] != uuids:
+            self._cards[:, :, column] = 0
             self._uuids[column] = uuids
             self._cells_by_uuid = None
 
     def _add(self, node: str) -> int:
         if not self._spare:
             length = len(self.names)
-            self._grow(width=self._sizes.shape[1], length=length + 1 + length // 8)
+            self._grow(width=self._cards.shape[1], length=length + 1 + length // 8)
         column = self.columns[node] = self._spare.pop()
         self.names[column] = node
         self._name_ranks = None
         return column
 
     def _grow(self, *, width: int, length: int) -> None:
-        def padded(array: NDArray[Any], *shape: int) -> NDArray[Any]:
-            return np.pad(
-                array,
-                [
-                    (0, 0),
-                    *((0, new - old) for new, old in zip(shape, array.shape[1:], strict=True)),
-                ],
-            )
-
         added = range(len(self.names), length)
         self._spare += reversed(added)
         self.names += [""] * len(added)
         self._uuids += [()] * len(added)
-        self._sizes = padded(self._sizes, width, length)
-        self._flags = padded(self._flags, width, length)
-        self._hosts = padded(self._hosts, length)
-        self._name_views()
+        self._cards = np.pad(
+            self._cards, ((0, 0), (0, width - self._cards.shape[1]), (0, len(added)))
+        )
+        self._nodes = np.pad(self._nodes, ((0, 0), (0, len(added))))
+        self.changed_at = np.pad(self.changed_at, (0, len(added)))
+        super().__init__(self._cards, self._nodes)
+
+
+def _from_one(number: int | None) -> int:
+    return 0 if number is None else number + 1

@@ -22,9 +22,11 @@ _AT_ONCE = 8
 
 
 class Nodes:
-    def __init__(self, client: Client, installation: Installation) -> None:
+    def __init__(
+        self, client: Client, installation: Installation, *, check_period_s: float
+    ) -> None:
         self.sources: dict[str, SimulatedSource] = {}
-        self.check_period_s = 10.0
+        self.check_period_s = check_period_s
         """For the agents that are started from now on."""
         self._client = client
         self._installation = installation

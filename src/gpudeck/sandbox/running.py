@@ -27,7 +27,9 @@ class Sandbox:
 
 
 @asynccontextmanager
-async def sandbox(cluster: Cluster, directory: Path) -> AsyncIterator[Sandbox]:
+async def sandbox(
+    cluster: Cluster, directory: Path, *, runs_pods: bool = True, check_period_s: float = 10.0
+) -> AsyncIterator[Sandbox]:
     directory = directory.absolute()
     if cluster.settings.delivery != "env":
         raise SandboxError("a sandbox has no kubelet for a device plugin; set delivery to env")
@@ -37,7 +39,7 @@ async def sandbox(cluster: Cluster, directory: Path) -> AsyncIterator[Sandbox]:
         plane = ControlPlane(programs, home)
         client = await stack.enter_async_context(Client(plane.admin))
         installation = Installation(plane, client)
-        nodes = Nodes(client, installation)
+        nodes = Nodes(client, installation, check_period_s=check_period_s)
         stack.push_async_callback(plane.stop)
         stack.push_async_callback(installation.stop)
         stack.callback(nodes.stop)
@@ -45,7 +47,8 @@ async def sandbox(cluster: Cluster, directory: Path) -> AsyncIterator[Sandbox]:
         await plane.start(client)
         await installation.configure(cluster.settings)
         installation.start()
-        stack.callback(asyncio.create_task(Kubelets(client).run()).cancel)
+        if runs_pods:
+            stack.callback(asyncio.create_task(Kubelets(client).run()).cancel)
         await asyncio.gather(*map(nodes.add, cluster.nodes))
         await plane.until_pods_can_be_created(client)
         await installation.until_ready()

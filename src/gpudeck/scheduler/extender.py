@@ -61,6 +61,7 @@ class Extender:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._waker.run())
+            tasks.create_task(self._view.learner.run())
             tasks.create_task(self._binder.settle_doubts())
             while True:
                 await asyncio.sleep(1)
@@ -75,7 +76,7 @@ class Extender:
                 self._waker.notice()
 
     def filter(self, offer: Offer) -> Verdict:
-        view, pod, names = self._view, offer.pod, offer.names()
+        view, pod = self._view, offer.pod
         uid = pod.metadata.uid
         if view.holds.is_settling(uid):
             return Verdict(error=_SETTLING)
@@ -85,17 +86,21 @@ class Extender:
         try:
             applicant = self._applicant(pod)
         except InputError as error:
-            return _refusal(offer, dict.fromkeys(names, str(error)))
+            return _refusal(offer, dict.fromkeys(offer.names, str(error)))
         placement = None
         if has_soft_preferences(pod.spec):
             # kube-scheduler weighs those, so it needs every choice. Bind then does the holding.
-            passed = list(view.engine.costs(applicant, view.ledger.table.mask_of(names)))
+            passed = list(view.engine.costs(applicant, view.ledger.table.mask_of(offer.names)))
         else:
-            placement = self._hold(pod, applicant, names)
+            best = self._best_of_all(applicant)
+            placement = (
+                self._hold(pod, applicant, [best]) if best and offer.plainly_has(best) else None
+            )
+            placement = placement or self._hold(pod, applicant, offer.names)
             passed = [placement.node] if placement else []
         if not passed:
-            self._waker.add(pod, applicant.request, names)
-            return _refusal(offer, refusals(view.ledger, applicant.request, names))
+            self._waker.add(pod, applicant.request, offer.names)
+            return _refusal(offer, refusals(view.ledger, applicant.request, offer.names))
         self._decisions[uid] = _Decision(pod, applicant, placement, time.monotonic())
         return offer.passing(passed)
 
@@ -105,7 +110,7 @@ class Extender:
             applicant = self._applicant(offer.pod)
         except InputError:
             return []
-        costs = self._view.engine.costs(applicant, self._view.ledger.table.mask_of(offer.names()))
+        costs = self._view.engine.costs(applicant, self._view.ledger.table.mask_of(offer.names))
         ranks = {cost: rank for rank, cost in enumerate(sorted(set(costs.values())))}
         last = max(1, len(ranks) - 1)
         return [
@@ -180,6 +185,14 @@ class Extender:
                         else f"with no webhook, only {', '.join(names)} can be served"
                     )
         return applicant
+
+    def _best_of_all(self, applicant: Applicant) -> str | None:
+        """It is usually among those offered, and the rest of the offer need then not be read."""
+        view = self._view
+        best = view.engine.cheapest_node(
+            applicant, view.ledger.table.with_room_for(applicant.cpu_milli, applicant.memory_mib)
+        )
+        return None if best in view.nodes.soft_taints else best
 
     def _hold(self, pod: Pod, applicant: Applicant, names: list[str]) -> Placement | None:
         """kube-scheduler scores nothing when one node passes, so we honour soft taints."""

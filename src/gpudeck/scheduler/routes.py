@@ -102,15 +102,11 @@ class Routes:
 async def _answer(extender: Extender, verb: str, body: bytes) -> object:
     try:
         if verb == "bind":
-            order = msgspec.json.decode(body, type=BindOrder)
-        else:
-            offer = msgspec.json.decode(body, type=Offer)
-            offer.names()
+            return await extender.bind(msgspec.json.decode(body, type=BindOrder))
+        offer = msgspec.json.decode(body, type=Offer)
+        return extender.filter(offer) if verb == "filter" else extender.prioritize(offer)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise web.HTTPBadRequest(text=f"this is no {verb} request: {error}") from None
-    if verb == "bind":
-        return await extender.bind(order)
-    return extender.filter(offer) if verb == "filter" else extender.prioritize(offer)
 
 
 def _failure(verb: str, message: str) -> web.Response:

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Set
 from dataclasses import replace
 
+from gpudeck.dialects.rivals import names_any_card
 from gpudeck.kube.objects import Node, Pod, Taint
 from gpudeck.model.settings import Settings
 from gpudeck.placement.engine import Engine
 from gpudeck.placement.holds import Holds
 from gpudeck.placement.ledger import Host, Ledger
 from gpudeck.scheduler.heartbeats import Heartbeats
+from gpudeck.scheduler.learning import Learner
 from gpudeck.scheduler.reading import claim_of, holding_of, host_of, may_be_ours
 
 AGENT_IS_SILENT = "gpudeck's agent on the node is silent"
@@ -19,7 +21,8 @@ class View:
         self.settings = settings
         self.ledger = Ledger()
         self.holds = Holds(self.ledger)
-        self.engine = Engine(self.ledger)
+        self.learner = Learner(self.ledger, settings)
+        self.engine = Engine(self.ledger, self.learner.pack)
         self.nodes = _Nodes(self)
         self.pods = _Pods(self)
         self.heartbeats = Heartbeats(self.nodes.review)
@@ -77,6 +80,13 @@ class _Pods:
 
     def put(self, item: Pod) -> None:
         view, uid = self._view, item.metadata.uid
+        is_new = uid not in self.unbound and (uid not in view.ledger.claims or uid in view.holds)
+        if (
+            is_new
+            and (item.spec.node_name or may_be_ours(item, view.settings))
+            and names_any_card(item.containers)
+        ):
+            view.learner.see(item)
         if item.is_finished:
             self.delete(item)
         elif item.spec.node_name:
@@ -90,6 +100,8 @@ class _Pods:
 
     def delete(self, item: Pod) -> None:
         self._stop_waiting(item.metadata.uid)
+        claim = self._view.ledger.claims.get(item.metadata.uid)
+        self._view.learner.pack.demand.left += bool(claim and claim.charges)
         self._view.holds.saw_gone(item.metadata.uid)
         self._view.on_change()
 
@@ -97,6 +109,7 @@ class _Pods:
         for uid in self.unbound.keys() - uids:
             self._stop_waiting(uid)
         self._view.holds.saw_only(uids, version=version)
+        self._view.learner.end_of_list()
         self._view.on_change()
 
     def newest(self, pod: Pod) -> Pod:

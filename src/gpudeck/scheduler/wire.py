@@ -1,41 +1,50 @@
 """The extender protocol. Its keys are Go's field names, and unused ones arrive as null."""
 
+from functools import cached_property
+
 import msgspec
 
 from gpudeck.kube.objects import Object, Pod
+
+_NULL = msgspec.Raw(b"null")
 
 
 class NodeList(msgspec.Struct):
     items: list[msgspec.Raw] | None = None
 
 
-class Offer(msgspec.Struct, rename="pascal"):
+class Offer(msgspec.Struct, rename="pascal", dict=True):
     """The request of both filter and prioritize."""
 
     pod: Pod
-    node_names: list[str] | None = None
+    node_names: msgspec.Raw = _NULL
+    """Not decoded until it has to be: thousands of names take longer than the placement."""
     nodes: NodeList | None = None
     """Whole Node objects, from a scheduler without `nodeCacheCapable`."""
 
     def __post_init__(self) -> None:
         if not self.pod.metadata.uid:
             raise ValueError("the pod has no UID")
-        if self.node_names is None and self.nodes is None:
+        if self.nodes is None and memoryview(self.node_names)[0] != ord("["):
             raise ValueError("it has neither NodeNames nor Nodes")
 
+    @cached_property
     def names(self) -> list[str]:
-        if self.node_names is None:
-            items = (self.nodes and self.nodes.items) or []
-            self.node_names = [
-                msgspec.json.decode(item, type=Object).metadata.name for item in items
-            ]
-        return self.node_names
+        if self.nodes is None:
+            return msgspec.json.decode(self.node_names, type=list[str])
+        return [
+            msgspec.json.decode(item, type=Object).metadata.name for item in self.nodes.items or []
+        ]
+
+    def plainly_has(self, node: str) -> bool:
+        """A node's name needs no escaping, so it can be looked for in the JSON as it stands."""
+        return self.nodes is None and f'"{node}"'.encode() in bytes(self.node_names)
 
     def passing(self, names: list[str]) -> "Verdict":
         if self.nodes is None:
             return Verdict(node_names=names)
         passed = set(names)
-        pairs = zip(self.names(), self.nodes.items or [], strict=False)
+        pairs = zip(self.names, self.nodes.items or [], strict=False)
         return Verdict(names, NodeList([item for name, item in pairs if name in passed]))
 
 

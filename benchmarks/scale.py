@@ -1,0 +1,207 @@
+"""The real `gpudeck scheduler` on a large cluster: time to be ready, memory and filter time.
+
+A stand-in API server feeds it, since etcd would need far longer to fill than this takes to run.
+Filter is timed from outside, over HTTP, with every node offered, as kube-scheduler calls it.
+
+    python -m benchmarks.scale
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from benchmarks import workload
+from gpudeck.admission.mutation import prepare_pod
+from gpudeck.cli.serving import listening
+from gpudeck.dialects.delivery import binding_annotations
+from gpudeck.dialects.vocabulary import Outcome
+from gpudeck.kube.leases import micro_time
+from gpudeck.kube.objects import Pod
+from gpudeck.model.cards import INVENTORY_ANNOTATION, Card, Inventory
+from gpudeck.model.grants import Grant, Share
+from gpudeck.model.settings import Settings
+from gpudeck.sandbox.processes import free_ports
+from gpudeck.scheduler.reading import applicant_of
+
+Json = dict[str, Any]
+_PODS_PER_NODE = 20
+_PAGE = 500
+_FILTERS = 3000
+# What the API server and the kubelet add to a real pod, and gpudeck has to read past.
+_BALLAST = [{"manager": "kubelet", "fieldsV1": {f"f:field-{n}": {".": {}} for n in range(100)}}]
+
+
+def admitted(number: int, chance: random.Random, limits: dict[str, str] | None = None) -> Json:
+    pod = workload.pod(number, chance, limits)
+    pod["metadata"] |= {"uid": f"{number:036d}", "resourceVersion": "1", "managedFields": _BALLAST}
+    for change in prepare_pod(pod, Settings()).patch:
+        target = pod["spec"]["containers"][0] if change["path"].endswith("/env") else pod["spec"]
+        target[change["path"].rpartition("/")[2]] = change["value"]
+    return pod
+
+
+def cluster(nodes: int) -> dict[str, list[bytes]]:
+    """Each node has eight cards and twenty pods, at random on the cards that fit them."""
+    chance = random.Random(0)
+    listed: dict[str, list[bytes]] = {"nodes": [], "pods": [], "leases": []}
+    for number in range(nodes):
+        name, size_mib = f"node-{number:05d}", chance.choice((40960, 81920, 81920))
+        cards = tuple(
+            Card(f"GPU-{number:027d}-{index:08d}", index, "NVIDIA A100", size_mib, 512)
+            for index in range(8)
+        )
+        metadata = {"name": name, "uid": name, "resourceVersion": "1"}
+        node = {
+            "metadata": metadata
+            | {"annotations": {INVENTORY_ANNOTATION: Inventory.of(cards).encode()}},
+            "status": {"allocatable": {"cpu": "96", "memory": "768Gi", "pods": "110"}},
+        }
+        beat = {"holderIdentity": name, "leaseDurationSeconds": 3600, "renewTime": micro_time()}
+        listed["nodes"].append(msgspec.json.encode(node))
+        listed["leases"].append(msgspec.json.encode({"metadata": metadata, "spec": beat}))
+        free_mib = dict.fromkeys(cards, size_mib - 512)
+        for _ in range(_PODS_PER_NODE):
+            gib = chance.choice((2, 4, 6, 10, 14))
+            pod = admitted(len(listed["pods"]), chance, {"gpudeck.io/memory": f"{gib}Gi"})
+            card = chance.choice([card for card in cards if free_mib[card] >= gib << 10][:5])
+            free_mib[card] -= gib << 10
+            request = applicant_of(msgspec.convert(pod, Pod), Settings()).request
+            grant = Grant.of({"main": (Share(card.uuid, card.index, gib << 10),)})
+            pod["metadata"]["annotations"] = binding_annotations(
+                Outcome(request, grant, {}, Settings(), 0)
+            )
+            pod["spec"]["nodeName"] = name
+            listed["pods"].append(msgspec.json.encode(pod))
+    return listed
+
+
+class ApiServer:
+    def __init__(self, listed: dict[str, list[bytes]]) -> None:
+        self._listed = listed
+        self.pod_watch: web.StreamResponse | None = None
+
+    async def handle(self, request: web.Request) -> web.StreamResponse:
+        kind = request.path.rpartition("/")[2]
+        if "watch" in request.query:
+            response = web.StreamResponse()
+            await response.prepare(request)
+            if kind == "pods":
+                self.pod_watch = response
+            await asyncio.sleep(3600)
+        if request.method != "GET" or kind not in self._listed:
+            return web.json_response({"metadata": {"resourceVersion": "1"}})
+        items = [] if request.query.get("fieldSelector") == "spec.nodeName=" else self._listed[kind]
+        start = int(request.query.get("continue", 0))
+        metadata = {
+            "resourceVersion": "1",
+            "continue": str(start + _PAGE) if start + _PAGE < len(items) else "",
+        }
+        page = b",".join(items[start : start + _PAGE])
+        return web.Response(
+            body=b'{"metadata":%b,"items":[%b]}' % (json.dumps(metadata).encode(), page)
+        )
+
+
+async def call(
+    stream: tuple[asyncio.StreamReader, asyncio.StreamWriter], path: str, body: bytes
+) -> Any:
+    reader, writer = stream
+    writer.write(
+        b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b"
+        % (path.encode(), len(body), body)
+    )
+    head = (await reader.readuntil(b"\r\n\r\n")).lower()
+    return json.loads(await reader.readexactly(int(head.split(b"content-length:")[1].split()[0])))
+
+
+async def measure(nodes: int, folder: Path) -> str:
+    api = ApiServer(cluster(nodes))
+    api_port, extender, webhook, status = free_ports(4)
+    config = {
+        "current-context": "x",
+        "contexts": [{"name": "x", "context": {"cluster": "x"}}],
+        "clusters": [{"name": "x", "cluster": {"server": f"http://127.0.0.1:{api_port}"}}],
+    }
+    (folder / "kubeconfig").write_text(json.dumps(config))
+    flags = [
+        f"--kubeconfig={folder}/kubeconfig",
+        f"--extender-port={extender}",
+        f"--webhook-port={webhook}",
+        f"--status-port={status}",
+    ]
+    async with listening([web.route("*", "/{path:.*}", api.handle)], "127.0.0.1", api_port):
+        started_s = time.perf_counter()
+        server = await asyncio.create_subprocess_exec(
+            sys.executable, "-m", "gpudeck", "scheduler", *flags, stderr=subprocess.PIPE
+        )
+        try:
+            assert server.stderr
+            while b" nodes and " not in (line := await server.stderr.readline()):
+                assert line, "the scheduler stopped"
+            ready_s = time.perf_counter() - started_s
+            times_ms = await time_filters(
+                api, await asyncio.open_connection("127.0.0.1", extender), nodes
+            )
+            peak_kib = int(
+                Path(f"/proc/{server.pid}/status").read_text().split("VmHWM:")[1].split()[0]
+            )
+        finally:
+            server.kill()
+            await server.wait()
+    return (
+        f"{nodes:,} nodes, {nodes * _PODS_PER_NODE:,} pods: ready in {ready_s:.1f} s, "
+        f"{peak_kib >> 10} MiB at most; "
+        f"filter takes {statistics.median(times_ms):.2f} ms at the median, "
+        f"{statistics.quantiles(times_ms, n=100)[98]:.2f} ms at p99"
+    )
+
+
+async def time_filters(
+    api: ApiServer, stream: tuple[asyncio.StreamReader, asyncio.StreamWriter], nodes: int
+) -> list[float]:
+    """Each pod is announced on the watch, filtered and bound, so `pack` goes on learning."""
+    chance, times_ms = random.Random(1), []
+    names = [f"node-{number:05d}" for number in range(nodes)]
+    for number in range(min(_FILTERS, 2 * nodes)):
+        pod = admitted(10_000_000 + number, chance)
+        # kube-scheduler's order differs from call to call.
+        chance.shuffle(names)
+        offer = msgspec.json.encode({"Pod": pod, "NodeNames": names})
+        assert api.pod_watch
+        await api.pod_watch.write(msgspec.json.encode({"type": "ADDED", "object": pod}) + b"\n")
+        started_s = time.perf_counter()
+        (node,) = (await call(stream, "/filter", offer))["NodeNames"]
+        times_ms.append(1000 * (time.perf_counter() - started_s))
+        order = {
+            "PodName": pod["metadata"]["name"],
+            "PodNamespace": "default",
+            "PodUID": pod["metadata"]["uid"],
+            "Node": node,
+        }
+        assert await call(stream, "/bind", json.dumps(order).encode()) == {"Error": ""}
+    return times_ms
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--nodes", type=int, nargs="+", default=[500, 5000])
+    for nodes in parser.parse_args().nodes:
+        with tempfile.TemporaryDirectory() as folder:
+            print(asyncio.run(measure(nodes, Path(folder))), flush=True)
+
+
+if __name__ == "__main__":
+    main()

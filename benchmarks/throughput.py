@@ -1,0 +1,202 @@
+"""Pods bound per second on a real control plane, beside the stock kube-scheduler.
+
+The pods are created first. A kube-scheduler is then started, with its client's rate limit lifted,
+and the time runs from its first Binding to its last. The contenders take turns, since a shared
+machine's speed drifts: compare them within one run.
+
+    python -m benchmarks.throughput
+    python -m benchmarks.throughput \\
+        --extender 'env PORT={port} KUBECONFIG={kubeconfig} ./extender' \\
+        --extender-prefix /gpushare-scheduler --extender-resource aliyun.com/gpu-mem
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import shlex
+import statistics
+import tempfile
+import time
+from collections.abc import Set
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from benchmarks import workload
+from gpudeck.kube.objects import NODES, Object
+from gpudeck.kube.watching import Watch
+from gpudeck.model.clusters import Cluster, parse_cluster
+from gpudeck.sandbox.processes import Process, free_ports
+from gpudeck.sandbox.running import Sandbox, sandbox
+
+_PODS = "/api/v1/namespaces/default/pods"
+_CARDS, _CARD_GIB = 8, 80
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    percent_of_nodes: int
+    """0 is kube-scheduler's default sampling."""
+    limits: dict[str, str] | None = None
+    extenders: list[dict[str, Any]] = field(default_factory=list)
+    server: Process | None = None
+
+
+class Bindings:
+    def __init__(self, expected: int) -> None:
+        self.times_s: list[float] = []
+        self.done = asyncio.Event()
+        self._expected = expected
+
+    def put(self, item: Object) -> None:
+        self.times_s.append(time.perf_counter())
+        if len(self.times_s) == self._expected:
+            self.done.set()
+
+    def delete(self, item: Object) -> None:
+        """None is deleted during a run."""
+
+    def keep_only(self, uids: Set[str], *, version: int) -> None:
+        """None is bound before a run."""
+
+
+async def each_of(calls: Any) -> None:
+    async def work() -> None:
+        for call in calls:
+            await call
+
+    await asyncio.gather(*(work() for _ in range(16)))
+
+
+async def race(box: Sandbox, contender: Contender, pods: int) -> float:
+    client, chance = box.client, random.Random(0)
+    # Each server runs only in its own turn, since it would hear of the others' pods.
+    if contender.server:
+        contender.server.start()
+        if contender.server is box.installation.scheduler.process:
+            await box.installation.until_ready()
+    manifests = (workload.pod(number, chance, contender.limits) for number in range(pods))
+    await each_of(
+        client.create(_PODS, each | {"spec": each["spec"] | {"schedulerName": "gpudeck"}})
+        for each in manifests
+    )
+    config = json.loads((box.plane.home / "gpudeck-kube-scheduler.json").read_text())
+    config["clientConnection"] |= {
+        "qps": 10_000,
+        "burst": 10_000,
+        "kubeconfig": str(box.plane.kubeconfig),
+    }
+    config |= {
+        "leaderElection": {"leaderElect": False},
+        "percentageOfNodesToScore": contender.percent_of_nodes,
+    }
+    if contender.limits is not None:
+        config |= {"extenders": contender.extenders, "profiles": [{"schedulerName": "gpudeck"}]}
+    (box.plane.home / "race.json").write_text(json.dumps(config))
+    scheduler = box.plane.process(
+        "kube-scheduler", f"--config={box.plane.home}/race.json", "--secure-port=0"
+    )
+    bindings = Bindings(pods)
+    watch = Watch(client, _PODS, Object, bindings, {"fieldSelector": "spec.nodeName!="})
+    watching = asyncio.create_task(watch.run())
+    await watch.synced.wait()
+    scheduler.start()
+    with suppress(TimeoutError):
+        await asyncio.wait_for(bindings.done.wait(), 600)
+    watching.cancel()
+    await scheduler.stop()
+    if contender.server:
+        await contender.server.stop()
+    await client.call("DELETE", _PODS, {"gracePeriodSeconds": 0}, timeout_s=300)
+    if len(bindings.times_s) < pods:
+        raise SystemExit(f"{contender.name} bound only {len(bindings.times_s)} of {pods} pods")
+    return (pods - 1) / (bindings.times_s[-1] - bindings.times_s[0])
+
+
+async def other_extender(box: Sandbox, flags: argparse.Namespace, cluster: Cluster) -> Contender:
+    """The nodes list its resource, a unit to the GiB, and gpushare's count of cards."""
+    (port,) = free_ports(1)
+    listed = {flags.extender_resource: str(_CARDS * _CARD_GIB), "aliyun.com/gpu-count": str(_CARDS)}
+    status = {"status": {"capacity": listed, "allocatable": listed}}
+    await each_of(box.client.patch(f"{NODES}/{node.name}/status", status) for node in cluster.nodes)
+    await box.client.call(
+        "DELETE", "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/gpudeck"
+    )
+    await box.client.call(
+        "DELETE", "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings"
+    )
+    command = shlex.split(flags.extender.format(port=port, kubeconfig=box.plane.kubeconfig))
+    extender = {
+        "urlPrefix": f"http://127.0.0.1:{port}{flags.extender_prefix}",
+        "filterVerb": "filter",
+        "bindVerb": "bind",
+        "nodeCacheCapable": True,
+    }
+    return Contender(
+        "the other extender",
+        100,
+        {flags.extender_resource: "4"},
+        [extender],
+        Process("extender", command, logs=box.plane.home),
+    )
+
+
+async def compare(flags: argparse.Namespace, folder: Path) -> None:
+    kind = {
+        "name": "node",
+        "count": flags.nodes,
+        "cards": [{"model": "NVIDIA A100", "memory": f"{_CARD_GIB}Gi", "count": _CARDS}],
+    }
+    cluster = parse_cluster({"nodes": [kind]})
+    async with sandbox(cluster, folder, runs_pods=False, check_period_s=3600) as box:
+        # On a real cluster these have machines of their own.
+        box.nodes.stop()
+        for process in (box.plane.default_scheduler, box.plane.controller_manager):
+            await process.stop()
+        await box.installation.stop()
+        ours = box.installation.scheduler.process
+        contenders = [
+            Contender("stock, every node", 100, {}),
+            Contender("gpudeck, every node", 100, server=ours),
+            Contender("stock, default sampling", 0, {}),
+            Contender("gpudeck, default sampling", 0, server=ours),
+        ]
+        rates: dict[str, list[float]] = {each.name: [] for each in contenders}
+        for _ in range(flags.rounds):
+            for each in contenders:
+                rates[each.name].append(await race(box, each, flags.pods))
+        if flags.extender:
+            # Last, since gpudeck declines nodes that list another system's resource.
+            other = await other_extender(box, flags, cluster)
+            rates[other.name] = [await race(box, other, flags.pods) for _ in range(flags.rounds)]
+    for name, own in rates.items():
+        ratio = statistics.median(
+            each / stock for each, stock in zip(own, rates[contenders[0].name], strict=True)
+        )
+        print(
+            f"{name:<28}{ratio:.2f} of the first; "
+            f"pods/s: {', '.join(f'{each:.0f}' for each in own)}"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--nodes", type=int, default=1000)
+    parser.add_argument("--pods", type=int, default=2000)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--extender", help="a command that starts another extender to time")
+    parser.add_argument("--extender-prefix", default="")
+    parser.add_argument("--extender-resource", default="aliyun.com/gpu-mem")
+    with tempfile.TemporaryDirectory() as folder:
+        uvloop.run(compare(parser.parse_args(), Path(folder)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""`gpudeck replay`."""
+
+import csv
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal, get_args
+
+from cyclopts import Parameter, validators
+from rich.console import Console
+from rich.progress import Progress
+
+from gpudeck.cli import output
+from gpudeck.cli.documents import read_text
+from gpudeck.cli.options import Output
+from gpudeck.model.errors import InputError
+from gpudeck.replay.arrivals import Arrival
+from gpudeck.replay.comparing import Experiment, Protocol, compare
+from gpudeck.replay.plotting import plot as draw
+from gpudeck.replay.running import PolicyName, Run
+from gpudeck.replay.scoring import Score
+from gpudeck.replay.traces import parse_nodes, parse_pods
+
+# As in the paper.
+_FIRST_SEED = 42
+
+
+def replay(
+    *,
+    nodes: str,
+    pods: str,
+    policy: tuple[PolicyName, ...] = get_args(PolicyName),
+    seeds: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=1000))] = 1,
+    in_order: bool = False,
+    departures: bool = False,
+    cpu_pods: Literal["policy", "spread"] = "policy",
+    placements: Path | None = None,
+    plot: Path | None = None,
+    output_format: Output = None,
+) -> None:
+    """Run a trace through the placement engine, and compare policies.
+
+    Args:
+        nodes: A CSV with the columns sn, cpu_milli, memory_mib, gpu and model.
+        pods: A CSV with name, cpu_milli, memory_mib, num_gpu, gpu_milli and perhaps gpu_spec.
+        policy: A policy to run. May be repeated.
+        seeds: How many random orders to take the mean of.
+        in_order: Take the rows as they stand, with no shuffling or inflating.
+        departures: Let pods leave, at an offered load of 100%.
+        cpu_pods: Who places pods that want no card: the policy, or kube-scheduler's spreading.
+        placements: Write the first policy's name,node,cards to this file, under the first seed.
+        plot: Write allocation against arrivals to this SVG file.
+    """
+    if in_order and departures:
+        raise InputError("--in-order and --departures are different protocols; give one")
+    if plot and plot.suffix.lower() != ".svg":
+        raise InputError(f"the plot is an SVG file; name it {plot.with_suffix('.svg')}")
+    for path in filter(None, (placements, plot)):
+        if not path.parent.is_dir() or path.resolve() in (
+            Path(nodes).resolve(),
+            Path(pods).resolve(),
+        ):
+            raise InputError(
+                f"{path}: it needs a folder that exists, and may not be one of the inputs"
+            )
+    protocol: Protocol = "in-order" if in_order else "departures" if departures else "paper"
+    experiment = Experiment(
+        parse_nodes(read_text(nodes), nodes),
+        parse_pods(read_text(pods), pods),
+        protocol,
+        cpu_pods == "spread",
+    )
+    policies, numbers = (
+        list(dict.fromkeys(policy)),
+        range(_FIRST_SEED, _FIRST_SEED + (1 if in_order else seeds)),
+    )
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Replaying", total=len(policies) * len(numbers))
+        scores, first = compare(experiment, policies, numbers, lambda: progress.advance(task))
+    if placements:
+        _write(placements, _placements(experiment.arrivals(_FIRST_SEED), first))
+    if plot:
+        _write(plot, draw({name: score.curve for name, score in scores.items()}))
+    if output_format in ("json", "yaml"):
+        output.dump(
+            {"protocol": protocol, "seeds": len(numbers), "policies": scores},
+            as_yaml=output_format == "yaml",
+        )
+    else:
+        _show(scores, protocol)
+
+
+def _show(scores: dict[PolicyName, Score], protocol: Protocol) -> None:
+    when = {"paper": "AT 130%", "departures": "ON AVERAGE", "in-order": "AT THE END"}[protocol]
+    headings = ["POLICY", f"ALLOCATED {when}", "AT 100%", "REFUSED: GPU", "MULTI-GPU", "CPU-ONLY"]
+    rows = [
+        [
+            name,
+            *(
+                "-" if each is None else f"{each:.2f}%"
+                for each in (score.allocated_percent, score.allocated_percent_at_100)
+            ),
+            *(
+                f"{each:g}"
+                for each in (score.refused.gpu, score.refused.multi_gpu, score.refused.cpu_only)
+            ),
+        ]
+        for name, score in scores.items()
+    ]
+    output.show(output.table(headings, rows))
+
+
+def _placements(arrivals: Sequence[Arrival], run: Run) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(("name", "node", "cards"))
+    for arrival, node, cards in zip(arrivals, run.nodes, run.cards, strict=True):
+        writer.writerow((_as_text(arrival.pod.name), _as_text(node), "|".join(map(str, cards))))
+    return text.getvalue()
+
+
+def _as_text(name: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{name}" if name.startswith(("=", "+", "-", "@")) else name
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None

@@ -1,0 +1,96 @@
+"""What recent pods have asked for, and what the cluster has left. Together they are a census."""
+
+from collections import Counter, deque
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gpudeck.model.requests import CardChoice
+from gpudeck.placement.fit import parts_of
+from gpudeck.placement.policies import Applicant
+from gpudeck.placement.table import Floats, Ints, NodeKind, Table
+
+# A card's memory is counted in this many steps.
+GRID = 100
+PODS_REMEMBERED = 4000
+
+
+class Shape(NamedTuple):
+    """One part of a pod. With no memory, its cards are whole."""
+
+    cards: int
+    memory_mib: int
+    memory_percent: int
+    cpu_milli: int
+    host_mib: int
+    choice: CardChoice
+
+    def steps_on(self, usable_mib: int) -> int:
+        """Its size on such a card. More than GRID if it does not fit."""
+        if self.memory_mib:
+            return -(-self.memory_mib * GRID // max(1, usable_mib))
+        return self.memory_percent * GRID // 100 or GRID
+
+
+@dataclass(frozen=True)
+class Census:
+    shapes: Counter[Shape]
+    sizes_mib: list[int]
+    free_cards: Ints
+    """How many cards of each size have each number of steps free."""
+    kinds: list[NodeKind]
+    cards_by_kind: Floats
+    free_by_kind: Floats
+    """In cards."""
+    turnover: float
+    """Pods that have lately left, for each that came: 0 while the cluster fills, 1 when steady."""
+
+
+class Demand:
+    """Only the latest pods count, so that old demand is forgotten."""
+
+    def __init__(self) -> None:
+        self.seen = 0
+        self.left = 0
+        self._recent: deque[list[Shape]] = deque(maxlen=PODS_REMEMBERED)
+        self._left_before: deque[int] = deque(maxlen=PODS_REMEMBERED)
+
+    def observe(self, applicant: Applicant) -> None:
+        parts, choice = parts_of(applicant.request), applicant.request.choice
+        needs = (
+            applicant.cpu_milli // max(1, len(parts)),
+            applicant.memory_mib // max(1, len(parts)),
+        )
+        shapes = [
+            Shape(
+                part.cards,
+                *((0, 0) if part.whole else (part.memory_mib, part.memory_percent)),
+                *needs,
+                choice,
+            )
+            for part in parts
+        ]
+        self._recent.append(shapes or [Shape(0, 0, 0, *needs, choice)])
+        self._left_before.append(self.left)
+        self.seen += 1
+
+    def census(self, table: Table) -> Census:
+        working, sizes, kinds = table.in_service, len(table.sizes_mib), len(table.kinds)
+        steps = steps_of(table.free_mib, table.usable_mib)
+        cells = (table.size_id * (GRID + 1) + steps)[working]
+        return Census(
+            Counter(shape for shapes in self._recent for shape in shapes),
+            list(table.sizes_mib),
+            np.bincount(cells, minlength=sizes * (GRID + 1)).reshape(sizes, GRID + 1),
+            list(table.kinds),
+            np.bincount(table.kind_id, working.sum(axis=0), kinds).astype(np.float64),
+            np.bincount(table.kind_id, (steps * working).sum(axis=0) / GRID, kinds).astype(
+                np.float64
+            ),
+            min(1.0, (self.left - self._left_before[0]) / len(self._left_before)),
+        )
+
+
+def steps_of(free_mib: Ints, usable_mib: Ints) -> Ints:
+    return free_mib * GRID // np.maximum(1, usable_mib)

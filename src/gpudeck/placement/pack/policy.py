@@ -1,0 +1,104 @@
+"""A placement costs what it takes from the pods that are likely to come next."""
+
+import numpy as np
+
+from gpudeck.placement.fit import Fit
+from gpudeck.placement.pack.demand import GRID, Census, Demand, steps_of
+from gpudeck.placement.pack.prices import Prices, cpu_steps
+from gpudeck.placement.policies import Applicant, BestFit
+from gpudeck.placement.table import Cards, Floats, Ints, Table
+
+# With fewer than these there is little to learn from, and little to gain.
+_FEWEST_PODS = 30
+_FEWEST_CARDS = 32
+_PODS_BETWEEN_LESSONS = 500
+
+# The weights, in cards, as docs/packing.md describes them. They were tuned on the openb traces.
+_TIGHTNESS = 0.025
+_REMAINDER_APPETITE = 1.5
+_STRANDED = 0.6
+_STRANDED_LESS_IF_DRAINING = 0.3
+_UNUSABLE_IDLE = 0.15
+_UNUSABLE_CPU = 0.3
+_EMPTINESS = 0.005
+_EMPTINESS_WITHOUT_CARDS = 0.02
+_EMPTINESS_IF_DRAINING = 0.07
+
+
+class Pack:
+    """Best fit, until it is given prices. Whoever drives it decides when to work those out."""
+
+    def __init__(self) -> None:
+        self.demand = Demand()
+        self.edition = 0
+        self._prices: Prices | None = None
+        self._best_fit = BestFit()
+        self._due_at = _FEWEST_PODS
+
+    def census_if_due(self, table: Table) -> Census | None:
+        seen = self.demand.seen
+        if seen < self._due_at:
+            return None
+        census = self.demand.census(table)
+        # New prices mean pricing every node again, and a few pods change a large cluster little.
+        most = max(_PODS_BETWEEN_LESSONS, int(census.cards_by_kind.sum()) // 16)
+        self._due_at = seen + min(most, seen * 3 // 10)
+        has_lesson = census.cards_by_kind.sum() >= _FEWEST_CARDS and any(
+            shape.cards for shape in census.shapes
+        )
+        return census if has_lesson else None
+
+    def adopt(self, prices: Prices) -> None:
+        self._prices = prices
+        self.edition += 1
+
+    def card_costs(self, cards: Cards, applicant: Applicant, fit: Fit) -> Floats:
+        prices = self._prices
+        if prices is None:
+            return self._best_fit.card_costs(cards, applicant, fit)
+        if fit.part.whole:
+            return cards.usable_mib / prices.mean_card_mib
+        sizes = np.minimum(cards.size_id, len(prices.worth) - 1)
+        before = steps_of(cards.free_mib, cards.usable_mib)
+        after = steps_of(np.maximum(0, cards.free_mib - fit.taken_mib), cards.usable_mib)
+        lost: Floats = prices.worth[sizes, before] - prices.worth[sizes, after]
+        lost += _TIGHTNESS / GRID * before
+        return lost * cards.usable_mib / prices.mean_card_mib
+
+    def node_costs(
+        self, cards: Cards, applicant: Applicant, taken_mib: Ints, of_cards: Floats
+    ) -> Floats:
+        prices = self._prices
+        if prices is None:
+            return self._best_fit.node_costs(cards, applicant, taken_mib, of_cards)
+        # Each node as it is and as it would be, side by side, so that one pass prices both.
+        free_mib = np.array([cards.free_mib, cards.free_mib - taken_mib]) * cards.in_service
+        steps = steps_of(free_mib, cards.usable_mib)
+        worth = prices.worth[np.minimum(cards.size_id, len(prices.worth) - 1), steps]
+        cpu_milli = np.array([cards.free_cpu_milli, cards.free_cpu_milli - applicant.cpu_milli])
+        host_mib = np.array([cards.free_host_mib, cards.free_host_mib - applicant.memory_mib])
+        before, after = _waste(prices, steps, worth, cpu_milli, host_mib)
+        free_cards, left_cards = steps.sum(axis=1) / GRID
+        scarcity = prices.scarcity[np.minimum(cards.kind_id, len(prices.scarcity) - 1)]
+        emptiness = _EMPTINESS if applicant.request.asks else _EMPTINESS_WITHOUT_CARDS
+        emptiness += _EMPTINESS_IF_DRAINING * prices.draining
+        costs: Floats = of_cards + after - before
+        costs += scarcity * (free_cards - left_cards) + emptiness * free_cards
+        return costs
+
+
+def _waste(prices: Prices, steps: Ints, worth: Floats, cpu_milli: Ints, host_mib: Ints) -> Floats:
+    """The cards of each node that coming pods are expected to be unable to use."""
+    idle = (steps == GRID).sum(axis=1)
+    cards_left = idle + _REMAINDER_APPETITE * (worth.sum(axis=1) - idle)
+    # The largest arrays of all, [2, shapes, nodes], so they are single precision and reused.
+    fed = prices.cards_per_cpu * cpu_milli.astype(np.float32)[:, None]
+    np.minimum(fed, prices.cards_per_host_mib * host_mib.astype(np.float32)[:, None], out=fed)
+    np.subtract(cards_left.astype(np.float32)[:, None], fed, out=fed)
+    np.maximum(fed, 0, out=fed)
+    fed *= prices.share
+    stranded = fed.sum(axis=1)
+    waste: Floats = _UNUSABLE_IDLE * prices.unusable_idle[idle]
+    waste += _STRANDED * (1 - _STRANDED_LESS_IF_DRAINING * prices.draining) * stranded
+    waste += _UNUSABLE_CPU * prices.unusable_cpu[cpu_steps(cpu_milli)] * np.exp(-cards_left)
+    return waste

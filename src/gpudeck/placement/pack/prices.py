@@ -1,0 +1,166 @@
+"""From a census to the tables that `pack` prices nodes with. It is slow enough for a thread."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpudeck.model.cards import MAX_CARDS_PER_NODE
+from gpudeck.placement.pack.demand import GRID, Census, Shape
+from gpudeck.placement.pack.remainders import remainder_worth
+from gpudeck.placement.table import Floats, Ints, NodeKind
+
+_SHAPES = 32
+# A share uses up more of the cards than its size, since some of each is left over.
+_SHARE_OVERHEAD = 1.15
+# On a full cluster, forecast as if this part of the cards were idle.
+_LEAST_HORIZON = 0.05
+# Draining nodes counts in full once pods of several cards are this part of the demand.
+_MULTI_CARD_SHARE = 0.05
+_CPU_STEP_MILLI = 500
+_CPU_STEPS = 512
+# The odds that no further pod comes to use what CPU is left.
+_NO_MORE_PODS = 0.02
+
+
+@dataclass(frozen=True)
+class Prices:
+    mean_card_mib: float
+    draining: float
+    """From 0 to 1: how far departures could empty a node, for a pod that needs all of it."""
+    worth: Floats
+    """Of a remainder, in cards, by [card size, steps free]. The last row is for a new size."""
+    share: NDArray[np.float32]
+    """The commonest shapes' part of the demand for cards, as a column."""
+    cards_per_cpu: NDArray[np.float32]
+    cards_per_host_mib: NDArray[np.float32]
+    """By those same shapes."""
+    unusable_idle: Floats
+    """By a node's number of idle cards: how many of them pods of several cards cannot use."""
+    unusable_cpu: Floats
+    """In cards, by CPU steps free: what pods without cards would leave over."""
+    scarcity: Floats
+    """By node kind. The last is for a new kind."""
+
+
+def learn(census: Census) -> Prices:
+    cards_by_size = census.free_cards.sum(axis=1)
+    mean_mib = float(np.average(census.sizes_mib, weights=cards_by_size))
+    in_cards = {
+        shape: shape.cards * min(GRID, shape.steps_on(int(mean_mib))) / GRID
+        for shape in census.shapes
+    }
+    demand = Counter(
+        {shape: count * in_cards[shape] for shape, count in census.shapes.items() if shape.cards}
+    )
+    total = sum(demand.values())
+    counts = np.array([shape.cards for shape in demand])
+    multi_card = sum(amount for shape, amount in demand.items() if shape.cards > 1)
+    common = demand.most_common(_SHAPES)
+    share = np.array([[amount] for _, amount in common], np.float32)
+    return Prices(
+        mean_card_mib=mean_mib,
+        draining=census.turnover * min(1.0, multi_card / total / _MULTI_CARD_SHARE),
+        worth=np.array(
+            [
+                *(_worth(census, size) for size in range(len(census.sizes_mib))),
+                np.linspace(0, 1, GRID + 1),
+            ]
+        ),
+        share=share / share.sum(),
+        cards_per_cpu=np.array(
+            [[in_cards[shape] / max(1, shape.cpu_milli)] for shape, _ in common], np.float32
+        ),
+        cards_per_host_mib=np.array(
+            [[in_cards[shape] / max(1, shape.host_mib)] for shape, _ in common], np.float32
+        ),
+        unusable_idle=np.array(list(demand.values()))
+        @ (np.arange(MAX_CARDS_PER_NODE + 1) % counts[:, None])
+        / total,
+        unusable_cpu=_unusable_cpu(census, total),
+        scarcity=np.append(_scarcity(census, demand), 0.0),
+    )
+
+
+def cpu_steps(cpu_milli: Ints) -> Ints:
+    steps: Ints = np.minimum(np.maximum(cpu_milli, 0) // _CPU_STEP_MILLI, _CPU_STEPS)
+    return steps
+
+
+def _worth(census: Census, size: int) -> Floats:
+    """The shares that are coming are the recent ones, in the numbers that would fill the cards."""
+    free_cards, by_steps = census.free_cards[size], Counter[int]()
+    for shape, count in census.shapes.items():
+        if shape.cards and (steps := shape.steps_on(census.sizes_mib[size])) <= GRID:
+            by_steps[steps] += count * shape.cards
+    whole = by_steps.pop(GRID, 0)
+    cards_filled = (
+        whole + _SHARE_OVERHEAD * sum(steps * count for steps, count in by_steps.items()) / GRID
+    )
+    scale = max(free_cards[GRID], _LEAST_HORIZON * free_cards.sum()) / max(1.0, cards_filled)
+    return remainder_worth({steps: count * scale for steps, count in by_steps.items()}, free_cards)
+
+
+def _unusable_cpu(census: Census, demand_cards: float) -> Floats:
+    """It matters only as far as CPU is the scarcer resource."""
+    sizes = Counter[int]()
+    for shape, count in census.shapes.items():
+        if not shape.cards:
+            sizes[max(1, -(-shape.cpu_milli // _CPU_STEP_MILLI))] += count
+    left = [0.0] * (_CPU_STEPS + 1)
+    if not sizes:
+        return np.array(left)
+    chances = [(size, count / sizes.total()) for size, count in sizes.most_common(16)]
+    for free in range(1, _CPU_STEPS + 1):
+        # A size is worth taking only if that leaves less than waiting for another would.
+        expected, chance = _NO_MORE_PODS * free, _NO_MORE_PODS
+        for after, each in sorted(
+            (left[free - size], each) for size, each in chances if size <= free
+        ):
+            if after < expected / chance:
+                expected, chance = expected + each * after, chance + each
+        left[free] = expected / chance
+    nodes = census.cards_by_kind / np.array([max(1, len(kind.cards)) for kind in census.kinds])
+    cpu_per_card = max(
+        1.0,
+        nodes @ np.array([kind.cpu_milli for kind in census.kinds]) / census.cards_by_kind.sum(),
+    )
+    wanted_per_card = (
+        sum(shape.cpu_milli * count for shape, count in census.shapes.items()) / demand_cards
+    )
+    pressure = min(1.0, float(wanted_per_card / cpu_per_card)) ** 8
+    return np.array(left, np.float64) * float(pressure * _CPU_STEP_MILLI / cpu_per_card)
+
+
+def _scarcity(census: Census, demand: Counter[Shape]) -> Floats:
+    """How much of each kind's room is needed by pods that cannot go just anywhere.
+
+    Each such shape's demand is shifted, round by round, towards its least loaded kinds.
+    """
+    room = census.free_by_kind + 0.02 * census.cards_by_kind + 1e-9
+    shapes, amounts = zip(*demand.most_common(8 * _SHAPES), strict=True)
+    can_hold = np.array([[_can_hold(kind, shape) for kind in census.kinds] for shape in shapes])
+    reach = can_hold @ census.cards_by_kind / census.cards_by_kind.sum()
+    is_bound = (reach > 0) & (reach < 0.9)
+    needs = (np.array(amounts) / sum(demand.values()) * room.sum())[is_bound, None]
+    split = (can_hold * room)[is_bound]
+    load = np.zeros_like(room)
+    for _ in range(30):
+        split *= needs / split.sum(axis=1, keepdims=True)
+        load = split.sum(axis=0) / room
+        split /= np.maximum(load, 1e-9)
+    return np.minimum(load, 1.3) ** 3
+
+
+def _can_hold(kind: NodeKind, shape: Shape) -> bool:
+    suiting = sum(
+        count
+        for (model, size_mib), count in Counter(kind.cards).items()
+        if shape.steps_on(size_mib) <= GRID and shape.choice.allows_model(model)
+    )
+    return (
+        suiting >= shape.cards
+        and kind.cpu_milli >= shape.cpu_milli
+        and kind.memory_mib >= shape.host_mib
+    )

@@ -1,0 +1,1 @@
+"""Runs a trace of pods through the placement engine, to compare policies."""

@@ -1,0 +1,58 @@
+"""The order in which a trace's pods arrive, and when they leave."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpudeck.model.errors import InputError
+from gpudeck.replay.traces import TracePod
+
+ARRIVED_PERCENT = 130
+# With departures: one lifetime to fill the cluster, one to settle, and one that is measured.
+LIFETIMES = 3
+_MOST_ARRIVALS = 5_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Arrival:
+    pod: TracePod
+    leaves_at: float = math.inf
+    """Time is counted in arrivals."""
+
+
+def inflated(pods: Sequence[TracePod], capacity_milli: int, seed: int) -> list[Arrival]:
+    """The paper's protocol: shuffled, then cut or topped up at random to 130% of capacity."""
+    chance, limit_milli = random.Random(seed), capacity_milli * ARRIVED_PERCENT // 100
+    _pods_to_fill(pods, capacity_milli)
+    order = sorted(pods, key=lambda pod: pod.name)
+    chance.shuffle(order)
+    total_milli = sum(pod.gpu_milli for pod in order)
+    if total_milli > limit_milli:
+        while total_milli > limit_milli:
+            total_milli -= order.pop().gpu_milli
+    else:
+        while total_milli + (drawn := chance.choice(pods)).card_milli <= limit_milli:
+            order.append(drawn)
+            total_milli += drawn.gpu_milli
+    return list(map(Arrival, order))
+
+
+def departing(pods: Sequence[TracePod], capacity_milli: int, seed: int) -> list[Arrival]:
+    """Drawn at random, with exponential lifetimes whose mean makes the offered load 100%.
+
+    Nobody leaves during the first lifetime. Such lifetimes have no memory, so that starts the
+    cluster at its steady load.
+    """
+    chance, lifetime = random.Random(seed), _pods_to_fill(pods, capacity_milli)
+    return [
+        Arrival(chance.choice(pods), max(now, lifetime) + chance.expovariate(1 / lifetime))
+        for now in range(math.ceil(LIFETIMES * lifetime))
+    ]
+
+
+def _pods_to_fill(pods: Sequence[TracePod], capacity_milli: int) -> float:
+    mean_milli = sum(pod.gpu_milli for pod in pods) / len(pods)
+    if mean_milli * _MOST_ARRIVALS < LIFETIMES * capacity_milli:
+        raise InputError("the pods ask for too little GPU to fill the cluster; use --in-order")
+    return capacity_milli / mean_milli

@@ -1,0 +1,128 @@
+import csv
+import json
+import random
+from collections import Counter
+from xml.etree import ElementTree
+
+import pytest
+
+from gpudeck.cli.main import run
+
+NODES = "sn,cpu_milli,memory_mib,gpu,model\nsmall,8000,1000,1,T4\nlarge,8000,1000,2,V100\n"
+PODS = (
+    "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec\n"
+    "pair,1000,10,2,1000,V100|A10\n"
+    "=share,1000,10,1,600,\n"
+    "too-large,1000,10,1,600,\n"
+    "wrong-model,1000,10,1,100,V100\n"
+    "too-hungry,7500,10,1,100,\n"
+    "cpu-only,7000,10,0,0,\n"
+)
+
+
+@pytest.fixture
+def replay(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def replay(*flags, nodes=NODES, pods=PODS):
+        for name, text in (("nodes.csv", nodes), ("pods.csv", pods)):
+            (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        status = run(["replay", "--nodes=nodes.csv", "--pods=pods.csv", "-o", "json", *flags])
+        out, err = capsys.readouterr()
+        return json.loads(out)["policies"] if status == 0 else err
+
+    return replay
+
+
+@pytest.mark.parametrize("policy", ["pack", "best-fit", "spread", "fgd"])
+def test_in_order_each_pod_is_placed_if_its_cards_model_and_cpu_fit(replay, tmp_path, policy):
+    score = replay("--in-order", f"--policy={policy}", "--placements=out.csv")[policy]
+    *rows, last = (tmp_path / "out.csv").read_text().splitlines()
+    assert rows == [
+        "name,node,cards",
+        "pair,large,0|1",
+        "'=share,small,0",
+        "too-large,,",
+        "wrong-model,,",
+        "too-hungry,,",
+    ]
+    assert last in ("cpu-only,small,", "cpu-only,large,")
+    assert score["allocatedPercent"] == 86.67
+    assert score["refused"] == {"gpu": 3, "multiGpu": 0, "cpuOnly": 0}
+
+
+def awkward_trace():
+    """Best fit puts small shares where they spoil the pairs that 650 and 350 would make."""
+    chance = random.Random(0)
+    nodes = "sn,cpu_milli,memory_mib,gpu,model\n" + "".join(
+        f"n{n},64000,100000,4,T4\n" for n in range(60)
+    )
+    sizes = chance.choices([650, 350, 200, 1000, 0], [5, 5, 2, 1, 1], k=300)
+    return nodes, "name,cpu_milli,memory_mib,num_gpu,gpu_milli\n" + "".join(
+        f"p{n},2000,10,{int(size > 0)},{size}\n" for n, size in enumerate(sizes)
+    )
+
+
+def test_the_papers_protocol_never_overbooks_and_pack_beats_best_fit(replay, tmp_path):
+    nodes, pods = awkward_trace()
+    scores = replay("--seeds=2", "--placements=out.csv", "--plot=plot.svg", nodes=nodes, pods=pods)
+    assert (
+        scores["pack"]["allocatedPercent"]
+        > scores["best-fit"]["allocatedPercent"]
+        > scores["spread"]["allocatedPercent"]
+    )
+    assert scores["pack"]["curve"][-1][0] == 130
+    sizes, used = (
+        {row["name"]: int(row["gpu_milli"]) for row in csv.DictReader(pods.splitlines())},
+        Counter(),
+    )
+    for row in csv.DictReader((tmp_path / "out.csv").read_text().splitlines()):
+        used[row["node"], row["cards"]] += sizes[row["name"]] * bool(row["node"])
+    assert max(used.values()) == 1000
+    assert len(ElementTree.parse(tmp_path / "plot.svg").findall("{*}polyline")) == 4
+
+
+def test_with_departures_room_is_used_again(replay):
+    nodes, pods = awkward_trace()
+    score = replay("--departures", "--policy=pack", "--cpu-pods=spread", nodes=nodes, pods=pods)[
+        "pack"
+    ]
+    assert 80 < score["allocatedPercent"] < 100
+    assert score["refused"]["gpu"] < 100
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        PODS.replace("\n", "\r\n").encode("utf-8-sig"),
+        PODS.replace(",", "\t").encode("utf-16"),
+        "Pods of May\n\n" + PODS.replace(",", ";").replace("\n", "\n;;;;;\n"),
+        PODS.replace("name,cpu_milli", " Name , CPU_milli")
+        .replace(",10,", ", 10.0 ,")
+        .replace("V100|", "v100 | "),
+    ],
+    ids=["windows", "unicode text", "titled, with semicolons", "typed"],
+)
+def test_a_trace_as_people_save_it_gives_the_same_result(replay, saved):
+    assert replay("--in-order", "--policy=pack", pods=saved) == replay(
+        "--in-order", "--policy=pack"
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "files", "message"),
+    [
+        ((), {"pods": PODS.replace("7500", "7.500")}, "pods.csv:6: cpu_milli is '7.500'"),
+        ((), {"pods": PODS.replace(",600,", ",1600,")}, "pods.csv:3: gpu_milli is '1600'"),
+        ((), {"pods": NODES}, "pods.csv: no line near the top has the columns name,"),
+        (
+            (),
+            {"nodes": NODES.replace("large", "small")},
+            "nodes.csv:3: each node needs a name of its own",
+        ),
+        ((), {"pods": PODS.splitlines()[0] + "\na,1,1,0,0,\n"}, "too little GPU"),
+        (("--placements=pods.csv",), {}, "may not be one of the inputs"),
+    ],
+)
+def test_a_mistake_is_named(replay, flags, files, message):
+    assert message in replay("--policy=pack", *flags, **files)
