@@ -54,7 +54,7 @@ def admitted(number: int, chance: random.Random, limits: dict[str, str] | None =
 def cluster(nodes: int) -> dict[str, list[bytes]]:
     """Each node has eight cards and twenty pods, at random on the cards that fit them."""
     chance = random.Random(0)
-    listed: dict[str, list[bytes]] = {"nodes": [], "pods": [], "leases": []}
+    listed: dict[str, list[bytes]] = {"nodes": [], "pods": [], "leases": [], "configmaps": []}
     for number in range(nodes):
         name, size_mib = f"node-{number:05d}", chance.choice((40960, 81920, 81920))
         cards = tuple(
@@ -102,6 +102,8 @@ class ApiServer:
         if request.method != "GET" or kind not in self._listed:
             return web.json_response({"metadata": {"resourceVersion": "1"}})
         items = [] if request.query.get("fieldSelector") == "spec.nodeName=" else self._listed[kind]
+        if "node-00000" in request.query.get("fieldSelector", ""):
+            items = items[: {"nodes": 1, "pods": _PODS_PER_NODE}.get(kind, 0)]
         start = int(request.query.get("continue", 0))
         metadata = {
             "resourceVersion": "1",
@@ -153,18 +155,42 @@ async def measure(nodes: int, folder: Path) -> str:
             times_ms = await time_filters(
                 api, await asyncio.open_connection("127.0.0.1", extender), nodes
             )
-            peak_kib = int(
-                Path(f"/proc/{server.pid}/status").read_text().split("VmHWM:")[1].split()[0]
-            )
+            peak = peak_mib(server.pid)
         finally:
             server.kill()
             await server.wait()
+        agent_peaks = [await agent_peak_mib(folder, each) for each in ("env", "device-plugin")]
     return (
         f"{nodes:,} nodes, {nodes * _PODS_PER_NODE:,} pods: ready in {ready_s:.1f} s, "
-        f"{peak_kib >> 10} MiB at most; "
+        f"{peak} MiB at most; "
         f"filter takes {statistics.median(times_ms):.2f} ms at the median, "
-        f"{statistics.quantiles(times_ms, n=100)[98]:.2f} ms at p99"
+        f"{statistics.quantiles(times_ms, n=100)[98]:.2f} ms at p99. "
+        f"An agent takes {agent_peaks[0]} MiB, or {agent_peaks[1]} MiB as a device plugin."
     )
+
+
+def peak_mib(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) >> 10
+
+
+async def agent_peak_mib(folder: Path, delivery: str) -> int:
+    """Over simulated cards, so without whatever NVIDIA's library adds."""
+    cards = [{"model": "NVIDIA A100", "memory": "80Gi", "count": 8}]
+    (folder / "cluster.json").write_text(
+        json.dumps({"nodes": [{"name": "node-00000", "cards": cards}]})
+    )
+    (folder / "device-plugins").mkdir(exist_ok=True)
+    agent = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "gpudeck", "agent", "--node=node-00000", "--check-seconds=0.1"),
+        *(f"--kubeconfig={folder}/kubeconfig", f"--simulate={folder}/cluster.json"),
+        *(f"--delivery={delivery}", f"--kubelet-dir={folder}", f"--status-port={free_ports(1)[0]}"),
+        stderr=subprocess.DEVNULL,
+    )
+    await asyncio.sleep(5)
+    peak = peak_mib(agent.pid)
+    agent.kill()
+    await agent.wait()
+    return peak
 
 
 async def time_filters(

@@ -15,6 +15,12 @@ GPUSHARE_MEMORY = "aliyun.com/gpu-mem"
 GPUSHARE_COUNT = "aliyun.com/gpu-count"
 VOLCANO_MEMORY = "volcano.sh/gpu-memory"
 VOLCANO_NUMBER = "volcano.sh/gpu-number"
+NVIDIA_RUNTIME = {
+    "apiVersion": "node.k8s.io/v1",
+    "kind": "RuntimeClass",
+    "metadata": {"name": "nvidia"},
+    "handler": "nvidia",
+}
 
 
 def container(name, limits=None, **fields):

@@ -99,7 +99,8 @@ def test_with_departures_room_is_used_again(replay):
         "Pods of May\n\n" + PODS.replace(",", ";").replace("\n", "\n;;;;;\n"),
         PODS.replace("name,cpu_milli", " Name , CPU_milli")
         .replace(",10,", ", 10.0 ,")
-        .replace("V100|", "v100 | "),
+        .replace("V100|", "v100 | ")
+        .replace("7500", "7.5E+03"),
     ],
     ids=["windows", "unicode text", "titled, with semicolons", "typed"],
 )
@@ -114,6 +115,11 @@ def test_a_trace_as_people_save_it_gives_the_same_result(replay, saved):
     [
         ((), {"pods": PODS.replace("7500", "7.500")}, "pods.csv:6: cpu_milli is '7.500'"),
         ((), {"pods": PODS.replace(",600,", ",1600,")}, "pods.csv:3: gpu_milli is '1600'"),
+        (
+            (),
+            {"nodes": NODES + "Total,16000,2000,3,\n"},
+            "nodes.csv:4: the node has cards but no model",
+        ),
         ((), {"pods": NODES}, "pods.csv: no line near the top has the columns name,"),
         (
             (),

@@ -16,6 +16,7 @@ from tests.builders import (
     GPU,
     GPUSHARE_MEMORY,
     MEMORY,
+    NVIDIA_RUNTIME,
     VOLCANO_MEMORY,
     cards,
     container,
@@ -163,15 +164,7 @@ async def test_each_amount_has_one_meaning_or_is_refused_with_the_right_form(lab
 )
 async def test_settings_choose_the_runtime_the_dialects_and_the_namespaces(lab):
     await lab.add_nodes(node("gpu", cards()))
-    await apply(
-        lab.client,
-        {
-            "apiVersion": "node.k8s.io/v1",
-            "kind": "RuntimeClass",
-            "metadata": {"name": "nvidia"},
-            "handler": "nvidia",
-        },
-    )
+    await apply(lab.client, NVIDIA_RUNTIME)
     sneaking = pod("sneaking", "1Gi", schedulerName="gpudeck")
     assert "was not granted" in await lab.refusal(sneaking)
     sneaking["spec"]["containers"][0]["env"] = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]

@@ -2,6 +2,7 @@ import pytest
 
 from tests.builders import COMPUTE, MEMORY, cards, container, deployment, node, pod, sidecar
 from tests.lab import granted_mib
+from tests.waiting import eventually
 
 
 @pytest.mark.parametrize("sizes", [("2Gi", "6Gi"), ("6Gi", "2Gi")])
@@ -53,6 +54,24 @@ async def test_several_cards_are_linked_peers_or_else_on_one_numa_node(lab):
         ("linked", [1, 3]),
         ("a-plain", [0, 2]),
     ]
+
+
+async def test_the_live_scheduler_learns_which_model_is_scarce_and_again_after_a_restart(lab):
+    # Best fit would always take the A10s, which are the smaller.
+    await lab.add_nodes(
+        node("a10", cards("22Gi", 8, "A10")), node("l4", cards("24Gi", 8, "L4"), count=6)
+    )
+    await lab.create(*(pod(f"particular-{n}", "1Gi", options={"models": "A10"}) for n in range(40)))
+    await lab.settled(running=40)
+
+    async def spares_them():
+        placed = await lab.place(pod("anywhere", 1))
+        await lab.delete("anywhere", gracePeriodSeconds=0)
+        return placed.node != "a10"
+
+    await eventually(spares_them)
+    await lab.restart_scheduler()
+    await eventually(spares_them)
 
 
 async def test_compute_is_never_promised_past_100_percent(lab):

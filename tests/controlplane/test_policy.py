@@ -5,7 +5,7 @@ import pytest
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.leases import leases_path
 from gpudeck.sandbox.objects import apply
-from tests.builders import GPUSHARE_MEMORY, cards, container, node, pod
+from tests.builders import GPUSHARE_MEMORY, NVIDIA_RUNTIME, cards, container, node, pod
 
 VOID = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
 ALL = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}
@@ -13,15 +13,7 @@ ALL = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}
 
 @pytest.fixture
 async def nvidia(lab):
-    await apply(
-        lab.client,
-        {
-            "apiVersion": "node.k8s.io/v1",
-            "kind": "RuntimeClass",
-            "metadata": {"name": "nvidia"},
-            "handler": "nvidia",
-        },
-    )
+    await apply(lab.client, NVIDIA_RUNTIME)
 
 
 async def test_a_grant_and_its_values_cannot_be_edited_added_or_removed(lab):

@@ -14,7 +14,7 @@ from gpudeck.sandbox import binaries
 from gpudeck.sandbox.controlplane import ControlPlane
 from gpudeck.sandbox.installation import CHART
 from gpudeck.sandbox.objects import apply
-from tests.builders import container, pod
+from tests.builders import NVIDIA_RUNTIME, container, pod
 from tests.kubelet import images
 from tests.kubelet.machine import API_ADDRESS, CNI_PLUGINS, NODE, Machine, private_network
 from tests.lab import Lab, LivePod, run
@@ -185,15 +185,7 @@ async def site(tmp_path_factory):
                 driver.show(site.cards)
                 await plane.start(client)
                 await machine.boot(images=archives)
-                await apply(
-                    client,
-                    {
-                        "apiVersion": "node.k8s.io/v1",
-                        "kind": "RuntimeClass",
-                        "metadata": {"name": "nvidia"},
-                        "handler": "nvidia",
-                    },
-                )
+                await apply(client, NVIDIA_RUNTIME)
                 await site.install()
                 yield site
             finally:

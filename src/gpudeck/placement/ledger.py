@@ -23,11 +23,9 @@ class Host:
 
     @property
     def kind(self) -> NodeKind:
-        return NodeKind(
-            tuple((card.model, card.usable_mib) for card in self.cards),
-            self.cpu_milli,
-            self.memory_mib,
-        )
+        cards = tuple((card.model, card.usable_mib) for card in self.cards)
+        # Machines of one type differ by a few MiB, and should still be one kind.
+        return NodeKind(cards, self.cpu_milli, -(-self.memory_mib // 1024) * 1024)
 
     def positions_of(self, charge: Charge) -> range:
         """The cards that bear a charge. One whose card cannot be told is borne by all."""

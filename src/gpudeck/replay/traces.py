@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import islice
 
 from gpudeck.model.cards import MAX_CARDS_PER_NODE
@@ -43,14 +44,17 @@ class _Row(dict[str, str]):
     place = ""
 
     def number(self, column: str, most: int = _MOST) -> int:
-        # A spreadsheet or pandas may have saved a whole number as 4.0.
-        whole = re.fullmatch(r"([0-9]{1,15})(?:[.,]0{1,2})?", self[column])
-        if not whole or int(whole[1]) > most:
+        # As 4, 4.0 or 4.0E+00. Three digits after a point or a comma may be thousands.
+        match = re.fullmatch(
+            r"([0-9]{1,15})(?:[.,]0{1,2})?|([0-9]\.?[0-9]{0,15}[eE]\+?[0-9]{1,2})", self[column]
+        )
+        value = Fraction(match[1] or match[2]) if match else None
+        if value is None or value.denominator != 1 or value > most:
             raise InputError(
                 f"{self.place}: {column} is {quoted(self[column])}; "
                 f"write a plain whole number, at most {most:,}"
             )
-        return int(whole[1])
+        return int(value)
 
 
 def parse_nodes(text: str, source: str) -> list[TraceNode]:
@@ -61,6 +65,10 @@ def parse_nodes(text: str, source: str) -> list[TraceNode]:
                 f"{row.place}: each node needs a name of its own, not {quoted(row['sn'])}"
             )
         cards = row.number("gpu", MAX_CARDS_PER_NODE)
+        if cards and not row["model"]:
+            raise InputError(
+                f"{row.place}: the node has cards but no model; is it a row of totals?"
+            )
         nodes[row["sn"]] = TraceNode(
             row["sn"], row.number("cpu_milli"), row.number("memory_mib"), cards, row["model"]
         )

@@ -1,6 +1,7 @@
 """Shows `pack` the cluster's pods, and has its prices worked out off the request path."""
 
 import asyncio
+import logging
 import random
 from contextlib import suppress
 
@@ -12,6 +13,8 @@ from gpudeck.placement.pack.demand import PODS_REMEMBERED
 from gpudeck.placement.pack.policy import Pack
 from gpudeck.placement.pack.prices import learn
 from gpudeck.scheduler.reading import applicant_of
+
+log = logging.getLogger(__name__)
 
 _PERIOD_SECONDS = 0.25
 
@@ -53,5 +56,9 @@ class Learner:
     async def run(self) -> None:
         while True:
             if census := self.pack.census_if_due(self._ledger.table):
-                self.pack.adopt(await asyncio.to_thread(learn, census))
+                try:
+                    self.pack.adopt(await asyncio.to_thread(learn, census))
+                except Exception:
+                    # Old prices only pack less tightly, which is no reason to stop placing pods.
+                    log.exception("cannot work out new prices")
             await asyncio.sleep(_PERIOD_SECONDS)

@@ -16,7 +16,8 @@ _PODS_BETWEEN_LESSONS = 500
 # The weights, in cards, as docs/packing.md describes them. They were tuned on the openb traces.
 _TIGHTNESS = 0.025
 _REMAINDER_APPETITE = 1.5
-_STRANDED = 0.6
+_STRANDED = 0.53
+_STRANDED_FOR_MULTI_CARD = 1.0
 _STRANDED_LESS_IF_DRAINING = 0.3
 _UNUSABLE_IDLE = 0.15
 _UNUSABLE_CPU = 0.3
@@ -99,6 +100,7 @@ def _waste(prices: Prices, steps: Ints, worth: Floats, cpu_milli: Ints, host_mib
     fed *= prices.share
     stranded = fed.sum(axis=1)
     waste: Floats = _UNUSABLE_IDLE * prices.unusable_idle[idle]
-    waste += _STRANDED * (1 - _STRANDED_LESS_IF_DRAINING * prices.draining) * stranded
+    weight = _STRANDED + _STRANDED_FOR_MULTI_CARD * prices.multi_card
+    waste += weight * (1 - _STRANDED_LESS_IF_DRAINING * prices.draining) * stranded
     waste += _UNUSABLE_CPU * prices.unusable_cpu[cpu_steps(cpu_milli)] * np.exp(-cards_left)
     return waste

@@ -27,6 +27,8 @@ _NO_MORE_PODS = 0.02
 @dataclass(frozen=True)
 class Prices:
     mean_card_mib: float
+    multi_card: float
+    """The part of the demand that comes from pods of several cards."""
     draining: float
     """From 0 to 1: how far departures could empty a node, for a pod that needs all of it."""
     worth: Floats
@@ -61,6 +63,7 @@ def learn(census: Census) -> Prices:
     share = np.array([[amount] for _, amount in common], np.float32)
     return Prices(
         mean_card_mib=mean_mib,
+        multi_card=multi_card / total,
         draining=census.turnover * min(1.0, multi_card / total / _MULTI_CARD_SHARE),
         worth=np.array(
             [
