@@ -9,12 +9,15 @@ Filter is timed from outside, over HTTP, with every node offered, as kube-schedu
 import argparse
 import asyncio
 import json
+import os
 import random
+import ssl
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +25,7 @@ import msgspec
 from aiohttp import web
 
 from benchmarks import workload
+from gpudeck.admission.certificates import issue
 from gpudeck.admission.mutation import prepare_pod
 from gpudeck.cli.serving import listening
 from gpudeck.dialects.delivery import binding_annotations
@@ -38,6 +42,13 @@ Json = dict[str, Any]
 _PODS_PER_NODE = 20
 _PAGE = 500
 _FILTERS = 3000
+_AS_IN_A_POD = """
+import pathlib, sys
+from gpudeck.cli.main import main
+from gpudeck.kube import credentials
+credentials.SERVICE_ACCOUNT = pathlib.Path(sys.argv.pop(1))
+main()
+"""
 # What the API server and the kubelet add to a real pod, and gpudeck has to read past.
 _BALLAST = [{"manager": "kubelet", "fieldsV1": {f"f:field-{n}": {".": {}} for n in range(100)}}]
 
@@ -130,22 +141,33 @@ async def call(
 async def measure(nodes: int, folder: Path) -> str:
     api = ApiServer(cluster(nodes))
     api_port, extender, webhook, status = free_ports(4)
-    config = {
-        "current-context": "x",
-        "contexts": [{"name": "x", "context": {"cluster": "x"}}],
-        "clusters": [{"name": "x", "cluster": {"server": f"http://127.0.0.1:{api_port}"}}],
+    pair = issue(["127.0.0.1"], now=datetime.now(UTC), lifetime=timedelta(hours=1))
+    for name, content in (("ca.crt", pair.authority), ("key", pair.key), ("token", b"token")):
+        (folder / name).write_bytes(content)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(folder / "ca.crt", folder / "key")
+    os.environ |= {
+        "KUBECONFIG": str(folder / "none"),
+        "KUBERNETES_SERVICE_HOST": "127.0.0.1",
+        "KUBERNETES_SERVICE_PORT": str(api_port),
     }
-    (folder / "kubeconfig").write_text(json.dumps(config))
     flags = [
-        f"--kubeconfig={folder}/kubeconfig",
         f"--extender-port={extender}",
         f"--webhook-port={webhook}",
         f"--status-port={status}",
     ]
-    async with listening([web.route("*", "/{path:.*}", api.handle)], "127.0.0.1", api_port):
+    async with listening(
+        [web.route("*", "/{path:.*}", api.handle)], "127.0.0.1", api_port, tls=tls
+    ):
         started_s = time.perf_counter()
         server = await asyncio.create_subprocess_exec(
-            sys.executable, "-m", "gpudeck", "scheduler", *flags, stderr=subprocess.PIPE
+            sys.executable,
+            "-c",
+            _AS_IN_A_POD,
+            str(folder),
+            "scheduler",
+            *flags,
+            stderr=subprocess.PIPE,
         )
         try:
             assert server.stderr
@@ -181,13 +203,22 @@ async def agent_peak_mib(folder: Path, delivery: str) -> int:
     )
     (folder / "device-plugins").mkdir(exist_ok=True)
     agent = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "gpudeck", "agent", "--node=node-00000", "--check-seconds=0.1"),
-        *(f"--kubeconfig={folder}/kubeconfig", f"--simulate={folder}/cluster.json"),
+        *(
+            sys.executable,
+            "-c",
+            _AS_IN_A_POD,
+            str(folder),
+            "agent",
+            "--node=node-00000",
+            "--check-seconds=0.1",
+        ),
+        f"--simulate={folder}/cluster.json",
         *(f"--delivery={delivery}", f"--kubelet-dir={folder}", f"--status-port={free_ports(1)[0]}"),
         stderr=subprocess.DEVNULL,
     )
     await asyncio.sleep(5)
     peak = peak_mib(agent.pid)
+    assert agent.returncode is None, "the agent stopped"
     agent.kill()
     await agent.wait()
     return peak

@@ -5,10 +5,12 @@ import json
 import os
 import sys
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from aiohttp import web
 
+from gpudeck.admission.certificates import issue
 from gpudeck.cli.serving import listening
 from gpudeck.kube.client import Client
 from gpudeck.kube.credentials import Access, Kubeconfig
@@ -174,3 +176,21 @@ async def test_a_broken_kubeconfig_is_named(tmp_path, content):
     (tmp_path / "config").write_text(content)
     with pytest.raises(KubeError, match=f"cannot use {tmp_path}"):
         await Kubeconfig(tmp_path / "config").current()
+
+
+async def test_in_a_pod_the_service_accounts_token_is_read_again(tmp_path, monkeypatch):
+    pair = issue(["::1"], now=datetime.now(UTC), lifetime=timedelta(hours=1))
+    (tmp_path / "ca.crt").write_bytes(pair.authority)
+    monkeypatch.setattr("gpudeck.kube.credentials.SERVICE_ACCOUNT", tmp_path)
+    monkeypatch.setattr("gpudeck.kube.credentials._RENEW_SECONDS", 0)
+    for name, value in (
+        ("KUBECONFIG", "/absent"),
+        ("KUBERNETES_SERVICE_HOST", "::1"),
+        ("KUBERNETES_SERVICE_PORT", "443"),
+    ):
+        monkeypatch.setenv(name, value)
+    credentials = Kubeconfig()
+    for token in ("first", "second"):
+        (tmp_path / "token").write_text(token)
+        access = await credentials.current()
+        assert (access.server, access.authorization) == ("https://[::1]:443", f"Bearer {token}")

@@ -1,4 +1,4 @@
-"""Who we are and where the API server is. kubernetes-asyncio reads and renews all of it."""
+"""Who we are and where the API server is. kubernetes-asyncio reads every kubeconfig."""
 
 import asyncio
 import logging
@@ -15,6 +15,7 @@ from gpudeck.kube.errors import KubeError
 
 # Shorter than the time for which the kubelet's last token outlives its successor's arrival.
 _RENEW_SECONDS = 60.0
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
 @dataclass(frozen=True)
@@ -64,54 +65,69 @@ class Kubeconfig:
         self._access = self._loader = None
 
     async def _load(self) -> Access:
-        # It takes a second to import, and commands that read only files never need it.
-        from kubernetes_asyncio import client, config
-
-        # It logs each failure as well as raising it.
-        logging.getLogger("kubernetes_asyncio").setLevel(logging.CRITICAL)
-        paths = [
-            path
-            for each in self._wanted.split(os.pathsep)
-            if (path := Path(each).expanduser()).is_file()
-        ]
+        wanted = (Path(each).expanduser() for each in self._wanted.split(os.pathsep))
+        paths = [path for path in wanted if path.is_file()]
         if not paths and not self._may_be_in_pod:
             raise KubeError(f"no kubeconfig at {self._wanted}; give --kubeconfig or set KUBECONFIG")
-        found = client.Configuration()
         try:
-            if not paths:
-                config.load_incluster_config(found)
-            elif self._loader:
-                await self._loader.load_and_set(found)
-            else:
-                self._loader = await config.load_kube_config(
-                    os.pathsep.join(map(str, paths)),
-                    context=self._context or _first_current_context(paths),
-                    client_configuration=found,
-                    persist_config=False,
-                )
-            context = self._loader.current_context["context"] if self._loader else {}
-            return Access(
-                server=str(found.host),
-                authorization=found.api_key.get("BearerToken", "").strip(),
-                tls=self._tls_for(found),
-                server_name=found.tls_server_name,
-                proxy=found.proxy,
-                namespace=context.get("namespace") or "default",
-            )
+            return await self._from_files(paths) if paths else self._from_pod()
         except Exception as error:
             # A malformed file surfaces as whatever the library tripped over.
             source = self._wanted if paths else "the pod's service account"
             raise KubeError(f"cannot use {source}: {' '.join(str(error).split())}") from error
 
-    def _tls_for(self, found: Any) -> ssl.SSLContext:
+    async def _from_files(self, paths: list[Path]) -> Access:
+        # It takes a second and 40 MiB to import, and neither pods nor `plan` on files need it.
+        from kubernetes_asyncio import client, config
+
+        # It logs each failure as well as raising it.
+        logging.getLogger("kubernetes_asyncio").setLevel(logging.CRITICAL)
+        found = client.Configuration()
+        if self._loader:
+            await self._loader.load_and_set(found)
+        else:
+            self._loader = await config.load_kube_config(
+                os.pathsep.join(map(str, paths)),
+                context=self._context or _first_current_context(paths),
+                client_configuration=found,
+                persist_config=False,
+            )
+        return Access(
+            server=str(found.host),
+            authorization=found.api_key.get("BearerToken", "").strip(),
+            tls=self._tls_for(
+                found.ssl_ca_cert, found.cert_file, found.key_file, verifies=found.verify_ssl
+            ),
+            server_name=found.tls_server_name,
+            proxy=found.proxy,
+            namespace=self._loader.current_context["context"].get("namespace") or "default",
+        )
+
+    def _from_pod(self) -> Access:
+        """The kubelet rotates the token, so all that there is to do is to read it again."""
+        host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
+        return Access(
+            server=f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}",
+            authorization=f"Bearer {(SERVICE_ACCOUNT / 'token').read_text().strip()}",
+            tls=self._tls_for(str(SERVICE_ACCOUNT / "ca.crt")),
+        )
+
+    def _tls_for(
+        self,
+        authority: str | None,
+        certificate: str | None = None,
+        key: str | None = None,
+        *,
+        verifies: bool = True,
+    ) -> ssl.SSLContext:
         """The same context for as long as the files are, since connections are pooled by it."""
-        files = (found.ssl_ca_cert, found.cert_file, found.key_file)
-        identity = (found.verify_ssl, *(Path(file).read_bytes() if file else b"" for file in files))
+        files = (authority, certificate, key)
+        identity = (verifies, *(Path(file).read_bytes() if file else b"" for file in files))
         if self._tls is None or self._tls[0] != identity:
-            context = trusting(Path(found.ssl_ca_cert).read_text() if found.ssl_ca_cert else None)
-            if found.cert_file:
-                context.load_cert_chain(found.cert_file, found.key_file)
-            if not found.verify_ssl:
+            context = trusting(Path(authority).read_text() if authority else None)
+            if certificate:
+                context.load_cert_chain(certificate, key)
+            if not verifies:
                 context.check_hostname = False
                 context.verify_mode = ssl.CERT_NONE
             self._tls = identity, context
