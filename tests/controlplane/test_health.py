@@ -1,7 +1,6 @@
 import json
 import shlex
 import signal
-import time
 from dataclasses import replace
 
 import pytest
@@ -61,13 +60,7 @@ async def test_a_silent_agents_node_takes_no_pods_until_it_speaks_again(lab):
     await lab.create(pod("waiter", 1))
     lab.box.nodes.stop_agent("gpu")
 
-    async def is_told():
-        await lab.patch(
-            "waiter", {"metadata": {"annotations": {"example.com/retry": str(time.time())}}}
-        )
-        return "agent on the node is silent" in (await lab.pod("waiter")).reason
-
-    await eventually(is_told)
+    await lab.waiting("waiter", "agent on the node is silent")
     await lab.delete("holder")
     await lab.settled(running=0, waiting=1)
     # doctor has not seen the heartbeat stop, and goes by its date.

@@ -150,3 +150,12 @@ async def test_a_new_node_takes_the_waiting_pods(lab):
     lab.relay.watch_delay_s = 2
     await lab.add_nodes(node("gpu", cards()))
     assert (await lab.running("waiter")).node == "gpu"
+
+
+async def test_a_node_that_is_uncordoned_takes_a_pod_that_never_reached_the_extender(lab):
+    await lab.add_nodes(node("gpu", cards()))
+    await lab.kubectl("cordon", "gpu")
+    await lab.create(pod("waiter", "1Gi"))
+    await lab.waiting("waiter", "unschedulable")
+    await lab.kubectl("uncordon", "gpu")
+    await lab.running("waiter")

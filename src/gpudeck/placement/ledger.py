@@ -57,6 +57,7 @@ class Ledger:
         self._stale: set[str] = set()
         self.openings = 0
         """Goes up whenever a card may have gained room."""
+        self.host_changes = 0
 
     @property
     def hosts(self) -> Mapping[str, Host]:
@@ -83,6 +84,7 @@ class Ledger:
         if self._hosts.get(host.name) != host:
             self._hosts[host.name] = host
             self._stale.add(host.name)
+            self.host_changes += 1
             self.openings += 1
 
     def remove_host(self, node: str) -> None:

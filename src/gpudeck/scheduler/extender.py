@@ -99,8 +99,9 @@ class Extender:
             placement = placement or self._hold(pod, applicant, offer.names)
             passed = [placement.node] if placement else []
         if not passed:
-            self._waker.add(pod, applicant.request, offer.names)
-            return _refusal(offer, refusals(view.ledger, applicant.request, offer.names))
+            reasons = refusals(view.ledger, applicant.request, offer.names)
+            self._waker.add(pod, applicant.request, reasons)
+            return _refusal(offer, reasons)
         self._decisions[uid] = _Decision(pod, applicant, placement, time.monotonic())
         return offer.passing(passed)
 

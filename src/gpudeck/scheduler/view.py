@@ -4,7 +4,7 @@ from collections.abc import Callable, Set
 from dataclasses import replace
 
 from gpudeck.dialects.rivals import names_any_card
-from gpudeck.kube.objects import Node, Pod, Taint
+from gpudeck.kube.objects import Metadata, Node, Pod, Taint
 from gpudeck.model.settings import Settings
 from gpudeck.placement.engine import Engine
 from gpudeck.placement.holds import Holds
@@ -38,21 +38,25 @@ class _Nodes:
     def __init__(self, view: View) -> None:
         self.soft_taints: dict[str, list[Taint]] = {}
         """Only for the nodes that have any."""
+        self.changed: dict[str, Node] = {}
+        """Those that may suit other pods than before. Whoever acts on that empties it."""
         self._view = view
-        self._uids: dict[str, str] = {}
-        self._hosts: dict[str, Host] = {}
+        self._known: dict[str, tuple[Node, Host]] = {}
 
     def put(self, item: Node) -> None:
-        name = item.metadata.name
-        self._uids[name] = item.metadata.uid
+        name, metadata = item.metadata.name, item.metadata
         self.soft_taints.pop(name, None)
         if soft := [taint for taint in item.spec.taints if taint.effect == "PreferNoSchedule"]:
             self.soft_taints[name] = soft
-        self._hosts[name] = host_of(item, self._view.settings)
-        self.review(name)
+        node = Node(Metadata(name, uid=metadata.uid, labels=metadata.labels), item.spec)
+        known = node, host_of(item, self._view.settings)
+        if self._known.get(name) != known:
+            self._known[name] = known
+            self.review(name)
 
     def review(self, name: str) -> None:
-        if host := self._hosts.get(name):
+        if name in self._known:
+            self.changed[name], host = self._known[name]
             if host.cards and not host.closed and self._view.is_silent(name):
                 host = replace(host, closed=AGENT_IS_SILENT)
             self._view.ledger.put_host(host)
@@ -62,13 +66,14 @@ class _Nodes:
         self._remove(item.metadata.name)
 
     def keep_only(self, uids: Set[str], *, version: int) -> None:
-        for name in [name for name, uid in self._uids.items() if uid not in uids]:
+        for name in [
+            name for name, (node, _) in self._known.items() if node.metadata.uid not in uids
+        ]:
             self._remove(name)
 
     def _remove(self, name: str) -> None:
-        self._uids.pop(name, None)
-        self._hosts.pop(name, None)
-        self.soft_taints.pop(name, None)
+        for by_name in (self._known, self.changed, self.soft_taints):
+            by_name.pop(name, None)
         self._view.ledger.remove_host(name)
 
 

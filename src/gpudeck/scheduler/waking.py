@@ -6,14 +6,20 @@ the pod again, and it would then sleep for five minutes.
 
 import asyncio
 import logging
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache
 
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.objects import Pod
+from gpudeck.kube.selectors import obstacle
+from gpudeck.model.errors import InputError
 from gpudeck.model.requests import Request
 from gpudeck.placement.policies import Applicant
+from gpudeck.placement.reasons import refusals
+from gpudeck.scheduler.reading import applicant_of
 from gpudeck.scheduler.touching import AT_ONCE, touch
 from gpudeck.scheduler.view import View
 
@@ -28,7 +34,8 @@ class _Waiter:
     pod: Pod
     request: Request
     nodes: frozenset[str]
-    """Those that kube-scheduler offered. It retries by itself when others become eligible."""
+    """Those that kube-scheduler offered, and those that have become eligible since."""
+    reasons: frozenset[str]
 
 
 class Waker:
@@ -38,19 +45,24 @@ class Waker:
         self._waiters: dict[str, _Waiter] = {}
         self._last_nodes: frozenset[str] = frozenset()
         self._openings = view.ledger.openings
+        self._host_changes = view.ledger.host_changes
         self._due = asyncio.Event()
+        view.nodes.changed.clear()
 
-    def add(self, pod: Pod, request: Request, nodes: list[str]) -> None:
+    def add(self, pod: Pod, request: Request, reasons: Mapping[str, str]) -> None:
+        """`reasons` are those that it was given, by node."""
         # Most pods are offered the same nodes, and can share one set of them.
-        if (offered := frozenset(nodes)) != self._last_nodes:
+        if (offered := frozenset(reasons)) != self._last_nodes:
             self._last_nodes = offered
-        self._waiters[pod.metadata.uid] = _Waiter(pod, request, self._last_nodes)
+        self._waiters[pod.metadata.uid] = _Waiter(
+            pod, request, self._last_nodes, frozenset(reasons.values())
+        )
 
     def discard(self, uid: str) -> None:
         self._waiters.pop(uid, None)
 
     def notice(self) -> None:
-        if self._view.ledger.openings != self._openings:
+        if self._view.ledger.openings != self._openings or self._view.nodes.changed:
             self._due.set()
 
     async def run(self) -> None:
@@ -58,10 +70,40 @@ class Waker:
             await self._due.wait()
             self._due.clear()
             self._openings = self._view.ledger.openings
-            if woken := self._with_room():
+            self._offer_changed_nodes()
+            if woken := self._with_room() or self._misinformed():
                 await asyncio.gather(*map(self._wake, woken))
                 self._due.set()
             await asyncio.sleep(_PAUSE_SECONDS)
+
+    def _offer_changed_nodes(self) -> None:
+        """Before 1.32, kube-scheduler ignores a node's change for pods whose resources it lacks.
+
+        That covers pods that it turned away itself, and so never brought to the extender.
+        """
+        view = self._view
+        changed = [
+            node for name, node in view.nodes.changed.items() if view.ledger.hosts[name].cards
+        ]
+        view.nodes.changed.clear()
+        if not changed:
+            return
+        pods = {
+            uid: pod
+            for uid, pod in view.pods.unbound.items()
+            if pod.why_unscheduled and uid not in view.holds
+        }
+        for uid, pod in (pods | {uid: each.pod for uid, each in self._waiters.items()}).items():
+            eligible = frozenset(
+                node.metadata.name for node in changed if not obstacle(pod.spec, node)
+            )
+            if waiter := self._waiters.get(uid):
+                if not eligible <= waiter.nodes:
+                    self._waiters[uid] = replace(waiter, nodes=waiter.nodes | eligible)
+            elif eligible:
+                with suppress(InputError):
+                    request = applicant_of(pod, view.settings).request
+                    self._waiters[uid] = _Waiter(pod, request, eligible, frozenset())
 
     def _with_room(self) -> list[_Waiter]:
         view = self._view
@@ -76,6 +118,25 @@ class Waker:
             key=lambda each: (-each.pod.spec.priority, each.pod.metadata.creation_timestamp or "")
         )
         return fitting[:AT_ONCE]
+
+    def _misinformed(self) -> list[_Waiter]:
+        """Those whose reason is no longer the true one, since a node or a card has changed."""
+        ledger = self._view.ledger
+        if ledger.host_changes == self._host_changes:
+            return []
+
+        @cache
+        def reasons(request: Request, nodes: frozenset[str]) -> set[str]:
+            return set(refusals(ledger, request, list(nodes)).values())
+
+        stale = [
+            each
+            for each in self._waiters.values()
+            if reasons(each.request, each.nodes) != each.reasons
+        ]
+        if len(stale) <= AT_ONCE:
+            self._host_changes = ledger.host_changes
+        return stale[:AT_ONCE]
 
     async def _wake(self, waiter: _Waiter) -> None:
         uid = waiter.pod.metadata.uid

@@ -23,7 +23,8 @@ _UNUSABLE_IDLE = 0.15
 _UNUSABLE_CPU = 0.3
 _EMPTINESS = 0.005
 _EMPTINESS_WITHOUT_CARDS = 0.02
-_EMPTINESS_IF_DRAINING = 0.07
+_EMPTINESS_IF_DRAINING = 0.055
+_EMPTINESS_FOR_MULTI_CARD = 0.25
 
 
 class Pack:
@@ -82,7 +83,9 @@ class Pack:
         free_cards, left_cards = steps.sum(axis=1) / GRID
         scarcity = prices.scarcity[np.minimum(cards.kind_id, len(prices.scarcity) - 1)]
         emptiness = _EMPTINESS if applicant.request.asks else _EMPTINESS_WITHOUT_CARDS
-        emptiness += _EMPTINESS_IF_DRAINING * prices.draining
+        emptiness += prices.draining * (
+            _EMPTINESS_IF_DRAINING + _EMPTINESS_FOR_MULTI_CARD * prices.multi_card
+        )
         costs: Floats = of_cards + after - before
         costs += scarcity * (free_cards - left_cards) + emptiness * free_cards
         return costs
@@ -100,7 +103,7 @@ def _waste(prices: Prices, steps: Ints, worth: Floats, cpu_milli: Ints, host_mib
     fed *= prices.share
     stranded = fed.sum(axis=1)
     waste: Floats = _UNUSABLE_IDLE * prices.unusable_idle[idle]
-    weight = _STRANDED + _STRANDED_FOR_MULTI_CARD * prices.multi_card
+    weight = _STRANDED + _STRANDED_FOR_MULTI_CARD * prices.multi_card * (1 - prices.draining)
     waste += weight * (1 - _STRANDED_LESS_IF_DRAINING * prices.draining) * stranded
     waste += _UNUSABLE_CPU * prices.unusable_cpu[cpu_steps(cpu_milli)] * np.exp(-cards_left)
     return waste
