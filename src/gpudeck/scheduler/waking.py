@@ -13,7 +13,7 @@ from functools import cache
 
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
-from gpudeck.kube.objects import Pod
+from gpudeck.kube.objects import Node, Pod
 from gpudeck.kube.selectors import obstacle
 from gpudeck.model.errors import InputError
 from gpudeck.model.requests import Request
@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 # Long enough for the pods just woken to take the room, so that the rest are left asleep.
 _PAUSE_SECONDS = 0.2
+# We may hear of a node before kube-scheduler does, or before we hear that a pod was turned away.
+_SECOND_OFFER_SECONDS = 5.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +49,7 @@ class Waker:
         self._openings = view.ledger.openings
         self._host_changes = view.ledger.host_changes
         self._due = asyncio.Event()
+        self._due_again: list[Node] = []
         view.nodes.changed.clear()
 
     def add(self, pod: Pod, request: Request, reasons: Mapping[str, str]) -> None:
@@ -82,10 +85,16 @@ class Waker:
         That covers pods that it turned away itself, and so never brought to the extender.
         """
         view = self._view
-        changed = [
-            node for name, node in view.nodes.changed.items() if view.ledger.hosts[name].cards
-        ]
+        fresh = list(view.nodes.changed.values())
         view.nodes.changed.clear()
+        if fresh:
+            asyncio.get_running_loop().call_later(_SECOND_OFFER_SECONDS, self._offer_again, fresh)
+        changed = [
+            node
+            for node in fresh + self._due_again
+            if (host := view.ledger.hosts.get(node.metadata.name)) and host.cards
+        ]
+        self._due_again = []
         if not changed:
             return
         pods = {
@@ -104,6 +113,10 @@ class Waker:
                 with suppress(InputError):
                     request = applicant_of(pod, view.settings).request
                     self._waiters[uid] = _Waiter(pod, request, eligible, frozenset())
+
+    def _offer_again(self, nodes: list[Node]) -> None:
+        self._due_again += nodes
+        self._due.set()
 
     def _with_room(self) -> list[_Waiter]:
         view = self._view
