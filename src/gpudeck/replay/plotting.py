@@ -9,9 +9,9 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#777777")
 
 
 def plot(curves: Mapping[str, Sequence[tuple[int, float]]]) -> str:
-    """Only from where the policies part, since until then all allocate all that arrives."""
+    """From shortly before the best policy falls behind, since until then it is a diagonal."""
     points = [point for curve in curves.values() for point in curve]
-    parting = min((arrived for arrived, allocated in points if arrived - allocated > 1), default=0)
+    parting = max(min((x for x, y in curve if x - y > 1), default=0) for curve in curves.values())
     x_low, x_high = (
         max(0, parting // 10 * 10 - 10),
         max(10, -(-max(x for x, _ in points) // 10) * 10),
