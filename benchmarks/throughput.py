@@ -130,6 +130,8 @@ async def other_extender(box: Sandbox, flags: argparse.Namespace, cluster: Clust
     await box.client.call(
         "DELETE", "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings"
     )
+    # The API server reloads its policies once a second.
+    await asyncio.sleep(3)
     command = shlex.split(flags.extender.format(port=port, kubeconfig=box.plane.kubeconfig))
     extender = {
         "urlPrefix": f"http://127.0.0.1:{port}{flags.extender_prefix}",
