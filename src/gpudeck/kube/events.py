@@ -2,11 +2,10 @@
 
 import logging
 import secrets
-from datetime import UTC, datetime
 
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
-from gpudeck.kube.objects import Metadata
+from gpudeck.kube.objects import Metadata, timestamp
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +17,7 @@ async def record_event(
 ) -> None:
     """An Event that cannot be written is logged and dropped. Nothing depends on one."""
     log.log(logging.WARNING if warning else logging.INFO, "%s %s: %s", kind, about.name, message)
-    now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    now = timestamp()
     event = {
         "metadata": {"name": f"{about.name[:200].rstrip('.-')}.{secrets.token_hex(8)}"},
         "involvedObject": {

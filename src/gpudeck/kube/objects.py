@@ -1,5 +1,6 @@
 """Kubernetes objects, cut down to the fields that gpudeck reads. Decoding skips the rest."""
 
+from datetime import UTC, datetime
 from typing import Literal
 from urllib.parse import quote
 
@@ -13,6 +14,10 @@ NODES = "/api/v1/nodes"
 QUOTAS = "/api/v1/resourcequotas"
 # A pod that finishes then leaves a watch, as if it were deleted.
 UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def path_segment(name: str) -> str:

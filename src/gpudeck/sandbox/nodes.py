@@ -3,13 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Set
-from datetime import UTC, datetime
 
 from gpudeck.agent.publishing import Duty, Publisher
 from gpudeck.agent.simulated import SimulatedSource
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
-from gpudeck.kube.objects import NODES, PODS, Pod
+from gpudeck.kube.objects import NODES, PODS, Pod, timestamp
 from gpudeck.kube.watching import Watch
 from gpudeck.model.clusters import SimulatedNode
 from gpudeck.sandbox.errors import SandboxError
@@ -112,10 +111,6 @@ class Kubelets:
                     self._work.put_nowait(pod)
 
 
-def _now() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-
-
 def _registration(node: SimulatedNode, address: str) -> Json:
     capacity = {
         "cpu": f"{node.cpu_milli}m",
@@ -126,8 +121,8 @@ def _registration(node: SimulatedNode, address: str) -> Json:
     ready = {
         "type": "Ready",
         "status": "True",
-        "lastHeartbeatTime": _now(),
-        "lastTransitionTime": _now(),
+        "lastHeartbeatTime": timestamp(),
+        "lastTransitionTime": timestamp(),
     }
     return {
         "metadata": {"name": node.name, "labels": node.all_labels},
@@ -141,7 +136,7 @@ def _registration(node: SimulatedNode, address: str) -> Json:
 
 
 def _running(pod: Pod) -> Json:
-    now = _now()
+    now = timestamp()
     statuses: dict[bool, list[Json]] = {True: [], False: []}
     for container in pod.containers:
         done = container.role == "init"

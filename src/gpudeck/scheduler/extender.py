@@ -18,6 +18,7 @@ from gpudeck.kube.objects import Pod
 from gpudeck.kube.selectors import has_soft_preferences, tolerates
 from gpudeck.model import quantities
 from gpudeck.model.errors import InputError
+from gpudeck.model.settings import Settings
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.holds import HOLD_SECONDS
 from gpudeck.placement.policies import Applicant
@@ -172,19 +173,7 @@ class Extender:
         if settings.webhook and not is_wired(applicant.request, pod.containers):
             raise InputError(_MISSED_WEBHOOK)
         if settings.delivery == "device-plugin":
-            names, asking = (
-                deliverable_resources(settings),
-                {ask.container for ask in applicant.request.asks},
-            )
-            for each in pod.containers:
-                if each.name in asking and not any(
-                    quantities.parse(each.limits.get(name, 0)) for name in names
-                ):
-                    raise InputError(
-                        _MISSED_WEBHOOK
-                        if settings.webhook
-                        else f"with no webhook, only {', '.join(names)} can be served"
-                    )
+            _check_reaches_plugin(pod, applicant, settings)
         return applicant
 
     def _best_of_all(self, applicant: Applicant) -> str | None:
@@ -213,6 +202,15 @@ class Extender:
         if placement:
             view.holds.hold(pod.metadata.uid, placement.claim, now_s=time.monotonic())
         return placement
+
+
+def _check_reaches_plugin(pod: Pod, applicant: Applicant, settings: Settings) -> None:
+    names = deliverable_resources(settings)
+    limits = {container.name: container.limits for container in pod.containers}
+    for ask in applicant.request.asks:
+        if not any(quantities.parse(limits[ask.container].get(name, 0)) for name in names):
+            unserved = f"with no webhook, only {', '.join(names)} can be served"
+            raise InputError(_MISSED_WEBHOOK if settings.webhook else unserved)
 
 
 def _refusal(offer: Offer, reasons: dict[str, str]) -> Verdict:

@@ -12,7 +12,7 @@ from gpudeck.dialects.rivals import (
 )
 from gpudeck.kube.objects import Node
 from gpudeck.kube.selectors import has_labels
-from gpudeck.model.cards import INVENTORY_ANNOTATION, Inventory
+from gpudeck.model.cards import INVENTORY_ANNOTATION
 from gpudeck.model.errors import UnreadableRecord
 from gpudeck.scheduler.reading import inventory_of
 
@@ -23,9 +23,9 @@ _NEEDS_RUNTIME = (
 
 
 async def agents(patient: Patient) -> AsyncIterator[Finding]:
-    now, see_agent = (
-        patient.now,
-        f"see `kubectl -n {patient.home} describe pods -l app.kubernetes.io/component=agent`",
+    now = patient.now
+    see_agent = (
+        f"see `kubectl -n {patient.home} describe pods -l app.kubernetes.io/component=agent`"
     )
     for node in _ours(patient):
         name = node.metadata.name
@@ -34,7 +34,7 @@ async def agents(patient: Patient) -> AsyncIterator[Finding]:
                 yield Finding("no agent has reported", f"{see_agent}; {_NEEDS_RUNTIME}", name)
             continue
         try:
-            inventory = Inventory.decode(node.metadata.annotations[INVENTORY_ANNOTATION])
+            inventory = inventory_of(node)
         except UnreadableRecord as error:
             yield Finding(str(error), "run the same release of gpudeck everywhere", name)
             continue
