@@ -82,6 +82,13 @@ class Site:
             "--values=-",
         )
         await self.helm(*arguments, values=VALUES | values)
+
+        # A replica that is draining still admits pods, under the settings that it had.
+        async def has_drained():
+            replicas = await self.own_pods("scheduler")
+            return not any("deletionTimestamp" in each["metadata"] for each in replicas)
+
+        await eventually(has_drained)
         if values.get("webhook", True):
             await self.until_serving()
 
