@@ -13,12 +13,13 @@ machine's speed drifts: compare them within one run.
 import argparse
 import asyncio
 import json
+import os
 import random
 import shlex
 import statistics
 import tempfile
 import time
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,6 +36,8 @@ from gpudeck.sandbox.running import Sandbox, sandbox
 
 _PODS = "/api/v1/namespaces/default/pods"
 _CARDS, _CARD_GIB = 8, 80
+# The stock scheduler's way to share GPUs: one sum for each node, blind to cards.
+_COUNTED = "example.com/gpu-memory"
 
 
 @dataclass(frozen=True)
@@ -47,14 +50,26 @@ class Contender:
     server: Process | None = None
 
 
+@dataclass(frozen=True)
+class Lap:
+    pods_per_s: float
+    cpu_ms_per_pod: dict[str, float]
+    """By process."""
+
+
 class Bindings:
-    def __init__(self, expected: int) -> None:
+    def __init__(self, expected: int, processes: Sequence[Process]) -> None:
         self.times_s: list[float] = []
+        self.cpu_ms: list[dict[str, float]] = []
+        """At the first and at the last."""
         self.done = asyncio.Event()
         self._expected = expected
+        self._processes = processes
 
     def put(self, item: Object) -> None:
         self.times_s.append(time.perf_counter())
+        if len(self.times_s) in (1, self._expected):
+            self.cpu_ms.append({each.name: cpu_ms(each) for each in self._processes})
         if len(self.times_s) == self._expected:
             self.done.set()
 
@@ -65,6 +80,11 @@ class Bindings:
         """None is bound before a run."""
 
 
+def cpu_ms(process: Process) -> float:
+    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) * 1000 / os.sysconf("SC_CLK_TCK")
+
+
 async def each_of(calls: Any) -> None:
     async def work() -> None:
         for call in calls:
@@ -73,7 +93,7 @@ async def each_of(calls: Any) -> None:
     await asyncio.gather(*(work() for _ in range(16)))
 
 
-async def race(box: Sandbox, contender: Contender, pods: int) -> float:
+async def race(box: Sandbox, contender: Contender, pods: int) -> Lap:
     client, chance = box.client, random.Random(0)
     # Each server runs only in its own turn, since it would hear of the others' pods.
     if contender.server:
@@ -101,7 +121,8 @@ async def race(box: Sandbox, contender: Contender, pods: int) -> float:
     scheduler = box.plane.process(
         "kube-scheduler", f"--config={box.plane.home}/race.json", "--secure-port=0"
     )
-    bindings = Bindings(pods)
+    working = [box.plane.etcd, box.plane.api_server, scheduler, contender.server]
+    bindings = Bindings(pods, [each for each in working if each])
     watch = Watch(client, _PODS, Object, bindings, {"fieldSelector": "spec.nodeName!="})
     watching = asyncio.create_task(watch.run())
     await watch.synced.wait()
@@ -115,15 +136,23 @@ async def race(box: Sandbox, contender: Contender, pods: int) -> float:
     await client.call("DELETE", _PODS, {"gracePeriodSeconds": 0}, timeout_s=300)
     if len(bindings.times_s) < pods:
         raise SystemExit(f"{contender.name} bound only {len(bindings.times_s)} of {pods} pods")
-    return (pods - 1) / (bindings.times_s[-1] - bindings.times_s[0])
+    before, after = bindings.cpu_ms
+    return Lap(
+        (pods - 1) / (bindings.times_s[-1] - bindings.times_s[0]),
+        {name: (after[name] - before[name]) / (pods - 1) for name in after},
+    )
+
+
+async def list_capacity(box: Sandbox, cluster: Cluster, listed: dict[str, str]) -> None:
+    status = {"status": {"capacity": listed, "allocatable": listed}}
+    await each_of(box.client.patch(f"{NODES}/{node.name}/status", status) for node in cluster.nodes)
 
 
 async def other_extender(box: Sandbox, flags: argparse.Namespace, cluster: Cluster) -> Contender:
     """The nodes list its resource, a unit to the GiB, and gpushare's count of cards."""
     (port,) = free_ports(1)
     listed = {flags.extender_resource: str(_CARDS * _CARD_GIB), "aliyun.com/gpu-count": str(_CARDS)}
-    status = {"status": {"capacity": listed, "allocatable": listed}}
-    await each_of(box.client.patch(f"{NODES}/{node.name}/status", status) for node in cluster.nodes)
+    await list_capacity(box, cluster, listed)
     await box.client.call(
         "DELETE", "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/gpudeck"
     )
@@ -162,28 +191,37 @@ async def compare(flags: argparse.Namespace, folder: Path) -> None:
             await process.stop()
         await box.installation.stop()
         ours = box.installation.scheduler.process
+        await list_capacity(box, cluster, {_COUNTED: str(_CARDS * _CARD_GIB)})
         contenders = [
-            Contender("stock, every node", 100, {}),
+            Contender("stock, every node", 100, {_COUNTED: "16"}),
             Contender("gpudeck, every node", 100, server=ours),
-            Contender("stock, default sampling", 0, {}),
+            Contender("stock, pods with no GPU", 100, {}),
+            Contender("stock, default sampling", 0, {_COUNTED: "16"}),
             Contender("gpudeck, default sampling", 0, server=ours),
         ]
-        rates: dict[str, list[float]] = {each.name: [] for each in contenders}
+        laps: dict[str, list[Lap]] = {each.name: [] for each in contenders}
         for _ in range(flags.rounds):
             for each in contenders:
-                rates[each.name].append(await race(box, each, flags.pods))
+                laps[each.name].append(await race(box, each, flags.pods))
         if flags.extender:
             # Last, since gpudeck declines nodes that list another system's resource.
             other = await other_extender(box, flags, cluster)
-            rates[other.name] = [await race(box, other, flags.pods) for _ in range(flags.rounds)]
-    for name, own in rates.items():
-        ratio = statistics.median(
-            each / stock for each, stock in zip(own, rates[contenders[0].name], strict=True)
-        )
-        print(
-            f"{name:<28}{ratio:.2f} of the first; "
-            f"pods/s: {', '.join(f'{each:.0f}' for each in own)}"
-        )
+            laps[other.name] = [await race(box, other, flags.pods) for _ in range(flags.rounds)]
+    for name, own in laps.items():
+        report(name, own, laps[contenders[0].name])
+
+
+def report(name: str, own: list[Lap], first: list[Lap]) -> None:
+    ratio = statistics.median(
+        each.pods_per_s / stock.pods_per_s for each, stock in zip(own, first, strict=True)
+    )
+    rates = ", ".join(f"{each.pods_per_s:.0f}" for each in own)
+    costs = ", ".join(
+        f"{process} {statistics.median(each.cpu_ms_per_pod[process] for each in own):.1f}"
+        for process in own[0].cpu_ms_per_pod
+    )
+    print(f"{name:<28}{ratio:.2f} of the first; pods/s: {rates}")
+    print(f"{'':<28}ms of CPU for each pod: {costs}")
 
 
 def main() -> None:
