@@ -25,6 +25,8 @@ _EMPTINESS = 0.005
 _EMPTINESS_WITHOUT_CARDS = 0.02
 _EMPTINESS_IF_DRAINING = 0.055
 _EMPTINESS_FOR_MULTI_CARD = 0.25
+_LARGE_NODE = 0.3
+_LEAST_POD_CARDS = 0.3
 
 
 class Pack:
@@ -88,6 +90,10 @@ class Pack:
         )
         costs: Floats = of_cards + after - before
         costs += scarcity * (free_cards - left_cards) + emptiness * free_cards
+        # Only a large node can take the largest pods, so the small nodes fill first.
+        is_large = cards.present.sum(axis=0) >= prices.most_cards
+        weight = _LARGE_NODE * prices.draining * prices.multi_card
+        costs += weight * is_large * np.maximum(_LEAST_POD_CARDS, free_cards - left_cards)
         return costs
 
 

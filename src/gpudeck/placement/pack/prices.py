@@ -29,6 +29,8 @@ class Prices:
     mean_card_mib: float
     multi_card: float
     """The part of the demand that comes from pods of several cards."""
+    most_cards: int
+    """That any recent pod wanted."""
     draining: float
     """From 0 to 1: how far departures could empty a node, for a pod that needs all of it."""
     worth: Floats
@@ -64,6 +66,7 @@ def learn(census: Census) -> Prices:
     return Prices(
         mean_card_mib=mean_mib,
         multi_card=multi_card / total,
+        most_cards=int(counts.max()),
         draining=census.turnover * min(1.0, multi_card / total / _MULTI_CARD_SHARE),
         worth=np.array(
             [
