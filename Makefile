@@ -16,7 +16,8 @@ install: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest $(PYTEST_ARGS)
 
-# On a machine with a card. It installs nothing: $(PYTHON) needs only pytest and nvidia-ml-py.
+# On a machine with a card. It installs nothing: it needs a C compiler, pytest and nvidia-ml-py,
+# and tries whichever of PyTorch, JAX and CuPy are there.
 test-gpu:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest -c /dev/null --rootdir . -ra tests/gpu $(PYTEST_ARGS)
 
@@ -35,7 +36,7 @@ lock:
 	uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header \
 		--no-annotate --output-file requirements.lock pyproject.toml
 
-$(INSTALLED): pyproject.toml requirements.lock
+$(INSTALLED): pyproject.toml requirements.lock $(wildcard src/gpudeck/limiter/c/*)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gpudeck needs Python 3.11 or later: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint requirements.lock \

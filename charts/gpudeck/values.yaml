@@ -28,6 +28,15 @@ runtimeClassName: ""
 hideCards: false
 # What becomes of a controller's pod when its card has vanished: report or evict.
 lostCardPolicy: report
+# What holds a container to its share: watchdog, limiter (with the watchdog) or none.
+enforcement: watchdog
+# Also have the driver hold it. That takes R615, cgroup v2 and NVIDIA's toolkit 1.20.1, and with env
+# delivery a node that lacks the first two takes no pods.
+driverLimit: false
+# What becomes of a pod that stays over its share: report or evict.
+overSharePolicy: report
+# Namespaces whose shares are only reserved.
+unenforcedNamespaces: []
 # Labels that a node needs for gpudeck to use its cards.
 nodeSelector: {}
 # A label selector for the namespaces whose pods gpudeck takes.
@@ -69,6 +78,8 @@ agent:
   fallbackMemory: ""
   # The kubelet's folder, for the device plugin.
   kubeletDir: /var/lib/kubelet
+  # The host's cgroups, for driverLimit.
+  cgroupDir: /sys/fs/cgroup
   resources:
     requests: {cpu: 20m, memory: 128Mi}
   tolerations: [{operator: Exists}]

@@ -120,3 +120,12 @@ async def test_an_agent_changes_only_its_own_nodes_inventory_and_heartbeat(lab):
         with pytest.raises(ApiError, match="an agent"):
             await who.patch(path, patch)
     await agent.patch(own, inventory)
+
+
+async def test_the_drivers_variables_cannot_be_set_past_the_webhook(lab, nvidia):
+    path = "metadata.annotations['env.gpudeck.io/main.NVIDIA_VISIBLE_DEVICES']"
+    wired = {"name": "NVIDIA_VISIBLE_DEVICES", "valueFrom": {"fieldRef": {"fieldPath": path}}}
+    for name in ("NVIDIA_GPU_MEMORY_LIMIT", "NVIDIA_GPU_MEMORY_REQUEST"):
+        main = container("main", env=[wired, {"name": name, "value": "99999"}])
+        refusal = await lab.refusal(pod("own", main, runtimeClassName="nvidia"))
+        assert "come only from a container's grant" in refusal

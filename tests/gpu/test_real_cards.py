@@ -1,6 +1,5 @@
 """The agent's NVML code on a real card, checked against nvidia-smi and against real allocations."""
 
-import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -8,9 +7,6 @@ from contextlib import contextmanager
 import pytest
 
 from gpudeck.agent.foreign import foreign_mib
-from gpudeck.agent.nvml import NvmlSource
-
-pytestmark = pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="it needs a real GPU")
 
 HOLDER = """
 import ctypes, sys
@@ -26,13 +22,6 @@ else:
     print(cuda.cuMemAlloc_v2(ctypes.byref(memory), ctypes.c_size_t(size)), flush=True)
 sys.stdin.read()
 """
-
-
-@pytest.fixture
-def source():
-    source = NvmlSource()
-    assert source.count() > 0
-    return source
 
 
 @contextmanager

@@ -18,6 +18,8 @@ from tests.builders import NVIDIA_RUNTIME, container, pod
 from tests.kubelet import images
 from tests.kubelet.machine import API_ADDRESS, CNI_PLUGINS, NODE, Machine, private_network
 from tests.lab import Lab, LivePod, run
+from tests.limiter.rig import TENANT
+from tests.limiter.standin import build_cuda
 from tests.nvml.standin import StandIn, stand_in_cards
 from tests.requirements import require
 from tests.waiting import PATIENCE_SECONDS, eventually
@@ -30,6 +32,14 @@ VALUES = {
     "scheduler": {"nodeSelector": {"kubernetes.io/hostname": NODE}},
     "imagePullPolicy": "Never",
     "agent": {"extraArgs": ["--check-seconds=2"]},
+}
+RESTRICTED = {
+    "runAsNonRoot": True,
+    "runAsUser": 1000,
+    "allowPrivilegeEscalation": False,
+    "readOnlyRootFilesystem": True,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
 }
 _numbers = itertools.count()
 
@@ -165,7 +175,17 @@ async def kubelet_restart(lab):
 
 @pytest.fixture(scope="package")
 async def site(tmp_path_factory):
-    programs = ("containerd", "ctr", "runc", "busybox", "unshare", "nsenter", "ip", "pgrep")
+    programs = (
+        "containerd",
+        "ctr",
+        "runc",
+        "busybox",
+        "unshare",
+        "nsenter",
+        "ip",
+        "pgrep",
+        "musl-gcc",
+    )
     require(sys.platform == "linux" and os.geteuid() == 0, "a real kubelet needs root on Linux")
     require(
         all(map(shutil.which, programs)) and CNI_PLUGINS.is_dir(),
@@ -176,10 +196,13 @@ async def site(tmp_path_factory):
     home = tmp_path_factory.mktemp("machine")
     driver = StandIn(tmp_path_factory.mktemp("driver"))
     driver.folder.chmod(0o755)
+    build_cuda(driver.folder)
+    shutil.copy(TENANT, driver.folder)
     archives = [
         images.workload(home, shutil.which("busybox")),
         images.kube_scheduler(home, programs / "kube-scheduler", release),
         images.gpudeck_itself(home),
+        images.musl(home),
     ]
     # With no kube-proxy, the API server has the Service's address itself, and dials pods directly.
     api_flags = ("--enable-aggregator-routing", "--kubelet-preferred-address-types=InternalIP")

@@ -16,8 +16,10 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 import gpudeck
+from tests.limiter.standin import compile_c
 
 WORKLOAD = "example.test/cuda:1"
+MUSL = "example.test/musl:1"
 GPUDECK = "example.test/gpudeck"
 KUBE_SCHEDULER = "example.test/kube-scheduler"
 _UNUSED_STDLIB = re.compile(
@@ -30,6 +32,14 @@ def workload(folder, busybox):
     links = {f"/bin/{name}": "/bin/busybox" for name in ("sh", "sleep", "env", "ls", "true")}
     config = {"Env": ["PATH=/bin", "NVIDIA_VISIBLE_DEVICES=all"], "Cmd": ["sleep", "1000000"]}
     return _archive(folder, WORKLOAD, config, {"/bin/busybox": Path(busybox)}, links)
+
+
+def musl(folder):
+    """As Alpine is. Its one program stays."""
+    source = "#include <unistd.h>\nint main(void) { return pause(); }"
+    program = compile_c(folder / "stay", source=source, compiler="musl-gcc")
+    loader = Path(f"/lib/ld-musl-{platform.machine()}.so.1")
+    return _archive(folder, MUSL, {"Cmd": ["/stay"]}, {"/stay": program, str(loader): loader})
 
 
 def kube_scheduler(folder, program, release):
@@ -58,8 +68,14 @@ def gpudeck_itself(folder):
     files |= {f"/app/gpudeck/{path.relative_to(source)}": path for path in source.rglob("*.py")}
     files = {name: path for name, path in files.items() if path.is_file()}
     libraries = _libraries([python, *(path for path in files.values() if path.suffix == ".so")])
+    files |= {f"/app/gpudeck/{path.relative_to(source)}": path for path in source.rglob("*.so")}
+    # Those that the limiter and the stand-in for CUDA need.
+    libraries |= _libraries([source / "limiter" / "limiter.so"])
+    script = files["/bin/gpudeck-limiter"] = folder / "gpudeck-limiter"
+    _, _, program = Path(sys.executable).with_name(script.name).read_text().partition("\n")
+    script.write_text(f"#!{python}\n{program}")
     config = {
-        "Env": ["PYTHONPATH=/app"],
+        "Env": ["PYTHONPATH=/app", "PATH=/bin"],
         "Entrypoint": [str(python), "-m", "gpudeck"],
         "User": "65532:65532",
     }

@@ -1,7 +1,7 @@
 """Stands in for the part of NVIDIA's runtime that matters here.
 
-A container whose NVIDIA_VISIBLE_DEVICES names anything gets the driver, which is the stand-in for
-NVML. It is run with the driver's folder and then runc's arguments, before runc itself.
+A container whose NVIDIA_VISIBLE_DEVICES names anything gets the driver, which is the stand-ins
+for NVML and CUDA. It is run with the driver's folder and then runc's arguments, before runc itself.
 """
 
 import json
@@ -17,4 +17,5 @@ if variables.get("NVIDIA_VISIBLE_DEVICES", "") not in ("", "void"):
         {"destination": "/driver", "source": driver, "type": "bind", "options": ["rbind", "ro"]}
     )
     config["process"]["env"] += ["LD_LIBRARY_PATH=/driver", "STANDIN_NVML_STATE=/driver/state"]
+    config["process"]["env"].append("STANDIN_CUDA_STATE=/dev/shm/cuda")
     path.write_text(json.dumps(config))

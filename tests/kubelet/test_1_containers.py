@@ -7,19 +7,10 @@ from dataclasses import replace
 import pytest
 
 from tests.builders import GPUSHARE_MEMORY, VOLCANO_MEMORY, pod
-from tests.kubelet.conftest import real, real_pod
+from tests.kubelet.conftest import RESTRICTED, real, real_pod
 from tests.kubelet.images import WORKLOAD
 from tests.kubelet.machine import NODE
 from tests.waiting import eventually
-
-RESTRICTED = {
-    "runAsNonRoot": True,
-    "runAsUser": 1000,
-    "allowPrivilegeEscalation": False,
-    "readOnlyRootFilesystem": True,
-    "capabilities": {"drop": ["ALL"]},
-    "seccompProfile": {"type": "RuntimeDefault"},
-}
 
 
 async def test_one_install_leads_to_two_pods_sharing_a_card_in_mib(lab):

@@ -15,6 +15,7 @@ from tests.builders import GPUSHARE_MEMORY, VOLCANO_MEMORY, VOLCANO_NUMBER, pod
 from tests.kubelet import images
 from tests.kubelet.conftest import RealLab, container_ids, kubelet_restart, real, real_pod
 from tests.kubelet.machine import NODE, Machine
+from tests.kubelet.test_2_limits import check_a_container_is_refused_while_its_neighbour_goes_on
 from tests.waiting import eventually
 
 PLUGIN = {"delivery": "device-plugin", "gpushareUnit": "GiB"}
@@ -227,6 +228,11 @@ async def test_a_card_in_gpushares_config_map_takes_no_pods(lab):
     await eventually(lambda: faulty([1, 2]))
     await apply(lab.client, listing | {"data": {"gpus": ""}})
     await eventually(lambda: faulty([]))
+
+
+async def test_the_limiter_reaches_pods_beside_the_device_plugin(lab):
+    await lab.site.install(**PLUGIN, enforcement="limiter")
+    await check_a_container_is_refused_while_its_neighbour_goes_on(lab)
 
 
 async def test_gpushares_own_scheduler_configuration_works_with_no_webhook(lab):

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7,
+enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7,
        DRIVER_NOT_LOADED = 9, TIMEOUT = 10, FUNCTION_NOT_FOUND = 13, GPU_IS_LOST = 15, HANGS = -1 };
 #define MIB (1LL << 20)
 #define MOST 64
@@ -130,6 +130,48 @@ int nvmlDeviceGetComputeRunningProcesses_v3(void *handle, unsigned *count, Proce
 /* Every process is in both lists, as one that both computes and draws would be. */
 int nvmlDeviceGetGraphicsRunningProcesses_v3(void *handle, unsigned *count, Process *out) {
     return nvmlDeviceGetComputeRunningProcesses_v3(handle, count, out);
+}
+
+/* The driver's other answers come from files beside the state: see standin.py. */
+static int number_in(const char *name, long long *number) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s.%s", getenv("STANDIN_NVML_STATE"), name);
+    FILE *file = fopen(path, "r");
+    int found = file && fscanf(file, "%lld", number) == 1;
+    if (file) fclose(file);
+    return found;
+}
+
+int nvmlSystemGetCudaDriverVersion(int *version) {
+    long long number = 13000;
+    number_in("cuda", &number);
+    return *version = number, SUCCESS;
+}
+
+int nvmlDeviceGetUtilizationRates(void *handle, unsigned out[2]) {
+    long long percent;
+    return number_in("busy", &percent) ? (out[0] = percent, SUCCESS) : NOT_SUPPORTED;
+}
+
+typedef struct { unsigned pid; unsigned long long time; unsigned sm, memory, encoder, decoder; } Sample;
+
+/* The first process does all of the work. */
+int nvmlDeviceGetProcessUtilization(void *handle, Sample *out, unsigned *count, unsigned long long since) {
+    WITH_CARD;
+    long long percent;
+    if (!number_in("busy", &percent)) return NOT_SUPPORTED;
+    if (!percent) return NOT_FOUND;
+    *count = 1;
+    return out ? (*out = (Sample){s.process[0].pid, since + 1, percent}, SUCCESS) : INSUFFICIENT_SIZE;
+}
+
+typedef struct { const char *cgroup; unsigned long long soft, hard, used; } Limits;
+
+int nvmlDeviceGetMemoryLimits_v1(void *handle, Limits *limits) {
+    long long number;
+    if (!number_in("cuda", &number) || number < 13040) return FUNCTION_NOT_FOUND;
+    if (!number_in(strrchr(limits->cgroup, '/') + 1, &number)) return NOT_FOUND;
+    return limits->hard = number * MIB, SUCCESS;
 }
 
 int nvmlDeviceGetMigMode(void *handle, unsigned *current, unsigned *pending) {

@@ -55,5 +55,9 @@ class StandIn:
         (self.folder / "next").write_text("".join(f"{line}\n" for line in lines))
         (self.folder / "next").replace(self.state)
 
+    def tell(self, name, number):
+        """`cuda` is its version, `busy` its utilisation, and a cgroup's name that cgroup's MiB."""
+        self.state.with_name(f"state.{name}").write_text(str(number))
+
     def unload(self):
         self.state.unlink(missing_ok=True)

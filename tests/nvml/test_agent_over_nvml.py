@@ -200,3 +200,40 @@ def test_foreign_use_is_published_when_it_lasts_and_not_as_it_wavers():
         published = steadied_mib(published, previous, latest)
         seen.append(published)
     assert seen == [0, 0, 0, 1024, 1024, 1024, 1024, 1024, 1024, 320, 320, 0]
+
+
+def test_utilisation_is_per_process_and_unknown_where_the_driver_has_none(driver):
+    driver.show(stand_in_cards(1), processes=[(0, 11, 100), (0, 12, 100)])
+    source = NvmlSource()
+    source.count()
+
+    def percents():
+        card = source.read(0)
+        return [each.utilisation_percent for each in (card, *card.processes)]
+
+    assert percents() == [None] * 3
+    driver.tell("busy", 0)
+    assert percents() == [0, 0, 0]
+    driver.tell("busy", 80)
+    assert percents() == [80, 80, 0]
+
+
+def test_the_drivers_limit_is_read_from_the_containers_cgroup(driver, tmp_path):
+    root = tmp_path / "cgroup"
+    for name in ("crio-conmon-abc.scope", "crio-abc.scope", "cri-containerd-def.scope"):
+        (root / "kubepods.slice" / name).mkdir(parents=True)
+    driver.show(stand_in_cards(1))
+    source = NvmlSource(root)
+    source.count()
+    (root / "cgroup.controllers").touch()
+    assert not source.read(0).has_driver_limits
+    driver.tell("cuda", 13040)
+    driver.tell("crio-abc.scope", 4096)
+    assert (source.read(0).has_driver_limits, source.read(0).cuda_version) == (True, 13040)
+    assert [source.driver_limit_mib(0, each) for each in ("abc", "def", "xyz")] == [
+        4096,
+        None,
+        None,
+    ]
+    (root / "cgroup.controllers").unlink()
+    assert not source.read(0).has_driver_limits

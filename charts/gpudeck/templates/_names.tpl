@@ -9,8 +9,10 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- define "gpudeck.settings" -}}
 {{- if and (not .Values.webhook) (or (eq .Values.delivery "env") .Values.hideCards) }}
 {{- fail "with no webhook, delivery must be device-plugin and hideCards false" }}
+{{- else if and (not .Values.webhook) (eq .Values.enforcement "limiter") }}
+{{- fail "the limiter reaches pods through the webhook, so it needs that" }}
 {{- end -}}
-{{ pick .Values "dialects" "gpushareUnit" "volcanoMemoryFactor" "hamiMemoryFactor" "takeNvidiaGpu" "takeVolcanoGangs" "delivery" "deviceListStrategy" "webhook" "gpushareRoutes" "schedulerName" "runtimeClassName" "hideCards" "lostCardPolicy" "nodeSelector" "namespaceSelector" | toJson }}
+{{ pick .Values "dialects" "gpushareUnit" "volcanoMemoryFactor" "hamiMemoryFactor" "takeNvidiaGpu" "takeVolcanoGangs" "delivery" "deviceListStrategy" "webhook" "gpushareRoutes" "schedulerName" "runtimeClassName" "hideCards" "lostCardPolicy" "enforcement" "driverLimit" "overSharePolicy" "unenforcedNamespaces" "nodeSelector" "namespaceSelector" | toJson }}
 {{- end }}
 
 {{/* The resource names of the accepted dialects, as a JSON list. */}}

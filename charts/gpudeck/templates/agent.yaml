@@ -32,6 +32,9 @@ spec:
             - --settings=/etc/gpudeck/settings.json
             - --namespace={{ .Release.Namespace }}
             - --address=$(POD_IP)
+            {{- if .Values.driverLimit }}
+            - --cgroup-root=/host/cgroup
+            {{- end }}
             {{- with .Values.agent.fallbackMemory }}
             - --fallback-memory={{ . }}
             {{- end }}
@@ -49,12 +52,18 @@ spec:
           resources: {{ toJson .Values.agent.resources }}
           volumeMounts:
             - {name: settings, mountPath: /etc/gpudeck, readOnly: true}
+            {{- if .Values.driverLimit }}
+            - {name: cgroups, mountPath: /host/cgroup, readOnly: true}
+            {{- end }}
             {{- if $isPlugin }}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
             {{- end }}
       volumes:
         - {name: settings, configMap: {name: gpudeck}}
+        {{- if .Values.driverLimit }}
+        - {name: cgroups, hostPath: {path: {{ .Values.agent.cgroupDir | quote }}, type: Directory}}
+        {{- end }}
         {{- if $isPlugin }}
         # The kubelet keeps its plugins here, wherever its own folder is.
         - {name: device-plugins, hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}}

@@ -77,6 +77,12 @@ spec:
         variables.containers.all(c, c.?volumeMounts.orValue([]).all(mount, !mount.mountPath.contains("nvidia-container-devices"))) &&
         !{{ include "gpudeck.cel.annotations" . }}.exists(key, key.startsWith("cdi.k8s.io/"))
       message: cards may not be named by a mount under nvidia-container-devices or by a cdi.k8s.io/ annotation
+    - expression: |-
+        variables.containers.all(c, c.?env.orValue([]).all(e,
+          !(e.name in ["NVIDIA_GPU_MEMORY_LIMIT", "NVIDIA_GPU_MEMORY_REQUEST"]) ||
+          e.?valueFrom.?fieldRef.?fieldPath.orValue("").startsWith("metadata.annotations['env.gpudeck.io/") ||
+          !c.env.exists(other, other.name == "NVIDIA_VISIBLE_DEVICES" && has(other.valueFrom))))
+      message: NVIDIA_GPU_MEMORY_LIMIT and NVIDIA_GPU_MEMORY_REQUEST come only from a container's grant
 {{- end }}
 
 {{ include "gpudeck.policy" (dict "root" . "name" "gpudeck-agent") }}

@@ -2,7 +2,7 @@
 - {apiGroups: [""], resources: [nodes, pods], verbs: [get, list, watch]}
 - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
-{{- if eq .Values.lostCardPolicy "evict" }}
+{{- if has "evict" (list .Values.lostCardPolicy .Values.overSharePolicy) }}
 - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
 {{- end }}
 - apiGroups: [admissionregistration.k8s.io]

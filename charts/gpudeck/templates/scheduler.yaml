@@ -34,6 +34,8 @@ spec:
             # A container that restarts in its pod takes its Lease back at once.
             - --identity=$(POD_NAME)_$(POD_UID)
             - --drain-seconds=5
+            - --image
+            - {{ include "gpudeck.imageName" (dict "repository" .Values.image.repository "tag" (.Values.image.tag | default .Chart.AppVersion)) }}
             {{- if .Values.certManager.enabled }}
             - --certificate-secret=gpudeck-certificate
             {{- end }}

@@ -3,11 +3,13 @@
 It edits the pod's own JSON, so fields that gpudeck has never heard of are kept.
 """
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Set
+from typing import NamedTuple
 
 import msgspec
 
+from gpudeck.admission.changes import Changes, Json
+from gpudeck.admission.preloading import preload
 from gpudeck.dialects import native
 from gpudeck.dialects.delivery import (
     FIXED_VARIABLES,
@@ -18,6 +20,7 @@ from gpudeck.dialects.delivery import (
     is_written_by_gpudeck,
     variable_names,
 )
+from gpudeck.dialects.enforcement import DRIVER_VARIABLES, needs_limit
 from gpudeck.dialects.reading import DIALECTS, accepted_dialects, read_request, why_left_alone
 from gpudeck.dialects.translation import NOTE_ANNOTATION, native_totals, write_notes
 from gpudeck.kube.objects import Pod, PodSpec, Taint
@@ -25,34 +28,27 @@ from gpudeck.kube.selectors import tolerates
 from gpudeck.model.grants import GRANT_ANNOTATION
 from gpudeck.model.requests import Ask
 from gpudeck.model.settings import NODE_TAINT, Settings
+from gpudeck.model.usage import why_too_small
 
-Json = dict[str, Any]
 
-_HIDDEN: Json = {"name": VISIBLE_DEVICES, "value": NO_DEVICES}
+class _Wiring(NamedTuple):
+    variables: list[Json]
+    reserved: Set[str]
+    """The names that the container may not set itself."""
+    why: str
+
+
+_HIDING = _Wiring(
+    [{"name": VISIBLE_DEVICES, "value": NO_DEVICES}],
+    {VISIBLE_DEVICES},
+    "it asks for no card, so it sees none",
+)
+_FIXED: list[Json] = [{"name": name, "value": value} for name, value in FIXED_VARIABLES.items()]
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
-@dataclass
-class Changes:
-    patch: list[Json] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-    def set(self, path: str, value: object) -> None:
-        self.patch.append({"op": "add", "path": path, "value": value})
-
-    def annotate(self, written: Json, key: str, value: str) -> None:
-        annotations = written.get("metadata", {}).get("annotations")
-        if annotations is None:
-            self.set("/metadata/annotations", {key: value})
-        elif annotations.get(key) != value:
-            self.set(_annotation_path(key), value)
-
-    def remove(self, path: str) -> None:
-        self.patch.append({"op": "remove", "path": path})
-
-
-def prepare_pod(written: Json, settings: Settings) -> Changes:
-    """Raises InputError for a request that makes no sense."""
+def prepare_pod(written: Json, settings: Settings, *, image: str = "gpudeck") -> Changes:
+    """Raises InputError for a request that makes no sense. `image` brings the limiter."""
     pod, changes = msgspec.convert(written, Pod), Changes()
     if not pod.spec.containers:
         raise msgspec.ValidationError("it has no containers")
@@ -61,11 +57,15 @@ def prepare_pod(written: Json, settings: Settings) -> Changes:
         return changes
     request = read_request(pod.metadata.annotations, pod.containers, settings)
     asks = {ask.container: ask for ask in request.asks}
+    namespace = pod.metadata.namespace
     _strip_grant(pod, settings, changes)
     for group in ("initContainers", "containers"):
         for position, container in enumerate(written["spec"].get(group, [])):
             path, ask = f"/spec/{group}/{position}", asks.get(container["name"])
-            _wire(path, container, ask, changes, by_plugin=settings.delivery == "device-plugin")
+            wiring = _wiring(ask, settings, namespace) if ask else _HIDING
+            _wire(path, container, wiring, changes)
+            if ask and ask.memory_mib and (warning := why_too_small(ask.memory_mib)):
+                changes.warnings.append(f"container {ask.container}: {warning}")
             _rewrite_resources(path, container, ask, settings, changes)
     if translated := [ask for ask in request.asks if DIALECTS[ask.dialect].IS_PER_CARD]:
         changes.annotate(written, NOTE_ANNOTATION, write_notes(translated))
@@ -73,6 +73,9 @@ def prepare_pod(written: Json, settings: Settings) -> Changes:
         _route(pod.spec, settings, changes)
         if pod.spec.node_name:
             _turn_node_name_into_affinity(written["spec"], changes)
+    has_limiter = settings.enforcement == "limiter" and settings.enforces(namespace)
+    limited = {name for name, ask in asks.items() if has_limiter and needs_limit(ask)}
+    preload(written["spec"], limited, image, changes)
     return changes
 
 
@@ -90,12 +93,8 @@ def hide_cards(written: Json, earlier: Json | None) -> Changes:
     for group in groups:
         for position, container in enumerate(written.get("spec", {}).get(group, [])):
             if container["name"] not in running | wired:
-                _wire(f"/spec/{group}/{position}", container, None, changes)
+                _wire(f"/spec/{group}/{position}", container, _HIDING, changes)
     return changes
-
-
-def _annotation_path(key: str) -> str:
-    return "/metadata/annotations/" + key.replace("~", "~0").replace("/", "~1")
 
 
 def _rewrite_resources(
@@ -121,45 +120,44 @@ def _rewrite_resources(
 def _strip_grant(pod: Pod, settings: Settings, changes: Changes) -> None:
     for key in pod.metadata.annotations:
         if is_written_by_gpudeck(key, settings):
-            changes.remove(_annotation_path(key))
+            changes.remove_annotation(key)
     if GRANT_ANNOTATION in pod.metadata.annotations:
         changes.warnings.append(f"{GRANT_ANNOTATION} was dropped: each pod gets a grant of its own")
 
 
-def _wire(
-    path: str, container: Json, ask: Ask | None, changes: Changes, *, by_plugin: bool = False
-) -> None:
-    name, present = container["name"], container.get("env", [])
-    wanted = [_HIDDEN] if ask is None else _variables(ask)
-    by_name = {variable["name"]: variable for variable in wanted}
-    if by_plugin:
-        # A pod's own variables outrank a plugin's, so the one that matters stays pinned.
-        wanted = wanted[:1]
-    kept = []
+def _wire(path: str, container: Json, wiring: _Wiring, changes: Changes) -> None:
+    present, kept = container.get("env", []), []
     for variable in present:
         if _is_wired_to_grant(variable):
             continue
-        if variable["name"] not in by_name:
+        if variable["name"] not in wiring.reserved:
             kept.append(variable)
-        elif variable != by_name[variable["name"]]:
-            outcome = "it gets its own grant" if ask else "it asks for no card, so it sees none"
-            changes.warnings.append(f"container {name}: {variable['name']} was replaced: {outcome}")
+        elif variable not in (*wiring.variables, *_FIXED):
+            changes.warnings.append(
+                f"container {container['name']}: {variable['name']} was replaced: {wiring.why}"
+            )
     # Ours come first, so that the container's own variables can refer to them as $(NAME).
-    if wanted + kept != present:
-        changes.set(f"{path}/env", wanted + kept)
+    if wiring.variables + kept != present:
+        changes.set(f"{path}/env", wiring.variables + kept)
 
 
-def _variables(ask: Ask) -> list[Json]:
-    wired = [
+def _wiring(ask: Ask, settings: Settings, namespace: str) -> _Wiring:
+    names = variable_names(ask)
+    reserved = {*names, *FIXED_VARIABLES, *DRIVER_VARIABLES}
+    if settings.has_driver_limit(namespace) and needs_limit(ask):
+        names += DRIVER_VARIABLES
+    wired: list[Json] = [
         {
             "name": name,
             "valueFrom": {
                 "fieldRef": {"apiVersion": "v1", "fieldPath": field_path(ask.container, name)}
             },
         }
-        for name in variable_names(ask)
+        for name in names
     ]
-    return [*wired, *({"name": name, "value": value} for name, value in FIXED_VARIABLES.items())]
+    # A pod's own variables outrank a plugin's, so the one that matters stays pinned.
+    variables = wired[:1] if settings.delivery == "device-plugin" else wired + _FIXED
+    return _Wiring(variables, reserved, "it gets its own grant")
 
 
 def _is_wired_to_grant(variable: Json) -> bool:

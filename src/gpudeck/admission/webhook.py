@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from gpudeck.admission.mutation import Changes, Json, hide_cards, prepare_pod
+from gpudeck.admission.changes import Changes, Json
+from gpudeck.admission.mutation import hide_cards, prepare_pod
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
 
@@ -23,9 +24,12 @@ class _Review(msgspec.Struct):
     request: _Question
 
 
-def routes(settings: Settings) -> list[web.RouteDef]:
+def routes(settings: Settings, *, image: str) -> list[web.RouteDef]:
     return [
-        web.post("/mutate", partial(_review, lambda asked: prepare_pod(asked.object, settings))),
+        web.post(
+            "/mutate",
+            partial(_review, lambda asked: prepare_pod(asked.object, settings, image=image)),
+        ),
         web.post(
             "/hide", partial(_review, lambda asked: hide_cards(asked.object, asked.old_object))
         ),

@@ -1,10 +1,11 @@
-"""Events about cards that leave service or return to it."""
+"""Events about cards that leave service or return to it, and about pods over their shares."""
 
-from gpudeck.agent.tenants import Tenants
+from gpudeck.agent.tenants import Allowance, Tenants
 from gpudeck.kube.client import Client
 from gpudeck.kube.events import record_event
 from gpudeck.kube.objects import Metadata
 from gpudeck.model.cards import Inventory
+from gpudeck.model.quantities import format_mib
 
 _PODS_NAMED = 10
 
@@ -34,3 +35,12 @@ async def announce(
         )
         for pod in pods:
             await record_event(client, "Pod", pod, "CardOutOfService", news, warning=True)
+
+
+async def announce_excess(client: Client, allowance: Allowance, used_mib: int) -> None:
+    who = f"Container {allowance.container}" if allowance.container else "The pod"
+    news = (
+        f"{who} uses {format_mib(used_mib)} of a card on which its share is "
+        f"{format_mib(allowance.share_mib)}. Its neighbours may run out of memory."
+    )
+    await record_event(client, "Pod", allowance.pod.metadata, "OverShare", news, warning=True)

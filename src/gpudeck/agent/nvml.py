@@ -1,6 +1,7 @@
 """Real cards, through NVIDIA's management library."""
 
 import ctypes
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,11 +9,13 @@ from typing import Any
 
 import pynvml
 
+from gpudeck.agent import kernel
 from gpudeck.agent.source import NoHardware, Process, Reading, SourceError, Xid
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _MIB = 1 << 20
 _NVIDIA_PCI_VENDOR = "0x10de"
+_SAMPLED_SECONDS = 10
 _MAX_XIDS_AT_ONCE = 1000
 _UNAVAILABLE = (
     pynvml.NVMLError_NotSupported,
@@ -22,7 +25,9 @@ _UNAVAILABLE = (
 
 
 class NvmlSource:
-    def __init__(self) -> None:
+    def __init__(self, cgroup_root: Path | None = None) -> None:
+        """The driver's limits are read only if `cgroup_root` says where the host's cgroups are."""
+        self._cgroup_root = cgroup_root
         self._events: Any = None
         self._watched: dict[int, str] = {}
         """UUIDs by handle. A card that reports an Xid may no longer answer when asked its name."""
@@ -53,6 +58,9 @@ class NvmlSource:
                 is_in_mig_mode=_is_in_mig_mode(card),
                 linked_to=_linked_to(card),
                 numa_node=_numa_node(pci),
+                utilisation_percent=_utilisation_percent(card),
+                cuda_version=_cuda_version(),
+                has_driver_limits=self._has_driver_limits(card),
             )
 
     def new_xids(self) -> list[Xid]:
@@ -66,10 +74,26 @@ class NvmlSource:
         return xids
 
     def cgroup_of(self, pid: int) -> str:
+        return kernel.cgroup_of(pid)
+
+    def limited_pids(self) -> set[int]:
+        return kernel.limited_pids()
+
+    def driver_limit_mib(self, index: int, container_id: str) -> int | None:
+        cgroup = self._cgroup_root and kernel.container_cgroup(self._cgroup_root, container_id)
+        with suppress(pynvml.NVMLError):
+            if cgroup:
+                return _hard_limit_mib(pynvml.nvmlDeviceGetHandleByIndex(index), cgroup)
+        return None
+
+    def _has_driver_limits(self, card: Any) -> bool:
+        if not (self._cgroup_root and kernel.is_cgroup_v2(self._cgroup_root)):
+            return False
         try:
-            return Path(f"/proc/{pid}/cgroup").read_text()
-        except OSError:
-            return ""
+            _hard_limit_mib(card, self._cgroup_root)
+        except pynvml.NVMLError as error:
+            return isinstance(error, pynvml.NVMLError_NotFound)
+        return True
 
     def _watch(self, card: Any, uuid: str) -> None:
         if self._watched.get(_address(card)) != uuid:
@@ -108,8 +132,43 @@ def _processes(card: Any) -> tuple[Process, ...] | None:
     if any(each.usedGpuMemory is None for each in listed):
         return None
     # A process that both computes and draws is in both lists, each time with its whole use.
-    by_pid = {each.pid: Process(each.pid, _rounded_up(each.usedGpuMemory)) for each in listed}
-    return tuple(by_pid.values())
+    by_pid = {each.pid: _rounded_up(each.usedGpuMemory) for each in listed}
+    busy = _utilisation_by_pid(card) if by_pid else None
+    return tuple(
+        Process(pid, memory_mib, None if busy is None else busy.get(pid, 0))
+        for pid, memory_mib in by_pid.items()
+    )
+
+
+def _utilisation_by_pid(card: Any) -> dict[int, int] | None:
+    """An idle process has no sample."""
+    since_us = int((time.time() - _SAMPLED_SECONDS) * 1e6)
+    try:
+        samples = pynvml.nvmlDeviceGetProcessUtilization(card, since_us)
+    except pynvml.NVMLError as error:
+        # nvidia-ml-py raises even on success, when there is no sample.
+        return {} if error.value in (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_NOT_FOUND) else None
+    return {each.pid: each.smUtil for each in sorted(samples, key=lambda each: each.timeStamp)}
+
+
+def _utilisation_percent(card: Any) -> int | None:
+    """A card that cannot tell this is not sick for that."""
+    with suppress(pynvml.NVMLError):
+        return int(pynvml.nvmlDeviceGetUtilizationRates(card).gpu)
+    return None
+
+
+def _cuda_version() -> int:
+    with suppress(pynvml.NVMLError):
+        return int(pynvml.nvmlSystemGetCudaDriverVersion())
+    return 0
+
+
+def _hard_limit_mib(card: Any, cgroup: Path) -> int:
+    limits = pynvml.c_nvmlGetMemoryLimits_v1_t()
+    limits.nameSpace = bytes(cgroup)
+    pynvml.nvmlDeviceGetMemoryLimits_v1(card, limits)
+    return _rounded_up(limits.hardLimit)
 
 
 def _is_in_mig_mode(card: Any) -> bool:

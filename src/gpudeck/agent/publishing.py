@@ -3,19 +3,20 @@
 import asyncio
 import logging
 import time
-from collections.abc import Set
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from gpudeck.agent.announcing import announce
+from gpudeck.agent.announcing import announce, announce_excess
 from gpudeck.agent.foreign import foreign_mib
 from gpudeck.agent.health import Health
 from gpudeck.agent.source import CardSource, Reading
 from gpudeck.agent.surveying import Surveyor
 from gpudeck.agent.tenants import Tenants
+from gpudeck.agent.watchdog import Evidence, Watchdog
 from gpudeck.dialects import gpushare
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
@@ -26,6 +27,7 @@ from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION
 from gpudeck.model.cards import HEARTBEAT_LABEL, INVENTORY_ANNOTATION, Inventory, heartbeat_name
 from gpudeck.model.errors import InputError, UnreadableRecord
 from gpudeck.model.settings import Settings
+from gpudeck.model.usage import OVER_SHARE_ANNOTATION, USAGE_ANNOTATION
 
 log = logging.getLogger(__name__)
 
@@ -59,11 +61,13 @@ class Publisher:
     ) -> None:
         self.published = asyncio.Event()
         self.tenants = Tenants(duty.settings)
+        self.watchdog = Watchdog(duty.settings)
         self._client = client
         self._source = source
         self._duty = duty
         self._surveyor = Surveyor(source, timeout_s=max(1.0, duty.period_s))
         self._health: Health | None = None
+        self._has_driver_limits = False
         self._plugin = plugin
         self._node = Latest[Object]()
         self._unhealthy = Latest[ConfigMap]()
@@ -114,11 +118,19 @@ class Publisher:
             before, fallback_memory_mib=self._duty.fallback_memory_mib
         )
         survey = await self._surveyor.survey()
-        foreign = {reading.uuid: self._foreign_mib(reading) for reading in survey.readings}
+        cgroups = {
+            process.pid: self._source.cgroup_of(process.pid)
+            for reading in survey.readings
+            for process in reading.processes or ()
+        }
+        foreign = {each.uuid: self._foreign_mib(each, cgroups) for each in survey.readings}
         inventory = self._with_operators_faults(
             self._health.check(survey, foreign, self.tenants.held_uuids)
         )
-        adopted = None
+        # Cards that do not answer just now take no pods, and need not change this.
+        if survey.readings:
+            self._has_driver_limits = all(each.has_driver_limits for each in survey.readings)
+        inventory, adopted = replace(inventory, driver_limits=self._has_driver_limits), None
         if self._plugin:
             try:
                 inventory = await self._plugin.describe(inventory, self.tenants.uids)
@@ -129,6 +141,7 @@ class Publisher:
             adopted = adoptions.encode() if adoptions.pods else None
         if await self._write(node, inventory, adopted):
             await announce(self._client, node, before, inventory, self.tenants)
+        await self._watch_shares(survey.readings, cgroups)
         if inventory.cards:
             await self._beat(node)
         self.published.set()
@@ -157,12 +170,36 @@ class Publisher:
         )
         return replace(inventory, cards=tuple(cards))
 
-    def _foreign_mib(self, reading: Reading) -> int:
+    async def _watch_shares(self, readings: Sequence[Reading], cgroups: Mapping[int, str]) -> None:
+        cards = [
+            (
+                reading,
+                [
+                    each
+                    for tenant in self.tenants.on(reading.uuid, reading.index)
+                    for each in tenant.allowances
+                ],
+            )
+            for reading in readings
+        ]
+        limits_mib = await self._surveyor.driver_limits_mib(
+            [
+                (reading.index, each.container_id)
+                for reading, allowances in cards
+                for each in allowances
+                if reading.has_driver_limits and each.container_id and not each.is_whole
+            ]
+        )
+        limited = self._source.limited_pids() if cgroups else set()
+        self.watchdog.check(cards, Evidence(cgroups, limited, limits_mib))
+        for allowance, used_mib in self.watchdog.newly_over:
+            await announce_excess(self._client, allowance, used_mib)
+
+    def _foreign_mib(self, reading: Reading, cgroups: Mapping[int, str]) -> int:
         tenants = self.tenants.on(reading.uuid, reading.index)
 
         def is_counted(pid: int) -> bool:
-            cgroup = self._source.cgroup_of(pid)
-            return any(tenant.owns(cgroup) for tenant in tenants)
+            return any(tenant.owns(cgroups[pid]) for tenant in tenants)
 
         granted_mib = sum(
             reading.used_mib if each.charge.whole else each.charge.memory_mib for each in tenants
@@ -173,10 +210,18 @@ class Publisher:
         """A Lease, since a write to the Node would make kube-scheduler retry every waiting pod."""
         name = heartbeat_name(node.name)
         owner = {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}
+        usage = self.watchdog.usage
+        over = sorted({each.pod for each in usage.containers if each.is_over})
+        annotations = {USAGE_ANNOTATION: usage.encode(), OVER_SHARE_ANNOTATION: ",".join(over)}
         lease = {
             "apiVersion": "coordination.k8s.io/v1",
             "kind": "Lease",
-            "metadata": {"name": name, "labels": {HEARTBEAT_LABEL: ""}, "ownerReferences": [owner]},
+            "metadata": {
+                "name": name,
+                "labels": {HEARTBEAT_LABEL: ""},
+                "annotations": annotations,
+                "ownerReferences": [owner],
+            },
             "spec": {
                 "holderIdentity": node.name,
                 "leaseDurationSeconds": self._duty.silence_s,

@@ -22,11 +22,14 @@ class SimulatedSource:
                 if card.link_group is None
                 else frozenset({(card.link_group,)}),
                 numa_node=card.numa_node,
+                utilisation_percent=0,
             )
             for card in cards
         ]
         self.xids: list[Xid] = []
         self.cgroups: dict[int, str] = {}
+        self.limited: set[int] = set()
+        self.driver_limits_mib: dict[tuple[int, str], int] = {}
 
     def count(self) -> int:
         return len(self.cards)
@@ -43,3 +46,9 @@ class SimulatedSource:
 
     def cgroup_of(self, pid: int) -> str:
         return self.cgroups.get(pid, "")
+
+    def limited_pids(self) -> set[int]:
+        return self.limited
+
+    def driver_limit_mib(self, index: int, container_id: str) -> int | None:
+        return self.driver_limits_mib.get((index, container_id))

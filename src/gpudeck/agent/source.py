@@ -19,6 +19,7 @@ class NoHardware(SourceError):
 class Process:
     pid: int
     memory_mib: int
+    utilisation_percent: int | None = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Reading:
     linked_to: frozenset[tuple[int, ...]] = frozenset()
     """The PCI addresses at the far ends of its NVLinks. All switches have the empty address."""
     numa_node: int | None = None
+    utilisation_percent: int | None = None
+    cuda_version: int = 0
+    """The driver's, as 13050 for 13.5."""
+    has_driver_limits: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,3 +64,9 @@ class CardSource(Protocol):
 
     def cgroup_of(self, pid: int) -> str:
         """Empty if the process is gone."""
+
+    def limited_pids(self) -> set[int]:
+        """The processes in which the limiter is at work."""
+
+    def driver_limit_mib(self, index: int, container_id: str) -> int | None:
+        """None if the driver has no limit for the container on that card."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -46,6 +46,19 @@ class Surveyor:
         with suppress(SourceError):
             survey.xids.extend(await self._call("xids", self._source.new_xids))
         return survey
+
+    async def driver_limits_mib(
+        self, wanted: Sequence[tuple[int, str]]
+    ) -> dict[tuple[int, str], int]:
+        """By card index and container ID, for those that have one."""
+
+        def read() -> dict[tuple[int, str], int]:
+            limits = {each: self._source.driver_limit_mib(*each) for each in wanted}
+            return {each: mib for each, mib in limits.items() if mib is not None}
+
+        with suppress(SourceError):
+            return await self._call("limits", read) if wanted else {}
+        return {}
 
     async def _call(self, key: object, call: Callable[[], T]) -> T:
         """A call into the driver cannot be interrupted, so a stuck one is not made again."""

@@ -8,7 +8,8 @@ from gpudeck.dialects.holdings import Holding, as_delivered, read_holding
 from gpudeck.kube.objects import Pod
 from gpudeck.model.adoptions import Adoptions
 from gpudeck.model.cards import Card
-from gpudeck.model.grants import GRANT_ANNOTATION, Charge, Share
+from gpudeck.model.errors import UnreadableRecord
+from gpudeck.model.grants import GRANT_ANNOTATION, Charge, Grant, Share
 from gpudeck.model.settings import Settings
 
 
@@ -20,7 +21,51 @@ class Tenant:
     def owns(self, cgroup: str) -> bool:
         """A cgroup's path has the container's ID or the pod's UID, which systemd respells."""
         uid = self.pod.metadata.uid
-        return any(mark in cgroup for mark in (uid, uid.replace("-", "_"), *self.pod.container_ids))
+        marks = (uid, uid.replace("-", "_"), *self.pod.container_ids.values())
+        return any(mark in cgroup for mark in marks)
+
+    @property
+    def allowances(self) -> list["Allowance"]:
+        """Each container's part of the charge, or all of it where no grant tells them apart."""
+        try:
+            grant = Grant.decode(self.pod.metadata.annotations.get(GRANT_ANNOTATION, ""))
+        except UnreadableRecord:
+            return [Allowance(self, "", self.charge.memory_mib, is_alone=True)]
+        shares = [
+            (container, share.memory_mib)
+            for container, held in grant.containers.items()
+            for share in held
+            if share.uuid == self.charge.card
+        ]
+        return [Allowance(self, *share, is_alone=len(shares) == 1) for share in shares]
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What one container may use of one card."""
+
+    tenant: Tenant
+    container: str
+    share_mib: int
+    is_alone: bool
+    """Whether no other container of its pod has the card."""
+
+    @property
+    def pod(self) -> Pod:
+        return self.tenant.pod
+
+    @property
+    def is_whole(self) -> bool:
+        return self.tenant.charge.whole
+
+    @property
+    def container_id(self) -> str:
+        return self.pod.container_ids.get(self.container, "")
+
+    def owns(self, cgroup: str) -> bool:
+        if self.is_alone:
+            return self.tenant.owns(cgroup)
+        return bool(self.container_id) and self.container_id in cgroup
 
 
 class Tenants:

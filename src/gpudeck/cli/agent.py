@@ -32,6 +32,8 @@ class Post:
     """The size of a card that does not report its own, such as 96Gi."""
     kubelet_dir: Path = Path("/var/lib/kubelet")
     """Where the device plugin finds the kubelet's sockets and checkpoint."""
+    cgroup_root: Path | None = None
+    """Where the host's cgroups are, for reading the driver's limits."""
     address: str = "127.0.0.1"
     """Where the status listens."""
     status_port: int = 8080
@@ -54,7 +56,7 @@ def agent(
     Args:
         list_cards: Only print the cards that can be seen from here. It fails if there are none.
     """
-    source = _simulated(post.simulate, post.node) if post.simulate else NvmlSource()
+    source = _simulated(post.simulate, post.node) if post.simulate else NvmlSource(post.cgroup_root)
     if list_cards:
         return asyncio.run(_list(source, post.check_seconds))
     if not post.node:

@@ -19,6 +19,7 @@ _COMMANDS = {
     "status": "Show each card, the pods on it, and what is free.",
     "plan": "Show where pods would go, and change nothing.",
     "replay": "Run a trace through the placement engine, and compare policies.",
+    "run": "Run a command under a memory limit on each card, with no Kubernetes.",
     "doctor": "Check an installation, and say how to mend it.",
     "cordon": "Keep new pods off a card.",
     "uncordon": "Let a cordoned card take pods again.",

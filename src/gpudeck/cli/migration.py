@@ -178,7 +178,7 @@ def _not_replaced(now: Snapshot, present: Sequence[System]) -> list[str]:
         if names_any_card(pod.containers) and volcano.keeps(pod.metadata.annotations, Settings()):
             where["Volcano's gangs and queues, whose pods stay with Volcano"].append(_name(pod))
     if capped := [system.title for system in present if not system.counts_our_pods]:
-        where["The cap on memory and cores inside a container"] = capped
+        where["The cap on cores, and that on memory unless enforcement=limiter is set"] = capped
     return [
         f"{feature}: {', '.join(names[:5])}{' and more' * (len(names) > 5)}"
         for feature, names in where.items()

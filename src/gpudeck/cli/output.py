@@ -35,6 +35,10 @@ def show(*lines: RenderableType) -> None:
             console.print(text, soft_wrap=True)
 
 
+def warn(text: str) -> None:
+    print(f"warning: {printable(text)}", file=sys.stderr)
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
     """As kubectl draws one. Only the last column is folded, unless the terminal is very narrow."""
     cells = [[plain(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]

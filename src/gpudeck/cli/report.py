@@ -1,12 +1,18 @@
 """Every card and who holds it. This is also the JSON that `gpudeck status` prints."""
 
+from collections import defaultdict
+from typing import get_args
+
 import msgspec
 from msgspec import field
 
 from gpudeck.cli.snapshot import Snapshot
 from gpudeck.dialects.rivals import names_any_card
-from gpudeck.kube.objects import Pod
-from gpudeck.placement.ledger import Host, Ledger
+from gpudeck.kube.objects import Metadata, Pod
+from gpudeck.model.cards import Card
+from gpudeck.model.grants import Charge
+from gpudeck.model.usage import CardUsage, ContainerUsage, Protection
+from gpudeck.placement.ledger import Host
 
 
 class _Record(msgspec.Struct, rename="camel", kw_only=True):
@@ -19,6 +25,12 @@ class Holder(_Record):
     memory_mib: int = field(name="memoryMiB")
     compute_percent: int
     whole: bool
+    used_mib: int | None = field(name="usedMiB")
+    utilisation_percent: int | None
+    protection: Protection | None
+    """The weakest of its containers'. None if its agent cannot be heard."""
+    caveat: str | None
+    over_share: bool
 
 
 class CardReport(_Record):
@@ -32,6 +44,8 @@ class CardReport(_Record):
     free_mib: int = field(name="freeMiB")
     """What a new pod could get: 0 on a card that is out of service."""
     compute_percent: int
+    used_mib: int | None = field(name="usedMiB")
+    utilisation_percent: int | None
     idle: bool
     fault: str | None
     pods: list[Holder]
@@ -40,6 +54,7 @@ class CardReport(_Record):
 class NodeReport(_Record):
     name: str
     closed: str | None
+    caveat: str | None
     cards: list[CardReport]
 
 
@@ -67,7 +82,7 @@ def report_of(snapshot: Snapshot, *, namespace: str | None = None) -> Report:
         if namespace in (None, pod.metadata.namespace)
     }
     nodes = [
-        _node(ledger, host, named) for host in ledger.hosts.values() if host.cards or host.closed
+        _node(snapshot, host, named) for host in ledger.hosts.values() if host.cards or host.closed
     ]
     cards = [card for node in nodes for card in node.cards]
     ours = {node.name for node in nodes}
@@ -86,23 +101,28 @@ def report_of(snapshot: Snapshot, *, namespace: str | None = None) -> Report:
     )
 
 
-def _node(ledger: Ledger, host: Host, named: dict[str, Pod]) -> NodeReport:
+def _node(snapshot: Snapshot, host: Host, named: dict[str, Pod]) -> NodeReport:
+    ledger, usage = snapshot.view.ledger, snapshot.usage.get(host.name)
+    of_cards = {each.uuid: each for each in usage.cards} if usage else {}
+    of_pods: defaultdict[tuple[str, str], list[ContainerUsage]] = defaultdict(list)
+    for each in usage.containers if usage else ():
+        of_pods[each.pod, each.uuid].append(each)
     holders: list[list[Holder]] = [[] for _ in host.cards]
     for uid, claim in ledger.claims_on(host.name).items():
         for charge in claim.charges if uid in named else ():
             for position in host.positions_of(charge):
+                card, pod = host.cards[position], named[uid].metadata
+                # Until the agent's next check, only what needs no seeing is known.
+                unseen: Protection | None = "watchdog" if usage else None
+                if charge.whole or not snapshot.settings.enforces(pod.namespace):
+                    unseen = "whole" if charge.whole else "none"
                 holders[position].append(
-                    Holder(
-                        namespace=named[uid].metadata.namespace,
-                        name=named[uid].metadata.name,
-                        memory_mib=charge.memory_mib or host.cards[position].offered_mib,
-                        compute_percent=charge.compute_percent,
-                        whole=charge.whole,
-                    )
+                    _holder(pod, charge, card, of_pods[uid, card.uuid], unseen)
                 )
     cards = []
     for card, use, pods in zip(host.cards, ledger.uses(host.name), holders, strict=True):
         in_service = not (host.closed or card.fault)
+        reading = of_cards.get(card.uuid, CardUsage(uuid=card.uuid))
         cards.append(
             CardReport(
                 index=card.index,
@@ -114,14 +134,45 @@ def _node(ledger: Ledger, host: Host, named: dict[str, Pod]) -> NodeReport:
                 granted_mib=max(use.memory_mib, card.offered_mib * use.whole),
                 free_mib=use.free_mib(card) if in_service else 0,
                 compute_percent=use.compute_percent,
+                used_mib=reading.used_mib,
+                utilisation_percent=reading.utilisation_percent,
                 idle=in_service and use.leaves_idle(card),
                 fault=card.fault or None,
                 pods=pods,
             )
         )
     return NodeReport(
-        name=host.name, closed=host.closed or None, cards=sorted(cards, key=lambda card: card.index)
+        name=host.name,
+        closed=host.closed or None,
+        caveat=usage.caveat or None if usage else None,
+        cards=sorted(cards, key=lambda card: card.index),
     )
+
+
+def _holder(
+    pod: Metadata, charge: Charge, card: Card, seen: list[ContainerUsage], unseen: Protection | None
+) -> Holder:
+    # A container that is not on the card, such as a finished init container, proves nothing.
+    telling = [each for each in seen if each.used_mib] or seen
+    weakest = min(
+        telling, key=lambda each: get_args(Protection).index(each.protection), default=None
+    )
+    return Holder(
+        namespace=pod.namespace,
+        name=pod.name,
+        memory_mib=charge.memory_mib or card.offered_mib,
+        compute_percent=charge.compute_percent,
+        whole=charge.whole,
+        used_mib=_total([each.used_mib for each in seen]),
+        utilisation_percent=_total([each.utilisation_percent for each in seen]),
+        protection=weakest.protection if weakest else unseen,
+        caveat=weakest.caveat or None if weakest else None,
+        over_share=any(each.is_over for each in seen),
+    )
+
+
+def _total(readings: list[int | None]) -> int | None:
+    return sum(filter(None, readings)) if readings and None not in readings else None
 
 
 def _note(pod: Pod, reason: str) -> Note:

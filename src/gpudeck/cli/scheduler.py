@@ -15,6 +15,8 @@ from gpudeck.admission.keeper import Keeper, Rotation
 from gpudeck.cli import gpushare_routes, serving
 from gpudeck.cli.options import AS_KUBECTL, Connection
 from gpudeck.kube.leases import Election
+from gpudeck.limiter import files
+from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
 from gpudeck.scheduler.leading import LEASE_NAME, PEER_URL_ANNOTATION, Leadership
 from gpudeck.scheduler.routes import Routes
@@ -39,6 +41,8 @@ class Replica:
     """For gpushare's routes, if they are served. Whoever can reach it can bind pods."""
     webhook_host: str = ""
     """The name in the certificate. By default that of the Service gpudeck."""
+    image: str = "gpudeck"
+    """The image that brings the limiter into pods."""
     lease_seconds: Annotated[int, serving.POSITIVE] = 15
     """How long a standby waits for a silent leader."""
     drain_seconds: float = 0.0
@@ -58,12 +62,11 @@ def scheduler(
     connection: Connection = AS_KUBECTL,
 ) -> None:
     """Run the scheduler extender and the admission webhook."""
+    settings = serving.combined_settings(settings_file, inherited.over(settings))
+    if settings.enforcement == "limiter" and not files.is_built():
+        raise InputError(f"enforcement is limiter, but {files.ABSENT}")
     serving.start_logging()
-    serving.run_until_signalled(
-        _serve(
-            replica, serving.combined_settings(settings_file, inherited.over(settings)), connection
-        )
-    )
+    serving.run_until_signalled(_serve(replica, settings, connection))
 
 
 async def _serve(replica: Replica, settings: Settings, connection: Connection) -> None:
@@ -98,7 +101,7 @@ async def _serve(replica: Replica, settings: Settings, connection: Connection) -
         for listener in (
             serving.listening(routes.for_kube_scheduler(), "127.0.0.1", replica.extender_port),
             serving.listening(
-                webhook.routes(settings) + routes.for_peers(),
+                webhook.routes(settings, image=replica.image) + routes.for_peers(),
                 replica.address,
                 replica.webhook_port,
                 tls=keeper.server_tls,

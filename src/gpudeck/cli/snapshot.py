@@ -1,6 +1,7 @@
 """A cluster at one moment, live or from a file, with the ledger that the scheduler would have."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from http import HTTPStatus
@@ -14,8 +15,9 @@ from gpudeck.kube.objects import NODES, PODS, UNFINISHED, ConfigMap, Metadata, N
 from gpudeck.kube.watching import list_all
 from gpudeck.model.cards import INVENTORY_ANNOTATION, Inventory
 from gpudeck.model.clusters import Cluster
-from gpudeck.model.errors import InputError
+from gpudeck.model.errors import InputError, UnreadableRecord
 from gpudeck.model.settings import PUBLISHED_SETTINGS_PATH, Settings
+from gpudeck.model.usage import USAGE_ANNOTATION, Usage
 from gpudeck.scheduler import heartbeats
 from gpudeck.scheduler.reading import holding_of
 from gpudeck.scheduler.view import View
@@ -48,6 +50,16 @@ class Snapshot:
             view.pods.put(pod)
         view.learner.end_of_list()
         return view
+
+    @cached_property
+    def usage(self) -> dict[str, Usage]:
+        """By node, for those whose agent is alive and has told."""
+        told = {}
+        for lease in self.heartbeats or ():
+            with suppress(UnreadableRecord):
+                if not self.view.is_silent(node := lease.spec.holder_identity):
+                    told[node] = Usage.decode(lease.metadata.annotations.get(USAGE_ANNOTATION, ""))
+        return told
 
     def is_corrected(self, pod: Pod) -> bool:
         """Whether its kubelet's record stands in place of its annotations."""

@@ -51,6 +51,7 @@ def show_report(report: Report, *, wide: bool = False) -> None:
         output.show(output.plain("No node has published any cards. Is gpudeck's agent running?"))
     for node in report.nodes:
         closed = output.plain(f"  takes no new pods: {node.closed}" if node.closed else "", "red")
+        closed += output.plain(f"  {node.caveat}" if node.caveat else "", "yellow")
         headings = [
             "CARD",
             "MODEL",
@@ -68,6 +69,7 @@ def show_report(report: Report, *, wide: bool = False) -> None:
         Text(f"Free whole cards: {report.free_whole_cards:,}. Largest free share: {largest}.")
     )
     _show_notes("WAITING", report.waiting)
+    _show_notes("NOT HELD TO ITS SHARE", _caveats(report))
     _show_notes("ON AN UNKNOWN CARD", report.unknown)
 
 
@@ -90,7 +92,21 @@ def _row(card: CardReport, *, wide: bool) -> list[str | Text]:
 
 
 def _holder(holder: Holder) -> str:
-    return f"{_name(holder)} ({'whole' if holder.whole else format_mib(holder.memory_mib)})"
+    if holder.whole:
+        return f"{_name(holder)} (whole)"
+    protection = {"none": "no limit", None: "limit unknown"}.get(
+        holder.protection, holder.protection
+    )
+    return f"{_name(holder)} ({format_mib(holder.memory_mib)}, {protection})"
+
+
+def _caveats(report: Report) -> list[Note]:
+    notes = {}
+    for holder in (each for node in report.nodes for card in node.cards for each in card.pods):
+        excess = f"it uses {format_mib(holder.used_mib or 0)}, and is over its share"
+        if reason := excess if holder.over_share else holder.caveat:
+            notes[_name(holder)] = Note(namespace=holder.namespace, name=holder.name, reason=reason)
+    return list(notes.values())
 
 
 def _bar(card: CardReport) -> Text:

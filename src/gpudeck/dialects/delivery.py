@@ -8,6 +8,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from gpudeck.dialects.enforcement import DRIVER_LIMIT, driver_variables, needs_limit
 from gpudeck.dialects.options import OWN_ANNOTATIONS
 from gpudeck.dialects.reading import DIALECTS, accepted_dialects
 from gpudeck.dialects.vocabulary import Outcome
@@ -18,10 +19,11 @@ from gpudeck.model.settings import Settings
 VALUE_PREFIX = "env.gpudeck.io/"
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 NO_DEVICES = "void"
+MEMORY_MIB = "GPUDECK_MEMORY_MIB"
 # CUDA would otherwise number the fastest card first.
 FIXED_VARIABLES = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
-_COMMON_VARIABLES = (VISIBLE_DEVICES, "GPUDECK_CARD_INDEXES", "GPUDECK_MEMORY_MIB")
+_COMMON_VARIABLES = (VISIBLE_DEVICES, "GPUDECK_CARD_INDEXES", MEMORY_MIB)
 # An annotation's name has 63 characters, and the variable's name needs room too.
 _MAX_CONTAINER_CHARACTERS = 28
 
@@ -46,7 +48,8 @@ def variables(ask: Ask, outcome: Outcome) -> dict[str, str]:
         ",".join(str(share.memory_mib) for share in shares),
         *DIALECTS[ask.dialect].variables(ask, outcome),
     )
-    return dict(zip(variable_names(ask), map(str, values), strict=True))
+    named = dict(zip(variable_names(ask), map(str, values), strict=True))
+    return named | driver_variables(shares) if outcome.driver_limit and needs_limit(ask) else named
 
 
 def value_annotation(container: str, variable: str) -> str:
@@ -98,4 +101,10 @@ def is_wired(request: Request, containers: Sequence[WiredContainer]) -> bool:
         container.source_of(VISIBLE_DEVICES)
         == (field_path(container.name, VISIBLE_DEVICES) if container.name in asking else NO_DEVICES)
         for container in containers
+    )
+
+
+def expects_driver_limit(containers: Sequence[WiredContainer]) -> bool:
+    return any(
+        each.source_of(DRIVER_LIMIT) == field_path(each.name, DRIVER_LIMIT) for each in containers
     )

@@ -35,7 +35,7 @@ def amounts(limits: Mapping[str, Quantity], settings: Settings) -> list[Amount]:
             raise InputError(f"{quoted(resource)} is no resource of gpudeck; {nearest}")
     found = card_count(limits, GPU)
     if MEMORY in limits:
-        found.append(Amount(MEMORY, "memory_mib", _memory_mib(limits[MEMORY])))
+        found.append(Amount(MEMORY, "memory_mib", memory_mib(limits[MEMORY], MEMORY)))
     # A percentage is a total over the cards of a split, so it may pass 100 until it is divided.
     most = 100 * MAX_CARDS_PER_NODE
     if MEMORY_PERCENT in limits:
@@ -48,23 +48,23 @@ def amounts(limits: Mapping[str, Quantity], settings: Settings) -> list[Amount]:
     return found
 
 
-def _memory_mib(written: Quantity) -> int:
+def memory_mib(written: Quantity, name: str) -> int:
     try:
         size_bytes = quantities.parse(written)
     except InputError as error:
-        raise InputError(f"{MEMORY}: {error}") from None
+        raise InputError(f"{name}: {error}") from None
     if size_bytes < quantities.MIB:
         if size_bytes > 0 and size_bytes.denominator == 1:
             hint = f"did you mean {size_bytes}{'Gi' if size_bytes < 100 else 'Mi'}?"
         else:
             hint = "write a size such as 512Mi or 6Gi, or leave it out"
-        raise InputError(f"{MEMORY} is in bytes, and {written} is less than 1Mi; {hint}")
+        raise InputError(f"{name} is in bytes, and {written} is less than 1Mi; {hint}")
     if size_bytes > _MAX_MEMORY_MIB * quantities.MIB:
-        raise InputError(f"{MEMORY}: {written} is more than 16Ti; write a size such as 6Gi")
+        raise InputError(f"{name}: {written} is more than 16Ti; write a size such as 6Gi")
     size_mib = quantities.to_mib(written)
     if size_bytes.denominator != 1:
         # The API server would refuse it too, with no hint.
-        raise InputError(f"{MEMORY}: {written} is not a whole number of bytes; write {size_mib}Mi")
+        raise InputError(f"{name}: {written} is not a whole number of bytes; write {size_mib}Mi")
     return size_mib
 
 

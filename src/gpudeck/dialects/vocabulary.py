@@ -40,6 +40,7 @@ class Outcome:
     """The node's cards, by UUID."""
     settings: Settings
     time_ns: int
+    driver_limit: bool = False
 
 
 class Dialect(Protocol):

@@ -170,6 +170,7 @@ class Condition(Slim):
 
 
 class ContainerStatus(Slim):
+    name: str = ""
     container_id: str = field(name="containerID", default="")
 
 
@@ -198,10 +199,18 @@ class Pod(Object):
         return next((owner for owner in self.metadata.owner_references if owner.controller), None)
 
     @property
-    def container_ids(self) -> list[str]:
-        """Without the runtime's prefix."""
+    def container_ids(self) -> dict[str, str]:
+        """By name, and without the runtime's prefix."""
         statuses = self.status.init_container_statuses + self.status.container_statuses
-        return [each.container_id.rpartition("/")[2] for each in statuses if each.container_id]
+        return {
+            each.name: each.container_id.rpartition("/")[2]
+            for each in statuses
+            if each.container_id
+        }
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.metadata.deletion_timestamp is not None
 
     @property
     def is_finished(self) -> bool:

@@ -17,7 +17,7 @@ import msgspec
 from gpudeck.kube.backoff import Backoff
 from gpudeck.kube.client import Client, Query, Status, decode
 from gpudeck.kube.errors import ApiError, KubeError
-from gpudeck.kube.objects import Object, Slim
+from gpudeck.kube.objects import PODS, Object, Pod, Slim
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +78,10 @@ async def pages(
 
 async def list_all(client: Client, path: str, kind: type[T], query: Query | None = None) -> list[T]:
     return [item async for page in pages(client, path, kind, query) for item in page.items]
+
+
+async def pods_on(client: Client, node: str) -> list[Pod]:
+    return await list_all(client, PODS, Pod, {"fieldSelector": f"spec.nodeName={node}"})
 
 
 class Watch(Generic[T]):

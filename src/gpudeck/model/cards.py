@@ -59,6 +59,8 @@ class Inventory(msgspec.Struct, frozen=True, omit_defaults=True):
     """The resources that gpudeck's device plugin offers to new pods."""
     keeps: tuple[str, ...] = ()
     """Those that it lists only for the pods of an older plugin."""
+    driver_limits: bool = msgspec.field(name="driverLimits", default=False)
+    """Whether the driver can limit a container's memory. Looked into only under `driverLimit`."""
 
     def __post_init__(self) -> None:
         if len({card.uuid for card in self.cards}) != len(self.cards):

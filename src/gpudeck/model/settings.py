@@ -47,6 +47,14 @@ class Settings:
     """Hide the cards from pods that ask for none, where NVIDIA's runtime is the default."""
     lost_card_policy: Literal["report", "evict"] = "report"
     """What becomes of a controller's pod when its card has vanished."""
+    enforcement: Literal["watchdog", "limiter", "none"] = "watchdog"
+    """What holds a container to its share. The limiter comes with the watchdog."""
+    driver_limit: bool = False
+    """Also have the driver hold it, which takes R615 and cgroup v2."""
+    over_share_policy: Literal["report", "evict"] = "report"
+    """What becomes of a pod that stays over its share."""
+    unenforced_namespaces: tuple[str, ...] = ()
+    """Namespaces whose shares are only reserved."""
     node_selector: dict[str, str] = field(default_factory=dict)
     """Labels that a node needs for gpudeck to use its cards."""
     namespace_selector: dict[str, Any] = field(default_factory=dict)
@@ -59,6 +67,14 @@ class Settings:
             raise InputError("volcanoMemoryFactor and hamiMemoryFactor must be from 1 to 1024")
         if not self.webhook and (self.delivery == "env" or self.hide_cards):
             raise InputError("with no webhook, delivery must be device-plugin and hideCards false")
+        if not self.webhook and self.enforcement == "limiter":
+            raise InputError("the limiter reaches pods through the webhook, so it needs that")
+
+    def enforces(self, namespace: str) -> bool:
+        return self.enforcement != "none" and namespace not in self.unenforced_namespaces
+
+    def has_driver_limit(self, namespace: str) -> bool:
+        return self.driver_limit and self.enforces(namespace)
 
     @classmethod
     def from_mapping(cls, written: Mapping[str, Any], *, ignore_unknown: bool = False) -> Self:

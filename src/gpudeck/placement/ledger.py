@@ -20,6 +20,7 @@ class Host:
     """Why the node takes no new GPU pods. Empty while it does."""
     corrections: Mapping[str, tuple[Charge, ...]] = field(default_factory=dict)
     """By UID, what pods really hold where their annotations say otherwise."""
+    has_driver_limits: bool = False
 
     @property
     def kind(self) -> NodeKind:

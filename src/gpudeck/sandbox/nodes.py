@@ -153,6 +153,7 @@ def _running(pod: Pod) -> Json:
                 "restartCount": 0,
                 "image": "",
                 "imageID": "",
+                "containerID": f"simulated://{pod.metadata.uid}.{container.name}.0",
                 "state": state,
             }
         )

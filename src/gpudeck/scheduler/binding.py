@@ -59,8 +59,15 @@ class Binder:
             self._view.on_change()
 
     def _binding(self, pod: Pod, request: Request, placement: Placement) -> dict[str, object]:
-        cards = {card.uuid: card for card in self._view.ledger.hosts[placement.node].cards}
-        outcome = Outcome(request, placement.grant, cards, self._view.settings, time.time_ns())
+        host, settings = self._view.ledger.hosts[placement.node], self._view.settings
+        outcome = Outcome(
+            request,
+            placement.grant,
+            {card.uuid: card for card in host.cards},
+            settings,
+            time.time_ns(),
+            host.has_driver_limits and settings.has_driver_limit(pod.metadata.namespace),
+        )
         return {
             "apiVersion": "v1",
             "kind": "Binding",

@@ -9,7 +9,7 @@ import logging
 import time
 from dataclasses import dataclass
 
-from gpudeck.dialects.delivery import is_wired
+from gpudeck.dialects.delivery import expects_driver_limit, is_wired
 from gpudeck.dialects.devices import deliverable_resources
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
@@ -172,6 +172,9 @@ class Extender:
             raise InputError("the pod asks for no card, so it belongs with the default scheduler")
         if settings.webhook and not is_wired(applicant.request, pod.containers):
             raise InputError(_MISSED_WEBHOOK)
+        has_driver_limit = settings.has_driver_limit(pod.metadata.namespace)
+        if not has_driver_limit and expects_driver_limit(pod.containers):
+            raise InputError("the pod was prepared for driverLimit, which is off; create it again")
         if settings.delivery == "device-plugin":
             _check_reaches_plugin(pod, applicant, settings)
         return applicant

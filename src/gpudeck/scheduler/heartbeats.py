@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 from gpudeck.kube.leases import Lease
 from gpudeck.model.cards import HEARTBEAT_LABEL
+from gpudeck.model.usage import OVER_SHARE_ANNOTATION
 
 QUERY = {"labelSelector": HEARTBEAT_LABEL}
 # The age of a heartbeat that was not seen to arrive can be told only by another machine's clock.
@@ -18,6 +19,7 @@ class _Beat:
     uid: str
     version: str
     lapses_s: float
+    over_share: str
 
 
 class Heartbeats:
@@ -31,6 +33,11 @@ class Heartbeats:
     def is_alive(self, node: str) -> bool:
         return node in self._alive
 
+    def over_share(self) -> list[tuple[str, list[str]]]:
+        """By node, the UIDs of the pods that a live agent finds over their shares."""
+        beats = ((node, self._beats[node]) for node in self._alive)
+        return [(node, beat.over_share.split(",")) for node, beat in beats if beat.over_share]
+
     def put(self, item: Lease) -> None:
         node, version = item.spec.holder_identity, item.metadata.resource_version
         known, now_s = self._beats.get(node), time.monotonic()
@@ -38,7 +45,10 @@ class Heartbeats:
             return
         age_s = 0.0 if known else max(0.0, item.age_s(datetime.now(UTC)) - _CLOCK_SKEW_SECONDS)
         self._beats[node] = _Beat(
-            item.metadata.uid, version, now_s + item.spec.lease_duration_seconds - age_s
+            item.metadata.uid,
+            version,
+            now_s + item.spec.lease_duration_seconds - age_s,
+            item.metadata.annotations.get(OVER_SHARE_ANNOTATION, ""),
         )
         self._mark(node, alive=self._beats[node].lapses_s > now_s)
 

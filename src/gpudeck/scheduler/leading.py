@@ -12,7 +12,7 @@ from gpudeck.kube.watching import Watch, list_all
 from gpudeck.model.settings import Settings
 from gpudeck.scheduler import heartbeats
 from gpudeck.scheduler.extender import Extender
-from gpudeck.scheduler.lost_cards import evict_from_lost_cards
+from gpudeck.scheduler.policing import police
 from gpudeck.scheduler.reading import may_be_ours
 from gpudeck.scheduler.touching import touch_all
 from gpudeck.scheduler.view import View
@@ -69,8 +69,7 @@ class Leadership:
                     tasks.create_task(watch.run())
                 for watch in watches:
                     await watch.synced.wait()
-                if self._settings.lost_card_policy == "evict":
-                    tasks.create_task(evict_from_lost_cards(view.ledger, self._client))
+                tasks.create_task(police(view, self._client))
                 self.extender = Extender(view, self._client, term)
                 log.info(
                     "serving %d nodes and %d pods",

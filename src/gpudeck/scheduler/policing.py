@@ -1,62 +1,70 @@
-"""Under `lostCardPolicy: evict`, makes way for the replacements of pods whose card is gone."""
+"""Evicts, where the settings say so, pods whose card is gone and pods that stay over their shares.
+
+It is done here, so that no agent needs the right to evict.
+"""
 
 import asyncio
 import logging
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.events import record_event
-from gpudeck.kube.objects import PODS, Pod
-from gpudeck.kube.watching import list_all
+from gpudeck.kube.evictions import evict
+from gpudeck.kube.objects import Pod
+from gpudeck.kube.watching import pods_on
 from gpudeck.model.cards import VANISHED
-from gpudeck.placement.ledger import Ledger
+from gpudeck.scheduler.view import View
 
 log = logging.getLogger(__name__)
 
 _PERIOD_SECONDS = 5.0
 
 
-async def evict_from_lost_cards(ledger: Ledger, client: Client) -> None:
+class _Case(NamedTuple):
+    node: str
+    uids: set[str]
+    why: str
+    spares_bare_pods: bool
+
+
+async def police(view: View, client: Client) -> None:
     while True:
         await asyncio.sleep(_PERIOD_SECONDS)
-        for node, uids in _stranded(ledger).items():
+        for case in [each for each in _cases(view) if each.uids]:
             try:
-                pods = await list_all(client, PODS, Pod, {"fieldSelector": f"spec.nodeName={node}"})
+                pods = await pods_on(client, case.node)
             except KubeError as error:
-                log.warning("listing the pods of %s: %s", node, error)
+                log.warning("listing the pods of %s: %s", case.node, error)
                 continue
             for pod in pods:
-                # Nothing would recreate a bare pod, so its owner decides what becomes of it.
-                if (
-                    pod.metadata.uid in uids
-                    and pod.controller
-                    and not pod.metadata.deletion_timestamp
-                ):
-                    await _evict(client, pod)
+                is_spared = case.spares_bare_pods and not pod.controller
+                if pod.metadata.uid in case.uids and not (is_spared or pod.is_leaving):
+                    await _evict(client, pod, case.why)
 
 
-def _stranded(ledger: Ledger) -> dict[str, set[str]]:
-    stranded: dict[str, set[str]] = {}
-    for host in ledger.hosts.values():
+def _cases(view: View) -> Iterator[_Case]:
+    ledger, settings = view.ledger, view.settings
+    for host in ledger.hosts.values() if settings.lost_card_policy == "evict" else ():
         if lost := {card.uuid for card in host.cards if card.fault == VANISHED}:
-            for uid, claim in ledger.claims_on(host.name).items():
-                if any(charge.card in lost for charge in claim.charges):
-                    stranded.setdefault(host.name, set()).add(uid)
-    return stranded
+            uids = {
+                uid
+                for uid, claim in ledger.claims_on(host.name).items()
+                if any(charge.card in lost for charge in claim.charges)
+            }
+            # Nothing would recreate a bare pod, so its owner decides what becomes of it.
+            yield _Case(host.name, uids, "Its card has vanished.", spares_bare_pods=True)
+    for node, over in view.heartbeats.over_share() if settings.over_share_policy == "evict" else ():
+        claims = ledger.claims_on(node)
+        uids = {uid for uid in over if uid in claims and claims[uid].charges}
+        yield _Case(node, uids, "It stayed over its share of GPU memory.", spares_bare_pods=False)
 
 
-async def _evict(client: Client, pod: Pod) -> None:
-    eviction = {
-        "apiVersion": "policy/v1",
-        "kind": "Eviction",
-        "metadata": {"name": pod.metadata.name},
-        "deleteOptions": {"preconditions": {"uid": pod.metadata.uid}},
-    }
+async def _evict(client: Client, pod: Pod, why: str) -> None:
     try:
-        await client.create(f"{pod.path}/eviction", eviction)
+        await evict(client, pod)
     except KubeError as error:
         log.warning("cannot evict %s: %s", pod.path, error)
     else:
-        await record_event(
-            client, "Pod", pod.metadata, "Evicted", "Its card has vanished.", warning=True
-        )
+        await record_event(client, "Pod", pod.metadata, "Evicted", why, warning=True)

@@ -37,7 +37,7 @@ def inventory_of(node: Node) -> Inventory:
 def host_of(node: Node, settings: Settings) -> Host:
     annotations, allocatable = node.metadata.annotations, node.status.allocatable
     cards: tuple[Card, ...] = ()
-    corrections = {}
+    corrections, has_driver_limits = {}, False
     try:
         inventory = inventory_of(node)
         if ADOPTIONS_ANNOTATION in annotations:
@@ -45,7 +45,7 @@ def host_of(node: Node, settings: Settings) -> Host:
     except UnreadableRecord as error:
         closed = str(error)
     else:
-        cordoned = cordoned_uuids(annotations)
+        cordoned, has_driver_limits = cordoned_uuids(annotations), inventory.driver_limits
         cards = tuple(
             replace(card, fault="cordoned") if card.uuid in cordoned and not card.fault else card
             for card in inventory.cards
@@ -59,6 +59,7 @@ def host_of(node: Node, settings: Settings) -> Host:
         pods=min(_MAX_AMOUNT, int(quantities.parse(allocatable.get("pods", 0)))),
         closed=closed,
         corrections=corrections,
+        has_driver_limits=has_driver_limits,
     )
 
 
@@ -71,6 +72,12 @@ def _why_declined(node: Node, inventory: Inventory, settings: Settings) -> str:
         return "gpudeck's device plugin is not registered with the node's kubelet"
     if stale := stale_resources(node.status.allocatable, inventory, settings):
         return f"an old plugin left the node a capacity of 0 for {stale[0]}"
+    # With `env`, a pod has the driver's variables before it has a node, and would fail here.
+    is_wired = (
+        settings.delivery == "env" and settings.driver_limit and settings.enforcement != "none"
+    )
+    if is_wired and not inventory.driver_limits:
+        return "driverLimit is set, but the node lacks R615 or cgroup v2"
     return ""
 
 

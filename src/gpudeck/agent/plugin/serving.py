@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,7 @@ from gpudeck.dialects.devices import listing
 from gpudeck.dialects.rivals import PLUGIN_SOCKETS
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
-from gpudeck.kube.objects import PODS, Pod
-from gpudeck.kube.watching import list_all
+from gpudeck.kube.watching import pods_on
 from gpudeck.model.cards import Inventory
 from gpudeck.model.settings import Settings
 
@@ -102,7 +101,10 @@ class Plugin:
         while True:
             try:
                 async with asyncio.timeout(_PATIENCE_SECONDS):
-                    listed, pods = await asyncio.gather(self._listed_pods(), self._bound_pods())
+                    # Afresh, since the agent's own watch may be behind the kubelet's.
+                    listed, pods = await asyncio.gather(
+                        self._listed_pods(), pods_on(self._client, self._node)
+                    )
                 checkpoint = read_checkpoint(self._folder)
                 pod, container = identify(resource, listed, pods, checkpoint)
             except (Doubt, KubeError, SourceError, TimeoutError) as error:
@@ -114,12 +116,6 @@ class Plugin:
 
     async def before_start(self, resource: str, ids: Set[str]) -> None:
         verify(resource, ids, read_checkpoint(self._folder))
-
-    async def _bound_pods(self) -> Sequence[Pod]:
-        """Afresh, since the agent's own watch may be behind the kubelet's."""
-        return await list_all(
-            self._client, PODS, Pod, {"fieldSelector": f"spec.nodeName={self._node}"}
-        )
 
     async def _listed_pods(self) -> list[Listed]:
         listed = await call(

@@ -1,0 +1,43 @@
+"""What the kernel tells any user about the host's processes and cgroups."""
+
+import os
+import re
+from functools import lru_cache
+from pathlib import Path
+
+from gpudeck.limiter.files import ALIVE_OFFSETS
+
+_HELD_LOCK = re.compile(r"^\d+: POSIX +\w+ +WRITE +(\d+) +\S+ +(\d+) ", re.MULTILINE)
+
+
+def cgroup_of(pid: int) -> str:
+    return _read(f"/proc/{pid}/cgroup")
+
+
+def limited_pids() -> set[int]:
+    """The limiter's locks lie at offsets of their own. Reading a process's maps would take root."""
+    locks = _HELD_LOCK.findall(_read("/proc/locks"))
+    return {int(pid) for pid, offset in locks if int(offset) in ALIVE_OFFSETS}
+
+
+def is_cgroup_v2(root: Path) -> bool:
+    return (root / "cgroup.controllers").exists()
+
+
+@lru_cache(maxsize=1024)
+def container_cgroup(root: Path, container_id: str) -> Path | None:
+    """The innermost, which is the one that the container's processes are in."""
+    # Unlike a glob, a walk is not put off by cgroups that go while it looks.
+    for parent, names, _ in os.walk(root):
+        for name in names:
+            if container_id in name and "conmon" not in name:
+                inner = Path(parent, name, "container")
+                return inner if inner.is_dir() else inner.parent
+    return None
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,116 @@
+"""Attributes each process on a card to its container, and notices who stays over its share.
+
+Pure: time is counted in checks.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+
+from gpudeck.agent.source import Process, Reading
+from gpudeck.agent.tenants import Allowance
+from gpudeck.dialects.enforcement import INSTALLER
+from gpudeck.limiter.files import NEWEST_KNOWN_CUDA
+from gpudeck.model.settings import Settings
+from gpudeck.model.usage import CardUsage, ContainerUsage, Protection, Usage
+
+# For what no limiter sees, such as loaded kernels.
+SLACK_MIB = 128
+CHECKS_OVER = 3
+
+
+@dataclass(frozen=True)
+class Evidence:
+    cgroups: Mapping[int, str] = field(default_factory=dict)
+    """By PID."""
+    limited_pids: Set[int] = frozenset()
+    driver_limits_mib: Mapping[tuple[int, str], int] = field(default_factory=dict)
+    """By card index and container ID."""
+
+
+class Watchdog:
+    def __init__(self, settings: Settings) -> None:
+        self.usage = Usage(v=1)
+        self.newly_over: list[tuple[Allowance, int]] = []
+        """Since the check before, each with the MiB that it uses."""
+        self._settings = settings
+        self._checks_over = Counter[tuple[str, str, str]]()
+
+    def check(self, cards: Iterable[tuple[Reading, Sequence[Allowance]]], seen: Evidence) -> None:
+        earlier, self._checks_over, self.newly_over = self._checks_over, Counter(), []
+        by_card, by_container, caveat = [], [], ""
+        for reading, allowances in cards:
+            by_card.append(
+                CardUsage(
+                    uuid=reading.uuid,
+                    used_mib=None if reading.memory_mib is None else reading.used_mib,
+                    utilisation_percent=reading.utilisation_percent,
+                )
+            )
+            by_container += [self._look(reading, each, seen, earlier) for each in allowances]
+            if self._settings.enforcement == "limiter" and reading.cuda_version > NEWEST_KNOWN_CUDA:
+                major, minor = divmod(reading.cuda_version // 10, 100)
+                caveat = f"the limiter is untested with this driver, which has CUDA {major}.{minor}"
+        self.usage = Usage(1, tuple(by_card), tuple(by_container), caveat)
+
+    def _look(
+        self,
+        reading: Reading,
+        allowance: Allowance,
+        seen: Evidence,
+        earlier: Mapping[tuple[str, str, str], int],
+    ) -> ContainerUsage:
+        own = used_mib = None
+        if reading.processes is not None:
+            own = [
+                each for each in reading.processes if allowance.owns(seen.cgroups.get(each.pid, ""))
+            ]
+            used_mib = sum(each.memory_mib for each in own)
+        protection, caveat = self._protection(reading, allowance, own, seen)
+        key = allowance.pod.metadata.uid, allowance.container, reading.uuid
+        is_watched = protection not in ("none", "whole")
+        if is_watched and used_mib and used_mib > allowance.share_mib + SLACK_MIB:
+            self._checks_over[key] = earlier[key] + 1
+            if self._checks_over[key] == CHECKS_OVER:
+                self.newly_over.append((allowance, used_mib))
+        return ContainerUsage(
+            uuid=reading.uuid,
+            used_mib=used_mib,
+            utilisation_percent=None if own is None else _utilisation_percent(own),
+            pod=allowance.pod.metadata.uid,
+            container=allowance.container,
+            share_mib=allowance.share_mib or (reading.memory_mib or 0) - reading.reserved_mib,
+            protection=protection,
+            caveat=caveat,
+            is_over=self._checks_over[key] >= CHECKS_OVER,
+        )
+
+    def _protection(
+        self, reading: Reading, allowance: Allowance, own: list[Process] | None, seen: Evidence
+    ) -> tuple[Protection, str]:
+        """A stronger tier is named only once it has been seen at work."""
+        if allowance.is_whole:
+            return "whole", ""
+        if not self._settings.enforces(allowance.pod.metadata.namespace):
+            return "none", ""
+        caveat = ""
+        if allowance.container_id and allowance.container and self._settings.driver_limit:
+            limit_mib = seen.driver_limits_mib.get((reading.index, allowance.container_id))
+            if limit_mib is not None and limit_mib <= allowance.share_mib:
+                return "driver", ""
+            caveat = "the driver does not hold it to its share"
+        if own is None:
+            return "none", "the driver does not say which process uses what"
+        if any(each.name == INSTALLER for each in allowance.pod.spec.init_containers):
+            if not own:
+                caveat = "no process of it has been seen with the limiter"
+            elif all(each.pid in seen.limited_pids for each in own):
+                return "limiter", caveat
+            else:
+                caveat = "a process of it uses the card without the limiter"
+        return "watchdog", caveat
+
+
+def _utilisation_percent(processes: Sequence[Process]) -> int | None:
+    parts = [each.utilisation_percent for each in processes]
+    return None if None in parts else min(100, sum(filter(None, parts)))

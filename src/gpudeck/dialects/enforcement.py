@@ -1,0 +1,24 @@
+"""Which containers are held to their shares, and the words in which NVIDIA's runtime is told so."""
+
+from collections.abc import Sequence
+
+from gpudeck.model.grants import Share
+from gpudeck.model.requests import Ask
+
+# The init container that brings the limiter.
+INSTALLER = "gpudeck-limiter"
+
+# NVIDIA's toolkit fails a container that has either of these, even empty, if the driver has no
+# limits.
+DRIVER_RESERVE = "NVIDIA_GPU_MEMORY_REQUEST"
+DRIVER_LIMIT = "NVIDIA_GPU_MEMORY_LIMIT"
+DRIVER_VARIABLES = (DRIVER_RESERVE, DRIVER_LIMIT)
+
+
+def needs_limit(ask: Ask) -> bool:
+    return not ask.whole and ask.memory_percent < 100
+
+
+def driver_variables(shares: Sequence[Share]) -> dict[str, str]:
+    """One limit serves all of a container's cards. A reserve would outlive its container."""
+    return {DRIVER_RESERVE: "0", DRIVER_LIMIT: str(max(share.memory_mib for share in shares))}

@@ -1,0 +1,120 @@
+/* The limiter holds a container to its share of each card. docs/limits.md describes it.
+ *
+ * Nothing here runs until a program looks up a symbol or calls the driver. Whatever cannot be
+ * accounted for is passed on, so that a program which runs on a plain GPU runs here too. */
+#pragma once
+#include <stdbool.h>
+
+#include "calls.h"
+#include "nvidia.h"
+
+#define MIB ((uint64_t)1 << 20)
+#define MOST_CARDS 64
+#define EXPORTED __attribute__((visibility("default")))
+
+#define DECLARE(symbol, name, since, stream, parameters) EXPORTED CUresult symbol parameters;
+WRAPPED_CUDA(DECLARE) OTHER_CUDA(DECLARE) WRAPPED_NVML(DECLARE) OTHER_NVML(DECLARE)
+
+/* These saturate, so that an absurd size is refused instead of wrapping round to a small one. */
+static inline uint64_t times(uint64_t a, uint64_t b) {
+    return __builtin_mul_overflow(a, b, &a) ? UINT64_MAX : a;
+}
+
+static inline uint64_t plus(uint64_t a, uint64_t b) {
+    return __builtin_add_overflow(a, b, &a) ? UINT64_MAX : a;
+}
+
+static inline uint64_t less(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
+static inline uint64_t smaller(uint64_t a, uint64_t b) { return a < b ? a : b; }
+
+static inline uint64_t rounded_up(uint64_t bytes, uint64_t step) {
+    return plus(bytes, step - 1) / step * step;
+}
+
+/* lookup.c: the driver's own functions. */
+
+#define NUMBER(symbol, ...) CALL_##symbol,
+enum call { WRAPPED_CUDA(NUMBER) WRAPPED_NVML(NUMBER) OTHER_CUDA(NUMBER) OTHER_NVML(NUMBER) CALLS };
+
+/* NULL if the driver is not loaded, or is too old to have it. */
+void *driver_function(enum call call);
+
+#define CALL_OR(missing, symbol, ...)                                       \
+    ({                                                                      \
+        __typeof__(&symbol) function_ = driver_function(CALL_##symbol);     \
+        function_ ? function_(__VA_ARGS__) : (unsigned)(missing);           \
+    })
+#define CUDA(...) CALL_OR(CUDA_ERROR_NOT_FOUND, __VA_ARGS__)
+#define NVML(...) CALL_OR(NVML_ERROR_FUNCTION_NOT_FOUND, __VA_ARGS__)
+
+/* process.c */
+
+/* They are taken in this order. STATE is never held while the driver is called. The others may be,
+ * and are recursive, since a profiler's callback may call CUDA from inside the driver. */
+enum mutex { CONTEXTS, POOLS, STATE, MUTEXES };
+void lock(enum mutex mutex);
+void unlock(enum mutex mutex);
+/* Opens a file by its path from the library's own folder. */
+int open_beside(const char *path, int flags);
+void tell_user(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* cards.c: each lookup gives NULL for a card that has no limit. */
+
+struct card {
+    CUuuid uuid;
+    uint64_t limit_bytes;
+    CUcontext primary_context;
+    /* The rest is the ledger's. */
+    uint64_t own_bytes;
+    long record; /* counted from 1, and 0 until this process has one */
+};
+
+extern struct card cards[MOST_CARDS];
+struct card *card_named(const char *uuid);
+struct card *card_of_device(CUdevice device);
+struct card *card_at(const CUmemLocation *location);
+struct card *current_card(void);
+void cards_forget(void);
+
+/* ledger.c: what all of the container's processes hold. */
+
+/* Checks and charges in one step. */
+bool ledger_charge(struct card *card, uint64_t bytes);
+/* For what has already happened, so it may pass the limit. */
+void ledger_correct(struct card *card, uint64_t old_bytes, uint64_t new_bytes);
+uint64_t ledger_total(struct card *card);
+void ledger_forget(void);
+
+/* holdings.c: what this process holds, so that each free refunds what was charged. */
+
+enum kind { POINTER, ARRAY, HANDLE, MAPPING, CONTEXT };
+struct holding;
+
+/* Room taken in the ledger before the driver is asked. */
+struct reservation {
+    struct card *card;
+    uint64_t bytes;
+};
+
+/* False if it would pass the limit. A NULL card has room for anything. */
+bool reserve(struct reservation *reservation, struct card *card, uint64_t bytes);
+void cancel(struct reservation reservation);
+/* `owner` is the context or pool whose end affects it, if any. */
+void hold(struct reservation reservation, enum kind kind, uint64_t key, uint64_t size, void *owner);
+/* A further reference to the memory behind the holding of `from_kind` that spans `from_key`. */
+void hold_again(enum kind from_kind, uint64_t from_key, enum kind kind, uint64_t key, uint64_t size);
+/* Holdings are taken before the driver frees them, since another thread may then get their keys. */
+struct holding *take(enum kind kind, uint64_t key);
+struct holding *take_mappings(uint64_t start, uint64_t size);
+struct holding *take_owned(void *owner);
+/* Refunds them if the driver's result is success, and otherwise puts them back. */
+CUresult settle(struct holding *taken, CUresult result);
+/* Charges each allocation of a pool by itself from now on. Returns their sum. */
+uint64_t outlive_pool(void *pool);
+void holdings_forget(void);
+
+/* pools.c */
+
+/* Charges each pool for what it has now. With `trim`, it first gives up what it has cached. */
+void pools_review(bool trim);
+void pools_forget(void);

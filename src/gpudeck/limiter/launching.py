@@ -1,0 +1,58 @@
+"""A limit for a command on a plain machine."""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from gpudeck.limiter.files import BUILT, CARDS_FILE, LEDGER_FILE, LIBRARY, MEMORY_FILE
+
+_PREFIX = "gpudeck-run-"
+_LIBRARIES = (LIBRARY, "inherit.so")
+_KEPT_SECONDS = 3600
+
+
+def new_folder() -> Path:
+    """Nothing waits for a command's last descendant, so each run clears up after earlier ones."""
+    with suppress(OSError):
+        _remove_unused()
+    return Path(tempfile.mkdtemp(prefix=f"{_PREFIX}{os.getpid()}-"))
+
+
+def limited(
+    environment: Mapping[str, str], folder: Path, memory_mib: int, *, built: Path = BUILT
+) -> dict[str, str]:
+    """An environment whose processes all share one limit on each card."""
+    for name in ("lib", "share", "usage"):
+        (folder / name).mkdir()
+    # Links, since the temporary folder may be mounted noexec.
+    for name in _LIBRARIES:
+        (folder / "lib" / name).symlink_to(built / name)
+    (folder / "share" / CARDS_FILE).write_text("all")
+    (folder / "share" / MEMORY_FILE).write_text(str(memory_mib))
+    (folder / "usage" / LEDGER_FILE).touch()
+    # Under an outer `gpudeck run` the first copy is the one that loads, so ours go before it.
+    present = environment.get("LD_PRELOAD", "").replace(":", " ").split()
+    ours = [str(folder / "lib" / name) for name in _LIBRARIES]
+    outer = [each for each in present if f"/{_PREFIX}" in each]
+    others = [each for each in present if each not in outer]
+    return {**environment, "LD_PRELOAD": ":".join([*others, *ours, *outer])}
+
+
+def _remove_unused() -> None:
+    old = [
+        folder
+        for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*-*")
+        if folder.lstat().st_uid == os.getuid()
+        and time.time() - folder.lstat().st_mtime > _KEPT_SECONDS
+        and not Path("/proc", folder.name.split("-")[2]).exists()
+    ]
+    for environment in Path("/proc").glob("[0-9]*/environ") if old else ():
+        with suppress(OSError):
+            text = environment.read_bytes()
+            old = [folder for folder in old if bytes(folder) not in text]
+    for folder in old:
+        shutil.rmtree(folder, ignore_errors=True)

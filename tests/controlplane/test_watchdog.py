@@ -1,0 +1,86 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from gpudeck.agent.source import Process
+from tests.builders import cards, container, node, pod
+from tests.waiting import eventually
+
+
+def run_on_card(lab, *uses):
+    """Each use is a pod, a container, MiB and utilisation. Their PIDs count from 1."""
+    source = lab.box.nodes.sources["gpu"]
+    processes = []
+    for pid, (owner, name, memory_mib, percent) in enumerate(uses, 1):
+        statuses = {each["name"]: each for each in owner["status"]["containerStatuses"]}
+        source.cgroups[pid] = f"0::/kubepods/{statuses[name]['containerID'].rpartition('/')[2]}"
+        processes.append(Process(pid, memory_mib, percent))
+    used_mib = sum(each.memory_mib for each in processes)
+    source.cards[0] = replace(source.cards[0], processes=tuple(processes), used_mib=used_mib)
+
+
+async def holders(lab):
+    report = json.loads((await lab.gpudeck("status", "-o", "json")).out)
+    return {each["name"]: each for each in report["nodes"][0]["cards"][0]["pods"]}
+
+
+async def crowd(lab):
+    """One container of `greedy` is over its share, though the pod as a whole is not."""
+    lab.box.nodes.check_period_s = 0.5
+    await lab.add_nodes(node("gpu", cards()))
+    greedy = await lab.place(pod("greedy", container("main", "2Gi"), container("other", "6Gi")))
+    modest = await lab.place(pod("modest", "4Gi"))
+    run_on_card(
+        lab, (greedy, "main", 2000, 5), (greedy, "main", 2000, 5), (modest, "main", 4150, 0)
+    )
+
+
+async def test_a_pod_that_stays_over_its_share_is_named_once_and_left_running(lab):
+    await crowd(lab)
+    (news,) = await eventually(lambda: lab.events("OverShare", lab.namespace))
+    assert news.startswith("Container main uses 4,000 MiB of a card on which its share is 2 GiB.")
+    shown = (await lab.gpudeck("status")).out
+    assert "modest (4 GiB, watchdog)" in shown
+    assert "it uses 4,000 MiB, and is over its share" in shown
+    assert {name: each["overShare"] for name, each in (await holders(lab)).items()} == {
+        "greedy": True,
+        "modest": False,
+    }
+    assert await lab.events("OverShare", lab.namespace) == [news]
+
+
+@pytest.mark.settings(overSharePolicy="evict")
+async def test_by_setting_it_is_evicted_and_no_other(lab):
+    await crowd(lab)
+    assert await eventually(lambda: lab.events("Evicted", lab.namespace)) == [
+        "It stayed over its share of GPU memory."
+    ]
+    assert [each.name for each in await lab.settled(running=1)] == ["modest"]
+
+
+@pytest.mark.settings(driverLimit=True, enforcement="limiter")
+async def test_the_drivers_limit_comes_from_the_grant_and_is_read_back(lab):
+    lab.box.nodes.check_period_s = 0.5
+    await lab.add_nodes(node("gpu", cards()))
+    own = [{"name": "NVIDIA_GPU_MEMORY_LIMIT", "value": "99999"}]
+    await lab.create(pod("first", container("main", "2Gi", env=own)), pod("second", "4Gi"))
+    await lab.waiting("first", "driverLimit is set, but the node lacks R615")
+    source = lab.box.nodes.sources["gpu"]
+    source.cards[0] = replace(source.cards[0], has_driver_limits=True, cuda_version=14000)
+    pods = [await lab.running(name) for name in ("first", "second")]
+    variables = pods[0].env()
+    assert [variables[f"NVIDIA_GPU_MEMORY_{each}"] for each in ("REQUEST", "LIMIT")] == [
+        "0",
+        "2048",
+    ]
+    for each, limit_mib in zip(pods, (2048, 8192), strict=True):
+        container_id = each["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
+        source.driver_limits_mib[0, container_id] = limit_mib
+
+    async def is_read_back():
+        told = {name: each["protection"] for name, each in (await holders(lab)).items()}
+        return told == {"first": "driver", "second": "watchdog"}
+
+    await eventually(is_read_back)
+    assert "untested with this driver, which has CUDA 14.0" in (await lab.gpudeck("status")).out

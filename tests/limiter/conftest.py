@@ -1,0 +1,61 @@
+import os
+import subprocess
+
+import pytest
+
+from gpudeck.limiter.building import build
+from tests.limiter.rig import Rig
+from tests.limiter.standin import build_cuda
+from tests.nvml.standin import StandIn, stand_in_cards
+
+
+class StandInRig(Rig):
+    def used_mib(self, figure="used"):
+        tenant = self.spawn()
+        tenant(f"cuda.cuInit(0) or setattr(library.standin_{figure}, 'restype', c_uint64)")
+        return tenant(f"library.standin_{figure}(0) // MIB")
+
+
+@pytest.fixture(scope="package")
+def driver(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    build_cuda(folder)
+    StandIn(folder).show(stand_in_cards(2, total_mib=16800, reserved_mib=416))
+    return folder
+
+
+@pytest.fixture(scope="package")
+def built(driver, tmp_path_factory):
+    return build(tmp_path_factory.mktemp("built"), "-Werror")[0].parent
+
+
+@pytest.fixture(scope="package")
+def sanitized(driver, tmp_path_factory):
+    flags = ("-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+    return build(tmp_path_factory.mktemp("sanitized"), *flags)[0].parent
+
+
+@pytest.fixture
+def environment(driver, tmp_path):
+    return os.environ | {
+        "LD_LIBRARY_PATH": str(driver),
+        "STANDIN_CUDA_STATE": str(tmp_path / "cuda-state"),
+        "STANDIN_NVML_STATE": str(driver / "state"),
+    }
+
+
+@pytest.fixture
+def plain_rig(built, environment, tmp_path):
+    rig = StandInRig(built, tmp_path, environment)
+    yield rig
+    rig.close()
+
+
+@pytest.fixture(params=["built", "sanitized"])
+def rig(request, environment, tmp_path):
+    if request.param == "sanitized":
+        runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
+        environment |= {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
+    rig = StandInRig(request.getfixturevalue(request.param), tmp_path, environment)
+    yield rig
+    rig.close()

@@ -1,0 +1,131 @@
+"""The scenarios over the stand-in driver, and what only a stand-in can show."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.limiter.rig import OUT_OF_MEMORY
+from tests.limiter.scenarios import *  # noqa: F403
+from tests.limiter.standin import HERE, compile_c
+
+CONTEXT_MIB = 128
+
+
+def folder_of(share):
+    return Path(share["LD_PRELOAD"].split(":")[-1]).parents[1]
+
+
+def test_racing_processes_never_pass_the_limit_and_end_at_zero(rig, driver, tmp_path):
+    race = compile_c(tmp_path / "race", HERE / "race.c", driver / "libcuda.so.1", "-pthread")
+    ran = subprocess.run([race], env=rig.share(12288), capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    told = json.loads(ran.stdout)
+    assert told["before"] == told["after"] == 12288 - CONTEXT_MIB
+    assert min(told[each] for each in ("granted", "refused", "forked", "killed")) > 0
+    assert told["failed"] == 0
+    assert 8192 < rig.used_mib("peak") <= 12288
+    assert rig.used_mib() == 0
+
+
+def test_the_race_passes_the_limit_without_the_limiter(plain_rig, driver, tmp_path):
+    race = compile_c(tmp_path / "race", HERE / "race.c", driver / "libcuda.so.1", "-pthread")
+    subprocess.run([race], env=plain_rig.environment, capture_output=True, check=True)
+    assert plain_rig.used_mib("peak") > 12288
+
+
+def test_each_card_has_its_own_limit_by_uuid(rig):
+    share = rig.share(1)
+    uuids = (f"GPU-0000000{n}-0000-0000-0000-000000000000" for n in (1, 0))
+    (folder_of(share) / "share" / "cards").write_text(",".join(uuids))
+    (folder_of(share) / "share" / "memory-mib").write_text("2048,1024")
+    tenant = rig.start(share)
+    assert tenant("take(512), memory()") == [0, [512 - CONTEXT_MIB, 1024]]
+    tenant("cuda.cuCtxGetCurrent(byref(first := c_void_p()))")
+    assert tenant("start(1), take(1024), memory()") == [0, 0, [1024 - CONTEXT_MIB, 2048]]
+    on_first_cards_stream = "cuda.cuMemAllocAsync(byref(c_uint64()), size(512), first)"
+    assert tenant(on_first_cards_stream) == OUT_OF_MEMORY
+
+
+def test_a_share_that_is_all_of_the_card_is_left_to_the_driver(rig):
+    assert rig.start(rig.share(16384))("take(16384 - 100)") == 0
+
+
+def test_the_drivers_own_errors_come_back_and_cost_nothing(rig):
+    tenant = rig.spawn(rig.share(1024))
+    plain = rig.spawn()
+    calls = "take(1), cuda.cuInit(0), take(1), start(), take(0), cuda.cuMemFree_v2(c_uint64(7))"
+    assert tenant(calls) == plain(calls) == [3, 0, 201, 0, 1, 1]
+    assert tenant("cuda.cuMemAlloc_v2(None, size(512))") == 1
+    assert tenant("cuda.cuMemAlloc_v2(byref(c_uint64()), c_size_t(-1))") == OUT_OF_MEMORY
+    assert plain("take(16384 - 400)") == 0
+    assert tenant("take(512)") == OUT_OF_MEMORY
+    plain.kill()
+    assert tenant("memory()") == [1024 - CONTEXT_MIB, 1024]
+
+
+def test_a_pitch_wider_than_expected_is_what_counts(rig):
+    tenant = rig.start(rig.share(1024))
+    pitched = (
+        "cuda.cuMemAllocPitch_v2(byref(c_uint64()), byref(c_size_t()), c_size_t(8), size({}), 4)"
+    )
+    assert tenant(pitched.format(1)) == OUT_OF_MEMORY
+    assert tenant(f"{pitched.format(0.5)}, memory()") == [0, [512 - CONTEXT_MIB, 1024]]
+
+
+def test_sparse_arrays_and_captured_allocations_are_passed_on(rig):
+    tenant = rig.start(rig.share(1024))
+    assert (
+        tenant("cuda.cuArray3DCreate_v2(byref(c_uint64()), shape(512, 512, 4096, flags=64))") == 0
+    )
+    assert tenant("cuda.cuMemAllocAsync(byref(c_uint64()), size(4096), c_void_p(0xCA))") == 0
+    assert tenant("memory()") == [1024 - CONTEXT_MIB, 1024]
+
+
+def test_a_pool_that_grows_unexpectedly_is_emptied_and_tried_again(rig):
+    share = rig.share(4096)
+    tenant, witness = rig.start(share), rig.start(share)
+    assert tenant("take(3072, 'async') or cuda.cuMemFreeAsync(held.pop()[0], None)") == 0
+    assert tenant("take(3072, 'async')") == 0
+    assert rig.used_mib() == 3072 + 200
+    tenant("free()")
+    assert witness("memory()")[0] == 4096 - 2 * CONTEXT_MIB
+
+
+def test_an_allocation_outlives_its_pool(rig):
+    tenant = rig.start(rig.share(1024))
+    assert tenant("take(500, 'pool') or held[0][1].pop()(), memory()[0]") == [0, 524 - CONTEXT_MIB]
+    assert tenant("free(), memory()[0]") == [None, 1024 - CONTEXT_MIB]
+
+
+def test_a_killed_process_frees_its_part_though_its_forked_child_lives(rig):
+    share = rig.share(1024)
+    parent = rig.start(share)
+    assert parent("take(512)") == 0
+    # As a data loader's workers do, it outlives its parent and never touches the card.
+    child = parent("(os := __import__('os')).fork() or os._exit(len(os.read(0, 1)))")
+    parent.kill()
+    assert Path(f"/proc/{child}").exists()
+    assert rig.start(share)("take(768)") == 0
+
+
+def test_without_its_ledger_each_process_is_still_limited(rig):
+    share = rig.share(1024)
+    (folder_of(share) / "usage" / "ledger").unlink()
+    tenant = rig.start(share)
+    assert tenant("take(512), take(512)") == [0, OUT_OF_MEMORY]
+    assert tenant.errors.count("each process is limited alone") == 1
+
+
+def test_nvml_shows_the_share(plain_rig):
+    share = plain_rig.share(4096)
+    assert plain_rig.start(share)("take(1024)") == 0
+    program = """
+import pynvml
+pynvml.nvmlInit()
+for version in (None, pynvml.nvmlMemory_v2):
+    seen = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0), version)
+    print(seen.total >> 20, seen.used >> 20, seen.free >> 20)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], env=share, text=True)
+    assert printed == f"4096 {1024 + CONTEXT_MIB} {3072 - CONTEXT_MIB}\n" * 2
