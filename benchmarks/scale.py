@@ -65,7 +65,13 @@ def admitted(number: int, chance: random.Random, limits: dict[str, str] | None =
 def cluster(nodes: int) -> dict[str, list[bytes]]:
     """Each node has eight cards and twenty pods, at random on the cards that fit them."""
     chance = random.Random(0)
-    listed: dict[str, list[bytes]] = {"nodes": [], "pods": [], "leases": [], "configmaps": []}
+    listed: dict[str, list[bytes]] = {
+        "nodes": [],
+        "pods": [],
+        "leases": [],
+        "configmaps": [],
+        "poddisruptionbudgets": [],
+    }
     for number in range(nodes):
         name, size_mib = f"node-{number:05d}", chance.choice((40960, 81920, 81920))
         cards = tuple(
@@ -93,6 +99,12 @@ def cluster(nodes: int) -> dict[str, list[bytes]]:
                 Outcome(request, grant, {}, Settings(), 0)
             )
             pod["spec"]["nodeName"] = name
+            app = f"app-{len(listed['pods']) // 10}"
+            pod["metadata"]["labels"] = {
+                "app": app,
+                "team": "research",
+                "pod-template-hash": "7d89f",
+            }
             listed["pods"].append(msgspec.json.encode(pod))
     return listed
 

@@ -55,6 +55,16 @@ def deployment(template, replicas=1):
     return {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec}
 
 
+def budget(app, **spec):
+    spec = {"selector": {"matchLabels": {"app": app}}, **spec}
+    return {
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": {"name": app},
+        "spec": spec,
+    }
+
+
 def cards(memory="16Gi", count=1, model="Tesla T4", **fields):
     return {"model": model, "memory": memory, "count": count, **fields}
 

@@ -169,6 +169,14 @@ class Lab:
 
         return await eventually(look)
 
+    async def budget_allows(self, name, count):
+        async def look():
+            path = f"/apis/policy/v1/namespaces/{self.namespace}/poddisruptionbudgets/{name}"
+            status = (await self.get(path))["status"]
+            return status["expectedPods"] and status["disruptionsAllowed"] == count
+
+        await eventually(look, "the budget's status")
+
     async def patch(self, name, patch, subresource=""):
         await self.client.patch(f"{self.pods_path}/{name}{subresource}", patch)
 

@@ -28,6 +28,8 @@ runtimeClassName: ""
 hideCards: false
 # What becomes of a controller's pod when its card has vanished: report or evict.
 lostCardPolicy: report
+# Evict pods of lower priority to make room on a card.
+preemption: true
 # What holds a container to its share: watchdog, limiter (with the watchdog) or none.
 enforcement: watchdog
 # Also have the driver hold it. That takes R615, cgroup v2 and NVIDIA's toolkit 1.20.1, and with env
@@ -91,3 +93,11 @@ certManager:
   enabled: false
   # By default a self-signed Issuer that the chart creates.
   issuerRef: {}
+
+monitoring:
+  # Add a PodMonitor, and a PrometheusRule with files/alerts.yaml.
+  prometheusOperator: false
+  # Add files/dashboard.json as a ConfigMap, for Grafana's sidecar.
+  grafanaDashboard: false
+  # For those objects, where Prometheus or Grafana selects by a label.
+  labels: {}

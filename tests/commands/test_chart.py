@@ -98,6 +98,22 @@ async def test_the_chart_knows_the_names_that_the_dialects_do(rendered, dialects
     assert [name for name in names if f'"{name}"' not in webhooks] == []
 
 
+async def test_monitoring_objects_carry_the_rules_the_dashboard_and_the_labels(rendered):
+    monitoring = {"prometheusOperator": True, "grafanaDashboard": True, "labels": {"team": "a"}}
+    objects = await rendered(monitoring=monitoring)
+    rules = objects["PrometheusRule", "gpudeck", "gpudeck"]
+    assert rules["spec"] == yaml.safe_load((CHART / "files" / "alerts.yaml").read_text())
+    dashboard = objects["ConfigMap", "gpudeck-dashboard", "gpudeck"]
+    assert json.loads(dashboard["data"]["gpudeck.json"])["uid"] == "gpudeck"
+    assert dashboard["metadata"]["labels"].items() > {"team": "a", "grafana_dashboard": "1"}.items()
+    (endpoint,) = objects["PodMonitor", "gpudeck", "gpudeck"]["spec"]["podMetricsEndpoints"]
+    serving = [spec["containers"][0] for spec in pod_specs(objects)]
+    assert (
+        sum(port["name"] == endpoint["port"] for each in serving for port in each.get("ports", ()))
+        == 2
+    )
+
+
 async def test_cert_manager_issues_for_the_services_name(rendered):
     objects = await rendered(certManager={"enabled": True})
     assert objects["Certificate", "gpudeck", "gpudeck"]["spec"]["dnsNames"] == [

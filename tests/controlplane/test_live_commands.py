@@ -15,7 +15,7 @@ async def test_status_shows_each_card_its_pods_and_what_is_free(lab):
         "gpu",
         "CARD  MODEL                    GRANTED MiB  PODS",
         "0     [bold]T4[/]  ██████████  16384/16384  whole (whole)",
-        "1     [bold]T4[/]  ████░░░░░░  6144/16384   share (6 GiB)",
+        "1     [bold]T4[/]  ████░░░░░░  6144/16384   share (6 GiB, watchdog)",
         "2     [bold]T4[/]  ░░░░░░░░░░  0/16384",
         "",
         "Free whole cards: 1. Largest free share: 16 GiB.",
@@ -46,6 +46,9 @@ async def test_plan_starts_from_the_live_cluster_and_foretells_the_grant(lab):
     assert planned.status == 3
     assert [each["node"] for each in pods] == ["a", "b", "b", None]
     assert len(await lab.pods()) == 1
+    assert json.loads(planned.out)["more"] == [
+        {"namespace": "default", "name": "new", "count": 0, "atLeast": False}
+    ]
     assert (await lab.place(pod("new", "12Gi"))).grant == pods[0]["grant"]["containers"]
 
 
@@ -54,3 +57,45 @@ async def test_a_list_is_read_page_by_page(lab, monkeypatch):
     await lab.create(*(pod(f"cpu-{number}") for number in range(5)))
     sizes = [len(page.items) async for page in watching.pages(lab.client, lab.pods_path, Pod)]
     assert sizes == [2, 2, 1]
+
+
+async def test_plan_counts_what_more_would_fit_where_the_pod_may_go(lab):
+    await lab.add_nodes(
+        *(node(name, cards(count=2), labels={"zone": name[0]}) for name in ("a1", "a2", "b1"))
+    )
+    await lab.kubectl("taint", "node", "a2", "example.com/mine:NoSchedule")
+    volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
+    written = pod("new", "5Gi", nodeSelector={"zone": "a"}, volumes=volumes)
+    shown = (await lab.gpudeck("plan", "-f", "-", stdin=json.dumps(written))).out
+    assert "After that, 5 more of new would fit.\nNot checked: volumes; quotas;" in shown
+
+
+async def test_explain_gives_the_gap_and_its_holders_after_the_events_have_gone(lab):
+    await lab.add_nodes(node("gpu", cards(count=2)))
+    for name in ("first", "second"):
+        await lab.place(pod(name, "10Gi"))
+    await lab.create(pod("waiter", "10Gi"), pod("hungry", {"gpudeck.io/memory": "1Gi", "cpu": 999}))
+    await lab.settled(running=2, waiting=2)
+    await lab.kubectl("delete", "events", "--all")
+
+    async def explained(name):
+        ran = await lab.gpudeck("explain", name, "-n", lab.namespace)
+        return (ran.out + ran.err).replace(f"{lab.namespace}/", "").splitlines()
+
+    assert await explained("waiter") == [
+        "waiter waits: 12 GiB are free, but the largest gap on one card is 6 GiB, "
+        "and it needs 10 GiB.",
+        "",
+        "NEAREST  CARD  FREE   HELD BY",
+        "gpu      0     6 GiB  first (10 GiB)",
+        "gpu      1     6 GiB  second (10 GiB)",
+        "",
+        "What would help:",
+        "  Ask for at most 6 GiB.",
+        '  If it can use 2 cards, set gpudeck.io/split: "2".',
+    ]
+    assert await explained("hungry") == ["hungry waits: Insufficient cpu."]
+    assert (await explained("pod/second"))[3].split()[:5] == ["main", "0", "1", "10", "GiB"]
+    assert await explained("nobody") == [
+        f"error: the namespace '{lab.namespace}' has no pod 'nobody'"
+    ]

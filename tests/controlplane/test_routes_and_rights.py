@@ -36,6 +36,7 @@ async def test_a_bad_body_gets_an_error_and_changes_nothing(lab):
     for url in (
         f"{extender}/filter",
         f"{extender}/prioritize",
+        f"{extender}/preempt",
         f"{extender}/bind",
         f"{webhook}/mutate",
     ):

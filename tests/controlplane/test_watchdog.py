@@ -84,3 +84,24 @@ async def test_the_drivers_limit_comes_from_the_grant_and_is_read_back(lab):
 
     await eventually(is_read_back)
     assert "untested with this driver, which has CUDA 14.0" in (await lab.gpudeck("status")).out
+
+
+async def test_top_gives_each_pod_its_own_figures_and_never_shows_unknown_as_zero(lab):
+    lab.box.nodes.check_period_s = 0.5
+    await lab.add_nodes(node("gpu", cards()))
+    busy, idle = await lab.place(pod("busy", "4Gi")), await lab.place(pod("idle", "8Gi"))
+    run_on_card(lab, (busy, "main", 3072, 90))
+
+    async def shows(*rows):
+        lines = (await lab.gpudeck("top")).out.replace(f"{lab.namespace}/", "").splitlines()
+        assert tuple(" ".join(line.split()) for line in lines[1:3]) == rows
+        return True
+
+    await eventually(lambda: shows("idle gpu 0 8192 0 (0%) 0%", "busy gpu 0 4096 3072 (75%) 90%"))
+    source = lab.box.nodes.sources["gpu"]
+    source.cards[0] = replace(source.cards[0], processes=None)
+    await eventually(
+        lambda: shows(f"{idle.name} gpu 0 8192 unknown unknown", "busy gpu 0 4096 unknown unknown")
+    )
+    told = json.loads((await lab.gpudeck("top", "-o", "json")).out)
+    assert [each["usedMiB"] for each in told["pods"] + told["cards"]] == [None, None, 3072]

@@ -15,7 +15,7 @@ object.metadata.?annotations.orValue({})
 
 {{/* A copied grant or a misspelt key. A pod that is valid as it stands has neither. */}}
 {{- define "gpudeck.cel.hasStrayAnnotation" -}}
-{{ include "gpudeck.cel.annotations" . }}.exists(key, key.startsWith("env.gpudeck.io/") || key.lowerAscii().startsWith("gpudeck.io/") && !(key.substring(11) in ["models", "not-models", "prefer-models", "cards", "not-cards", "split", "same-card", "policy"]))
+{{ include "gpudeck.cel.annotations" . }}.exists(key, key.startsWith("env.gpudeck.io/") || key.lowerAscii().startsWith("gpudeck.io/") && !(key.substring(11) in ["models", "not-models", "prefer-models", "cards", "not-cards", "split", "same-card", "policy", "movable"]))
 {{- end }}
 
 {{- define "gpudeck.cel.staysWithVolcano" -}}

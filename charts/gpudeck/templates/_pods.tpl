@@ -40,6 +40,8 @@ labels:
   app.kubernetes.io/component: {{ .component }}
 annotations:
   checksum/settings: {{ include (print .root.Template.BasePath "/settings.yaml") .root | sha256sum }}
+  prometheus.io/scrape: "true"
+  prometheus.io/port: "8080"
 {{- end }}
 
 {{- define "gpudeck.probes" -}}

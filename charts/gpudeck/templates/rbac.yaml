@@ -2,8 +2,10 @@
 - {apiGroups: [""], resources: [nodes, pods], verbs: [get, list, watch]}
 - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
-{{- if has "evict" (list .Values.lostCardPolicy .Values.overSharePolicy) }}
-- {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
+- {apiGroups: [""], resources: [events], verbs: [create]}
+- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+{{- if or .Values.preemption (has "evict" (list .Values.lostCardPolicy .Values.overSharePolicy)) }}
+- {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 {{- end }}
 - apiGroups: [admissionregistration.k8s.io]
   resources: [mutatingwebhookconfigurations]

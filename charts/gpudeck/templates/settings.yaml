@@ -28,6 +28,7 @@ data:
       - urlPrefix: http://127.0.0.1:8765
         filterVerb: filter
         prioritizeVerb: prioritize
+        preemptVerb: preempt
         bindVerb: bind
         weight: 1
         nodeCacheCapable: true

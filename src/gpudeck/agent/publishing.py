@@ -60,6 +60,7 @@ class Publisher:
         self, client: Client, source: CardSource, duty: Duty, plugin: DevicePlugin | None = None
     ) -> None:
         self.published = asyncio.Event()
+        self.inventory = Inventory.of(())
         self.tenants = Tenants(duty.settings)
         self.watchdog = Watchdog(duty.settings)
         self._client = client
@@ -139,6 +140,7 @@ class Publisher:
                 raise
             adoptions = self.tenants.adopt(self._plugin.variables_by_container, inventory.cards)
             adopted = adoptions.encode() if adoptions.pods else None
+        self.inventory = inventory
         if await self._write(node, inventory, adopted):
             await announce(self._client, node, before, inventory, self.tenants)
         await self._watch_shares(survey.readings, cgroups)

@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
+from prometheus_client import CollectorRegistry
 
+from gpudeck.agent.metrics import NodeMetrics
 from gpudeck.agent.nvml import NvmlSource
 from gpudeck.agent.publishing import Duty, Publisher
 from gpudeck.agent.simulated import SimulatedSource
 from gpudeck.agent.source import CardSource
 from gpudeck.agent.surveying import Surveyor
-from gpudeck.cli import output, serving
+from gpudeck.cli import logs, output, serving
 from gpudeck.cli.documents import located, read_cluster
 from gpudeck.cli.options import AS_KUBECTL, Connection
 from gpudeck.model import quantities
@@ -37,7 +39,7 @@ class Post:
     address: str = "127.0.0.1"
     """Where the status listens."""
     status_port: int = 8080
-    """For probes."""
+    """For probes and metrics."""
     simulate: str | None = None
     """A cluster file. The node's cards are taken from it, instead of from NVML."""
 
@@ -74,7 +76,7 @@ def agent(
         period_s=post.check_seconds,
         fallback_memory_mib=fallback_mib,
     )
-    serving.start_logging()
+    logs.start_logging()
     serving.run_until_signalled(_serve(post, duty, source, connection))
     return None
 
@@ -110,7 +112,10 @@ async def _serve(post: Post, duty: Duty, source: CardSource, connection: Connect
 
             plugin = Plugin(client, post.node, post.kubelet_dir, duty.settings)
         publisher = Publisher(client, source, duty, plugin)
+        registry = CollectorRegistry()
+        registry.register(NodeMetrics(post.node, publisher))
         probes = [
+            serving.metrics(registry),
             serving.probe("/healthz", lambda: publisher.is_alive),
             serving.probe("/readyz", publisher.published.is_set),
         ]

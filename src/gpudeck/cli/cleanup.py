@@ -14,6 +14,7 @@ from gpudeck.kube.watching import list_all
 from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION
 from gpudeck.model.cards import CORDON_ANNOTATION, INVENTORY_ANNOTATION
 from gpudeck.model.errors import InputError
+from gpudeck.model.expectations import EXPECTED_ANNOTATION
 from gpudeck.scheduler import heartbeats
 from gpudeck.scheduler.leading import KUBE_SCHEDULER_LEASE_NAME, LEASE_NAME
 
@@ -31,7 +32,9 @@ async def cleanup(
     async with connection.client() as client:
         if await snapshot.find_installation(client):
             raise InputError("gpudeck is still installed; run helm uninstall, which does this too")
-        ours = dict.fromkeys((INVENTORY_ANNOTATION, CORDON_ANNOTATION, ADOPTIONS_ANNOTATION))
+        ours = dict.fromkeys(
+            (INVENTORY_ANNOTATION, CORDON_ANNOTATION, ADOPTIONS_ANNOTATION, EXPECTED_ANNOTATION)
+        )
         nodes = [
             node.metadata.name
             for node in await list_all(client, NODES, Object)

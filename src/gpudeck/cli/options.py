@@ -11,6 +11,8 @@ from gpudeck.kube.credentials import Kubeconfig
 
 Format = Literal["json", "yaml", "wide"]
 Output = Annotated[Format | None, Parameter(name=("--output", "-o"), help="The output format.")]
+Namespace = Annotated[str | None, Parameter(name=("--namespace", "-n"))]
+AllNamespaces = Annotated[bool, Parameter(name=("--all-namespaces", "-A"))]
 
 
 @Parameter(name="*")

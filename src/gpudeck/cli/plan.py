@@ -3,25 +3,49 @@
 import asyncio
 from typing import Annotated
 
+import msgspec
 from cyclopts import Parameter
 
 from gpudeck.cli import output, snapshot
 from gpudeck.cli.documents import located, read_cluster, read_documents
 from gpudeck.cli.manifests import pods_of
-from gpudeck.cli.options import AS_KUBECTL, Connection, Output
+from gpudeck.cli.options import AS_KUBECTL, Connection, Namespace, Output
 from gpudeck.cli.planning import Planned, Planner
+from gpudeck.kube.objects import Pod
+from gpudeck.kube.selectors import unchecked
 from gpudeck.model.errors import InputError
 from gpudeck.model.grants import Grant, Share
 from gpudeck.model.quantities import format_mib
 
 _DOES_NOT_FIT_STATUS = 3
+_MOST_MORE = 1000
+_WORKLOADS_COUNTED = 10
+_NEVER_CHECKED = (
+    "quotas",
+    "other pods' anti-affinity",
+    "other resources than CPU, memory and cards",
+)
+
+
+class _More(msgspec.Struct, rename="camel"):
+    namespace: str
+    name: str
+    count: int
+    is_capped: bool = msgspec.field(name="atLeast")
+
+
+class _Outlook(msgspec.Struct, rename="camel"):
+    more: list[_More]
+    """Each by itself, after all of the plan."""
+    not_checked: list[str]
 
 
 def plan(
     *,
     files: Annotated[list[str], Parameter(name=("--filename", "-f"), allow_leading_hyphen=True)],
     cluster: str | None = None,
-    namespace: Annotated[str | None, Parameter(name=("--namespace", "-n"))] = None,
+    more: bool = False,
+    namespace: Namespace = None,
     output_format: Output = None,
     connection: Connection = AS_KUBECTL,
 ) -> int:
@@ -30,6 +54,7 @@ def plan(
     Args:
         files: A manifest, a folder of them, or - for standard input. May be repeated.
         cluster: A cluster file to start from, instead of the live cluster.
+        more: With --cluster, also say how many more would fit, as is always done without it.
         namespace: For pods that name none.
     """
     documents = [document for source in files for document in read_documents(source)]
@@ -40,13 +65,20 @@ def plan(
     else:
         start, usual_namespace = snapshot.of_cluster_file(read_cluster(cluster)), "default"
     planner, planned = Planner(start), []
-    for written in pods_of(documents, namespace=namespace or usual_namespace, nodes=start.nodes):
+    pods = pods_of(documents, namespace=namespace or usual_namespace, nodes=start.nodes)
+    for written in pods:
         with located(f"{written.place}: pod {written.pod.metadata.name}"):
             planned.append(planner.place(written.pod))
+    outlook = None
+    if more or cluster is None:
+        outlook = _outlook(planner, [each.pod for each in pods], planned)
     if output_format in ("json", "yaml"):
-        output.dump({"pods": planned}, as_yaml=output_format == "yaml")
+        further = msgspec.to_builtins(outlook) if outlook else {}
+        output.dump({"pods": planned, **further}, as_yaml=output_format == "yaml")
     else:
         _show(planned, wide=output_format == "wide")
+        if outlook and planned:
+            _show_outlook(outlook)
     return 0 if all(each.node for each in planned) else _DOES_NOT_FIT_STATUS
 
 
@@ -61,6 +93,27 @@ def describe_grant(grant: Grant | None, *, wide: bool = False) -> str:
 
     lines = {name: ", ".join(map(describe, shares)) for name, shares in grant.containers.items()}
     return "; ".join(text if len(lines) == 1 else f"{name}: {text}" for name, text in lines.items())
+
+
+def _outlook(planner: Planner, pods: list[Pod], planned: list[Planned]) -> _Outlook:
+    workloads = {
+        (each.namespace, pod.controller.name if pod.controller else each.name): pod
+        for pod, each in zip(pods, planned, strict=True)
+        if each.grant
+    }
+    more = []
+    for (namespace, name), pod in list(workloads.items())[:_WORKLOADS_COUNTED]:
+        count = planner.count_more(pod, most=_MOST_MORE)
+        more.append(_More(namespace, name, count, count == _MOST_MORE))
+    asked = dict.fromkeys(name for pod in pods for name in unchecked(pod.spec))
+    return _Outlook(more, [*asked, *_NEVER_CHECKED])
+
+
+def _show_outlook(outlook: _Outlook) -> None:
+    for each in outlook.more:
+        count = f"{'at least ' * each.is_capped}{each.count:,}" if each.count else "no"
+        output.show(output.plain(f"After that, {count} more of {each.name} would fit."))
+    output.show(output.plain(f"Not checked: {'; '.join(outlook.not_checked)}.", "dim"))
 
 
 async def _live(connection: Connection) -> tuple[snapshot.Snapshot, str]:

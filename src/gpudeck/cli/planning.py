@@ -44,23 +44,50 @@ class Planner:
         if applicant.request.asks:
             self._snapshot.view.learner.see(pod)
             self._snapshot.view.learner.learn_now()
-        eligible, obstacles = self._eligible_nodes(pod)
-        shortages = self._shortages(applicant)
-        roomy = eligible & ~np.any(list(shortages.values()), axis=0)
+        roomy = self.roomy_nodes(pod, applicant)
         if not applicant.request.asks and roomy.any():
             return Planned(*names, self._take(self._emptiest(applicant, roomy)))
         if applicant.request.asks and (
             placement := self._snapshot.view.engine.place(applicant, roomy)
         ):
             return Planned(*names, self._take(placement.claim), placement.grant)
-        why = dict(obstacles)
-        for text, short in reversed(shortages.items()):
-            why |= dict.fromkeys(self._names(eligible & short), text)
+        why = self.why_not(pod, applicant)
         if roomy.any():
-            why |= reasons.refusals(self._ledger, applicant.request, self._names(roomy))
+            names_of = self._ledger.table.names_of
+            why |= reasons.refusals(self._ledger, applicant.request, names_of(roomy))
         return Planned(*names, reason=reasons.summary(why))
 
-    def _eligible_nodes(self, pod: Pod) -> tuple[Bools, dict[str, str]]:
+    def count_more(self, pod: Pod, *, most: int) -> int:
+        """How many more of it would fit. It takes no room."""
+        applicant, engine = applicant_of(pod, self._snapshot.settings), self._snapshot.view.engine
+        keys: list[str] = []
+        while len(keys) < most and (
+            placement := engine.place(applicant, self.roomy_nodes(pod, applicant))
+        ):
+            keys.append(f"more-{len(keys)}")
+            self._ledger.put(keys[-1], placement.claim)
+        for key in keys:
+            self._ledger.release(key)
+        return len(keys)
+
+    def eligible_nodes(self, pod: Pod) -> Bools:
+        """By name, labels, affinity and taints."""
+        return self._eligibility_of(pod)[0]
+
+    def roomy_nodes(self, pod: Pod, applicant: Applicant) -> Bools:
+        """Those that suit it in all but their cards."""
+        is_short: Bools = np.any(list(self._shortages(applicant).values()), axis=0)
+        return self.eligible_nodes(pod) & ~is_short
+
+    def why_not(self, pod: Pod, applicant: Applicant) -> dict[str, str]:
+        """For each of the other nodes."""
+        eligible, obstacles = self._eligibility_of(pod)
+        why = dict(obstacles)
+        for text, short in reversed(self._shortages(applicant).items()):
+            why |= dict.fromkeys(self._ledger.table.names_of(eligible & short), text)
+        return why
+
+    def _eligibility_of(self, pod: Pod) -> tuple[Bools, dict[str, str]]:
         spec = pod.spec
         key = msgspec.json.encode(
             (spec.node_name, spec.node_selector, spec.affinity, spec.tolerations)
@@ -91,7 +118,3 @@ class Planner:
         self._placed += 1
         self._ledger.put(f"planned-{self._placed}", claim)
         return claim.node
-
-    def _names(self, nodes: Bools) -> list[str]:
-        names = self._ledger.table.names
-        return [names[column] for column in np.flatnonzero(nodes)]

@@ -82,7 +82,9 @@ def report_of(snapshot: Snapshot, *, namespace: str | None = None) -> Report:
         if namespace in (None, pod.metadata.namespace)
     }
     nodes = [
-        _node(snapshot, host, named) for host in ledger.hosts.values() if host.cards or host.closed
+        node_report(snapshot, host, named)
+        for host in ledger.hosts.values()
+        if host.cards or host.closed
     ]
     cards = [card for node in nodes for card in node.cards]
     ours = {node.name for node in nodes}
@@ -101,7 +103,7 @@ def report_of(snapshot: Snapshot, *, namespace: str | None = None) -> Report:
     )
 
 
-def _node(snapshot: Snapshot, host: Host, named: dict[str, Pod]) -> NodeReport:
+def node_report(snapshot: Snapshot, host: Host, named: dict[str, Pod]) -> NodeReport:
     ledger, usage = snapshot.view.ledger, snapshot.usage.get(host.name)
     of_cards = {each.uuid: each for each in usage.cards} if usage else {}
     of_pods: defaultdict[tuple[str, str], list[ContainerUsage]] = defaultdict(list)

@@ -12,12 +12,13 @@ from cyclopts import Parameter
 
 from gpudeck.admission import webhook
 from gpudeck.admission.keeper import Keeper, Rotation
-from gpudeck.cli import gpushare_routes, serving
+from gpudeck.cli import gpushare_routes, logs, serving
 from gpudeck.cli.options import AS_KUBECTL, Connection
 from gpudeck.kube.leases import Election
 from gpudeck.limiter import files
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
+from gpudeck.scheduler import metrics
 from gpudeck.scheduler.leading import LEASE_NAME, PEER_URL_ANNOTATION, Leadership
 from gpudeck.scheduler.routes import Routes
 
@@ -36,7 +37,7 @@ class Replica:
     webhook_port: int = 8443
     """For the API server and the other replicas, over TLS."""
     status_port: int = 8080
-    """For probes."""
+    """For probes and metrics."""
     gpushare_port: int = 12345
     """For gpushare's routes, if they are served. Whoever can reach it can bind pods."""
     webhook_host: str = ""
@@ -65,7 +66,7 @@ def scheduler(
     settings = serving.combined_settings(settings_file, inherited.over(settings))
     if settings.enforcement == "limiter" and not files.is_built():
         raise InputError(f"enforcement is limiter, but {files.ABSENT}")
-    serving.start_logging()
+    logs.start_logging()
     serving.run_until_signalled(_serve(replica, settings, connection))
 
 
@@ -93,7 +94,11 @@ async def _serve(replica: Replica, settings: Settings, connection: Connection) -
         routes = Routes(
             leadership, keeper, await stack.enter_async_context(aiohttp.ClientSession())
         )
+        metrics.REGISTRY.register(
+            metrics.ClusterMetrics(lambda: each.view if (each := leadership.extender) else None)
+        )
         probes = [
+            serving.metrics(metrics.REGISTRY),
             serving.probe("/healthz", lambda: True),
             serving.probe("/readyz", keeper.ready.is_set),
             serving.probe("/leading", lambda: leadership.extender is not None),

@@ -1,7 +1,6 @@
-"""What the long-running commands share: settings, logs, listeners and a clean stop."""
+"""What the long-running commands share: settings, listeners and a clean stop."""
 
 import asyncio
-import logging
 import signal
 import ssl
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
@@ -12,8 +11,10 @@ from typing import Annotated, Any, Literal
 
 from aiohttp import web
 from cyclopts import Parameter, validators
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from gpudeck.cli.documents import located, read_one
+from gpudeck.kube.errors import KubeError
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
 
@@ -32,6 +33,7 @@ POSITIVE = Parameter(validator=validators.Number(gt=0))
 MAX_BODY_BYTES = 256 << 20
 # Longer than Go's 90 s, so that it is never we who close a connection that is about to be used.
 _KEEPALIVE_SECONDS = 120
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 @Parameter(name="*", group="As gpushare and Volcano spell them")
@@ -79,12 +81,6 @@ def combined_settings(file: Path | None, flags: Settings) -> Settings:
     )
 
 
-def start_logging() -> None:
-    logging.basicConfig(
-        level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s"
-    )
-
-
 def run_until_signalled(work: Coroutine[Any, Any, None]) -> bool:
     """SIGTERM, SIGINT and SIGHUP cancel it once, so that its cleanup runs. True if one came."""
 
@@ -102,7 +98,7 @@ def run_until_signalled(work: Coroutine[Any, Any, None]) -> bool:
 
     try:
         return uvloop.run(supervise())
-    except* InputError as group:
+    except* (InputError, KubeError) as group:
         # Task groups wrap it, and it is to be shown as one line.
         error: BaseException = group
         while isinstance(error, BaseExceptionGroup):
@@ -113,7 +109,8 @@ def run_until_signalled(work: Coroutine[Any, Any, None]) -> bool:
 @asynccontextmanager
 async def listening(
     routes: Iterable[web.RouteDef], address: str, port: int, *, tls: ssl.SSLContext | None = None
-) -> AsyncIterator[None]:
+) -> AsyncIterator[int]:
+    """Gives the port, which is chosen freely if `port` is 0."""
     app = web.Application(client_max_size=MAX_BODY_BYTES)
     app.add_routes(routes)
     runner = web.AppRunner(
@@ -125,7 +122,7 @@ async def listening(
             await web.TCPSite(runner, address or None, port, ssl_context=tls, backlog=1024).start()
         except (OSError, OverflowError) as error:
             raise InputError(f"cannot listen on {address}:{port}: {error}") from None
-        yield
+        yield runner.addresses[0][1]
     finally:
         await runner.cleanup()
 
@@ -135,3 +132,12 @@ def probe(path: str, passes: Callable[[], bool]) -> web.RouteDef:
         return web.Response(text="ok") if passes() else web.Response(status=503, text="no")
 
     return web.get(path, answer)
+
+
+def metrics(registry: CollectorRegistry) -> web.RouteDef:
+    ProcessCollector(registry=registry)
+
+    async def answer(_: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(registry), headers={"Content-Type": _METRICS_TYPE})
+
+    return web.get("/metrics", answer)

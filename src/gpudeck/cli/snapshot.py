@@ -1,13 +1,16 @@
 """A cluster at one moment, live or from a file, with the ledger that the scheduler would have."""
 
 import asyncio
+from collections.abc import Awaitable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from http import HTTPStatus
+from typing import TypeVar
 
 import msgspec
 
+from gpudeck.kube.budgets import BUDGETS, Budget
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.leases import Lease, leases_path
@@ -22,11 +25,19 @@ from gpudeck.scheduler import heartbeats
 from gpudeck.scheduler.reading import holding_of
 from gpudeck.scheduler.view import View
 
+T = TypeVar("T")
+Named = TypeVar("Named", Node, Pod)
+
 
 @dataclass(frozen=True)
 class Installed:
     namespace: str
     settings: Settings
+
+    @property
+    def heartbeats(self) -> tuple[str, type[Lease], dict[str, str]]:
+        """What to list."""
+        return leases_path(self.namespace), Lease, heartbeats.QUERY
 
 
 @dataclass
@@ -38,6 +49,7 @@ class Snapshot:
     """Those that have not finished, by namespace and name."""
     heartbeats: list[Lease] | None = None
     """None if they cannot be read. Every agent is then taken to be alive."""
+    budgets: Sequence[Budget] = ()
 
     @cached_property
     def view(self) -> View:
@@ -48,6 +60,8 @@ class Snapshot:
             view.nodes.put(node)
         for pod in self.pods:
             view.pods.put(pod)
+        for budget in self.budgets:
+            view.budgets.put(budget)
         view.learner.end_of_list()
         return view
 
@@ -87,22 +101,27 @@ async def find_installation(client: Client) -> Installed | None:
     return Installed(published.data.get("namespace", "gpudeck"), settings)
 
 
-async def of_live_cluster(client: Client) -> Snapshot:
+async def of_live_cluster(client: Client, *, with_budgets: bool = False) -> Snapshot:
     installed = await find_installation(client)
     nodes, pods = await asyncio.gather(
         list_all(client, NODES, Node), list_all(client, PODS, Pod, UNFINISHED)
     )
     return Snapshot(
         installed.settings if installed else Settings(),
-        sorted(nodes, key=lambda node: node.metadata.name),
-        sorted(pods, key=lambda pod: (pod.metadata.namespace, pod.metadata.name)),
-        await _heartbeats(client, installed.namespace) if installed else None,
+        by_name(nodes),
+        by_name(pods),
+        await if_allowed(list_all(client, *installed.heartbeats)) if installed else None,
+        await if_allowed(list_all(client, BUDGETS, Budget)) or () if with_budgets else (),
     )
 
 
-async def _heartbeats(client: Client, namespace: str) -> list[Lease] | None:
+def by_name(objects: Iterable[Named]) -> list[Named]:
+    return sorted(objects, key=lambda each: (each.metadata.namespace, each.metadata.name))
+
+
+async def if_allowed(reading: Awaitable[T]) -> T | None:
     try:
-        return await list_all(client, leases_path(namespace), Lease, heartbeats.QUERY)
+        return await reading
     except ApiError as error:
         if error.status == HTTPStatus.FORBIDDEN:
             return None

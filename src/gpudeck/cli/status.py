@@ -3,16 +3,16 @@
 import math
 import re
 import sys
-from typing import Annotated
+from collections import Counter
 
-from cyclopts import Parameter
 from rich.text import Text
 
 from gpudeck.cli import output, snapshot
-from gpudeck.cli.options import AS_KUBECTL, Connection, Output
+from gpudeck.cli.options import AS_KUBECTL, AllNamespaces, Connection, Namespace, Output
 from gpudeck.cli.report import CardReport, Holder, Note, Report, report_of
 from gpudeck.model.errors import InputError, quoted
 from gpudeck.model.quantities import format_mib
+from gpudeck.placement.reasons import tallied
 
 _BAR_CELLS = 10
 
@@ -21,8 +21,8 @@ async def status(
     node: str | None = None,
     /,
     *,
-    namespace: Annotated[str | None, Parameter(name=("--namespace", "-n"))] = None,
-    all_namespaces: Annotated[bool, Parameter(name=("--all-namespaces", "-A"))] = False,
+    namespace: Namespace = None,
+    all_namespaces: AllNamespaces = False,
     output_format: Output = None,
     connection: Connection = AS_KUBECTL,
 ) -> None:
@@ -33,17 +33,21 @@ async def status(
         namespace: Name only this namespace's pods. All pods are still counted.
         all_namespaces: Name the pods of every namespace, which is the default.
     """
+    report = await live_report(connection, node, None if all_namespaces else namespace)
+    if output_format in ("json", "yaml"):
+        output.dump(report, as_yaml=output_format == "yaml")
+    else:
+        show_report(report, wide=output_format == "wide")
+
+
+async def live_report(connection: Connection, node: str | None, namespace: str | None) -> Report:
     async with connection.client() as client:
         now = await snapshot.of_live_cluster(client)
     if node:
         now.nodes = [each for each in now.nodes if each.metadata.name == node]
         if not now.nodes:
             raise InputError(f"the cluster has no node {quoted(node)}")
-    report = report_of(now, namespace=None if all_namespaces else namespace)
-    if output_format in ("json", "yaml"):
-        output.dump(report, as_yaml=output_format == "yaml")
-    else:
-        show_report(report, wide=output_format == "wide")
+    return report_of(now, namespace=namespace)
 
 
 def show_report(report: Report, *, wide: bool = False) -> None:
@@ -87,17 +91,17 @@ def _row(card: CardReport, *, wide: bool) -> list[str | Text]:
         _bar(card),
         f"{card.granted_mib}/{card.memory_mib}",
         *([f"{card.compute_percent}%", card.uuid] if wide else []),
-        Text(", ").join(remarks),
+        Text("\n" if sys.stdout.isatty() else ", ").join(remarks),
     ]
 
 
 def _holder(holder: Holder) -> str:
     if holder.whole:
-        return f"{_name(holder)} (whole)"
+        return f"{short_name(holder)} (whole)"
     protection = {"none": "no limit", None: "limit unknown"}.get(
         holder.protection, holder.protection
     )
-    return f"{_name(holder)} ({format_mib(holder.memory_mib)}, {protection})"
+    return f"{short_name(holder)} ({format_mib(holder.memory_mib)}, {protection})"
 
 
 def _caveats(report: Report) -> list[Note]:
@@ -105,7 +109,9 @@ def _caveats(report: Report) -> list[Note]:
     for holder in (each for node in report.nodes for card in node.cards for each in card.pods):
         excess = f"it uses {format_mib(holder.used_mib or 0)}, and is over its share"
         if reason := excess if holder.over_share else holder.caveat:
-            notes[_name(holder)] = Note(namespace=holder.namespace, name=holder.name, reason=reason)
+            notes[short_name(holder)] = Note(
+                namespace=holder.namespace, name=holder.name, reason=reason
+            )
     return list(notes.values())
 
 
@@ -123,15 +129,19 @@ def _bar(card: CardReport) -> Text:
 
 def _show_notes(heading: str, notes: list[Note]) -> None:
     if notes:
-        rows = [(_name(note), brief(note.reason)) for note in notes]
+        rows = [(short_name(note), brief(note.reason)) for note in notes]
         output.show(Text(), output.table((heading, "WHY"), rows))
 
 
 def brief(reason: str) -> str:
-    """Without what kube-scheduler adds to every message about its own claims and preemption."""
+    """kube-scheduler's message, without what it adds to each about its claims and preemption."""
     reason = re.sub(r"\. (no new claims to deallocate, )?preemption: .*", "", reason)
-    return re.sub(r"^0/(\d+) nodes are available: \1 ", "", reason).removesuffix(".")
+    listing = re.fullmatch(r"0/\d+ nodes are available: (\d+ .*?)\.?", reason)
+    if listing is None:
+        return reason.removesuffix(".")
+    counts = (each.partition(" ") for each in re.split(r", (?=\d+ )", listing[1]))
+    return tallied(Counter({text: int(count) for count, _, text in counts}))
 
 
-def _name(pod: Holder | Note) -> str:
+def short_name(pod: Holder | Note) -> str:
     return pod.name if pod.namespace == "default" else f"{pod.namespace}/{pod.name}"

@@ -20,7 +20,16 @@ NOT_CARDS = "gpudeck.io/not-cards"
 SPLIT = "gpudeck.io/split"
 SAME_CARD = "gpudeck.io/same-card"
 POLICY = "gpudeck.io/policy"
-USER_ANNOTATIONS = (MODELS, NOT_MODELS, PREFER_MODELS, CARDS, NOT_CARDS, SPLIT, SAME_CARD, POLICY)
+MOVABLE = "gpudeck.io/movable"
+USER_ANNOTATIONS = (
+    *(MODELS, NOT_MODELS, PREFER_MODELS, CARDS, NOT_CARDS),
+    *(SPLIT, SAME_CARD, POLICY, MOVABLE),
+)
+# A pod that autoscalers are told to leave alone is not to be moved either.
+_STAYS_PUT = (
+    ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"),
+    ("karpenter.sh/do-not-disrupt", "true"),
+)
 
 # The scheduler changes this value to wake a waiting pod, or to void a Binding in flight.
 TOUCH_ANNOTATION = "gpudeck.io/touched"
@@ -36,6 +45,7 @@ class Options:
     split: int
     same_card: bool
     policy: PolicyName
+    is_movable: bool
 
 
 def read_options(annotations: Mapping[str, str]) -> Options:
@@ -56,7 +66,10 @@ def read_options(annotations: Mapping[str, str]) -> Options:
         spreads = any(annotations.get(key) == "spread" for key in (*hami.POLICIES, vgpu.POLICY))
     policy: PolicyName = "spread" if spreads else "pack"
     same_card = _word(annotations, SAME_CARD, ("false", "true")) == "true"
-    return Options(_choice(annotations), _split(annotations), same_card, policy)
+    is_movable = _word(annotations, MOVABLE, ("true", "false")) == "true" and not any(
+        annotations.get(key) == value for key, value in _STAYS_PUT
+    )
+    return Options(_choice(annotations), _split(annotations), same_card, policy, is_movable)
 
 
 def _choice(annotations: Mapping[str, str]) -> CardChoice:

@@ -16,7 +16,12 @@ async def record_event(
     client: Client, kind: str, about: Metadata, reason: str, message: str, *, warning: bool = False
 ) -> None:
     """An Event that cannot be written is logged and dropped. Nothing depends on one."""
-    log.log(logging.WARNING if warning else logging.INFO, "%s %s: %s", kind, about.name, message)
+    name = f"{about.namespace}/{about.name}".removeprefix("/")
+    level, fields = (
+        logging.WARNING if warning else logging.INFO,
+        {kind.lower(): name, "reason": reason},
+    )
+    log.log(level, "%s %s: %s", kind, name, message, extra=fields)
     now = timestamp()
     event = {
         "metadata": {"name": f"{about.name[:200].rstrip('.-')}.{secrets.token_hex(8)}"},

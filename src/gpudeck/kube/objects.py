@@ -40,6 +40,7 @@ class Metadata(Slim):
     namespace: str = ""
     uid: str = ""
     resource_version: str = ""
+    generation: int = 0
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     owner_references: tuple[Owner, ...] = ()
@@ -76,10 +77,15 @@ class Resources(Slim):
     requests: dict[str, Quantity] = {}
 
 
+class Port(Slim):
+    host_port: int = 0
+
+
 class Container(Slim):
     name: str
     resources: Resources = field(default_factory=Resources)
     env: tuple[Variable, ...] = ()
+    ports: tuple[Port, ...] = ()
     restart_policy: str = ""
     role: Literal["init", "sidecar", "app"] = "app"
 
@@ -103,6 +109,15 @@ class Requirement(Slim):
     values: tuple[str, ...] = ()
 
 
+class LabelSelector(Slim):
+    match_labels: dict[str, str] = {}
+    match_expressions: tuple[Requirement, ...] = ()
+
+
+class PodTerm(Slim):
+    label_selector: LabelSelector | None = None
+
+
 class NodeTerm(Slim):
     match_expressions: tuple[Requirement, ...] = ()
     match_fields: tuple[Requirement, ...] = ()
@@ -122,7 +137,7 @@ class NodeAffinity(Slim):
 
 
 class PodAffinity(Slim):
-    required: tuple[Slim, ...] = field(name=_REQUIRED, default=())
+    required: tuple[PodTerm, ...] = field(name=_REQUIRED, default=())
     preferred: tuple[Slim, ...] = field(name=_PREFERRED, default=())
 
 
@@ -143,6 +158,11 @@ class Toleration(Slim):
     effect: str = ""
 
 
+class Volume(Slim):
+    persistent_volume_claim: Slim | None = None
+    ephemeral: Slim | None = None
+
+
 class PodSpec(Slim):
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
@@ -151,6 +171,11 @@ class PodSpec(Slim):
     scheduler_name: str = ""
     runtime_class_name: str = ""
     priority: int = 0
+    preemption_policy: str = ""
+    termination_grace_period_seconds: int = 30
+    scheduling_gates: tuple[Slim, ...] = ()
+    volumes: tuple[Volume, ...] = ()
+    resource_claims: tuple[Slim, ...] = ()
     node_selector: dict[str, str] = {}
     affinity: Affinity | None = None
     tolerations: tuple[Toleration, ...] = ()
@@ -195,6 +220,10 @@ class Pod(Object):
         return f"/api/v1/namespaces/{self.metadata.namespace}/pods/{self.metadata.name}"
 
     @property
+    def full_name(self) -> str:
+        return f"{self.metadata.namespace}/{self.metadata.name}"
+
+    @property
     def controller(self) -> Owner | None:
         return next((owner for owner in self.metadata.owner_references if owner.controller), None)
 
@@ -215,6 +244,14 @@ class Pod(Object):
     @property
     def is_finished(self) -> bool:
         return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def is_mirror(self) -> bool:
+        return "kubernetes.io/config.mirror" in self.metadata.annotations
+
+    @property
+    def is_ready(self) -> bool:
+        return any((each.type, each.status) == ("Ready", "True") for each in self.status.conditions)
 
     @property
     def why_unscheduled(self) -> str:

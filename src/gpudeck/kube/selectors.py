@@ -2,13 +2,52 @@
 
 from collections.abc import Mapping, Sequence
 
-from gpudeck.kube.objects import Node, NodeTerm, PodSpec, Requirement, Taint, Toleration
+from gpudeck.kube.objects import (
+    LabelSelector,
+    Node,
+    NodeTerm,
+    PodSpec,
+    Requirement,
+    Taint,
+    Toleration,
+)
 
 _CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
 
 
 def has_labels(labels: Mapping[str, str], wanted: Mapping[str, str]) -> bool:
     return all(labels.get(key) == value for key, value in wanted.items())
+
+
+def selects(selector: LabelSelector | None, labels: Mapping[str, str]) -> bool:
+    """An empty selector selects everything, and an absent one nothing."""
+    return (
+        selector is not None
+        and has_labels(labels, selector.match_labels)
+        and all(_meets(labels, each) for each in selector.match_expressions)
+    )
+
+
+def is_drawn_to(spec: PodSpec, labels: Mapping[str, str]) -> bool:
+    """Whether a pod with these labels may be one that its affinity requires."""
+    terms = spec.affinity.pod_affinity.required if spec.affinity else ()
+    return any(selects(term.label_selector, labels) for term in terms)
+
+
+def unchecked(spec: PodSpec) -> list[str]:
+    """What else kube-scheduler would weigh for this pod, beyond `obstacle` and room."""
+    affinity, containers = spec.affinity, spec.init_containers + spec.containers
+    present = {
+        "volumes": any(each.persistent_volume_claim or each.ephemeral for each in spec.volumes),
+        "host ports": any(port.host_port for each in containers for port in each.ports),
+        "resource claims": spec.resource_claims,
+        "affinity between pods": affinity
+        and (affinity.pod_affinity.required or affinity.pod_anti_affinity.required),
+        "topology spread": any(
+            each.when_unsatisfiable != "ScheduleAnyway" for each in spec.topology_spread_constraints
+        ),
+    }
+    return [name for name, is_present in present.items() if is_present]
 
 
 def tolerates(tolerations: Sequence[Toleration], taint: Taint) -> bool:

@@ -95,6 +95,8 @@ class Watch(Generic[T]):
     ) -> None:
         self.synced = asyncio.Event()
         """Set once the observer has had its first complete list."""
+        self.failure = ""
+        """Why the observer may be behind. Empty while the watch works."""
         self._client = client
         self._path = path
         self._kind = kind
@@ -111,6 +113,7 @@ class Watch(Generic[T]):
                 await self._watch()
             except KubeError as error:
                 log.warning("watching %s: %s", self._path, error)
+                self.failure = str(error)
                 if isinstance(error, ApiError) and _history_is_lost(error):
                     self._version = ""
                 await self._backoff.wait(error)
@@ -139,7 +142,7 @@ class Watch(Generic[T]):
         timeout = aiohttp.ClientTimeout(total=_SILENCE_SECONDS, connect=10)
         async with self._client.open("GET", self._path, query=query, timeout=timeout) as response:
             # aiohttp's own line reader refuses long lines, and an object can be megabytes.
-            unfinished = b""
+            unfinished, self.failure = b"", ""
             async for chunk in response.content.iter_any():
                 *lines, unfinished = (unfinished + chunk).split(b"\n")
                 for line in filter(None, lines):
@@ -165,6 +168,26 @@ class Watch(Generic[T]):
 def _history_is_lost(error: ApiError) -> bool:
     """The second form comes after etcd is restored from a backup."""
     return error.status == HTTPStatus.GONE or "Too large resource version" in str(error)
+
+
+class Everything(Generic[T]):
+    """An observer that keeps all that it is told."""
+
+    def __init__(self) -> None:
+        self.items: dict[str, T] = {}
+        self.changes = 0
+
+    def put(self, item: T) -> None:
+        self.items[item.metadata.uid] = item
+        self.changes += 1
+
+    def delete(self, item: T) -> None:
+        self.items.pop(item.metadata.uid, None)
+        self.changes += 1
+
+    def keep_only(self, uids: Set[str], *, version: int) -> None:
+        self.items = {uid: each for uid, each in self.items.items() if uid in uids}
+        self.changes += 1
 
 
 class Latest(Generic[T]):

@@ -27,10 +27,4 @@ class Adoptions(msgspec.Struct, frozen=True):
         return msgspec.json.encode(self, order="deterministic").decode()
 
     def charges(self) -> dict[str, tuple[Charge, ...]]:
-        return {
-            uid: tuple(
-                Charge(each.uuid, each.memory_mib, each.compute_percent, each.whole)
-                for each in shares
-            )
-            for uid, shares in self.pods.items()
-        }
+        return {uid: tuple(each.charge for each in shares) for uid, shares in self.pods.items()}

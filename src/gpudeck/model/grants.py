@@ -21,6 +21,10 @@ class Share(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel", gc=
     whole: bool = False
     """No other pod may use the card."""
 
+    @property
+    def charge(self) -> "Charge":
+        return Charge(self.uuid, self.memory_mib, self.compute_percent, self.whole)
+
 
 class Charge(NamedTuple):
     """One pod's peak use of one card."""
@@ -47,6 +51,10 @@ class Grant(msgspec.Struct, frozen=True):
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
+
+    @property
+    def shares(self) -> list[Share]:
+        return [share for held in self.containers.values() for share in held]
 
     def charges(self, stages: Stages) -> tuple[Charge, ...]:
         by_card: defaultdict[str, dict[str, Share]] = defaultdict(dict)

@@ -47,6 +47,8 @@ class Settings:
     """Hide the cards from pods that ask for none, where NVIDIA's runtime is the default."""
     lost_card_policy: Literal["report", "evict"] = "report"
     """What becomes of a controller's pod when its card has vanished."""
+    preemption: bool = True
+    """Evict pods of lower priority to make room on a card."""
     enforcement: Literal["watchdog", "limiter", "none"] = "watchdog"
     """What holds a container to its share. The limiter comes with the watchdog."""
     driver_limit: bool = False

@@ -21,17 +21,13 @@ Protection = Literal["none", "watchdog", "limiter", "driver", "whole"]
 _LARGE_CONTEXT_MIB = 640
 
 
-class _Record(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel", kw_only=True):
+class CardUsage(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel", kw_only=True):
     uuid: str
     used_mib: records.Mebibytes | None = field(name="usedMiB", default=None)
     utilisation_percent: int | None = None
 
 
-class CardUsage(_Record, frozen=True):
-    pass
-
-
-class ContainerUsage(_Record, frozen=True, kw_only=True):
+class ContainerUsage(CardUsage, frozen=True, kw_only=True):
     pod: str
     """Its UID."""
     container: str

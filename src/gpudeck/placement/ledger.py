@@ -1,7 +1,7 @@
 """Who holds what. A node's totals are summed afresh from its claims, so they cannot drift."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 
 from gpudeck.model.cards import Card
@@ -46,6 +46,8 @@ class Claim:
     cpu_milli: int = 0
     memory_mib: int = 0
     workload: str = ""
+    priority: int = 0
+    is_pod: bool = True
 
 
 class Ledger:
@@ -139,12 +141,13 @@ class Ledger:
                     total[3] += charge.whole
         return [CardUse(mib, compute, pods, bool(whole)) for mib, compute, pods, whole in sums]
 
-    def room(self, node: str) -> HostRoom:
-        host, claims = self._hosts[node], self.claims_on(node).values()
+    def room(self, node: str, *, without: Container[str] = ()) -> HostRoom:
+        host = self._hosts[node]
+        claims = [claim for uid, claim in self.claims_on(node).items() if uid not in without]
         return HostRoom(
             host.cpu_milli - sum(claim.cpu_milli for claim in claims),
             host.memory_mib - sum(claim.memory_mib for claim in claims),
-            host.pods - len(claims),
+            host.pods - sum(claim.is_pod for claim in claims),
         )
 
     @property

@@ -17,6 +17,7 @@ from gpudeck.placement.table import Bools, Table
 
 NO_CARDS = "node has no cards that gpudeck knows of"
 _MODELS_NAMED = 12
+_REASONS_NAMED = 8
 
 
 def refusals(ledger: Ledger, request: Request, nodes: Sequence[str]) -> dict[str, str]:
@@ -36,8 +37,12 @@ def refusals(ledger: Ledger, request: Request, nodes: Sequence[str]) -> dict[str
 
 
 def summary(reasons: Mapping[str, str]) -> str:
+    return tallied(Counter(reasons.values()))
+
+
+def tallied(nodes_by_reason: Counter[str]) -> str:
     """The reasons of many nodes in one line, the most common first."""
-    counts = Counter(reasons.values()).most_common()
+    counts = nodes_by_reason.most_common(_REASONS_NAMED)
     if len(counts) <= 1:
         return counts[0][0] if counts else "the cluster has no nodes"
     return "; ".join(

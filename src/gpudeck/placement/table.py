@@ -181,6 +181,9 @@ class Table(Cards):
         mask[np.fromiter(map(self.columns.get, nodes, repeat(-1)), np.int64)] = True
         return mask[:-1]
 
+    def names_of(self, nodes: Bools) -> list[str]:
+        return [self.names[column] for column in np.flatnonzero(nodes)]
+
     def with_room_for(self, cpu_milli: int, memory_mib: int) -> Bools:
         """The nodes that could take one more such pod, cards aside."""
         return (

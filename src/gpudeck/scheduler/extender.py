@@ -1,4 +1,4 @@
-"""Filter, prioritize and bind.
+"""Filter, prioritize, preempt and bind.
 
 Each decision runs from start to end with no `await`, so nothing else can change the ledger between
 a check and its hold.
@@ -23,16 +23,29 @@ from gpudeck.placement.engine import Placement
 from gpudeck.placement.holds import HOLD_SECONDS
 from gpudeck.placement.policies import Applicant
 from gpudeck.placement.reasons import refusals
+from gpudeck.placement.reservations import Reservation
+from gpudeck.scheduler import metrics
 from gpudeck.scheduler.binding import Binder
+from gpudeck.scheduler.preemption import Preemptor
 from gpudeck.scheduler.reading import applicant_of
+from gpudeck.scheduler.steering import is_awaiting_predecessor, steered, tend_reservations
 from gpudeck.scheduler.view import View
 from gpudeck.scheduler.waking import Waker
-from gpudeck.scheduler.wire import BindOrder, BindResult, Offer, Score, Verdict
+from gpudeck.scheduler.wire import (
+    BindOrder,
+    BindResult,
+    Candidates,
+    Offer,
+    Preemption,
+    Score,
+    Verdict,
+)
 
 log = logging.getLogger(__name__)
 
 _TOP_SCORE = 10
 _SETTLING = "an earlier Binding of this pod is being settled"
+_BEING_MOVED = "gpudeck defrag is moving the pod, and its predecessor has not gone yet"
 _MISSED_WEBHOOK = (
     "the pod did not pass through gpudeck's webhook, so a grant could not reach its containers; "
     "create it again, in a namespace that gpudeck takes"
@@ -51,18 +64,22 @@ class _Decision:
 
 class Extender:
     def __init__(self, view: View, client: Client, term: Term) -> None:
-        self._view = view
+        self.view = view
         self._client = client
         self._binder = Binder(view, client, term)
         self._waker = Waker(view, client)
+        self._preemptor = Preemptor(view, client, term)
         self._decisions: dict[str, _Decision] = {}
         view.on_change = self._waker.notice
-        view.on_scheduled_or_gone = self._waker.discard
+        view.on_scheduled_or_gone = self._forget
+        view.wake = self._waker.call
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._waker.run())
-            tasks.create_task(self._view.learner.run())
+            tasks.create_task(self._preemptor.run())
+            tasks.create_task(tend_reservations(self.view))
+            tasks.create_task(self.view.learner.run())
             tasks.create_task(self._binder.settle_doubts())
             while True:
                 await asyncio.sleep(1)
@@ -72,39 +89,41 @@ class Extender:
                     for uid, each in self._decisions.items()
                     if now_s - each.made_s < HOLD_SECONDS
                 }
-                self._view.holds.expire(now_s=now_s)
-                self._view.heartbeats.expire(now_s=now_s)
+                self.view.holds.expire(now_s=now_s)
+                self.view.heartbeats.expire(now_s=now_s)
                 self._waker.notice()
 
     def filter(self, offer: Offer) -> Verdict:
-        view, pod = self._view, offer.pod
+        view, pod = self.view, offer.pod
         uid = pod.metadata.uid
         if view.holds.is_settling(uid):
             return Verdict(error=_SETTLING)
         view.holds.withdraw(uid)
         self._decisions.pop(uid, None)
-        self._waker.discard(uid)
+        self._forget(uid)
         try:
             applicant = self._applicant(pod)
         except InputError as error:
             return _refusal(offer, dict.fromkeys(offer.names, str(error)))
-        placement = None
-        if has_soft_preferences(pod.spec):
-            # kube-scheduler weighs those, so it needs every choice. Bind then does the holding.
-            passed = list(view.engine.costs(applicant, view.ledger.table.mask_of(offer.names)))
-        else:
-            best = self._best_of_all(applicant)
-            placement = (
-                self._hold(pod, applicant, [best]) if best and offer.plainly_has(best) else None
-            )
-            placement = placement or self._hold(pod, applicant, offer.names)
-            passed = [placement.node] if placement else []
+        with view.reservations.lifted(uid, applicant.workload) as kept:
+            placement, passed = self._choose(offer, applicant, kept)
+            reasons = {} if passed else refusals(view.ledger, applicant.request, offer.names)
         if not passed:
-            reasons = refusals(view.ledger, applicant.request, offer.names)
+            if kept and is_awaiting_predecessor(view, kept):
+                return _refusal(offer, dict.fromkeys(offer.names, _BEING_MOVED))
             self._waker.add(pod, applicant.request, reasons)
+            self._preemptor.consider(pod, applicant, offer.names)
             return _refusal(offer, reasons)
         self._decisions[uid] = _Decision(pod, applicant, placement, time.monotonic())
         return offer.passing(passed)
+
+    async def preempt(self, preemption: Preemption) -> Candidates:
+        try:
+            applicant = self._applicant(preemption.pod)
+        except InputError:
+            return Candidates.of({})
+        picked = preemption.within_budgets
+        return Candidates.of(await self._preemptor.correct(preemption.pod, applicant, picked))
 
     def prioritize(self, offer: Offer) -> list[Score]:
         """By rank, since costs of different kinds are orders of magnitude apart."""
@@ -112,7 +131,7 @@ class Extender:
             applicant = self._applicant(offer.pod)
         except InputError:
             return []
-        costs = self._view.engine.costs(applicant, self._view.ledger.table.mask_of(offer.names))
+        costs = self.view.engine.costs(applicant, self.view.ledger.table.mask_of(offer.names))
         ranks = {cost: rank for rank, cost in enumerate(sorted(set(costs.values())))}
         last = max(1, len(ranks) - 1)
         return [
@@ -121,6 +140,7 @@ class Extender:
 
     async def bind(self, order: BindOrder) -> BindResult:
         decision = self._decisions.pop(order.pod_uid, None)
+        name = f"{order.pod_namespace}/{order.pod_name}"
         try:
             try:
                 await self._bind(
@@ -132,27 +152,32 @@ class Extender:
                 # Something changed the pod just now. One more look saves it a round of backoff.
                 await self._bind(await self._fetch(order), order.node, None)
         except (InputError, KubeError) as error:
-            log.info("did not bind %s/%s: %s", order.pod_namespace, order.pod_name, error)
+            log.info("did not bind %s: %s", name, error, extra={"pod": name, "node": order.node})
+            metrics.BINDINGS.labels("failed").inc()
             return BindResult(str(error))
+        log.info("bound %s to %s", name, order.node, extra={"pod": name, "node": order.node})
+        metrics.BINDINGS.labels("bound").inc()
         return BindResult()
 
     async def _bind(self, pod: Pod, node: str, decision: _Decision | None) -> None:
-        view, uid = self._view, pod.metadata.uid
+        view, uid = self.view, pod.metadata.uid
         if view.holds.is_settling(uid):
             raise InputError(_SETTLING)
         pod = view.pods.newest(pod)
         applicant = decision.applicant if decision and decision.pod is pod else self._applicant(pod)
         placement = decision.placement if decision and decision.applicant == applicant else None
-        if not (
-            placement
-            and placement.node == node
-            and uid in view.holds
-            and view.ledger.is_sound(placement.claim)
-        ):
-            view.holds.withdraw(uid)
-            placement = self._hold(pod, applicant, [node])
-        if placement is None:
-            raise InputError(refusals(view.ledger, applicant.request, [node])[node])
+        with view.reservations.lifted(uid, applicant.workload) as kept:
+            if not (
+                placement
+                and placement.node == node
+                and uid in view.holds
+                and view.ledger.is_sound(placement.claim)
+            ):
+                view.holds.withdraw(uid)
+                placement = self._hold_kept(pod, applicant, kept, [node]) if kept else None
+                placement = placement or self._hold(pod, applicant, [node])
+            if placement is None:
+                raise InputError(refusals(view.ledger, applicant.request, [node])[node])
         await self._binder.bind(pod, applicant.request, placement)
 
     async def _fetch(self, order: BindOrder) -> Pod:
@@ -166,7 +191,7 @@ class Extender:
         return pod
 
     def _applicant(self, pod: Pod) -> Applicant:
-        settings = self._view.settings
+        settings = self.view.settings
         applicant = applicant_of(pod, settings)
         if not applicant.request.asks:
             raise InputError("the pod asks for no card, so it belongs with the default scheduler")
@@ -179,9 +204,35 @@ class Extender:
             _check_reaches_plugin(pod, applicant, settings)
         return applicant
 
+    def _forget(self, uid: str) -> None:
+        self._waker.discard(uid)
+        self._preemptor.withdraw(uid)
+
+    def _choose(
+        self, offer: Offer, applicant: Applicant, kept: Reservation | None
+    ) -> tuple[Placement | None, list[str]]:
+        """What is held for the pod, if anything, and the nodes that pass."""
+        view, pod = self.view, offer.pod
+        placement = self._hold_kept(pod, applicant, kept, offer.names) if kept else None
+        if not (placement or (kept and is_awaiting_predecessor(view, kept))):
+            if has_soft_preferences(pod.spec):
+                # kube-scheduler weighs those, so it needs every choice. Bind then does the holding.
+                offered = view.ledger.table.mask_of(offer.names)
+                return None, list(view.engine.costs(applicant, offered))
+            if (best := self._best_of_all(applicant)) and offer.plainly_has(best):
+                placement = self._hold(pod, applicant, [best])
+            placement = placement or self._hold(pod, applicant, offer.names)
+        return placement, [placement.node] if placement else []
+
+    def _hold_kept(
+        self, pod: Pod, applicant: Applicant, kept: Reservation, names: list[str]
+    ) -> Placement | None:
+        node = kept.claim.node
+        return self._hold(pod, steered(applicant, kept), [node]) if node in names else None
+
     def _best_of_all(self, applicant: Applicant) -> str | None:
         """It is usually among those offered, and the rest of the offer need then not be read."""
-        view = self._view
+        view = self.view
         best = view.engine.cheapest_node(
             applicant, view.ledger.table.with_room_for(applicant.cpu_milli, applicant.memory_mib)
         )
@@ -189,7 +240,7 @@ class Extender:
 
     def _hold(self, pod: Pod, applicant: Applicant, names: list[str]) -> Placement | None:
         """kube-scheduler scores nothing when one node passes, so we honour soft taints."""
-        view = self._view
+        view = self.view
         offered = view.ledger.table.mask_of(names)
         shunned = [
             node

@@ -4,6 +4,7 @@ import asyncio
 import logging
 
 from gpudeck.kube.backoff import Backoff
+from gpudeck.kube.budgets import BUDGETS, Budget
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.leases import Election, Lease, Term, leases_path
@@ -58,6 +59,7 @@ class Leadership:
         view = View(self._settings, hears_heartbeats=True)
         watches = (
             Watch(self._client, NODES, Node, view.nodes),
+            Watch(self._client, BUDGETS, Budget, view.budgets),
             Watch(self._client, PODS, Pod, view.pods, UNFINISHED),
             Watch(
                 self._client, leases_path(self._namespace), Lease, view.heartbeats, heartbeats.QUERY

@@ -15,6 +15,7 @@ from gpudeck.kube.evictions import evict
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.watching import pods_on
 from gpudeck.model.cards import VANISHED
+from gpudeck.scheduler import metrics
 from gpudeck.scheduler.view import View
 
 log = logging.getLogger(__name__)
@@ -22,11 +23,16 @@ log = logging.getLogger(__name__)
 _PERIOD_SECONDS = 5.0
 
 
+_NEWS = {
+    "lost-card": "Its card has vanished.",
+    "over-share": "It stayed over its share of GPU memory.",
+}
+
+
 class _Case(NamedTuple):
     node: str
     uids: set[str]
-    why: str
-    spares_bare_pods: bool
+    cause: str
 
 
 async def police(view: View, client: Client) -> None:
@@ -39,9 +45,10 @@ async def police(view: View, client: Client) -> None:
                 log.warning("listing the pods of %s: %s", case.node, error)
                 continue
             for pod in pods:
-                is_spared = case.spares_bare_pods and not pod.controller
+                # Nothing would recreate a bare pod, and with no card it harms nobody.
+                is_spared = case.cause == "lost-card" and not pod.controller
                 if pod.metadata.uid in case.uids and not (is_spared or pod.is_leaving):
-                    await _evict(client, pod, case.why)
+                    await _evict(client, pod, case.cause)
 
 
 def _cases(view: View) -> Iterator[_Case]:
@@ -53,18 +60,18 @@ def _cases(view: View) -> Iterator[_Case]:
                 for uid, claim in ledger.claims_on(host.name).items()
                 if any(charge.card in lost for charge in claim.charges)
             }
-            # Nothing would recreate a bare pod, so its owner decides what becomes of it.
-            yield _Case(host.name, uids, "Its card has vanished.", spares_bare_pods=True)
+            yield _Case(host.name, uids, "lost-card")
     for node, over in view.heartbeats.over_share() if settings.over_share_policy == "evict" else ():
         claims = ledger.claims_on(node)
         uids = {uid for uid in over if uid in claims and claims[uid].charges}
-        yield _Case(node, uids, "It stayed over its share of GPU memory.", spares_bare_pods=False)
+        yield _Case(node, uids, "over-share")
 
 
-async def _evict(client: Client, pod: Pod, why: str) -> None:
+async def _evict(client: Client, pod: Pod, cause: str) -> None:
     try:
         await evict(client, pod)
     except KubeError as error:
         log.warning("cannot evict %s: %s", pod.path, error)
     else:
-        await record_event(client, "Pod", pod.metadata, "Evicted", why, warning=True)
+        metrics.EVICTIONS.labels(cause).inc()
+        await record_event(client, "Pod", pod.metadata, "Evicted", _NEWS[cause], warning=True)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -13,12 +14,13 @@ from gpudeck.dialects.rivals import (
     rival_resources,
     stale_resources,
 )
-from gpudeck.kube.objects import Node, Pod, Resources
+from gpudeck.kube.objects import Metadata, Node, Pod, PodSpec, PodStatus, Resources
 from gpudeck.kube.selectors import has_labels
 from gpudeck.model import quantities
 from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION, Adoptions
 from gpudeck.model.cards import INVENTORY_ANNOTATION, Card, Inventory, cordoned_uuids
 from gpudeck.model.errors import UnreadableRecord
+from gpudeck.model.expectations import EXPECTED_ANNOTATION, Expectation, Expectations
 from gpudeck.model.lifetimes import peak, stages_of
 from gpudeck.model.quantities import Quantity
 from gpudeck.model.settings import Settings
@@ -27,6 +29,7 @@ from gpudeck.placement.policies import Applicant
 
 # Beyond any machine, and far inside the ledger's 64 bits.
 _MAX_AMOUNT = 1 << 44
+_NO_STATUS = PodStatus()
 _NO_INVENTORY = Inventory.of(()).encode()
 
 
@@ -89,7 +92,7 @@ def may_be_ours(pod: Pod, settings: Settings) -> bool:
 
 def applicant_of(pod: Pod, settings: Settings) -> Applicant:
     request = read_request(pod.metadata.annotations, pod.containers, settings)
-    return Applicant(request, *_host_needs(pod), workload=_workload(pod))
+    return Applicant(request, *_host_needs(pod), workload=workload_of(pod))
 
 
 def holding_of(pod: Pod, settings: Settings) -> Holding:
@@ -98,7 +101,35 @@ def holding_of(pod: Pod, settings: Settings) -> Holding:
 
 def claim_of(pod: Pod, holding: Holding) -> Claim:
     """For a pod that is bound."""
-    return Claim(sys.intern(pod.spec.node_name), holding.charges, *_host_needs(pod), _workload(pod))
+    node, needs = sys.intern(pod.spec.node_name), _host_needs(pod)
+    return Claim(node, holding.charges, *needs, workload_of(pod), pod.spec.priority)
+
+
+def occupant_of(pod: Pod) -> Pod:
+    """As little of a bound pod as it takes to choose it and evict it."""
+    whole, grace_s = pod.metadata, pod.spec.termination_grace_period_seconds
+    labels = {sys.intern(key): sys.intern(value) for key, value in whole.labels.items()}
+    metadata = Metadata(
+        whole.name,
+        sys.intern(whole.namespace),
+        whole.uid,
+        labels=labels,
+        deletion_timestamp=whole.deletion_timestamp,
+    )
+    return Pod(metadata, _bare_spec(pod.spec.priority, grace_s), _NO_STATUS)
+
+
+@lru_cache(maxsize=256)
+def _bare_spec(priority: int, grace_s: int) -> PodSpec:
+    return PodSpec(priority=priority, termination_grace_period_seconds=grace_s)
+
+
+def expectations_of(node: Node) -> tuple[Expectation, ...]:
+    """They only steer, so a record that cannot be read is ignored."""
+    try:
+        return Expectations.decode(node.metadata.annotations[EXPECTED_ANNOTATION]).expected
+    except (KeyError, UnreadableRecord):
+        return ()
 
 
 def _host_needs(pod: Pod) -> tuple[int, int]:
@@ -122,7 +153,7 @@ def _requested(resources: Resources, resource: str) -> Quantity:
     return resources.requests.get(resource, resources.limits.get(resource, 0))
 
 
-def _workload(pod: Pod) -> str:
+def workload_of(pod: Pod) -> str:
     """A Deployment's pods are one workload across its ReplicaSets, so a rollout stays spread."""
     if owner := pod.controller:
         name = owner.name.removesuffix(f"-{pod.metadata.labels.get('pod-template-hash')}")

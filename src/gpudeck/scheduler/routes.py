@@ -15,14 +15,15 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
+from gpudeck.scheduler import metrics
 from gpudeck.scheduler.extender import Extender
 from gpudeck.scheduler.leading import Leadership
-from gpudeck.scheduler.wire import BindOrder, BindResult, Offer, Verdict
+from gpudeck.scheduler.wire import BindOrder, BindResult, Offer, Preemption, Verdict
 
-_VERBS = ("filter", "prioritize", "bind")
 # A call that comes during a hand-over waits for it, since an error would cost the pod a backoff.
 _PATIENCE_SECONDS = 3.0
-_FORWARD_SECONDS = {"filter": 3.0, "prioritize": 3.0, "bind": 12.0}
+_FORWARD_SECONDS = {"filter": 3.0, "prioritize": 3.0, "preempt": 10.0, "bind": 12.0}
+_VERBS = tuple(_FORWARD_SECONDS)
 
 
 class Peers(Protocol):
@@ -103,14 +104,22 @@ async def _answer(extender: Extender, verb: str, body: bytes) -> object:
     try:
         if verb == "bind":
             return await extender.bind(msgspec.json.decode(body, type=BindOrder))
+        if verb == "preempt":
+            return await extender.preempt(msgspec.json.decode(body, type=Preemption))
         offer = msgspec.json.decode(body, type=Offer)
-        return extender.filter(offer) if verb == "filter" else extender.prioritize(offer)
+        if verb == "prioritize":
+            return extender.prioritize(offer)
+        with metrics.FILTER_SECONDS.time():
+            return extender.filter(offer)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise web.HTTPBadRequest(text=f"this is no {verb} request: {error}") from None
 
 
 def _failure(verb: str, message: str) -> web.Response:
     """With status 200, since kube-scheduler drops the body of any other."""
+    if verb == "preempt":
+        # It has no field for an error, and only an error has the pod tried again.
+        return web.Response(status=HTTPStatus.SERVICE_UNAVAILABLE, text=message)
     return _json({"filter": Verdict(error=message), "bind": BindResult(message)}.get(verb, []))
 
 

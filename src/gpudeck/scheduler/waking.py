@@ -50,6 +50,7 @@ class Waker:
         self._host_changes = view.ledger.host_changes
         self._due = asyncio.Event()
         self._due_again: list[Node] = []
+        self._called: set[str] = set()
         view.nodes.changed.clear()
 
     def add(self, pod: Pod, request: Request, reasons: Mapping[str, str]) -> None:
@@ -64,6 +65,11 @@ class Waker:
     def discard(self, uid: str) -> None:
         self._waiters.pop(uid, None)
 
+    def call(self, uid: str) -> None:
+        """Wakes a pod whatever the ledger says."""
+        self._called.add(uid)
+        self._due.set()
+
     def notice(self) -> None:
         if self._view.ledger.openings != self._openings or self._view.nodes.changed:
             self._due.set()
@@ -74,8 +80,13 @@ class Waker:
             self._due.clear()
             self._openings = self._view.ledger.openings
             self._offer_changed_nodes()
-            if woken := self._with_room() or self._misinformed():
-                await asyncio.gather(*map(self._wake, woken))
+            called = [self._called.pop() for _ in range(min(AT_ONCE, len(self._called)))]
+            unbound = self._view.pods.unbound
+            woken = {uid: unbound[uid] for uid in called if uid in unbound} | {
+                each.pod.metadata.uid: each.pod for each in self._with_room() or self._misinformed()
+            }
+            if woken or self._called:
+                await asyncio.gather(*map(self._wake, woken.values()))
                 self._due.set()
             await asyncio.sleep(_PAUSE_SECONDS)
 
@@ -151,12 +162,11 @@ class Waker:
             self._host_changes = ledger.host_changes
         return stale[:AT_ONCE]
 
-    async def _wake(self, waiter: _Waiter) -> None:
-        uid = waiter.pod.metadata.uid
-        self.discard(uid)
+    async def _wake(self, pod: Pod) -> None:
+        self.discard(pod.metadata.uid)
         try:
-            await touch(self._client, waiter.pod)
+            await touch(self._client, pod)
         except KubeError as error:
-            log.warning("cannot wake %s: %s", waiter.pod.path, error)
-            self._waiters.setdefault(uid, waiter)
+            log.warning("cannot wake %s: %s", pod.path, error)
+            self.call(pod.metadata.uid)
             await asyncio.sleep(1)

@@ -62,6 +62,39 @@ class Score(msgspec.Struct, rename="pascal"):
     score: int
 
 
+class _Victim(msgspec.Struct):
+    uid: str = msgspec.field(name="UID")
+
+
+class Victims(msgspec.Struct, rename="pascal"):
+    pods: list[_Victim] | None = None
+    budget_violations: int = msgspec.field(name="NumPDBViolations", default=0)
+
+
+class Candidates(msgspec.Struct, rename="pascal", omit_defaults=True):
+    """The answer of preempt. A node that it leaves out is spared."""
+
+    node_name_to_meta_victims: dict[str, Victims]
+
+    @classmethod
+    def of(cls, victims: dict[str, list[str]]) -> "Candidates":
+        return cls({node: Victims([*map(_Victim, uids)]) for node, uids in victims.items()})
+
+
+class Preemption(msgspec.Struct, rename="pascal"):
+    pod: Pod
+    node_name_to_meta_victims: dict[str, Victims] | None
+
+    @property
+    def within_budgets(self) -> dict[str, list[str]]:
+        """kube-scheduler would break a budget if it saw no other way."""
+        return {
+            node: [each.uid for each in victims.pods or ()]
+            for node, victims in (self.node_name_to_meta_victims or {}).items()
+            if not victims.budget_violations
+        }
+
+
 class BindOrder(msgspec.Struct, rename="pascal"):
     pod_name: str
     pod_namespace: str

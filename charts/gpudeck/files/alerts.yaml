@@ -1,0 +1,47 @@
+groups:
+  - name: gpudeck
+    rules:
+      - alert: GpudeckHasNoLeader
+        expr: absent(gpudeck_leader == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No gpudeck scheduler leads, so no GPU pod is placed. Run gpudeck doctor.
+      - alert: GpudeckBindingsFail
+        expr: sum(rate(gpudeck_bindings_total{result="failed"}[10m])) > sum(rate(gpudeck_bindings_total{result="bound"}[10m]))
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Most Bindings fail. The scheduler's log says why.
+      - alert: GpudeckPodWaitsLong
+        expr: max(gpudeck_longest_wait_seconds) > 3600
+        for: 5m
+        labels: {severity: info}
+        annotations:
+          summary: A GPU pod has waited for over an hour. Run gpudeck status, and gpudeck explain.
+      - alert: GpudeckNodesClosed
+        expr: max by (reason) (gpudeck_closed_nodes{reason!~".*nodeSelector"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} nodes take no GPU pods: {{ $labels.reason }}."
+      - alert: GpudeckCardOutOfService
+        expr: gpudeck_card_in_service == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Card {{ $labels.card }} of {{ $labels.node }} is out of service.
+      - alert: GpudeckCardOverbooked
+        expr: gpudeck_card_granted_bytes > gpudeck_card_offered_bytes
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Card {{ $labels.card }} of {{ $labels.node }} no longer has all that its pods were
+            granted. A process or a pod from outside gpudeck may hold some of it.
+      - alert: GpudeckContainerOverShare
+        expr: gpudeck_container_over_share == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} uses more GPU memory than its share."

@@ -1,0 +1,77 @@
+"""A node's metrics. A reading that is unknown has no sample, so it is never taken for zero."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from gpudeck.agent.publishing import Publisher
+from gpudeck.model.cards import Card
+from gpudeck.model.quantities import MIB
+from gpudeck.model.usage import CardUsage
+
+_CARD_LABELS = ("node", "card", "uuid", "model")
+_OF_CARDS = {
+    "offered_bytes": "Its memory, less the driver's reserve and what is held outside gpudeck.",
+    "granted_bytes": "What pods have been granted of it.",
+    "used_bytes": "What is really used of it.",
+    "utilisation_ratio": "The part of the time that it is busy.",
+    "in_service": "Whether it is healthy.",
+}
+_OF_CONTAINERS = {
+    "granted_bytes": "Its share of the card.",
+    "used_bytes": "What it really uses of the card.",
+    "utilisation_ratio": "The part of the time that it keeps the card busy.",
+    "over_share": "Whether it has stayed over its share.",
+}
+
+_Sample = tuple[str, list[str], float | None]
+
+
+class NodeMetrics(Collector):
+    def __init__(self, node: str, publisher: Publisher) -> None:
+        self._node = node
+        self._publisher = publisher
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        families = {
+            f"{kind}_{name}": GaugeMetricFamily(f"gpudeck_{kind}_{name}", meaning, labels=labels)
+            for kind, meanings, labels in (
+                ("card", _OF_CARDS, _CARD_LABELS),
+                ("container", _OF_CONTAINERS, (*_CARD_LABELS, "namespace", "pod", "container")),
+            )
+            for name, meaning in meanings.items()
+        }
+        for card in self._publisher.inventory.cards:
+            for name, values, value in self._samples(card):
+                if value is not None:
+                    families[name].add_metric(values, value)
+        yield from families.values()
+
+    def _samples(self, card: Card) -> Iterator[_Sample]:
+        usage = self._publisher.watchdog.usage
+        tenants = self._publisher.tenants.on(card.uuid, card.index)
+        own = [self._node, str(card.index), card.uuid, card.model]
+        granted_mib = sum(each.charge.memory_mib or card.offered_mib for each in tenants)
+        reading = next((each for each in usage.cards if each.uuid == card.uuid), None)
+        yield "card_offered_bytes", own, card.offered_mib * MIB
+        yield "card_granted_bytes", own, granted_mib * MIB
+        yield "card_in_service", own, not card.fault
+        yield from _readings("card", own, reading)
+        seen = {
+            (each.pod, each.container): each for each in usage.containers if each.uuid == card.uuid
+        }
+        for allowance in (each for tenant in tenants for each in tenant.allowances):
+            pod = allowance.pod.metadata
+            labels = [*own, pod.namespace, pod.name, allowance.container]
+            yield "container_granted_bytes", labels, (allowance.share_mib or card.offered_mib) * MIB
+            if used := seen.get((pod.uid, allowance.container)):
+                yield "container_over_share", labels, used.is_over
+                yield from _readings("container", labels, used)
+
+
+def _readings(kind: str, labels: list[str], reading: CardUsage | None) -> Iterator[_Sample]:
+    if reading:
+        mib, percent = reading.used_mib, reading.utilisation_percent
+        yield f"{kind}_used_bytes", labels, None if mib is None else mib * MIB
+        yield f"{kind}_utilisation_ratio", labels, None if percent is None else percent / 100

@@ -1,0 +1,64 @@
+"""PodDisruptionBudgets."""
+
+from collections import defaultdict
+from collections.abc import Set
+
+from msgspec import field
+
+from gpudeck.kube.objects import LabelSelector, Metadata, Object, Slim
+from gpudeck.kube.selectors import selects
+
+BUDGETS = "/apis/policy/v1/poddisruptionbudgets"
+# The API server refuses to evict a pod that has two budgets.
+_SEVERAL = "several budgets"
+
+
+class _Spec(Slim):
+    selector: LabelSelector | None = None
+
+
+class _Status(Slim):
+    observed_generation: int = 0
+    disruptions_allowed: int = 0
+
+
+class Budget(Object):
+    spec: _Spec = field(default_factory=_Spec)
+    status: _Status = field(default_factory=_Status)
+
+    @property
+    def key(self) -> str:
+        return f"{self.metadata.namespace}/{self.metadata.name}"
+
+
+class Budgets:
+    """An observer of them all."""
+
+    def __init__(self) -> None:
+        self.allowed: dict[str, int] = {_SEVERAL: 0}
+        """By key, how many more pods each lets go."""
+        self.easings = 0
+        self._by_namespace: defaultdict[str, dict[str, Budget]] = defaultdict(dict)
+
+    def covering(self, pod: Metadata) -> str:
+        """A key, or nothing."""
+        budgets = self._by_namespace.get(pod.namespace, {})
+        keys = [key for key, each in budgets.items() if selects(each.spec.selector, pod.labels)]
+        return _SEVERAL if len(keys) > 1 else "".join(keys)
+
+    def put(self, item: Budget) -> None:
+        is_current = item.status.observed_generation >= item.metadata.generation
+        allowed = item.status.disruptions_allowed if is_current else 0
+        self.easings += allowed > self.allowed.get(item.key, 0)
+        self._by_namespace[item.metadata.namespace][item.key] = item
+        self.allowed[item.key] = allowed
+
+    def delete(self, item: Budget) -> None:
+        self._by_namespace[item.metadata.namespace].pop(item.key, None)
+        self.allowed.pop(item.key, None)
+        self.easings += 1
+
+    def keep_only(self, uids: Set[str], *, version: int) -> None:
+        for budgets in self._by_namespace.values():
+            for gone in [each for each in budgets.values() if each.metadata.uid not in uids]:
+                self.delete(gone)

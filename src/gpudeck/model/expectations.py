@@ -1,0 +1,37 @@
+"""Room that `gpudeck defrag --apply` asks the scheduler to keep on a node, for a pod to come."""
+
+from datetime import datetime
+from typing import Annotated, Self
+
+import msgspec
+
+from gpudeck.model import records
+from gpudeck.model.grants import Charge, Share
+
+EXPECTED_ANNOTATION = "gpudeck.io/expected"
+
+
+class Expectation(msgspec.Struct, frozen=True, omit_defaults=True):
+    pod: str
+    """The UID of a pod that waits, or of one whose replacement is to come. Empty for nobody."""
+    shares: tuple[Share, ...]
+    until: Annotated[datetime, msgspec.Meta(tz=True)]
+    """So that a command which was killed keeps nothing for long."""
+    workload: str = ""
+    """Set if the room is for the replacement."""
+
+    @property
+    def charges(self) -> tuple[Charge, ...]:
+        return tuple(share.charge for share in self.shares)
+
+
+class Expectations(msgspec.Struct, frozen=True):
+    v: int
+    expected: tuple[Expectation, ...]
+
+    @classmethod
+    def decode(cls, text: str) -> Self:
+        return records.decode(text, cls, name="record of expected pods", version=1)
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self).decode()

@@ -1,0 +1,118 @@
+"""Few moves that make room for a waiting pod, or that free a whole card.
+
+A pod moves only to room that is free while it is still there, so each move is safe by itself.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+
+from gpudeck.model.grants import Charge
+from gpudeck.model.requests import Ask, Request
+from gpudeck.placement.clearing import Clearing, Expendable, Search, Terms
+from gpudeck.placement.engine import Engine, Placement
+from gpudeck.placement.ledger import Claim
+from gpudeck.placement.policies import Applicant
+from gpudeck.placement.table import Bools
+
+_ANY_WHOLE_CARD = Applicant(Request((Ask("any"),), (frozenset({"any"}),)))
+_MOST_TRIALS = 500
+
+
+@dataclass(frozen=True)
+class Traveller:
+    applicant: Applicant
+    nodes: Bools
+    """Those that it may use, room aside."""
+
+
+@dataclass(frozen=True)
+class Move:
+    uid: str
+    source: Claim
+    target: Placement
+
+
+@dataclass(frozen=True)
+class Gain:
+    moves: tuple[Move, ...]
+    room: Placement
+    """What the moves free."""
+
+
+class Mover:
+    """Each gain is written to the engine's ledger, so the next builds on it. No pod moves twice."""
+
+    def __init__(self, engine: Engine, movable: Mapping[str, Traveller]) -> None:
+        self._engine = engine
+        self._ledger = engine.ledger
+        self._movable = dict(movable)
+
+    def make_room(self, uid: str, waiter: Traveller, *, most_moves: int) -> Gain | None:
+        needs = waiter.applicant.cpu_milli, waiter.applicant.memory_mib
+        nodes = waiter.nodes & self._ledger.table.with_room_for(*needs)
+        for clearing in self._search(waiter.applicant, nodes).clearings(most_trials=_MOST_TRIALS):
+            if len(clearing.victims) <= most_moves and (gain := self._carry_out(uid, clearing)):
+                return gain
+        return None
+
+    def free_cards(self, *, most_moves: int) -> Iterator[Gain]:
+        # Breaking into one idle card to free another would gain nothing.
+        for host in list(self._ledger.hosts.values()):
+            for card, use in zip(host.cards, self._ledger.uses(host.name), strict=True):
+                if use.leaves_idle(card):
+                    charge = Charge(card.uuid, card.offered_mib, whole=True)
+                    self._ledger.put(f"idle/{card.uuid}", Claim(host.name, (charge,), is_pod=False))
+        search = self._search(_ANY_WHOLE_CARD, self._ledger.table.mask_of(self._ledger.hosts))
+        for clearing in search.clearings(most_trials=_MOST_TRIALS):
+            if len(clearing.victims) > most_moves:
+                return
+            room = replace(clearing.placement.claim, is_pod=False)
+            freed = replace(clearing, placement=replace(clearing.placement, claim=room))
+            if clearing.victims and (
+                gain := self._carry_out(f"idle/{room.charges[0].card}", freed)
+            ):
+                most_moves -= len(gain.moves)
+                yield gain
+
+    def _search(self, applicant: Applicant, nodes: Bools) -> Search:
+        everywhere = self._ledger.table.mask_of(self._ledger.hosts)
+
+        @cache
+        def has_a_chance(request: Request) -> bool:
+            return self._engine.cheapest_node(Applicant(request), everywhere) is not None
+
+        def expendable(uid: str) -> Expendable | None:
+            pod = self._movable.get(uid)
+            return Expendable() if pod and has_a_chance(pod.applicant.request) else None
+
+        search = Search(self._ledger, applicant, Terms(expendable, budgets={}))
+        search.consider(sorted(self._ledger.table.names_of(nodes)))
+        return search
+
+    def _carry_out(self, key: str, clearing: Clearing) -> Gain | None:
+        """All of it or nothing."""
+        ledger, moves = self._ledger, list[Move]()
+        if not self._movable.keys() >= set(clearing.victims):
+            return None
+        sources = {uid: ledger.claims[uid] for uid in clearing.victims}
+        ledger.put(key, clearing.placement.claim)
+        for uid in sorted(sources, key=lambda uid: -sources[uid].charges[0].memory_mib):
+            if (target := self._new_home(uid, sources[uid])) is None:
+                break
+            moves.append(Move(uid, sources[uid], target))
+            ledger.put(uid, target.claim)
+        if len(moves) == len(sources) and ledger.is_sound(clearing.placement.claim):
+            for uid in sources:
+                del self._movable[uid]
+            return Gain(tuple(moves), clearing.placement)
+        ledger.release(key)
+        for uid, source in sources.items():
+            ledger.put(uid, source)
+        return None
+
+    def _new_home(self, uid: str, source: Claim) -> Placement | None:
+        pod, table = self._movable[uid], self._ledger.table
+        roomy = table.with_room_for(pod.applicant.cpu_milli, pod.applicant.memory_mib)
+        # On its own node it takes back the CPU and memory that it gives up.
+        return self._engine.place(pod.applicant, pod.nodes & (roomy | table.mask_of([source.node])))

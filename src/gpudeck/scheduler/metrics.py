@@ -1,0 +1,82 @@
+"""The scheduler's metrics. Those of single cards and pods come from the agents."""
+
+from collections import Counter as Tally
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+
+import numpy as np
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from gpudeck.model.quantities import MIB
+from gpudeck.scheduler.view import View
+
+REGISTRY = CollectorRegistry()
+FILTER_SECONDS = Histogram(
+    "gpudeck_filter_duration_seconds",
+    "The time that it takes to choose a pod's cards.",
+    buckets=(0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.1, 0.5, 2),
+    registry=REGISTRY,
+)
+BINDINGS = Counter("gpudeck_bindings", "Attempts to bind a pod.", ["result"], registry=REGISTRY)
+PREEMPTIONS = Counter("gpudeck_preemptions", "Times that room was made.", registry=REGISTRY)
+EVICTIONS = Counter("gpudeck_evictions", "Pods that gpudeck evicted.", ["cause"], registry=REGISTRY)
+for _result in ("bound", "failed"):
+    BINDINGS.labels(_result)
+for _cause in ("preempted", "over-share", "lost-card"):
+    EVICTIONS.labels(_cause)
+
+
+class ClusterMetrics(Collector):
+    def __init__(self, view_if_leading: Callable[[], View | None]) -> None:
+        self._view_if_leading = view_if_leading
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        view = self._view_if_leading()
+        yield GaugeMetricFamily("gpudeck_leader", "Whether this replica leads.", view is not None)
+        if view:
+            yield from _cards(view)
+            yield from _waiting(view)
+
+
+def _cards(view: View) -> Iterator[GaugeMetricFamily]:
+    table = view.ledger.table
+    working, free_bytes = table.in_service, table.free_mib * table.in_service * MIB
+    for name, meaning, values, combine in (
+        ("cards", "Cards, in service or not.", table.present, np.sum),
+        ("idle_cards", "Cards that a pod could get whole.", table.idle & working, np.sum),
+        (
+            "offered_bytes",
+            "Memory of the cards in service.",
+            table.offered_mib * working * MIB,
+            np.sum,
+        ),
+        ("free_bytes", "Memory that new pods could get.", free_bytes, np.sum),
+        ("largest_free_share_bytes", "The most that is free on one card.", free_bytes, np.max),
+    ):
+        family = GaugeMetricFamily(f"gpudeck_cluster_{name}", meaning, labels=["model"])
+        for number, model in enumerate(table.models):
+            if (chosen := table.present & (table.model_id == number)).any():
+                family.add_metric([model], int(combine(values[chosen])))
+        yield family
+    closed = Tally(host.closed for host in view.ledger.hosts.values() if host.closed)
+    family = GaugeMetricFamily(
+        "gpudeck_closed_nodes", "Nodes that take no pods.", labels=["reason"]
+    )
+    for reason, nodes in closed.items():
+        family.add_metric([reason], nodes)
+    yield family
+
+
+def _waiting(view: View) -> Iterator[GaugeMetricFamily]:
+    waiting = [pod for pod in view.pods.unbound.values() if not pod.spec.scheduling_gates]
+    oldest = min(filter(None, (pod.metadata.creation_timestamp for pod in waiting)), default=None)
+    age_s = (datetime.now(UTC) - datetime.fromisoformat(oldest)).total_seconds() if oldest else 0
+    for name, meaning, value in (
+        ("waiting_pods", "GPU pods that have no node.", len(waiting)),
+        ("longest_wait_seconds", "The age of the oldest of them.", max(0, age_s)),
+        ("holds", "Pods whose cards are chosen, and that are not seen bound.", len(view.holds)),
+        ("reservations", "Pods for which room is being made.", len(view.reservations.by_key)),
+    ):
+        yield GaugeMetricFamily(f"gpudeck_{name}", meaning, value)

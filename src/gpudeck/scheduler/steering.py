@@ -1,0 +1,63 @@
+"""Keeps the reservations true: those that defrag asks for, their expiry, and waking their pods."""
+
+import asyncio
+import time
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from gpudeck.placement.ledger import Claim
+from gpudeck.placement.policies import Applicant
+from gpudeck.placement.reservations import Reservation
+from gpudeck.scheduler.reading import workload_of
+from gpudeck.scheduler.view import View
+
+_PERIOD_SECONDS = 0.1
+
+
+def steered(applicant: Applicant, kept: Reservation) -> Applicant:
+    """The same pod, willing to take only the cards that are kept for it."""
+    uuids = frozenset(str(charge.card).lower() for charge in kept.claim.charges)
+    choice = replace(applicant.request.choice, cards=uuids)
+    return replace(applicant, request=replace(applicant.request, choice=choice))
+
+
+def is_awaiting_predecessor(view: View, kept: Reservation) -> bool:
+    """That pod's CPU or ports may be all that keeps its replacement off the planned node."""
+    return bool(kept.workload) and view.reservations.awaits_anyone(kept)
+
+
+async def tend_reservations(view: View) -> None:
+    while True:
+        await asyncio.sleep(_PERIOD_SECONDS)
+        _follow_expectations(view)
+        for key, kept in list(view.reservations.by_key.items()):
+            if kept.expires_s <= time.monotonic():
+                view.reservations.drop(key)
+                _wake_owner(view, kept)
+            elif not kept.has_woken and view.reservations.is_ready(key):
+                kept.has_woken = True
+                _wake_owner(view, kept)
+
+
+def _follow_expectations(view: View) -> None:
+    reservations, now = view.reservations, datetime.now(UTC)
+    asked = {
+        (each.pod, each.workload): (node, each)
+        for node, expected in view.nodes.expected.items()
+        for each in expected
+        if each.until > now and (each.workload or not each.pod or each.pod in view.pods.unbound)
+    }
+    for kept in reservations.by_key.values():
+        if kept.priority is None and not asked.pop((kept.pod, kept.workload), None):
+            kept.expires_s = 0
+    for node, each in asked.values():
+        expires_s = time.monotonic() + (each.until - now).total_seconds()
+        claim = Claim(node, each.charges, is_pod=False)
+        awaited = [each.pod] if each.workload else []
+        reservations.keep(Reservation(claim, each.pod, expires_s, awaited, each.workload))
+
+
+def _wake_owner(view: View, kept: Reservation) -> None:
+    for uid, pod in view.pods.unbound.items():
+        if uid == kept.pod or (kept.workload and workload_of(pod) == kept.workload):
+            view.wake(uid)

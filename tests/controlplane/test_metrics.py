@@ -1,0 +1,155 @@
+"""A real Prometheus, scraping the real scheduler and a real agent."""
+
+import json
+import random
+import re
+import shutil
+import sys
+from collections import Counter
+
+import aiohttp
+import pytest
+import yaml
+
+from gpudeck.sandbox.installation import CHART
+from gpudeck.sandbox.processes import Process, free_ports
+from tests.builders import cards, node, pod
+from tests.lab import granted_mib, run
+from tests.requirements import require
+from tests.waiting import eventually
+
+ALERTS = CHART / "files" / "alerts.yaml"
+MARKUP = 'T4 "x"\\{y}'
+
+
+@pytest.fixture(autouse=True)
+def programs():
+    require(shutil.which("prometheus") and shutil.which("promtool"), "it needs Prometheus")
+
+
+@pytest.fixture
+async def query(lab, tmp_path):
+    described = node("gpu", cards(count=3, model=MARKUP))
+    await lab.add_nodes(described)
+    lab.box.nodes.stop_agent("gpu")
+    (tmp_path / "cluster.json").write_text(json.dumps({"nodes": [described]}))
+    access = await lab.box.installation.access_as("gpudeck-agent", node="gpu")
+    agent_port, port = free_ports(2)
+    targets = [f"127.0.0.1:{agent_port}", lab.scheduler.status.credentials.server.split("/")[-1]]
+    config = {
+        "global": {"scrape_interval": "500ms"},
+        "rule_files": [str(ALERTS)],
+        "scrape_configs": [{"job_name": "gpudeck", "static_configs": [{"targets": targets}]}],
+    }
+    (tmp_path / "prometheus.yaml").write_text(yaml.safe_dump(config))
+    commands = {
+        "agent": [
+            *(sys.executable, "-m", "gpudeck", "agent", "--node=gpu", "--check-seconds=0.5"),
+            f"--simulate={tmp_path}/cluster.json",
+            f"--status-port={agent_port}",
+            f"--kubeconfig={lab.plane.write_kubeconfig(tmp_path / 'kubeconfig', access)}",
+        ],
+        "prometheus": [
+            "prometheus",
+            f"--config.file={tmp_path}/prometheus.yaml",
+            f"--storage.tsdb.path={tmp_path}/data",
+            f"--web.listen-address=127.0.0.1:{port}",
+        ],
+    }
+    processes = [Process(name, command, logs=tmp_path) for name, command in commands.items()]
+
+    async def query(expression):
+        url = f"http://127.0.0.1:{port}/api/v1/query"
+        try:
+            async with aiohttp.request("GET", url, params={"query": expression}) as answer:
+                assert answer.status == 200, await answer.text()
+                results = (await answer.json())["data"]["result"]
+        except aiohttp.ClientError as error:
+            raise AssertionError(error) from None
+        return [(each["metric"], float(each["value"][1])) for each in results]
+
+    for process in processes:
+        process.start()
+    yield query
+    for process in processes:
+        await process.stop()
+
+
+async def test_after_random_churn_the_command_the_metrics_and_the_pods_agree(lab, query):
+    chance, alive = random.Random(14), []
+    for number in range(30):
+        if alive and chance.random() < 0.35:
+            await lab.delete(alive.pop(chance.randrange(len(alive))))
+        else:
+            alive.append(f"pod-{number}")
+            await lab.create(pod(alive[-1], chance.choice(["2Gi", "5Gi", "9Gi", 1])))
+
+    async def agree():
+        pods = await lab.pods()
+        recorded = Counter({index: mib for (_, index), mib in granted_mib(pods).items()})
+        report = json.loads((await lab.gpudeck("status", "-o", "json")).out)
+        shown = Counter({each["index"]: each["grantedMiB"] for each in report["nodes"][0]["cards"]})
+        for metric in ("gpudeck_card_granted_bytes", "gpudeck_container_granted_bytes"):
+            scraped = await query(f"sum by (card) ({metric}) / 2^20")
+            assert Counter({int(labels["card"]): mib for labels, mib in scraped}) == recorded
+        assert shown == recorded
+        ((labels, free_mib),) = await query("gpudeck_cluster_free_bytes / 2^20") or [({}, 0)]
+        assert (labels.get("model"), free_mib) == (MARKUP, 3 * 16384 - recorded.total())
+        waiting = sum(not each.node for each in pods)
+        assert [value for _, value in await query("gpudeck_waiting_pods")] == [waiting]
+        return recorded and waiting == len(report["waiting"])
+
+    await eventually(agree)
+
+    dashboard = json.loads((CHART / "files" / "dashboard.json").read_text())
+    for target in (each for panel in dashboard["panels"] for each in panel["targets"]):
+        await eventually(lambda target=target: query(target["expr"].replace("$node", ".*")), target)
+    # It has a sample only for a node that is closed.
+    for name in set(re.findall(r"gpudeck_\w+", ALERTS.read_text())) - {"gpudeck_closed_nodes"}:
+        assert await query(name), name
+    await lab.client.patch(
+        "/api/v1/nodes/gpu/status",
+        {"status": {"capacity": {"nvidia.com/gpu": "3"}, "allocatable": {"nvidia.com/gpu": "3"}}},
+    )
+    await eventually(lambda: query("gpudeck_closed_nodes == 1"))
+
+    entries = [json.loads(line) for line in lab.scheduler.process.log.read_text().splitlines()]
+    bound = next(each for each in await lab.pods() if each.node)
+    assert ("info", f"{lab.namespace}/{bound.name}", "gpu") in [
+        (each["level"], each.get("pod"), each.get("node")) for each in entries
+    ]
+
+
+async def test_promtool_accepts_the_rules_and_each_fires_when_it_should(tmp_path):
+    checked = await run("promtool", "check", "rules", ALERTS)
+    assert checked.status == 0, checked.out + checked.err
+    well_and_ill = {
+        "gpudeck_leader": ("1+0x60", "0+0x60"),
+        'gpudeck_bindings_total{result="bound"}': ("0+9x60", "0+1x60"),
+        'gpudeck_bindings_total{result="failed"}': ("0+1x60", "0+9x60"),
+        "gpudeck_longest_wait_seconds": ("60+0x60", "4000+0x60"),
+        'gpudeck_closed_nodes{reason="silent"}': ("0+0x60", "2+0x60"),
+        "gpudeck_card_in_service": ("1+0x60", "0+0x60"),
+        "gpudeck_card_offered_bytes": ("9+0x60", "9+0x60"),
+        "gpudeck_card_granted_bytes": ("9+0x60", "10+0x60"),
+        "gpudeck_container_over_share": ("0+0x60", "1+0x60"),
+    }
+    rules = len(yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"])
+    firing = 'count(ALERTS{alertstate="firing"}) or vector(0)'
+    cases = [
+        {
+            "interval": "1m",
+            "input_series": [
+                {"series": name, "values": values[side]} for name, values in well_and_ill.items()
+            ],
+            "promql_expr_test": [
+                {"expr": firing, "eval_time": "40m", "exp_samples": [{"value": rules * side}]}
+            ],
+        }
+        for side in (0, 1)
+    ]
+    (tmp_path / "cases.yaml").write_text(
+        yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": cases})
+    )
+    tried = await run("promtool", "test", "rules", tmp_path / "cases.yaml")
+    assert tried.status == 0, tried.out + tried.err

@@ -1,0 +1,227 @@
+"""Plans to preempt and to move pods, carried out by plain arithmetic."""
+
+import itertools
+import random
+from collections import Counter
+
+import pytest
+
+from gpudeck.cli.diagnosis import diagnose
+from gpudeck.cli.moving import Rearranger
+from gpudeck.cli.snapshot import of_cluster_file
+from gpudeck.kube.objects import Condition, Owner
+from gpudeck.model.clusters import parse_cluster
+from gpudeck.placement.clearing import Expendable, Search, Terms
+from gpudeck.scheduler.reading import applicant_of
+from tests.builders import (
+    COMPUTE,
+    GPUSHARE_MEMORY,
+    MEMORY,
+    PERCENT,
+    cards,
+    container,
+    node,
+    pod,
+    slim,
+)
+
+SHAPES = [
+    *(pod("", f"{gib}Gi") for gib in (2, 3, 5, 8, 11)),
+    pod("", {PERCENT: 40}),
+    pod("", {MEMORY: "1Gi", COMPUTE: 60}),
+    pod("", "8Gi", options={"split": "2"}),
+    pod("", container("a", "6Gi"), container("b", "7Gi")),
+    pod("", 1),
+    pod("", 2),
+]
+NODES = [node("a", cards(count=3)), node("b", cards("24Gi", reserved="512Mi"), cards())]
+
+
+class World:
+    def __init__(self, nodes=NODES):
+        cluster = parse_cluster({"nodes": nodes})
+        self.now = of_cluster_file(cluster)
+        self.view = self.now.view
+        self.offered_mib = {
+            card.uuid: card.offered_mib for each in cluster.nodes for card in each.cards
+        }
+        self.shares = {}
+
+    def create(self, name, manifest, *, priority=0):
+        made = slim(manifest)
+        made.metadata.name = made.metadata.uid = name
+        made.metadata.namespace, made.spec.scheduler_name = "default", "gpudeck"
+        made.metadata.owner_references = (Owner("ReplicaSet", name, controller=True),)
+        made.spec.priority, made.status.conditions = priority, (Condition("Ready", "True"),)
+        return made
+
+    def place(self, made, nodes=None):
+        mask = self.view.ledger.table.mask_of(nodes or self.view.ledger.hosts)
+        return self.view.engine.place(applicant_of(made, self.now.settings), mask)
+
+    def add(self, made, *, may_wait=False):
+        if placement := self.place(made):
+            made.spec.node_name = placement.node
+            made.metadata.annotations["gpudeck.io/grant"] = placement.grant.encode()
+            self.shares[made.metadata.uid] = placement.grant.shares
+        if placement or may_wait:
+            self.now.pods.append(made)
+            self.view.pods.put(made)
+        return made
+
+    def is_within_cards(self, *more):
+        mib, compute, holders, whole = Counter(), Counter(), Counter(), set()
+        for shares in (*self.shares.values(), *more):
+            holders.update({share.uuid for share in shares})
+            for share in shares:
+                mib[share.uuid] += share.memory_mib
+                compute[share.uuid] += share.compute_percent
+                whole |= {share.uuid} if share.whole else set()
+        return all(
+            mib[uuid] <= offered
+            and compute[uuid] <= 100
+            and (uuid not in whole or holders[uuid] == 1)
+            for uuid, offered in self.offered_mib.items()
+        )
+
+
+def crowded(chance, *, pods):
+    world = World()
+    for number in range(pods):
+        shape = chance.choice(SHAPES[:9] * 3 + SHAPES)
+        spread = {"annotations": shape["metadata"]["annotations"] | {"gpudeck.io/policy": "spread"}}
+        made = world.create(
+            f"pod-{number}", shape | {"metadata": spread}, priority=chance.randrange(3)
+        )
+        world.add(made)
+    return world
+
+
+def cheapest_clearing(world, waiter, budgets):
+    def expendable(uid):
+        priority = world.view.ledger.claims[uid].priority
+        return Expendable(priority, "odd" * (int(uid[-1]) % 2)) if priority < 2 else None
+
+    search = Search(
+        world.view.ledger, applicant_of(waiter, world.now.settings), Terms(expendable, budgets)
+    )
+    search.consider(world.view.ledger.hosts)
+    return next(search.clearings(most_trials=100), None), expendable
+
+
+def test_a_preemption_fits_its_pod_within_the_budgets_and_spares_all_that_it_can():
+    carried_out = 0
+    for seed in range(150):
+        chance = random.Random(seed)
+        world, allowed = crowded(chance, pods=14), chance.randrange(3)
+        waiter = world.create("waiter", chance.choice(SHAPES))
+        clearing, expendable = cheapest_clearing(world, waiter, {"odd": allowed})
+        if not (clearing and clearing.victims):
+            continue
+        carried_out += 1
+        assert sum(expendable(uid).budget == "odd" for uid in clearing.victims) <= allowed, seed
+        ledger = world.view.ledger
+        claims = {uid: ledger.claims[uid] for uid in clearing.victims}
+        for uid in claims:
+            del world.shares[uid]
+            ledger.release(uid)
+        assert world.is_within_cards(clearing.placement.grant.shares), seed
+        assert world.place(waiter), seed
+        for uid, claim in claims.items():
+            ledger.put(uid, claim)
+            assert not world.place(waiter, [claim.node]), seed
+            ledger.release(uid)
+    assert carried_out > 40
+
+
+def test_for_one_share_no_other_set_of_victims_is_cheaper():
+    compared = 0
+    for seed in range(60):
+        chance = random.Random(seed)
+        world = crowded(chance, pods=14)
+        waiter = world.create("waiter", pod("", "12Gi"))
+        clearing, expendable = cheapest_clearing(world, waiter, {"odd": 99})
+        wanted, costs = 12 * 1024, []
+        for uuid, offered_mib in world.offered_mib.items():
+            held = Counter()
+            for uid, shares in world.shares.items():
+                held[uid] = sum(share.memory_mib for share in shares if share.uuid == uuid)
+            there = [uid for uid in +held if expendable(uid)]
+            for count in range(len(there) + 1):
+                for victims in itertools.combinations(there, count):
+                    if held.total() - sum(map(held.get, victims)) + wanted <= offered_mib:
+                        costs.append(
+                            tuple(
+                                sorted((expendable(uid).priority for uid in victims), reverse=True)
+                            )
+                        )
+        assert (clearing and clearing.cost) == min(costs, default=None), seed
+        compared += bool(clearing and clearing.victims)
+    assert compared > 20
+
+
+@pytest.mark.parametrize("goal", ["waiting", "cards"])
+def test_each_move_fits_before_its_pod_leaves_and_the_gain_is_real(goal):
+    gained = 0
+    for seed in range(100):
+        chance = random.Random(seed)
+        world = crowded(chance, pods=chance.randrange(4, 9))
+        for number in range(2 * (goal == "waiting")):
+            world.add(world.create(f"waiter-{number}", chance.choice(SHAPES[-3:])), may_wait=True)
+        idle = len(world.offered_mib) - len(
+            {each.uuid for held in world.shares.values() for each in held}
+        )
+        stages = Rearranger(world.now).stages(goal, most_moves=4)
+        moves = [move for stage in stages for move in stage.gain.moves]
+        assert len({move.uid for move in moves}) == len(moves) <= 4, seed
+        for stage in stages:
+            for move in stage.gain.moves:
+                assert world.is_within_cards(move.target.grant.shares), seed
+                world.shares[move.uid] = move.target.grant.shares
+            world.shares[object()] = stage.gain.room.grant.shares
+            assert world.is_within_cards(), seed
+        if goal == "cards":
+            used = {
+                each.uuid
+                for uid, held in world.shares.items()
+                if isinstance(uid, str)
+                for each in held
+            }
+            assert len(world.offered_mib) - len(used) >= idle + len(stages), seed
+        gained += len(stages)
+    assert gained > 20
+
+
+@pytest.mark.parametrize(
+    ("waiter", "cause", "remedy"),
+    [
+        (
+            pod("", 2),
+            "it needs 2 whole cards, and no node has more than 1 free",
+            "Ask for 1 card",
+        ),
+        (
+            pod("", "12Gi", options={"models": "T4"}),
+            "it needs 12 GiB, and only 6 GiB are free",
+            "Allow the model A10",
+        ),
+        (pod("", {GPUSHARE_MEMORY: 4096}), "no single card is large enough", "Check the unit"),
+        (
+            pod("", 1, nodeSelector={"zone": "a"}),
+            "6 GiB are free, but no card is wholly free",
+            "Its cards are free on 1 other node, but that node does not match",
+        ),
+    ],
+)
+def test_explain_offers_what_would_really_help(waiter, cause, remedy):
+    world = World(
+        [
+            node("a", cards(), labels={"zone": "a"}),
+            node("b", cards("24Gi", model="A10"), cards(model="V100")),
+        ]
+    )
+    world.add(world.create("holder", pod("", "10Gi", options={"models": "T4"})))
+    world.add(world.create("other", pod("", 1, options={"models": "V100"})))
+    told = diagnose(world.now, world.create("waiter", waiter))
+    assert told.cause.startswith(cause)
+    assert [each for each in told.remedies if each.startswith(remedy)]
