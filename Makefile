@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 export GPUDECK_KUBERNETES_VERSION := $(KUBERNETES)
 
-.PHONY: demo install test test-gpu check format lock
+.PHONY: demo install test test-gpu faults fuzz check format lock
 
 demo: $(INSTALLED)
 	$(BIN)/gpudeck demo
@@ -20,6 +20,13 @@ test: $(INSTALLED)
 # and tries whichever of PyTorch, JAX and CuPy are there.
 test-gpu:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest -c /dev/null --rootdir . -ra tests/gpu $(PYTEST_ARGS)
+
+faults: $(INSTALLED)
+	$(BIN)/python -m benchmarks.faults $(FAULTS_ARGS)
+
+# The parsers' property tests, with fresh seeds and many more examples.
+fuzz: $(INSTALLED)
+	$(BIN)/pytest tests/unit/test_parsers.py --hypothesis-profile=fuzz --timeout=0 $(PYTEST_ARGS)
 
 check: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -186,10 +186,13 @@ async def measure(nodes: int, folder: Path) -> str:
             while b" nodes and " not in (line := await server.stderr.readline()):
                 assert line, "the scheduler stopped"
             ready_s = time.perf_counter() - started_s
+            # It logs each Binding, and would stop once the pipe was full.
+            draining = asyncio.create_task(server.stderr.read())
             times_ms = await time_filters(
                 api, await asyncio.open_connection("127.0.0.1", extender), nodes
             )
             peak = peak_mib(server.pid)
+            draining.cancel()
         finally:
             server.kill()
             await server.wait()

@@ -1,6 +1,7 @@
 """A relay between gpudeck and the real API server, through which tests inject faults."""
 
 import asyncio
+import json
 from contextlib import suppress
 
 import aiohttp
@@ -17,6 +18,7 @@ class Relay:
         self.requests = []
         self.watch_delay_s = 0
         self.watches_are_down = False
+        self.watches_are_expired = False
         # async (request, forward) -> response, for whatever is not a watch.
         self.intercept = None
 
@@ -69,6 +71,9 @@ class Relay:
     async def _watch(self, request, query):
         if self.watches_are_down:
             return web.Response(status=503)
+        if self.watches_are_expired:
+            status = {"code": 410, "message": "too old resource version"}
+            return web.Response(text=json.dumps({"type": "ERROR", "object": status}) + "\n")
         loop, chunks = asyncio.get_running_loop(), asyncio.Queue()
 
         async def receive(answer):

@@ -1,3 +1,5 @@
+import asyncio
+import io
 import json
 
 import aiohttp
@@ -91,3 +93,24 @@ async def test_the_service_accounts_lack_rights_that_they_do_not_need(lab, accou
         "auth", "can-i", *action.split(), f"--as=system:serviceaccount:gpudeck:{account}"
     )
     assert asked.out.startswith("no")
+
+
+async def test_five_thousand_whole_nodes_pass_and_a_larger_body_is_refused_unread(lab):
+    await lab.add_nodes(node("gpu", cards()))
+    await lab.create(pod("gated", "1Gi", schedulingGates=[{"name": "example.com/never"}]))
+    real = await lab.get("/api/v1/nodes/gpu")
+    # A kubelet lists up to 50 images.
+    real["status"]["images"] = [{"names": ["x" * 200] * 2, "sizeBytes": 1}] * 50
+    others = [real | {"metadata": {"name": f"other-{number}"}} for number in range(4999)]
+    offer = json.dumps({"Pod": await lab.pod("gated"), "Nodes": {"items": [*others, real]}})
+    assert len(offer) > 100 << 20
+    port = lab.scheduler.extender_port
+    _, text = await post(f"http://127.0.0.1:{port}/filter", io.BytesIO(offer.encode()))
+    assert json.loads(text)["NodeNames"] == ["gpu"]
+
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(b"POST /filter HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % (1 << 40))
+    assert b" 413 " in await reader.readline()
+    writer.close()
+    webhook = f"https://127.0.0.1:{lab.scheduler.webhook_port}/mutate"
+    assert (await post(webhook, io.BytesIO(b" " * (9 << 20))))[0] == 413

@@ -1,13 +1,23 @@
-"""The literals here are released formats. They may be added to, but never edited."""
+"""The literals here and the files in `released` may be added to, but never edited."""
+
+import json
+from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
+from gpudeck.cli.documents import read_cluster
+from gpudeck.model.adoptions import Adoptions
 from gpudeck.model.cards import Card, Inventory
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.errors import InputError, UnreadableRecord
+from gpudeck.model.expectations import Expectations
 from gpudeck.model.grants import Grant, Share
+from gpudeck.model.settings import Settings
+from gpudeck.model.usage import Usage
 from tests.builders import cards, node
 
+RELEASED = Path(__file__).with_name("released")
 GRANT_V1 = (
     '{"v":1,"containers":{"main":[{"uuid":"GPU-a","index":3,"memoryMiB":4096}],'
     '"rest":[{"uuid":"GPU-b","index":0,"memoryMiB":512,"computePercent":30},'
@@ -33,6 +43,35 @@ def test_an_inventory_is_read_and_written_as_released():
     )
     assert Inventory.decode(INVENTORY_V1) == inventory
     assert inventory.encode() == INVENTORY_V1
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (Inventory, "inventory"),
+        (Adoptions, "adopted"),
+        (Expectations, "expected"),
+        (Usage, "usage"),
+    ],
+)
+def test_a_released_record_opens_whole(kind, name):
+    text = (RELEASED / f"{name}-v1.json").read_text()
+    assert json.loads(kind.decode(text).encode()) == json.loads(text)
+
+
+def test_a_released_cluster_file_opens_whole():
+    cluster = read_cluster(str(RELEASED / "cluster-v1.yaml"))
+    assert cluster.settings == Settings(
+        gpushare_unit="MiB", volcano_memory_factor=10, dialects=("gpushare", "volcano")
+    )
+    last = cluster.nodes[-1]
+    assert (last.name, last.cpu_milli, last.memory_mib, last.pods) == (
+        "gpu-a-1",
+        32_000,
+        131_072,
+        60,
+    )
+    assert replace(last.cards[2], uuid="") == Card("", 2, "Tesla T4", 15360, 450, 0, "", 0, 1)
 
 
 def test_a_field_from_a_later_release_is_ignored():

@@ -11,6 +11,10 @@ data:
     kind: KubeSchedulerConfiguration
     leaderElection:
       leaderElect: true
+      # With the defaults, taking over from a killed replica could take 24 s.
+      leaseDuration: 12s
+      renewDeadline: 8s
+      retryPeriod: 1s
       resourceNamespace: {{ .Release.Namespace | quote }}
       resourceName: gpudeck-kube-scheduler
     clientConnection: {qps: 200, burst: 400}

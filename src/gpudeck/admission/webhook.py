@@ -13,6 +13,9 @@ from gpudeck.admission.mutation import hide_cards, prepare_pod
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
 
+# Any pod can reach the webhook. A review holds two objects, each of at most 3 MiB.
+MAX_REVIEW_BYTES = 8 << 20
+
 
 class _Question(msgspec.Struct, rename="camel"):
     uid: str
@@ -37,8 +40,9 @@ def routes(settings: Settings, *, image: str) -> list[web.RouteDef]:
 
 
 async def _review(decide: Callable[[_Question], Changes], request: web.Request) -> web.Response:
+    body = await request.clone(client_max_size=MAX_REVIEW_BYTES).read()
     try:
-        question = msgspec.json.decode(await request.read(), type=_Review).request
+        question = msgspec.json.decode(body, type=_Review).request
         response = _allowed(decide(question))
     except InputError as error:
         response = {

@@ -17,6 +17,8 @@ from gpudeck.model.errors import InputError, quoted
 MAX_FILE_BYTES = 64 << 20
 MAX_DEPTH = 100
 MAX_ALIASED_VALUES = 2_000_000
+# Each takes some hundred bytes to build. A real file of the largest size has about half as many.
+MAX_LINES_AND_COMMAS = 6_000_000
 _SUFFIXES = (".yaml", ".yml", ".json")
 _HINTS = {
     "\t": "YAML is indented with spaces, not tabs",
@@ -92,6 +94,10 @@ def read_text(source: str) -> str:
 
 def _documents_of(source: str) -> list[Document]:
     text, name = read_text(source), "standard input" if source == "-" else source
+    if text.count("\n") + text.count(",") > MAX_LINES_AND_COMMAS:
+        raise InputError(
+            f"{name}: the file has more than {MAX_LINES_AND_COMMAS:,} lines and commas"
+        )
     try:
         _check_size(text)
         found = list(_load(text))
@@ -136,34 +142,43 @@ def _load(text: str) -> Iterator[tuple[int, Any]]:
             yield node.start_mark.line + 1, content
 
 
+@dataclass
+class _Extent:
+    """Of a list or a mapping, with its aliases expanded."""
+
+    anchor: str | None = None
+    values: int = 1
+    depth: int = 1
+
+    def take_in(self, inner: "_Extent") -> None:
+        self.values += inner.values
+        self.depth = max(self.depth, inner.depth + 1)
+
+
 def _check_size(text: str) -> None:
     """Before anything is built: depth would overflow the stack, and aliases can multiply."""
-    sizes: dict[str, int] = {}
-    enclosing: list[tuple[str | None, int]] = []
-    values = aliased = 0
+    anchored: dict[str | None, _Extent] = {}
+    enclosing, aliased, scalar = [_Extent()], 0, _Extent(depth=0)
     for event in yaml.parse(text, _Loader):
-        if isinstance(event, yaml.AliasEvent):
-            if any(anchor == event.anchor for anchor, _ in enclosing):
+        inner = scalar
+        if isinstance(event, yaml.CollectionStartEvent):
+            enclosing.append(_Extent(event.anchor))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            inner = anchored[enclosing[-1].anchor] = enclosing[-1]
+            enclosing.pop()
+        elif isinstance(event, yaml.AliasEvent):
+            if any(each.anchor == event.anchor for each in enclosing):
                 raise _refusal(
                     f"the alias *{event.anchor} lies inside its own anchor", event.start_mark
                 )
-            size = sizes.get(event.anchor or "", 1)
-            values, aliased = values + size, aliased + size
-            if aliased > MAX_ALIASED_VALUES:
+            inner = anchored.get(event.anchor, scalar)
+            if (aliased := aliased + inner.values) > MAX_ALIASED_VALUES:
                 raise _refusal(
                     f"aliases expand to more than {MAX_ALIASED_VALUES:,} values", event.start_mark
                 )
-        elif isinstance(event, yaml.CollectionStartEvent):
-            enclosing.append((event.anchor, values))
-            if len(enclosing) > MAX_DEPTH:
-                raise _refusal(f"values are nested more than {MAX_DEPTH} deep", event.start_mark)
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = enclosing.pop()
-            values += 1
-            if anchor:
-                sizes[anchor] = values - before
-        else:
-            values += 1
+        enclosing[-1].take_in(inner)
+        if len(enclosing) - 1 + inner.depth > MAX_DEPTH:
+            raise _refusal(f"values are nested more than {MAX_DEPTH} deep", event.start_mark)
 
 
 def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:

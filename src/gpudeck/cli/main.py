@@ -1,5 +1,6 @@
 """`gpudeck`, which is also `kubectl gpudeck`."""
 
+import gc
 import io
 import os
 import sys
@@ -70,6 +71,8 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
+    # A large cluster is a million lasting objects, which the default would scan again and again.
+    gc.set_threshold(20_000, 20, 20)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal's encoding lacks is no reason to fail.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpudeck.cli.planning import Planner
 from gpudeck.cli.snapshot import Snapshot
-from gpudeck.dialects.options import read_options
+from gpudeck.dialects.options import is_movable
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.selectors import unchecked
 from gpudeck.model.errors import InputError
@@ -36,12 +36,12 @@ class Rearranger:
     def __init__(self, snapshot: Snapshot, *, namespace: str | None = None) -> None:
         self._snapshot = snapshot
         self._planner = Planner(snapshot)
-        movable = {
-            pod.metadata.uid: traveller
+        self._movable = {
+            pod.metadata.uid: pod
             for pod in snapshot.pods
-            if namespace in (None, pod.metadata.namespace) and (traveller := self._traveller(pod))
+            if namespace in (None, pod.metadata.namespace) and self._may_move(pod)
         }
-        self._mover = Mover(snapshot.view.engine, movable)
+        self._mover = Mover(snapshot.view.engine, self._movable.keys(), self._traveller)
 
     def stages(self, goal: Goal | None, *, most_moves: int) -> list[Stage]:
         """With no goal, waiting pods come first, and cards only if none can be helped."""
@@ -78,19 +78,25 @@ class Rearranger:
         except InputError:
             return False
 
-    def _traveller(self, pod: Pod) -> Traveller | None:
-        settings, view = self._snapshot.settings, self._snapshot.view
-        if not (
-            GRANT_ANNOTATION in pod.metadata.annotations
-            and pod.controller
-            and pod.controller.kind in _RECREATING
-            and pod.is_ready
-            and not (pod.is_leaving or self._snapshot.why_unknown(pod))
-            and may_be_ours(pod, settings)
-            and view.budgets.allowed.get(view.budgets.covering(pod.metadata), 1) > 0
-            and self._asks_well(pod)
-            and read_options(pod.metadata.annotations).is_movable
-        ):
+    def _may_move(self, pod: Pod) -> bool:
+        budgets = self._snapshot.view.budgets
+        try:
+            return (
+                GRANT_ANNOTATION in pod.metadata.annotations
+                and pod.controller is not None
+                and pod.controller.kind in _RECREATING
+                and pod.is_ready
+                and not pod.is_leaving
+                and may_be_ours(pod, self._snapshot.settings)
+                and budgets.allowed.get(budgets.covering(pod.metadata), 1) > 0
+                and is_movable(pod.metadata.annotations)
+            )
+        except InputError:
+            return False
+
+    def _traveller(self, uid: str) -> Traveller | None:
+        pod, settings, view = self._movable[uid], self._snapshot.settings, self._snapshot.view
+        if self._snapshot.why_unknown(pod) or not self._asks_well(pod):
             return None
         nodes = self._planner.eligible_nodes(_unbound(pod))
         # Only its own node is known to suit it in the ways that are not checked here.

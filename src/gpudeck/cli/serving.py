@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from cyclopts import Parameter, validators
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
@@ -111,7 +112,7 @@ async def listening(
     routes: Iterable[web.RouteDef], address: str, port: int, *, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[int]:
     """Gives the port, which is chosen freely if `port` is 0."""
-    app = web.Application(client_max_size=MAX_BODY_BYTES)
+    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_refuse_large_bodies])
     app.add_routes(routes)
     runner = web.AppRunner(
         app, access_log=None, keepalive_timeout=_KEEPALIVE_SECONDS, shutdown_timeout=2
@@ -125,6 +126,14 @@ async def listening(
         yield runner.addresses[0][1]
     finally:
         await runner.cleanup()
+
+
+@web.middleware
+async def _refuse_large_bodies(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """aiohttp would first read up to the limit."""
+    if (size_bytes := request.content_length or 0) > MAX_BODY_BYTES:
+        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, size_bytes)
+    return await handler(request)
 
 
 def probe(path: str, passes: Callable[[], bool]) -> web.RouteDef:

@@ -45,7 +45,6 @@ class Options:
     split: int
     same_card: bool
     policy: PolicyName
-    is_movable: bool
 
 
 def read_options(annotations: Mapping[str, str]) -> Options:
@@ -66,10 +65,14 @@ def read_options(annotations: Mapping[str, str]) -> Options:
         spreads = any(annotations.get(key) == "spread" for key in (*hami.POLICIES, vgpu.POLICY))
     policy: PolicyName = "spread" if spreads else "pack"
     same_card = _word(annotations, SAME_CARD, ("false", "true")) == "true"
-    is_movable = _word(annotations, MOVABLE, ("true", "false")) == "true" and not any(
+    is_movable(annotations)  # So that a wrong word is refused at creation.
+    return Options(_choice(annotations), _split(annotations), same_card, policy)
+
+
+def is_movable(annotations: Mapping[str, str]) -> bool:
+    return _word(annotations, MOVABLE, ("true", "false")) == "true" and not any(
         annotations.get(key) == value for key, value in _STAYS_PUT
     )
-    return Options(_choice(annotations), _split(annotations), same_card, policy, is_movable)
 
 
 def _choice(annotations: Mapping[str, str]) -> CardChoice:

@@ -14,6 +14,8 @@ from gpudeck.model.requests import Ask, Request
 from gpudeck.model.settings import DialectName, Settings
 
 _ALL: tuple[Dialect, ...] = (native, gpushare, volcano, hami, vgpu)
+# A card counts once for each container that has it. The search for them goes this deep.
+MAX_CARDS_ASKED = 512
 DIALECTS = {dialect.NAME: dialect for dialect in _ALL}
 
 
@@ -73,6 +75,10 @@ def read_request(
         except InputError as error:
             raise InputError(f"container {container.name}: {error}") from None
         doubts += [amount.unit_doubt for _, amount in amounts if amount.unit_doubt]
+    if (count := sum(ask.cards for ask in asks)) > MAX_CARDS_ASKED:
+        raise InputError(
+            f"the containers ask for {count:,} cards in all; a pod may ask for {MAX_CARDS_ASKED}"
+        )
     stages = stages_of(containers)
     if asks:
         _refuse_contradictions(asks, stages, options)

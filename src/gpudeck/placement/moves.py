@@ -3,9 +3,8 @@
 A pod moves only to room that is free while it is still there, so each move is safe by itself.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, replace
-from functools import cache
 
 from gpudeck.model.grants import Charge
 from gpudeck.model.requests import Ask, Request
@@ -43,10 +42,14 @@ class Gain:
 class Mover:
     """Each gain is written to the engine's ledger, so the next builds on it. No pod moves twice."""
 
-    def __init__(self, engine: Engine, movable: Mapping[str, Traveller]) -> None:
+    def __init__(
+        self, engine: Engine, movable: Set[str], traveller_of: Callable[[str], Traveller | None]
+    ) -> None:
+        """`traveller_of` is asked only about pods that are worth moving, since it is slow."""
         self._engine = engine
         self._ledger = engine.ledger
-        self._movable = dict(movable)
+        self._movable = set(movable)
+        self._traveller_of = traveller_of
 
     def make_room(self, uid: str, waiter: Traveller, *, most_moves: int) -> Gain | None:
         needs = waiter.applicant.cpu_milli, waiter.applicant.memory_mib
@@ -76,15 +79,17 @@ class Mover:
                 yield gain
 
     def _search(self, applicant: Applicant, nodes: Bools) -> Search:
-        everywhere = self._ledger.table.mask_of(self._ledger.hosts)
-
-        @cache
-        def has_a_chance(request: Request) -> bool:
-            return self._engine.cheapest_node(Applicant(request), everywhere) is not None
+        table, claims = self._ledger.table, self._ledger.claims
+        gap_mib = int((table.free_mib * table.in_service).max(initial=0))
+        has_idle = bool((table.idle & table.in_service).any())
 
         def expendable(uid: str) -> Expendable | None:
-            pod = self._movable.get(uid)
-            return Expendable() if pod and has_a_chance(pod.applicant.request) else None
+            has_a_chance = uid in self._movable and all(
+                # A whole card may be traded for a smaller one.
+                has_idle if each.whole else each.memory_mib <= gap_mib
+                for each in claims[uid].charges
+            )
+            return Expendable() if has_a_chance else None
 
         search = Search(self._ledger, applicant, Terms(expendable, budgets={}))
         search.consider(sorted(self._ledger.table.names_of(nodes)))
@@ -93,7 +98,7 @@ class Mover:
     def _carry_out(self, key: str, clearing: Clearing) -> Gain | None:
         """All of it or nothing."""
         ledger, moves = self._ledger, list[Move]()
-        if not self._movable.keys() >= set(clearing.victims):
+        if not self._movable >= set(clearing.victims):
             return None
         sources = {uid: ledger.claims[uid] for uid in clearing.victims}
         ledger.put(key, clearing.placement.claim)
@@ -103,8 +108,7 @@ class Mover:
             moves.append(Move(uid, sources[uid], target))
             ledger.put(uid, target.claim)
         if len(moves) == len(sources) and ledger.is_sound(clearing.placement.claim):
-            for uid in sources:
-                del self._movable[uid]
+            self._movable -= sources.keys()
             return Gain(tuple(moves), clearing.placement)
         ledger.release(key)
         for uid, source in sources.items():
@@ -112,7 +116,9 @@ class Mover:
         return None
 
     def _new_home(self, uid: str, source: Claim) -> Placement | None:
-        pod, table = self._movable[uid], self._ledger.table
+        pod, table = self._traveller_of(uid), self._ledger.table
+        if pod is None:
+            return None
         roomy = table.with_room_for(pod.applicant.cpu_milli, pod.applicant.memory_mib)
         # On its own node it takes back the CPU and memory that it gives up.
         return self._engine.place(pod.applicant, pod.nodes & (roomy | table.mask_of([source.node])))

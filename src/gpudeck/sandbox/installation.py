@@ -86,6 +86,8 @@ class Installation:
         self.settings = Settings()
         self.kubeconfig = plane.home / "gpudeck-scheduler.kubeconfig"
         self.scheduler = Replica("gpudeck-scheduler", plane.home, client, self.kubeconfig)
+        self.webhook_port = self.scheduler.webhook_port
+        """Where the API server is told to call."""
         self._kube_scheduler_config = plane.home / "gpudeck-kube-scheduler.json"
         self.kube_scheduler = plane.process(
             "kube-scheduler",
@@ -110,7 +112,7 @@ class Installation:
                 }
                 each["webhooks"].append(each["webhooks"][0] | probe)
                 for webhook in each["webhooks"]:
-                    url = f"https://127.0.0.1:{self.scheduler.webhook_port}"
+                    url = f"https://127.0.0.1:{self.webhook_port}"
                     webhook["clientConfig"] = {
                         "url": url + webhook["clientConfig"]["service"]["path"]
                     }

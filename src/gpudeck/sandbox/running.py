@@ -3,7 +3,7 @@
 import asyncio
 import fcntl
 import shutil
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +28,12 @@ class Sandbox:
 
 @asynccontextmanager
 async def sandbox(
-    cluster: Cluster, directory: Path, *, runs_pods: bool = True, check_period_s: float = 10.0
+    cluster: Cluster,
+    directory: Path,
+    *,
+    runs_pods: bool = True,
+    check_period_s: float = 10.0,
+    api_flags: Sequence[str] = (),
 ) -> AsyncIterator[Sandbox]:
     directory = directory.absolute()
     if cluster.settings.delivery != "env":
@@ -36,7 +41,7 @@ async def sandbox(
     async with AsyncExitStack() as stack:
         home = stack.enter_context(_claimed(directory))
         programs = await binaries.control_plane(binaries.chosen_release())
-        plane = ControlPlane(programs, home)
+        plane = ControlPlane(programs, home, api_flags=api_flags)
         client = await stack.enter_async_context(Client(plane.admin))
         installation = Installation(plane, client)
         nodes = Nodes(client, installation, check_period_s=check_period_s)

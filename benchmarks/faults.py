@@ -1,0 +1,53 @@
+"""The long fault run: two replicas on a real control plane, with churn in every dialect.
+
+python -m benchmarks.faults --seed 2
+"""
+
+import argparse
+import logging
+import statistics
+import tempfile
+from pathlib import Path
+
+import uvloop
+
+from tests.faults.rig import fault_rig
+from tests.faults.running import Run
+
+
+async def measure(flags: argparse.Namespace, folder: Path) -> int:
+    async with fault_rig(folder, nodes=flags.nodes) as rig:
+        outcome = await Run(rig, flags.seed).go(pods=flags.pods, count=flags.faults)
+    reuses_s, takeovers_s = outcome.reuses_s, outcome.takeovers_s
+    print(f"{outcome.pods:,} pods, {outcome.bound:,} bound, {outcome.versions:,} versions checked")
+    print(f"{outcome.faults.total()} faults: {dict(sorted(outcome.faults.items()))}")
+    print(f"Violations: {len(outcome.violations)}", *outcome.violations[:20], sep="\n")
+    print(f"Pods refused during the rolling upgrade: {len(outcome.upgrade_refusals)}")
+    print(f"Taking over from a killed leader: {', '.join(f'{each:.1f}' for each in takeovers_s)} s")
+    print(
+        f"Until freed room is used, {len(reuses_s)} times: {statistics.median(reuses_s):.2f} s at "
+        f"the median, {statistics.quantiles(reuses_s, n=100, method='inclusive')[98]:.2f} s at p99"
+    )
+    for when, (mib, bound) in zip(("start", "end"), outcome.memory_mib, strict=True):
+        print(f"The leader at the {when}: {mib} MiB, having bound {bound:,} pods")
+    return int(bool(outcome.violations or outcome.upgrade_refusals))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--nodes", type=int, default=12)
+    parser.add_argument("--pods", type=int, default=10_000)
+    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--dir", type=Path, help="keep the logs here")
+    flags = parser.parse_args()
+    # The simulated nodes would tell of every fault.
+    logging.disable(logging.WARNING)
+    with tempfile.TemporaryDirectory() as folder:
+        raise SystemExit(uvloop.run(measure(flags, flags.dir or Path(folder))))
+
+
+if __name__ == "__main__":
+    main()

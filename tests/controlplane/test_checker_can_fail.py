@@ -1,0 +1,107 @@
+"""The fault runs' checker, over a scheduler that has one of its safeguards switched off."""
+
+import asyncio
+import os
+import signal
+from contextlib import asynccontextmanager
+
+import pytest
+
+from gpudeck.sandbox.controlplane import answers
+from gpudeck.sandbox.installation import Replica
+from tests.builders import cards, node, pod
+from tests.faults.checker import Card, Checker, history
+from tests.faults.churn import needing
+from tests.waiting import eventually
+
+# Nothing in the product can switch these off, so the test patches its own process.
+PATCHED = """
+from gpudeck.cli.main import main
+from gpudeck.placement import holds
+from gpudeck.scheduler import leading
+async def nothing(*_): pass
+def hold_nothing(self, uid, claim, *, now_s): self._holds[uid] = holds._Hold(now_s + 10)
+{}
+main()
+"""
+WITHOUT_HOLDS = "holds.Holds.hold = hold_nothing"
+WITHOUT_FENCE = "leading.Leadership._fence = nothing"
+
+
+@asynccontextmanager
+async def checked(lab, patch):
+    """Gives the violations, once the block has ended."""
+    (simulated,) = await lab.add_nodes(node("gpu", cards(), labels={"pool": "gpu"}))
+    checker = Checker({card.uuid: Card("gpu", 16384) for card in simulated.cards})
+    since = (await lab.get(lab.pods_path))["metadata"]["resourceVersion"]
+    process = lab.scheduler.process
+    usual = process.command
+    process.command = [usual[0], "-c", PATCHED.format(patch), *usual[3:]]
+    try:
+        yield checker.violations
+    finally:
+        process.command = usual
+        lab.relay.reset()
+        await lab.restart_scheduler()
+    await lab.create(pod("the-end"))
+    async for change in history(lab.plane.admin, since=since, path=lab.pods_path):
+        checker.see(*change)
+
+
+def whole(name):
+    return needing(pod("", 1), name, 1, 0)
+
+
+async def test_with_no_holds_a_burst_overbooks(lab):
+    async with checked(lab, WITHOUT_HOLDS) as violations:
+        await lab.restart_scheduler()
+        await lab.create(needing(pod("", "1Gi"), "first", 1, 1024))
+        await lab.running("first")
+        lab.relay.watch_delay_s = 30
+        await lab.create(*(needing(pod("", "9Gi"), name, 1, 9216) for name in "ab"))
+        await lab.settled(running=3)
+    assert "is overbooked by" in violations[0]
+
+
+async def test_with_no_fence_a_paused_leaders_binding_overbooks(lab):
+    relayed = lab.plane.home / "relayed.kubeconfig"
+    old = Replica("unfenced-leader", lab.plane.home, lab.client, relayed)
+    old.process.command.append("--lease-seconds=3")
+    paused, resumed = asyncio.Event(), asyncio.Event()
+
+    async def pause(request, forward):
+        if request.path.endswith("/late/binding") and not paused.is_set():
+            os.kill(old.process.pid, signal.SIGSTOP)
+            paused.set()
+            await resumed.wait()
+        return await forward()
+
+    async with checked(lab, WITHOUT_FENCE) as violations:
+        await lab.scheduler.process.stop(signal.SIGTERM)
+        old.process.start()
+        try:
+            await old.until_leading()
+            lab.scheduler.process.start()
+            await eventually(lambda: answers(lab.scheduler.status, "/readyz"))
+            lab.relay.intercept = pause
+            await lab.create(whole("late"))
+            await paused.wait()
+            await lab.scheduler.until_leading()
+            await lab.place(whole("prompt"))
+            resumed.set()
+            await lab.settled(running=2)
+        finally:
+            await old.process.stop()
+    assert "is overbooked by" in violations[0]
+
+
+@pytest.mark.parametrize("key", ["gpudeck.io/grant", "env.gpudeck.io/main.NVIDIA_VISIBLE_DEVICES"])
+async def test_a_changed_grant_is_seen(lab, key):
+    (simulated,) = await lab.add_nodes(node("gpu", cards(), labels={"pool": "gpu"}))
+    checker = Checker({card.uuid: Card("gpu", 16384) for card in simulated.cards})
+    placed = await lab.place(whole("placed"))
+    checker.see("ADDED", placed)
+    assert checker.violations == []
+    placed["metadata"]["annotations"][key] += " "
+    checker.see("MODIFIED", placed)
+    assert "its grant changed" in checker.violations[0]

@@ -1,0 +1,109 @@
+"""Judges a run by the API server's own history of the pods. It imports nothing of gpudeck's."""
+
+import json
+from collections import Counter
+from typing import NamedTuple
+
+import aiohttp
+
+GRANT = "gpudeck.io/grant"
+# The churn writes down what each pod needs: cards, and MiB on each. No MiB means whole cards.
+NEEDS = "example.com/needs"
+
+
+class Card(NamedTuple):
+    node: str
+    offered_mib: int
+
+
+async def history(access, *, since, path="/api/v1/pods"):
+    """Every change after version `since`, up to a pod named the-end."""
+    query = {"watch": "true", "resourceVersion": since}
+    async with (
+        aiohttp.ClientSession(read_bufsize=1 << 22, timeout=aiohttp.ClientTimeout()) as session,
+        session.get(
+            access.server + path,
+            params=query,
+            headers={"Authorization": access.authorization},
+            ssl=access.tls,
+        ) as answer,
+    ):
+        async for line in answer.content:
+            event = json.loads(line)
+            assert event["type"] in ("ADDED", "MODIFIED", "DELETED"), event
+            if event["object"]["metadata"]["name"] == "the-end":
+                return
+            yield event["type"], event["object"]
+    raise AssertionError("the history was cut short")
+
+
+def _peak(pod, amounts):
+    beside = most = 0
+    for container in pod["spec"].get("initContainers", []):
+        if container.get("restartPolicy") == "Always":
+            beside += amounts[container["name"]]
+        else:
+            most = max(most, beside + amounts[container["name"]])
+    return max(most, beside + sum(amounts[each["name"]] for each in pod["spec"]["containers"]))
+
+
+class Checker:
+    def __init__(self, cards):
+        """`cards` is by UUID."""
+        self.violations = []
+        self.versions = 0
+        self.grants = {}
+        self._cards = cards
+        self._holders = {uuid: {} for uuid in cards}
+
+    def see(self, change, pod):
+        self.versions += 1
+        uid, notes = pod["metadata"]["uid"], pod["metadata"].get("annotations", {})
+        node = pod["spec"].get("nodeName")
+        record = node, {key: each for key, each in notes.items() if key == GRANT or "env." in key}
+        if uid in self.grants and self.grants[uid] != record:
+            self._report(pod, "its grant changed")
+        for holders in self._holders.values():
+            holders.pop(uid, None)
+        if NEEDS not in notes or not (node or GRANT in notes):
+            return
+        if not (node and GRANT in notes):
+            self._report(pod, "it has only one of a node and a grant")
+            return
+        self.grants.setdefault(uid, record)
+        if change != "DELETED" and pod["status"]["phase"] not in ("Succeeded", "Failed"):
+            self._book(pod, json.loads(notes[GRANT])["containers"], notes)
+
+    def fits(self, pod, in_service):
+        count, mib = json.loads(pod["metadata"]["annotations"][NEEDS])
+        named = pod["spec"].get("nodeSelector", {})
+        roomy = Counter()
+        for uuid in in_service:
+            node, offered_mib = self._cards[uuid]
+            held = self._holders[uuid].values()
+            is_free = sum(each[0] for each in held) + mib <= offered_mib if mib else not held
+            roomy[node] += is_free and node.startswith(named.get("pool", ""))
+        return max(roomy.values(), default=0) >= count
+
+    def _book(self, pod, containers, notes):
+        for name, shares in containers.items():
+            seen = notes.get(f"env.gpudeck.io/{name}.NVIDIA_VISIBLE_DEVICES")
+            if seen != ",".join(share["uuid"] for share in shares):
+                self._report(pod, f"container {name} would see {seen}")
+        granted = [(name, share) for name, shares in containers.items() for share in shares]
+        count, needed_mib = json.loads(notes[NEEDS])
+        if len(containers["main"]) != count:
+            self._report(pod, "it has the wrong number of cards")
+        for uuid in {share["uuid"] for _, share in granted}:
+            own = {name: share for name, share in granted if share["uuid"] == uuid}
+            card, holders = self._cards[uuid], self._holders[uuid]
+            mib = _peak(pod, Counter({name: share["memoryMiB"] for name, share in own.items()}))
+            if card.node != pod["spec"]["nodeName"] or mib != (needed_mib or card.offered_mib):
+                self._report(pod, f"it has {mib} MiB of {uuid}, which is not what it asked for")
+            holders[pod["metadata"]["uid"]] = mib, pod["metadata"]["name"]
+            if sum(each[0] for each in holders.values()) > card.offered_mib:
+                self._report(pod, f"{uuid} is overbooked by {sorted(holders.values())}")
+
+    def _report(self, pod, what):
+        own = pod["metadata"]
+        self.violations.append(f"{own['name']} at version {own['resourceVersion']}: {what}")

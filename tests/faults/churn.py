@@ -1,0 +1,91 @@
+"""A steady flow of pods in every dialect, which keeps the cards a little more than full."""
+
+import asyncio
+import json
+from contextlib import suppress
+
+from gpudeck.kube.errors import KubeError
+from gpudeck.kube.objects import Pod
+from gpudeck.kube.watching import Everything, Watch
+from tests import builders as b
+from tests.faults.checker import NEEDS
+
+PODS = "/api/v1/namespaces/default/pods"
+_ZONE = {"matchExpressions": [{"key": "zone", "operator": "Exists"}]}
+_SOFT = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1, "preference": _ZONE}]}
+_TIED = {"same-card": "true"}
+# Each with the cards that it needs, and its MiB on each.
+_SHAPES = [
+    *((b.pod("", f"{gib}Gi"), 1, gib * 1024) for gib in (3, 5, 9)),
+    (b.pod("", "7Gi", affinity={"nodeAffinity": _SOFT}), 1, 7168),
+    (b.pod("", "6Gi", priorityClassName="high"), 1, 6144),
+    (b.pod("", "8Gi", options={"split": "2"}), 2, 4096),
+    (
+        b.pod("", "2Gi", init=[b.sidecar("log", "1Gi"), b.container("load", "6Gi")], options=_TIED),
+        1,
+        7168,
+    ),
+    (b.pod("", 1), 1, 0),
+    (b.pod("", 2), 2, 0),
+    (b.pod("", {b.GPUSHARE_MEMORY: 4}), 1, 4096),
+    (b.pod("", {b.GPUSHARE_COUNT: 1}), 1, 0),
+    (b.pod("", {b.VOLCANO_MEMORY: 6000}), 1, 6000),
+    (b.pod("", {b.VOLCANO_NUMBER: 1}), 1, 0),
+    (b.pod("", {"nvidia.com/gpu": 2, "nvidia.com/gpumem": 3000}), 2, 3000),
+    (b.pod("", {"volcano.sh/vgpu-number": 1, "volcano.sh/vgpu-memory": 8000}), 1, 8000),
+]
+_WAITING = 6
+_PERIOD_SECONDS = 0.04
+
+
+def needing(manifest, name, cards, mib, *, pool="gpu"):
+    notes = manifest["metadata"]["annotations"] | {NEEDS: json.dumps([cards, mib])}
+    spec = manifest["spec"] | {"nodeSelector": {"pool": pool}}
+    return manifest | {"metadata": {"name": name, "annotations": notes}, "spec": spec}
+
+
+class Churn:
+    def __init__(self, client, chance):
+        self.created = 0
+        self.refusals = []
+        self.pods = Everything()
+        self.watch = Watch(client, PODS, Pod, self.pods)
+        self._client, self._chance = client, chance
+        self._attempts = 0
+
+    def named(self, name):
+        return next((each for each in self.pods.items.values() if each.metadata.name == name), None)
+
+    async def run(self):
+        await asyncio.gather(self._every_period(self._create), self._every_period(self._end))
+
+    async def _every_period(self, step):
+        while True:
+            own = [
+                each for each in self.pods.items.values() if each.metadata.name.startswith("pod")
+            ]
+            waiting = [each for each in own if not each.spec.node_name]
+            bound = [each for each in own if each.spec.node_name and not each.is_leaving]
+            await asyncio.gather(step(waiting, bound), asyncio.sleep(_PERIOD_SECONDS))
+
+    async def _create(self, waiting, bound):
+        if len(waiting) < 4 * _WAITING:
+            self._attempts += 1
+            manifest, *needs = self._chance.choice(_SHAPES)
+            try:
+                pod = needing(manifest, f"pod-{self._attempts}", *needs)
+                await self._client.create(PODS, pod, timeout_s=3)
+                self.created += 1
+            except KubeError as error:
+                self.refusals.append(str(error))
+
+    async def _end(self, waiting, bound):
+        if len(waiting) < _WAITING or not bound:
+            return
+        # A few give up waiting, perhaps just as they are being bound.
+        pod = self._chance.choice(waiting if self._chance.random() < 0.2 else bound)
+        with suppress(KubeError):
+            if pod.status.phase == "Running" and self._chance.random() < 0.1:
+                await self._client.patch(f"{pod.path}/status", {"status": {"phase": "Succeeded"}})
+            else:
+                await self._client.call("DELETE", pod.path, timeout_s=3)

@@ -1,0 +1,183 @@
+"""Each fault breaks something, waits, and mends it."""
+
+import asyncio
+import os
+import signal
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+
+import aiohttp
+from aiohttp import web
+
+from gpudeck.admission.certificates import Keyring, issue
+from gpudeck.agent.source import SourceError
+from gpudeck.kube.objects import Secret
+from gpudeck.sandbox.controlplane import answers
+from tests.faults.rig import REAL_AGENTS_NODE
+from tests.waiting import eventually
+
+_KEYS = "/api/v1/namespaces/gpudeck/secrets/gpudeck-keys"
+
+
+async def _a_while(chance, most_s=2.0):
+    await asyncio.sleep(chance.uniform(most_s / 4, most_s))
+
+
+async def _pause(process, seconds):
+    os.kill(pid := process.pid, signal.SIGSTOP)
+    await asyncio.sleep(seconds)
+    os.kill(pid, signal.SIGCONT)
+
+
+async def _kill(rig, process):
+    await process.stop()
+    process.start()
+    await eventually(lambda: answers(rig.client, "/readyz"), "the API server's return")
+
+
+@contextmanager
+def _relays(rig, **faults):
+    for each in rig.pods:
+        vars(each.relay).update(faults)
+    yield
+    for each in rig.pods:
+        each.relay.reset()
+
+
+async def kill_extender(rig, chance):
+    await _kill(rig, (await rig.leader()).replica.process)
+
+
+async def restart_replica(rig, chance):
+    await (pod := chance.choice(rig.pods)).stop(signal.SIGTERM)
+    await pod.start()
+
+
+async def pause_leader(rig, chance):
+    """With its Bindings in flight, until the other has taken over and given their cards away."""
+    leader, is_over = await rig.leader(), asyncio.Event()
+    other = next(each for each in rig.pods if each is not leader)
+
+    async def hold_bindings(request, forward):
+        if request.path.endswith("/binding"):
+            await is_over.wait()
+        return await forward()
+
+    leader.relay.intercept = hold_bindings
+    await asyncio.sleep(0.5)
+    os.kill(leader.replica.process.pid, signal.SIGSTOP)
+    await eventually(lambda: answers(other.replica.status, "/leading"), "a takeover")
+    await _a_while(chance)
+    is_over.set()
+    leader.relay.reset()
+    os.kill(leader.replica.process.pid, signal.SIGCONT)
+
+
+async def pause_replica(rig, chance):
+    await _pause(chance.choice(rig.pods).replica.process, chance.uniform(0.5, 3))
+
+
+async def kill_agent(rig, chance):
+    await _kill(rig, rig.agent)
+
+
+async def pause_agent(rig, chance):
+    await _pause(rig.agent, chance.uniform(1, 8))
+
+
+async def kill_api_server(rig, chance):
+    await _kill(rig, rig.plane.api_server)
+
+
+async def pause_api_server(rig, chance):
+    await _pause(rig.plane.api_server, chance.uniform(0.5, 4))
+
+
+async def kill_etcd(rig, chance):
+    await _kill(rig, rig.plane.etcd)
+
+
+async def pause_etcd(rig, chance):
+    await _pause(rig.plane.etcd, chance.uniform(0.5, 4))
+
+
+async def cut_watches(rig, chance, fault="watches_are_down"):
+    with _relays(rig, **{fault: True}):
+        for each in rig.pods:
+            each.relay.cut_watches()
+        await _a_while(chance)
+
+
+async def expire_watches(rig, chance):
+    await cut_watches(rig, chance, "watches_are_expired")
+
+
+async def delay_watches(rig, chance):
+    with _relays(rig, watch_delay_s=chance.uniform(0.5, 2)):
+        await _a_while(chance, 3)
+
+
+async def lose_binding_replies(rig, chance):
+    """Some of the Bindings have landed by then, and some land later."""
+
+    async def lose(request, forward):
+        if not request.path.endswith("/binding"):
+            return await forward()
+        if chance.random() < 0.5:
+            await forward()
+            request.transport.close()
+        else:
+            request.transport.close()
+            await _a_while(chance, 1)
+            with suppress(aiohttp.ClientError):
+                await forward()
+        return web.Response(status=504)
+
+    with _relays(rig, intercept=lose):
+        await _a_while(chance, 3)
+
+
+async def throttle(rig, chance):
+    async def refuse(request, forward):
+        if chance.random() < 0.5:
+            return web.Response(status=429, headers={"Retry-After": "1"})
+        return await forward()
+
+    with _relays(rig, intercept=refuse):
+        await _a_while(chance, 3)
+
+
+async def rotate_certificate(rig, chance):
+    now = datetime.now(UTC)
+    keyring = Keyring.read((await rig.client.get(_KEYS, Secret)).data)
+    if not keyring.coming:
+        pair = issue(["127.0.0.1"], now=now, lifetime=timedelta(days=90))
+        await rig.client.patch(_KEYS, {"data": keyring.offered(pair, now).write()})
+
+
+def _simulated_node(rig, chance):
+    return chance.choice(sorted(rig.nodes.keys() - {REAL_AGENTS_NODE, "stopwatch"}))
+
+
+async def recreate_node(rig, chance):
+    name = _simulated_node(rig, chance)
+    await rig.box.nodes.remove(name)
+    await _a_while(chance)
+    await rig.box.nodes.add(rig.nodes[name])
+
+
+async def fail_card(rig, chance):
+    cards = rig.box.nodes.sources[_simulated_node(rig, chance)].cards
+    index = chance.randrange(len(cards))
+    sound, cards[index] = cards[index], SourceError("GPU is lost")
+    await asyncio.sleep(2.5)
+    cards[index] = sound
+
+
+RESTARTS = [kill_extender, restart_replica]
+OF_THE_NETWORK = [cut_watches, expire_watches, delay_watches, lose_binding_replies, throttle]
+OTHERS = [
+    *(pause_leader, pause_replica, kill_agent, pause_agent),
+    *(kill_api_server, pause_api_server, kill_etcd, pause_etcd),
+    *(rotate_certificate, recreate_node, fail_card),
+]

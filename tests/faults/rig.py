@@ -1,0 +1,178 @@
+"""A sandbox with two scheduler replicas, each beside its own kube-scheduler and behind a relay."""
+
+import asyncio
+import json
+import signal
+import sys
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
+
+from gpudeck.kube.errors import KubeError
+from gpudeck.model.clusters import Cluster, parse_cluster
+from gpudeck.sandbox.installation import Replica
+from gpudeck.sandbox.objects import apply
+from gpudeck.sandbox.processes import Process, free_ports
+from gpudeck.sandbox.running import sandbox
+from tests.builders import cards, node
+from tests.controlplane.relay import Relay
+from tests.faults.checker import Card
+from tests.waiting import eventually
+
+# Its agent is a process of its own. The others' are tasks, whose cards can be made to fail.
+REAL_AGENTS_NODE = "gpu-a-0"
+
+
+async def says_yes(replica, path):
+    with suppress(KubeError):
+        return await replica.status.call("GET", path, timeout_s=0.5)
+    return False
+
+
+class SchedulerPod:
+    def __init__(self, replica, kube_scheduler, relay):
+        self.replica, self.kube_scheduler, self.relay = replica, kube_scheduler, relay
+        self.is_terminating = False
+
+    async def stop(self, how=signal.SIGKILL):
+        self.is_terminating = True
+        await asyncio.gather(self.replica.process.stop(how), self.kube_scheduler.stop(how))
+
+    async def start(self):
+        self.replica.process.start()
+        self.kube_scheduler.start()
+        await eventually(lambda: says_yes(self.replica, "/readyz"), "a replica's start")
+        self.is_terminating = False
+
+
+class Rig:
+    def __init__(self, box, described):
+        self.box, self.client, self.plane = box, box.client, box.plane
+        self.nodes = {each.name: each for each in parse_cluster(described).nodes}
+        self.cards = {
+            card.uuid: Card(each.name, card.offered_mib)
+            for each in self.nodes.values()
+            for card in each.cards
+        }
+        self.pods = []
+        self._ready = []
+
+    async def leader(self):
+        async def look():
+            for each in self.pods:
+                if await says_yes(each.replica, "/leading"):
+                    return each
+            return None
+
+        return await eventually(look, "an election")
+
+    async def metric(self, name):
+        text = await (await self.leader()).replica.status.call("GET", "/metrics")
+        lines = (line.split() for line in text.decode().splitlines())
+        return next(float(words[1]) for words in lines if words[0] == name)
+
+    async def add_pod(self, name, lease_seconds):
+        relay, installation = Relay(self.plane.admin), self.box.installation
+        await relay.start()
+        access = replace(await installation.access_as("gpudeck-scheduler"), server=relay.url)
+        kubeconfig = self.plane.write_kubeconfig(self.plane.home / f"{name}.kubeconfig", access)
+        replica = Replica(name, self.plane.home, self.client, kubeconfig)
+        replica.process.command += ["--drain-seconds=1"]
+        config = json.loads((self.plane.home / "gpudeck-kube-scheduler.json").read_text())
+        config["extenders"][0]["urlPrefix"] = f"http://127.0.0.1:{replica.extender_port}"
+        if lease_seconds:
+            replica.process.command.append(f"--lease-seconds={lease_seconds}")
+            times = {"leaseDuration": lease_seconds, "renewDeadline": lease_seconds - 1}
+            config["leaderElection"] |= {key: f"{each}s" for key, each in times.items()}
+        (path := self.plane.home / f"{name}.json").write_text(json.dumps(config))
+        flags = (f"--config={path}", "--secure-port=0")
+        beside = self.plane.process("kube-scheduler", *flags, name=f"{name}-kube-scheduler")
+        self.pods.append(SchedulerPod(replica, beside, relay))
+        await self.pods[-1].start()
+
+    async def probe_pods(self):
+        while True:
+            answers = await asyncio.gather(
+                *(says_yes(each.replica, "/readyz") for each in self.pods)
+            )
+            self._ready = [
+                each for each, is_ready in zip(self.pods, answers, strict=True) if is_ready
+            ]
+            await asyncio.sleep(0.3)
+
+    async def serve_webhook(self, reader, writer):
+        """As the Service does: a connection goes to a replica that is ready and not terminating."""
+
+        async def pump(source, sink):
+            with suppress(OSError):
+                while chunk := await source.read(1 << 16):
+                    sink.write(chunk)
+            sink.close()
+
+        with suppress(OSError, StopIteration):
+            port = next(
+                each.replica.webhook_port for each in self._ready if not each.is_terminating
+            )
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
+            await asyncio.gather(pump(reader, far_writer), pump(far_reader, writer))
+        writer.close()
+
+    async def start_agent(self, described):
+        self.box.nodes.stop_agent(REAL_AGENTS_NODE)
+        (file := self.plane.home / "cluster.json").write_text(json.dumps(described))
+        access = await self.box.installation.access_as("gpudeck-agent", node=REAL_AGENTS_NODE)
+        command = [
+            *(sys.executable, "-m", "gpudeck", "agent", f"--node={REAL_AGENTS_NODE}"),
+            *(f"--simulate={file}", "--check-seconds=1", f"--status-port={free_ports(1)[0]}"),
+            f"--kubeconfig={self.plane.write_kubeconfig(self.plane.home / 'agent', access)}",
+        ]
+        self.agent = Process("agent", command, logs=self.plane.home)
+        self.agent.start()
+
+    async def open_history(self):
+        """The watch cache forgets at each restart. Without it, etcd itself is read."""
+        await self.plane.api_server.stop()
+        self.plane.api_server.command.append("--watch-cache=false")
+        self.plane.api_server.start()
+
+
+@asynccontextmanager
+async def fault_rig(folder, *, nodes, lease_seconds=None):
+    """With no `lease_seconds`, both elections run at the chart's own times."""
+    pool = {"pool": "gpu"}
+    described = {
+        "nodes": [
+            node("gpu-a", cards(count=4, reserved="384Mi"), count=nodes // 2, labels=pool),
+            node("gpu-b", cards("24Gi", 2), cards(), count=nodes // 2, labels=pool),
+            node("stopwatch", cards(), labels={"pool": "stopwatch"}),
+        ]
+    }
+    async with AsyncExitStack() as stack:
+        flags = ["--etcd-compaction-interval=0"]
+        box = await stack.enter_async_context(
+            sandbox(Cluster(()), folder, check_period_s=2, api_flags=flags)
+        )
+        rig, installation = Rig(box, described), box.installation
+        await installation.kube_scheduler.stop(signal.SIGTERM)
+        await installation.scheduler.process.stop(signal.SIGTERM)
+        await box.plane.default_scheduler.stop()
+        service = await stack.enter_async_context(
+            await asyncio.start_server(rig.serve_webhook, "127.0.0.1", installation.webhook_port)
+        )
+        stack.callback(service.close)
+
+        @stack.push_async_callback
+        async def stop_pods():
+            for each in rig.pods:
+                await each.stop()
+                await each.relay.stop()
+
+        for name in ("replica-a", "replica-b"):
+            await rig.add_pod(name, lease_seconds)
+        stack.callback(asyncio.create_task(rig.probe_pods()).cancel)
+        await asyncio.gather(*map(box.nodes.add, rig.nodes.values()))
+        await rig.start_agent(described)
+        stack.push_async_callback(rig.agent.stop)
+        kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
+        await apply(box.client, kind | {"metadata": {"name": "high"}, "value": 100})
+        await rig.leader()
+        yield rig

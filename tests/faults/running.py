@@ -1,0 +1,172 @@
+"""One seeded run. The seed fixes the pods and the faults, though not how they interleave."""
+
+import asyncio
+import itertools
+import json
+import random
+import signal
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from gpudeck.kube.errors import ApiError, KubeError
+from gpudeck.sandbox.controlplane import answers
+from tests.builders import pod
+from tests.faults import faults
+from tests.faults.checker import Checker, history
+from tests.faults.churn import PODS, Churn, needing
+from tests.waiting import eventually
+
+
+@dataclass
+class Outcome:
+    pods: int = 0
+    bound: int = 0
+    versions: int = 0
+    faults: Counter = field(default_factory=Counter)
+    violations: list = field(default_factory=list)
+    upgrade_refusals: list = field(default_factory=list)
+    takeovers_s: list = field(default_factory=list)
+    reuses_s: list = field(default_factory=list)
+    memory_mib: list = field(default_factory=list)
+    """The leader's, at the start and at the end, each with the pods that it has bound."""
+
+
+async def surely(call):
+    async def attempt():
+        try:
+            await call()
+        except ApiError as error:
+            # An earlier attempt landed.
+            return error.status in (404, 409)
+        except KubeError:
+            return False
+        return True
+
+    await eventually(attempt, "a call to the API server")
+
+
+class Run:
+    def __init__(self, rig, seed):
+        self.outcome = Outcome()
+        self._rig, self._chance = rig, random.Random(seed)
+        self._churn = Churn(rig.client, random.Random(seed))
+        self._laps = itertools.count()
+        self._holder = None
+
+    async def go(self, *, pods, count):
+        rig, churn = self._rig, self._churn
+        start = json.loads(await rig.client.call("GET", PODS))["metadata"]["resourceVersion"]
+        async with asyncio.TaskGroup() as tasks:
+            watching = tasks.create_task(churn.watch.run())
+            await self._lap()
+            churning = tasks.create_task(churn.run())
+            await self._upgrade()
+            await self._note_memory()
+            for kinds in self._schedule(count):
+                self.outcome.faults.update(each.__name__ for each in kinds)
+                await asyncio.gather(*(each(rig, self._chance) for each in kinds))
+                # The first lap ends when the cluster works again, and the next is timed.
+                await self._lap()
+                self.outcome.reuses_s.append(await self._lap())
+            while churn.created < pods:
+                self.outcome.reuses_s.append(await self._lap())
+            await self._note_memory()
+            churning.cancel()
+            await eventually(self._is_at_rest)
+            watching.cancel()
+        await self._judge(start)
+        return self.outcome
+
+    def _schedule(self, count):
+        """Every kind in turn. The last third restarts no scheduler, so that a leak would show."""
+        made, restarts = 0, [*faults.RESTARTS, self.kill_leader]
+        while made < count:
+            kinds = faults.OF_THE_NETWORK + faults.OTHERS + restarts * (made < count * 2 / 3)
+            for kind in self._chance.sample(kinds, len(kinds))[: count - made]:
+                made += 1
+                may_overlap = kind not in (
+                    *faults.OF_THE_NETWORK,
+                    faults.pause_leader,
+                    self.kill_leader,
+                )
+                overlaps = may_overlap and self._chance.random() < 0.3
+                yield [kind, *self._chance.sample(faults.OF_THE_NETWORK, overlaps)]
+
+    async def kill_leader(self, rig, chance):
+        """Its kube-scheduler too. The time runs until a new pod is bound."""
+        leader, started_s = await rig.leader(), time.monotonic()
+        await leader.stop()
+        await rig.leader()
+        await self._lap(is_timed=False)
+        self.outcome.takeovers_s.append(time.monotonic() - started_s)
+        await leader.start()
+
+    async def _lap(self, *, is_timed=True):
+        """On a card of its own: the time from a pod's deletion until a waiting one has its room."""
+        client, name = self._rig.client, f"lap-{next(self._laps)}"
+        written = needing(pod("", 1), name, 1, 0, pool="stopwatch")
+        await surely(lambda: client.create(PODS, written, timeout_s=3))
+
+        async def reaches(state):
+            return (known := self._churn.named(name)) and state(known)
+
+        if is_timed and self._holder:
+            await eventually(
+                lambda: reaches(lambda each: each.why_unscheduled), f"{name}'s refusal"
+            )
+        started_s = time.monotonic()
+        if self._holder:
+            await surely(lambda: client.call("DELETE", self._holder, {"gracePeriodSeconds": 0}))
+        await eventually(lambda: reaches(lambda each: each.spec.node_name), f"{name}'s Binding")
+        self._holder = f"{PODS}/{name}"
+        return time.monotonic() - started_s
+
+    async def _upgrade(self):
+        """As a rollout does it: each replica in turn, and the agent."""
+        before = len(self._churn.refusals)
+        for each in self._rig.pods:
+            await each.stop(signal.SIGTERM)
+            await each.start()
+            await self._lap()
+        await self._rig.agent.stop(signal.SIGTERM)
+        self._rig.agent.start()
+        await self._lap()
+        self.outcome.upgrade_refusals = self._churn.refusals[before:]
+
+    async def _note_memory(self):
+        resident_mib = await self._rig.metric("process_resident_memory_bytes") / 2**20
+        bound = await self._rig.metric('gpudeck_bindings_total{result="bound"}')
+        self.outcome.memory_mib.append((round(resident_mib), round(bound)))
+
+    async def _is_at_rest(self):
+        """Every card is back, no pod that fits is waiting, and no hold is left."""
+        rig = self._rig
+        pods = json.loads(await rig.client.call("GET", PODS))["items"]
+        checker = Checker(rig.cards)
+        for each in pods:
+            checker.see("ADDED", each)
+        waiting = (each for each in pods if "nodeName" not in each["spec"])
+        assert [each["metadata"]["name"] for each in waiting if checker.fits(each, rig.cards)] == []
+        assert [await rig.metric(f"gpudeck_{each}") for each in ("holds", "reservations")] == [0, 0]
+        return True
+
+    async def _judge(self, start):
+        rig, checker = self._rig, Checker(self._rig.cards)
+        await rig.client.create(PODS, pod("the-end"))
+        for each in rig.pods:
+            await each.stop()
+        rig.box.nodes.stop()
+        await rig.open_history()
+        await eventually(lambda: answers(rig.client, "/readyz"))
+        async for change in history(rig.plane.admin, since=start):
+            checker.see(*change)
+        for process in (rig.agent, *(each.replica.process for each in rig.pods)):
+            with suppress(ValueError):
+                text = process.log.read_text()
+                checker.violations.append(
+                    f"{process.name}: {text[text.index('Traceback') :][:2000]}"
+                )
+        self.outcome.pods, self.outcome.bound = self._churn.created, len(checker.grants)
+        self.outcome.versions, self.outcome.violations = checker.versions, checker.violations

@@ -1,0 +1,257 @@
+"""Each parser, given a sound input with some of it spoilt, gives a result or its own refusal.
+
+`make fuzz` runs these for longer.
+"""
+
+import base64
+import copy
+import json
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import jsonpatch
+import msgspec
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpudeck.admission.certificates import Keyring
+from gpudeck.admission.mutation import hide_cards, prepare_pod
+from gpudeck.agent.plugin.checkpoint import read_checkpoint
+from gpudeck.agent.source import SourceError
+from gpudeck.cli.documents import Document, read_documents
+from gpudeck.cli.manifests import pods_of
+from gpudeck.cli.status import brief
+from gpudeck.dialects import gpushare
+from gpudeck.dialects.holdings import as_delivered, read_holding
+from gpudeck.dialects.reading import DIALECTS
+from gpudeck.model import quantities
+from gpudeck.model.adoptions import Adoptions
+from gpudeck.model.cards import Card, Inventory
+from gpudeck.model.clusters import parse_cluster
+from gpudeck.model.errors import InputError, UnreadableRecord
+from gpudeck.model.expectations import Expectations
+from gpudeck.model.grants import Grant
+from gpudeck.model.settings import Settings
+from gpudeck.model.usage import Usage
+from gpudeck.replay.traces import parse_nodes, parse_pods
+from gpudeck.scheduler.wire import BindOrder, Offer, Preemption
+from tests.builders import cards, container, deployment, node, planner, pod, sidecar, slim
+from tests.unit.test_stored_formats import GRANT_V1, RELEASED
+
+AWKWARD = [
+    *("", " ", "0", "-1", "1e99", "9" * 30, "4GB", "0.5", "1_0", "\N{SUPERSCRIPT TWO}", "\x00"),
+    *(",", ";", ":", "\n", "\r", '"', "[", "{", "&a ", "*a ", "<<: ", "!!binary ", "!!set ", "? "),
+    *("!!int ", "!!float ", "!!bool ", "0x", "0b_", "---\n", "\N{ARABIC-INDIC DIGIT THREE}"),
+]
+TEXTS = st.sampled_from(AWKWARD) | st.text(max_size=8)
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | TEXTS
+VALUES = st.recursive(
+    SCALARS, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(TEXTS, inner, max_size=2)
+)
+
+
+@st.composite
+def spoilt_text(draw, text):
+    for _ in range(draw(st.integers(1, 3))):
+        start = draw(st.integers(0, len(text)))
+        text = text[:start] + draw(TEXTS) + text[start + draw(st.integers(0, 6)) :]
+    return text
+
+
+def places(value):
+    pairs = value.items() if isinstance(value, dict) else enumerate(value)
+    for key, inner in pairs:
+        yield value, key
+        if isinstance(inner, dict | list):
+            yield from places(inner)
+
+
+@st.composite
+def spoilt(draw, document, *, only_text=False):
+    """`only_text` keeps its shape, as the API server's own validation would."""
+    document = copy.deepcopy(document)
+    for _ in range(draw(st.integers(1, 3))):
+        found = [
+            (each, key)
+            for each, key in places(document)
+            if isinstance(each[key], str) or not only_text
+        ]
+        parent, key = draw(st.sampled_from(found))
+        is_text = isinstance(parent[key], str) and (only_text or draw(st.booleans()))
+        parent[key] = draw(spoilt_text(parent[key]) if is_text else VALUES)
+    return document
+
+
+OPTIONS = {
+    "models": "T4, A10",
+    "not-cards": "3",
+    "split": "1",
+    "policy": "spread",
+    "movable": "true",
+}
+TERM = {"matchExpressions": [{"key": "n", "operator": "Gt", "values": ["3"]}]}
+POD = pod(
+    "web",
+    container("main", {"gpudeck.io/memory": "4Gi", "gpudeck.io/compute": "30", "cpu": "500m"}),
+    container("hami", {"nvidia.com/gpu": "2", "nvidia.com/gpumem": "2048", "memory": "1Gi"}),
+    init=[
+        sidecar("old", {"aliyun.com/gpu-mem": "1"}),
+        container("v", {"volcano.sh/gpu-number": "1"}),
+    ],
+    options=OPTIONS,
+    annotations={"nvidia.com/use-gputype": "T4"},
+    affinity={
+        "nodeAffinity": {
+            "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [TERM]}
+        }
+    },
+)
+ADMITTED = jsonpatch.apply_patch(POD, prepare_pod(POD, Settings(enforcement="limiter")).patch)
+CLUSTER = yaml.safe_load((RELEASED / "cluster-v1.yaml").read_text())
+RECORDS = {
+    Grant: GRANT_V1,
+    Inventory: (RELEASED / "inventory-v1.json").read_text(),
+    Adoptions: (RELEASED / "adopted-v1.json").read_text(),
+    Expectations: (RELEASED / "expected-v1.json").read_text(),
+    Usage: (RELEASED / "usage-v1.json").read_text(),
+}
+
+
+def outcome(parse, *arguments, refusal=InputError):
+    """The result, or None for a refusal, which has to be one line that says something."""
+    try:
+        return parse(*arguments)
+    except refusal as error:
+        message = str(error)
+    assert 0 < len(message) < 2000
+    return None
+
+
+@given(spoilt_text("12.5Gi") | spoilt_text("1e3"))
+def test_a_quantity(text):
+    if (value := outcome(quantities.parse, text)) is not None:
+        assert value * 1000 <= quantities.to_milli(text) < value * 1000 + 1
+
+
+@pytest.mark.parametrize("kind", RECORDS)
+@given(st.data())
+def test_a_stored_record(kind, data):
+    sound = RECORDS[kind]
+    text = data.draw(spoilt_text(sound) | spoilt(json.loads(sound)).map(json.dumps))
+    if record := outcome(kind.decode, text, refusal=UnreadableRecord):
+        assert kind.decode(record.encode()) == record
+
+
+@given(spoilt(CLUSTER | {"settings": json.loads(json.dumps(Settings().to_mapping()))}))
+def test_a_cluster_file(document):
+    if cluster := outcome(parse_cluster, document):
+        for each in cluster.nodes[:3]:
+            assert Inventory.decode(Inventory.of(each.cards).encode()).cards == each.cards
+
+
+@given(
+    spoilt_text(yaml.safe_dump_all([CLUSTER, {"a": [1, 2.5, True]}])),
+    st.sampled_from(["utf-8", "utf-16"]),
+)
+def test_a_yaml_file(text, encoding):
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_text(text, encoding)
+        for document in outcome(lambda: list(read_documents(file.name))) or ():
+            outcome(parse_cluster, document.content)
+
+
+@given(spoilt({"kind": "List", "items": [deployment(POD, 2), ADMITTED]}))
+def test_a_manifest(document):
+    planning = planner(node("gpu", cards(count=4), labels={"n": "4"}))
+    written = outcome(lambda: pods_of([Document(document, "file")], namespace="default", nodes=[]))
+    for each in (written or [])[:3]:
+        if planned := outcome(planning.place, each.pod):
+            assert bool(planned.node) != bool(planned.reason)
+
+
+@given(spoilt(POD, only_text=True) | spoilt(ADMITTED))
+def test_a_pod_at_the_webhook(written):
+    refusals = InputError, msgspec.ValidationError
+    settings = Settings(enforcement="limiter")
+    for changes in (
+        outcome(prepare_pod, written, settings, refusal=refusals),
+        outcome(hide_cards, written, None, refusal=refusals),
+    ):
+        assert changes is None or isinstance(jsonpatch.apply_patch(written, changes.patch), dict)
+
+
+@pytest.mark.parametrize("dialect", DIALECTS.values())
+@given(st.data())
+def test_what_another_system_noted_on_a_pod(dialect, data):
+    sound = ["0,1", "GPU-a,NVIDIA,2048,30:;", '{"0":{"0":4}}', "4"]
+    texts = st.one_of(*map(st.just, sound), *map(spoilt_text, sound))
+    noted = {key: data.draw(texts) for key in dialect.ANNOTATIONS}
+    containers = slim(pod("old", dict.fromkeys(dialect.RESOURCES[:1], 4))).containers
+    charges = read_holding(noted, containers, Settings()).charges
+    assert charges
+    assert all(0 <= each.memory_mib < 1 << 50 for each in charges)
+    variables = {
+        "NVIDIA_VISIBLE_DEVICES": data.draw(texts),
+        "CUDA_DEVICE_MEMORY_LIMIT_0": data.draw(TEXTS),
+    }
+    as_delivered({"main": variables}, containers, [Card("GPU-a", 4, "T4", 16384)], Settings())
+
+
+@given(spoilt_text("sn,cpu_milli,memory_mib,gpu,model\na,8000,1024,2,T4\nb,1,1,1,A10\n"))
+def test_a_trace_of_nodes(text):
+    assert all(0 <= each.cards <= 64 for each in outcome(parse_nodes, text, "file") or ())
+
+
+@given(spoilt_text("name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec\na,1,1,1,500,T4|A10\n"))
+def test_a_trace_of_pods(text):
+    assert all(0 <= each.card_milli <= 1000 for each in outcome(parse_pods, text, "file") or ())
+
+
+ENTRY = {"PodUID": "a", "ContainerName": "b", "ResourceName": "c", "DeviceIDs": {"-1": ["d"]}}
+ANSWER = base64.b64encode(b"\n\x06\n\x01k\x12\x01v").decode()
+
+
+@given(
+    spoilt(
+        {
+            "Data": {
+                "PodDeviceEntries": [ENTRY | {"AllocResp": ANSWER}],
+                "RegisteredDevices": {"c": ["d"]},
+            }
+        }
+    )
+)
+def test_the_kubelets_checkpoint(document):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kubelet_internal_checkpoint").write_text(json.dumps(document))
+        if checkpoint := outcome(read_checkpoint, Path(folder), refusal=SourceError):
+            assert all(isinstance(each.pod_uid, str) for each in checkpoint.records)
+
+
+ORDER = {"PodName": "a", "PodNamespace": "b", "PodUID": "c", "Node": "d"}
+VICTIMS = {"NodeNameToMetaVictims": {"a": {"Pods": [{"UID": "b"}], "NumPDBViolations": 0}}}
+
+
+@given(spoilt({"Pod": {"metadata": {"uid": "a"}}, "NodeNames": ["a"], **ORDER, **VICTIMS}))
+def test_a_call_from_kube_scheduler(document):
+    body = json.dumps(document)
+    with suppress(msgspec.DecodeError):
+        assert all(isinstance(each, str) for each in msgspec.json.decode(body, type=Offer).names)
+    with suppress(msgspec.DecodeError):
+        assert "/" not in msgspec.json.decode(body, type=BindOrder).pod_name
+    with suppress(msgspec.DecodeError):
+        assert isinstance(msgspec.json.decode(body, type=Preemption).within_budgets, dict)
+
+
+@given(
+    spoilt_text(
+        "0/4 nodes are available: 2 no card has 1 GiB free, 2 Insufficient cpu. preemption: x"
+    )
+)
+def test_other_text_from_the_cluster(text):
+    assert isinstance(brief(text), str)
+    assert all(each >= 0 for each in gpushare.unhealthy_indexes({"gpus": text}))
+    assert Keyring.read(dict.fromkeys(Keyring().write(), text.encode())).serving is None
