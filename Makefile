@@ -13,8 +13,9 @@ demo: $(INSTALLED)
 
 install: $(INSTALLED)
 
+# One worker has the clusters, one at a time, and the other has the rest.
 test: $(INSTALLED)
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(PYTEST_ARGS)
 
 # On a machine with a card. It installs nothing: it needs a C compiler, pytest and nvidia-ml-py,
 # and tries whichever of PyTorch, JAX and CuPy are there.

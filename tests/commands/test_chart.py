@@ -114,6 +114,16 @@ async def test_monitoring_objects_carry_the_rules_the_dashboard_and_the_labels(r
     )
 
 
+async def test_an_upgrade_that_reuses_the_first_releases_values_gets_the_defaults(rendered):
+    """A null takes a default away, as --reuse-values does."""
+    later = ("preemption", "enforcement", "driverLimit", "overSharePolicy", "unenforcedNamespaces")
+    objects = await rendered(**dict.fromkeys((*later, "monitoring")), agent={"cgroupDir": None})
+    written = json.loads(objects["ConfigMap", "gpudeck", "gpudeck"]["data"]["settings.json"])
+    assert Settings.from_mapping(written) == Settings()
+    role = "ClusterRole", "gpudeck-scheduler", None
+    assert objects[role] == (await rendered())[role]
+
+
 async def test_cert_manager_issues_for_the_services_name(rendered):
     objects = await rendered(certManager={"enabled": True})
     assert objects["Certificate", "gpudeck", "gpudeck"]["spec"]["dnsNames"] == [

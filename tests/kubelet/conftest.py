@@ -92,14 +92,16 @@ class Site:
             "--values=-",
         )
         await self.helm(*arguments, values=VALUES | values)
+        await self.until_rolled_out(has_webhook=values.get("webhook", True))
 
+    async def until_rolled_out(self, *, has_webhook=True):
         # A replica that is draining still admits pods, under the settings that it had.
         async def has_drained():
             replicas = await self.own_pods("scheduler")
             return not any("deletionTimestamp" in each["metadata"] for each in replicas)
 
         await eventually(has_drained)
-        if values.get("webhook", True):
+        if has_webhook:
             await self.until_serving()
 
     async def until_serving(self):

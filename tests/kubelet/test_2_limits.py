@@ -60,8 +60,6 @@ async def check_a_container_is_refused_while_its_neighbour_goes_on(lab):
 @pytest.fixture(scope="module")
 async def with_limiter(site):
     await site.install(enforcement="limiter")
-    yield
-    await site.install()
 
 
 async def test_a_container_is_refused_past_its_share_while_its_neighbour_goes_on(lab, with_limiter):
@@ -105,8 +103,10 @@ async def test_a_pod_keeps_its_limiter_through_an_upgrade_and_a_rollback(lab, wi
     loop = f"start() or [{step} or __import__('time').sleep(0.5) for _ in iter(int, 1)]"
     await lab.create(quick("busy", cuda("main", "1Gi", loop)))
     await results(lab, "busy", 1)
-    await lab.site.install()
-    await lab.site.helm("rollback", "gpudeck")
+    await lab.site.install(enforcement="limiter", overSharePolicy="evict")
+    # To the first installation, which has no limiter, and which the later tests expect.
+    await lab.site.helm("rollback", "gpudeck", "1", "--wait")
+    await lab.site.until_rolled_out()
     told = await results(lab, "busy", len(await results(lab, "busy", 1)) + 2)
     assert told == [[0, OUT_OF_MEMORY, 0]] * len(told)
     assert (await lab.pod("busy"))["status"]["containerStatuses"][0]["restartCount"] == 0

@@ -35,8 +35,12 @@ def test_a_tenant_is_refused_past_its_share_while_its_neighbour_goes_on(rig):
 
 def test_processes_share_one_limit_even_with_an_empty_environment(rig):
     share = rig.share(4096)
-    # The stand-in driver and a sanitizer have to be found, as a real driver would be.
-    needed = [f"{key}={value}" for key, value in rig.environment.items() if os.getenv(key) != value]
+    # It still has to find the driver, its card and any sanitizer.
+    needed = [
+        f"{key}={value}"
+        for key, value in rig.environment.items()
+        if os.getenv(key) != value or key == "LD_LIBRARY_PATH"
+    ]
     tenants = [rig.start(share), rig.start(share), rig.start(share, through=["env", "-i", *needed])]
     free_mib, _ = tenants[0]("memory()")
     assert [each("memory()") for each in tenants] == [[free_mib, 4096]] * 3

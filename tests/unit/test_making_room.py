@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections import Counter
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -11,8 +12,11 @@ from gpudeck.cli.moving import Rearranger
 from gpudeck.cli.snapshot import of_cluster_file
 from gpudeck.kube.objects import Condition, Owner
 from gpudeck.model.clusters import parse_cluster
+from gpudeck.model.expectations import Expectation
+from gpudeck.model.grants import Share
 from gpudeck.placement.clearing import Expendable, Search, Terms
 from gpudeck.scheduler.reading import applicant_of
+from gpudeck.scheduler.steering import tend_once
 from tests.builders import (
     COMPUTE,
     GPUSHARE_MEMORY,
@@ -225,3 +229,17 @@ def test_explain_offers_what_would_really_help(waiter, cause, remedy):
     told = diagnose(world.now, world.create("waiter", waiter))
     assert told.cause.startswith(cause)
     assert [each for each in told.remedies if each.startswith(remedy)]
+
+
+def test_an_expectation_is_kept_for_as_long_as_the_node_asks_for_it():
+    view, uuids = World().view, list(World().offered_mib)
+
+    def idle_while_asking(uuid, *, seconds=60):
+        until = datetime.now(UTC) + timedelta(seconds=seconds)
+        view.nodes.expected["a"] = (Expectation("", (Share(uuid, 0, 16384, whole=True),), until),)
+        tend_once(view)
+        return [not use.pods for use in view.ledger.uses("a")]
+
+    assert idle_while_asking(uuids[0]) == [False, True, True]
+    assert idle_while_asking(uuids[1]) == [True, False, True]
+    assert idle_while_asking(uuids[1], seconds=-1) == [True, True, True]

@@ -121,7 +121,7 @@ RECORDS = {
 
 
 def outcome(parse, *arguments, refusal=InputError):
-    """The result, or None for a refusal, which has to be one line that says something."""
+    """The result, or None for a refusal, which has to say something, and briefly."""
     try:
         return parse(*arguments)
     except refusal as error:

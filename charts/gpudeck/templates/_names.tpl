@@ -9,7 +9,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- define "gpudeck.settings" -}}
 {{- if and (not .Values.webhook) (or (eq .Values.delivery "env") .Values.hideCards) }}
 {{- fail "with no webhook, delivery must be device-plugin and hideCards false" }}
-{{- else if and (not .Values.webhook) (eq .Values.enforcement "limiter") }}
+{{- else if and (not .Values.webhook) (eq (toString .Values.enforcement) "limiter") }}
 {{- fail "the limiter reaches pods through the webhook, so it needs that" }}
 {{- end -}}
 {{ pick .Values "dialects" "gpushareUnit" "volcanoMemoryFactor" "hamiMemoryFactor" "takeNvidiaGpu" "takeVolcanoGangs" "delivery" "deviceListStrategy" "webhook" "gpushareRoutes" "schedulerName" "runtimeClassName" "hideCards" "lostCardPolicy" "preemption" "enforcement" "driverLimit" "overSharePolicy" "unenforcedNamespaces" "nodeSelector" "namespaceSelector" | toJson }}

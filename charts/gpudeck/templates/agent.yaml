@@ -62,7 +62,7 @@ spec:
       volumes:
         - {name: settings, configMap: {name: gpudeck}}
         {{- if .Values.driverLimit }}
-        - {name: cgroups, hostPath: {path: {{ .Values.agent.cgroupDir | quote }}, type: Directory}}
+        - {name: cgroups, hostPath: {path: {{ .Values.agent.cgroupDir | default "/sys/fs/cgroup" | quote }}, type: Directory}}
         {{- end }}
         {{- if $isPlugin }}
         # The kubelet keeps its plugins here, wherever its own folder is.

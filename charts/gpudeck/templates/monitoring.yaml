@@ -1,9 +1,9 @@
 {{- define "gpudeck.monitoringMetadata" -}}
 namespace: {{ .Release.Namespace | quote }}
 labels:
-  {{- merge (dict) .Values.monitoring.labels (include "gpudeck.labels" . | fromYaml) | toYaml | nindent 2 }}
+  {{- merge (dict) (.Values.monitoring.labels | default dict) (include "gpudeck.labels" . | fromYaml) | toYaml | nindent 2 }}
 {{- end }}
-{{- if .Values.monitoring.prometheusOperator }}
+{{- if (.Values.monitoring).prometheusOperator }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -24,14 +24,14 @@ metadata:
   {{- include "gpudeck.monitoringMetadata" . | nindent 2 }}
 spec: {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
 {{- end }}
-{{- if .Values.monitoring.grafanaDashboard }}
+{{- if (.Values.monitoring).grafanaDashboard }}
 ---
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: gpudeck-dashboard
   {{- include "gpudeck.monitoringMetadata" . | nindent 2 }}
-    {{- if not (hasKey .Values.monitoring.labels "grafana_dashboard") }}
+    {{- if not (hasKey (.Values.monitoring.labels | default dict) "grafana_dashboard") }}
     grafana_dashboard: "1"
     {{- end }}
 data:

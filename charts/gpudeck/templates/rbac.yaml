@@ -4,7 +4,7 @@
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
 - {apiGroups: [""], resources: [events], verbs: [create]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
-{{- if or .Values.preemption (has "evict" (list .Values.lostCardPolicy .Values.overSharePolicy)) }}
+{{- if or (ne (toString .Values.preemption) "false") (has "evict" (list .Values.lostCardPolicy .Values.overSharePolicy)) }}
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 {{- end }}
 - apiGroups: [admissionregistration.k8s.io]

@@ -29,32 +29,34 @@ def is_awaiting_predecessor(view: View, kept: Reservation) -> bool:
 async def tend_reservations(view: View) -> None:
     while True:
         await asyncio.sleep(_PERIOD_SECONDS)
-        _follow_expectations(view)
-        for key, kept in list(view.reservations.by_key.items()):
-            if kept.expires_s <= time.monotonic():
-                view.reservations.drop(key)
-                _wake_owner(view, kept)
-            elif not kept.has_woken and view.reservations.is_ready(key):
-                kept.has_woken = True
-                _wake_owner(view, kept)
+        tend_once(view)
+
+
+def tend_once(view: View) -> None:
+    _follow_expectations(view)
+    for key, kept in list(view.reservations.by_key.items()):
+        if kept.expires_s <= time.monotonic():
+            view.reservations.drop(key)
+            _wake_owner(view, kept)
+        elif not kept.has_woken and view.reservations.is_ready(key):
+            kept.has_woken = True
+            _wake_owner(view, kept)
 
 
 def _follow_expectations(view: View) -> None:
     reservations, now = view.reservations, datetime.now(UTC)
     asked = {
-        (each.pod, each.workload): (node, each)
+        (each.pod, each.workload, Claim(node, each.charges, is_pod=False)): each.until
         for node, expected in view.nodes.expected.items()
         for each in expected
         if each.until > now and (each.workload or not each.pod or each.pod in view.pods.unbound)
     }
     for kept in reservations.by_key.values():
-        if kept.priority is None and not asked.pop((kept.pod, kept.workload), None):
+        if kept.priority is None and not asked.pop((kept.pod, kept.workload, kept.claim), None):
             kept.expires_s = 0
-    for node, each in asked.values():
-        expires_s = time.monotonic() + (each.until - now).total_seconds()
-        claim = Claim(node, each.charges, is_pod=False)
-        awaited = [each.pod] if each.workload else []
-        reservations.keep(Reservation(claim, each.pod, expires_s, awaited, each.workload))
+    for (pod, workload, claim), until in asked.items():
+        expires_s = time.monotonic() + (until - now).total_seconds()
+        reservations.keep(Reservation(claim, pod, expires_s, [pod] if workload else [], workload))
 
 
 def _wake_owner(view: View, kept: Reservation) -> None:

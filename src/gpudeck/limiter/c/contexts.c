@@ -69,9 +69,12 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     struct reservation room = {0};
     lock(CONTEXTS);
     CUresult result = CUDA_ERROR_OUT_OF_MEMORY;
-    if (card->primary_context || reserve_context(&room, device))
+    if (card->is_primary_charged || reserve_context(&room, device))
         result = conclude(room, CUDA(cuDevicePrimaryCtxRetain, context, device), context);
-    if (result == CUDA_SUCCESS) card->primary_context = *context;
+    if (result == CUDA_SUCCESS) {
+        card->primary_context = *context;
+        card->is_primary_charged = true;
+    }
     unlock(CONTEXTS);
     return result;
 }
@@ -86,7 +89,7 @@ static CUresult let_go(enum call call, CUdevice device) {
     CUresult result = function(device);
     if (card && !CUDA(cuDevicePrimaryCtxGetState, device, &flags, &is_active) && !is_active) {
         settle(take_owned(card->primary_context), CUDA_SUCCESS);
-        card->primary_context = NULL;
+        card->is_primary_charged = false;
     }
     unlock(CONTEXTS);
     pools_review(false);

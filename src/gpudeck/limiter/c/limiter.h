@@ -63,7 +63,8 @@ void tell_user(const char *format, ...) __attribute__((format(printf, 1, 2)));
 struct card {
     CUuuid uuid;
     uint64_t limit_bytes;
-    CUcontext primary_context;
+    CUcontext primary_context; /* kept after a reset, since the same handle may come back to life */
+    bool is_primary_charged;
     /* The rest is the ledger's. */
     uint64_t own_bytes;
     long record; /* counted from 1, and 0 until this process has one */
