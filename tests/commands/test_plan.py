@@ -126,6 +126,8 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" f
         ("```yaml\nkind: Pod\n```", "remove the Markdown fence"),
         ("kind:\xa0Pod\nspec: {}", "replace the no-break space"),
         ("kind: Deployement", "the kind 'Deployement' is written Deployment"),
+        ("kind: !!bool Pod", "pods.yaml:1:7: this is no bool"),
+        ("kind: !!set [a]", "pods.yaml:1:7: expected a mapping"),
         ("just text", "pods.yaml: expected a Kubernetes object"),
         ("metadata: {name: a}", "pods.yaml: this is no Kubernetes object"),
         (POD.replace("kind: Pod", "kind: pod"), "pods.yaml: the kind 'pod' is written Pod"),

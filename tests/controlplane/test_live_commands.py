@@ -99,3 +99,16 @@ async def test_explain_gives_the_gap_and_its_holders_after_the_events_have_gone(
     assert await explained("nobody") == [
         f"error: the namespace '{lab.namespace}' has no pod 'nobody'"
     ]
+
+
+async def test_plan_reads_what_kubectl_get_prints_as_the_manifest_that_it_came_from(lab):
+    await lab.add_nodes(node("gpu", cards(count=2)))
+    written = pod("copied", "6Gi", options={"models": " tesla t4 ,A10 ", "policy": "Pack"})
+    await lab.place(written)
+    printed = (await lab.kubectl("get", "pods", "-o", "yaml", "--show-managed-fields")).out
+    plans = [
+        (await lab.gpudeck("plan", "-f", "-", "-o", "json", "-n", lab.namespace, stdin=each)).out
+        for each in (printed, json.dumps(written))
+    ]
+    assert plans[0] == plans[1]
+    assert json.loads(plans[0])["pods"][0]["node"] == "gpu"

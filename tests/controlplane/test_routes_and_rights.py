@@ -33,7 +33,12 @@ async def test_a_bad_body_gets_an_error_and_changes_nothing(lab):
     webhook = f"https://127.0.0.1:{lab.scheduler.webhook_port}"
     reviews = [
         json.dumps({"request": {"uid": "1", "object": written}}).encode()
-        for written in ({}, {"spec": {"containers": 7}}, {"spec": {"containers": [{}]}})
+        for written in (
+            {},
+            {"spec": {"containers": 7}},
+            {"spec": {"containers": [{}]}},
+            {"spec": {"containers": [{"name": "a", "volumeMounts": [None]}]}},
+        )
     ]
     for url in (
         f"{extender}/filter",

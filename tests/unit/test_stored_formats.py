@@ -97,6 +97,7 @@ def test_an_unreadable_record_says_why(kind, text, cause):
 
 def test_a_cluster_file_has_its_defaults_and_counts():
     written = {
+        "v": "1",
         "settings": {"gpushareUnit": "MiB"},
         "nodes": [
             node(

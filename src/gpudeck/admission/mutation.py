@@ -10,6 +10,7 @@ import msgspec
 
 from gpudeck.admission.changes import Changes, Json
 from gpudeck.admission.preloading import preload
+from gpudeck.admission.shape import checked_pod
 from gpudeck.dialects import native
 from gpudeck.dialects.delivery import (
     FIXED_VARIABLES,
@@ -49,7 +50,7 @@ _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 def prepare_pod(written: Json, settings: Settings, *, image: str = "gpudeck") -> Changes:
     """Raises InputError for a request that makes no sense. `image` brings the limiter."""
-    pod, changes = msgspec.convert(written, Pod), Changes()
+    pod, changes = checked_pod(written), Changes()
     if not pod.spec.containers:
         raise msgspec.ValidationError("it has no containers")
     if reason := why_left_alone(pod.metadata.annotations, pod.containers, settings):
@@ -82,7 +83,7 @@ def prepare_pod(written: Json, settings: Settings, *, image: str = "gpudeck") ->
 def hide_cards(written: Json, earlier: Json | None) -> Changes:
     """In each container that has no grant coming. `earlier` is the pod before `kubectl debug`."""
     changes = Changes()
-    pod = msgspec.convert(written, Pod)
+    pod = checked_pod(written)
     groups = ("initContainers", "containers") if earlier is None else ("ephemeralContainers",)
     running = {each.name for each in msgspec.convert(earlier or {}, Pod).spec.ephemeral_containers}
     wired = {

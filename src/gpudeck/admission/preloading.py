@@ -41,7 +41,7 @@ def preload(spec: Json, containers: Set[str], image: str, changes: Changes) -> N
 
 
 def _is_ours(volume_or_mount: Json) -> bool:
-    return str(volume_or_mount["name"]).startswith(_VOLUME)
+    return str(volume_or_mount.get("name")).startswith(_VOLUME)
 
 
 def _are_alike(first: list[Json], second: list[Json]) -> bool:

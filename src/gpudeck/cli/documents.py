@@ -118,10 +118,18 @@ def _documents_of(source: str) -> list[Document]:
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """PyYAML does not check a value against a tag that was written out, as in `!!bool x`."""
+        try:
+            return super().construct_object(node, deep)
+        except (LookupError, AttributeError, TypeError):
+            kind = node.tag.rpartition(":")[2]
+            raise _refusal(f"this is no {kind}; remove the tag", node.start_mark) from None
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         """YAML would quietly keep the last of two equal keys, and so lose a limit or a node."""
         seen = set()
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                 if key.value in seen:
                     raise _refusal(f"the key {quoted(key.value)} appears twice", key.start_mark)

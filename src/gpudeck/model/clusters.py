@@ -44,7 +44,7 @@ class Cluster:
 
 def parse_cluster(document: object) -> Cluster:
     top = _mapping(document, ("v", "settings", "nodes"))
-    if top.get("v", 1) != 1:
+    if top.get("v", 1) not in (1, "1"):
         raise InputError(f"it has version {quoted(top['v'])}, and this gpudeck reads 1")
     with _at("settings"):
         settings = Settings.from_mapping(_mapping(top.get("settings", {})))

@@ -1,0 +1,62 @@
+"""The parts of a pod that the webhook edits as plain JSON, checked before it does."""
+
+import msgspec
+from msgspec import field
+
+from gpudeck.admission.changes import Json
+from gpudeck.kube.objects import (
+    FieldReference,
+    NodeTerms,
+    Pod,
+    Resources,
+    Slim,
+)
+
+
+class _Named(Slim):
+    name: str = ""
+
+
+class _Source(Slim):
+    field_ref: FieldReference = field(default_factory=FieldReference)
+
+
+class _Variable(Slim):
+    value_from: _Source = field(default_factory=_Source)
+
+
+class _Mount(Slim):
+    name: str
+    mount_path: str
+
+
+class _Container(Slim):
+    env: tuple[_Variable, ...] = ()
+    resources: Resources = field(default_factory=Resources)
+    volume_mounts: tuple[_Mount, ...] = ()
+
+
+class _NodeAffinity(Slim):
+    required_during_scheduling_ignored_during_execution: NodeTerms = field(
+        default_factory=NodeTerms
+    )
+
+
+class _Affinity(Slim):
+    node_affinity: _NodeAffinity = field(default_factory=_NodeAffinity)
+
+
+class _Spec(Slim):
+    containers: tuple[_Container, ...] = ()
+    init_containers: tuple[_Container, ...] = ()
+    ephemeral_containers: tuple[_Container, ...] = ()
+    volumes: tuple[_Named, ...] = ()
+    affinity: _Affinity = field(default_factory=_Affinity)
+    security_context: Slim = field(default_factory=Slim)
+
+
+def checked_pod(written: Json) -> Pod:
+    """Raises msgspec.ValidationError for what no API server would send."""
+    pod = msgspec.convert(written, Pod)
+    msgspec.convert(written.get("spec", {}), _Spec)
+    return pod
