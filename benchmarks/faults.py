@@ -19,10 +19,11 @@ async def measure(flags: argparse.Namespace, folder: Path) -> int:
     async with fault_rig(folder, nodes=flags.nodes) as rig:
         outcome = await Run(rig, flags.seed).go(pods=flags.pods, count=flags.faults)
     reuses_s, takeovers_s = outcome.reuses_s, outcome.takeovers_s
+    refusals = outcome.upgrade_refusals
     print(f"{outcome.pods:,} pods, {outcome.bound:,} bound, {outcome.versions:,} versions checked")
     print(f"{outcome.faults.total()} faults: {dict(sorted(outcome.faults.items()))}")
     print(f"Violations: {len(outcome.violations)}", *outcome.violations[:20], sep="\n")
-    print(f"Pods refused during the rolling upgrade: {len(outcome.upgrade_refusals)}")
+    print(f"Pods refused during the rolling upgrade: {len(refusals)}", *refusals[:5], sep="\n")
     print(f"Taking over from a killed leader: {', '.join(f'{each:.1f}' for each in takeovers_s)} s")
     print(
         f"Until freed room is used, {len(reuses_s)} times: {statistics.median(reuses_s):.2f} s at "

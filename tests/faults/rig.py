@@ -31,7 +31,7 @@ async def says_yes(replica, path):
 class SchedulerPod:
     def __init__(self, replica, kube_scheduler, relay):
         self.replica, self.kube_scheduler, self.relay = replica, kube_scheduler, relay
-        self.is_terminating = False
+        self.is_ready = self.is_terminating = False
 
     async def stop(self, how=signal.SIGKILL):
         self.is_terminating = True
@@ -41,7 +41,7 @@ class SchedulerPod:
         self.replica.process.start()
         self.kube_scheduler.start()
         await eventually(lambda: says_yes(self.replica, "/readyz"), "a replica's start")
-        self.is_terminating = False
+        self.is_ready, self.is_terminating = True, False
 
 
 class Rig:
@@ -54,7 +54,6 @@ class Rig:
             for card in each.cards
         }
         self.pods = []
-        self._ready = []
 
     async def leader(self):
         async def look():
@@ -91,12 +90,9 @@ class Rig:
 
     async def probe_pods(self):
         while True:
-            answers = await asyncio.gather(
-                *(says_yes(each.replica, "/readyz") for each in self.pods)
-            )
-            self._ready = [
-                each for each, is_ready in zip(self.pods, answers, strict=True) if is_ready
-            ]
+            for each in self.pods:
+                if not each.is_terminating:
+                    each.is_ready = bool(await says_yes(each.replica, "/readyz"))
             await asyncio.sleep(0.3)
 
     async def serve_webhook(self, reader, writer):
@@ -110,7 +106,9 @@ class Rig:
 
         with suppress(OSError, StopIteration):
             port = next(
-                each.replica.webhook_port for each in self._ready if not each.is_terminating
+                each.replica.webhook_port
+                for each in self.pods
+                if each.is_ready and not each.is_terminating
             )
             far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
             await asyncio.gather(pump(reader, far_writer), pump(far_reader, writer))

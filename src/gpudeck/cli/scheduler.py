@@ -103,6 +103,7 @@ async def _serve(replica: Replica, settings: Settings, connection: Connection) -
             serving.probe("/readyz", keeper.ready.is_set),
             serving.probe("/leading", lambda: leadership.extender is not None),
         ]
+        draining = asyncio.Event()
         for listener in (
             serving.listening(routes.for_kube_scheduler(), "127.0.0.1", replica.extender_port),
             serving.listening(
@@ -110,6 +111,7 @@ async def _serve(replica: Replica, settings: Settings, connection: Connection) -
                 replica.address,
                 replica.webhook_port,
                 tls=keeper.server_tls,
+                draining=draining,
             ),
             serving.listening(probes, replica.address, replica.status_port),
         ):
@@ -127,5 +129,6 @@ async def _serve(replica: Replica, settings: Settings, connection: Connection) -
                 tasks.create_task(leadership.run())
         except asyncio.CancelledError:
             # The lease is given up by now, but the Service may still send pods to this webhook.
+            draining.set()
             await asyncio.sleep(replica.drain_seconds)
             raise

@@ -109,10 +109,27 @@ def run_until_signalled(work: Coroutine[Any, Any, None]) -> bool:
 
 @asynccontextmanager
 async def listening(
-    routes: Iterable[web.RouteDef], address: str, port: int, *, tls: ssl.SSLContext | None = None
+    routes: Iterable[web.RouteDef],
+    address: str,
+    port: int,
+    *,
+    tls: ssl.SSLContext | None = None,
+    draining: asyncio.Event | None = None,
 ) -> AsyncIterator[int]:
     """Gives the port, which is chosen freely if `port` is 0."""
-    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_refuse_large_bodies])
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        # aiohttp would first read up to the limit.
+        if (size_bytes := request.content_length or 0) > MAX_BODY_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, size_bytes)
+        response = await handler(request)
+        # A caller that kept its connection to the end would lose the call that it was then making.
+        if draining and draining.is_set():
+            response.force_close()
+        return response
+
+    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[guard])
     app.add_routes(routes)
     runner = web.AppRunner(
         app, access_log=None, keepalive_timeout=_KEEPALIVE_SECONDS, shutdown_timeout=2
@@ -126,14 +143,6 @@ async def listening(
         yield runner.addresses[0][1]
     finally:
         await runner.cleanup()
-
-
-@web.middleware
-async def _refuse_large_bodies(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """aiohttp would first read up to the limit."""
-    if (size_bytes := request.content_length or 0) > MAX_BODY_BYTES:
-        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, size_bytes)
-    return await handler(request)
 
 
 def probe(path: str, passes: Callable[[], bool]) -> web.RouteDef:
