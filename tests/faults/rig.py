@@ -100,7 +100,7 @@ class Rig:
 
         async def pump(source, sink):
             with suppress(OSError):
-                while chunk := await source.read(1 << 16):
+                while (chunk := await source.read(1 << 16)) and not sink.is_closing():
                     sink.write(chunk)
             sink.close()
 
