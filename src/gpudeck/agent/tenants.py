@@ -9,7 +9,7 @@ from gpudeck.kube.objects import Pod
 from gpudeck.model.adoptions import Adoptions
 from gpudeck.model.cards import Card
 from gpudeck.model.errors import UnreadableRecord
-from gpudeck.model.grants import GRANT_ANNOTATION, Charge, Grant, Share
+from gpudeck.model.grants import GRANT_ANNOTATION, Charge, Grant
 from gpudeck.model.settings import Settings
 
 
@@ -106,9 +106,7 @@ class Tenants:
                 for each in holding.charges
             }
             if truth and {(each.card, each.memory_mib) for each in truth} != noted:
-                corrected[uid] = tuple(
-                    Share(str(each.card), indexes[str(each.card)], *each[1:]) for each in truth
-                )
+                corrected[uid] = tuple(each.as_share(indexes) for each in truth)
         adoptions = Adoptions.of(corrected)
         self._corrections = adoptions.charges()
         return adoptions

@@ -3,15 +3,14 @@
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from typing import Annotated, Literal
+from typing import Literal
 
-from cyclopts import Parameter
 from rich.padding import Padding
 
 from gpudeck.cli import output, snapshot
 from gpudeck.cli.checkup import control, nodes, runtime, tenants
 from gpudeck.cli.checkup.patient import Finding, NotChecked, Patient
-from gpudeck.cli.options import AS_KUBECTL, Connection, Output
+from gpudeck.cli.options import AS_KUBECTL, Connection, Namespace, Output
 from gpudeck.kube.errors import ApiError
 from gpudeck.model.errors import InputError
 
@@ -43,7 +42,7 @@ class _Result:
 async def doctor(
     *,
     probe: bool = False,
-    namespace: Annotated[str | None, Parameter(name=("--namespace", "-n"))] = None,
+    namespace: Namespace = None,
     output_format: Output = None,
     connection: Connection = AS_KUBECTL,
 ) -> int:

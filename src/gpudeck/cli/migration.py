@@ -10,7 +10,7 @@ from gpudeck.cli.snapshot import Snapshot
 from gpudeck.dialects import systems, volcano
 from gpudeck.dialects.rivals import names_any_card
 from gpudeck.dialects.systems import System
-from gpudeck.kube.objects import Pod, Quota
+from gpudeck.kube.objects import Quota
 from gpudeck.model.grants import GRANT_ANNOTATION
 from gpudeck.model.settings import NODE_TAINT, Settings
 
@@ -61,7 +61,7 @@ def plan_migration(
                 system.title,
                 sorted(nodes),
                 len(own),
-                [_name(pod) for pod in own if now.why_unknown(pod)],
+                [pod.full_name for pod in own if now.why_unknown(pod)],
             )
         )
     inferred, units = _units(now, present, configuration)
@@ -78,7 +78,7 @@ def plan_migration(
         values["runtimeClassName"] = classes.most_common(1)[0][0]
     settings = Settings.from_mapping(values)
     converted = {
-        _name(quota): systems.converted_quota(quota.spec.hard, settings) for quota in quotas
+        quota.full_name: systems.converted_quota(quota.spec.hard, settings) for quota in quotas
     }
     unseen = [
         pod
@@ -97,11 +97,11 @@ def plan_migration(
         steps=_steps(present),
         way_back=_WAY_BACK,
         drain_before_going_back=[
-            _name(pod) for pod in (*unseen, *filter(now.is_corrected, theirs))
+            pod.full_name for pod in (*unseen, *filter(now.is_corrected, theirs))
         ],
         not_replaced=_not_replaced(now, present),
         blocks_env_delivery=[
-            *(f"pod {_name(pod)} holds a plugin's devices" for pod in holders),
+            *(f"pod {pod.full_name} holds a plugin's devices" for pod in holders),
             *(f"node {name} lists a plugin's capacity" for name in listed),
         ],
     )
@@ -176,14 +176,10 @@ def _not_replaced(now: Snapshot, present: Sequence[System]) -> list[str]:
             where[feature].append(node.metadata.name)
     for pod in now.pods:
         if names_any_card(pod.containers) and volcano.keeps(pod.metadata.annotations, Settings()):
-            where["Volcano's gangs and queues, whose pods stay with Volcano"].append(_name(pod))
+            where["Volcano's gangs and queues, whose pods stay with Volcano"].append(pod.full_name)
     if capped := [system.title for system in present if not system.counts_our_pods]:
         where["The cap on cores, and that on memory unless enforcement=limiter is set"] = capped
     return [
         f"{feature}: {', '.join(names[:5])}{' and more' * (len(names) > 5)}"
         for feature, names in where.items()
     ]
-
-
-def _name(each: Pod | Quota) -> str:
-    return f"{each.metadata.namespace}/{each.metadata.name}"

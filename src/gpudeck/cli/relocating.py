@@ -18,7 +18,6 @@ from gpudeck.kube.objects import NODES, UNFINISHED, Node, Pod
 from gpudeck.kube.watching import list_all, pods_on
 from gpudeck.model.errors import InputError
 from gpudeck.model.expectations import EXPECTED_ANNOTATION, Expectation, Expectations
-from gpudeck.model.grants import Share
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.moves import Move
 from gpudeck.scheduler.reading import expectations_of, holding_of, workload_of
@@ -121,9 +120,7 @@ class Relocation:
         self, room: Placement, pod: str, *, waits: int, workload: str = ""
     ) -> AsyncIterator[None]:
         indexes = {share.uuid: share.index for share in room.grant.shares}
-        shares = (
-            Share(str(each.card), indexes[str(each.card)], *each[1:]) for each in room.claim.charges
-        )
+        shares = (each.as_share(indexes) for each in room.claim.charges)
         until = datetime.now(UTC) + timedelta(seconds=self._timeout_s * waits)
         expected = self._expected.setdefault(room.node, [])
         expected.append(Expectation(pod, tuple(shares), until, workload))

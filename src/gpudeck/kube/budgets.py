@@ -26,22 +26,18 @@ class Budget(Object):
     spec: _Spec = field(default_factory=_Spec)
     status: _Status = field(default_factory=_Status)
 
-    @property
-    def key(self) -> str:
-        return f"{self.metadata.namespace}/{self.metadata.name}"
-
 
 class Budgets:
     """An observer of them all."""
 
     def __init__(self) -> None:
         self.allowed: dict[str, int] = {_SEVERAL: 0}
-        """By key, how many more pods each lets go."""
+        """By full name, how many more pods each lets go."""
         self.easings = 0
         self._by_namespace: defaultdict[str, dict[str, Budget]] = defaultdict(dict)
 
     def covering(self, pod: Metadata) -> str:
-        """A key, or nothing."""
+        """A key of `allowed`, or nothing."""
         budgets = self._by_namespace.get(pod.namespace, {})
         keys = [key for key, each in budgets.items() if selects(each.spec.selector, pod.labels)]
         return _SEVERAL if len(keys) > 1 else "".join(keys)
@@ -49,13 +45,13 @@ class Budgets:
     def put(self, item: Budget) -> None:
         is_current = item.status.observed_generation >= item.metadata.generation
         allowed = item.status.disruptions_allowed if is_current else 0
-        self.easings += allowed > self.allowed.get(item.key, 0)
-        self._by_namespace[item.metadata.namespace][item.key] = item
-        self.allowed[item.key] = allowed
+        self.easings += allowed > self.allowed.get(item.full_name, 0)
+        self._by_namespace[item.metadata.namespace][item.full_name] = item
+        self.allowed[item.full_name] = allowed
 
     def delete(self, item: Budget) -> None:
-        self._by_namespace[item.metadata.namespace].pop(item.key, None)
-        self.allowed.pop(item.key, None)
+        self._by_namespace[item.metadata.namespace].pop(item.full_name, None)
+        self.allowed.pop(item.full_name, None)
         self.easings += 1
 
     def keep_only(self, uids: Set[str], *, version: int) -> None:

@@ -57,6 +57,10 @@ class Metadata(Slim):
 class Object(Slim):
     metadata: Metadata = field(default_factory=Metadata)
 
+    @property
+    def full_name(self) -> str:
+        return f"{self.metadata.namespace}/{self.metadata.name}"
+
 
 class FieldReference(Slim):
     field_path: str = ""
@@ -218,10 +222,6 @@ class Pod(Object):
     @property
     def path(self) -> str:
         return f"/api/v1/namespaces/{self.metadata.namespace}/pods/{self.metadata.name}"
-
-    @property
-    def full_name(self) -> str:
-        return f"{self.metadata.namespace}/{self.metadata.name}"
 
     @property
     def controller(self) -> Owner | None:

@@ -1,6 +1,7 @@
 """The grant that travels inside a pod, and what it costs each card."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Annotated, NamedTuple, Self
 
 import msgspec
@@ -34,6 +35,11 @@ class Charge(NamedTuple):
     memory_mib: int
     compute_percent: int = 0
     whole: bool = False
+
+    def as_share(self, indexes: Mapping[str, int]) -> Share:
+        """For a charge whose card is a UUID, given the host indexes by UUID."""
+        uuid = str(self.card)
+        return Share(uuid, indexes[uuid], self.memory_mib, self.compute_percent, self.whole)
 
 
 class Grant(msgspec.Struct, frozen=True):

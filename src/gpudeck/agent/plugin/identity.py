@@ -53,7 +53,7 @@ def identify(
     # A pod that was running before any plugin served this resource never gets a record.
     candidates = [each for each in candidates if not each[0].container_ids] or candidates
     if len(candidates) != 1:
-        names = ", ".join(f"{pod.metadata.namespace}/{pod.metadata.name}" for pod, _ in candidates)
+        names = ", ".join(pod.full_name for pod, _ in candidates)
         raise Doubt(f"cannot tell which pod wants {resource}: it may be {names or 'none here'}")
     return candidates[0]
 

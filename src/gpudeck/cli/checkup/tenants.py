@@ -19,7 +19,7 @@ async def grants(patient: Patient) -> AsyncIterator[Finding]:
     settings = patient.now.settings
     nodes = {node.metadata.name for node in with_cards(patient)}
     for pod in patient.now.pods:
-        name = f"{pod.metadata.namespace}/{pod.metadata.name}"
+        name = pod.full_name
         if pod.spec.node_name in nodes and (problem := patient.now.why_unknown(pod)):
             yield Finding(
                 f"its card is not known ({problem}), so its memory is kept free on every card",
