@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.limiter.rig import OUT_OF_MEMORY
 from tests.limiter.scenarios import *  # noqa: F403
 from tests.limiter.standin import HERE, compile_c
@@ -34,9 +36,10 @@ def test_the_race_passes_the_limit_without_the_limiter(plain_rig, driver, tmp_pa
     assert plain_rig.used_mib("peak") > 12288
 
 
-def test_each_card_has_its_own_limit_by_uuid(rig):
+@pytest.mark.parametrize("kind", ["", "runtime.nvidia.com/gpu="], ids=["bare", "qualified"])
+def test_each_card_has_its_own_limit_by_uuid(rig, kind):
     share = rig.share(1)
-    uuids = (f"GPU-0000000{n}-0000-0000-0000-000000000000" for n in (1, 0))
+    uuids = (f"{kind}GPU-0000000{n}-0000-0000-0000-000000000000" for n in (1, 0))
     (folder_of(share) / "share" / "cards").write_text(",".join(uuids))
     (folder_of(share) / "share" / "memory-mib").write_text("2048,1024")
     tenant = rig.start(share)
@@ -45,6 +48,14 @@ def test_each_card_has_its_own_limit_by_uuid(rig):
     assert tenant("start(1), take(1024), memory()") == [0, 0, [1024 - CONTEXT_MIB, 2048]]
     on_first_cards_stream = "cuda.cuMemAllocAsync(byref(c_uint64()), size(512), first)"
     assert tenant(on_first_cards_stream) == OUT_OF_MEMORY
+
+
+@pytest.mark.parametrize(("contexts", "is_enough"), [(12, False), (13, True)])
+def test_vllms_default_fraction_is_free_only_in_a_share_of_over_twelve_contexts(
+    rig, contexts, is_enough
+):
+    free_mib, total_mib = rig.start(rig.share(contexts * CONTEXT_MIB))("memory()")
+    assert (free_mib >= 0.92 * total_mib) == is_enough
 
 
 def test_a_share_that_is_all_of_the_card_is_left_to_the_driver(rig):

@@ -1,5 +1,7 @@
 /* A stand-in for libnvidia-ml. Each call reads the cards afresh from the file that
- * $STANDIN_NVML_STATE names, so a test can change them under a running agent. See standin.py. */
+ * $STANDIN_NVML_STATE names, so a test can change them under a running agent. See standin.py.
+ * Where $STANDIN_NVML_DEVICES names a folder, it lists only the cards whose device is in there, as
+ * the real library does in a container. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,7 +15,7 @@ enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSU
 
 typedef struct {
     char uuid[64], model[64];
-    int bus, mig, error, memory_error, memory_v2_error, linked_bus;
+    int bus, mig, error, memory_error, memory_v2_error, linked_bus, recovery, numa_node;
     long long total, reserved, used;
 } Card;
 typedef struct { unsigned pid; unsigned long long used; unsigned gpu_instance, compute_instance; } Process;
@@ -29,16 +31,26 @@ typedef struct {
     struct { int card, code; } xid[MOST];
 } State;
 
+static int has_device(int minor) {
+    const char *folder = getenv("STANDIN_NVML_DEVICES");
+    char path[4096];
+    if (!folder) return 1;
+    snprintf(path, sizeof path, "%s/nvidia%d", folder, minor);
+    return !access(path, F_OK);
+}
+
 static int load(State *s) {
     const char *path = getenv("STANDIN_NVML_STATE");
     FILE *file = path ? fopen(path, "r") : NULL;
     if (!file) return DRIVER_NOT_LOADED;
     memset(s, 0, sizeof *s);
+    int minor = 0;
     for (char line[256]; fgets(line, sizeof line, file) && s->cards < MOST;) {
         Card *c = &s->card[s->cards];
-        s->cards += sscanf(line, "card %63s %d %lld %lld %lld %d %d %d %d %d %63[^\n]", c->uuid, &c->bus,
-                           &c->total, &c->reserved, &c->used, &c->mig, &c->error, &c->memory_error,
-                           &c->memory_v2_error, &c->linked_bus, c->model) == 11;
+        s->cards += sscanf(line, "card %63s %d %lld %lld %lld %d %d %d %d %d %d %d %63[^\n]", c->uuid,
+                           &c->bus, &c->total, &c->reserved, &c->used, &c->mig, &c->error,
+                           &c->memory_error, &c->memory_v2_error, &c->linked_bus, &c->recovery,
+                           &c->numa_node, c->model) == 13 && has_device(minor++);
         s->processes += sscanf(line, "process %d %u %lld", &s->process[s->processes].card,
                                &s->process[s->processes].pid, &s->process[s->processes].mib) == 3;
         s->xids += sscanf(line, "xid %d %d", &s->xid[s->xids].card, &s->xid[s->xids].code) == 2;
@@ -178,6 +190,26 @@ int nvmlDeviceGetMigMode(void *handle, unsigned *current, unsigned *pending) {
     WITH_CARD;
     *current = *pending = 1;
     return c->mig ? SUCCESS : NOT_SUPPORTED;
+}
+
+typedef struct { unsigned id, scope; long long time, latency; int type, result; union { unsigned ui; double d; } value; } Field;
+enum { RECOVERY_ACTION_FIELD = 230, UNSIGNED_INT = 1 };
+
+/* A field that the driver lacks fails by itself, and leaves its value undefined. */
+int nvmlDeviceGetFieldValues(void *handle, int count, Field *fields) {
+    WITH_CARD;
+    for (Field *field = fields; field < fields + count; field++) {
+        int is_known = field->id == RECOVERY_ACTION_FIELD && c->recovery >= 0;
+        field->type = UNSIGNED_INT;
+        field->result = is_known ? SUCCESS : NOT_SUPPORTED;
+        field->value.ui = is_known ? c->recovery : 1;
+    }
+    return SUCCESS;
+}
+
+int nvmlDeviceGetNumaNodeId(void *handle, unsigned *node) {
+    WITH_CARD;
+    return c->numa_node < 0 ? NOT_SUPPORTED : (*node = c->numa_node, SUCCESS);
 }
 
 /* A card has at most one link: to the card on a bus, or to a switch. */

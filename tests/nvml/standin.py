@@ -22,6 +22,10 @@ class StandInCard:
     memory_error: int = 0
     memory_v2_error: int = 0
     linked_bus: int = -1
+    recovery: int = 0
+    """NVML's number for the recovery action, or -1 for a driver that has none."""
+    numa_node: int = -1
+    """Set if the card is a NUMA node of its own."""
     model: str = "Tesla T4"
 
 

@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import itertools
 import os
+from dataclasses import replace
 
 import pynvml
 import pytest
@@ -134,6 +135,55 @@ async def test_only_a_cards_own_xid_takes_it_out_and_a_restart_does_not_forgive_
     restarted = Agent(inventory)
     assert (await restarted.faults(GOOD_CHECKS_AFTER_XID - 1))[1]
     assert await restarted.faults() == ["", ""]
+
+
+@pytest.mark.parametrize("sequel", [{"error": GPU_IS_LOST}, {"recovery": 1}, {"uuid": "GPU-other"}])
+async def test_an_xids_quarantine_outlasts_a_later_fault_and_a_restart(driver, sequel):
+    (card,), agent = stand_in_cards(1), Agent()
+    driver.show([card])
+    await agent.check()
+    driver.show([card], xids=[(0, 79)])
+    await agent.check()
+    driver.show([replace(card, **sequel)])
+    published = await agent.check(held={card.uuid})
+    assert "Xid" not in published.cards[0].fault
+    driver.show([card])
+    restarted = Agent(Inventory.decode(published.encode()))
+    assert await restarted.faults(GOOD_CHECKS_AFTER_XID - 1) == ["the driver reported Xid 79"]
+    assert (await restarted.check()).cards == (Card(card.uuid, 0, "Tesla T4", 16384),)
+
+
+async def test_an_xid_that_the_first_release_published_keeps_its_quarantine(driver):
+    (card,) = stand_in_cards(1)
+    driver.show([card])
+    old = Card(card.uuid, 0, "Tesla T4", 16384, fault="the driver reported Xid 48")
+    agent = Agent(Inventory.of((old,)))
+    assert (await agent.check(GOOD_CHECKS_AFTER_XID - 1)).cards[0].xid == 48
+    assert await agent.faults() == [""]
+
+
+@pytest.mark.parametrize(("action", "need"), [(1, "a reset"), (4, "a reset"), (2, "a reboot")])
+async def test_a_card_that_needs_a_reset_or_a_reboot_stays_out_until_it_has_had_one(
+    driver, action, need
+):
+    cards, agent = stand_in_cards(2), Agent()
+    cards[1].recovery = -1
+    driver.show(cards)
+    await agent.check()
+    driver.show([replace(cards[0], recovery=action), cards[1]], xids=[(0, 119)])
+    expected = [f"the driver says that the card needs {need}", ""]
+    assert await agent.faults(2) == expected
+    restarted = Agent(await agent.check())
+    assert await restarted.faults(2 * GOOD_CHECKS_AFTER_XID) == expected
+    driver.show(cards)
+    assert await restarted.faults(GOOD_CHECKS) == ["", ""]
+
+
+async def test_what_the_kernel_caches_on_a_card_that_is_a_numa_node_is_still_offered(driver):
+    cards = stand_in_cards(2, total_mib=97871, used_mib=40960)
+    cards[0].numa_node = 1
+    driver.show(cards, processes=[(0, 7, 1024), (1, 7, 1024)])
+    assert [card.foreign_mib for card in (await Agent().check()).cards] == [1024, 40960]
 
 
 async def test_a_vanished_card_is_listed_for_as_long_as_a_pod_holds_it(driver):

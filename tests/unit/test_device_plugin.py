@@ -100,10 +100,25 @@ def test_each_strategy_names_the_granted_cards(strategy, variable, mounts, cdi):
     answer = answer_for(granted, "main", served(), Settings(device_list_strategy=strategy))
     assert {each.key: each.value for each in answer.envs} == {
         "NVIDIA_VISIBLE_DEVICES": variable,
+        "GPUDECK_CARD_UUIDS": "GPU-a,GPU-b",
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
     }
     assert [each.container_path.rpartition("/")[2] for each in answer.mounts] == mounts
     assert [each.name for each in answer.cdi_devices] == cdi
+
+
+def test_each_strategy_takes_the_qualified_names_of_a_cdi_node():
+    name = "runtime.nvidia.com/gpu=GPU-a"
+    granted = bound("p", annotations={"env.gpudeck.io/main.NVIDIA_VISIBLE_DEVICES": name})
+    by_variable, by_mount, by_cri = (
+        answer_for(granted, "main", served(), Settings(device_list_strategy=strategy))
+        for strategy in ("envvar", "volume-mounts", "cdi-cri")
+    )
+    assert [each.value for each in by_variable.envs[:2]] == [name, "GPU-a"]
+    assert [each.container_path for each in by_mount.mounts] == [
+        "/var/run/nvidia-container-devices/cdi/runtime.nvidia.com/gpu/GPU-a"
+    ]
+    assert [each.name for each in by_cri.cdi_devices] == ["nvidia.com/gpu=GPU-a"]
 
 
 def test_a_checkpoint_is_absent_empty_or_refused(tmp_path):

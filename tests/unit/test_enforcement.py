@@ -7,6 +7,9 @@ from gpudeck.admission.mutation import prepare_pod
 from gpudeck.agent.source import Process, Reading
 from gpudeck.agent.tenants import Tenants
 from gpudeck.agent.watchdog import Evidence, Watchdog
+from gpudeck.dialects.delivery import needs_bare_uuids
+from gpudeck.dialects.enforcement import driver_variables
+from gpudeck.model.cards import Card
 from gpudeck.model.grants import Grant, Share
 from gpudeck.model.settings import Settings
 from tests.builders import PERCENT, container, pod, slim
@@ -79,6 +82,28 @@ def test_a_container_with_its_own_preload_file_is_left_alone_and_told():
 def test_a_share_too_small_for_a_context_gets_a_warning():
     (warning,) = admitted(pod("tiny", "200Mi"), Settings())[1].warnings
     assert warning.startswith("container main: 200 MiB may be too small for CUDA to start")
+
+
+def test_the_drivers_limit_is_never_above_the_size_of_a_card():
+    cards = {"T4": Card("T4", 0, "T4", 15360, 450), "A100": Card("A100", 1, "A100", 81920)}
+
+    def limit(*shares_mib):
+        shares = [Share(uuid, 0, mib) for uuid, mib in zip(cards, shares_mib, strict=True)]
+        return driver_variables(shares, cards)["NVIDIA_GPU_MEMORY_LIMIT"]
+
+    assert (limit(1491, 8192), limit(7455, 40960)) == ("8192", "14910")
+
+
+def test_only_a_pod_with_the_first_releases_limiter_needs_bare_uuids():
+    def needs(manifest, *, without=""):
+        for each in manifest["spec"]["containers"] + manifest["spec"]["initContainers"]:
+            each["env"] = [variable for variable in each["env"] if variable["name"] != without]
+        return needs_bare_uuids(slim(manifest).containers)
+
+    assert needs(admitted(MIXED)[0], without="GPUDECK_CARD_UUIDS")
+    assert not needs(admitted(MIXED, Settings())[0], without="GPUDECK_CARD_UUIDS")
+    for delivery in ("env", "device-plugin"):
+        assert not needs(admitted(MIXED, Settings(enforcement="limiter", delivery=delivery))[0])
 
 
 def watch(used_mib, *, namespace="team", whole=False):

@@ -153,6 +153,7 @@ def test_each_dialect_gets_its_own_annotations_and_variables():
     _, second, third = (variables(ask, outcome) for ask in outcome.request.asks)
     assert second == {
         "NVIDIA_VISIBLE_DEVICES": "GPU-x",
+        "GPUDECK_CARD_UUIDS": "GPU-x",
         "GPUDECK_CARD_INDEXES": "5",
         "GPUDECK_MEMORY_MIB": "3072",
         "ALIYUN_COM_GPU_MEM_IDX": "5",

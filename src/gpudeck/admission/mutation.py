@@ -14,15 +14,14 @@ from gpudeck.admission.shape import checked_pod
 from gpudeck.dialects import native
 from gpudeck.dialects.delivery import (
     FIXED_VARIABLES,
-    NO_DEVICES,
     VALUE_PREFIX,
-    VISIBLE_DEVICES,
     field_path,
     is_written_by_gpudeck,
     variable_names,
 )
 from gpudeck.dialects.enforcement import DRIVER_VARIABLES, needs_limit
 from gpudeck.dialects.reading import DIALECTS, accepted_dialects, read_request, why_left_alone
+from gpudeck.dialects.runtime import NO_DEVICES, VISIBLE_DEVICES
 from gpudeck.dialects.translation import NOTE_ANNOTATION, native_totals, write_notes
 from gpudeck.kube.objects import Pod, PodSpec, Taint
 from gpudeck.kube.selectors import tolerates
@@ -156,8 +155,8 @@ def _wiring(ask: Ask, settings: Settings, namespace: str) -> _Wiring:
         }
         for name in names
     ]
-    # A pod's own variables outrank a plugin's, so the one that matters stays pinned.
-    variables = wired[:1] if settings.delivery == "device-plugin" else wired + _FIXED
+    # A pod's own variables outrank a plugin's, so the two that name the cards stay pinned.
+    variables = wired[:2] if settings.delivery == "device-plugin" else wired + _FIXED
     return _Wiring(variables, reserved, "it gets its own grant")
 
 

@@ -7,8 +7,9 @@ from its grant, and an /etc/ld.so.preload. A pod keeps its own copy, so an upgra
 from collections.abc import Set
 
 from gpudeck.admission.changes import Changes, Json
-from gpudeck.dialects.delivery import MEMORY_MIB, NO_DEVICES, VISIBLE_DEVICES, field_path
+from gpudeck.dialects.delivery import MEMORY_MIB, field_path
 from gpudeck.dialects.enforcement import INSTALLER
+from gpudeck.dialects.runtime import NO_DEVICES, VISIBLE_DEVICES
 from gpudeck.limiter.files import CARDS_FILE, MEMORY_FILE, MOUNTED_AT, PRELOAD_FILE
 
 _VOLUME = "gpudeck-limiter"

@@ -12,10 +12,15 @@ _WORTH_PUBLISHING_MIB = 256
 
 def foreign_mib(reading: Reading, is_counted: Callable[[int], bool], granted_mib: int) -> int:
     """`is_counted` tells whether a PID belongs to a pod that holds part of this card."""
+    listed_mib = sum(
+        each.memory_mib for each in reading.processes or () if not is_counted(each.pid)
+    )
+    if reading.is_numa_node:
+        # The rest is the kernel's cache and the pages of dead processes, which it frees on demand.
+        return listed_mib
     if reading.processes is None:
         # Nobody can tell whose it is. Only what passes all the grants is surely another's.
         return max(0, reading.used_mib - granted_mib)
-    listed_mib = sum(each.memory_mib for each in reading.processes if not is_counted(each.pid))
     unlisted_mib = reading.used_mib - sum(each.memory_mib for each in reading.processes)
     if unlisted_mib > _UNBOOKED_MIB_PER_PROCESS * (1 + len(reading.processes)):
         return listed_mib + unlisted_mib

@@ -5,6 +5,7 @@ Pure: time is counted in checks.
 
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
+from typing import Self
 
 from msgspec.structs import replace
 
@@ -31,14 +32,29 @@ class _Record:
     checks_missed: int = 0
     last_foreign_mib: int | None = None
 
+    @classmethod
+    def restored(cls, card: Card, position: int) -> Self:
+        """The count starts again. Publishing it would take a write to the Node at each check."""
+        # The first release recorded an Xid only in the fault.
+        if (code := card.fault.removeprefix(f"{_XID} ")).isdecimal():
+            card = replace(card, xid=int(code))
+        checks = GOOD_CHECKS * bool(card.fault) if card.xid is None else GOOD_CHECKS_AFTER_XID
+        return cls(card, (0, position), checks)
+
     def fail(self, fault: str, *, checks: int) -> None:
-        if checks >= self.checks_owed:
-            self.card, self.checks_owed = replace(self.card, fault=fault), checks
+        """The newest fault is the one shown, and the longest wait is the one served."""
+        self.card, self.checks_owed = replace(self.card, fault=fault), max(checks, self.checks_owed)
+
+    def quarantine(self, xid: int) -> None:
+        self.fail(f"{_XID} {xid}", checks=GOOD_CHECKS_AFTER_XID)
+        self.card = replace(self.card, xid=xid)
 
     def pass_check(self) -> None:
         self.checks_owed = max(0, self.checks_owed - 1)
         if not self.checks_owed:
-            self.card = replace(self.card, fault="")
+            self.card = replace(self.card, fault="", xid=None)
+        elif self.card.xid is not None:
+            self.card = replace(self.card, fault=f"{_XID} {self.card.xid}")
 
 
 class Health:
@@ -46,13 +62,7 @@ class Health:
         """Starts from what an earlier agent published, so that a restart forgives no fault."""
         self._fallback_memory_mib = fallback_memory_mib
         self._records = {
-            card.uuid: _Record(
-                card,
-                (0, position),
-                GOOD_CHECKS_AFTER_XID
-                if card.fault.startswith(_XID)
-                else GOOD_CHECKS * bool(card.fault),
-            )
+            card.uuid: _Record.restored(card, position)
             for position, card in enumerate(published.cards)
         }
 
@@ -72,7 +82,7 @@ class Health:
             self._miss(uuid, survey, is_held=uuid in held)
         for xid in survey.xids:
             if xid.code not in APPLICATION_XIDS and xid.uuid in self._records:
-                self._records[xid.uuid].fail(f"{_XID} {xid.code}", checks=GOOD_CHECKS_AFTER_XID)
+                self._records[xid.uuid].quarantine(xid.code)
         known = {record.card.index for uuid, record in self._records.items() if uuid not in seen}
         unread = (
             f"card {index}: {why}"
@@ -97,6 +107,7 @@ class Health:
             fault=fault,
             link_group=link_group,
             numa_node=reading.numa_node,
+            xid=record.card.xid,
         )
         record.order, record.last_foreign_mib, record.checks_missed = (
             reading.pci_address,
@@ -104,20 +115,23 @@ class Health:
             0,
         )
         record.pass_check()
-        if reading.is_in_mig_mode:
+        if reading.recovery:
+            record.fail(
+                f"the driver says that the card needs {reading.recovery}", checks=GOOD_CHECKS
+            )
+        elif reading.is_in_mig_mode:
             record.fail("the card is in MIG mode", checks=1)
         elif not memory_mib:
             record.fail("the card does not report its memory; set agent.fallbackMemory", checks=1)
 
     def _miss(self, uuid: str, survey: Survey, *, is_held: bool) -> None:
         record = self._records[uuid]
-        checks = max(GOOD_CHECKS, record.checks_owed)
         if survey.failures:
             # It may be any of the cards that did not answer, if the numbering has changed.
             why = survey.failures.get(record.card.index) or min(survey.failures.values())
-            record.fail(why, checks=checks)
+            record.fail(why, checks=GOOD_CHECKS)
             return
-        record.fail(VANISHED, checks=checks)
+        record.fail(VANISHED, checks=GOOD_CHECKS)
         record.checks_missed += 1
         is_replaced = any(reading.index == record.card.index for reading in survey.readings)
         if not is_held and (is_replaced or record.checks_missed > CHECKS_TO_FORGET):

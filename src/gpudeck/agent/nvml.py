@@ -22,6 +22,15 @@ _UNAVAILABLE = (
     pynvml.NVMLError_FunctionNotFound,
     pynvml.NVMLError_NoPermission,
 )
+# RECOVER_IMEX_DOMAIN is left out: it concerns NVLink between nodes, and the card itself works.
+_RECOVERIES = {
+    pynvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET: "a reset",
+    pynvml.NVML_GPU_RECOVERY_ACTION_DRAIN_AND_RESET: "a reset",
+    pynvml.NVML_GPU_RECOVERY_ACTION_BUS_RESET: "a reset of its PCI bus",
+    pynvml.NVML_GPU_RECOVERY_ACTION_DRAIN_P2P: "its peer-to-peer traffic to stop",
+    pynvml.NVML_GPU_RECOVERY_ACTION_NODE_REBOOT: "a reboot",
+    pynvml.NVML_GPU_RECOVERY_ACTION_SYSTEM_REBOOT: "a reboot",
+}
 
 
 class NvmlSource:
@@ -61,6 +70,8 @@ class NvmlSource:
                 utilisation_percent=_utilisation_percent(card),
                 cuda_version=_cuda_version(),
                 has_driver_limits=self._has_driver_limits(card),
+                recovery=_recovery(card),
+                is_numa_node=_is_numa_node(card),
             )
 
     def new_xids(self) -> list[Xid]:
@@ -175,6 +186,24 @@ def _is_in_mig_mode(card: Any) -> bool:
     with suppress(*_UNAVAILABLE):
         current, _pending = pynvml.nvmlDeviceGetMigMode(card)
         return bool(current == pynvml.NVML_DEVICE_MIG_ENABLE)
+    return False
+
+
+def _recovery(card: Any) -> str:
+    # An older driver does not know the field, and refuses the call or the one value.
+    with suppress(*_UNAVAILABLE, pynvml.NVMLError_InvalidArgument):
+        (field,) = pynvml.nvmlDeviceGetFieldValues(
+            card, [pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION]
+        )
+        if field.nvmlReturn == pynvml.NVML_SUCCESS:
+            return _RECOVERIES.get(field.value.uiVal, "")
+    return ""
+
+
+def _is_numa_node(card: Any) -> bool:
+    """Only a card that is a NUMA node of its own answers this."""
+    with suppress(pynvml.NVMLError):
+        return int(pynvml.nvmlDeviceGetNumaNodeId(card)) >= 0
     return False
 
 

@@ -42,6 +42,8 @@ class Duty:
     settings: Settings
     period_s: float = 10.0
     fallback_memory_mib: int = 0
+    cdi: bool = False
+    """Whether NVIDIA's runtime is in one of its CDI modes."""
 
     @property
     def silence_s(self) -> int:
@@ -131,7 +133,8 @@ class Publisher:
         # Cards that do not answer just now take no pods, and need not change this.
         if survey.readings:
             self._has_driver_limits = all(each.has_driver_limits for each in survey.readings)
-        inventory, adopted = replace(inventory, driver_limits=self._has_driver_limits), None
+        inventory = replace(inventory, driver_limits=self._has_driver_limits, cdi=self._duty.cdi)
+        adopted = None
         if self._plugin:
             try:
                 inventory = await self._plugin.describe(inventory, self.tenants.uids)

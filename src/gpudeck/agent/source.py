@@ -43,6 +43,10 @@ class Reading:
     cuda_version: int = 0
     """The driver's, as 13050 for 13.5."""
     has_driver_limits: bool = False
+    recovery: str = ""
+    """What the driver says has to be done before the card works again, such as `a reset`."""
+    is_numa_node: bool = False
+    """Whether the kernel manages the card's memory, as it can on a GH200 or a GB200."""
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
-from gpudeck.dialects.delivery import VISIBLE_DEVICES
 from gpudeck.dialects.holdings import Holding, as_delivered, read_holding
+from gpudeck.dialects.runtime import VISIBLE_DEVICES
 from gpudeck.kube.objects import Pod
 from gpudeck.model.adoptions import Adoptions
 from gpudeck.model.cards import Card

@@ -11,6 +11,7 @@ from gpudeck.agent.source import Process, Reading
 from gpudeck.agent.tenants import Allowance
 from gpudeck.dialects.enforcement import INSTALLER
 from gpudeck.limiter.files import NEWEST_KNOWN_CUDA
+from gpudeck.model.quantities import format_mib
 from gpudeck.model.settings import Settings
 from gpudeck.model.usage import CardUsage, ContainerUsage, Protection, Usage
 
@@ -96,8 +97,10 @@ class Watchdog:
         caveat = ""
         if allowance.container_id and allowance.container and self._settings.driver_limit:
             limit_mib = seen.driver_limits_mib.get((reading.index, allowance.container_id))
-            if limit_mib is not None and limit_mib <= allowance.share_mib:
+            if limit_mib == allowance.share_mib:
                 return "driver", ""
+            if limit_mib is not None and limit_mib < allowance.share_mib:
+                return "driver", f"the driver holds it to {format_mib(limit_mib)}, below its share"
             caveat = "the driver does not hold it to its share"
         if own is None:
             return "none", "the driver does not say which process uses what"

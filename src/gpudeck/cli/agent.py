@@ -1,6 +1,7 @@
 """`gpudeck agent`."""
 
 import asyncio
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -17,6 +18,7 @@ from gpudeck.agent.surveying import Surveyor
 from gpudeck.cli import logs, output, serving
 from gpudeck.cli.documents import located, read_cluster
 from gpudeck.cli.options import AS_KUBECTL, Connection
+from gpudeck.dialects.runtime import is_cdi_mode
 from gpudeck.model import quantities
 from gpudeck.model.errors import InputError, quoted
 
@@ -75,6 +77,7 @@ def agent(
         settings=serving.combined_settings(settings_file, inherited.over(settings)),
         period_s=post.check_seconds,
         fallback_memory_mib=fallback_mib,
+        cdi=is_cdi_mode(os.environ),
     )
     logs.start_logging()
     serving.run_until_signalled(_serve(post, duty, source, connection))

@@ -8,22 +8,22 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from gpudeck.dialects.enforcement import DRIVER_LIMIT, driver_variables, needs_limit
+from gpudeck.dialects.enforcement import DRIVER_LIMIT, INSTALLER, driver_variables, needs_limit
 from gpudeck.dialects.options import OWN_ANNOTATIONS
 from gpudeck.dialects.reading import DIALECTS, accepted_dialects
+from gpudeck.dialects.runtime import NO_DEVICES, VISIBLE_DEVICES, device_name
 from gpudeck.dialects.vocabulary import Outcome
 from gpudeck.model.grants import GRANT_ANNOTATION
 from gpudeck.model.requests import Ask, Request
 from gpudeck.model.settings import Settings
 
 VALUE_PREFIX = "env.gpudeck.io/"
-VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
-NO_DEVICES = "void"
+CARD_UUIDS = "GPUDECK_CARD_UUIDS"
 MEMORY_MIB = "GPUDECK_MEMORY_MIB"
 # CUDA would otherwise number the fastest card first.
 FIXED_VARIABLES = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
-_COMMON_VARIABLES = (VISIBLE_DEVICES, "GPUDECK_CARD_INDEXES", MEMORY_MIB)
+_COMMON_VARIABLES = (VISIBLE_DEVICES, CARD_UUIDS, "GPUDECK_CARD_INDEXES", MEMORY_MIB)
 # An annotation's name has 63 characters, and the variable's name needs room too.
 _MAX_CONTAINER_CHARACTERS = 28
 
@@ -43,13 +43,16 @@ def variable_names(ask: Ask) -> tuple[str, ...]:
 def variables(ask: Ask, outcome: Outcome) -> dict[str, str]:
     shares = outcome.grant.containers[ask.container]
     values = (
+        ",".join(device_name(share.uuid, cdi=outcome.cdi) for share in shares),
         ",".join(share.uuid for share in shares),
         ",".join(str(share.index) for share in shares),
         ",".join(str(share.memory_mib) for share in shares),
         *DIALECTS[ask.dialect].variables(ask, outcome),
     )
     named = dict(zip(variable_names(ask), map(str, values), strict=True))
-    return named | driver_variables(shares) if outcome.driver_limit and needs_limit(ask) else named
+    if outcome.driver_limit and needs_limit(ask):
+        named |= driver_variables(shares, outcome.cards)
+    return named
 
 
 def value_annotation(container: str, variable: str) -> str:
@@ -101,6 +104,16 @@ def is_wired(request: Request, containers: Sequence[WiredContainer]) -> bool:
         container.source_of(VISIBLE_DEVICES)
         == (field_path(container.name, VISIBLE_DEVICES) if container.name in asking else NO_DEVICES)
         for container in containers
+    )
+
+
+def needs_bare_uuids(containers: Sequence[WiredContainer]) -> bool:
+    """Whether the pod brings a limiter that would find no limit under a qualified name.
+
+    Such a pod was admitted by a release that had no GPUDECK_CARD_UUIDS.
+    """
+    return any(each.name == INSTALLER for each in containers) and not any(
+        each.source_of(CARD_UUIDS) == field_path(each.name, CARD_UUIDS) for each in containers
     )
 
 

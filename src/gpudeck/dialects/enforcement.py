@@ -1,7 +1,8 @@
 """Which containers are held to their shares, and the words in which NVIDIA's runtime is told so."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from gpudeck.model.cards import Card
 from gpudeck.model.grants import Share
 from gpudeck.model.requests import Ask
 
@@ -19,6 +20,11 @@ def needs_limit(ask: Ask) -> bool:
     return not ask.whole and ask.memory_percent < 100
 
 
-def driver_variables(shares: Sequence[Share]) -> dict[str, str]:
-    """One limit serves all of a container's cards. A reserve would outlive its container."""
-    return {DRIVER_RESERVE: "0", DRIVER_LIMIT: str(max(share.memory_mib for share in shares))}
+def driver_variables(shares: Sequence[Share], cards: Mapping[str, Card]) -> dict[str, str]:
+    """One limit serves all of a container's cards, and the driver refuses one above a card's size.
+
+    The reserve is 0, since it would outlive its container.
+    """
+    largest_share_mib = max(share.memory_mib for share in shares)
+    smallest_card_mib = min(cards[share.uuid].usable_mib for share in shares)
+    return {DRIVER_RESERVE: "0", DRIVER_LIMIT: str(min(largest_share_mib, smallest_card_mib))}

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpudeck.dialects import per_card
-from gpudeck.dialects.delivery import VISIBLE_DEVICES
 from gpudeck.dialects.reading import DIALECTS, read_any_request
 from gpudeck.dialects.rivals import TIME_SLICED, names_any_card
+from gpudeck.dialects.runtime import VISIBLE_DEVICES, unqualified
 from gpudeck.model.cards import Card
 from gpudeck.model.errors import InputError, UnreadableRecord
 from gpudeck.model.grants import GRANT_ANNOTATION, Charge, Grant, Share
@@ -72,7 +72,7 @@ def as_delivered(
     shares = {}
     for ask in request.asks:
         given = variables.get(ask.container, {})
-        names = given.get(VISIBLE_DEVICES, "").split(",")
+        names = [unqualified(each) for each in given.get(VISIBLE_DEVICES, "").split(",")]
         if not all(name in by_name for name in names):
             return None
         held = []

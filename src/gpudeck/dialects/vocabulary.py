@@ -41,6 +41,8 @@ class Outcome:
     settings: Settings
     time_ns: int
     driver_limit: bool = False
+    cdi: bool = False
+    """Whether the runtime is to be given qualified names."""
 
 
 class Dialect(Protocol):

@@ -37,6 +37,8 @@ class Card(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     link_group: records.CardIndex | None = None
     """The same for cards of one node that NVLink joins."""
     numa_node: records.CardIndex | None = None
+    xid: int | None = None
+    """The Xid that it is in quarantine for. `fault` may name something that came after."""
 
     @property
     def usable_mib(self) -> int:
@@ -61,6 +63,8 @@ class Inventory(msgspec.Struct, frozen=True, omit_defaults=True):
     """Those that it lists only for the pods of an older plugin."""
     driver_limits: bool = msgspec.field(name="driverLimits", default=False)
     """Whether the driver can limit a container's memory. Looked into only under `driverLimit`."""
+    cdi: bool = False
+    """Whether NVIDIA's runtime is in one of its CDI modes."""
 
     def __post_init__(self) -> None:
         if len({card.uuid for card in self.cards}) != len(self.cards):

@@ -21,6 +21,7 @@ class Host:
     corrections: Mapping[str, tuple[Charge, ...]] = field(default_factory=dict)
     """By UID, what pods really hold where their annotations say otherwise."""
     has_driver_limits: bool = False
+    uses_cdi: bool = False
 
     @property
     def kind(self) -> NodeKind:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from gpudeck.dialects.delivery import binding_annotations
+from gpudeck.dialects.delivery import binding_annotations, needs_bare_uuids
 from gpudeck.dialects.vocabulary import Outcome
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
@@ -66,7 +66,9 @@ class Binder:
             {card.uuid: card for card in host.cards},
             settings,
             time.time_ns(),
-            host.has_driver_limits and settings.has_driver_limit(pod.metadata.namespace),
+            driver_limit=host.has_driver_limits
+            and settings.has_driver_limit(pod.metadata.namespace),
+            cdi=host.uses_cdi and not needs_bare_uuids(pod.containers),
         )
         return {
             "apiVersion": "v1",

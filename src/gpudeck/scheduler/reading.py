@@ -40,7 +40,7 @@ def inventory_of(node: Node) -> Inventory:
 def host_of(node: Node, settings: Settings) -> Host:
     annotations, allocatable = node.metadata.annotations, node.status.allocatable
     cards: tuple[Card, ...] = ()
-    corrections, has_driver_limits = {}, False
+    inventory, corrections = Inventory.of(()), {}
     try:
         inventory = inventory_of(node)
         if ADOPTIONS_ANNOTATION in annotations:
@@ -48,7 +48,7 @@ def host_of(node: Node, settings: Settings) -> Host:
     except UnreadableRecord as error:
         closed = str(error)
     else:
-        cordoned, has_driver_limits = cordoned_uuids(annotations), inventory.driver_limits
+        cordoned = cordoned_uuids(annotations)
         cards = tuple(
             replace(card, fault="cordoned") if card.uuid in cordoned and not card.fault else card
             for card in inventory.cards
@@ -62,7 +62,8 @@ def host_of(node: Node, settings: Settings) -> Host:
         pods=min(_MAX_AMOUNT, int(quantities.parse(allocatable.get("pods", 0)))),
         closed=closed,
         corrections=corrections,
-        has_driver_limits=has_driver_limits,
+        has_driver_limits=inventory.driver_limits,
+        uses_cdi=inventory.cdi,
     )
 
 

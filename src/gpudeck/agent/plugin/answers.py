@@ -5,16 +5,11 @@ from typing import Any
 from gpudeck.agent.plugin.checkpoint import Checkpoint
 from gpudeck.agent.plugin.identity import STAMP_ANNOTATION, Doubt, stamp
 from gpudeck.agent.plugin.messages import wire
-from gpudeck.dialects.delivery import (
-    FIXED_VARIABLES,
-    NO_DEVICES,
-    VISIBLE_DEVICES,
-    delivered_variables,
-)
+from gpudeck.dialects.delivery import CARD_UUIDS, FIXED_VARIABLES, delivered_variables
+from gpudeck.dialects.runtime import MARKERS, NO_DEVICES, VISIBLE_DEVICES, marker_path, unqualified
 from gpudeck.kube.objects import Pod
 from gpudeck.model.settings import Settings
 
-_MARKERS = "/var/run/nvidia-container-devices"
 _CDI_KIND = "nvidia.com/gpu"
 
 
@@ -33,12 +28,15 @@ def answer_for(pod: Pod, container: str, checkpoint: Checkpoint, settings: Setti
         raise Doubt(
             f"container {container} of {pod.metadata.name} has no grant: gpudeck did not place it"
         )
-    uuids = variables[VISIBLE_DEVICES].split(",")
+    names = variables[VISIBLE_DEVICES].split(",")
+    uuids = [unqualified(name) for name in names]
+    # A Binding by the first release wrote no such value.
+    variables[CARD_UUIDS] = ",".join(uuids)
     if settings.device_list_strategy == "volume-mounts":
-        variables[VISIBLE_DEVICES] = _MARKERS
-        for uuid in uuids:
+        variables[VISIBLE_DEVICES] = MARKERS
+        for name in names:
             answer.mounts.add(
-                container_path=f"{_MARKERS}/{uuid}", host_path="/dev/null", read_only=True
+                container_path=marker_path(name), host_path="/dev/null", read_only=True
             )
     elif settings.device_list_strategy == "cdi-cri":
         variables[VISIBLE_DEVICES] = NO_DEVICES

@@ -8,7 +8,7 @@ from typing import Any
 from gpudeck.cli.checkup.control import restricted_pod
 from gpudeck.cli.checkup.nodes import with_cards
 from gpudeck.cli.checkup.patient import Finding, NotChecked, Patient
-from gpudeck.dialects.delivery import VISIBLE_DEVICES
+from gpudeck.dialects.runtime import VISIBLE_DEVICES
 from gpudeck.kube.client import decode
 from gpudeck.kube.objects import Object, Pod
 

@@ -1,11 +1,12 @@
-/* The limit on each card. Two files give the cards' UUIDs and their MiB, as comma lists. */
+/* The limit on each card. Two files give the cards' names and their MiB, as comma lists. A name is
+ * a UUID, bare or qualified as in runtime.nvidia.com/gpu=UUID. */
 #include <fcntl.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "limiter.h"
 
-#define LIST_BYTES 4096
+#define LIST_BYTES 8192
 
 struct card cards[MOST_CARDS];
 static int cards_known;
@@ -42,6 +43,11 @@ static const char *next_entry(const char *entry) {
     return comma ? comma + 1 : NULL;
 }
 
+static const char *unqualified(const char *entry) {
+    const char *end = entry + strcspn(entry, "=,");
+    return *end == '=' ? end + 1 : entry;
+}
+
 /* 0 if there is none. */
 static uint64_t limit_bytes_of(const CUuuid *uuid) {
     static char names[LIST_BYTES], sizes[LIST_BYTES];
@@ -50,7 +56,7 @@ static uint64_t limit_bytes_of(const CUuuid *uuid) {
     for (; name && size; name = next_entry(name), size = next_entry(size)) {
         CUuuid listed;
         if (!strcmp(name, "all") ||
-            (parse_uuid(name, &listed) && !memcmp(&listed, uuid, sizeof listed))) {
+            (parse_uuid(unqualified(name), &listed) && !memcmp(&listed, uuid, sizeof listed))) {
             uint64_t mib = 0;
             for (; *size >= '0' && *size <= '9'; size++) mib = plus(times(mib, 10), *size - '0');
             return times(mib, MIB);
