@@ -1,17 +1,26 @@
 PYTHON ?= python3
 # The Kubernetes release that the sandbox and the tests run: 1.31, 1.32, 1.33 or 1.34.
 KUBERNETES ?= 1.34
+# `make image` uses the first of these that works. A docker client with no engine does not.
+BUILDERS ?= docker podman buildah
+IMAGE ?= gpudeck:$(shell sed -n 's/^appVersion: //p' charts/gpudeck/Chart.yaml)
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 export GPUDECK_KUBERNETES_VERSION := $(KUBERNETES)
 
-.PHONY: demo install test test-gpu faults fuzz check format lock
+.PHONY: demo install image test test-gpu faults fuzz check format lock
 
 demo: $(INSTALLED)
 	$(BIN)/gpudeck demo
 
 install: $(INSTALLED)
+
+image:
+	@for builder in $(BUILDERS); do \
+		$$builder info >/dev/null 2>&1 && exec $$builder build --tag $(IMAGE) $(IMAGE_ARGS) .; \
+	done; \
+	echo "make image needs a working one of: $(BUILDERS)" >&2; exit 1
 
 # One worker has the clusters, one at a time, and the other has the rest.
 test: $(INSTALLED)

@@ -197,11 +197,15 @@ class Lab:
             BIN / "gpudeck", *arguments, f"--kubeconfig={self.plane.kubeconfig}", stdin=stdin
         )
 
-    async def findings(self, check, *flags):
+    async def verdict(self, check, *flags):
+        """The status and the findings of one of doctor's checks."""
         ran = await self.gpudeck("doctor", "-o", "json", "-n", self.namespace, *flags)
-        return next(
-            each["findings"] for each in json.loads(ran.out)["checks"] if each["name"] == check
-        )
+        assert ran.out, ran.err
+        result = next(each for each in json.loads(ran.out)["checks"] if each["name"] == check)
+        return result["status"], result["findings"]
+
+    async def findings(self, check, *flags):
+        return (await self.verdict(check, *flags))[1]
 
     async def inspect(self, *arguments):
         program = BIN / "kubectl-inspect-gpushare"

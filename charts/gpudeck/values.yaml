@@ -23,6 +23,8 @@ gpushareNodePort: 32766
 schedulerName: gpudeck
 # The RuntimeClass to give GPU pods, where NVIDIA's runtime is not the default.
 runtimeClassName: ""
+# The keys of taints that every GPU pod is to tolerate, such as a GPU pool's nvidia.com/gpu.
+toleratedTaints: []
 # Hide the cards from pods that ask for none, where NVIDIA's runtime is the default. While gpudeck is
 # down, no pod can then be created outside its own namespace and the trusted ones.
 hideCards: false
@@ -56,6 +58,9 @@ image:
   tag: ""
 imagePullPolicy: IfNotPresent
 imagePullSecrets: []
+# Add the ResourceQuota without which GKE refuses the system priority classes outside kube-system.
+# It is also added if the cluster's version says GKE, which `helm template` cannot see.
+criticalPodsQuota: false
 
 scheduler:
   replicas: 2
@@ -63,6 +68,14 @@ scheduler:
     requests: {cpu: 100m, memory: 256Mi}
   nodeSelector: {kubernetes.io/os: linux}
   tolerations: []
+  affinity: {}
+  # By default the replicas prefer different nodes. A constraint with no labelSelector gets theirs.
+  topologySpreadConstraints: []
+  podLabels: {}
+  podAnnotations: {}
+  # For an API server that cannot reach pods. Each replica then needs a node with these ports free.
+  hostNetwork: false
+  ports: {webhook: 8443, status: 8080, extender: 8765, kubeScheduler: 10259}
   priorityClassName: system-cluster-critical
   extraArgs: []
 
@@ -84,7 +97,12 @@ agent:
   cgroupDir: /sys/fs/cgroup
   resources:
     requests: {cpu: 20m, memory: 128Mi}
+  # Added to nodeSelector, for the agent alone. A node that it leaves stays gpudeck's.
+  nodeSelector: {}
   tolerations: [{operator: Exists}]
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
   priorityClassName: system-node-critical
   extraArgs: []
 

@@ -117,11 +117,71 @@ async def test_monitoring_objects_carry_the_rules_the_dashboard_and_the_labels(r
 async def test_an_upgrade_that_reuses_the_first_releases_values_gets_the_defaults(rendered):
     """A null takes a default away, as --reuse-values does."""
     later = ("preemption", "enforcement", "driverLimit", "overSharePolicy", "unenforcedNamespaces")
-    objects = await rendered(**dict.fromkeys((*later, "monitoring")), agent={"cgroupDir": None})
+    of_pods = ("affinity", "podLabels", "podAnnotations")
+    objects = await rendered(
+        **dict.fromkeys((*later, "monitoring", "toleratedTaints", "criticalPodsQuota")),
+        agent=dict.fromkeys((*of_pods, "cgroupDir", "nodeSelector")),
+        scheduler=dict.fromkeys((*of_pods, "topologySpreadConstraints", "hostNetwork", "ports")),
+    )
+    assert pod_specs(objects) == pod_specs(await rendered())
     written = json.loads(objects["ConfigMap", "gpudeck", "gpudeck"]["data"]["settings.json"])
     assert Settings.from_mapping(written) == Settings()
     role = "ClusterRole", "gpudeck-scheduler", None
     assert objects[role] == (await rendered())[role]
+
+
+@pytest.mark.parametrize(
+    ("name", "runtime_class", "hides_cards", "has_quota"),
+    [
+        ("gpu-operator", "nvidia", False, False),
+        ("eks", "", True, False),
+        ("gke", "nvidia", False, True),
+        ("k3s", "nvidia", False, False),
+    ],
+)
+async def test_each_example_renders(rendered, name, runtime_class, hides_cards, has_quota):
+    objects = await rendered(f"--values={CHART}/examples/{name}.yaml")
+    written = json.loads(objects["ConfigMap", "gpudeck", "gpudeck"]["data"]["settings.json"])
+    settings = Settings.from_mapping(written)
+    assert (settings.runtime_class_name, settings.hide_cards) == (runtime_class, hides_cards)
+    assert (("ResourceQuota", "gpudeck-critical-pods", "gpudeck") in objects) == has_quota
+    agent = objects["DaemonSet", "gpudeck-agent", "gpudeck"]["spec"]["template"]["spec"]
+    assert agent["nodeSelector"].items() > settings.node_selector.items() > {}.items()
+
+
+async def test_pods_take_the_operators_placement_labels_and_annotations(rendered):
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    zones = [{"key": "zone", "operator": "In", "values": [zone]} for zone in "ab"]
+    terms = [{"matchExpressions": [zone]} for zone in zones]
+    own = {
+        "affinity": {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}},
+        "podLabels": {"team": "yes", "app.kubernetes.io/component": "other"},
+        "podAnnotations": {"note": 'a: "b"\n{{ c }}', "prometheus.io/scrape": "false"},
+    }
+    spread = {"topologyKey": "zone", "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"}
+    objects = await rendered(
+        scheduler=own | {"topologySpreadConstraints": [spread]},
+        agent=own | {"nodeSelector": {"pool": "gpu"}},
+    )
+    scheduler = objects["Deployment", "gpudeck-scheduler", "gpudeck"]["spec"]
+    agent = objects["DaemonSet", "gpudeck-agent", "gpudeck"]["spec"]
+    for each in (scheduler, agent):
+        metadata = each["template"]["metadata"]
+        assert (
+            metadata["labels"].items() > (each["selector"]["matchLabels"] | {"team": "yes"}).items()
+        )
+        assert metadata["annotations"].items() > own["podAnnotations"].items()
+    assert scheduler["template"]["spec"]["affinity"] == own["affinity"]
+    assert scheduler["template"]["spec"]["topologySpreadConstraints"] == [
+        spread | {"labelSelector": scheduler["selector"]}
+    ]
+    agent_spec = agent["template"]["spec"]
+    assert agent_spec["nodeSelector"] == {"pool": "gpu", "kubernetes.io/os": "linux"}
+    agent_terms = agent_spec["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"]
+    assert [[each["values"] for each in term["matchExpressions"]] for term in agent_terms] == [
+        [[zone], ["paused-for-driver-upgrade"]] for zone in "ab"
+    ]
+    assert "pool" not in objects["ConfigMap", "gpudeck", "gpudeck"]["data"]["settings.json"]
 
 
 async def test_cert_manager_issues_for_the_services_name(rendered):
@@ -138,6 +198,8 @@ async def test_cert_manager_issues_for_the_services_name(rendered):
         ((), {"gpushareUnit": "MB"}, "gpushareUnit"),
         ((), {"runtimeClass": "nvidia"}, "runtimeClass"),
         ((), {"schedulerName": 'a" || true'}, "schedulerName"),
+        ((), {"toleratedTaints": [""]}, "toleratedTaints"),
+        ((), {"toleratedTaints": ["sku=gpu:NoSchedule"]}, "toleratedTaints"),
         (("--kube-version=v1.30.9",), {}, "1.31"),
     ],
 )

@@ -85,6 +85,32 @@ async def test_the_runtime_class_opens_no_way_to_a_card(lab):
     )
 
 
+@pytest.mark.parametrize("suffix", ["", "/pod", "/container.main"])
+async def test_no_pod_can_name_cards_to_nvidias_nri_plugin(lab, suffix):
+    naming = {f"nvidia.cdi.k8s.io{suffix}": "nvidia.com/gpu=all"}
+    for limits in (None, "1Gi"):
+        assert "nvidia.cdi.k8s.io" in await lab.refusal(pod("p", limits, annotations=naming))
+    await lab.create(pod("waiting"))
+    for subresource in ("", "/status"):
+        with pytest.raises(ApiError, match="may not be named"):
+            await lab.patch("waiting", {"metadata": {"annotations": naming}}, subresource)
+    binding = {"metadata": {"name": "waiting", "annotations": naming}, "target": {"name": "gpu"}}
+    with pytest.raises(ApiError, match="may not be named"):
+        await lab.client.create(f"{lab.pods_path}/waiting/binding", binding)
+    trusted, dry_run = "/api/v1/namespaces/kube-system/pods", {"dryRun": "All"}
+    await lab.client.call("POST", trusted, pod("tool", annotations=naming), query=dry_run)
+    with pytest.raises(ApiError, match="may not be named"):
+        await lab.client.call("POST", trusted, pod("p", "1Gi", annotations=naming), query=dry_run)
+
+
+async def test_a_cdi_annotation_cannot_be_added_to_a_waiting_gpu_pod(lab):
+    await lab.create(pod("waiting", "1Gi"), pod("plain"))
+    naming = {"metadata": {"annotations": {"cdi.k8s.io/x": "nvidia.com/gpu=all"}}}
+    with pytest.raises(ApiError, match="may not be named"):
+        await lab.patch("waiting", naming)
+    await lab.patch("plain", naming)
+
+
 @pytest.mark.settings(hideCards=True)
 async def test_hide_cards_closes_every_pod_but_the_trusted_and_mirror_ones(lab):
     async def admitted(manifest, namespace=lab.namespace):

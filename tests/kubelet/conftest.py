@@ -1,17 +1,20 @@
 """One real node serves all of these tests, with the real chart installed by the real helm."""
 
+import asyncio
 import itertools
 import json
 import os
 import shutil
 import sys
+from contextlib import asynccontextmanager
 
 import pytest
+import yaml
 
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
 from gpudeck.sandbox import binaries
-from gpudeck.sandbox.controlplane import ControlPlane
+from gpudeck.sandbox.controlplane import ControlPlane, answers
 from gpudeck.sandbox.installation import CHART
 from gpudeck.sandbox.objects import apply
 from tests.builders import NVIDIA_RUNTIME, container, pod
@@ -24,14 +27,32 @@ from tests.nvml.standin import StandIn, stand_in_cards
 from tests.requirements import require
 from tests.waiting import PATIENCE_SECONDS, eventually
 
-VALUES = {
-    "runtimeClassName": "nvidia",
+# The node starts out as the GPU Operator leaves it. Priorities are limited as on GKE.
+EXAMPLE = yaml.safe_load((CHART / "examples" / "gpu-operator.yaml").read_text())
+LIMITED_PRIORITIES = {
+    "apiVersion": "apiserver.config.k8s.io/v1",
+    "kind": "ResourceQuotaConfiguration",
+    "limitedResources": [
+        {
+            "resource": "pods",
+            "matchScopes": [
+                {
+                    "scopeName": "PriorityClass",
+                    "operator": "In",
+                    "values": ["system-node-critical", "system-cluster-critical"],
+                }
+            ],
+        }
+    ],
+}
+VALUES = EXAMPLE | {
+    "criticalPodsQuota": True,
     "gpushareUnit": "MiB",
     "image": {"repository": images.GPUDECK},
     "kubeScheduler": {"image": {"repository": images.KUBE_SCHEDULER}},
     "scheduler": {"nodeSelector": {"kubernetes.io/hostname": NODE}},
     "imagePullPolicy": "Never",
-    "agent": {"extraArgs": ["--check-seconds=2"]},
+    "agent": EXAMPLE["agent"] | {"extraArgs": ["--check-seconds=2"]},
 }
 RESTRICTED = {
     "runAsNonRoot": True,
@@ -45,9 +66,10 @@ _numbers = itertools.count()
 
 
 def real(name, limits=None, **fields):
-    """A container that prints its environment, and whether the runtime gave it the driver."""
+    """A container that prints its environment, and the driver and devices that it was given."""
     script = (
         "env; [ -d /driver ] && echo DRIVER=yes; "
+        "echo DEVICES=$(cd /dev; ls nvidia[0-9]* 2>/dev/null); "
         "echo MARKERS=$(ls /var/run/nvidia-container-devices 2>/dev/null); "
         "echo END=; trap exit TERM; sleep $0 & wait"
     )
@@ -62,6 +84,7 @@ def real_pod(name, limits=None, **fields):
 class Site:
     def __init__(self, plane, client, machine, driver):
         self.plane, self.client, self.machine, self.driver = plane, client, machine, driver
+        self.archives = []
         self.home = Lab(plane, client, "gpudeck")
         self.cards = stand_in_cards(8, total_mib=81920, model="NVIDIA A100-SXM4-80GB")
 
@@ -119,8 +142,32 @@ class Site:
 
         await eventually(admits)
 
-    async def inventory(self):
-        node = await self.home.get(f"/api/v1/nodes/{NODE}")
+    async def switch_runtime(self, mode, **flags):
+        """As an upgrade of the toolkit would, followed by a restart of the agent."""
+        self.machine.set_runtime(mode, **flags)
+        await self.restart_agent()
+
+        async def is_told():
+            (agent,) = await self.own_pods("agent")
+            is_cdi = (await self.inventory()).get("cdi", False)
+            return agent["status"]["containerStatuses"][0]["ready"] and is_cdi == (mode != "legacy")
+
+        await eventually(is_told, "the agent's report")
+
+    async def restart_agent(self):
+        (old,) = await self.own_pods("agent")
+        await self.home.delete(old.name)
+
+        async def is_replaced():
+            agents = await self.own_pods("agent")
+            return [
+                each.name != old.name and "containerStatuses" in each["status"] for each in agents
+            ] == [True]
+
+        await eventually(is_replaced, "a new agent")
+
+    async def inventory(self, name=NODE):
+        node = await self.home.get(f"/api/v1/nodes/{name}")
         return json.loads(
             node["metadata"]["annotations"].get("gpudeck.io/inventory", '{"cards": []}')
         )
@@ -152,6 +199,14 @@ class RealLab(Lab):
 
         return await eventually(look)
 
+    async def cards_inside(self, name, container="main", cards=None):
+        """The UUIDs of the devices that it has, which have to be the ones that it is told of."""
+        inside = await self.inside(name, container)
+        minors = [int(each.removeprefix("nvidia")) for each in inside["DEVICES"].split()]
+        uuids = [(cards or self.site.cards)[minor].uuid for minor in minors]
+        assert sorted(inside["GPUDECK_CARD_UUIDS"].split(",")) == sorted(uuids)
+        return uuids
+
 
 def container_ids(pod):
     statuses = pod["status"].get("initContainerStatuses", []) + pod["status"]["containerStatuses"]
@@ -178,6 +233,8 @@ async def kubelet_restart(lab):
 @pytest.fixture(scope="package")
 async def site(tmp_path_factory):
     programs = (
+        "buildah",
+        "mmdebstrap",
         "containerd",
         "ctr",
         "runc",
@@ -201,19 +258,28 @@ async def site(tmp_path_factory):
     build_cuda(driver.folder)
     shutil.copy(TENANT, driver.folder)
     archives = [
+        images.pause(home, shutil.which("busybox")),
         images.workload(home, shutil.which("busybox")),
         images.kube_scheduler(home, programs / "kube-scheduler", release),
         images.gpudeck_itself(home),
         images.musl(home),
     ]
     # With no kube-proxy, the API server has the Service's address itself, and dials pods directly.
-    api_flags = ("--enable-aggregator-routing", "--kubelet-preferred-address-types=InternalIP")
+    api_flags = ["--enable-aggregator-routing", "--kubelet-preferred-address-types=InternalIP"]
+    admission = {
+        "apiVersion": "apiserver.config.k8s.io/v1",
+        "kind": "AdmissionConfiguration",
+        "plugins": [{"name": "ResourceQuota", "configuration": LIMITED_PRIORITIES}],
+    }
+    (home / "admission.json").write_text(json.dumps(admission))
+    api_flags.append(f"--admission-control-config-file={home}/admission.json")
     with private_network():
         plane = ControlPlane(programs, home, address=API_ADDRESS, port=443, api_flags=api_flags)
         machine = Machine(home, plane, driver)
         async with Client(plane.admin) as client:
             site = Site(plane, client, machine, driver)
             try:
+                site.archives = archives
                 driver.show(site.cards)
                 await plane.start(client)
                 await machine.boot(images=archives)
@@ -226,6 +292,24 @@ async def site(tmp_path_factory):
                 for bulky in archives:
                     bulky.unlink()
                 shutil.rmtree(home / "var-lib", ignore_errors=True)
+
+
+@asynccontextmanager
+async def second_machine(lab, home, driver, archives, mode="cdi"):
+    machine = Machine(home, lab.plane, driver, name="other", number=1)
+    machine.set_runtime(mode)
+    await machine.boot(images=archives)
+    try:
+        await eventually(lambda: asyncio.sleep(0, (machine.plugins / "kubelet.sock").exists()))
+        await eventually(lambda: answers(lab.client, "/api/v1/nodes/other"))
+        yield machine
+    finally:
+        machine.pull_plug()
+        await lab.client.call("DELETE", "/api/v1/nodes/other")
+        on_it = {"fieldSelector": "spec.nodeName=other"}
+        for path in (lab.pods_path, lab.site.home.pods_path):
+            await lab.client.call("DELETE", path, {"gracePeriodSeconds": 0}, query=on_it)
+        shutil.rmtree(home / "var-lib", ignore_errors=True)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Images put together from this machine's own files, since the tests pull none."""
+"""The tests pull no image. They build gpudeck's, and make the others of this machine's files."""
 
 import hashlib
 import io
@@ -6,25 +6,22 @@ import json
 import os
 import platform
 import re
+import resource
 import subprocess
-import sys
-import sysconfig
 import tarfile
-from importlib import metadata
+import tempfile
 from pathlib import Path
-
-from packaging.requirements import Requirement
 
 import gpudeck
 from tests.limiter.standin import compile_c
 
 WORKLOAD = "example.test/cuda:1"
+PAUSE = "example.test/pause:1"
 MUSL = "example.test/musl:1"
 GPUDECK = "example.test/gpudeck"
 KUBE_SCHEDULER = "example.test/kube-scheduler"
-_UNUSED_STDLIB = re.compile(
-    r"/(test|idlelib|tkinter|ensurepip|site-packages|dist-packages|config-[^/]*)/|\.opt-\d\.pyc$"
-)
+_TOP = Path(__file__).parents[2]
+_AUTHORITIES = "/etc/ssl/certs/ca-certificates.crt"
 
 
 def workload(folder, busybox):
@@ -32,6 +29,11 @@ def workload(folder, busybox):
     links = {f"/bin/{name}": "/bin/busybox" for name in ("sh", "sleep", "env", "ls", "true")}
     config = {"Env": ["PATH=/bin", "NVIDIA_VISIBLE_DEVICES=all"], "Cmd": ["sleep", "1000000"]}
     return _archive(folder, WORKLOAD, config, {"/bin/busybox": Path(busybox)}, links)
+
+
+def pause(folder, busybox):
+    config = {"Cmd": ["/busybox", "sleep", "1000000"]}
+    return _archive(folder, PAUSE, config, {"/busybox": Path(busybox)})
 
 
 def musl(folder):
@@ -50,46 +52,39 @@ def kube_scheduler(folder, program, release):
 
 
 def gpudeck_itself(folder):
-    """What the Dockerfile makes: Python, gpudeck, and its run-time dependencies alone."""
-    python, stdlib = Path(sys.executable).resolve(), Path(sysconfig.get_path("stdlib"))
-    files = {str(python): python}
-    files |= {
-        str(path): path
-        for path in stdlib.rglob("*")
-        if not _UNUSED_STDLIB.search(f"/{path.relative_to(stdlib)}")
-    }
-    for distribution in _needed_by("gpudeck"):
-        files |= {
-            f"/app/{path}": Path(path.locate())
-            for path in distribution.files
-            if ".." not in path.parts
-        }
-    source = Path(gpudeck.__file__).parent
-    files |= {f"/app/gpudeck/{path.relative_to(source)}": path for path in source.rglob("*.py")}
-    files = {name: path for name, path in files.items() if path.is_file()}
-    libraries = _libraries([python, *(path for path in files.values() if path.suffix == ".so")])
-    files |= {f"/app/gpudeck/{path.relative_to(source)}": path for path in source.rglob("*.so")}
-    # Those that the limiter and the stand-in for CUDA need.
-    libraries |= _libraries([source / "limiter" / "limiter.so"])
-    script = files["/bin/gpudeck-limiter"] = folder / "gpudeck-limiter"
-    _, _, program = Path(sys.executable).with_name(script.name).read_text().partition("\n")
-    script.write_text(f"#!{python}\n{program}")
-    config = {
-        "Env": ["PYTHONPATH=/app", "PATH=/bin"],
-        "Entrypoint": [str(python), "-m", "gpudeck"],
-        "User": "65532:65532",
-    }
-    return _archive(folder, f"{GPUDECK}:{gpudeck.__version__}", config, libraries | files)
+    """`make image`, over a Debian with Python. $GPUDECK_TEST_IMAGE may name an archive."""
+    archive = folder / "gpudeck.tar"
+    if given := os.environ.get("GPUDECK_TEST_IMAGE"):
+        archive.symlink_to(Path(given).resolve())
+        return archive
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        storage = Path(scratch, "storage.conf")
+        storage.write_text(
+            f'[storage]\ndriver = "vfs"\ngraphroot = "{scratch}/graph"\nrunroot = "{scratch}/run"\n'
+        )
+        # chroot isolation needs no network of its own, and works inside a container too.
+        settings = {"CONTAINERS_STORAGE_CONF": str(storage), "BUILDAH_ISOLATION": "chroot"}
 
+        def run(*command):
+            ran = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+            assert ran.returncode == 0, ran.stdout[-3000:] + ran.stderr[-3000:]
+            return ran.stdout.strip()
 
-def _needed_by(name, found=None):
-    found = {} if found is None else found
-    for requirement in map(Requirement, metadata.requires(name) or []):
-        applies = not requirement.marker or requirement.marker.evaluate({"extra": ""})
-        if applies and requirement.name not in found:
-            found[requirement.name] = metadata.distribution(requirement.name)
-            _needed_by(requirement.name, found)
-    return found.values()
+        suite, base = platform.freedesktop_os_release()["VERSION_CODENAME"], f"{scratch}/base.tar"
+        packages = "ca-certificates,python3-venv,python-is-python3"
+        run("mmdebstrap", "--variant=apt", f"--include={packages}", suite, base)
+        working = run("buildah", "from", "scratch")
+        run("buildah", "add", working, base, "/")
+        # pip in the build has to trust whatever this machine does.
+        run("buildah", "copy", working, _AUTHORITIES, _AUTHORITIES)
+        variables = ("--env=PATH=/usr/sbin:/usr/bin", f"--env=PIP_CERT={_AUTHORITIES}")
+        run("buildah", "config", *variables, working)
+        run("buildah", "commit", "--rm", working, "localhost/base")
+        tag, files = f"{GPUDECK}:{gpudeck.__version__}", resource.getrlimit(resource.RLIMIT_NOFILE)
+        flags = f"--build-arg=BASE_IMAGE=localhost/base --ulimit=nofile={files[0]}:{files[1]}"
+        run("make", "-C", _TOP, "image", "BUILDERS=buildah", f"IMAGE={tag}", f"IMAGE_ARGS={flags}")
+        run("buildah", "push", tag, f"docker-archive:{archive}:{tag}")
+    return archive
 
 
 def _libraries(programs):

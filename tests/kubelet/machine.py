@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gpudeck.sandbox.processes import dying_with_parent
-from tests.kubelet.images import WORKLOAD
+from tests.kubelet.images import PAUSE
 from tests.lab import run
 from tests.waiting import eventually
 
@@ -69,6 +69,15 @@ class Machine:
         self._entries = {}
         for folder in ("var-lib", "var-log", "cni", "sysctl"):
             (home / folder).mkdir()
+        self.set_runtime("cdi")
+
+    def set_runtime(self, mode, *, mounts=False, unprivileged=True):
+        """For containers that start from now on. The flags say whose list of cards it takes."""
+        config = {"mode": mode, "mounts": mounts, "unprivileged": unprivileged}
+        (self.home / "next.json").write_text(
+            json.dumps(config | {"driver": str(self._driver.folder)})
+        )
+        (self.home / "next.json").replace(self.home / "nvidia-runtime.json")
 
     async def boot(self, *, default_runtime="runc", images=()):
         self._configure(default_runtime)
@@ -120,6 +129,7 @@ class Machine:
             f"--kubeconfig={self._plane.kubeconfig}",
             f"--hostname-override={self.name}",
             f"--node-ip={_NODE_ADDRESS}",
+            "--node-labels=nvidia.com/gpu.present=true,nvidia.com/gpu.deploy.client=true",
         )
 
     async def stop_kubelet(self):
@@ -182,7 +192,7 @@ class Machine:
                     sys.executable,
                     "-IS",
                     Path(__file__).with_name("nvidia_runtime.py"),
-                    self._driver.folder,
+                    self.home / "nvidia-runtime.json",
                 ],
             )
         )
@@ -195,7 +205,7 @@ class Machine:
             version = 2
             disabled_plugins = ["io.containerd.internal.v1.opt"]
             [{cri}]
-            sandbox_image = "{WORKLOAD}"
+            sandbox_image = "{PAUSE}"
             restrict_oom_score_adj = true
             disable_apparmor = true
             [{cri}.cni]

@@ -18,11 +18,8 @@ async def test_one_install_leads_to_two_pods_sharing_a_card_in_mib(lab):
         real_pod("gpushare", {GPUSHARE_MEMORY: 1500}), real_pod("volcano", {VOLCANO_MEMORY: 80420})
     )
     first, second = await lab.inside("gpushare"), await lab.inside("volcano")
-    assert (
-        first["NVIDIA_VISIBLE_DEVICES"]
-        == second["NVIDIA_VISIBLE_DEVICES"]
-        == lab.site.cards[0].uuid
-    )
+    for name in ("gpushare", "volcano"):
+        assert await lab.cards_inside(name) == [lab.site.cards[0].uuid]
     assert (first["ALIYUN_COM_GPU_MEM_CONTAINER"], first["ALIYUN_COM_GPU_MEM_DEV"]) == (
         "1500",
         "81920",
@@ -40,7 +37,7 @@ async def test_forty_equal_pods_at_once_each_see_their_own_grant(lab):
     )
     for name, index in indexes.items():
         inside, (share,) = await lab.inside(name), (await lab.pod(name)).grant["main"]
-        assert inside["NVIDIA_VISIBLE_DEVICES"] == share["uuid"] == lab.site.cards[index].uuid
+        assert await lab.cards_inside(name) == [share["uuid"]] == [lab.site.cards[index].uuid]
         assert inside["GPUDECK_MEMORY_MIB"] == "4096"
 
 
@@ -53,7 +50,7 @@ async def test_each_container_sees_its_own_cards_beside_a_crashing_neighbour(lab
         real_pod("small", "1Gi"),
     )
     inside, cards = await lab.inside("pair"), lab.site.cards
-    assert inside["NVIDIA_VISIBLE_DEVICES"] == f"{cards[3].uuid},{cards[7].uuid}"
+    assert await lab.cards_inside("pair") == [cards[3].uuid, cards[7].uuid]
     assert (inside["GPUDECK_CARD_INDEXES"], inside["CUDA_DEVICE_ORDER"]) == ("3,7", "PCI_BUS_ID")
     assert (await lab.inside("pair", "init"))["GPUDECK_MEMORY_MIB"] == "1024"
     assert (await lab.inside("small"))["GPUDECK_MEMORY_MIB"] == "1024"
@@ -125,6 +122,6 @@ async def test_nobody_but_its_own_kube_scheduler_reaches_the_extender(lab):
 
 
 async def test_doctor_finds_nothing_wrong(lab):
-    ran = await lab.gpudeck("doctor", "--probe", "-o", "json")
+    ran = await lab.gpudeck("doctor", "--probe", "-o", "json", "-n", lab.namespace)
     assert ran.status == 0, ran.out + ran.err
-    assert {check["status"] for check in json.loads(ran.out)["checks"]} == {"ok"}
+    assert {check["status"] for check in json.loads(ran.out)["checks"]} == {"ok"}, ran.out

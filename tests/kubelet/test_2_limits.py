@@ -1,8 +1,6 @@
 """The limiter inside real containers, over the stand-in for CUDA."""
 
 import json
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -13,7 +11,7 @@ from tests.kubelet.conftest import RESTRICTED, real_pod
 from tests.limiter.rig import OUT_OF_MEMORY
 from tests.waiting import eventually
 
-PYTHON = str(Path(sys.executable).resolve())
+PYTHON = "/opt/gpudeck/bin/python"
 STAY = "__import__('signal').pause()"
 # A child with nothing in its environment but the way to the stand-in driver.
 CHILD = (
@@ -64,6 +62,7 @@ async def with_limiter(site):
 
 async def test_a_container_is_refused_past_its_share_while_its_neighbour_goes_on(lab, with_limiter):
     await check_a_container_is_refused_while_its_neighbour_goes_on(lab)
+    assert await lab.verdict("gpu pod", "--probe") == ("ok", [])
 
 
 async def test_every_image_starts_and_status_says_where_the_limiter_works(lab, with_limiter):

@@ -55,11 +55,12 @@ async def test_with_gpudeck_stopped_pods_survive_a_kubelet_restart_and_a_reboot(
 
     # The cards come back in another order. Grants follow UUIDs.
     site.machine.pull_plug()
-    site.driver.unload()
+    reordered = [replace(card, bus=bus) for bus, card in enumerate(reversed(site.cards))]
+    site.driver.show(reordered)
     await site.machine.boot()
     for each, index in ((bare, 5), (managed, 2)):
         await restarted(lab, each)
-        assert (await lab.inside(each.name))["NVIDIA_VISIBLE_DEVICES"] == site.cards[index].uuid
+        assert await lab.cards_inside(each.name, cards=reordered) == [site.cards[index].uuid]
 
     await site.home.kubectl("scale", "deployment/gpudeck-scheduler", "--replicas=2")
     await site.home.kubectl(
@@ -69,16 +70,23 @@ async def test_with_gpudeck_stopped_pods_survive_a_kubelet_restart_and_a_reboot(
     )
     await site.until_serving()
 
+    async def has_read_the_cards():
+        return (await site.inventory())["cards"][0]["uuid"] == reordered[0].uuid
+
+    await eventually(has_read_the_cards)
+    site.driver.unload()
+
     async def misses_the_driver():
         return "problem" in await site.inventory()
 
     await eventually(misses_the_driver)
     await lab.create(real_pod("after", 6))
     await lab.waiting("after", "the driver cannot be used")
-    site.driver.show([replace(card, bus=bus) for bus, card in enumerate(reversed(site.cards))])
+    site.driver.show(reordered)
     try:
         free = [card.uuid for card in reversed(site.cards) if card.bus not in (2, 5)]
-        assert (await lab.inside("after"))["NVIDIA_VISIBLE_DEVICES"] == ",".join(free)
+        assert await lab.cards_inside("after", cards=reordered) == free
+        assert (await lab.inside("after"))["GPUDECK_CARD_UUIDS"] == ",".join(free)
     finally:
         site.driver.show(site.cards)
 

@@ -2,6 +2,7 @@ import json
 
 from tests.kubelet.conftest import real_pod, restarted
 from tests.kubelet.machine import NODE
+from tests.unit.test_stored_formats import RELEASED
 from tests.waiting import eventually
 
 
@@ -52,4 +53,20 @@ async def test_uninstalling_leaves_nothing_but_the_grants(lab):
     await lab.place(real_pod("ordinary"))
     await site.machine.run("kill", "-KILL", await site.machine.pid_of(survivor))
     await restarted(lab, survivor)
-    assert (await lab.inside("survivor"))["NVIDIA_VISIBLE_DEVICES"] == site.cards[6].uuid
+    assert await lab.cards_inside("survivor") == [site.cards[6].uuid]
+
+
+async def test_a_pod_that_the_first_release_bound_is_counted_and_restarts_after_an_upgrade(lab):
+    site = lab.site
+    site.machine.set_runtime("jit-cdi")
+    old = await lab.place(json.loads((RELEASED / "bound-pod-v1.json").read_text()))
+    await site.install()
+    await lab.create(real_pod("too-large", "77Gi", options={"cards": "3"}))
+    await lab.waiting("too-large", "no card has 77 GiB free")
+    for mode in ("jit-cdi", "legacy"):
+        site.machine.set_runtime(mode)
+        old = await lab.pod(old.name)
+        await site.machine.run("kill", "-KILL", await site.machine.pid_of(old))
+        await restarted(lab, old)
+        inside = await lab.inside(old.name)
+        assert (inside["DEVICES"], inside["GPUDECK_MEMORY_MIB"]) == ("nvidia3", "4096")

@@ -1,6 +1,4 @@
-import asyncio
 import json
-import shutil
 from collections import Counter
 from contextlib import asynccontextmanager
 
@@ -9,13 +7,19 @@ import pytest
 from gpudeck.agent.plugin.endpoint import Endpoint
 from gpudeck.agent.plugin.messages import wire
 from gpudeck.kube.credentials import Access
-from gpudeck.sandbox.controlplane import answers
 from gpudeck.sandbox.objects import apply
 from tests.builders import GPUSHARE_MEMORY, VOLCANO_MEMORY, VOLCANO_NUMBER, pod
-from tests.kubelet import images
-from tests.kubelet.conftest import RealLab, container_ids, kubelet_restart, real, real_pod
-from tests.kubelet.machine import NODE, Machine
+from tests.kubelet.conftest import (
+    RealLab,
+    container_ids,
+    kubelet_restart,
+    real,
+    real_pod,
+    second_machine,
+)
+from tests.kubelet.machine import NODE
 from tests.kubelet.test_2_limits import check_a_container_is_refused_while_its_neighbour_goes_on
+from tests.kubelet.test_2_modes import MODES, check_a_container_has_just_its_cards
 from tests.waiting import eventually
 
 PLUGIN = {"delivery": "device-plugin", "gpushareUnit": "GiB"}
@@ -70,22 +74,9 @@ def placed_by_gpushare(name, units, index, **spec):
 
 @pytest.fixture
 async def other_machine(lab, tmp_path_factory):
-    home = tmp_path_factory.mktemp("other")
-    machine = Machine(home, lab.plane, lab.site.driver, name="other", number=1)
-    await machine.boot(images=[images.workload(home, shutil.which("busybox"))])
-    try:
-        await eventually(lambda: asyncio.sleep(0, (machine.plugins / "kubelet.sock").exists()))
-        await eventually(lambda: answers(lab.client, "/api/v1/nodes/other"))
+    home, workload = tmp_path_factory.mktemp("other"), lab.site.archives[:2]
+    async with second_machine(lab, home, lab.site.driver, workload) as machine:
         yield machine
-    finally:
-        await lab.client.call(
-            "DELETE",
-            lab.pods_path,
-            {"gracePeriodSeconds": 0},
-            query={"fieldSelector": "spec.nodeName=other"},
-        )
-        machine.pull_plug()
-        await lab.client.call("DELETE", "/api/v1/nodes/other")
 
 
 async def test_a_gpushare_node_is_taken_over_and_handed_back_beside_one_that_stays(
@@ -93,6 +84,7 @@ async def test_a_gpushare_node_is_taken_over_and_handed_back_beside_one_that_sta
 ):
     site, ours = lab.site, RealLab(lab.site)
     await ours.open(**ENABLED)
+    site.machine.set_runtime("legacy")
     await site.install(**PLUGIN, nodeSelector=ENABLED, namespaceSelector={"matchLabels": ENABLED})
     here = {"nodeSelector": {"kubernetes.io/hostname": NODE}}
     # Pods 0 and 1 were given each other's card, as gpushare can do.
@@ -152,7 +144,9 @@ async def has_no_agent(site):
 
 async def test_forty_equal_pods_admitted_out_of_order_each_get_their_own_card(lab):
     site = lab.site
+    site.machine.set_runtime("cdi")
     await site.install(**PLUGIN)
+    await site.switch_runtime("cdi")
     await lab.place(real_pod("first", "1Gi"))
     indexes = {f"equal-{number}": (number * 3) % 8 for number in range(40)}
     gate = [{"name": "example.com/later"}]
@@ -171,8 +165,8 @@ async def test_forty_equal_pods_admitted_out_of_order_each_get_their_own_card(la
         assert (inside["GPUDECK_CARD_INDEXES"], inside["ALIYUN_COM_GPU_MEM_IDX"]) == (
             str(index),
         ) * 2
-        assert inside["NVIDIA_VISIBLE_DEVICES"] == site.cards[index].uuid
-        assert len((await lab.pod(name))["spec"]["containers"][0]["env"]) == 1
+        assert await lab.cards_inside(name) == [site.cards[index].uuid]
+        assert len((await lab.pod(name))["spec"]["containers"][0]["env"]) == 2
 
 
 async def test_each_container_gets_its_own_grant_also_after_restarts_and_under_an_old_name(lab):
@@ -212,6 +206,19 @@ async def test_each_container_gets_its_own_grant_also_after_restarts_and_under_a
     assert container_ids(await lab.pod("several")) == container_ids(before)
 
 
+@pytest.mark.parametrize("mode", MODES)
+async def test_the_plugin_gives_a_container_just_its_cards_in_each_mode(lab, mode):
+    await check_a_container_has_just_its_cards(lab, mode)
+
+
+async def test_cards_are_named_by_mounts_to_a_cdi_runtime_that_ignores_the_variable(lab):
+    lab.site.machine.set_runtime("cdi", mounts=True, unprivileged=False)
+    await lab.site.install(**PLUGIN, deviceListStrategy="volume-mounts")
+    await lab.create(real_pod("marked", "1Gi", options={"cards": "4"}))
+    assert await lab.cards_inside("marked") == [lab.site.cards[4].uuid]
+    lab.site.machine.set_runtime("cdi")
+
+
 async def test_a_card_in_gpushares_config_map_takes_no_pods(lab):
     listing = {
         "apiVersion": "v1",
@@ -237,9 +244,12 @@ async def test_the_limiter_reaches_pods_beside_the_device_plugin(lab):
 
 async def test_gpushares_own_scheduler_configuration_works_with_no_webhook(lab):
     site, scheduler = lab.site, lab.plane.default_scheduler
+    # As Bottlerocket has it.
+    site.machine.set_runtime("legacy", mounts=True, unprivileged=False)
     await site.install(
         **PLUGIN,
         webhook=False,
+        toleratedTaints=[],
         gpushareRoutes=True,
         volcanoMemoryFactor=10,
         deviceListStrategy="volume-mounts",
@@ -276,6 +286,9 @@ async def test_gpushares_own_scheduler_configuration_works_with_no_webhook(lab):
     )
     inside = await lab.inside("web-0")
     assert (inside["MARKERS"], inside["ALIYUN_COM_GPU_MEM_CONTAINER"]) == (site.cards[3].uuid, "6")
+
+    assert await lab.cards_inside("web-0") == [site.cards[3].uuid]
+    assert await lab.verdict("gpu pod", "--probe") == ("ok", [])
 
     async def refusal():
         return (await lab.pod("ungranted"))["status"].get("message")

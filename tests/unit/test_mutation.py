@@ -55,6 +55,15 @@ def test_a_node_name_narrows_every_term_of_an_existing_affinity():
     assert "nodeName" not in result["spec"]
 
 
+def test_a_toleration_is_added_once_and_only_to_gpu_pods():
+    settings = {"toleratedTaints": ["nvidia.com/gpu", "sku"]}
+    own = [{"key": "sku", "operator": "Exists"}, {"key": "nvidia.com/gpu", "value": "other"}]
+    once, _ = prepared(pod("p", "1Gi", tolerations=own), **settings)
+    assert once["spec"]["tolerations"] == [*own, {"key": "nvidia.com/gpu", "operator": "Exists"}]
+    assert prepared(once, **settings)[0] == once
+    assert "tolerations" not in prepared(pod("p", 0), **settings)[0]["spec"]
+
+
 def test_a_runtime_class_of_the_pods_own_is_kept():
     result, warnings = prepared(pod("p", 1, runtimeClassName="kata"), runtimeClassName="nvidia")
     assert result["spec"]["runtimeClassName"] == "kata"

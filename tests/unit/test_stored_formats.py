@@ -146,6 +146,9 @@ def test_a_cluster_file_has_its_defaults_and_counts():
         ({"nodes": [node("a", {"memory": "1Gi"})]}, "nodes[0].cards[0]: it needs a model"),
         ({"nodes": [node("a", count=2), node("a-1")]}, "nodes[1]: the name a-1 is used twice"),
         ({"nodes": [node("a", count=10**9)]}, "nodes[0].count: expected a whole number"),
+        ({"nodes": [node("a", taints=[{"key": "a=b"}])]}, "taints: 'a=b' is not a taint's key"),
+        ({"nodes": [node("a", taints=[{"key": "a", "effect": "noschedule"}])]}, "NoSchedule?"),
+        ({"settings": {"toleratedTaints": [""]}, "nodes": []}, "'' is not a taint's key"),
         ({"nodes": [node("GPU A")]}, "nodes[0]: it needs a name"),
     ],
 )

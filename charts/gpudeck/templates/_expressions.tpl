@@ -26,6 +26,11 @@ false
 {{- end }}
 {{- end }}
 
+{{/* Whether NVIDIA's NRI plugin reads the annotation `key`. It does so with no slash too. */}}
+{{- define "gpudeck.cel.isNriKey" -}}
+(key == "nvidia.cdi.k8s.io" || key.startsWith("nvidia.cdi.k8s.io/"))
+{{- end }}
+
 {{/* A kubelet never runs a mirror pod. It only shows a static one. */}}
 {{- define "gpudeck.cel.isMirror" -}}
 ("kubernetes.io/config.mirror" in {{ include "gpudeck.cel.annotations" . }})

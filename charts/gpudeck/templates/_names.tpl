@@ -11,8 +11,15 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- fail "with no webhook, delivery must be device-plugin and hideCards false" }}
 {{- else if and (not .Values.webhook) (eq (toString .Values.enforcement) "limiter") }}
 {{- fail "the limiter reaches pods through the webhook, so it needs that" }}
+{{- else if and (not .Values.webhook) .Values.toleratedTaints }}
+{{- fail "toleratedTaints reach pods through the webhook, so they need that" }}
 {{- end -}}
-{{ pick .Values "dialects" "gpushareUnit" "volcanoMemoryFactor" "hamiMemoryFactor" "takeNvidiaGpu" "takeVolcanoGangs" "delivery" "deviceListStrategy" "webhook" "gpushareRoutes" "schedulerName" "runtimeClassName" "hideCards" "lostCardPolicy" "preemption" "enforcement" "driverLimit" "overSharePolicy" "unenforcedNamespaces" "nodeSelector" "namespaceSelector" | toJson }}
+{{ pick .Values "dialects" "gpushareUnit" "volcanoMemoryFactor" "hamiMemoryFactor" "takeNvidiaGpu" "takeVolcanoGangs" "delivery" "deviceListStrategy" "webhook" "gpushareRoutes" "schedulerName" "runtimeClassName" "toleratedTaints" "hideCards" "lostCardPolicy" "preemption" "enforcement" "driverLimit" "overSharePolicy" "unenforcedNamespaces" "nodeSelector" "namespaceSelector" | toJson }}
+{{- end }}
+
+{{/* The scheduler's ports as JSON. Under --reuse-values, an earlier release's values lack them. */}}
+{{- define "gpudeck.ports" -}}
+{{ merge (dict) (.Values.scheduler.ports | default dict) (dict "webhook" 8443 "status" 8080 "extender" 8765 "kubeScheduler" 10259) | toJson }}
 {{- end }}
 
 {{/* The resource names of the accepted dialects, as a JSON list. */}}

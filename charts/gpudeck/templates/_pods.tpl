@@ -33,15 +33,33 @@ securityContext:
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
-{{/* Takes root and component. The servers read their settings once, so a change restarts them. */}}
+{{/*
+Takes root, component and statusPort. The chart's labels win over the user's, since selectors need
+them. The servers read their settings once, so a change of their checksum restarts them.
+*/}}
 {{- define "gpudeck.podMetadata" -}}
-labels:
-  {{- include "gpudeck.labels" .root | nindent 2 }}
-  app.kubernetes.io/component: {{ .component }}
-annotations:
-  checksum/settings: {{ include (print .root.Template.BasePath "/settings.yaml") .root | sha256sum }}
-  prometheus.io/scrape: "true"
-  prometheus.io/port: "8080"
+{{- $values := get .root.Values .component }}
+{{- $labels := set (include "gpudeck.labels" .root | fromYaml) "app.kubernetes.io/component" .component }}
+{{- $checksum := dict "checksum/settings" (include (print .root.Template.BasePath "/settings.yaml") .root | sha256sum) }}
+{{- $scraping := dict "prometheus.io/scrape" "true" "prometheus.io/port" (toString .statusPort) -}}
+labels: {{ merge $labels ($values.podLabels | default dict) | toJson }}
+annotations: {{ merge $checksum ($values.podAnnotations | default dict) $scraping | toJson }}
+{{- end }}
+
+{{/*
+The agent's affinity as JSON. The agent keeps the driver open, so it has to leave a node while the
+GPU Operator upgrades that, which the Operator shows in this label. Terms are alternatives, so each
+gets the requirement.
+*/}}
+{{- define "gpudeck.agentAffinity" -}}
+{{- $key := "requiredDuringSchedulingIgnoredDuringExecution" }}
+{{- $notUpgrading := dict "key" "nvidia.com/gpu.deploy.operator-validator" "operator" "NotIn" "values" (list "paused-for-driver-upgrade") }}
+{{- $affinity := deepCopy (.Values.agent.affinity | default dict) }}
+{{- $terms := dig "nodeAffinity" $key "nodeSelectorTerms" list $affinity | default (list dict) }}
+{{- range $terms }}
+{{- $_ := set . "matchExpressions" (append (.matchExpressions | default list) $notUpgrading) }}
+{{- end }}
+{{- mergeOverwrite $affinity (dict "nodeAffinity" (dict $key (dict "nodeSelectorTerms" $terms))) | toJson }}
 {{- end }}
 
 {{- define "gpudeck.probes" -}}

@@ -13,11 +13,12 @@ spec:
   selector:
     matchLabels: {{ include "gpudeck.selector" "agent" }}
   template:
-    metadata: {{- include "gpudeck.podMetadata" (dict "root" . "component" "agent") | nindent 6 }}
+    metadata: {{- include "gpudeck.podMetadata" (dict "root" . "component" "agent" "statusPort" 8080) | nindent 6 }}
     spec:
       {{- include "gpudeck.pod" (dict "root" . "account" "gpudeck-agent" "values" .Values.agent) | nindent 6 }}
       priorityClassName: {{ .Values.agent.priorityClassName | quote }}
-      nodeSelector: {{ merge (dict) .Values.nodeSelector (dict "kubernetes.io/os" "linux") | toJson }}
+      nodeSelector: {{ merge (dict) .Values.nodeSelector (.Values.agent.nodeSelector | default dict) (dict "kubernetes.io/os" "linux") | toJson }}
+      affinity: {{ include "gpudeck.agentAffinity" . }}
       # The agent reaches the cards the way that GPU pods will, so where it cannot, none are sent.
       {{- with .Values.runtimeClassName }}
       runtimeClassName: {{ quote . }}
@@ -44,6 +45,7 @@ spec:
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            # The runtime's CDI modes overwrite this, which is how the agent tells the node's mode.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
           ports:

@@ -51,6 +51,19 @@ spec:
           key.startsWith("ALIYUN_COM_GPU_MEM_") || key in ["volcano.sh/gpu-index", "volcano.sh/gpu-assigned",
           "volcano.sh/predicate-time", "scheduler.framework.gpushare.allocation"])
       message: this annotation is derived from the pod's grant, and never changes
+    {{- /* The GPU Operator's NRI plugin serves every pod, whatever its runtime class. */}}
+    - expression: |-
+        request.namespace in {{ include "gpudeck.trustedNamespaces" . }} && request.operation == "CREATE" && request.kind.kind == "Pod" ||
+        !variables.changed.exists(key, key in variables.after && {{ include "gpudeck.cel.isNriKey" . }})
+      message: cards may not be named by an nvidia.cdi.k8s.io annotation
+    {{- if .Values.webhook }}
+    {{- /* The runtime reads a pod's annotations when it starts the pod, not when that is created. */}}
+    - expression: |-
+        request.operation == "CREATE" ||
+        !variables.changed.exists(key, key in variables.after && key.startsWith("cdi.k8s.io/")) ||
+        {{- print "!" (include "gpudeck.cel.isGuarded" .) | nindent 8 }}
+      message: cards may not be named by a cdi.k8s.io/ annotation
+    {{- end }}
 
 {{- if .Values.webhook }}
 {{- /* The webhooks close each container. This refuses whatever they missed or never saw. */}}
@@ -75,8 +88,8 @@ spec:
         that gpudeck takes, or set NVIDIA_VISIBLE_DEVICES=void in each container
     - expression: |-
         variables.containers.all(c, c.?volumeMounts.orValue([]).all(mount, !mount.mountPath.contains("nvidia-container-devices"))) &&
-        !{{ include "gpudeck.cel.annotations" . }}.exists(key, key.startsWith("cdi.k8s.io/"))
-      message: cards may not be named by a mount under nvidia-container-devices or by a cdi.k8s.io/ annotation
+        !{{ include "gpudeck.cel.annotations" . }}.exists(key, key.startsWith("cdi.k8s.io/") || {{ include "gpudeck.cel.isNriKey" . }})
+      message: cards may not be named by a mount under nvidia-container-devices or by a cdi.k8s.io/ or nvidia.cdi.k8s.io annotation
     - expression: |-
         variables.containers.all(c, c.?env.orValue([]).all(e,
           !(e.name in ["NVIDIA_GPU_MEMORY_LIMIT", "NVIDIA_GPU_MEMORY_REQUEST"]) ||

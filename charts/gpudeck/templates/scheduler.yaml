@@ -1,3 +1,7 @@
+{{- $ports := include "gpudeck.ports" . | fromJson }}
+{{- $hostNetwork := .Values.scheduler.hostNetwork }}
+{{- $selector := dict "labelSelector" (dict "matchLabels" (include "gpudeck.selector" "scheduler" | fromYaml)) }}
+{{- $acrossNodes := dict "topologyKey" "kubernetes.io/hostname" "maxSkew" 1 "whenUnsatisfiable" "ScheduleAnyway" }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -7,21 +11,37 @@ metadata:
 spec:
   replicas: {{ .Values.scheduler.replicas }}
   strategy:
+    {{- if $hostNetwork }}
+    # A new replica may need the ports of the one that it replaces.
+    rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
+    {{- else }}
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+    {{- end }}
   selector:
     matchLabels: {{ include "gpudeck.selector" "scheduler" }}
   template:
-    metadata: {{- include "gpudeck.podMetadata" (dict "root" . "component" "scheduler") | nindent 6 }}
+    metadata: {{- include "gpudeck.podMetadata" (dict "root" . "component" "scheduler" "statusPort" $ports.status) | nindent 6 }}
     spec:
       {{- include "gpudeck.pod" (dict "root" . "account" "gpudeck-scheduler" "values" .Values.scheduler) | nindent 6 }}
       priorityClassName: {{ .Values.scheduler.priorityClassName | quote }}
       nodeSelector: {{ toJson .Values.scheduler.nodeSelector }}
+      affinity: {{ .Values.scheduler.affinity | default dict | toJson }}
       topologySpreadConstraints:
-        - topologyKey: kubernetes.io/hostname
-          maxSkew: 1
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels: {{ include "gpudeck.selector" "scheduler" }}
+        {{- range .Values.scheduler.topologySpreadConstraints | default (list $acrossNodes) }}
+        - {{ .labelSelector | empty | ternary $selector dict | merge (dict) . | toJson }}
+        {{- end }}
+      {{- if $hostNetwork }}
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      initContainers:
+        # The whole node shares this loopback, so the extender asks its caller for a key.
+        - name: extender-keys
+          {{- include "gpudeck.container" (dict "root" . "image" .Values.image) | nindent 10 }}
+          args: [scheduler, --issue-extender-keys, --extender-keys=/extender-keys]
+          resources: {{ toJson .Values.scheduler.resources }}
+          volumeMounts:
+            - {name: extender-keys, mountPath: /extender-keys}
+      {{- end }}
       containers:
         # The extender listens on loopback, so only the kube-scheduler beside it can call it.
         - name: gpudeck
@@ -34,6 +54,12 @@ spec:
             # A container that restarts in its pod takes its Lease back at once.
             - --identity=$(POD_NAME)_$(POD_UID)
             - --drain-seconds=5
+            - --webhook-port={{ $ports.webhook }}
+            - --status-port={{ $ports.status }}
+            - --extender-port={{ $ports.extender }}
+            {{- if $hostNetwork }}
+            - --extender-keys=/extender-keys
+            {{- end }}
             - --image
             - {{ include "gpudeck.imageName" (dict "repository" .Values.image.repository "tag" (.Values.image.tag | default .Chart.AppVersion)) }}
             {{- if .Values.certManager.enabled }}
@@ -47,13 +73,16 @@ spec:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
           ports:
-            - {name: webhook, containerPort: 8443}
-            - {name: status, containerPort: 8080}
+            - {name: webhook, containerPort: {{ $ports.webhook }}}
+            - {name: status, containerPort: {{ $ports.status }}}
           {{- include "gpudeck.probes" . | nindent 10 }}
           resources: {{ toJson .Values.scheduler.resources }}
           volumeMounts:
             - {name: settings, mountPath: /etc/gpudeck, readOnly: true}
             - {name: scratch, mountPath: /tmp}
+            {{- if $hostNetwork }}
+            - {name: extender-keys, mountPath: /extender-keys, readOnly: true}
+            {{- end }}
         - name: kube-scheduler
           {{- $version := regexFind "v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version }}
           {{- include "gpudeck.container" (dict "root" . "image" .Values.kubeScheduler.image "defaultTag" $version) | nindent 10 }}
@@ -61,15 +90,22 @@ spec:
           args:
             - --config=/etc/gpudeck/kube-scheduler.yaml
             - --authentication-skip-lookup=true
+            - --secure-port={{ $ports.kubeScheduler }}
             {{- range .Values.kubeScheduler.extraArgs }}
             - {{ quote . }}
             {{- end }}
-          startupProbe: {httpGet: {scheme: HTTPS, port: 10259, path: /livez}, periodSeconds: 1, failureThreshold: 120}
-          livenessProbe: {httpGet: {scheme: HTTPS, port: 10259, path: /livez}, periodSeconds: 10, timeoutSeconds: 5}
+          startupProbe: {httpGet: {scheme: HTTPS, port: {{ $ports.kubeScheduler }}, path: /livez}, periodSeconds: 1, failureThreshold: 120}
+          livenessProbe: {httpGet: {scheme: HTTPS, port: {{ $ports.kubeScheduler }}, path: /livez}, periodSeconds: 10, timeoutSeconds: 5}
           resources: {{ toJson .Values.kubeScheduler.resources }}
           volumeMounts:
             - {name: settings, mountPath: /etc/gpudeck, readOnly: true}
+            {{- if $hostNetwork }}
+            - {name: extender-keys, mountPath: /extender-keys, readOnly: true}
+            {{- end }}
       volumes:
+        {{- if $hostNetwork }}
+        - {name: extender-keys, emptyDir: {medium: Memory}}
+        {{- end }}
         - {name: settings, configMap: {name: gpudeck}}
         - {name: scratch, emptyDir: {medium: Memory}}
 ---
@@ -84,7 +120,7 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {{ include "gpudeck.selector" "scheduler" }}
-{{- if contains "gke" .Capabilities.KubeVersion.Version }}
+{{- if or .Values.criticalPodsQuota (contains "gke" .Capabilities.KubeVersion.Version) }}
 ---
 # GKE admits the system priority classes outside kube-system only where a quota names them.
 apiVersion: v1

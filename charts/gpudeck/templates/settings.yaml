@@ -29,7 +29,11 @@ data:
             # These favour empty nodes, which works against packing.
             disabled: [{name: NodeResourcesFit}, {name: NodeResourcesBalancedAllocation}]
     extenders:
-      - urlPrefix: http://127.0.0.1:8765
+      - urlPrefix: {{ .Values.scheduler.hostNetwork | empty | ternary "http" "https" }}://127.0.0.1:{{ (include "gpudeck.ports" . | fromJson).extender }}
+        {{- if .Values.scheduler.hostNetwork }}
+        enableHTTPS: true
+        tlsConfig: {certFile: /extender-keys/tls.crt, keyFile: /extender-keys/tls.key, caFile: /extender-keys/ca.crt}
+        {{- end }}
         filterVerb: filter
         prioritizeVerb: prioritize
         preemptVerb: preempt

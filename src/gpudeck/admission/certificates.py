@@ -61,8 +61,13 @@ class Pair:
         )
 
 
-def issue(hosts: Sequence[str], *, now: datetime, lifetime: timedelta) -> Pair:
+def issue(
+    hosts: Sequence[str], *, now: datetime, lifetime: timedelta, also_for_clients: bool = False
+) -> Pair:
     """Self-signed. It is its own authority, so there is no long-lived CA key to guard."""
+    usages = [ExtendedKeyUsageOID.SERVER_AUTH]
+    if also_for_clients:
+        usages.append(ExtendedKeyUsageOID.CLIENT_AUTH)
     key = ec.generate_private_key(ec.SECP256R1())
     # OpenSSL looks an authority up by name, so each needs a name of its own.
     name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"gpudeck-{secrets.token_hex(4)}")])
@@ -72,7 +77,7 @@ def issue(hosts: Sequence[str], *, now: datetime, lifetime: timedelta) -> Pair:
         .not_valid_after(now + lifetime)
         .add_extension(x509.SubjectAlternativeName(map(_general_name, hosts)), critical=False)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .add_extension(x509.ExtendedKeyUsage(usages), critical=False)
         .sign(key, hashes.SHA256())
         .public_bytes(serialization.Encoding.PEM)
     )

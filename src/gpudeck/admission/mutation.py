@@ -11,6 +11,7 @@ import msgspec
 from gpudeck.admission.changes import Changes, Json
 from gpudeck.admission.preloading import preload
 from gpudeck.admission.shape import checked_pod
+from gpudeck.admission.tolerations import missing_keys
 from gpudeck.dialects import native
 from gpudeck.dialects.delivery import (
     FIXED_VARIABLES,
@@ -23,11 +24,10 @@ from gpudeck.dialects.enforcement import DRIVER_VARIABLES, needs_limit
 from gpudeck.dialects.reading import DIALECTS, accepted_dialects, read_request, why_left_alone
 from gpudeck.dialects.runtime import NO_DEVICES, VISIBLE_DEVICES
 from gpudeck.dialects.translation import NOTE_ANNOTATION, native_totals, write_notes
-from gpudeck.kube.objects import Pod, PodSpec, Taint
-from gpudeck.kube.selectors import tolerates
+from gpudeck.kube.objects import Pod, PodSpec
 from gpudeck.model.grants import GRANT_ANNOTATION
 from gpudeck.model.requests import Ask
-from gpudeck.model.settings import NODE_TAINT, Settings
+from gpudeck.model.settings import Settings
 from gpudeck.model.usage import why_too_small
 
 
@@ -70,6 +70,7 @@ def prepare_pod(written: Json, settings: Settings, *, image: str = "gpudeck") ->
     if translated := [ask for ask in request.asks if DIALECTS[ask.dialect].IS_PER_CARD]:
         changes.annotate(written, NOTE_ANNOTATION, write_notes(translated))
     if asks:
+        changes.warnings += privilege_warnings(pod)
         _route(pod.spec, settings, changes)
         if pod.spec.node_name:
             _turn_node_name_into_affinity(written["spec"], changes)
@@ -95,6 +96,16 @@ def hide_cards(written: Json, earlier: Json | None) -> Changes:
             if container["name"] not in running | wired:
                 _wire(f"/spec/{group}/{position}", container, _HIDING, changes)
     return changes
+
+
+def privilege_warnings(pod: Pod) -> list[str]:
+    """For a GPU pod."""
+    return [
+        f"container {each.name} is privileged, so it sees every card of its node, and CUDA's "
+        "device 0 may be another pod's"
+        for each in pod.containers
+        if each.security_context and each.security_context.privileged
+    ]
 
 
 def _rewrite_resources(
@@ -175,17 +186,10 @@ def _route(spec: PodSpec, settings: Settings, changes: Changes) -> None:
             changes.warnings.append(
                 f"schedulerName {spec.scheduler_name} was replaced by {settings.scheduler_name}"
             )
-    if settings.delivery == "device-plugin" and not tolerates(
-        spec.tolerations, Taint(NODE_TAINT, "NoSchedule")
-    ):
-        toleration = {"key": NODE_TAINT, "operator": "Exists"}
-        changes.set(
-            *(
-                ("/spec/tolerations/-", toleration)
-                if spec.tolerations
-                else ("/spec/tolerations", [toleration])
-            )
-        )
+    if (keys := missing_keys(spec, settings)) and not spec.tolerations:
+        changes.set("/spec/tolerations", [])
+    for key in keys:
+        changes.set("/spec/tolerations/-", {"key": key, "operator": "Exists"})
     if not settings.runtime_class_name or spec.runtime_class_name == settings.runtime_class_name:
         return
     if spec.runtime_class_name:

@@ -8,7 +8,7 @@ from typing import Literal
 from rich.padding import Padding
 
 from gpudeck.cli import output, snapshot
-from gpudeck.cli.checkup import control, nodes, runtime, tenants
+from gpudeck.cli.checkup import control, neighbours, nodes, runtime, tenant_path, tenants
 from gpudeck.cli.checkup.patient import Finding, NotChecked, Patient
 from gpudeck.cli.options import AS_KUBECTL, Connection, Namespace, Output
 from gpudeck.kube.errors import ApiError
@@ -25,16 +25,21 @@ _CHECKS: dict[str, Callable[[Patient], AsyncIterator[Finding]]] = {
     "stale capacity": nodes.stale_capacity,
     "grants": tenants.grants,
     "quotas": tenants.quotas,
+    "containers": runtime.containers,
+    "nri mode": neighbours.nri_mode,
+    "dra driver": neighbours.dra_driver,
+    "autoscaler": neighbours.autoscaler,
+    "gpu pod": tenant_path.gpu_pod,
 }
 _FINDINGS_STATUS = 3
 _SUBJECTS_NAMED = 5
-_STYLES = {"ok": "green", "failed": "bold red", "skipped": "yellow"}
+_STYLES = {"ok": "green", "failed": "bold red", "warning": "yellow", "skipped": "yellow"}
 
 
 @dataclass
 class _Result:
     name: str
-    status: Literal["ok", "failed", "skipped"] = "ok"
+    status: Literal["ok", "failed", "warning", "skipped"] = "ok"
     findings: list[Finding] = field(default_factory=list)
     note: str | None = None
 
@@ -49,8 +54,8 @@ async def doctor(
     """Check an installation, and say how to mend it. The status is 3 if anything is wrong.
 
     Args:
-        probe: Also run a short-lived pod on up to five nodes. Without this, nothing is changed.
-        namespace: Where to try a GPU pod, as a dry run.
+        probe: Also run short-lived pods on up to five nodes. Without this, nothing is changed.
+        namespace: Where to try a GPU pod.
     """
     async with connection.client() as client:
         installed = await snapshot.find_installation(client)
@@ -68,7 +73,7 @@ async def doctor(
     else:
         for result in results:
             _show(result, subjects_named=None if output_format == "wide" else _SUBJECTS_NAMED)
-    return _FINDINGS_STATUS if any(result.findings for result in results) else 0
+    return _FINDINGS_STATUS if any(result.status == "failed" for result in results) else 0
 
 
 async def _run(name: str, patient: Patient) -> _Result:
@@ -84,7 +89,8 @@ async def _run(name: str, patient: Patient) -> _Result:
             raise
         result.status, result.note = "skipped", str(error)
     if result.findings:
-        result.status = "failed"
+        is_mild = all(finding.is_warning for finding in result.findings)
+        result.status = "warning" if is_mild else "failed"
     return result
 
 

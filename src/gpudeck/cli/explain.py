@@ -108,7 +108,8 @@ def explanation_of(now: Snapshot, pod: Pod) -> _Explanation:
                     caveat=use.caveat or None if use else None,
                 )
             )
-    return _Explanation(*names, node, f"is on {node}", devices)
+    refusal = f", whose runtime refuses to start it: {pod.start_error}" if pod.start_error else ""
+    return _Explanation(*names, node, f"is on {node}{refusal}", devices)
 
 
 def _without_grant(now: Snapshot, pod: Pod) -> str:

@@ -6,6 +6,8 @@ from typing import Annotated
 import msgspec
 from cyclopts import Parameter
 
+from gpudeck.admission.mutation import privilege_warnings
+from gpudeck.admission.tolerations import with_tolerations
 from gpudeck.cli import output, snapshot
 from gpudeck.cli.documents import located, read_cluster, read_documents
 from gpudeck.cli.manifests import pods_of
@@ -64,14 +66,18 @@ def plan(
         start, usual_namespace = asyncio.run(_live(connection))
     else:
         start, usual_namespace = snapshot.of_cluster_file(read_cluster(cluster)), "default"
-    planner, planned = Planner(start), []
-    pods = pods_of(documents, namespace=namespace or usual_namespace, nodes=start.nodes)
-    for written in pods:
+    planner, pods, planned, warnings = Planner(start), [], [], []
+    for written in pods_of(documents, namespace=namespace or usual_namespace, nodes=start.nodes):
         with located(f"{written.place}: pod {written.pod.metadata.name}"):
-            planned.append(planner.place(written.pod))
+            pods.append(with_tolerations(written.pod, start.settings))
+            planned.append(planner.place(pods[-1]))
+        if planned[-1].grant:
+            warnings += [f"{written.place}: {each}" for each in privilege_warnings(written.pod)]
+    for warning in dict.fromkeys(warnings):
+        output.warn(warning)
     outlook = None
     if more or cluster is None:
-        outlook = _outlook(planner, [each.pod for each in pods], planned)
+        outlook = _outlook(planner, pods, planned)
     if output_format in ("json", "yaml"):
         further = msgspec.to_builtins(outlook) if outlook else {}
         output.dump({"pods": planned, **further}, as_yaml=output_format == "yaml")

@@ -5,12 +5,13 @@ import secrets
 import socket
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 import aiohttp
 from cyclopts import Parameter
 
-from gpudeck.admission import webhook
+from gpudeck.admission import extender_keys, webhook
 from gpudeck.admission.keeper import Keeper, Rotation
 from gpudeck.cli import gpushare_routes, logs, serving
 from gpudeck.cli.options import AS_KUBECTL, Connection
@@ -34,6 +35,8 @@ class Replica:
     """Where the webhook and the status listen, and where other replicas find this one."""
     extender_port: int = 8765
     """For kube-scheduler, always on loopback."""
+    extender_keys: Path | None = None
+    """A folder with the key that kube-scheduler has to show, where others share the loopback."""
     webhook_port: int = 8443
     """For the API server and the other replicas, over TLS."""
     status_port: int = 8080
@@ -57,12 +60,22 @@ class Replica:
 def scheduler(
     *,
     replica: Replica = Replica(),
+    issue_extender_keys: bool = False,
     settings_file: serving.SettingsFile = None,
     settings: serving.SettingsFlags = serving.DEFAULT_SETTINGS,
     inherited: serving.InheritedFlags = serving.NO_INHERITED_FLAGS,
     connection: Connection = AS_KUBECTL,
 ) -> None:
-    """Run the scheduler extender and the admission webhook."""
+    """Run the scheduler extender and the admission webhook.
+
+    Args:
+        issue_extender_keys: Only write a key into the folder of --extender-keys.
+    """
+    if issue_extender_keys:
+        if replica.extender_keys is None:
+            raise InputError("give the folder with --extender-keys")
+        extender_keys.write(replica.extender_keys)
+        return
     settings = serving.combined_settings(settings_file, inherited.over(settings))
     if settings.enforcement == "limiter" and not files.is_built():
         raise InputError(f"enforcement is limiter, but {files.ABSENT}")
@@ -105,7 +118,14 @@ async def _serve(replica: Replica, settings: Settings, connection: Connection) -
         ]
         draining = asyncio.Event()
         for listener in (
-            serving.listening(routes.for_kube_scheduler(), "127.0.0.1", replica.extender_port),
+            serving.listening(
+                routes.for_kube_scheduler(),
+                extender_keys.ADDRESS,
+                replica.extender_port,
+                tls=extender_keys.server_tls(replica.extender_keys)
+                if replica.extender_keys
+                else None,
+            ),
             serving.listening(
                 webhook.routes(settings, image=replica.image) + routes.for_peers(),
                 replica.address,

@@ -14,7 +14,18 @@ from gpudeck.kube.budgets import BUDGETS, Budget
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.leases import Lease, leases_path
-from gpudeck.kube.objects import NODES, PODS, UNFINISHED, ConfigMap, Metadata, Node, NodeStatus, Pod
+from gpudeck.kube.objects import (
+    NODES,
+    PODS,
+    UNFINISHED,
+    ConfigMap,
+    Metadata,
+    Node,
+    NodeSpec,
+    NodeStatus,
+    Pod,
+    Taint,
+)
 from gpudeck.kube.watching import list_all
 from gpudeck.model.cards import INVENTORY_ANNOTATION, Inventory
 from gpudeck.model.clusters import Cluster
@@ -136,6 +147,7 @@ def of_cluster_file(cluster: Cluster) -> Snapshot:
                 labels=node.all_labels,
                 annotations={INVENTORY_ANNOTATION: Inventory.of(node.cards).encode()},
             ),
+            spec=NodeSpec(taints=tuple(Taint(**taint._asdict()) for taint in node.taints)),
             status=NodeStatus(
                 allocatable={
                     "cpu": f"{node.cpu_milli}m",

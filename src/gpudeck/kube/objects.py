@@ -14,6 +14,8 @@ NODES = "/api/v1/nodes"
 QUOTAS = "/api/v1/resourcequotas"
 # A pod that finishes then leaves a watch, as if it were deleted.
 UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
+# A refusal by the OCI runtime comes as containerd starts a container, and as CRI-O creates it.
+_START_ERRORS = ("StartError", "RunContainerError", "CreateContainerError")
 
 
 def timestamp() -> str:
@@ -85,12 +87,17 @@ class Port(Slim):
     host_port: int = 0
 
 
+class SecurityContext(Slim):
+    privileged: bool | None = None
+
+
 class Container(Slim):
     name: str
     resources: Resources = field(default_factory=Resources)
     env: tuple[Variable, ...] = ()
     ports: tuple[Port, ...] = ()
     restart_policy: str = ""
+    security_context: SecurityContext | None = None
     role: Literal["init", "sidecar", "app"] = "app"
 
     @property
@@ -198,15 +205,36 @@ class Condition(Slim):
     message: str = ""
 
 
+class Cause(Slim):
+    reason: str = ""
+    message: str = ""
+
+
+class ContainerState(Slim):
+    running: Slim | None = None
+    waiting: Cause | None = None
+    terminated: Cause | None = None
+
+
 class ContainerStatus(Slim):
     name: str = ""
     container_id: str = field(name="containerID", default="")
+    state: ContainerState = field(default_factory=ContainerState)
+    last_state: ContainerState = field(default_factory=ContainerState)
+
+    @property
+    def start_error(self) -> str:
+        """What the container runtime said, if it refused the latest attempt to start it."""
+        causes = self.state.waiting, self.state.terminated or self.last_state.terminated
+        refusals = (each.message for each in causes if each and each.reason in _START_ERRORS)
+        return "" if self.state.running else next(refusals, "")
 
 
 class PodStatus(Slim):
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
     phase: str = ""
+    message: str = ""
     conditions: tuple[Condition, ...] = ()
 
 
@@ -228,12 +256,21 @@ class Pod(Object):
         return next((owner for owner in self.metadata.owner_references if owner.controller), None)
 
     @property
+    def container_statuses(self) -> tuple[ContainerStatus, ...]:
+        return self.status.init_container_statuses + self.status.container_statuses
+
+    @property
+    def start_error(self) -> str:
+        """Why the container runtime refuses one of its containers. Empty if it refuses none."""
+        errors = filter(None, (each.start_error for each in self.container_statuses))
+        return " ".join(next(errors, "").split())
+
+    @property
     def container_ids(self) -> dict[str, str]:
         """By name, and without the runtime's prefix."""
-        statuses = self.status.init_container_statuses + self.status.container_statuses
         return {
             each.name: each.container_id.rpartition("/")[2]
-            for each in statuses
+            for each in self.container_statuses
             if each.container_id
         }
 

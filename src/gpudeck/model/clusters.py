@@ -13,6 +13,7 @@ from gpudeck.model import quantities
 from gpudeck.model.cards import MAX_CARDS_PER_NODE, Card
 from gpudeck.model.errors import InputError, quoted, suggestion
 from gpudeck.model.settings import Settings
+from gpudeck.model.taints import EFFECTS, NodeTaint, check_key
 
 MAX_NODES = 20_000
 _MAX_CARD_MIB = 1 << 24
@@ -28,6 +29,7 @@ class SimulatedNode:
     memory_mib: int = 256 * 1024
     pods: int = 110
     labels: Mapping[str, str] = field(default_factory=dict)
+    taints: tuple[NodeTaint, ...] = ()
 
     @property
     def all_labels(self) -> dict[str, str]:
@@ -62,7 +64,7 @@ def parse_cluster(document: object) -> Cluster:
 
 
 def _nodes(entry: object) -> Iterator[SimulatedNode]:
-    node = _mapping(entry, ("name", "count", "cpu", "memory", "pods", "labels", "cards"))
+    node = _mapping(entry, ("name", "count", "cpu", "memory", "pods", "labels", "taints", "cards"))
     name = node.get("name")
     if not isinstance(name, str) or not _NODE_NAME.fullmatch(name):
         raise InputError("it needs a name of at most 57 lower-case letters, digits, '-' and '.'")
@@ -76,6 +78,8 @@ def _nodes(entry: object) -> Iterator[SimulatedNode]:
         pods = _count(node.get("pods", 110), most=100_000)
     with _at("labels"):
         labels = {key: _label(value) for key, value in _mapping(node.get("labels", {})).items()}
+    with _at("taints"):
+        taints = tuple(map(_taint, _list(node.get("taints", []))))
     with _at("count"):
         count = _count(node.get("count", 1), most=MAX_NODES)
     with _at("cards"):
@@ -88,7 +92,15 @@ def _nodes(entry: object) -> Iterator[SimulatedNode]:
                 raise InputError(f"a node may have at most {MAX_CARDS_PER_NODE} cards")
     for each in [name] if count == 1 else (f"{name}-{n}" for n in range(count)):
         cards = tuple(replace(kind, uuid=_uuid(each, n), index=n) for n, kind in enumerate(kinds))
-        yield SimulatedNode(each, cards, cpu_milli, memory_mib, pods, labels)
+        yield SimulatedNode(each, cards, cpu_milli, memory_mib, pods, labels, taints)
+
+
+def _taint(entry: object) -> NodeTaint:
+    taint = _mapping(entry, ("key", "value", "effect"))
+    key, effect = check_key(_label(taint.get("key", ""))), _label(taint.get("effect", "NoSchedule"))
+    if effect not in EFFECTS:
+        raise InputError(f"{quoted(effect)} is no effect; {suggestion(effect, EFFECTS)}")
+    return NodeTaint(key, effect, _label(taint.get("value", "")))
 
 
 def _cards(entry: object) -> list[Card]:

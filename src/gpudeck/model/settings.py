@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, get_type_hints
 import msgspec
 
 from gpudeck.model.errors import InputError, quoted, suggestion
+from gpudeck.model.taints import check_key
 
 DialectName = Literal["native", "gpushare", "volcano", "hami", "vgpu"]
 
@@ -43,6 +44,8 @@ class Settings:
     """The name of gpudeck's own kube-scheduler."""
     runtime_class_name: str = ""
     """The RuntimeClass to give GPU pods, where NVIDIA's runtime is not the default."""
+    tolerated_taints: tuple[str, ...] = ()
+    """The keys of taints that every GPU pod is to tolerate, such as a GPU pool's."""
     hide_cards: bool = False
     """Hide the cards from pods that ask for none, where NVIDIA's runtime is the default."""
     lost_card_policy: Literal["report", "evict"] = "report"
@@ -71,6 +74,10 @@ class Settings:
             raise InputError("with no webhook, delivery must be device-plugin and hideCards false")
         if not self.webhook and self.enforcement == "limiter":
             raise InputError("the limiter reaches pods through the webhook, so it needs that")
+        if not self.webhook and self.tolerated_taints:
+            raise InputError("toleratedTaints reach pods through the webhook, so they need that")
+        for key in self.tolerated_taints:
+            check_key(key)
 
     def enforces(self, namespace: str) -> bool:
         return self.enforcement != "none" and namespace not in self.unenforced_namespaces

@@ -126,6 +126,7 @@ def _registration(node: SimulatedNode, address: str) -> Json:
     }
     return {
         "metadata": {"name": node.name, "labels": node.all_labels},
+        "spec": {"taints": [taint._asdict() for taint in node.taints]},
         "status": {
             "capacity": capacity,
             "allocatable": capacity,

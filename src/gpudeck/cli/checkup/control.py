@@ -68,7 +68,8 @@ async def webhook(patient: Patient) -> AsyncIterator[Finding]:
             ) from None
         yield Finding(
             f"GPU pods cannot be created: {error}",
-            f"see `kubectl -n {patient.home} get pods`; the API server must reach their port 8443",
+            f"see `kubectl -n {patient.home} get pods`; the API server must reach their webhook "
+            "port, by default 8443, and if it cannot reach pods at all, set scheduler.hostNetwork",
         )
         return
     if admitted.spec.scheduler_name == settings.scheduler_name:

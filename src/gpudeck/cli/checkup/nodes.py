@@ -18,7 +18,16 @@ from gpudeck.scheduler.reading import inventory_of
 
 _NEEDS_RUNTIME = (
     "the node needs NVIDIA's driver and container toolkit; if NVIDIA's runtime is not its default, "
-    "set runtimeClassName"
+    "set runtimeClassName; if it ignores NVIDIA_VISIBLE_DEVICES, as on Bottlerocket, set "
+    "delivery=device-plugin and deviceListStrategy=volume-mounts"
+)
+_LOST_CARD = (
+    "the agent asks for every card, and NVIDIA's runtime refuses that if one has fallen off the "
+    "bus; see nvidia-smi on the node, and reboot it or remove that card"
+)
+_SICK_CARD = (
+    "see nvidia-smi and the kernel's log on the node; the card returns by itself once it is well. "
+    "To reset it, first stop its pods and gpudeck's agent"
 )
 
 
@@ -27,8 +36,14 @@ async def agents(patient: Patient) -> AsyncIterator[Finding]:
     see_agent = (
         f"see `kubectl -n {patient.home} describe pods -l app.kubernetes.io/component=agent`"
     )
+    refusals = _refused_agents(patient)
     for node in _ours(patient):
         name = node.metadata.name
+        if name in refusals:
+            yield Finding(
+                f"the runtime refuses to start the agent: {refusals[name]}", _LOST_CARD, name
+            )
+            continue
         if INVENTORY_ANNOTATION not in node.metadata.annotations:
             if now.settings.node_selector or node.metadata.labels.keys() & GPU_NODE_LABELS:
                 yield Finding("no agent has reported", f"{see_agent}; {_NEEDS_RUNTIME}", name)
@@ -58,7 +73,7 @@ async def agents(patient: Patient) -> AsyncIterator[Finding]:
         ):
             yield Finding(
                 fault,
-                "see nvidia-smi and the kernel's log on the node; a card returns by itself",
+                _SICK_CARD,
                 name,
             )
     if not any(host.cards for host in now.view.ledger.hosts.values()):
@@ -90,6 +105,17 @@ async def stale_capacity(patient: Patient) -> AsyncIterator[Finding]:
                 f"kubectl patch node NODE --subresource=status --type=merge -p '{removal}'",
                 node.metadata.name,
             )
+
+
+def _refused_agents(patient: Patient) -> dict[str, str]:
+    """By node, what the container runtime said."""
+    return {
+        pod.spec.node_name: pod.start_error
+        for pod in patient.now.pods
+        if pod.metadata.namespace == patient.home
+        and pod.metadata.labels.get("app.kubernetes.io/component") == "agent"
+        and pod.start_error
+    }
 
 
 def with_cards(patient: Patient) -> Iterator[Node]:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import msgspec
+
 from gpudeck.cli.snapshot import Snapshot
 from gpudeck.kube.client import Client
 
@@ -13,16 +15,17 @@ class Patient:
     home: str
     """The namespace that gpudeck is installed in."""
     namespace: str
-    """Where trial pods are submitted, as dry runs."""
+    """Where trial pods are submitted."""
     may_run_pods: bool = False
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(msgspec.Struct, frozen=True):
     problem: str
     mend: str
     subject: str = ""
     """The node, pod or namespace that has the problem."""
+    is_warning: bool = msgspec.field(name="warning", default=False)
+    """It may be no fault of the installation, so it does not fail the check."""
 
 
 class NotChecked(Exception):

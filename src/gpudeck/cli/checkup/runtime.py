@@ -1,19 +1,27 @@
-"""The container runtime: whether GPU pods can reach cards, and whether other pods can too."""
+"""The container runtime: whether it starts GPU pods, and whether other pods can reach cards too."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from itertools import islice
 from typing import Any
 
-from gpudeck.cli.checkup.control import restricted_pod
 from gpudeck.cli.checkup.nodes import with_cards
 from gpudeck.cli.checkup.patient import Finding, NotChecked, Patient
+from gpudeck.cli.checkup.probes import (
+    NODES_PROBED,
+    ProbeResult,
+    create_probe,
+    finish_probe,
+    probe_manifest,
+)
 from gpudeck.dialects.runtime import VISIBLE_DEVICES
-from gpudeck.kube.client import decode
-from gpudeck.kube.objects import Object, Pod
+from gpudeck.kube.objects import Object
+from gpudeck.model.grants import GRANT_ANNOTATION
 
-_NODES_PROBED = 5
-_PROBE_SECONDS = 120
+RUNTIME_ADVICE = (
+    "if NVIDIA's runtime has changed its mode, delete gpudeck's agent on the node, so that it "
+    "looks again; otherwise check runtimeClassName, deviceListStrategy and the container toolkit"
+)
 _EXPOSED = "a pod that asks for no GPU can see every card, since NVIDIA's runtime is the default"
 _HIDE = "set hideCards=true, or make runc the default and set runtimeClassName"
 
@@ -29,55 +37,44 @@ async def runtime_class(patient: Patient) -> AsyncIterator[Finding]:
         )
 
 
+async def containers(patient: Patient) -> AsyncIterator[Finding]:
+    for pod in patient.now.pods:
+        if GRANT_ANNOTATION in pod.metadata.annotations and pod.start_error:
+            yield Finding(
+                f"the runtime refuses to start it: {pod.start_error}",
+                "if that is about its cards, create the pod again, since their names are fixed "
+                f"when it is bound; first, {RUNTIME_ADVICE}",
+                pod.full_name,
+                # It may be the tenant's own mistake, such as a command that does not exist.
+                is_warning=True,
+            )
+
+
 async def hidden_cards(patient: Patient) -> AsyncIterator[Finding]:
     settings = patient.now.settings
     if settings.hide_cards:
         return
-    if settings.device_list_strategy != "envvar":
-        raise NotChecked("this strategy relies on the runtime ignoring NVIDIA_VISIBLE_DEVICES")
-    nodes = [node.metadata.name for node in islice(with_cards(patient), _NODES_PROBED)]
-    if not settings.runtime_class_name:
+    nodes = [node.metadata.name for node in islice(with_cards(patient), NODES_PROBED)]
+    if not settings.runtime_class_name and settings.device_list_strategy == "envvar":
         # The agents got at their cards with no runtime class, and so can any pod.
         if nodes:
             yield Finding(_EXPOSED, _HIDE)
         return
     if not patient.may_run_pods:
-        raise NotChecked(
-            "only a pod can tell whether NVIDIA's runtime is also the default; add --probe"
-        )
-    agent = await patient.client.get(
-        f"/apis/apps/v1/namespaces/{patient.home}/daemonsets/gpudeck-agent", dict
-    )
-    like = agent["spec"]["template"]["spec"]
-    exposed = await asyncio.gather(*(_sees_cards(patient, node, like) for node in nodes))
-    for node, is_exposed in zip(nodes, exposed, strict=True):
-        if is_exposed:
+        raise NotChecked("only a pod can tell whether others can see the cards too; add --probe")
+    # This is what a CUDA image amounts to: a pod with no request that asks for every card.
+    manifest = await probe_manifest(patient, env=[{"name": VISIBLE_DEVICES, "value": "all"}])
+    results = await asyncio.gather(*(_probe(patient, manifest, node) for node in nodes))
+    for node, result in zip(nodes, results, strict=True):
+        if result.sizes:
             yield Finding(_EXPOSED, _HIDE, node)
+    for node, result in zip(nodes, results, strict=True):
+        if not result.has_run:
+            raise NotChecked(f"the probe on {node} did not run: {result.failure}")
 
 
-async def _sees_cards(patient: Patient, node: str, like: dict[str, Any]) -> bool:
-    """Runs what a CUDA image amounts to: a pod with no request that asks for every card."""
-    container = {
-        "image": like["containers"][0]["image"],
-        "imagePullPolicy": "IfNotPresent",
-        "args": ["agent", "--list-cards"],
-        "env": [{"name": VISIBLE_DEVICES, "value": "all"}],
-    }
-    probe = restricted_pod(
-        "gpudeck-probe",
-        container,
-        nodeName=node,
-        restartPolicy="Never",
-        automountServiceAccountToken=False,
-        tolerations=[{"operator": "Exists"}],
-        imagePullSecrets=like.get("imagePullSecrets", []),
+async def _probe(patient: Patient, manifest: dict[str, Any], node: str) -> ProbeResult:
+    pod = await create_probe(
+        patient.client, patient.home, manifest, nodeName=node, tolerations=[{"operator": "Exists"}]
     )
-    pod = decode(await patient.client.create(f"/api/v1/namespaces/{patient.home}/pods", probe), Pod)
-    try:
-        for _ in range(_PROBE_SECONDS):
-            await asyncio.sleep(1)
-            if (pod := await patient.client.get(pod.path, Pod)).is_finished and pod.container_ids:
-                return pod.status.phase == "Succeeded"
-        raise NotChecked(f"the probe on {node} did not run within {_PROBE_SECONDS} s")
-    finally:
-        await patient.client.call("DELETE", pod.path)
+    return await finish_probe(patient.client, pod)

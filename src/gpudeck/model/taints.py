@@ -1,0 +1,25 @@
+"""Taints, as the settings and the cluster file name them."""
+
+import re
+from typing import NamedTuple
+
+from gpudeck.model.errors import InputError, quoted
+
+EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
+
+_NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+_DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_KEY = re.compile(rf"((?=[^/]{{1,253}}/){_DNS_LABEL}(\.{_DNS_LABEL})*/)?{_NAME}")
+
+
+class NodeTaint(NamedTuple):
+    key: str
+    effect: str
+    value: str = ""
+
+
+def check_key(key: str) -> str:
+    """The API server refuses a pod that tolerates any other key, and an empty one matches all."""
+    if not _KEY.fullmatch(key):
+        raise InputError(f"{quoted(key)} is not a taint's key; write one such as nvidia.com/gpu")
+    return key
