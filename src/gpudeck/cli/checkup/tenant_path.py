@@ -111,10 +111,10 @@ async def _probe(patient: Patient, manifest: dict[str, Any], node: Node) -> Find
         is_shunned = _POOL_TAINT in taints and _POOL_TAINT not in settings.tolerated_taints
         mend = f"add {_POOL_TAINT} to toleratedTaints" if is_shunned else "see the findings above"
         return Finding(f"a GPU pod is not placed: {result.failure}", mend, name)
-    return _judge(result)
+    return judge(result)
 
 
-def _judge(result: ProbeResult) -> Finding | None:
+def judge(result: ProbeResult) -> Finding | None:
     pod, node = result.pod, result.pod.spec.node_name
     if result.lacks_image:
         mend = "let every namespace pull gpudeck's image, which brings the limiter"
