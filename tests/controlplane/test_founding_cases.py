@@ -87,6 +87,7 @@ async def test_a_pod_chooses_cards_by_index_model_or_preference(lab):
     pods = {name: await lab.place(manifest) for name, manifest in manifests.items()}
     assert pods["pair"].env() == {
         "NVIDIA_VISIBLE_DEVICES": f"{node.cards[3].uuid},{node.cards[7].uuid}",
+        "GPUDECK_CARD_UUIDS": f"{node.cards[3].uuid},{node.cards[7].uuid}",
         "GPUDECK_CARD_INDEXES": "3,7",
         "GPUDECK_MEMORY_MIB": "16384,24576",
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
