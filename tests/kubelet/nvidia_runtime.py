@@ -36,7 +36,7 @@ def requested(spec, config):
             "=".join(name[4:].rsplit("/", 1)) if name.startswith("cdi/") else name
             for name in marked
         ]
-    variables = dict(each.split("=", 1) for each in spec["process"]["env"])
+    variables = dict(each.split("=", 1) for each in spec["process"].get("env", ()))
     names = [name.strip() for name in variables.get(VARIABLE, "").split(",") if name.strip()]
     is_privileged = "CAP_SYS_ADMIN" in spec["process"].get("capabilities", {}).get("bounding", ())
     if "void" in names or not (is_privileged or config["unprivileged"]):
