@@ -36,7 +36,8 @@ faults: $(INSTALLED)
 
 # The parsers' property tests, with fresh seeds and many more examples.
 fuzz: $(INSTALLED)
-	$(BIN)/pytest tests/unit/test_parsers.py --hypothesis-profile=fuzz --timeout=0 $(PYTEST_ARGS)
+	$(BIN)/pytest tests/unit/test_parsers.py tests/unit/test_any_object.py \
+		tests/limiter/test_parser.py --hypothesis-profile=fuzz --timeout=0 $(PYTEST_ARGS)
 
 check: $(INSTALLED)
 	$(BIN)/ruff check .

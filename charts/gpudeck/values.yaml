@@ -32,6 +32,9 @@ hideCards: false
 lostCardPolicy: report
 # Evict pods of lower priority to make room on a card.
 preemption: true
+# strict, or best-effort: preemption may then break a disruption budget where nothing else makes
+# room, as Kubernetes' own does.
+disruptionBudgets: strict
 # What holds a container to its share: watchdog, limiter (with the watchdog) or none.
 enforcement: watchdog
 # Also have the driver hold it. That takes R615, cgroup v2 and NVIDIA's toolkit 1.20.1, and with env

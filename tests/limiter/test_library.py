@@ -137,17 +137,25 @@ def test_the_agent_can_tell_which_processes_have_the_limiter(plain_rig):
 
 async def test_run_limits_a_command_and_every_way_of_starting_a_child(environment, tmp_path):
     program = f"""
-import os, subprocess, sys
+import ctypes, os, subprocess, sys
 bare = {{key: os.environ[key] for key in ("LD_LIBRARY_PATH", "STANDIN_CUDA_STATE")}}
 child = [sys.executable, {str(TENANT)!r}, "start() or memory()[1]"]
 subprocess.run(child, env=bare)
 os.waitpid(os.posix_spawn(child[0], child, bare), 0)
 os.waitpid(os.fork() or os.execve(os.open(child[0], os.O_RDONLY), child, bare), 0)
+libc, words = ctypes.CDLL(None), [each.encode() for each in child]
+def array(texts): return (ctypes.c_char_p * (len(texts) + 1))(*texts)
+given = array([f"{{key}}={{value}}".encode() for key, value in bare.items()])
+os.waitpid(os.fork() or libc.execle(words[0], *words, None, given), 0)
+os.waitpid(os.fork() or libc.execveat(0, words[0], array(words), given, 0), 0)
+del os.environ["LD_PRELOAD"]
+for call in (libc.execl, libc.execlp):
+    os.waitpid(os.fork() or call(words[0], *words, None), 0)
 sys.exit(7)
 """
     command = (BIN / "gpudeck", "run", "--memory", "8Gi", "--", sys.executable, "-c", program)
     ran = await run(*command, env=environment | {"TMPDIR": str(tmp_path)})
-    assert (ran.status, ran.out, ran.err) == (7, "8192\n" * 3, "")
+    assert (ran.status, ran.out, ran.err) == (7, "8192\n" * 7, "")
 
 
 async def test_run_clears_up_only_after_runs_that_are_over(tmp_path):

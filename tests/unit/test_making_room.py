@@ -15,6 +15,7 @@ from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.expectations import Expectation
 from gpudeck.model.grants import Share
 from gpudeck.placement.clearing import Expendable, Search, Terms
+from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.scheduler.reading import applicant_of
 from gpudeck.scheduler.steering import tend_once
 from tests.builders import (
@@ -73,9 +74,9 @@ class World:
             self.view.pods.put(made)
         return made
 
-    def is_within_cards(self, *more):
+    def is_within_cards(self, *more, without=()):
         mib, compute, holders, whole = Counter(), Counter(), Counter(), set()
-        for shares in (*self.shares.values(), *more):
+        for shares in (*(each for uid, each in self.shares.items() if uid not in without), *more):
             holders.update({share.uuid for share in shares})
             for share in shares:
                 mib[share.uuid] += share.memory_mib
@@ -107,10 +108,13 @@ def cheapest_clearing(world, waiter, budgets):
         return Expendable(priority, "odd" * (int(uid[-1]) % 2)) if priority < 2 else None
 
     search = Search(
-        world.view.ledger, applicant_of(waiter, world.now.settings), Terms(expendable, budgets)
+        world.view.ledger,
+        applicant_of(waiter, world.now.settings),
+        Terms(expendable, budgets),
+        Effort(UNITS_PER_PREEMPTION),
     )
     search.consider(world.view.ledger.hosts)
-    return next(search.clearings(most_trials=100), None), expendable
+    return next(search.clearings(), None), expendable
 
 
 def test_a_preemption_fits_its_pod_within_the_budgets_and_spares_all_that_it_can():
@@ -138,30 +142,47 @@ def test_a_preemption_fits_its_pod_within_the_budgets_and_spares_all_that_it_can
     assert carried_out > 40
 
 
-def test_for_one_share_no_other_set_of_victims_is_cheaper():
+@pytest.mark.parametrize(("wanted_gib", "compute"), [(12, 0), (7, 0), (1, 70)])
+def test_for_one_share_no_other_set_of_victims_is_cheaper(wanted_gib, compute):
+    def cost(world, victims, expendable):
+        lost_mib, pods = Counter(), Counter()
+        for uid in victims:
+            pods[expendable(uid).priority] += 1
+            for share in world.shares[uid]:
+                percent = 100 if share.whole else share.compute_percent
+                of_card_mib = world.offered_mib[share.uuid] * percent // 100
+                lost_mib[expendable(uid).priority] += max(share.memory_mib, of_card_mib)
+        return tuple((each, lost_mib[each], pods[each]) for each in sorted(pods, reverse=True))
+
     compared = 0
     for seed in range(60):
-        chance = random.Random(seed)
-        world = crowded(chance, pods=14)
-        waiter = world.create("waiter", pod("", "12Gi"))
+        world = crowded(random.Random(seed), pods=24 if compute else 14)
+        limits = {MEMORY: f"{wanted_gib}Gi"} | ({COMPUTE: compute} if compute else {})
+        waiter = world.create("waiter", pod("", limits))
         clearing, expendable = cheapest_clearing(world, waiter, {"odd": 99})
-        wanted, costs = 12 * 1024, []
-        for uuid, offered_mib in world.offered_mib.items():
-            held = Counter()
-            for uid, shares in world.shares.items():
-                held[uid] = sum(share.memory_mib for share in shares if share.uuid == uuid)
-            there = [uid for uid in +held if expendable(uid)]
+        everybody, costs = world.shares, []
+        for uuid in world.offered_mib:
+            wanted = [Share(uuid, 0, wanted_gib * 1024, compute)]
+            there = [
+                uid
+                for uid, shares in everybody.items()
+                if expendable(uid) and any(share.uuid == uuid for share in shares)
+            ]
             for count in range(len(there) + 1):
                 for victims in itertools.combinations(there, count):
-                    if held.total() - sum(map(held.get, victims)) + wanted <= offered_mib:
-                        costs.append(
-                            tuple(
-                                sorted((expendable(uid).priority for uid in victims), reverse=True)
-                            )
-                        )
+                    if world.is_within_cards(wanted, without=victims):
+                        costs.append(cost(world, victims, expendable))
         assert (clearing and clearing.cost) == min(costs, default=None), seed
         compared += bool(clearing and clearing.victims)
-    assert compared > 20
+    assert compared > 10
+
+
+def test_small_shares_go_before_a_job_of_several_cards():
+    world = World([node("a", cards(count=3))])
+    world.add(world.create("job-0", pod("", 2)))
+    small = [world.add(world.create(f"small-{n}", pod("", "4Gi"))).metadata.uid for n in range(4)]
+    clearing, _ = cheapest_clearing(world, world.create("waiter", pod("", 1)), {"odd": 99})
+    assert list(clearing.victims) == small
 
 
 @pytest.mark.parametrize("goal", ["waiting", "cards"])

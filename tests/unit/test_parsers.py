@@ -23,10 +23,13 @@ from gpudeck.agent.plugin.checkpoint import read_checkpoint
 from gpudeck.agent.source import SourceError
 from gpudeck.cli.documents import Document, read_documents
 from gpudeck.cli.manifests import pods_of
+from gpudeck.cli.migration import plan_migration
+from gpudeck.cli.snapshot import Snapshot
 from gpudeck.cli.status import brief
 from gpudeck.dialects import gpushare
 from gpudeck.dialects.holdings import as_delivered, read_holding
 from gpudeck.dialects.reading import DIALECTS
+from gpudeck.kube.objects import Node, Pod, Quota
 from gpudeck.model import quantities
 from gpudeck.model.adoptions import Adoptions
 from gpudeck.model.cards import Card, Inventory
@@ -210,6 +213,39 @@ def test_a_trace_of_pods(text):
     assert all(0 <= each.card_milli <= 1000 for each in outcome(parse_pods, text, "file") or ())
 
 
+OLD_NODE = {
+    "metadata": {
+        "name": "old",
+        "labels": {"nvidia.com/gpu.memory": "16384", "cgpu": "true"},
+        "annotations": {"hami.io/node-nvidia-register": "GPU-a,10,16384,100,T4,0,true:"},
+    },
+    "status": {
+        "capacity": {
+            "aliyun.com/gpu-mem": "30",
+            "aliyun.com/gpu-count": "2",
+            "volcano.sh/gpu-memory": "3276",
+            "volcano.sh/gpu-number": "2",
+        }
+    },
+}
+OLD_QUOTA = {"spec": {"hard": {"requests.nvidia.com/gpumem": "4k", "nvidia.com/gpucores": "50"}}}
+
+
+@given(
+    spoilt(
+        [OLD_NODE, OLD_QUOTA, POD | {"spec": POD["spec"] | {"nodeName": "old"}}], only_text=True
+    ),
+    spoilt_text("--gpu-memory-factor=10 GPU_MEMORY_FACTOR=10\nmemoryFactor: 2"),
+)
+def test_a_cluster_that_is_to_be_migrated(objects, configuration):
+    old, quota, running = map(msgspec.convert, objects, (Node, Quota, Pod))
+    now = Snapshot(Settings(), [old], [running])
+    if migration := outcome(plan_migration, now, [quota], [configuration]):
+        assert Settings.from_mapping(migration.values).delivery == "device-plugin"
+        for added in migration.quotas.values():
+            assert all(outcome(quantities.parse, each) is not None for each in added.values())
+
+
 ENTRY = {"PodUID": "a", "ContainerName": "b", "ResourceName": "c", "DeviceIDs": {"-1": ["d"]}}
 ANSWER = base64.b64encode(b"\n\x06\n\x01k\x12\x01v").decode()
 
@@ -243,7 +279,9 @@ def test_a_call_from_kube_scheduler(document):
     with suppress(msgspec.DecodeError):
         assert "/" not in msgspec.json.decode(body, type=BindOrder).pod_name
     with suppress(msgspec.DecodeError):
-        assert isinstance(msgspec.json.decode(body, type=Preemption).within_budgets, dict)
+        assert isinstance(
+            msgspec.json.decode(body, type=Preemption).picked(within_budgets=True), dict
+        )
 
 
 @given(

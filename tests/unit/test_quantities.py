@@ -26,6 +26,8 @@ from gpudeck.model.errors import InputError
         ("9007199254740993", 2**53 + 1),
         (16384, 16384),
         (0.1, Fraction(1, 10)),
+        ("1e102", 10**60),
+        ("1e999999999", 10**60),
     ],
 )
 def test_every_spelling_is_read_exactly(written, value):
@@ -40,7 +42,7 @@ def test_every_spelling_is_read_exactly(written, value):
         ("512mib", "512Mi"),
         ("4g", "4Gi"),
         ("lots", "512Mi or 6Gi"),
-        ("1e999999", "512Mi or 6Gi"),
+        ("1e", "512Mi or 6Gi"),
     ],
 )
 def test_a_near_miss_is_given_the_right_form(written, advice):

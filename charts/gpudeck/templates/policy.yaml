@@ -28,9 +28,10 @@ spec:
         operations: [CREATE, UPDATE]
         resources: [pods, pods/status, pods/binding, bindings]
   matchConditions:
-    - name: is-not-gpudecks-binding
+    # Its touches are spared too, so that no pod can make them fail by making this policy too costly.
+    - name: is-not-gpudecks-scheduler
       expression: |-
-        !(request.kind.kind == "Binding" && request.userInfo.username == "{{ $accounts }}-scheduler")
+        request.userInfo.username != "{{ $accounts }}-scheduler"
   variables:
     - name: after
       expression: |-
@@ -57,6 +58,11 @@ spec:
         !variables.changed.exists(key, key in variables.after && {{ include "gpudeck.cel.isNriKey" . }})
       message: cards may not be named by an nvidia.cdi.k8s.io annotation
     {{- if .Values.webhook }}
+    {{- /* The webhook makes a pod's resources agree with this, and only when the pod is created. */}}
+    - expression: |-
+        !("gpudeck.io/written-as" in variables.changed) ||
+        request.operation == "CREATE" && !{{ include "gpudeck.cel.staysWithVolcano" . }}
+      message: only gpudeck's webhook sets gpudeck.io/written-as, and it never changes
     {{- /* The runtime reads a pod's annotations when it starts the pod, not when that is created. */}}
     - expression: |-
         request.operation == "CREATE" ||

@@ -3,7 +3,10 @@
 - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
 - {apiGroups: [""], resources: [events], verbs: [create]}
-- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch]}
+{{- if eq (toString .Values.disruptionBudgets) "best-effort" }}
+- {apiGroups: [""], resources: [pods], verbs: [delete]}
+{{- end }}
 {{- if or (ne (toString .Values.preemption) "false") (has "evict" (list .Values.lostCardPolicy .Values.overSharePolicy)) }}
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 {{- end }}

@@ -16,6 +16,7 @@ from gpudeck.dialects import native
 from gpudeck.dialects.delivery import (
     FIXED_VARIABLES,
     VALUE_PREFIX,
+    check_room_for_grant,
     field_path,
     is_written_by_gpudeck,
     variable_names,
@@ -56,6 +57,7 @@ def prepare_pod(written: Json, settings: Settings, *, image: str = "gpudeck") ->
         changes.warnings.append(reason)
         return changes
     request = read_request(pod.metadata.annotations, pod.containers, settings)
+    check_room_for_grant(pod.metadata.annotations, request)
     asks = {ask.container: ask for ask in request.asks}
     namespace = pod.metadata.namespace
     _strip_grant(pod, settings, changes)
@@ -85,15 +87,15 @@ def hide_cards(written: Json, earlier: Json | None) -> Changes:
     changes = Changes()
     pod = checked_pod(written)
     groups = ("initContainers", "containers") if earlier is None else ("ephemeralContainers",)
-    running = {each.name for each in msgspec.convert(earlier or {}, Pod).spec.ephemeral_containers}
-    wired = {
+    spared = {each.name for each in msgspec.convert(earlier or {}, Pod).spec.ephemeral_containers}
+    spared |= {
         each.name
         for each in pod.containers
         if each.source_of(VISIBLE_DEVICES) == field_path(each.name, VISIBLE_DEVICES)
     }
     for group in groups:
         for position, container in enumerate(written.get("spec", {}).get(group, [])):
-            if container["name"] not in running | wired:
+            if container["name"] not in spared:
                 _wire(f"/spec/{group}/{position}", container, _HIDING, changes)
     return changes
 
@@ -117,6 +119,8 @@ def _rewrite_resources(
     added: Json = {}
     if ask and DIALECTS[ask.dialect].IS_PER_CARD and not dropped.isdisjoint(resources["limits"]):
         added |= native_totals(ask)
+    elif ask and ask.alone:
+        added[native.GPU] = native_totals(ask)[native.GPU]
     if ask and settings.delivery == "device-plugin":
         added[native.SLOT] = "1"
     for side in ("limits", "requests"):

@@ -6,6 +6,8 @@ from its grant, and an /etc/ld.so.preload. A pod keeps its own copy, so an upgra
 
 from collections.abc import Set
 
+import msgspec
+
 from gpudeck.admission.changes import Changes, Json
 from gpudeck.dialects.delivery import MEMORY_MIB, field_path
 from gpudeck.dialects.enforcement import INSTALLER
@@ -47,7 +49,11 @@ def _is_ours(volume_or_mount: Json) -> bool:
 
 def _are_alike(first: list[Json], second: list[Json]) -> bool:
     """Another webhook may have added its own after ours."""
-    return len(first) == len(second) and all(each in second for each in first)
+    return sorted(first, key=_canonical) == sorted(second, key=_canonical)
+
+
+def _canonical(entry: Json) -> bytes:
+    return msgspec.json.encode(entry, order="sorted")
 
 
 def _has_room(container: str, mounts: list[Json], changes: Changes) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from gpudeck.dialects.holdings import Holding, as_delivered, read_holding
 from gpudeck.dialects.runtime import VISIBLE_DEVICES
+from gpudeck.kube.isolation import isolated
 from gpudeck.kube.objects import Pod
 from gpudeck.model.adoptions import Adoptions
 from gpudeck.model.cards import Card
@@ -95,18 +96,17 @@ class Tenants:
         for uid, (pod, holding) in self._holdings.items():
             if not holding.charges or GRANT_ANNOTATION in pod.metadata.annotations:
                 continue
-            variables = {name: dict(given) for name, given in recorded(uid).items()}
-            for container in pod.containers:
-                # A pod's own value outranks its plugin's.
-                if (own := container.source_of(VISIBLE_DEVICES)) is not None:
-                    variables.setdefault(container.name, {})[VISIBLE_DEVICES] = own
-            truth = as_delivered(variables, pod.containers, cards, self._settings) or ()
-            noted = {
-                (uuids.get(each.card) if isinstance(each.card, int) else each.card, each.memory_mib)
-                for each in holding.charges
-            }
-            if truth and {(each.card, each.memory_mib) for each in truth} != noted:
-                corrected[uid] = tuple(each.as_share(indexes) for each in truth)
+            with isolated(f"adopting {pod.full_name}"):
+                truth = self._as_delivered(pod, recorded(uid), cards)
+                noted = {
+                    (
+                        uuids.get(each.card) if isinstance(each.card, int) else each.card,
+                        each.memory_mib,
+                    )
+                    for each in holding.charges
+                }
+                if truth and {(each.card, each.memory_mib) for each in truth} != noted:
+                    corrected[uid] = tuple(each.as_share(indexes) for each in truth)
         adoptions = Adoptions.of(corrected)
         self._corrections = adoptions.charges()
         return adoptions
@@ -124,6 +124,16 @@ class Tenants:
 
     def keep_only(self, uids: Set[str], *, version: int) -> None:
         self._holdings = {uid: each for uid, each in self._holdings.items() if uid in uids}
+
+    def _as_delivered(
+        self, pod: Pod, recorded: Mapping[str, Mapping[str, str]], cards: Sequence[Card]
+    ) -> tuple[Charge, ...]:
+        variables = {name: dict(given) for name, given in recorded.items()}
+        for container in pod.containers:
+            # A pod's own value outranks its plugin's.
+            if (own := container.source_of(VISIBLE_DEVICES)) is not None:
+                variables.setdefault(container.name, {})[VISIBLE_DEVICES] = own
+        return as_delivered(variables, pod.containers, cards, self._settings) or ()
 
     def _everyone(self) -> Iterator[Tenant]:
         for uid, (pod, holding) in self._holdings.items():

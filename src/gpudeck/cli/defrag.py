@@ -5,7 +5,8 @@ from typing import Annotated
 import msgspec
 
 from gpudeck.cli import output, serving, snapshot
-from gpudeck.cli.moving import Goal, Rearranger, Stage
+from gpudeck.cli.move_checks import checked_plan
+from gpudeck.cli.moving import Goal, Stage
 from gpudeck.cli.options import AS_KUBECTL, Connection, Namespace, Output
 from gpudeck.cli.relocating import Relocation
 from gpudeck.cli.snapshot import Snapshot
@@ -61,11 +62,13 @@ def defrag(
     async def work() -> None:
         async with connection.client() as client:
             now = await snapshot.of_live_cluster(client, with_budgets=True)
-            stages = Rearranger(now, namespace=namespace).stages(goal, most_moves=max_moves)
+            stages, notes = await checked_plan(client, now, goal, max_moves, namespace)
             gains = [described(now, stage) for stage in stages]
             if output_format in ("json", "yaml"):
-                output.dump({"gains": gains}, as_yaml=output_format == "yaml")
+                output.dump({"gains": gains, "notes": notes}, as_yaml=output_format == "yaml")
             else:
+                for note in notes:
+                    output.show(output.plain(note, "yellow"))
                 _show(gains, is_applied=apply)
             if apply and stages:
                 await Relocation(client, now, timeout_seconds).carry_out(stages)

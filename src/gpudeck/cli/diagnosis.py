@@ -4,7 +4,7 @@ Each remedy is tried on the engine before it is offered.
 """
 
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -25,12 +25,13 @@ from gpudeck.model.errors import InputError
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.requests import Ask, CardChoice, Request
 from gpudeck.placement.clearing import Clearing, Search, Terms
+from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.fit import allowed_cards, parts_of
 from gpudeck.placement.policies import Applicant
 from gpudeck.placement.reasons import refusals, summary
 from gpudeck.scheduler.reading import applicant_of, may_be_ours
-from gpudeck.scheduler.victims import MOST_TRIALS, may_preempt, outranks_anyone, terms_for
+from gpudeck.scheduler.victims import breaking_budgets, may_preempt, outranks_anyone, terms_for
 
 _CARDS_SHOWN = 5
 _MOST_MOVES = 8
@@ -175,7 +176,7 @@ class _Case:
 
     def _other_nodes(self) -> Iterator[str]:
         why_not = self._planner.why_not(self._pod, self._applicant)
-        fitting = self._now.view.engine.costs(self._applicant, ~self.roomy)
+        fitting = self._now.view.engine.fitting_nodes(self._applicant, ~self.roomy)
         for reason, count in Counter(why_not[node] for node in fitting).most_common(2):
             yield f"Its cards are free on {counted(count, 'other node')}, but that {reason}"
 
@@ -188,11 +189,14 @@ class _Case:
             yield f"It does not preempt pods of lower priority, since {why}"
             return
         terms = terms_for(view, pod, now=datetime.now(UTC))
-        unbounded = replace(terms, budgets=defaultdict(lambda: len(view.pods.occupants)))
-        if clearing := self._clearing(terms):
+        clearing = self._clearing(terms)
+        breaking = None if clearing else self._clearing(breaking_budgets(terms))
+        if view.settings.disruption_budgets == "best-effort":
+            clearing = clearing or breaking
+        if clearing:
             yield f"Wait: room is being made for it on {clearing.placement.node}"
-        elif clearing := self._clearing(unbounded):
-            victims = [view.pods.occupants[uid] for uid in clearing.victims]
+        elif breaking:
+            victims = [view.pods.occupants[uid] for uid in breaking.victims]
             budgets = sorted({view.budgets.covering(each.metadata) for each in victims} - {""})
             yield (
                 f"Ease the disruption budget {listed(budgets)}, which keeps it from preempting "
@@ -200,6 +204,6 @@ class _Case:
             )
 
     def _clearing(self, terms: Terms) -> Clearing | None:
-        search = Search(self._ledger, self._applicant, terms)
+        search = Search(self._ledger, self._applicant, terms, Effort(UNITS_PER_PREEMPTION))
         search.consider(self._ledger.table.names_of(self.roomy))
-        return next(search.clearings(most_trials=MOST_TRIALS), None)
+        return next(search.clearings(), None)

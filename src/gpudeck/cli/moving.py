@@ -1,26 +1,26 @@
 """Which pods of a snapshot may move, and a plan of moves for them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
-from msgspec.structs import replace
+import msgspec
 
-from gpudeck.cli.planning import Planner
+from gpudeck.cli.output import counted, listed
+from gpudeck.cli.recreation import CONTROLLERS
 from gpudeck.cli.snapshot import Snapshot
+from gpudeck.cli.suitability import Suitability
 from gpudeck.dialects.options import is_movable
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.selectors import unchecked
 from gpudeck.model.errors import InputError
 from gpudeck.model.grants import GRANT_ANNOTATION
-from gpudeck.placement.moves import Gain, Mover, Traveller
+from gpudeck.placement.moves import Gain, Move, Mover, Traveller
+from gpudeck.placement.policies import Applicant
 from gpudeck.scheduler.reading import applicant_of, may_be_ours
 
 Goal = Literal["waiting", "cards"]
-
-# A Job counts an eviction as a failure, and a DaemonSet's pod can go nowhere else.
-_RECREATING = ("ReplicaSet", "StatefulSet", "ReplicationController")
-_WAITERS_TRIED = 50
 
 
 @dataclass(frozen=True)
@@ -33,15 +33,21 @@ class Stage:
 class Rearranger:
     """It writes its plans to the snapshot's ledger."""
 
-    def __init__(self, snapshot: Snapshot, *, namespace: str | None = None) -> None:
+    def __init__(
+        self, snapshot: Snapshot, *, namespace: str | None = None, staying: Set[str] = frozenset()
+    ) -> None:
+        self.notes: list[str] = []
+        """What it left out, and why."""
         self._snapshot = snapshot
-        self._planner = Planner(snapshot)
-        self._movable = {
+        self._suitability = Suitability(snapshot)
+        self.movable = {
             pod.metadata.uid: pod
             for pod in snapshot.pods
-            if namespace in (None, pod.metadata.namespace) and self._may_move(pod)
+            if namespace in (None, pod.metadata.namespace)
+            and pod.metadata.uid not in staying
+            and self._may_move(pod)
         }
-        self._mover = Mover(snapshot.view.engine, self._movable.keys(), self._traveller)
+        self._mover = Mover(snapshot.view.engine, self.movable.keys(), cache(self._traveller))
 
     def stages(self, goal: Goal | None, *, most_moves: int) -> list[Stage]:
         """With no goal, waiting pods come first, and cards only if none can be helped."""
@@ -51,32 +57,68 @@ class Rearranger:
         return [Stage(gain, None) for gain in self._mover.free_cards(most_moves=most_moves)]
 
     def for_waiters(self, waiters: Sequence[Pod], most_moves: int) -> Iterator[Stage]:
-        for pod in waiters:
-            applicant = applicant_of(pod, self._snapshot.settings)
-            # One that fits as things stand waits for something that no move would mend.
-            if self._snapshot.view.engine.place(
-                applicant, self._planner.roomy_nodes(pod, applicant)
-            ):
+        passed_over = set[Hashable]()
+        for number, pod in enumerate(waiters):
+            if not most_moves or self._mover.effort.is_spent:
+                why = "The search reached its limit" if most_moves else "The moves are used up"
+                left = counted(len(waiters) - number, "waiting pod")
+                self.notes.append(f"{why}, with {left} not looked at.")
+                return
+            if (applicant := self._applicant(pod)) is None:
                 continue
-            waiter = Traveller(applicant, self._planner.eligible_nodes(pod))
-            if gain := self._mover.make_room(pod.metadata.uid, waiter, most_moves=most_moves):
+            if (shape := _shape(pod, applicant)) in passed_over:
+                continue
+            gain = self._room_for(pod, applicant, most_moves)
+            # Ports and spread are not followed through the plan, so only one replica is sure.
+            if gain is None or set(unchecked(pod.spec)) & {"host ports", "topology spread"}:
+                passed_over.add(shape)
+            if gain:
                 most_moves -= len(gain.moves)
+                self._suitability.neighbours.add(pod, gain.room.node)
                 yield Stage(gain, pod)
 
-    def _waiters(self) -> list[Pod]:
-        waiters = [
-            pod
-            for pod in self._snapshot.view.pods.unbound.values()
-            if not (pod.spec.scheduling_gates or pod.is_leaving) and self._asks_well(pod)
-        ]
-        waiters.sort(key=lambda pod: (-pod.spec.priority, pod.metadata.creation_timestamp or ""))
-        return waiters[:_WAITERS_TRIED]
+    def objection(self, move: Move, replacement: Pod) -> str:
+        """Why the move does not suit the pod as it would be created again. Empty if it does."""
+        old, table = self.movable[move.uid], self._snapshot.view.ledger.table
+        is_ours = may_be_ours(replacement, self._snapshot.settings)
+        if not is_ours or self._applicant(replacement) != self._applicant(old):
+            return "its replacement would ask for something else"
+        nodes = self._suitability.destinations(replacement, move.source.node)
+        if not nodes.any():
+            return f"its replacement could not go back to {move.source.node}"
+        if not (nodes & table.mask_of([move.target.node])).any():
+            return f"its replacement could not run on {move.target.node}"
+        return ""
 
-    def _asks_well(self, pod: Pod) -> bool:
+    def _room_for(self, pod: Pod, applicant: Applicant, most_moves: int) -> Gain | None:
+        suitability = self._suitability
+        nodes = suitability.nodes_for(pod)
+        roomy = nodes & suitability.planner.roomy_nodes(pod, applicant)
+        # One that fits as things stand waits for something that no move would mend.
+        if self._mover.fits(applicant, roomy):
+            return None
+        others = unchecked(pod.spec)
+        if others and not suitability.waits_only_for_cards(pod, applicant, nodes):
+            self.notes.append(
+                f"No room is made for {pod.full_name}: its {listed(others)} may keep it out too."
+            )
+            return None
+        waiter = Traveller(applicant, nodes)
+        return self._mover.make_room(pod.metadata.uid, waiter, most_moves=most_moves)
+
+    def _waiters(self) -> list[Pod]:
+        unbound = self._snapshot.view.pods.unbound.values()
+        return sorted(
+            (pod for pod in unbound if not (pod.spec.scheduling_gates or pod.is_leaving)),
+            key=lambda pod: (-pod.spec.priority, pod.metadata.creation_timestamp or ""),
+        )
+
+    def _applicant(self, pod: Pod) -> Applicant | None:
         try:
-            return bool(applicant_of(pod, self._snapshot.settings).request.asks)
+            applicant = applicant_of(pod, self._snapshot.settings)
         except InputError:
-            return False
+            return None
+        return applicant if applicant.request.asks else None
 
     def _may_move(self, pod: Pod) -> bool:
         budgets = self._snapshot.view.budgets
@@ -84,7 +126,7 @@ class Rearranger:
             return (
                 GRANT_ANNOTATION in pod.metadata.annotations
                 and pod.controller is not None
-                and pod.controller.kind in _RECREATING
+                and pod.controller.kind in CONTROLLERS
                 and pod.is_ready
                 and not pod.is_leaving
                 and may_be_ours(pod, self._snapshot.settings)
@@ -95,15 +137,13 @@ class Rearranger:
             return False
 
     def _traveller(self, uid: str) -> Traveller | None:
-        pod, settings, view = self._movable[uid], self._snapshot.settings, self._snapshot.view
-        if self._snapshot.why_unknown(pod) or not self._asks_well(pod):
+        pod = self.movable[uid]
+        if self._snapshot.why_unknown(pod) or (applicant := self._applicant(pod)) is None:
             return None
-        nodes = self._planner.eligible_nodes(_unbound(pod))
-        # Only its own node is known to suit it in the ways that are not checked here.
-        if unchecked(pod.spec):
-            nodes = nodes & view.ledger.table.mask_of([pod.spec.node_name])
-        return Traveller(applicant_of(pod, settings), nodes)
+        return Traveller(applicant, self._suitability.destinations(pod, pod.spec.node_name))
 
 
-def _unbound(pod: Pod) -> Pod:
-    return Pod(pod.metadata, replace(pod.spec, node_name=""))
+def _shape(pod: Pod, applicant: Applicant) -> Hashable:
+    spec = pod.spec
+    rules = spec.node_selector, spec.affinity, spec.tolerations, unchecked(spec)
+    return applicant, pod.metadata.namespace, msgspec.json.encode(rules)

@@ -1,30 +1,37 @@
-"""Carries out defrag's moves: keep the room, evict one pod, and see its replacement start there."""
+"""Carries out defrag's moves: keep the room, evict one pod, and see its replacement start there.
+
+The pod's old room is kept from everybody until its replacement is bound, so that it can go back.
+"""
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
-from datetime import UTC, datetime, timedelta
+import time
+from collections.abc import Awaitable, Callable, Sequence, Set
+from datetime import UTC, datetime
+from functools import partial
 from http import HTTPStatus
 
-from gpudeck.cli.moving import Stage
+from gpudeck.cli import snapshot
+from gpudeck.cli.expecting import Keeper, Room
+from gpudeck.cli.move_checks import objection
+from gpudeck.cli.moving import Rearranger, Stage
 from gpudeck.cli.output import printable
 from gpudeck.cli.snapshot import Snapshot
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.events import record_event
 from gpudeck.kube.evictions import evict
-from gpudeck.kube.objects import NODES, UNFINISHED, Node, Pod
-from gpudeck.kube.watching import list_all, pods_on
+from gpudeck.kube.objects import UNFINISHED, Pod
+from gpudeck.kube.watching import list_all
 from gpudeck.model.errors import InputError
-from gpudeck.model.expectations import EXPECTED_ANNOTATION, Expectation, Expectations
-from gpudeck.placement.engine import Placement
+from gpudeck.model.expectations import EXPECTED_ANNOTATION
 from gpudeck.placement.moves import Move
 from gpudeck.scheduler.reading import expectations_of, holding_of, workload_of
 
 _POLL_SECONDS = 0.5
-# For the scheduler to hear of an expectation before it hears of the replacement.
-_NOTICE_SECONDS = 1.0
+# Twice kube-scheduler's longest backoff.
+_REFUSED_SECONDS = 20.0
+_GOING_BACK_SECONDS = 120
 
 
 class Relocation:
@@ -32,7 +39,7 @@ class Relocation:
         self._client = client
         self._start = start
         self._timeout_s = timeout_s
-        self._expected: dict[str, list[Expectation]] = {}
+        self._keeper = Keeper(client, start.view.ledger)
 
     async def carry_out(self, stages: Sequence[Stage]) -> None:
         for node in self._start.nodes:
@@ -42,108 +49,136 @@ class Relocation:
                         f"another defrag is at work on {node.metadata.name}; if it is not, "
                         f"remove the node's annotation {EXPECTED_ANNOTATION}"
                     )
-        for stage in stages:
-            # A freed card is kept too, or new pods would fill it as fast as it is emptied.
-            owner = stage.waiter.metadata.uid if stage.waiter else ""
-            async with self._keeping(stage.gain.room, owner, waits=2 * len(stage.gain.moves) + 1):
-                for move in stage.gain.moves:
-                    await self._move(move)
-                if stage.waiter:
-                    await self._see_placed(stage.waiter)
+        try:
+            for stage in stages:
+                await self._carry_out(stage)
+        finally:
+            await self._keeper.keep_only()
         _say("Done.")
 
+    async def _carry_out(self, stage: Stage) -> None:
+        room, waiter = Room(stage.gain.room.node, stage.gain.room.claim.charges), stage.waiter
+        for move in stage.gain.moves:
+            await self._until(partial(self._evict, move, dry_run=True))
+        for number, move in enumerate(stage.gain.moves):
+            # A freed card is kept too, or new pods would fill it as fast as it is emptied.
+            await self._keeper.keep_only(
+                room._replace(charges=room.charges + move.source.charges),
+                Room(move.target.node, move.target.claim.charges, move.uid, move.source.workload),
+            )
+            await self._check(stage, stage.gain.moves[number:])
+            await self._move(move)
+        if waiter:
+            await self._keeper.keep_only(room._replace(pod=waiter.metadata.uid))
+            await self._until(partial(self._is_placed, waiter))
+
+    async def _check(self, stage: Stage, moves: Sequence[Move]) -> None:
+        """That the rest of the stage can still succeed, since the cluster has moved on."""
+        now = await snapshot.of_live_cluster(self._client)
+        rearranger, ledger = Rearranger(now), now.view.ledger
+        if stage.waiter and stage.waiter.metadata.uid not in now.view.pods.unbound:
+            raise InputError(f"stopped: {stage.waiter.full_name} no longer waits; plan again")
+        for move in moves:
+            name = self._old(move).full_name
+            if move.uid not in rearranger.movable:
+                raise InputError(f"stopped: {name} is no longer there to be moved; plan again")
+            if why := await objection(self._client, rearranger, move, []):
+                raise InputError(f"stopped: {name} stays, since {why}; plan again")
+        steps = [(move.uid, move.target.claim) for move in moves]
+        for key, claim in (*steps, ("room", stage.gain.room.claim)):
+            ledger.put(key, claim)
+            if not ledger.is_sound(claim) or min(ledger.room(claim.node)) < 0:
+                raise InputError(
+                    f"stopped: the planned room on {claim.node} is no longer free; plan again"
+                )
+
     async def _move(self, move: Move) -> None:
-        old, workload = self._start.view.pods.occupants[move.uid], move.source.workload
-
-        async def siblings() -> dict[str, Pod]:
-            path = f"/api/v1/namespaces/{old.metadata.namespace}/pods"
-            pods = await list_all(self._client, path, Pod, UNFINISHED)
-            return {pod.metadata.uid: pod for pod in pods if workload_of(pod) == workload}
-
-        async def is_evicted() -> str:
-            try:
-                await evict(self._client, old)
-            except ApiError as error:
-                if error.status != HTTPStatus.TOO_MANY_REQUESTS:
-                    raise
-                return f"the disruption budget of {old.full_name} does not let it go"
-            return ""
+        old, before = self._old(move), (await self._siblings(move)).keys()
+        refused_s: float | None = None
 
         async def is_replaced() -> str:
-            now = await siblings()
-            new = [pod for uid, pod in now.items() if uid not in before and not pod.is_leaving]
-            planned = [pod for pod in new if self._is_at(pod, move.target)]
+            nonlocal refused_s
+            new, has_gone = await self._replacements(move, before)
+            planned = [pod for pod in new if self._is_at_target(pod, move)]
             if new and not planned and all(pod.spec.node_name for pod in new):
                 raise InputError(f"stopped: {new[0].full_name} did not go to its planned card")
-            if not any(pod.is_ready for pod in planned):
-                why = next((f": {pod.why_unscheduled}" for pod in new if pod.why_unscheduled), "")
-                return f"the replacement of {old.full_name} did not start{why}"
-            return f"{old.full_name} has not gone" if move.uid in now else ""
+            if any(pod.is_ready for pod in planned):
+                return "" if has_gone else f"{old.full_name} has not gone"
+            why = next((f": {pod.why_unscheduled}" for pod in new if pod.why_unscheduled), "")
+            amiss = f"the replacement of {old.full_name} did not start{why}"
+            refused_s = (
+                (refused_s or time.monotonic()) if why and has_gone and not planned else None
+            )
+            if refused_s and time.monotonic() - refused_s > _REFUSED_SECONDS:
+                raise InputError(f"stopped: {amiss}")
+            return amiss
 
-        async with self._keeping(move.target, move.uid, waits=2, workload=workload):
-            await self._check_room(move)
-            before = await siblings()
-            if move.uid not in before:
-                raise InputError(f"stopped: {old.full_name} is no longer there; plan again")
-            _say(f"Moving {old.full_name} to {move.target.node}.")
-            await self._until(is_evicted)
+        _say(f"Moving {old.full_name} to {move.target.node}.")
+        await self._until(partial(self._evict, move))
+        try:
             news = f"Evicted by gpudeck defrag, so that its replacement runs on {move.target.node}."
             await record_event(self._client, "Pod", old.metadata, "Moved", news)
             await self._until(is_replaced)
+        except (InputError, asyncio.CancelledError):
+            await self._send_back(move, before)
+            raise
 
-    async def _see_placed(self, waiter: Pod) -> None:
-        async def is_placed() -> str:
-            now = await self._client.find(waiter.path, Pod)
-            is_waiting = now is not None and not now.spec.node_name
-            return f"{waiter.full_name} still waits" if is_waiting else ""
+    async def _send_back(self, move: Move, before: Set[str]) -> None:
+        async def is_bound() -> str:
+            new, _ = await self._replacements(move, before)
+            return "" if any(pod.spec.node_name for pod in new) else "it is not bound"
 
-        await self._until(is_placed)
-
-    async def _check_room(self, move: Move) -> None:
-        """Another pod may have taken it since the plan was made."""
-        name = move.target.node
-        node = await self._client.get(f"{NODES}/{name}", Node)
-        ledger = Snapshot(
-            self._start.settings, [node], await pods_on(self._client, name)
-        ).view.ledger
-        ledger.put(move.uid, move.target.claim)
-        if not ledger.is_sound(move.target.claim) or min(ledger.room(name)) < 0:
-            raise InputError(f"stopped: the planned room on {name} is no longer free; plan again")
-
-    def _is_at(self, pod: Pod, target: Placement) -> bool:
-        cards = {each.card for each in holding_of(pod, self._start.settings).charges}
-        planned = {each.card for each in target.claim.charges}
-        return pod.spec.node_name == target.node and cards <= planned
-
-    @asynccontextmanager
-    async def _keeping(
-        self, room: Placement, pod: str, *, waits: int, workload: str = ""
-    ) -> AsyncIterator[None]:
-        indexes = {share.uuid: share.index for share in room.grant.shares}
-        shares = (each.as_share(indexes) for each in room.claim.charges)
-        until = datetime.now(UTC) + timedelta(seconds=self._timeout_s * waits)
-        expected = self._expected.setdefault(room.node, [])
-        expected.append(Expectation(pod, tuple(shares), until, workload))
+        if not await is_bound():
+            return
+        source, name = move.source, self._old(move).full_name
+        _say(f"Sending the replacement of {name} back to {source.node}.")
+        await self._keeper.keep_only(Room(source.node, source.charges, move.uid, source.workload))
         try:
-            await self._publish(room.node)
-            await asyncio.sleep(_NOTICE_SECONDS)
-            yield
-        finally:
-            expected.pop()
-            await self._publish(room.node)
+            await self._until(is_bound, timeout_s=min(self._timeout_s, _GOING_BACK_SECONDS))
+        except InputError:
+            _say(f"The replacement of {name} has not gone back.")
 
-    async def _publish(self, node: str) -> None:
-        expected = tuple(self._expected[node])
-        written = Expectations(1, expected).encode() if expected else None
-        patch = {"metadata": {"annotations": {EXPECTED_ANNOTATION: written}}}
-        await self._client.patch(f"{NODES}/{node}", patch)
+    async def _evict(self, move: Move, *, dry_run: bool = False) -> str:
+        try:
+            await evict(self._client, self._old(move), dry_run=dry_run)
+        except ApiError as error:
+            if error.status != HTTPStatus.TOO_MANY_REQUESTS:
+                raise
+            return f"the disruption budget of {self._old(move).full_name} does not let it go"
+        return ""
 
-    async def _until(self, what_is_amiss: Callable[[], Awaitable[str]]) -> None:
-        loop = asyncio.get_running_loop()
-        deadline_s = loop.time() + self._timeout_s
+    async def _is_placed(self, waiter: Pod) -> str:
+        now = await self._client.find(waiter.path, Pod)
+        return f"{waiter.full_name} still waits" if now and not now.spec.node_name else ""
+
+    async def _siblings(self, move: Move) -> dict[str, Pod]:
+        path = f"/api/v1/namespaces/{self._old(move).metadata.namespace}/pods"
+        pods = await list_all(self._client, path, Pod, UNFINISHED)
+        return {pod.metadata.uid: pod for pod in pods if workload_of(pod) == move.source.workload}
+
+    async def _replacements(self, move: Move, before: Set[str]) -> tuple[list[Pod], bool]:
+        """And whether the old pod has gone."""
+        now = await self._siblings(move)
+        new = [pod for uid, pod in now.items() if uid not in before and not pod.is_leaving]
+        return new, move.uid not in now
+
+    def _old(self, move: Move) -> Pod:
+        return self._start.view.pods.occupants[move.uid]
+
+    def _is_at_target(self, pod: Pod, move: Move) -> bool:
+        cards = {each.card for each in holding_of(pod, self._start.settings).charges}
+        planned = {each.card for each in move.target.claim.charges}
+        return pod.spec.node_name == move.target.node and cards <= planned
+
+    async def _until(
+        self, what_is_amiss: Callable[[], Awaitable[str]], *, timeout_s: int | None = None
+    ) -> None:
+        timeout_s = timeout_s or self._timeout_s
+        deadline_s = time.monotonic() + timeout_s
         while amiss := await what_is_amiss():
-            if loop.time() > deadline_s:
-                raise InputError(f"stopped after {self._timeout_s} s: {amiss}")
+            if time.monotonic() > deadline_s:
+                raise InputError(f"stopped after {timeout_s} s: {amiss}")
+            await self._keeper.renew_if_due()
             await asyncio.sleep(_POLL_SECONDS)
 
 

@@ -3,25 +3,37 @@
 import asyncio
 import secrets
 import socket
+import sys
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import aiohttp
+from aiohttp import web
 from cyclopts import Parameter
 
 from gpudeck.admission import extender_keys, webhook
 from gpudeck.admission.keeper import Keeper, Rotation
 from gpudeck.cli import gpushare_routes, logs, serving
 from gpudeck.cli.options import AS_KUBECTL, Connection
+from gpudeck.kube.client import Client
 from gpudeck.kube.leases import Election
 from gpudeck.limiter import files
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
 from gpudeck.scheduler import metrics
-from gpudeck.scheduler.leading import LEASE_NAME, PEER_URL_ANNOTATION, Leadership
+from gpudeck.scheduler.leading import (
+    LEASE_NAME,
+    NOT_SERVING_ANNOTATION,
+    PEER_URL_ANNOTATION,
+    Leadership,
+)
+from gpudeck.scheduler.loops import loop_in_thread
 from gpudeck.scheduler.routes import Routes
+
+# How long the webhook's thread waits for the interpreter while placement has it.
+_THREAD_SWITCH_SECONDS = 0.001
 
 
 @Parameter(name="*")
@@ -84,48 +96,42 @@ def scheduler(
 
 
 async def _serve(replica: Replica, settings: Settings, connection: Connection) -> None:
+    """Placement runs on this event loop. The webhook, the lease and the probes get their own."""
+    sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
     async with AsyncExitStack() as stack:
         client = await stack.enter_async_context(connection.client())
         await client.credentials.current()
+        side, side_stack = (
+            await stack.enter_async_context(loop_in_thread("admission")),
+            AsyncExitStack(),
+        )
+        stack.push_async_callback(lambda: side.run(side_stack.aclose()))
+        side_client = await side.run(_open_client(connection, side_stack))
         rotation = Rotation(
             hosts=[replica.webhook_host or f"gpudeck.{replica.namespace}.svc"],
             lifetime_s=replica.certificate_seconds,
             issuer_secret=replica.certificate_secret,
             period_s=min(5.0, replica.certificate_seconds / 30),
         )
-        keeper = Keeper(client, replica.namespace, rotation)
+        keeper = Keeper(side_client, replica.namespace, rotation)
         host = f"[{replica.address}]" if ":" in replica.address else replica.address
         election = Election(
-            client,
+            side_client,
             namespace=replica.namespace,
             name=LEASE_NAME,
             identity=replica.identity or f"{socket.gethostname()}_{secrets.token_hex(4)}",
             duration_s=replica.lease_seconds,
-            annotations={PEER_URL_ANNOTATION: f"https://{host}:{replica.webhook_port}"},
+            annotations=lambda: {
+                PEER_URL_ANNOTATION: f"https://{host}:{replica.webhook_port}",
+                NOT_SERVING_ANNOTATION: leadership.why_not_serving,
+            },
         )
-        leadership = Leadership(client, replica.namespace, settings, election)
+        leadership: Leadership = Leadership(client, replica.namespace, settings, election, side)
         routes = Routes(
             leadership, keeper, await stack.enter_async_context(aiohttp.ClientSession())
         )
-        metrics.REGISTRY.register(
-            metrics.ClusterMetrics(lambda: each.view if (each := leadership.extender) else None)
-        )
-        probes = [
-            serving.metrics(metrics.REGISTRY),
-            serving.probe("/healthz", lambda: True),
-            serving.probe("/readyz", keeper.ready.is_set),
-            serving.probe("/leading", lambda: leadership.extender is not None),
-        ]
         draining = asyncio.Event()
         for listener in (
-            serving.listening(
-                routes.for_kube_scheduler(),
-                extender_keys.ADDRESS,
-                replica.extender_port,
-                tls=extender_keys.server_tls(replica.extender_keys)
-                if replica.extender_keys
-                else None,
-            ),
             serving.listening(
                 webhook.routes(settings, image=replica.image) + routes.for_peers(),
                 replica.address,
@@ -133,22 +139,46 @@ async def _serve(replica: Replica, settings: Settings, connection: Connection) -
                 tls=keeper.server_tls,
                 draining=draining,
             ),
-            serving.listening(probes, replica.address, replica.status_port),
+            serving.listening(
+                _status_routes(leadership, keeper), replica.address, replica.status_port
+            ),
         ):
-            await stack.enter_async_context(listener)
-        if settings.gpushare_routes:
-            theirs = routes.for_kube_scheduler(gpushare_routes.PREFIX) + gpushare_routes.inspection(
-                client
+            await side.run(side_stack.enter_async_context(listener))
+        tls = extender_keys.server_tls(replica.extender_keys) if replica.extender_keys else None
+        await stack.enter_async_context(
+            serving.listening(
+                routes.for_kube_scheduler(), extender_keys.ADDRESS, replica.extender_port, tls=tls
             )
+        )
+        if settings.gpushare_routes:
+            theirs = routes.for_kube_scheduler(gpushare_routes.PREFIX)
+            theirs += gpushare_routes.inspection(client)
             await stack.enter_async_context(
                 serving.listening(theirs, replica.address, replica.gpushare_port)
             )
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(keeper.run())
+                tasks.create_task(side.run(keeper.run()))
                 tasks.create_task(leadership.run())
         except asyncio.CancelledError:
             # The lease is given up by now, but the Service may still send pods to this webhook.
             draining.set()
             await asyncio.sleep(replica.drain_seconds)
             raise
+
+
+async def _open_client(connection: Connection, stack: AsyncExitStack) -> Client:
+    """A client belongs to the event loop that makes it."""
+    return await stack.enter_async_context(connection.client())
+
+
+def _status_routes(leadership: Leadership, keeper: Keeper) -> list[web.RouteDef]:
+    metrics.REGISTRY.register(
+        metrics.ClusterMetrics(lambda: each.view if (each := leadership.extender) else None)
+    )
+    return [
+        serving.metrics(metrics.REGISTRY),
+        serving.probe("/healthz", lambda: not leadership.is_stalled),
+        serving.probe("/readyz", lambda: keeper.ready.is_set() and not leadership.why_not_serving),
+        serving.probe("/leading", lambda: leadership.extender is not None),
+    ]

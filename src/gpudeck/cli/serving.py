@@ -18,6 +18,7 @@ from gpudeck.cli.documents import located, read_one
 from gpudeck.kube.errors import KubeError
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
+from gpudeck.scheduler.loops import Loop
 
 SettingsFile = Annotated[
     Path | None,
@@ -64,13 +65,14 @@ NO_INHERITED_FLAGS = InheritedFlags()
 
 
 def combined_settings(file: Path | None, flags: Settings) -> Settings:
+    """They are checked together, since either may supply what the other needs."""
     if file is None:
-        return flags
+        return flags.checked()
     document = read_one(str(file))
     with located(document.place):
         if not isinstance(document.content, dict):
             raise InputError("expected a mapping of settings")
-        written = Settings.from_mapping(document.content)
+        written = Settings.unchecked(document.content)
     names = (each.name for each in fields(flags))
     return replace(
         written,
@@ -79,7 +81,7 @@ def combined_settings(file: Path | None, flags: Settings) -> Settings:
             for name in names
             if getattr(flags, name) != getattr(DEFAULT_SETTINGS, name)
         },
-    )
+    ).checked()
 
 
 def run_until_signalled(work: Coroutine[Any, Any, None]) -> bool:
@@ -153,9 +155,14 @@ def probe(path: str, passes: Callable[[], bool]) -> web.RouteDef:
 
 
 def metrics(registry: CollectorRegistry) -> web.RouteDef:
+    """Wherever it is served, it collects on the calling event loop, whose state it reads."""
     ProcessCollector(registry=registry)
+    loop = Loop(asyncio.get_running_loop())
+
+    async def collect() -> bytes:
+        return generate_latest(registry)
 
     async def answer(_: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(registry), headers={"Content-Type": _METRICS_TYPE})
+        return web.Response(body=await loop.run(collect()), headers={"Content-Type": _METRICS_TYPE})
 
     return web.get("/metrics", answer)

@@ -13,6 +13,7 @@ import msgspec
 from gpudeck.kube.budgets import BUDGETS, Budget
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
+from gpudeck.kube.isolation import put_or_outline
 from gpudeck.kube.leases import Lease, leases_path
 from gpudeck.kube.objects import (
     NODES,
@@ -66,13 +67,11 @@ class Snapshot:
     def view(self) -> View:
         view = View(self.settings, hears_heartbeats=self.heartbeats is not None)
         for lease in self.heartbeats or ():
-            view.heartbeats.put(lease)
-        for node in self.nodes:
-            view.nodes.put(node)
-        for pod in self.pods:
-            view.pods.put(pod)
+            put_or_outline(view.heartbeats.put, lease)
+        self.nodes[:] = [put_or_outline(view.nodes.put, node) for node in self.nodes]
+        self.pods[:] = [put_or_outline(view.pods.put, pod) for pod in self.pods]
         for budget in self.budgets:
-            view.budgets.put(budget)
+            put_or_outline(view.budgets.put, budget)
         view.learner.end_of_list()
         return view
 
@@ -93,7 +92,17 @@ class Snapshot:
 
     def why_unknown(self, pod: Pod) -> str:
         """Empty unless the pod is bound, and nothing tells which cards it has."""
-        return "" if self.is_corrected(pod) else holding_of(pod, self.settings).problem
+        if self.is_corrected(pod):
+            return ""
+        holding, host = (
+            holding_of(pod, self.settings),
+            self.view.ledger.hosts.get(pod.spec.node_name),
+        )
+        indexes = {card.index for card in host.cards} if host else set()
+        for charge in holding.charges if indexes else ():
+            if isinstance(charge.card, int) and charge.card not in indexes:
+                return f"its annotations name card {charge.card}, which its node does not have"
+        return holding.problem
 
 
 async def find_installation(client: Client) -> Installed | None:

@@ -13,6 +13,7 @@ from gpudeck.dialects.options import OWN_ANNOTATIONS
 from gpudeck.dialects.reading import DIALECTS, accepted_dialects
 from gpudeck.dialects.runtime import NO_DEVICES, VISIBLE_DEVICES, device_name
 from gpudeck.dialects.vocabulary import Outcome
+from gpudeck.model.errors import InputError
 from gpudeck.model.grants import GRANT_ANNOTATION
 from gpudeck.model.requests import Ask, Request
 from gpudeck.model.settings import Settings
@@ -26,6 +27,9 @@ FIXED_VARIABLES = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 _COMMON_VARIABLES = (VISIBLE_DEVICES, CARD_UUIDS, "GPUDECK_CARD_INDEXES", MEMORY_MIB)
 # An annotation's name has 63 characters, and the variable's name needs room too.
 _MAX_CONTAINER_CHARACTERS = 28
+_MAX_ANNOTATION_BYTES = 256 << 10
+# Generous sizes for what a Binding writes.
+_BYTES_PER_POD, _BYTES_PER_VARIABLE, _BYTES_PER_CARD = 1024, 80, 240
 
 
 class WiredContainer(Protocol):
@@ -77,6 +81,21 @@ def binding_annotations(outcome: Outcome) -> dict[str, str]:
         if asks := [ask for ask in outcome.request.asks if ask.dialect == name]:
             written |= dialect.annotations(asks, outcome)
     return written
+
+
+def check_room_for_grant(annotations: Mapping[str, str], request: Request) -> None:
+    """A Binding is not held to the limit, but every later write to its pod would be refused."""
+    used_bytes = sum(
+        len(key) + len(value.encode(errors="replace")) for key, value in annotations.items()
+    )
+    needed_bytes = sum(
+        _BYTES_PER_VARIABLE * len(variable_names(ask)) + _BYTES_PER_CARD * ask.cards
+        for ask in request.asks
+    )
+    if request.asks and used_bytes + needed_bytes + _BYTES_PER_POD > _MAX_ANNOTATION_BYTES:
+        raise InputError(
+            "the pod's annotations and its grant would together pass Kubernetes' limit of 256 KiB"
+        )
 
 
 def delivered_variables(annotations: Mapping[str, str], container: str) -> dict[str, str]:

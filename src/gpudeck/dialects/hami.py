@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from gpudeck.dialects import per_card
 from gpudeck.dialects.vocabulary import Amount, Outcome
 from gpudeck.model.grants import Charge, Grant
-from gpudeck.model.lifetimes import Container, stages_of
+from gpudeck.model.lifetimes import Container
 from gpudeck.model.quantities import Quantity
 from gpudeck.model.requests import Ask
 from gpudeck.model.settings import Settings
@@ -53,5 +53,5 @@ def recorded(
     for described in (containers, [each for each in containers if each.role == "app"]):
         if len(described) == len(segments):
             shares = {each.name: held for each, held in zip(described, segments, strict=True)}
-            return Grant.of(shares).charges(stages_of(containers))
+            return Grant.of(shares).charges_of(containers)
     return per_card.all_at_once(segments)

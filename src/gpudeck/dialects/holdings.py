@@ -10,10 +10,8 @@ from gpudeck.dialects.runtime import VISIBLE_DEVICES, unqualified
 from gpudeck.model.cards import Card
 from gpudeck.model.errors import InputError, UnreadableRecord
 from gpudeck.model.grants import GRANT_ANNOTATION, Charge, Grant, Share
-from gpudeck.model.lifetimes import Container, peak, stages_of
+from gpudeck.model.lifetimes import Container, peak
 from gpudeck.model.settings import Settings
-
-_ANY_CARD_WHOLE = Charge(None, 0, whole=True)
 
 
 class Holding(NamedTuple):
@@ -22,15 +20,18 @@ class Holding(NamedTuple):
     """Why the pod's cards are not known. Its memory is then kept free on each card of the node."""
 
 
+def unknown_holding(problem: str) -> Holding:
+    """For a pod that could hold anything."""
+    return Holding((Charge(None, 0, whole=True),), problem)
+
+
 def read_holding(
     annotations: Mapping[str, str], containers: Sequence[Container], settings: Settings
 ) -> Holding:
     problem = "it has no grant"
     if GRANT_ANNOTATION in annotations:
         try:
-            return Holding(
-                Grant.decode(annotations[GRANT_ANNOTATION]).charges(stages_of(containers))
-            )
+            return Holding(Grant.decode(annotations[GRANT_ANNOTATION]).charges_of(containers))
         except UnreadableRecord as error:
             problem = str(error)
     if not names_any_card(containers):
@@ -43,9 +44,9 @@ def read_holding(
     try:
         request = read_any_request(containers, settings)
     except InputError as error:
-        return Holding((_ANY_CARD_WHOLE,), f"{problem}, and {error}")
+        return unknown_holding(f"{problem}, and {error}")
     if any(TIME_SLICED in container.limits for container in containers):
-        return Holding((_ANY_CARD_WHOLE,), problem)
+        return unknown_holding(problem)
     if not request.asks:
         return Holding()
     memory_mib = peak({ask.container: ask.memory_mib for ask in request.asks}, request.stages)

@@ -7,7 +7,7 @@ from typing import get_args
 
 from gpudeck.dialects import hami, native, per_card, vgpu
 from gpudeck.dialects.translation import NOTE_ANNOTATION
-from gpudeck.model.cards import MAX_CARDS_PER_NODE, model_matches, model_words
+from gpudeck.model.cards import MAX_CARDS_PER_NODE, model_words
 from gpudeck.model.errors import InputError, quoted, suggestion
 from gpudeck.model.grants import GRANT_ANNOTATION
 from gpudeck.model.requests import CardChoice, PolicyName
@@ -89,9 +89,10 @@ def _choice(annotations: Mapping[str, str]) -> CardChoice:
             *(_cards(annotations, key) for key in (NOT_CARDS, hami.NOT_UUIDS, vgpu.NOT_UUIDS))
         ),
     )
+    ruled_out = [set(model_words(name)) for name in choice.not_models]
     for key, names in ((MODELS, choice.models), (PREFER_MODELS, choice.prefer_models)):
         for name in names:
-            if any(model_matches(unwanted, name) for unwanted in choice.not_models):
+            if any(map(set(model_words(name)).issuperset, ruled_out)):
                 raise InputError(
                     f"{quoted(name)} is in {key}, but {NOT_MODELS} rules it out; drop one"
                 )

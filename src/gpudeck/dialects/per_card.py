@@ -7,7 +7,7 @@ from gpudeck.dialects.vocabulary import Amount, Outcome, card_count, memory_unit
 from gpudeck.model.errors import InputError, quoted
 from gpudeck.model.grants import Charge, Grant, Share
 from gpudeck.model.quantities import Quantity
-from gpudeck.model.requests import Ask
+from gpudeck.model.requests import MAX_CARDS_ASKED, Ask
 
 MEMORY_LIMIT = "CUDA_DEVICE_MEMORY_LIMIT_"
 COMPUTE_LIMIT = "CUDA_DEVICE_SM_LIMIT"
@@ -71,7 +71,7 @@ def parse_segments(segments: Sequence[str], *, unit_mib: int) -> list[tuple[Shar
             cores = min(100, int(card[3]))
             shares.append(Share(card[1], 0, int(card[2]) * unit_mib, cores, whole=cores == 100))
         parsed.append(tuple(shares))
-    return parsed if any(parsed) else None
+    return parsed if 0 < sum(map(len, parsed)) <= MAX_CARDS_ASKED else None
 
 
 def all_at_once(segments: Sequence[tuple[Share, ...]]) -> tuple[Charge, ...]:

@@ -10,12 +10,10 @@ from gpudeck.dialects.translation import Note, read_notes
 from gpudeck.dialects.vocabulary import Amount, Dialect
 from gpudeck.model.errors import InputError
 from gpudeck.model.lifetimes import Container, Stages, peak, stages_of
-from gpudeck.model.requests import Ask, Request
+from gpudeck.model.requests import MAX_CARDS_ASKED, MAX_INIT_CONTAINERS_ASKING, Ask, Request
 from gpudeck.model.settings import DialectName, Settings
 
 _ALL: tuple[Dialect, ...] = (native, gpushare, volcano, hami, vgpu)
-# A card counts once for each container that has it. The search for them goes this deep.
-MAX_CARDS_ASKED = 512
 DIALECTS = {dialect.NAME: dialect for dialect in _ALL}
 
 
@@ -61,7 +59,7 @@ def read_request(
 ) -> Request:
     """`containers` is in start order. A pod that wants no card gives a Request with no asks."""
     options, notes = read_options(annotations), read_notes(annotations)
-    asks, doubts = [], []
+    asks, asking, doubts = [], [], []
     for container in containers:
         try:
             amounts = [
@@ -72,6 +70,7 @@ def read_request(
             ]
             if amounts:
                 asks.append(_ask(container.name, amounts, options, notes.get(container.name)))
+                asking.append(container)
         except InputError as error:
             raise InputError(f"container {container.name}: {error}") from None
         doubts += [amount.unit_doubt for _, amount in amounts if amount.unit_doubt]
@@ -79,7 +78,11 @@ def read_request(
         raise InputError(
             f"the containers ask for {count:,} cards in all; a pod may ask for {MAX_CARDS_ASKED}"
         )
-    stages = stages_of(containers)
+    if (count := sum(each.role == "init" for each in asking)) > MAX_INIT_CONTAINERS_ASKING:
+        raise InputError(
+            f"{count:,} init containers ask for cards; at most {MAX_INIT_CONTAINERS_ASKING} may"
+        )
+    stages = stages_of(asking)
     if asks:
         _refuse_contradictions(asks, stages, options)
     doubt = max(doubts, key=lambda each: each.smaller_mib, default=None)
@@ -91,6 +94,10 @@ def _ask(
 ) -> Ask:
     sizes = [(dialect, amount) for dialect, amount in amounts if amount.kind != "compute_percent"]
     compute = next((amount for _, amount in amounts if amount.kind == "compute_percent"), None)
+    if note and compute and compute.value == 100 * note.cards:
+        # Beside such a share, the number of cards is there for quotas: see `native_totals`.
+        count = Amount(native.GPU, "cards", note.cards)
+        sizes = [each for each in sizes if each[1] != count] or sizes
     if len(sizes) > 1:
         first, second = sizes[0][1], sizes[1][1]
         if (first.kind == "cards") == (second.kind == "cards"):

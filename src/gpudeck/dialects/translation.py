@@ -1,7 +1,8 @@
 """Per-card amounts, written again as native totals so that a ResourceQuota adds up.
 
-The totals alone then say how much a container gets. A note on the pod says only over how many
-cards, and whose variables it expects, so forging the note gains nothing.
+The totals then say how much a container takes. A note on the pod says over how many cards, and in
+whose words it was written. The webhook works the totals out again from any note that it is given,
+so whoever forges one pays for what it gets them.
 """
 
 from collections.abc import Mapping
@@ -26,7 +27,7 @@ def read_notes(annotations: Mapping[str, str]) -> dict[str, Note]:
     """By container."""
     try:
         return msgspec.json.decode(annotations.get(NOTE_ANNOTATION, "{}"), type=dict[str, Note])
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise InputError(
             f"{NOTE_ANNOTATION} is gpudeck's own, and is damaged ({error}); drop it"
         ) from None
@@ -38,8 +39,9 @@ def write_notes(asks: list[Ask]) -> str:
 
 
 def native_totals(ask: Ask) -> dict[str, str]:
+    """A share that keeps all others off its cards also counts as those cards."""
     totals = {
-        native.GPU: str(ask.cards) if ask.whole else "",
+        native.GPU: str(ask.cards) if ask.whole or ask.alone else "",
         native.MEMORY: f"{ask.memory_mib * ask.cards}Mi" if ask.memory_mib else "",
         native.MEMORY_PERCENT: str(ask.memory_percent * ask.cards or ""),
         native.COMPUTE: str(ask.compute_percent * ask.cards or ""),

@@ -8,7 +8,7 @@ from gpudeck.model import quantities
 from gpudeck.model.cards import MAX_CARDS_PER_NODE, Card
 from gpudeck.model.errors import InputError
 from gpudeck.model.grants import Charge, Grant
-from gpudeck.model.lifetimes import Container, peak, stages_of
+from gpudeck.model.lifetimes import Container, peak_of
 from gpudeck.model.quantities import Quantity
 from gpudeck.model.requests import Ask, Request, UnitDoubt
 from gpudeck.model.settings import Settings
@@ -115,4 +115,4 @@ def parse_indexes(text: str) -> list[int]:
 
 def peak_units(containers: Sequence[Container], resource: str) -> int:
     units = {each.name: int(quantities.parse(each.limits.get(resource, 0))) for each in containers}
-    return min(_MAX_UNITS, peak(units, stages_of(containers)))
+    return min(_MAX_UNITS, peak_of(containers, units))

@@ -5,12 +5,12 @@ from collections.abc import Set
 
 from msgspec import field
 
-from gpudeck.kube.objects import LabelSelector, Metadata, Object, Slim
+from gpudeck.kube.objects import LabelSelector, Metadata, Object, Slim, path_segment
 from gpudeck.kube.selectors import selects
 
 BUDGETS = "/apis/policy/v1/poddisruptionbudgets"
 # The API server refuses to evict a pod that has two budgets.
-_SEVERAL = "several budgets"
+SEVERAL = "several budgets"
 
 
 class _Spec(Slim):
@@ -26,12 +26,23 @@ class Budget(Object):
     spec: _Spec = field(default_factory=_Spec)
     status: _Status = field(default_factory=_Status)
 
+    @property
+    def allowed(self) -> int:
+        """How many more pods it lets go."""
+        is_current = self.status.observed_generation >= self.metadata.generation
+        return self.status.disruptions_allowed if is_current else 0
+
+
+def budget_path(full_name: str) -> str:
+    namespace, name = map(path_segment, full_name.split("/"))
+    return f"/apis/policy/v1/namespaces/{namespace}/poddisruptionbudgets/{name}"
+
 
 class Budgets:
     """An observer of them all."""
 
     def __init__(self) -> None:
-        self.allowed: dict[str, int] = {_SEVERAL: 0}
+        self.allowed: dict[str, int] = {SEVERAL: 0}
         """By full name, how many more pods each lets go."""
         self.easings = 0
         self._by_namespace: defaultdict[str, dict[str, Budget]] = defaultdict(dict)
@@ -40,14 +51,12 @@ class Budgets:
         """A key of `allowed`, or nothing."""
         budgets = self._by_namespace.get(pod.namespace, {})
         keys = [key for key, each in budgets.items() if selects(each.spec.selector, pod.labels)]
-        return _SEVERAL if len(keys) > 1 else "".join(keys)
+        return SEVERAL if len(keys) > 1 else "".join(keys)
 
     def put(self, item: Budget) -> None:
-        is_current = item.status.observed_generation >= item.metadata.generation
-        allowed = item.status.disruptions_allowed if is_current else 0
-        self.easings += allowed > self.allowed.get(item.full_name, 0)
+        self.easings += item.allowed > self.allowed.get(item.full_name, 0)
         self._by_namespace[item.metadata.namespace][item.full_name] = item
-        self.allowed[item.full_name] = allowed
+        self.allowed[item.full_name] = item.allowed
 
     def delete(self, item: Budget) -> None:
         self._by_namespace[item.metadata.namespace].pop(item.full_name, None)

@@ -20,7 +20,17 @@ class ApiError(KubeError):
     @property
     def is_refusal(self) -> bool:
         """Whether the write certainly did not happen. After a timeout or a 5xx it still may."""
-        return 400 <= self.status < 500 and self.status != HTTPStatus.REQUEST_TIMEOUT
+        is_clients_fault = 400 <= self.status < 500 and self.status != HTTPStatus.REQUEST_TIMEOUT
+        return is_clients_fault or self.is_too_large
+
+    @property
+    def is_too_large(self) -> bool:
+        """The API server passes etcd's refusals of a large object on as plain internal errors."""
+        said = ("request is too large", "message larger than max")
+        return self.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE or (
+            self.status == HTTPStatus.INTERNAL_SERVER_ERROR
+            and any(each in str(self) for each in said)
+        )
 
     @property
     def is_not_found(self) -> bool:

@@ -1,16 +1,34 @@
-"""Evicting a pod, which the API server allows only within its disruption budget."""
+"""Removing a pod, and never a later one of the same name."""
 
 from gpudeck.kube.client import Client
-from gpudeck.kube.objects import Pod
+from gpudeck.kube.objects import Pod, timestamp
 
 
 async def evict(client: Client, pod: Pod, *, dry_run: bool = False) -> None:
-    """Never a later pod of the same name."""
-    options = {"preconditions": {"uid": pod.metadata.uid}, "dryRun": ["All"] if dry_run else []}
+    """The API server allows it only within the pod's disruption budget."""
     eviction = {
         "apiVersion": "policy/v1",
         "kind": "Eviction",
         "metadata": {"name": pod.metadata.name},
-        "deleteOptions": options,
+        "deleteOptions": _options(pod, dry_run),
     }
     await client.create(f"{pod.path}/eviction", eviction)
+
+
+async def preempt(client: Client, pod: Pod, *, dry_run: bool = False) -> None:
+    """As kube-scheduler does, whatever the budget. A Job's failure policy reads the condition."""
+    if not dry_run:
+        condition = {
+            "type": "DisruptionTarget",
+            "status": "True",
+            "reason": "PreemptionByScheduler",
+            "message": "gpudeck is making room for a pod of higher priority",
+            "lastTransitionTime": timestamp(),
+        }
+        patch = {"metadata": {"uid": pod.metadata.uid}, "status": {"conditions": [condition]}}
+        await client.patch(f"{pod.path}/status", patch, strategy="strategic-merge")
+    await client.call("DELETE", pod.path, _options(pod, dry_run))
+
+
+def _options(pod: Pod, dry_run: bool) -> dict[str, object]:
+    return {"preconditions": {"uid": pod.metadata.uid}, "dryRun": ["All"] if dry_run else []}

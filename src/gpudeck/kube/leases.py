@@ -64,7 +64,7 @@ class Election:
         name: str,
         identity: str,
         duration_s: int,
-        annotations: Mapping[str, str],
+        annotations: Callable[[], Mapping[str, str]],
     ) -> None:
         self.leader_annotations: Mapping[str, str] = {}
         """What another replica that leads wrote on the Lease. Empty if none does."""
@@ -146,7 +146,7 @@ class Election:
         return lease
 
     async def _write(self, lease: Lease | None, spec: Mapping[str, object]) -> None:
-        metadata: dict[str, object] = {"name": self._name, "annotations": self._annotations}
+        metadata: dict[str, object] = {"name": self._name, "annotations": self._annotations()}
         body, timeout_s = {"metadata": metadata, "spec": spec}, self._duration_s / 5
         if lease is None:
             written = await self._client.create(self._collection, body, timeout_s=timeout_s)

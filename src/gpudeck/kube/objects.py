@@ -49,6 +49,8 @@ class Metadata(Slim):
     creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
     deletion_grace_period_seconds: int | None = None
+    flaw: str = ""
+    """Not Kubernetes' own: why only an outline of the object is known."""
 
     @property
     def version(self) -> int:
@@ -127,6 +129,9 @@ class LabelSelector(Slim):
 
 class PodTerm(Slim):
     label_selector: LabelSelector | None = None
+    topology_key: str = ""
+    namespaces: tuple[str, ...] = ()
+    namespace_selector: Slim | None = None
 
 
 class NodeTerm(Slim):
@@ -296,7 +301,7 @@ class Pod(Object):
         return next((each.message for each in conditions if each.status == "False"), "")
 
 
-class Taint(Slim):
+class Taint(msgspec.Struct, frozen=True, gc=False):
     key: str
     effect: str
     value: str = ""

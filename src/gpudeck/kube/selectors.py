@@ -34,6 +34,11 @@ def is_drawn_to(spec: PodSpec, labels: Mapping[str, str]) -> bool:
     return any(selects(term.label_selector, labels) for term in terms)
 
 
+def has_required_spread(spec: PodSpec) -> bool:
+    constraints = spec.topology_spread_constraints
+    return any(each.when_unsatisfiable != "ScheduleAnyway" for each in constraints)
+
+
 def unchecked(spec: PodSpec) -> list[str]:
     """What else kube-scheduler would weigh for this pod, beyond `obstacle` and room."""
     affinity, containers = spec.affinity, spec.init_containers + spec.containers
@@ -43,9 +48,7 @@ def unchecked(spec: PodSpec) -> list[str]:
         "resource claims": spec.resource_claims,
         "affinity between pods": affinity
         and (affinity.pod_affinity.required or affinity.pod_anti_affinity.required),
-        "topology spread": any(
-            each.when_unsatisfiable != "ScheduleAnyway" for each in spec.topology_spread_constraints
-        ),
+        "topology spread": has_required_spread(spec),
     }
     return [name for name, is_present in present.items() if is_present]
 

@@ -17,6 +17,7 @@ import msgspec
 from gpudeck.kube.backoff import Backoff
 from gpudeck.kube.client import Client, Query, Status, decode
 from gpudeck.kube.errors import ApiError, KubeError
+from gpudeck.kube.isolation import decode_object, put_or_outline
 from gpudeck.kube.objects import PODS, Object, Pod, Slim
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,11 @@ class Page(msgspec.Struct, Generic[T]):
     items: list[T]
 
 
+class _RawPage(msgspec.Struct):
+    metadata: _PageMetadata
+    items: list[msgspec.Raw]
+
+
 class _Event(msgspec.Struct):
     type: str
     object: msgspec.Raw
@@ -63,7 +69,7 @@ async def pages(
     backoff, attempts = Backoff(), 0
     while True:
         try:
-            page: Page[T] = await client.get(path, Page[kind], query=query)  # type: ignore[valid-type]
+            page = _decode_page(await client.call("GET", path, query=query), kind)
         except ApiError as error:
             attempts += 1
             if error.status != HTTPStatus.TOO_MANY_REQUESTS or attempts == _THROTTLED_ATTEMPTS:
@@ -74,6 +80,14 @@ async def pages(
         if not page.metadata.next_page:
             return
         query, attempts = {**query, "continue": page.metadata.next_page}, 0
+
+
+def _decode_page(body: bytes, kind: type[T]) -> Page[T]:
+    try:
+        return msgspec.json.decode(body, type=Page[kind])  # type: ignore[valid-type]
+    except msgspec.DecodeError:
+        raw = decode(body, _RawPage)
+        return Page(raw.metadata, [decode_object(bytes(each), kind) for each in raw.items])
 
 
 async def list_all(client: Client, path: str, kind: type[T], query: Query | None = None) -> list[T]:
@@ -126,7 +140,7 @@ class Watch(Generic[T]):
         async for page in pages(self._client, self._path, self._kind, self._query):
             for item in page.items:
                 uids.add(item.metadata.uid)
-                self._observer.put(item)
+                put_or_outline(self._observer.put, item)
         self._version = page.metadata.resource_version
         self._observer.keep_only(uids, version=int(self._version))
         self.synced.set()
@@ -157,11 +171,11 @@ class Watch(Generic[T]):
         if event.type == "BOOKMARK":
             self._version = decode(body, Object).metadata.resource_version
             return
-        item = decode(body, self._kind)
+        item = decode_object(body, self._kind)
         if event.type == "DELETED":
             self._observer.delete(item)
         else:
-            self._observer.put(item)
+            put_or_outline(self._observer.put, item)
         self._version = item.metadata.resource_version
 
 

@@ -1,13 +1,13 @@
 """The grant that travels inside a pod, and what it costs each card."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, NamedTuple, Self
 
 import msgspec
 
 from gpudeck.model import records
-from gpudeck.model.lifetimes import Stages, peak
+from gpudeck.model.lifetimes import Container, Stages, peak, stages_of
 
 GRANT_ANNOTATION = "gpudeck.io/grant"
 
@@ -61,6 +61,12 @@ class Grant(msgspec.Struct, frozen=True):
     @property
     def shares(self) -> list[Share]:
         return [share for held in self.containers.values() for share in held]
+
+    def charges_of(self, containers: Sequence[Container]) -> tuple[Charge, ...]:
+        """`containers` are all of the pod's, in start order."""
+        return self.charges(
+            stages_of([each for each in containers if self.containers.get(each.name)])
+        )
 
     def charges(self, stages: Stages) -> tuple[Charge, ...]:
         by_card: defaultdict[str, dict[str, Share]] = defaultdict(dict)

@@ -24,7 +24,7 @@ def stages_of(containers: Sequence[Container]) -> Stages:
     """The sets of containers that are alive together. `containers` is in start order.
 
     An init container runs beside the sidecars started before it. The last stage is every sidecar
-    and app container.
+    and app container. The result can be quadratic in size, so pass only those that hold cards.
     """
     stages = []
     lasting: set[str] = set()
@@ -38,4 +38,13 @@ def stages_of(containers: Sequence[Container]) -> Stages:
 
 def peak(amounts: Mapping[str, int], stages: Iterable[frozenset[str]]) -> int:
     """The most of something that a pod uses at once, given each container's amount."""
-    return max(sum(amounts.get(name, 0) for name in stage) for stage in stages)
+    return max(sum(each for name, each in amounts.items() if name in stage) for stage in stages)
+
+
+def peak_of(containers: Sequence[Container], amounts: Mapping[str, int]) -> int:
+    """The same in one pass, for a pod with any number of containers. They are in start order."""
+    lasting = most = 0
+    for container in containers:
+        most = max(most, lasting + amounts[container.name])
+        lasting += amounts[container.name] * (container.role != "init")
+    return most

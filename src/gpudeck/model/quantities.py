@@ -1,5 +1,6 @@
-"""Kubernetes quantities, read exactly."""
+"""Kubernetes quantities, read exactly, up to sizes that no machine has."""
 
+import decimal
 import math
 import re
 from fractions import Fraction
@@ -17,8 +18,11 @@ _SCALES = {
     **{f"{letter}i": Fraction(1024) ** power for power, letter in enumerate("KMGTPE", 1)},
     **{letter: Fraction(1000) ** power for power, letter in enumerate([*"num", "", *"kMGTPE"], -3)},
 }
-_NUMBER = r"[+-]?(?:[0-9]{1,40}(?:\.[0-9]{0,40})?|\.[0-9]{1,40})"
-_QUANTITY = re.compile(rf"({_NUMBER})(?:[eE]([+-]?[0-9]{{1,2}})|([a-zA-Z]*))")
+# The API server takes any number of digits and any exponent. This rounds the rest away from zero.
+_DIGITS = decimal.Context(prec=60, Emin=-60, Emax=60, rounding=decimal.ROUND_UP, traps=[])
+_LARGEST = decimal.Decimal(10) ** 60
+_NUMBER = r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
+_QUANTITY = re.compile(rf"({_NUMBER})(?:([eE][+-]?[0-9]+)|([a-zA-Z]*))")
 _NEAR_MISS = re.compile(rf"({_NUMBER})\s*([kmgt])i?b?", re.IGNORECASE)
 
 
@@ -46,10 +50,9 @@ def format_mib(mib: int) -> str:
 def _parse(text: str) -> Fraction:
     if match := _QUANTITY.fullmatch(text):
         number, exponent, suffix = match.groups()
-        if exponent is not None:
-            return Fraction(number) * Fraction(10) ** int(exponent)
-        if suffix in _SCALES:
-            return Fraction(number) * _SCALES[suffix]
-    if near := _NEAR_MISS.fullmatch(text):
+        if exponent or suffix in _SCALES:
+            value = _DIGITS.create_decimal(number + (exponent or ""))
+            return Fraction(max(-_LARGEST, min(value, _LARGEST))) * _SCALES[suffix or ""]
+    if near := _NEAR_MISS.fullmatch(text[:80]):
         raise InputError(f"{quoted(text)} is not a quantity; write {near[1]}{near[2].upper()}i")
     raise InputError(f"{quoted(text)} is not a quantity; write one such as 2, 512Mi or 6Gi")

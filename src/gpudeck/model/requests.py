@@ -7,6 +7,10 @@ from gpudeck.model.cards import model_matches
 from gpudeck.model.lifetimes import Stages
 
 PolicyName = Literal["pack", "spread"]
+# A card counts once for each container that has it. The search for them goes this deep.
+MAX_CARDS_ASKED = 512
+# Each is a stage of the pod's life, in which every other container has to be weighed again.
+MAX_INIT_CONTAINERS_ASKING = 32
 
 
 @dataclass(frozen=True, slots=True)

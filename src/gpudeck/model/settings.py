@@ -52,6 +52,8 @@ class Settings:
     """What becomes of a controller's pod when its card has vanished."""
     preemption: bool = True
     """Evict pods of lower priority to make room on a card."""
+    disruption_budgets: Literal["strict", "best-effort"] = "strict"
+    """Whether preemption may break a disruption budget, where nothing else makes room."""
     enforcement: Literal["watchdog", "limiter", "none"] = "watchdog"
     """What holds a container to its share. The limiter comes with the watchdog."""
     driver_limit: bool = False
@@ -65,7 +67,7 @@ class Settings:
     namespace_selector: dict[str, Any] = field(default_factory=dict)
     """A label selector for the namespaces whose pods gpudeck takes."""
 
-    def __post_init__(self) -> None:
+    def checked(self) -> Self:
         if not all(
             1 <= each <= 1024 for each in (self.volcano_memory_factor, self.hami_memory_factor)
         ):
@@ -78,6 +80,7 @@ class Settings:
             raise InputError("toleratedTaints reach pods through the webhook, so they need that")
         for key in self.tolerated_taints:
             check_key(key)
+        return self
 
     def enforces(self, namespace: str) -> bool:
         return self.enforcement != "none" and namespace not in self.unenforced_namespaces
@@ -87,6 +90,11 @@ class Settings:
 
     @classmethod
     def from_mapping(cls, written: Mapping[str, Any], *, ignore_unknown: bool = False) -> Self:
+        return cls.unchecked(written, ignore_unknown=ignore_unknown).checked()
+
+    @classmethod
+    def unchecked(cls, written: Mapping[str, Any], *, ignore_unknown: bool = False) -> Self:
+        """Each value is of the right type, but they may not go together."""
         types = get_type_hints(cls)
         names = {_camel_case(name): name for name in types}
         values = {}

@@ -11,11 +11,13 @@ import numpy as np
 from gpudeck.model.cards import Card
 from gpudeck.model.grants import Grant, Share
 from gpudeck.model.lifetimes import peak
+from gpudeck.placement.effort import Effort
 from gpudeck.placement.fit import Fit, Part, share_mib
 from gpudeck.placement.table import Cards, Floats
 
-# Packing is NP-hard, and a slow filter stalls every pod. Real pods need a few dozen steps.
-_MAX_STEPS = 5_000
+# In units of effort. Backtracking gets some 500 steps on a node, and real pods need a few dozen.
+_BACKTRACKING_UNITS = 4_000
+_OPTION_UNITS = 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +32,7 @@ class _Option:
 
 
 def assign(
-    node: Cards, cards: Sequence[Card], fits: Sequence[Fit], costs: Sequence[Floats]
+    node: Cards, cards: Sequence[Card], fits: Sequence[Fit], costs: Sequence[Floats], effort: Effort
 ) -> Grant | None:
     """The arrays are those of one node."""
     parts = []
@@ -46,6 +48,7 @@ def assign(
             _option(fit.part, position, cards[position], each, alone=bool(fit.alone[position, 0]))
             for each, position in ranked
         ]
+        effort.used += len(options) * (_OPTION_UNITS + len(fit.part.stages))
         parts.append((fit.part.cards, options))
     chosen: list[_Option] | None = parts[0][1]
     if len(parts) > 1:
@@ -54,7 +57,9 @@ def assign(
         room = list(
             zip(node.free_mib[:, 0].tolist(), node.free_compute[:, 0].tolist(), strict=True)
         )
-        chosen = _Search(parts, room, stages=len(fits[0].part.stages)).run()
+        search = _Search(parts, room, stages=len(fits[0].part.stages))
+        chosen = search.run()
+        effort.used += search.steps * search.units_per_step
     if chosen is None:
         return None
     containers: dict[str, tuple[Share, ...]] = {
@@ -103,7 +108,8 @@ class _Search:
         self._room = room
         self._loads: list[tuple[tuple[int, int], ...]] = [((0, 0),) * stages for _ in room]
         self._chosen: list[tuple[int, _Option]] = []
-        self._steps = 0
+        self.steps, self.units_per_step = 0, len(room) * stages
+        self._most_steps = len(self._picks) + _BACKTRACKING_UNITS // self.units_per_step
         # Cards that every part sees alike are interchangeable, and only one of them is tried.
         self._kinds: list[tuple[object, ...]] = [(each,) for each in room]
         for number, (_, options) in enumerate(parts):
@@ -129,9 +135,9 @@ class _Search:
             free_mib, free_compute = self._room[position]
             if any(mib > free_mib or compute > free_compute for mib, compute in after):
                 continue
-            self._steps += 1
-            if self._steps > _MAX_STEPS:
+            if self.steps == self._most_steps:
                 return False
+            self.steps += 1
             self._loads[position] = after
             self._chosen.append((number, option))
             if self._extend():

@@ -1,25 +1,29 @@
 """Which pods have to leave a node for another to fit. Preemption and defrag both ask this.
 
-Arithmetic on each card's memory ranks the possibilities. The engine then tries the most promising
-on a copy of the node, so a clearing that is returned really makes room.
+Arithmetic on each card ranks the possibilities. The engine then tries the most promising on a copy
+of the node, so a clearing that is returned really makes room.
 """
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
+from gpudeck.placement.effort import Effort
 from gpudeck.placement.engine import Engine, Placement
 from gpudeck.placement.fit import Part, allowed_cards, parts_of
 from gpudeck.placement.ledger import Claim, Host, Ledger
+from gpudeck.placement.losses import Amount, Cost, Loss, Occupant, cheapest_victims, cost_of
 from gpudeck.placement.policies import Applicant
 
-Cost = tuple[int, ...]
-"""The victims' priorities from the highest down, so that low ones win, and then few."""
+# The ranking goes by a pod's largest parts. The engine then tries them all.
+_PARTS_RANKED = 4
+_COPY_UNITS = 150
+_PRICE_UNITS = 40
 
 
 class Expendable(NamedTuple):
@@ -35,6 +39,8 @@ class Terms:
     budgets: Mapping[str, int]
     """How many more pods each lets go."""
     is_leaving: Callable[[str], bool] = lambda uid: False
+    minds_capacity: bool = True
+    """Not for pods that only move, of which the fewest are best."""
 
 
 @dataclass(frozen=True)
@@ -44,102 +50,144 @@ class Clearing:
     placement: Placement
 
 
+class _Option(NamedTuple):
+    cost: Cost
+    order: int
+    node: str
+    positions: Set[int]
+    likely: Set[str]
+    """The victims that arithmetic suggests."""
+
+
 class Search:
     """The ledger may change between calls. Only the ranking then goes stale."""
 
-    def __init__(self, ledger: Ledger, applicant: Applicant, terms: Terms) -> None:
+    def __init__(self, ledger: Ledger, applicant: Applicant, terms: Terms, effort: Effort) -> None:
         self._ledger = ledger
         self._applicant = applicant
         self._terms = terms
-        self._options: list[tuple[Cost, int, str, frozenset[int]]] = []
+        self._effort = effort
+        self._parts = parts_of(applicant.request)
+        self._options: list[_Option] = []
         self._order = count()
 
     def consider(self, nodes: Iterable[str]) -> None:
-        table, request = self._ledger.table, self._applicant.request
-        usable = allowed_cards(table, request.choice) & table.in_service
-        parts = parts_of(request)
+        table = self._ledger.table
+        columns = np.array([table.columns[each] for each in nodes if each in table.columns], int)
+        usable = allowed_cards(table, self._applicant.request.choice, columns)
+        usable &= table.in_service[:, columns]
+        parts = heapq.nlargest(_PARTS_RANKED, self._parts, key=lambda part: part.size)
         wanted = [
-            np.broadcast_to(part.wanted_mib(table.usable_mib), usable.shape) for part in parts
+            np.broadcast_to(part.wanted_mib(table.usable_mib[:, columns]), usable.shape)
+            for part in parts
         ]
-        for node in nodes:
-            if (column := table.columns.get(node)) is None:
-                continue
-            loads = self._loads(self._ledger.hosts[node])
-            by_part = []
-            for part, wanted_mib in zip(parts, wanted, strict=True):
-                suit = usable[:, column] & (wanted_mib[:, column] <= table.nominal_mib[:, column])
-                needs = {
-                    position: loads[position].victims_for(part, int(wanted_mib[position, column]))
-                    for position in np.flatnonzero(suit).tolist()
-                }
-                by_part.append({key: each for key, each in needs.items() if each is not None})
-            self._add_options(node, parts, by_part)
+        suits = [usable & (each <= table.nominal_mib[:, columns]) for each in wanted]
+        has_cards = [
+            suit.sum(axis=0) >= part.cards for part, suit in zip(parts, suits, strict=True)
+        ]
+        for at in np.flatnonzero(np.all(has_cards, axis=0)).tolist():
+            host = self._ledger.hosts[table.names[columns[at]]]
+            occupants, by_part = self._occupants(host), []
+            for part, wanted_mib, suit in zip(parts, wanted, suits, strict=True):
+                needs = {}
+                for position in np.flatnonzero(suit[:, at]).tolist():
+                    left_mib = host.cards[position].offered_mib - int(wanted_mib[position, at])
+                    victims = cheapest_victims(occupants[position], _spare_beside(part, left_mib))
+                    if victims is not None:
+                        needs[position] = victims
+                by_part.append(needs)
+            self._add_options(host.name, parts, by_part)
 
-    def clearings(self, *, most_trials: int) -> Iterator[Clearing]:
-        """The cheapest first."""
+    def clearings(self) -> Iterator[Clearing]:
+        """The cheapest first, for as long as the effort lasts."""
         proven: list[tuple[Cost, int, Clearing]] = []
-        for trial in range(most_trials):
-            if not self._options:
-                break
-            _, _, node, positions = heapq.heappop(self._options)
-            if found := self.on_cards(node, positions):
-                heapq.heappush(proven, (found.cost, trial, found))
-            while proven and not (self._options and self._options[0][0] < proven[0][0]):
+        while self._options and not self._effort.is_spent:
+            option = heapq.heappop(self._options)
+            if found := self._try(option):
+                heapq.heappush(proven, (found.cost, option.order, found))
+            while proven and not (self._options and self._options[0].cost < proven[0][0]):
                 yield heapq.heappop(proven)[2]
         yield from (clearing for *_, clearing in sorted(proven))
 
-    def on_cards(self, node: str, positions: Set[int]) -> Clearing | None:
-        """Takes all that may go off these cards, and then spares each pod that can be spared."""
-        if (host := self._ledger.hosts.get(node)) is None:
+    def _try(self, option: _Option) -> Clearing | None:
+        """Takes all that may go off its cards, and then spares each pod that can be spared."""
+        if (host := self._ledger.hosts.get(option.node)) is None:
             return None
-        claims, trial = self._ledger.claims_on(node), Ledger()
-        pool = self._pool(host, claims, positions)
+        claims, trial = self._ledger.claims_on(host.name), Ledger()
+        pool = self._pool(host, claims, option)
         trial.put_host(host)
         for uid, claim in claims.items():
             if uid not in pool and not self._terms.is_leaving(uid):
                 trial.put(uid, claim)
-        engine, here = Engine(trial), trial.table.mask_of([node])
-        if (placement := engine.place(self._applicant, here)) is None:
-            return None
-        for uid in sorted(pool, key=lambda uid: (-pool[uid].priority, _size(claims[uid]), uid)):
-            trial.put(uid, claims[uid])
-            if still := engine.place(self._applicant, here):
-                placement = still
-                del pool[uid]
-            else:
-                trial.release(uid)
-        return Clearing(tuple(sorted(pool)), _cost(pool), placement)
+        engine, here = Engine(trial), trial.table.mask_of([host.name])
+        self._effort.used += _COPY_UNITS
 
-    def _pool(
-        self, host: Host, claims: Mapping[str, Claim], positions: Set[int]
-    ) -> dict[str, Expendable]:
-        """Where a budget lets only some go, those that free the most."""
+        def place_beside(spared: Set[str]) -> Placement | None:
+            for uid in spared:
+                trial.put(uid, claims[uid])
+            self._effort.used += _PRICE_UNITS * len(self._parts)
+            found = engine.place(self._applicant, here, self._effort)
+            for uid in spared:
+                if found:
+                    del pool[uid]
+                else:
+                    trial.release(uid)
+            return found
+
+        unlikely = pool.keys() - option.likely
+        likely = place_beside(unlikely)
+        if (placement := likely or (place_beside(set()) if unlikely else None)) is None:
+            return None
+        for uid in sorted(pool, key=lambda uid: (pool[uid], -_size(claims[uid]), uid))[::-1]:
+            if not self._effort.is_spent:
+                placement = place_beside({uid}) or placement
+            elif not likely:
+                # Nobody is evicted merely because there was no time to spare them.
+                return None
+        return Clearing(tuple(sorted(pool)), cost_of(pool.values()), placement)
+
+    def _pool(self, host: Host, claims: Mapping[str, Claim], option: _Option) -> dict[str, Loss]:
+        """Where a budget lets only some go, the likely victims, or else the largest."""
+        there = {
+            uid: pod
+            for uid, claim in claims.items()
+            if any(option.positions & {*host.positions_of(each)} for each in claim.charges)
+            and not self._terms.is_leaving(uid)
+            and (pod := self._expendable(uid))
+        }
+        budgets = self._terms.budgets
+        likely = Counter(there[uid].budget for uid in option.likely if uid in there)
+        first = option.likely if all(n <= budgets.get(key, n) for key, n in likely.items()) else ()
         pool, spent = {}, Counter[str]()
-        for uid in sorted(claims, key=lambda uid: (-_size(claims[uid]), uid)):
-            is_there = any(positions & {*host.positions_of(each)} for each in claims[uid].charges)
-            if is_there and not self._terms.is_leaving(uid) and (pod := self._expendable(uid)):
-                spent[pod.budget] += 1
-                if not pod.budget or spent[pod.budget] <= self._terms.budgets[pod.budget]:
-                    pool[uid] = pod
+        for uid in sorted(there, key=lambda uid: (uid not in first, -_size(claims[uid]), uid)):
+            spent[budget := there[uid].budget] += 1
+            if not budget or spent[budget] <= budgets[budget]:
+                pool[uid] = self._loss(host, claims[uid], there[uid])
         return pool
 
     def _expendable(self, uid: str) -> Expendable | None:
         pod = self._terms.expendable(uid)
         return None if pod is None or self._terms.budgets.get(pod.budget, 1) < 1 else pod
 
-    def _loads(self, host: Host) -> list["_Load"]:
-        loads = [_Load(card.offered_mib, []) for card in host.cards]
+    def _loss(self, host: Host, claim: Claim, pod: Expendable) -> Loss:
+        return Loss(pod.priority, host.capacity_mib(claim) if self._terms.minds_capacity else 0)
+
+    def _occupants(self, host: Host) -> list[list[Occupant]]:
+        """Of each card."""
+        occupants: list[list[Occupant]] = [[] for _ in host.cards]
         for uid, claim in self._ledger.claims_on(host.name).items():
             if claim.charges and not self._terms.is_leaving(uid):
-                pod = self._expendable(uid)
+                loss = self._loss(host, claim, pod) if (pod := self._expendable(uid)) else None
                 for charge in claim.charges:
-                    for load in (loads[position] for position in host.positions_of(charge)):
-                        mib = load.offered_mib if charge.whole else charge.memory_mib
-                        load.pods.append((uid, pod, mib))
-        return loads
+                    for position in host.positions_of(charge):
+                        offered_mib = host.cards[position].offered_mib
+                        mib = offered_mib if charge.whole else charge.memory_mib
+                        amount = Amount(mib, charge.compute_percent)
+                        occupants[position].append(Occupant(uid, amount, loss))
+        return occupants
 
     def _add_options(
-        self, node: str, parts: tuple[Part, ...], by_part: list[dict[int, dict[str, Expendable]]]
+        self, node: str, parts: Sequence[Part], by_part: list[dict[int, dict[str, Loss]]]
     ) -> None:
         if any(len(needs) < part.cards for part, needs in zip(parts, by_part, strict=True)):
             return
@@ -147,42 +195,26 @@ class Search:
             options = [(victims, {position}) for position, victims in by_part[0].items()]
         else:
             # Each next card is the one that adds least, since one victim may free several.
-            victims, chosen = dict[str, Expendable](), set[int]()
+            victims, chosen = dict[str, Loss](), set[int]()
             for part, needs in zip(parts, by_part, strict=True):
                 left = dict(needs)
                 for _ in range(part.cards):
-                    position = min(left, key=lambda each: _cost(victims | left[each]))
+                    position = min(left, key=lambda each: cost_of((victims | left[each]).values()))
                     victims |= left.pop(position)
                     chosen.add(position)
-            options = [(victims, chosen), (victims, {each for needs in by_part for each in needs})]
+            every = set(range(len(self._ledger.hosts[node].cards)))
+            options = [(victims, chosen), (victims, every)]
         for victims, positions in options:
-            option = _cost(victims), next(self._order), node, frozenset(positions)
+            cost = cost_of(victims.values())
+            option = _Option(cost, next(self._order), node, positions, victims.keys())
             heapq.heappush(self._options, option)
 
 
-class _Load(NamedTuple):
-    offered_mib: int
-    pods: list[tuple[str, Expendable | None, int]]
-
-    def victims_for(self, part: Part, wanted_mib: int) -> dict[str, Expendable] | None:
-        """By memory alone. None if those that have to stay leave too little."""
-        spare_mib = 0 if part.whole else max(0, self.offered_mib - wanted_mib)
-        spare_mib -= sum(mib for _, pod, mib in self.pods if pod is None)
-        if spare_mib < 0:
-            return None
-        victims = {}
-        for _, mib, uid, pod in sorted(
-            (-pod.priority, mib, uid, pod) for uid, pod, mib in self.pods if pod is not None
-        ):
-            if mib <= spare_mib:
-                spare_mib -= mib
-            else:
-                victims[uid] = pod
-        return victims
-
-
-def _cost(victims: Mapping[str, Expendable]) -> Cost:
-    return tuple(sorted((each.priority for each in victims.values()), reverse=True))
+def _spare_beside(part: Part, left_mib: int) -> Amount:
+    """What other pods may take of a card on which the part leaves this much."""
+    memory_mib = 0 if part.whole else max(0, left_mib)
+    # A part that asks for no compute fits beside any amount of it.
+    return Amount(memory_mib, 100 - part.compute_percent if part.compute_percent else 1 << 30)
 
 
 def _size(claim: Claim) -> int:

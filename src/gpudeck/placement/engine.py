@@ -12,6 +12,8 @@ import numpy as np
 
 from gpudeck.model.grants import Grant
 from gpudeck.placement.assignment import assign
+from gpudeck.placement.bounds import may_fit, surely_fit
+from gpudeck.placement.effort import Effort
 from gpudeck.placement.fit import Fit, allowed_cards, fit_part, parts_of
 from gpudeck.placement.ledger import Claim, Ledger
 from gpudeck.placement.policies import Applicant, BestFit, Policy, Spread
@@ -24,6 +26,10 @@ _REPLICA_COST = 1e7
 _SHAPES_REMEMBERED = 512
 # Few enough that the arrays stay in the processor's cache.
 _NODES_AT_ONCE = 512
+# Parts times nodes. A pod of up to four parts is priced on every node of any cluster.
+_MOST_PRICES = 20_000
+_PARTS_ALWAYS_PRICED = 4
+_LOOK_UNITS = 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,12 +42,17 @@ class Placement:
         return self.claim.node
 
 
-@dataclass(slots=True)
 class _Memo:
-    edition: int
-    revision: int
-    costs: Floats
-    """By column. It is finite where each part of the pod fits by itself."""
+    """One shape of pod against every node, by column."""
+
+    def __init__(self, edition: int, columns: int) -> None:
+        self.edition = edition
+        self.priced_at: Ints = np.zeros(columns, np.int64)
+        """The table's revision when each was last priced."""
+        self.costs: Floats = np.full(columns, np.inf)
+        """Infinite where the pod is known not to fit."""
+        self.is_sure: Bools = np.zeros(columns, np.bool_)
+        """Where it is known to fit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,10 +73,20 @@ class Engine:
         self._policies: dict[str, Policy] = {"pack": pack or BestFit(), "spread": Spread()}
         self._memos: OrderedDict[Applicant, _Memo] = OrderedDict()
 
-    def place(self, applicant: Applicant, nodes: Bools) -> Placement | None:
-        """The best placement on the nodes of a mask. The ledger is not changed."""
-        for column in self._cheapest_first(applicant, nodes):
-            if grant := self._grant_on(applicant, column):
+    def place(
+        self, applicant: Applicant, nodes: Bools, effort: Effort | None = None
+    ) -> Placement | None:
+        """The best placement on the nodes of a mask. The ledger is not changed.
+
+        Once the effort is spent, only nodes that plainly have room are tried. A node that was
+        searched in vain is remembered, so another call goes on where this one stopped.
+        """
+        effort = effort or Effort()
+        memo, costs = self._priced(applicant, nodes)
+        for column in self._cheapest_first(costs):
+            if effort.is_spent and not memo.is_sure[column]:
+                continue
+            if grant := self._search(applicant, memo, column, effort):
                 node, charges = (
                     self.ledger.table.names[column],
                     grant.charges(applicant.request.stages),
@@ -74,60 +95,57 @@ class Engine:
                     node, charges, applicant.cpu_milli, applicant.memory_mib, applicant.workload
                 )
                 return Placement(grant, claim)
+            if memo.is_sure[column] and effort.is_spent:
+                break
         return None
 
     def cheapest_node(self, applicant: Applicant, nodes: Bools) -> str | None:
         """The first that `place` would try."""
-        column = next(self._cheapest_first(applicant, nodes), None)
+        column = next(self._cheapest_first(self._priced(applicant, nodes)[1]), None)
         return None if column is None else self.ledger.table.names[column]
 
-    def costs(self, applicant: Applicant, nodes: Bools) -> dict[str, float]:
-        """Every node of a mask that the pod fits, with its cost."""
-        costs, names = self._node_costs(applicant), self.ledger.table.names
-        columns = np.flatnonzero(np.isfinite(costs) & nodes)
-        return {names[column]: float(costs[column]) for column in self._fitting(applicant, columns)}
+    def costs(self, applicant: Applicant, nodes: Bools, effort: Effort | None = None) -> Floats:
+        """By column, and finite for the nodes of a mask that the pod is found to fit."""
+        effort = effort or Effort()
+        memo, costs = self._priced(applicant, nodes)
+        for column in self._cheapest_first(np.where(memo.is_sure, np.inf, costs)):
+            if effort.is_spent:
+                break
+            self._search(applicant, memo, column, effort)
+        return np.where(memo.is_sure & nodes & np.isfinite(costs), memo.costs, np.inf)
 
-    def _cheapest_first(self, applicant: Applicant, nodes: Bools) -> Iterator[int]:
-        costs, ranks = (
-            np.where(nodes, self._node_costs(applicant), np.inf),
-            self.ledger.table.name_ranks,
-        )
-        lowest = costs.min(initial=np.inf)
+    def fitting_nodes(
+        self, applicant: Applicant, nodes: Bools, effort: Effort | None = None
+    ) -> list[str]:
+        return self.ledger.table.names_of(np.isfinite(self.costs(applicant, nodes, effort)))
+
+    def _cheapest_first(self, costs: Floats) -> Iterator[int]:
+        ranks, lowest = self.ledger.table.name_ranks, costs.min(initial=np.inf)
         if lowest == np.inf:
             return
         # The first nearly always does, so the rest are sorted only when it does not.
         tied = np.flatnonzero(costs == lowest)
         yield int(tied[ranks[tied].argmin()])
-        yield from self._fitting(
-            applicant, np.lexsort((ranks, costs))[1 : np.isfinite(costs).sum()]
-        )
+        yield from np.lexsort((ranks, costs))[1 : np.isfinite(costs).sum()].tolist()
 
-    def _fitting(self, applicant: Applicant, columns: Ints) -> Iterator[int]:
-        """Those where the parts, which each fit, also fit together."""
-        if len(parts_of(applicant.request)) < 2:
-            yield from columns.tolist()
-            return
-        # Large clusters have many nodes in the same state. Each state is searched once.
-        look = self._look(applicant, columns)
-        cards, verdicts = look.cards, dict[bytes, bool]()
-        arrays = (cards.free_mib, cards.free_compute, cards.usable_mib, cards.offered_mib)
-        states = np.concatenate([*arrays, *(fit.fits for fit in look.fits)]).T.copy()
-        for column, state in zip(columns.tolist(), map(bytes, states), strict=True):
-            if state not in verdicts:
-                verdicts[state] = self._grant_on(applicant, column) is not None
-            if verdicts[state]:
-                yield column
-
-    def _grant_on(self, applicant: Applicant, column: int) -> Grant | None:
+    def _search(
+        self, applicant: Applicant, memo: _Memo, column: int, effort: Effort
+    ) -> Grant | None:
+        """The exact cards on one node."""
         if not applicant.request.asks:
             return Grant.of({})
         look = self._look(applicant, np.array([column]))
+        effort.used += _LOOK_UNITS * (1 + len(look.fits))
         costs = [own + wished for own, wished in zip(look.costs, look.wishes, strict=True)]
-        return assign(
-            look.cards, self.ledger.hosts[self.ledger.table.names[column]].cards, look.fits, costs
-        )
+        cards = self.ledger.hosts[self.ledger.table.names[column]].cards
+        if grant := assign(look.cards, cards, look.fits, costs, effort):
+            memo.is_sure[column] = True
+        else:
+            memo.costs[column] = np.inf
+        return grant
 
-    def _node_costs(self, applicant: Applicant) -> Floats:
+    def _priced(self, applicant: Applicant, nodes: Bools) -> tuple[_Memo, Floats]:
+        """The shape's memo, brought up to date, and its costs within the mask."""
         table, policy = self.ledger.table, self._policies[applicant.request.policy]
         shape = (
             replace(applicant, workload="")
@@ -136,22 +154,35 @@ class Engine:
         )
         memo = self._memos.pop(shape, None)
         if memo is None or memo.edition != policy.edition or len(memo.costs) != len(table.names):
-            memo = _Memo(policy.edition, 0, np.full(len(table.names), np.inf))
-        if (changed := np.flatnonzero(table.changed_at > memo.revision)).size:
+            memo = _Memo(policy.edition, len(table.names))
+        self._memos[shape] = memo
+        if len(self._memos) > _SHAPES_REMEMBERED:
+            self._memos.popitem(last=False)
+        nodes = self._shortlist(applicant, nodes)
+        if (changed := np.flatnonzero((table.changed_at > memo.priced_at) & nodes)).size:
+            memo.priced_at[changed] = table.revision
             if applicant.request.asks and changed.size > 64:
                 # Most nodes of a busy cluster have no room, and need no price.
                 memo.costs[changed] = np.inf
                 changed = changed[table.free_mib.max(axis=0)[changed] > 0]
             for start in range(0, changed.size, _NODES_AT_ONCE):
                 some = changed[start : start + _NODES_AT_ONCE]
-                memo.costs[some] = self._price(applicant, policy, some)
-        memo.revision = table.revision
-        self._memos[shape] = memo
-        if len(self._memos) > _SHAPES_REMEMBERED:
-            self._memos.popitem(last=False)
-        return memo.costs
+                memo.costs[some], memo.is_sure[some] = self._price(applicant, policy, some)
+        return memo, np.where(nodes, memo.costs, np.inf)
 
-    def _price(self, applicant: Applicant, policy: Policy, columns: Ints) -> Floats:
+    def _shortlist(self, applicant: Applicant, nodes: Bools) -> Bools:
+        """Pricing takes a pass for each part, so a pod of many looks only at the emptiest nodes."""
+        table, parts = self.ledger.table, len(applicant.request.asks)
+        if parts <= _PARTS_ALWAYS_PRICED or nodes.sum() <= (most := _MOST_PRICES // parts):
+            return nodes
+        usable = allowed_cards(table, applicant.request.choice) & table.in_service & nodes
+        shortlist = np.zeros_like(nodes)
+        emptiest = np.lexsort((table.name_ranks, -(table.free_mib * usable).sum(axis=0)))
+        shortlist[emptiest[:most]] = True
+        return shortlist & nodes
+
+    def _price(self, applicant: Applicant, policy: Policy, columns: Ints) -> tuple[Floats, Bools]:
+        """Each node's cost, and whether the pod is sure to fit there if that is finite."""
         look = self._look(applicant, columns)
         taken_mib = np.zeros_like(look.cards.free_mib)
         of_cards, of_wishes, nodes = (
@@ -159,9 +190,10 @@ class Engine:
             np.zeros(columns.size),
             np.arange(columns.size),
         )
+        is_sure = np.ones(columns.size, np.bool_)
         for fit, costs, wishes in zip(look.fits, look.costs, look.wishes, strict=True):
             if fit.part.cards > len(costs):
-                return np.full(columns.size, np.inf)
+                return np.full(columns.size, np.inf), is_sure
             if fit.part.cards == 1:
                 chosen = (costs + wishes).argmin(axis=0)[None], nodes
             else:
@@ -169,8 +201,11 @@ class Engine:
             taken_mib[chosen] += fit.taken_mib[chosen]
             of_cards += costs[chosen].sum(axis=0)
             of_wishes += wishes[chosen].sum(axis=0)
+        if len(look.fits) > 1:
+            of_wishes[~may_fit(look.cards, look.fits)] = np.inf
+            is_sure = surely_fit(look.cards, look.fits)
         taken_mib = np.minimum(taken_mib, look.cards.free_mib)
-        return policy.node_costs(look.cards, applicant, taken_mib, of_cards) + of_wishes
+        return policy.node_costs(look.cards, applicant, taken_mib, of_cards) + of_wishes, is_sure
 
     def _look(self, applicant: Applicant, columns: Ints) -> _Look:
         table, request = self.ledger.table, applicant.request

@@ -23,6 +23,7 @@ class Part:
         self.compute_percent = peak({ask.container: ask.compute_percent for ask in asks}, stages)
         self.memory_mib = peak({ask.container: ask.memory_mib for ask in asks}, stages)
         self.memory_percent = peak({ask.container: ask.memory_percent for ask in asks}, stages)
+        self.size = self.whole, self.memory_mib, self.memory_percent, self.compute_percent
 
     def wanted_mib(self, usable_mib: Ints) -> Ints | int:
         """The most that its shares want at once, on cards of these sizes."""
@@ -46,7 +47,7 @@ class Fit:
     """Where the part would keep everything else off the card."""
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=512)
 def parts_of(request: Request) -> tuple[Part, ...]:
     groups: list[tuple[Ask, ...]] = [(ask,) for ask in request.asks if not ask.tied]
     if tied := tuple(ask for ask in request.asks if ask.tied):

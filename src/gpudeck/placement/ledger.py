@@ -37,6 +37,19 @@ class Host:
         has_vanished = isinstance(charge.card, str)
         return range(0 if has_vanished else len(self.cards))
 
+    def capacity_mib(self, claim: "Claim") -> int:
+        """How much of its cards a claim takes. Half a card's compute counts as half its memory."""
+        return sum(
+            max(
+                charge.memory_mib,
+                self.cards[position].offered_mib
+                * (100 if charge.whole else charge.compute_percent)
+                // 100,
+            )
+            for charge in claim.charges
+            for position in self.positions_of(charge)
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class Claim:
@@ -59,6 +72,8 @@ class Ledger:
         self._by_workload: defaultdict[str, dict[str, Claim]] = defaultdict(dict)
         self._table = Table()
         self._stale: set[str] = set()
+        self.closed: dict[str, str] = {}
+        """Why each node that takes no new pods does not."""
         self.openings = 0
         """Goes up whenever a card may have gained room."""
         self.host_changes = 0
@@ -87,6 +102,9 @@ class Ledger:
     def put_host(self, host: Host) -> None:
         if self._hosts.get(host.name) != host:
             self._hosts[host.name] = host
+            self.closed.pop(host.name, None)
+            if host.closed:
+                self.closed[host.name] = host.closed
             self._stale.add(host.name)
             self.host_changes += 1
             self.openings += 1
@@ -94,6 +112,7 @@ class Ledger:
     def remove_host(self, node: str) -> None:
         """Its claims stay: the pods may outlive the Node object, and the node may come back."""
         self._hosts.pop(node, None)
+        self.closed.pop(node, None)
         self._stale.add(node)
 
     def put(self, uid: str, claim: Claim) -> None:

@@ -5,17 +5,22 @@ A pod moves only to room that is free while it is still there, so each move is s
 
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from gpudeck.model.grants import Charge
 from gpudeck.model.requests import Ask, Request
 from gpudeck.placement.clearing import Clearing, Expendable, Search, Terms
+from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.placement.engine import Engine, Placement
 from gpudeck.placement.ledger import Claim
 from gpudeck.placement.policies import Applicant
 from gpudeck.placement.table import Bools
 
 _ANY_WHOLE_CARD = Applicant(Request((Ask("any"),), (frozenset({"any"}),)))
-_MOST_TRIALS = 500
+# Some ten seconds of work for a whole plan.
+_UNITS_PER_PLAN = 2_000_000
+_UNITS_PER_NODE = 20
+_UNITS_PER_MOVE = 200
 
 
 @dataclass(frozen=True)
@@ -50,14 +55,22 @@ class Mover:
         self._ledger = engine.ledger
         self._movable = set(movable)
         self._traveller_of = traveller_of
+        self.effort = Effort(_UNITS_PER_PLAN)
+
+    def fits(self, applicant: Applicant, nodes: Bools) -> bool:
+        found = self._engine.place(applicant, nodes, effort := Effort())
+        self.effort.used += _UNITS_PER_MOVE + effort.used
+        return found is not None
 
     def make_room(self, uid: str, waiter: Traveller, *, most_moves: int) -> Gain | None:
         needs = waiter.applicant.cpu_milli, waiter.applicant.memory_mib
         nodes = waiter.nodes & self._ledger.table.with_room_for(*needs)
-        for clearing in self._search(waiter.applicant, nodes).clearings(most_trials=_MOST_TRIALS):
-            if len(clearing.victims) <= most_moves and (gain := self._carry_out(uid, clearing)):
-                return gain
-        return None
+        effort = Effort(4 * UNITS_PER_PREEMPTION)
+        clearings = self._search(waiter.applicant, nodes, effort).clearings()
+        few = takewhile(lambda clearing: len(clearing.victims) <= most_moves, clearings)
+        gain = next(filter(None, (self._carry_out(uid, each, effort) for each in few)), None)
+        self.effort.used += effort.used + _UNITS_PER_NODE * int(nodes.sum())
+        return gain
 
     def free_cards(self, *, most_moves: int) -> Iterator[Gain]:
         # Breaking into one idle card to free another would gain nothing.
@@ -66,19 +79,20 @@ class Mover:
                 if use.leaves_idle(card):
                     charge = Charge(card.uuid, card.offered_mib, whole=True)
                     self._ledger.put(f"idle/{card.uuid}", Claim(host.name, (charge,), is_pod=False))
-        search = self._search(_ANY_WHOLE_CARD, self._ledger.table.mask_of(self._ledger.hosts))
-        for clearing in search.clearings(most_trials=_MOST_TRIALS):
+        everywhere, effort = (
+            self._ledger.table.mask_of(self._ledger.hosts),
+            Effort(_UNITS_PER_PLAN // 4),
+        )
+        for clearing in self._search(_ANY_WHOLE_CARD, everywhere, effort).clearings():
             if len(clearing.victims) > most_moves:
                 return
             room = replace(clearing.placement.claim, is_pod=False)
             freed = replace(clearing, placement=replace(clearing.placement, claim=room))
-            if clearing.victims and (
-                gain := self._carry_out(f"idle/{room.charges[0].card}", freed)
-            ):
+            if gain := self._carry_out(f"idle/{room.charges[0].card}", freed, effort):
                 most_moves -= len(gain.moves)
                 yield gain
 
-    def _search(self, applicant: Applicant, nodes: Bools) -> Search:
+    def _search(self, applicant: Applicant, nodes: Bools, effort: Effort) -> Search:
         table, claims = self._ledger.table, self._ledger.claims
         gap_mib = int((table.free_mib * table.in_service).max(initial=0))
         has_idle = bool((table.idle & table.in_service).any())
@@ -91,19 +105,23 @@ class Mover:
             )
             return Expendable() if has_a_chance else None
 
-        search = Search(self._ledger, applicant, Terms(expendable, budgets={}))
+        terms = Terms(expendable, budgets={}, minds_capacity=False)
+        search = Search(self._ledger, applicant, terms, effort)
         search.consider(sorted(self._ledger.table.names_of(nodes)))
         return search
 
-    def _carry_out(self, key: str, clearing: Clearing) -> Gain | None:
+    def _carry_out(self, key: str, clearing: Clearing, effort: Effort) -> Gain | None:
         """All of it or nothing."""
         ledger, moves = self._ledger, list[Move]()
         if not self._movable >= set(clearing.victims):
             return None
         sources = {uid: ledger.claims[uid] for uid in clearing.victims}
+        # A failed move could not go back to a card that is out of service.
+        if not (sources and all(map(ledger.is_sound, sources.values()))):
+            return None
         ledger.put(key, clearing.placement.claim)
         for uid in sorted(sources, key=lambda uid: -sources[uid].charges[0].memory_mib):
-            if (target := self._new_home(uid, sources[uid])) is None:
+            if (target := self._new_home(uid, sources[uid], effort)) is None:
                 break
             moves.append(Move(uid, sources[uid], target))
             ledger.put(uid, target.claim)
@@ -115,10 +133,12 @@ class Mover:
             ledger.put(uid, source)
         return None
 
-    def _new_home(self, uid: str, source: Claim) -> Placement | None:
+    def _new_home(self, uid: str, source: Claim, effort: Effort) -> Placement | None:
         pod, table = self._traveller_of(uid), self._ledger.table
         if pod is None:
             return None
         roomy = table.with_room_for(pod.applicant.cpu_milli, pod.applicant.memory_mib)
         # On its own node it takes back the CPU and memory that it gives up.
-        return self._engine.place(pod.applicant, pod.nodes & (roomy | table.mask_of([source.node])))
+        nodes = pod.nodes & (roomy | table.mask_of([source.node]))
+        effort.used += _UNITS_PER_MOVE
+        return self._engine.place(pod.applicant, nodes, effort)

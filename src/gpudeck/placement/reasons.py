@@ -5,7 +5,7 @@ to the pod, takes that write for a change, and tries the pod again, without end.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
@@ -18,22 +18,20 @@ from gpudeck.placement.table import Bools, Table
 NO_CARDS = "node has no cards that gpudeck knows of"
 _MODELS_NAMED = 12
 _REASONS_NAMED = 8
+_SIZES_EXAMINED = 8
 
 
-def refusals(ledger: Ledger, request: Request, nodes: Sequence[str]) -> dict[str, str]:
+def refusals(ledger: Ledger, request: Request, nodes: Collection[str]) -> dict[str, str]:
     """The first thing in the way on each of `nodes`, none of which the request fits."""
     table = ledger.table
     obstacles = list(_obstacles(table, request))
-    texts = [text for _, text in obstacles]
-    first = np.array([where for where, _ in obstacles]).argmax(axis=0).tolist()
-    reasons = {}
-    for node in nodes:
-        host = ledger.hosts.get(node)
-        if host is None or host.closed or not host.cards:
-            reasons[node] = host.closed if host and host.closed else NO_CARDS
-        else:
-            reasons[node] = texts[first[table.columns[node]]]
-    return reasons
+    # The last is for a node that the table does not know, whose column is -1.
+    texts = np.array([*(text for _, text in obstacles), NO_CARDS], object)
+    first = np.array([where for where, _ in obstacles]).argmax(axis=0)
+    by_column = np.append(texts[np.where(table.present.any(axis=0), first, -1)], NO_CARDS)
+    for node, why in ledger.closed.items():
+        by_column[table.columns[node]] = why
+    return dict(zip(nodes, by_column[table.columns_of(nodes)].tolist(), strict=True))
 
 
 def summary(reasons: Mapping[str, str]) -> str:
@@ -57,7 +55,10 @@ def _obstacles(table: Table, request: Request) -> Iterator[tuple[Bools, str]]:
     if not allowed.any():
         yield everywhere, _nothing_allowed(table, request)
     yield allowed.sum(axis=0) == 0, "no card is of a model or number that the pod allows"
-    parts = parts_of(request)
+    # Each size takes several passes over the cluster, and a large one is the likely obstacle.
+    by_size = {(part.cards, *part.size): part for part in parts_of(request)}
+    largest = sorted(by_size, key=lambda key: key[1:], reverse=True)[:_SIZES_EXAMINED]
+    parts = [part for key, part in by_size.items() if key in largest]
     large = [allowed & (part.wanted_mib(table.usable_mib) <= table.total_mib) for part in parts]
     for part, cards in zip(parts, large, strict=True):
         if allowed.any() and not cards.any():

@@ -1,7 +1,7 @@
 """The whole cluster as arrays, so that one numpy operation looks at every card."""
 
 from collections.abc import Iterable, Sequence
-from itertools import repeat
+from itertools import compress, repeat
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -119,6 +119,8 @@ class Table(Cards):
         """The revision in which each column was last written."""
         self._uuids: list[tuple[str, ...]] = []
         self._spare: list[int] = []
+        self._largest_gap = 0, 0
+        """The revision at which it was found, and its MiB."""
         self._name_ranks: Ints | None = None
         self._cells_by_uuid: dict[str, tuple[int, int]] | None = None
         self._cards: Ints = np.zeros((_CARD_FIELDS, 1, 0), np.int64)
@@ -178,11 +180,15 @@ class Table(Cards):
     def mask_of(self, nodes: Iterable[str]) -> Bools:
         """Nodes that the table does not know are left out."""
         mask = np.zeros(len(self.names) + 1, np.bool_)
-        mask[np.fromiter(map(self.columns.get, nodes, repeat(-1)), np.int64)] = True
+        mask[self.columns_of(nodes)] = True
         return mask[:-1]
 
+    def columns_of(self, nodes: Iterable[str]) -> Ints:
+        """-1 for a node that the table does not know."""
+        return np.fromiter(map(self.columns.get, nodes, repeat(-1)), np.int64)
+
     def names_of(self, nodes: Bools) -> list[str]:
-        return [self.names[column] for column in np.flatnonzero(nodes)]
+        return list(compress(self.names, nodes.tolist()))
 
     def with_room_for(self, cpu_milli: int, memory_mib: int) -> Bools:
         """The nodes that could take one more such pod, cards aside."""
@@ -191,6 +197,13 @@ class Table(Cards):
             & (self.free_host_mib >= memory_mib)
             & (self.free_pods > 0)
         )
+
+    def has_gap_for(self, memory_mib: int) -> bool:
+        """False if no card could take such a share. It is quick while the table does not change."""
+        if self._largest_gap[0] != self.revision:
+            gaps_mib = np.where(self.idle, self.nominal_mib, self.free_mib) * self.in_service
+            self._largest_gap = self.revision, int(gaps_mib.max(initial=0))
+        return max(1, memory_mib) <= self._largest_gap[1]
 
     def cell_of(self, uuid: str) -> tuple[int, int] | None:
         """`uuid` is in lower case."""

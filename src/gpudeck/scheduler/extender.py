@@ -8,8 +8,11 @@ import asyncio
 import logging
 import time
 from dataclasses import dataclass
+from functools import cache, partial
 
-from gpudeck.dialects.delivery import expects_driver_limit, is_wired
+import numpy as np
+
+from gpudeck.dialects.delivery import check_room_for_grant, expects_driver_limit, is_wired
 from gpudeck.dialects.devices import deliverable_resources
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
@@ -19,6 +22,7 @@ from gpudeck.kube.selectors import has_soft_preferences, tolerates
 from gpudeck.model import quantities
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
+from gpudeck.placement.effort import Effort
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.holds import HOLD_SECONDS
 from gpudeck.placement.policies import Applicant
@@ -28,6 +32,7 @@ from gpudeck.scheduler import metrics
 from gpudeck.scheduler.binding import Binder
 from gpudeck.scheduler.preemption import Preemptor
 from gpudeck.scheduler.reading import applicant_of
+from gpudeck.scheduler.refusing import Refusal, Refusals
 from gpudeck.scheduler.steering import is_awaiting_predecessor, steered, tend_reservations
 from gpudeck.scheduler.view import View
 from gpudeck.scheduler.waking import Waker
@@ -69,6 +74,7 @@ class Extender:
         self._binder = Binder(view, client, term)
         self._waker = Waker(view, client)
         self._preemptor = Preemptor(view, client, term)
+        self._refusals = Refusals(view.ledger)
         self._decisions: dict[str, _Decision] = {}
         view.on_change = self._waker.notice
         view.on_scheduled_or_gone = self._forget
@@ -105,15 +111,18 @@ class Extender:
             applicant = self._applicant(pod)
         except InputError as error:
             return _refusal(offer, dict.fromkeys(offer.names, str(error)))
+        known, effort = self._refusals.of_shape(applicant), Effort()
         with view.reservations.lifted(uid, applicant.workload) as kept:
-            placement, passed = self._choose(offer, applicant, kept)
-            reasons = {} if passed else refusals(view.ledger, applicant.request, offer.names)
-        if not passed:
-            if kept and is_awaiting_predecessor(view, kept):
+            if known and not kept and known.nodes == frozenset(offer.names):
+                return self._refuse(offer, applicant, known)
+            placement, passed = self._choose(offer, applicant, kept, effort)
+            if not passed and kept and is_awaiting_predecessor(view, kept):
                 return _refusal(offer, dict.fromkeys(offer.names, _BEING_MOVED))
-            self._waker.add(pod, applicant.request, reasons)
-            self._preemptor.consider(pod, applicant, offer.names)
-            return _refusal(offer, reasons)
+            refusal = None if passed else self._refusals.refuse(applicant, offer.names)
+        if refusal:
+            if effort.is_spent:
+                self._waker.search_on()
+            return self._refuse(offer, applicant, refusal)
         self._decisions[uid] = _Decision(pod, applicant, placement, time.monotonic())
         return offer.passing(passed)
 
@@ -122,8 +131,7 @@ class Extender:
             applicant = self._applicant(preemption.pod)
         except InputError:
             return Candidates.of({})
-        picked = preemption.within_budgets
-        return Candidates.of(await self._preemptor.correct(preemption.pod, applicant, picked))
+        return Candidates.of(await self._preemptor.correct(preemption, applicant))
 
     def prioritize(self, offer: Offer) -> list[Score]:
         """By rank, since costs of different kinds are orders of magnitude apart."""
@@ -131,12 +139,13 @@ class Extender:
             applicant = self._applicant(offer.pod)
         except InputError:
             return []
-        costs = self.view.engine.costs(applicant, self.view.ledger.table.mask_of(offer.names))
-        ranks = {cost: rank for rank, cost in enumerate(sorted(set(costs.values())))}
-        last = max(1, len(ranks) - 1)
-        return [
-            Score(node, _TOP_SCORE * (last - ranks[cost]) // last) for node, cost in costs.items()
-        ]
+        table = self.view.ledger.table
+        costs = self.view.engine.costs(applicant, table.mask_of(offer.names))
+        fitting = np.isfinite(costs)
+        distinct, ranks = np.unique(costs[fitting], return_inverse=True)
+        last = max(1, distinct.size - 1)
+        scores = _TOP_SCORE * (last - ranks) // last
+        return list(map(Score, table.names_of(fitting), scores.tolist()))
 
     async def bind(self, order: BindOrder) -> BindResult:
         decision = self._decisions.pop(order.pod_uid, None)
@@ -175,7 +184,7 @@ class Extender:
             ):
                 view.holds.withdraw(uid)
                 placement = self._hold_kept(pod, applicant, kept, [node]) if kept else None
-                placement = placement or self._hold(pod, applicant, [node])
+                placement = placement or self._hold(pod, applicant, [node], Effort())
             if placement is None:
                 raise InputError(refusals(view.ledger, applicant.request, [node])[node])
         await self._binder.bind(pod, applicant.request, placement)
@@ -197,6 +206,7 @@ class Extender:
             raise InputError("the pod asks for no card, so it belongs with the default scheduler")
         if settings.webhook and not is_wired(applicant.request, pod.containers):
             raise InputError(_MISSED_WEBHOOK)
+        check_room_for_grant(pod.metadata.annotations, applicant.request)
         has_driver_limit = settings.has_driver_limit(pod.metadata.namespace)
         if not has_driver_limit and expects_driver_limit(pod.containers):
             raise InputError("the pod was prepared for driverLimit, which is off; create it again")
@@ -208,8 +218,13 @@ class Extender:
         self._waker.discard(uid)
         self._preemptor.withdraw(uid)
 
+    def _refuse(self, offer: Offer, applicant: Applicant, refusal: Refusal) -> Verdict:
+        self._waker.add(offer.pod, applicant, refusal)
+        self._preemptor.consider(offer.pod, applicant, refusal.nodes)
+        return _refusal(offer, refusal.reasons)
+
     def _choose(
-        self, offer: Offer, applicant: Applicant, kept: Reservation | None
+        self, offer: Offer, applicant: Applicant, kept: Reservation | None, effort: Effort
     ) -> tuple[Placement | None, list[str]]:
         """What is held for the pod, if anything, and the nodes that pass."""
         view, pod = self.view, offer.pod
@@ -218,17 +233,19 @@ class Extender:
             if has_soft_preferences(pod.spec):
                 # kube-scheduler weighs those, so it needs every choice. Bind then does the holding.
                 offered = view.ledger.table.mask_of(offer.names)
-                return None, list(view.engine.costs(applicant, offered))
+                return None, view.engine.fitting_nodes(applicant, offered, effort)
             if (best := self._best_of_all(applicant)) and offer.plainly_has(best):
-                placement = self._hold(pod, applicant, [best])
-            placement = placement or self._hold(pod, applicant, offer.names)
+                placement = self._hold(pod, applicant, [best], effort)
+            placement = placement or self._hold(pod, applicant, offer.names, effort)
         return placement, [placement.node] if placement else []
 
     def _hold_kept(
         self, pod: Pod, applicant: Applicant, kept: Reservation, names: list[str]
     ) -> Placement | None:
         node = kept.claim.node
-        return self._hold(pod, steered(applicant, kept), [node]) if node in names else None
+        return (
+            self._hold(pod, steered(applicant, kept), [node], Effort()) if node in names else None
+        )
 
     def _best_of_all(self, applicant: Applicant) -> str | None:
         """It is usually among those offered, and the rest of the offer need then not be read."""
@@ -238,21 +255,24 @@ class Extender:
         )
         return None if best in view.nodes.soft_taints else best
 
-    def _hold(self, pod: Pod, applicant: Applicant, names: list[str]) -> Placement | None:
+    def _hold(
+        self, pod: Pod, applicant: Applicant, names: list[str], effort: Effort
+    ) -> Placement | None:
         """kube-scheduler scores nothing when one node passes, so we honour soft taints."""
         view = self.view
         offered = view.ledger.table.mask_of(names)
+        is_tolerated = cache(partial(tolerates, pod.spec.tolerations))
         shunned = [
             node
             for node, taints in view.nodes.soft_taints.items()
-            if not all(tolerates(pod.spec.tolerations, taint) for taint in taints)
+            if not all(map(is_tolerated, taints))
         ]
         placement = (
-            view.engine.place(applicant, offered & ~view.ledger.table.mask_of(shunned))
+            view.engine.place(applicant, offered & ~view.ledger.table.mask_of(shunned), effort)
             if shunned
             else None
         )
-        placement = placement or view.engine.place(applicant, offered)
+        placement = placement or view.engine.place(applicant, offered, effort)
         if placement:
             view.holds.hold(pod.metadata.uid, placement.claim, now_s=time.monotonic())
         return placement

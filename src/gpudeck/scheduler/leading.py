@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import time
 
 from gpudeck.kube.backoff import Backoff
 from gpudeck.kube.budgets import BUDGETS, Budget
@@ -13,6 +15,7 @@ from gpudeck.kube.watching import Watch, list_all
 from gpudeck.model.settings import Settings
 from gpudeck.scheduler import heartbeats
 from gpudeck.scheduler.extender import Extender
+from gpudeck.scheduler.loops import Loop
 from gpudeck.scheduler.policing import police
 from gpudeck.scheduler.reading import may_be_ours
 from gpudeck.scheduler.touching import touch_all
@@ -23,11 +26,22 @@ log = logging.getLogger(__name__)
 LEASE_NAME = "gpudeck-scheduler"
 KUBE_SCHEDULER_LEASE_NAME = "gpudeck-kube-scheduler"
 PEER_URL_ANNOTATION = "gpudeck.io/peer-url"
+# On the Lease, for `doctor`: why its holder does not serve. Empty if it does.
+NOT_SERVING_ANNOTATION = "gpudeck.io/not-serving"
+
+_OVERDUE_SECONDS = 15.0
 
 
 class Leadership:
+    """The election runs on `lease_loop`, so that no decision can delay a renewal."""
+
     def __init__(
-        self, client: Client, namespace: str, settings: Settings, election: Election
+        self,
+        client: Client,
+        namespace: str,
+        settings: Settings,
+        election: Election,
+        lease_loop: Loop,
     ) -> None:
         self.extender: Extender | None = None
         """Set while this replica leads and its ledger is complete."""
@@ -35,27 +49,54 @@ class Leadership:
         self._namespace = namespace
         self._settings = settings
         self._election = election
+        self._lease_loop = lease_loop
+        self._preparing: tuple[str, float] | None = None
+        """What a new leader is doing before it serves, and when it began to lead."""
+        self._ticked_s = time.monotonic()
 
     @property
     def leader_url(self) -> str | None:
         """Where another replica that leads can be reached."""
         return self._election.leader_annotations.get(PEER_URL_ANNOTATION)
 
+    @property
+    def is_stalled(self) -> bool:
+        """The lease is still renewed then, so only a restart lets another replica take over."""
+        return time.monotonic() - self._ticked_s > _OVERDUE_SECONDS
+
+    @property
+    def why_not_serving(self) -> str:
+        """Empty unless this replica should be placing pods by now, and is not."""
+        if self.is_stalled:
+            return "its event loop is stalled"
+        step, since_s = self._preparing or ("", math.inf)
+        return f"it is still {step}" if time.monotonic() - since_s > _OVERDUE_SECONDS else ""
+
     async def run(self) -> None:
+        ticking = asyncio.create_task(self._tick())
         try:
             while True:
-                term = await self._election.win()
+                term = await self._lease_loop.run(self._election.win())
                 log.info("leading")
                 async with asyncio.TaskGroup() as tasks:
                     serving = tasks.create_task(self._serve(term))
-                    await self._election.keep(term)
+                    await self._lease_loop.run(self._election.keep(term))
                     serving.cancel()
+                self._preparing = None
                 log.warning("could not renew the lease; standing by")
         finally:
-            await self._election.resign()
+            ticking.cancel()
+            await self._lease_loop.run(self._election.resign())
+
+    async def _tick(self) -> None:
+        while True:
+            self._ticked_s = time.monotonic()
+            await asyncio.sleep(1)
 
     async def _serve(self, term: Term) -> None:
+        self._preparing = "touching the waiting pods", (since_s := time.monotonic())
         await self._fence()
+        self._preparing = "listing the cluster", since_s
         view = View(self._settings, hears_heartbeats=True)
         watches = (
             Watch(self._client, NODES, Node, view.nodes),
@@ -72,7 +113,7 @@ class Leadership:
                 for watch in watches:
                     await watch.synced.wait()
                 tasks.create_task(police(view, self._client))
-                self.extender = Extender(view, self._client, term)
+                self.extender, self._preparing = Extender(view, self._client, term), None
                 log.info(
                     "serving %d nodes and %d pods",
                     len(view.ledger.table.columns),

@@ -1,10 +1,10 @@
 """Shows `pack` the cluster's pods, and has its prices worked out off the request path."""
 
 import asyncio
-import logging
 import random
 from contextlib import suppress
 
+from gpudeck.kube.isolation import isolated
 from gpudeck.kube.objects import Pod
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
@@ -13,8 +13,6 @@ from gpudeck.placement.pack.demand import PODS_REMEMBERED
 from gpudeck.placement.pack.policy import Pack
 from gpudeck.placement.pack.prices import learn
 from gpudeck.scheduler.reading import applicant_of
-
-log = logging.getLogger(__name__)
 
 _PERIOD_SECONDS = 0.25
 
@@ -33,7 +31,7 @@ class Learner:
     def see(self, pod: Pod) -> None:
         """Once for each GPU pod."""
         if self._sample is None:
-            with suppress(InputError):
+            with isolated(f"learning from {pod.full_name}"), suppress(InputError):
                 self.pack.demand.observe(applicant_of(pod, self._settings))
             return
         # A list comes in order of namespace, so its last pods are no fair sample.
@@ -51,14 +49,13 @@ class Learner:
     def learn_now(self) -> None:
         """For a command, which has no requests to hold up."""
         if census := self.pack.census_if_due(self._ledger.table):
-            self.pack.adopt(learn(census))
+            with isolated("working out new prices"):
+                self.pack.adopt(learn(census))
 
     async def run(self) -> None:
         while True:
-            if census := self.pack.census_if_due(self._ledger.table):
-                try:
+            # Old prices only pack less tightly, which is no reason to stop placing pods.
+            with isolated("working out new prices"):
+                if census := self.pack.census_if_due(self._ledger.table):
                     self.pack.adopt(await asyncio.to_thread(learn, census))
-                except Exception:
-                    # Old prices only pack less tightly, which is no reason to stop placing pods.
-                    log.exception("cannot work out new prices")
             await asyncio.sleep(_PERIOD_SECONDS)

@@ -60,7 +60,7 @@ def _cards(view: View) -> Iterator[GaugeMetricFamily]:
             if (chosen := table.present & (table.model_id == number)).any():
                 family.add_metric([model], int(combine(values[chosen])))
         yield family
-    closed = Tally(host.closed for host in view.ledger.hosts.values() if host.closed)
+    closed = Tally(view.ledger.closed.values())
     family = GaugeMetricFamily(
         "gpudeck_closed_nodes", "Nodes that take no pods.", labels=["reason"]
     )

@@ -12,6 +12,7 @@ from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.events import record_event
 from gpudeck.kube.evictions import evict
+from gpudeck.kube.isolation import isolated
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.watching import pods_on
 from gpudeck.model.cards import VANISHED
@@ -48,7 +49,8 @@ async def police(view: View, client: Client) -> None:
                 # Nothing would recreate a bare pod, and with no card it harms nobody.
                 is_spared = case.cause == "lost-card" and not pod.controller
                 if pod.metadata.uid in case.uids and not (is_spared or pod.is_leaving):
-                    await _evict(client, pod, case.cause)
+                    with isolated(f"evicting {pod.full_name}"):
+                        await _evict(client, pod, case.cause)
 
 
 def _cases(view: View) -> Iterator[_Case]:

@@ -1,33 +1,37 @@
 """Preemption by card. kube-scheduler never preempts on a node that only an extender refused."""
 
 import asyncio
-import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Set
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+import msgspec
+
 from gpudeck.kube.client import Client
-from gpudeck.kube.errors import ApiError, KubeError
+from gpudeck.kube.errors import KubeError
 from gpudeck.kube.events import record_event
-from gpudeck.kube.evictions import evict
+from gpudeck.kube.isolation import isolated
 from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Pod
-from gpudeck.placement.clearing import Clearing, Search
+from gpudeck.placement.clearing import Clearing, Search, Terms
+from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.placement.policies import Applicant
 from gpudeck.placement.reservations import Reservation
 from gpudeck.scheduler import metrics
+from gpudeck.scheduler.evicting import Evictor, Order
+from gpudeck.scheduler.loops import Pacer
 from gpudeck.scheduler.victims import (
-    MOST_TRIALS,
     OVERDUE,
+    breaking_budgets,
     corrected,
     may_preempt,
     outranks_anyone,
+    promised,
     terms_for,
 )
 from gpudeck.scheduler.view import View
-
-log = logging.getLogger(__name__)
+from gpudeck.scheduler.wire import Preemption
 
 # kube-scheduler's own candidates, if it has any, follow a refusal within this time.
 _GATHER_SECONDS = 0.25
@@ -42,23 +46,28 @@ _REGARDLESS = -1
 class _Plea:
     pod: Pod
     applicant: Applicant
-    nodes: Sequence[str]
+    nodes: Set[str] = frozenset()
     """Those that suit the pod in all but their cards."""
     made_s: float = field(default_factory=time.monotonic)
+
+    @property
+    def shape(self) -> Hashable:
+        spec = self.pod.spec
+        return self.applicant, self.nodes, spec.priority, msgspec.json.encode(spec.affinity)
 
 
 class Preemptor:
     def __init__(self, view: View, client: Client, term: Term) -> None:
         self._view = view
         self._client = client
-        self._term = term
+        self._evictor = Evictor(view, client, term)
         self._pleas: dict[str, _Plea] = {}
         self._thwarted: dict[str, tuple[_Plea, int]] = {}
         """Each with the budgets' easings at the time, since the next may let it through."""
         self._deciding = asyncio.Lock()
-        self._chores: asyncio.Queue[tuple[_Plea, Clearing, list[Pod]]] = asyncio.Queue()
+        self._chores: asyncio.Queue[tuple[_Plea, Order]] = asyncio.Queue()
 
-    def consider(self, pod: Pod, applicant: Applicant, nodes: Sequence[str]) -> None:
+    def consider(self, pod: Pod, applicant: Applicant, nodes: frozenset[str]) -> None:
         """For a pod that filter has just refused."""
         if self._has_cause(pod) and outranks_anyone(self._view, pod):
             self._pleas[pod.metadata.uid] = _Plea(pod, applicant, nodes)
@@ -67,15 +76,13 @@ class Preemptor:
         self._pleas.pop(uid, None)
         self._thwarted.pop(uid, None)
 
-    async def correct(
-        self, pod: Pod, applicant: Applicant, picked: Mapping[str, Sequence[str]]
-    ) -> dict[str, list[str]]:
+    async def correct(self, theirs: Preemption, applicant: Applicant) -> dict[str, list[str]]:
         """The one node on which kube-scheduler may evict, with its victims. Or else none."""
         async with self._deciding:
-            if not self._has_cause(pod, is_kubernetes_own=True):
+            if not self._has_cause(theirs.pod, is_kubernetes_own=True):
                 return {}
-            plea = self._pleas.pop(pod.metadata.uid, None) or _Plea(pod, applicant, ())
-            return await self._decide(plea, picked)
+            plea = self._pleas.pop(theirs.pod.metadata.uid, None) or _Plea(theirs.pod, applicant)
+            return await self._decide(plea, theirs)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -99,39 +106,40 @@ class Preemptor:
             if easings != view.budgets.easings and now_s - plea.made_s > _RETRY_SECONDS:
                 del self._thwarted[uid]
                 view.wake(uid)
-        hopeless: list[_Plea] = []
+        hopeless: dict[Hashable, int] = {}
+        pacer = Pacer()
         for plea in sorted(self._pleas.values(), key=lambda each: -each.pod.spec.priority):
+            await pacer.pause_if_due()
             async with self._deciding:
                 uid = plea.pod.metadata.uid
                 if self._pleas.get(uid) is not plea or now_s - plea.made_s < _GATHER_SECONDS:
                     continue
                 del self._pleas[uid]
                 # The replicas of one workload would each search the whole cluster in vain.
-                if any(_are_alike(plea, other) for other in hopeless):
-                    self._thwarted[uid] = plea, view.budgets.easings
+                if plea.shape in hopeless:
+                    self._thwarted[uid] = plea, hopeless[plea.shape]
                     continue
-                await self._decide(plea, {})
+                with isolated(f"making room for {plea.pod.full_name}"):
+                    await self._decide(plea, None)
                 if uid in self._thwarted:
-                    hopeless.append(plea)
+                    hopeless[plea.shape] = self._thwarted[uid][1]
 
-    async def _decide(
-        self, plea: _Plea, picked: Mapping[str, Sequence[str]]
-    ) -> dict[str, list[str]]:
+    async def _decide(self, plea: _Plea, theirs: Preemption | None) -> dict[str, list[str]]:
         view, uid = self._view, plea.pod.metadata.uid
-        terms, easings = terms_for(view, plea.pod, now=datetime.now(UTC)), view.budgets.easings
-        search = Search(view.ledger, plea.applicant, terms)
-        for start in range(0, len(plea.nodes), _NODES_BETWEEN_PAUSES):
-            search.consider(plea.nodes[start : start + _NODES_BETWEEN_PAUSES])
-            await asyncio.sleep(0)
+        terms = terms_for(view, plea.pod, now=datetime.now(UTC))
+        # Another preemptor may yet give up its part of a budget, which no watch would show.
+        easings = _REGARDLESS if promised(view) else view.budgets.easings
+        best, is_own = await self._cheapest(plea, terms, theirs, within_budgets=True)
+        breaks_budgets = not best and view.settings.disruption_budgets == "best-effort"
+        if breaks_budgets:
+            terms = breaking_budgets(terms)
+            best, is_own = await self._cheapest(plea, terms, theirs, within_budgets=False)
         if view.holds.is_settling(uid) or uid in view.holds:
             return {}
-        if not (picked or uid in view.pods.unbound):
+        if not (theirs or uid in view.pods.unbound):
             # It is gone, or else the watch has yet to show it.
             self._thwarted[uid] = plea, _REGARDLESS
             return {}
-        own = next(search.clearings(most_trials=MOST_TRIALS), None)
-        theirs = (corrected(view, plea.applicant, terms, *each) for each in picked.items())
-        best = min(filter(None, (own, *theirs)), key=lambda each: each.cost, default=None)
         if best is None:
             self._thwarted[uid] = plea, easings
             return {}
@@ -139,8 +147,24 @@ class Preemptor:
         known = [view.pods.occupants[each] for each in evicted if each in view.pods.occupants]
         self._reserve(plea, best, known)
         metrics.PREEMPTIONS.inc()
-        self._chores.put_nowait((plea, best, known if best is own else []))
-        return {} if best is own or not evicted else {best.placement.node: evicted}
+        order = Order(plea.pod, best.placement, known if is_own else [], breaks_budgets)
+        self._chores.put_nowait((plea, order))
+        return {} if is_own or not evicted else {best.placement.node: evicted}
+
+    async def _cheapest(
+        self, plea: _Plea, terms: Terms, theirs: Preemption | None, *, within_budgets: bool
+    ) -> tuple[Clearing | None, bool]:
+        """And whether it is our own, as against one of kube-scheduler's that we corrected."""
+        view, effort, pacer = self._view, Effort(UNITS_PER_PREEMPTION), Pacer()
+        search, nodes = Search(view.ledger, plea.applicant, terms, effort), sorted(plea.nodes)
+        for start in range(0, len(nodes), _NODES_BETWEEN_PAUSES):
+            search.consider(nodes[start : start + _NODES_BETWEEN_PAUSES])
+            await pacer.pause_if_due()
+        own = next(search.clearings(), None)
+        picked = theirs.picked(within_budgets=within_budgets) if theirs else {}
+        others = (corrected(view, plea.applicant, terms, *each, effort) for each in picked.items())
+        best = min(filter(None, (own, *others)), key=lambda each: each.cost, default=None)
+        return best, best is own
 
     def _reserve(self, plea: _Plea, clearing: Clearing, victims: list[Pod]) -> None:
         view = self._view
@@ -161,48 +185,17 @@ class Preemptor:
         )
 
     async def _do_chores(self) -> None:
+        """One at a time, so that each finds its budgets as the one before left them."""
         while True:
-            plea, clearing, victims = await self._chores.get()
-            try:
-                await self._evict(plea.pod, clearing, victims)
-            except KubeError as error:
-                view, uid = self._view, plea.pod.metadata.uid
-                news = f"Could not make room on {clearing.placement.node}: {error}"
-                await record_event(
-                    self._client, "Pod", plea.pod.metadata, "PreemptionFailed", news, warning=True
-                )
-                view.reservations.drop(view.reservations.key_for(uid))
-                self._thwarted[uid] = _Plea(plea.pod, plea.applicant, ()), _REGARDLESS
-
-    async def _evict(self, pod: Pod, clearing: Clearing, victims: list[Pod]) -> None:
-        indexes = sorted({each.index for each in clearing.placement.grant.shares})
-        where = f"card {', '.join(map(str, indexes))} of {clearing.placement.node}"
-        # A dry run of each comes first, so that none goes for room that cannot be completed.
-        for dry_run in (True, False):
-            for victim in victims:
-                if not (self._term.holds() and self._view.reservations.key_for(pod.metadata.uid)):
-                    return
+            plea, order = await self._chores.get()
+            with isolated(f"evicting pods for {plea.pod.full_name}"):
                 try:
-                    await evict(self._client, victim, dry_run=dry_run)
-                except ApiError as error:
-                    if not error.is_not_found:
-                        raise
-                if not dry_run:
-                    metrics.EVICTIONS.labels("preempted").inc()
-                    news = (
-                        f"Preempted by {pod.full_name}, of priority {pod.spec.priority}, which "
-                        f"needs its room on {where}."
+                    await self._evictor.carry_out(order)
+                except KubeError as error:
+                    view, metadata = self._view, plea.pod.metadata
+                    view.reservations.drop(view.reservations.key_for(metadata.uid))
+                    self._thwarted[metadata.uid] = _Plea(plea.pod, plea.applicant), _REGARDLESS
+                    news = f"Could not make room on {order.room.node}: {error}"
+                    await record_event(
+                        self._client, "Pod", metadata, "PreemptionFailed", news, warning=True
                     )
-                    await record_event(self._client, "Pod", victim.metadata, "Preempted", news)
-        names = ", ".join(each.full_name for each in victims) or "other pods"
-        news = f"Room on {where} is kept for it, and it waits for {names} to go."
-        await record_event(self._client, "Pod", pod.metadata, "Preempting", news)
-
-
-def _are_alike(first: _Plea, second: _Plea) -> bool:
-    return (
-        first.applicant == second.applicant
-        and first.pod.spec.priority == second.pod.spec.priority
-        and first.pod.spec.affinity == second.pod.spec.affinity
-        and first.nodes == second.nodes
-    )

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from gpudeck.dialects.holdings import Holding, read_holding
+from gpudeck.dialects.holdings import Holding, read_holding, unknown_holding
 from gpudeck.dialects.reading import read_request
 from gpudeck.dialects.rivals import (
     is_plugin_missing,
@@ -21,7 +21,7 @@ from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION, Adoptions
 from gpudeck.model.cards import INVENTORY_ANNOTATION, Card, Inventory, cordoned_uuids
 from gpudeck.model.errors import UnreadableRecord
 from gpudeck.model.expectations import EXPECTED_ANNOTATION, Expectation, Expectations
-from gpudeck.model.lifetimes import peak, stages_of
+from gpudeck.model.lifetimes import peak_of
 from gpudeck.model.quantities import Quantity
 from gpudeck.model.settings import Settings
 from gpudeck.placement.ledger import Claim, Host
@@ -68,6 +68,8 @@ def host_of(node: Node, settings: Settings) -> Host:
 
 
 def _why_declined(node: Node, inventory: Inventory, settings: Settings) -> str:
+    if node.metadata.flaw:
+        return "gpudeck cannot read the node; its scheduler's log says why"
     if not has_labels(node.metadata.labels, settings.node_selector):
         return "node is outside gpudeck's nodeSelector"
     if rivals := rival_resources(node.status.allocatable, inventory):
@@ -97,6 +99,8 @@ def applicant_of(pod: Pod, settings: Settings) -> Applicant:
 
 
 def holding_of(pod: Pod, settings: Settings) -> Holding:
+    if pod.metadata.flaw:
+        return unknown_holding(f"gpudeck cannot read it: {pod.metadata.flaw}")
     return read_holding(pod.metadata.annotations, pod.containers, settings)
 
 
@@ -135,7 +139,6 @@ def expectations_of(node: Node) -> tuple[Expectation, ...]:
 
 def _host_needs(pod: Pod) -> tuple[int, int]:
     """Its CPU in thousandths and its memory in MiB, as kube-scheduler counts them."""
-    stages = stages_of(pod.containers)
 
     def total(resource: str, convert: Callable[[Quantity], int]) -> int:
         if pod.spec.resources and resource in pod.spec.resources.requests:
@@ -144,7 +147,7 @@ def _host_needs(pod: Pod) -> tuple[int, int]:
             asked = {
                 each.name: convert(_requested(each.resources, resource)) for each in pod.containers
             }
-            own = peak(asked, stages)
+            own = peak_of(pod.containers, asked)
         return min(_MAX_AMOUNT, own + convert(pod.spec.overhead.get(resource, 0)))
 
     return total("cpu", quantities.to_milli), total("memory", quantities.to_mib)

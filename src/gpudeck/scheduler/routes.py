@@ -18,6 +18,7 @@ from aiohttp import web
 from gpudeck.scheduler import metrics
 from gpudeck.scheduler.extender import Extender
 from gpudeck.scheduler.leading import Leadership
+from gpudeck.scheduler.loops import Loop
 from gpudeck.scheduler.wire import BindOrder, BindResult, Offer, Preemption, Verdict
 
 # A call that comes during a hand-over waits for it, since an error would cost the pod a backoff.
@@ -44,6 +45,7 @@ class Routes:
         self._leadership = leadership
         self._peers = peers
         self._session = session
+        self._placement_loop = Loop(asyncio.get_running_loop())
 
     def for_kube_scheduler(self, prefix: str = "") -> list[web.RouteDef]:
         return [
@@ -52,6 +54,7 @@ class Routes:
         ]
 
     def for_peers(self) -> list[web.RouteDef]:
+        """These may be served on another event loop."""
         return [web.post(f"/peer/{verb}", partial(self._from_peer, verb)) for verb in _VERBS]
 
     async def _from_kube_scheduler(self, verb: str, request: web.Request) -> web.Response:
@@ -74,6 +77,9 @@ class Routes:
         if not hmac.compare_digest(presented, f"Bearer {self._peers.peer_token}".encode()):
             raise web.HTTPUnauthorized(text="only gpudeck's own replicas may call this")
         body = await request.read()
+        return await self._placement_loop.run(self._as_leader(verb, body))
+
+    async def _as_leader(self, verb: str, body: bytes) -> web.Response:
         if self._leadership.extender is None:
             raise web.HTTPServiceUnavailable(text="this replica does not lead")
         return _json(await _answer(self._leadership.extender, verb, body))

@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 from datetime import UTC, datetime
 
+from gpudeck.kube.isolation import isolated
 from gpudeck.placement.ledger import Claim
 from gpudeck.placement.policies import Applicant
 from gpudeck.placement.reservations import Reservation
@@ -29,7 +30,8 @@ def is_awaiting_predecessor(view: View, kept: Reservation) -> bool:
 async def tend_reservations(view: View) -> None:
     while True:
         await asyncio.sleep(_PERIOD_SECONDS)
-        tend_once(view)
+        with isolated("tending the reservations"):
+            tend_once(view)
 
 
 def tend_once(view: View) -> None:
@@ -44,18 +46,19 @@ def tend_once(view: View) -> None:
 
 
 def _follow_expectations(view: View) -> None:
-    reservations, now = view.reservations, datetime.now(UTC)
+    reservations, now, now_s = view.reservations, datetime.now(UTC), time.monotonic()
     asked = {
-        (each.pod, each.workload, Claim(node, each.charges, is_pod=False)): each.until
+        (each.pod, each.workload, Claim(node, each.charges, is_pod=False)): (
+            now_s + (each.until - now).total_seconds()
+        )
         for node, expected in view.nodes.expected.items()
         for each in expected
         if each.until > now and (each.workload or not each.pod or each.pod in view.pods.unbound)
     }
     for kept in reservations.by_key.values():
-        if kept.priority is None and not asked.pop((kept.pod, kept.workload, kept.claim), None):
-            kept.expires_s = 0
-    for (pod, workload, claim), until in asked.items():
-        expires_s = time.monotonic() + (until - now).total_seconds()
+        if kept.priority is None:
+            kept.expires_s = asked.pop((kept.pod, kept.workload, kept.claim), 0)
+    for (pod, workload, claim), expires_s in asked.items():
         reservations.keep(Reservation(claim, pod, expires_s, [pod] if workload else [], workload))
 
 

@@ -8,8 +8,9 @@ from http import HTTPStatus
 
 from gpudeck.dialects.options import TOUCH_ANNOTATION
 from gpudeck.kube.backoff import Backoff
-from gpudeck.kube.client import Client, decode
+from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
+from gpudeck.kube.isolation import decode_object
 from gpudeck.kube.objects import Pod
 
 log = logging.getLogger(__name__)
@@ -19,22 +20,42 @@ AT_ONCE = 16
 
 async def touch(client: Client, pod: Pod) -> Pod | None:
     """The pod as it is afterwards, or None if it is gone."""
-    patch = {
-        "metadata": {
-            "uid": pod.metadata.uid,
-            "annotations": {TOUCH_ANNOTATION: secrets.token_hex(6)},
-        }
-    }
+    mark = secrets.token_hex(6)
+    try:
+        try:
+            return await _patch(client, pod, {"annotations": {TOUCH_ANNOTATION: mark}}, {})
+        except ApiError as error:
+            if error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
+                raise
+        # Its annotations are at their size limit. A condition gives it a new version too.
+        condition = {"type": TOUCH_ANNOTATION, "status": "True", "message": mark}
+        return await _patch(client, pod, {}, {"conditions": [condition]})
+    except ApiError as error:
+        if not error.is_too_large:
+            raise
+        # etcd has no room for a touch, and so none for a Binding, which is larger.
+        log.warning("cannot touch %s: %s", pod.path, error)
+        now = await client.find(pod.path, Pod)
+        return now if now and now.metadata.uid == pod.metadata.uid else None
+
+
+async def _patch(
+    client: Client, pod: Pod, metadata: dict[str, object], status: dict[str, object]
+) -> Pod | None:
+    patch = {"metadata": {"uid": pod.metadata.uid, **metadata}, "status": status}
     try:
         # Through the status, so that gpudeck needs no right to change a pod's spec.
-        return decode(await client.patch(f"{pod.path}/status", patch, timeout_s=10), Pod)
+        body = await client.patch(
+            f"{pod.path}/status", patch, strategy="strategic-merge", timeout_s=10
+        )
     except ApiError as error:
         is_namesake = error.status in (HTTPStatus.CONFLICT, HTTPStatus.UNPROCESSABLE_ENTITY) and (
-            "uid" in str(error).lower()
+            "metadata.uid" in str(error) or "UID in " in str(error)
         )
         if error.is_not_found or is_namesake:
             return None
         raise
+    return decode_object(body, Pod)
 
 
 async def touch_surely(client: Client, pod: Pod) -> Pod | None:

@@ -1,6 +1,6 @@
 """Whom a pod may preempt, and how the victims that kube-scheduler picks have to be corrected."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -8,15 +8,18 @@ from datetime import datetime, timedelta
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.selectors import is_drawn_to
 from gpudeck.placement.clearing import Clearing, Expendable, Search, Terms
+from gpudeck.placement.effort import Effort
 from gpudeck.placement.ledger import Claim
+from gpudeck.placement.losses import Loss, cost_of
 from gpudeck.placement.policies import Applicant
 from gpudeck.scheduler.view import View
 
 # A pod that is still there this long after its grace period may never go.
 OVERDUE = timedelta(seconds=60)
-MOST_TRIALS = 100
 # Below any pod's, since nothing is evicted for it.
 _OF_A_RESERVATION = -(1 << 40)
+# Added to a priority, so that any other pod goes before one whose budget would be broken.
+_PROTECTED = 1 << 40
 
 
 def may_preempt(view: View, pod: Pod) -> bool:
@@ -48,24 +51,53 @@ def terms_for(view: View, pod: Pod, *, now: datetime) -> Terms:
         due = (other := view.pods.occupants.get(uid)) and other.metadata.deletion_timestamp
         return bool(due and now < datetime.fromisoformat(due) + OVERDUE)
 
-    return Terms(expendable, view.budgets.allowed, is_leaving)
+    allowed = view.budgets.allowed
+    left = {key: allowed[key] - pods for key, pods in promised(view).items()}
+    return Terms(expendable, ChainMap(left, allowed), is_leaving)
+
+
+def promised(view: View) -> Counter[str]:
+    """By budget, the victims of other preemptors that it has yet to count."""
+    uids = {
+        uid
+        for each in view.reservations.by_key.values()
+        if each.priority is not None
+        for uid in each.awaited
+    }
+    victims = (pod for uid in uids if (pod := view.pods.occupants.get(uid)) and not pod.is_leaving)
+    return Counter(filter(None, (view.budgets.covering(pod.metadata) for pod in victims)))
+
+
+def breaking_budgets(terms: Terms) -> Terms:
+    def expendable(uid: str) -> Expendable | None:
+        if (pod := terms.expendable(uid)) is None:
+            return None
+        return Expendable(pod.priority + _PROTECTED * (terms.budgets.get(pod.budget, 1) < 1))
+
+    return replace(terms, expendable=expendable)
 
 
 def corrected(
-    view: View, applicant: Applicant, terms: Terms, node: str, picked: Sequence[str]
+    view: View, applicant: Applicant, terms: Terms, node: str, picked: Sequence[str], effort: Effort
 ) -> Clearing | None:
     """kube-scheduler `picked` them for CPU, memory or the like, blind to the node's cards."""
     claims, host = view.ledger.claims_on(node), view.ledger.hosts.get(node)
-    if host is None:
+    if host is None or effort.is_spent:
         return None
     # kube-scheduler may know of a pod that we have yet to hear of.
     claims = dict.fromkeys(picked, Claim(node)) | dict(claims)
     spent = Counter(each.budget for uid in picked if (each := terms.expendable(uid)))
-    left = {key: allowed - spent[key] for key, allowed in terms.budgets.items()}
-    without_them = Terms(terms.expendable, left, lambda uid: uid in picked or terms.is_leaving(uid))
-    search = Search(view.ledger, applicant, without_them)
+    left = {key: terms.budgets[key] - pods for key, pods in spent.items() if key}
+    if min(left.values(), default=0) < 0:
+        return None
+    without_them = Terms(
+        terms.expendable,
+        {**terms.budgets, **left},
+        lambda uid: uid in picked or terms.is_leaving(uid),
+    )
+    search = Search(view.ledger, applicant, without_them, effort)
     search.consider([node])
-    if (found := next(search.clearings(most_trials=MOST_TRIALS), None)) is None:
+    if (found := next(search.clearings(), None)) is None:
         return None
 
     def has_room_without(victims: Sequence[str]) -> bool:
@@ -80,5 +112,8 @@ def corrected(
         for uid in [uid for uid in picked if not claims[uid].charges]:
             if has_room_without([each for each in victims if each != uid]):
                 victims.remove(uid)
-    priorities = (claims[uid].priority for uid in victims if uid not in view.reservations.by_key)
-    return replace(found, victims=tuple(victims), cost=tuple(sorted(priorities, reverse=True)))
+    losses = (
+        Loss((terms.expendable(uid) or claims[uid]).priority, host.capacity_mib(claims[uid]))
+        for uid in victims
+    )
+    return replace(found, victims=tuple(victims), cost=cost_of(losses))

@@ -57,7 +57,7 @@ class Verdict(msgspec.Struct, rename="pascal", omit_defaults=True):
     """kube-scheduler tries the pod again shortly, without waiting for a change."""
 
 
-class Score(msgspec.Struct, rename="pascal"):
+class Score(msgspec.Struct, rename="pascal", gc=False):
     host: str
     score: int
 
@@ -85,13 +85,12 @@ class Preemption(msgspec.Struct, rename="pascal"):
     pod: Pod
     node_name_to_meta_victims: dict[str, Victims] | None
 
-    @property
-    def within_budgets(self) -> dict[str, list[str]]:
+    def picked(self, *, within_budgets: bool) -> dict[str, list[str]]:
         """kube-scheduler would break a budget if it saw no other way."""
         return {
             node: [each.uid for each in victims.pods or ()]
             for node, victims in (self.node_name_to_meta_victims or {}).items()
-            if not victims.budget_violations
+            if not (within_budgets and victims.budget_violations)
         }
 
 

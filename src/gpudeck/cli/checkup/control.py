@@ -14,7 +14,7 @@ from gpudeck.kube.errors import ApiError
 from gpudeck.kube.leases import Lease, leases_path
 from gpudeck.kube.objects import Object, Pod
 from gpudeck.model.settings import Settings
-from gpudeck.scheduler.leading import KUBE_SCHEDULER_LEASE_NAME, LEASE_NAME
+from gpudeck.scheduler.leading import KUBE_SCHEDULER_LEASE_NAME, LEASE_NAME, NOT_SERVING_ANNOTATION
 
 _POLICIES = ("gpudeck-grants", "gpudeck-agent", "gpudeck-devices")
 _REINSTALL = "run helm upgrade with your values, which restores it"
@@ -98,8 +98,8 @@ async def scheduler(patient: Patient) -> AsyncIterator[Finding]:
         is_fresh = (
             lease.age_s(datetime.now(UTC)) < lease.spec.lease_duration_seconds + _CLOCK_SKEW_SECONDS
         )
+        logs = f"see `kubectl -n {patient.home} logs deployment/gpudeck-scheduler -c {container}`"
         if not (lease.spec.holder_identity and is_fresh):
-            yield Finding(
-                f"no {container} container leads, so GPU pods are not placed",
-                f"see `kubectl -n {patient.home} logs deployment/gpudeck-scheduler -c {container}`",
-            )
+            yield Finding(f"no {container} container leads, so GPU pods are not placed", logs)
+        elif why := lease.metadata.annotations.get(NOT_SERVING_ANNOTATION):
+            yield Finding(f"it leads but places no pods: {why}", logs, lease.spec.holder_identity)

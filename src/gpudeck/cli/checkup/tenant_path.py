@@ -72,7 +72,9 @@ def _nodes_to_probe(patient: Patient, probe: Pod) -> list[Node]:
     now = patient.now
     probe.spec.tolerations = (Toleration(operator="Exists"),)
     applicant = applicant_of(probe, now.settings)
-    roomy = now.view.engine.costs(applicant, Planner(now).roomy_nodes(probe, applicant))
+    roomy = set(
+        now.view.engine.fitting_nodes(applicant, Planner(now).roomy_nodes(probe, applicant))
+    )
     seen, turns = Counter[object](), []
     for node in now.nodes:
         is_up = not any(taint.key.startswith(_NODE_CONDITIONS) for taint in node.spec.taints)

@@ -5,8 +5,10 @@
 #include <dlfcn.h>
 #include <limits.h>
 #include <spawn.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define EXPORTED __attribute__((visibility("default")))
@@ -80,6 +82,50 @@ EXPORTED int execv(const char *path, char *const arguments[]) {
 
 EXPORTED int execvp(const char *file, char *const arguments[]) {
     return NEXT(execvpe)(file, arguments, MENDED(environ));
+}
+
+/* libc's own versions of these three call its execve directly, and never the one above. */
+
+static size_t length_of_list(const char *first, va_list rest) {
+    va_list copy;
+    va_copy(copy, rest);
+    size_t length = 0;
+    for (const char *each = first; each; each = va_arg(copy, const char *)) length++;
+    va_end(copy);
+    return length;
+}
+
+/* Declares `arguments`, and `rest`, which is left just past their closing NULL. */
+#define GATHER(first)                                                 \
+    va_list rest;                                                     \
+    va_start(rest, first);                                            \
+    char *arguments[length_of_list(first, rest) + 1];                 \
+    arguments[0] = (char *)first;                                     \
+    for (size_t n = 0; arguments[n]; n++) arguments[n + 1] = va_arg(rest, char *)
+
+EXPORTED int execl(const char *path, const char *first, ...) {
+    GATHER(first);
+    va_end(rest);
+    return NEXT(execve)(path, arguments, MENDED(environ));
+}
+
+EXPORTED int execlp(const char *file, const char *first, ...) {
+    GATHER(first);
+    va_end(rest);
+    return NEXT(execvpe)(file, arguments, MENDED(environ));
+}
+
+EXPORTED int execle(const char *path, const char *first, ...) {
+    GATHER(first);
+    char *const *given = va_arg(rest, char *const *);
+    va_end(rest);
+    return NEXT(execve)(path, arguments, MENDED(given));
+}
+
+/* Only glibc 2.34 and later have it, so this makes the system call itself. */
+EXPORTED int execveat(int folder, const char *path, char *const arguments[], char *const given[],
+                      int flags) {
+    return (int)syscall(SYS_execveat, folder, path, arguments, MENDED(given), flags);
 }
 
 EXPORTED int posix_spawn(pid_t *pid, const char *path, const posix_spawn_file_actions_t *actions,

@@ -14,6 +14,7 @@ from gpudeck.placement.table import Floats, Ints, NodeKind, Table
 # A card's memory is counted in this many steps.
 GRID = 100
 PODS_REMEMBERED = 4000
+_PARTS_REMEMBERED = 8
 
 
 class Shape(NamedTuple):
@@ -69,7 +70,7 @@ class Demand:
                 *needs,
                 choice,
             )
-            for part in parts
+            for part in parts[:_PARTS_REMEMBERED]
         ]
         self._recent.append(shapes or [Shape(0, 0, 0, *needs, choice)])
         self._left_before.append(self.left)

@@ -1,0 +1,132 @@
+"""The pod that a controller would create in place of one of its own."""
+
+import re
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from gpudeck.kube.client import Client, decode
+from gpudeck.kube.errors import ApiError
+from gpudeck.kube.objects import Object, Pod, Slim, path_segment
+from gpudeck.kube.selectors import has_labels
+from gpudeck.model import quantities
+from gpudeck.model.errors import InputError
+
+# A Job counts an eviction as a failure, and a DaemonSet's pod can go nowhere else.
+CONTROLLERS = {
+    "ReplicaSet": "/apis/apps/v1/namespaces/{}/replicasets",
+    "StatefulSet": "/apis/apps/v1/namespaces/{}/statefulsets",
+    "ReplicationController": "/api/v1/namespaces/{}/replicationcontrollers",
+}
+_REVISION = "controller-revision-hash"
+_STATEFUL_LABELS = _REVISION, "statefulset.kubernetes.io/pod-name", "apps.kubernetes.io/pod-index"
+
+
+class NotRecreated(InputError):
+    """Says why the pod would not come back as it is."""
+
+
+class NotAllowed(InputError):
+    """The caller may not read the controller."""
+
+
+class _Spec(Slim):
+    template: dict[str, Any] = msgspec.field(default_factory=dict)
+    volume_claim_templates: tuple[Object, ...] = ()
+
+
+class _Status(Slim):
+    update_revision: str = ""
+
+
+class _Controller(Object):
+    spec: _Spec = msgspec.field(default_factory=_Spec)
+    status: _Status = msgspec.field(default_factory=_Status)
+
+
+async def recreated(client: Client, pod: Pod) -> Pod:
+    """By a dry run, so admission has had its say. It bears the old pod's name and UID."""
+    manifest = _manifest(await _controller_of(client, pod), pod)
+    path = f"/api/v1/namespaces/{pod.metadata.namespace}/pods"
+    try:
+        new = decode(await client.call("POST", path, manifest, query={"dryRun": "All"}), Pod)
+    except ApiError as error:
+        if not (_is_for_lack_of_rights(error) or _fits_quota_once_gone(error)):
+            raise NotRecreated(f"its replacement would be refused: {error}") from None
+        if not _is_made_from(pod, decode(msgspec.json.encode(manifest), Pod)):
+            raise NotRecreated("its template has changed, and no dry run is possible") from None
+        return Pod(pod.metadata, replace(pod.spec, node_name=""))
+    kept = replace(pod.metadata, labels=new.metadata.labels, annotations=new.metadata.annotations)
+    return Pod(kept, new.spec)
+
+
+async def _controller_of(client: Client, pod: Pod) -> _Controller:
+    assert pod.controller is not None
+    kind, name = pod.controller.kind, path_segment(pod.controller.name)
+    try:
+        controller = await client.find(
+            f"{CONTROLLERS[kind].format(pod.metadata.namespace)}/{name}", _Controller
+        )
+    except ApiError as error:
+        if error.status == HTTPStatus.FORBIDDEN:
+            raise NotAllowed(str(error)) from None
+        raise
+    if controller is None or controller.metadata.deletion_timestamp:
+        raise NotRecreated(f"its {kind} is gone")
+    if controller.status.update_revision not in ("", pod.metadata.labels.get(_REVISION)):
+        raise NotRecreated(f"its {kind} has an update to make")
+    return controller
+
+
+def _manifest(controller: _Controller, pod: Pod) -> dict[str, Any]:
+    metadata, spec = (controller.spec.template.get(key) or {} for key in ("metadata", "spec"))
+    labels = {key: value for key, value in pod.metadata.labels.items() if key in _STATEFUL_LABELS}
+    claims = [each.metadata.name for each in controller.spec.volume_claim_templates]
+    volumes = [each for each in spec.get("volumes") or () if each["name"] not in claims]
+    volumes += (
+        {"name": name, "persistentVolumeClaim": {"claimName": f"{name}-{pod.metadata.name}"}}
+        for name in claims
+    )
+    return {
+        "metadata": {
+            "generateName": f"{controller.metadata.name}-",
+            "labels": (metadata.get("labels") or {}) | labels,
+            "annotations": metadata.get("annotations") or {},
+        },
+        "spec": spec | {"volumes": volumes},
+    }
+
+
+def _is_for_lack_of_rights(error: ApiError) -> bool:
+    return error.status == HTTPStatus.FORBIDDEN and "cannot create resource" in str(error)
+
+
+def _fits_quota_once_gone(error: ApiError) -> bool:
+    """A full quota refuses the dry run, perhaps only since the old pod still counts."""
+    if not (found := re.search(r"exceeded quota: .*, used: (\S+), limited: (\S+)$", str(error))):
+        return False
+    used, limited = (re.findall(r"=([^,]+)", each) for each in found.groups())
+    return all(
+        quantities.parse(one) <= quantities.parse(other)
+        for one, other in zip(used, limited, strict=False)
+    )
+
+
+def _is_made_from(pod: Pod, template: Pod) -> bool:
+    """In what bears on its node and its cards. Admission may have added to it."""
+    written, running = template.spec, pod.spec
+    limits = {container.name: container.limits for container in pod.containers}
+    return (
+        has_labels(pod.metadata.labels, template.metadata.labels)
+        and has_labels(pod.metadata.annotations, template.metadata.annotations)
+        and has_labels(running.node_selector, written.node_selector)
+        and written.affinity in (None, running.affinity)
+        and len(template.containers) <= len(limits)
+        and all(
+            limits.get(container.name, {}).get(name, amount) == amount
+            for container in template.containers
+            for name, amount in container.limits.items()
+        )
+    )
