@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -141,13 +142,19 @@ class ApiServer:
 async def call(
     stream: tuple[asyncio.StreamReader, asyncio.StreamWriter], path: str, body: bytes
 ) -> Any:
+    return json.loads(await exchange(stream, path, body))
+
+
+async def exchange(
+    stream: tuple[asyncio.StreamReader, asyncio.StreamWriter], path: str, body: bytes
+) -> bytes:
     reader, writer = stream
     writer.write(
         b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b"
         % (path.encode(), len(body), body)
     )
     head = (await reader.readuntil(b"\r\n\r\n")).lower()
-    return json.loads(await reader.readexactly(int(head.split(b"content-length:")[1].split()[0])))
+    return await reader.readexactly(int(head.split(b"content-length:")[1].split()[0]))
 
 
 async def measure(nodes: int, folder: Path) -> str:
@@ -188,9 +195,9 @@ async def measure(nodes: int, folder: Path) -> str:
             ready_s = time.perf_counter() - started_s
             # It logs each Binding, and would stop once the pipe was full.
             draining = asyncio.create_task(server.stderr.read())
-            times_ms = await time_filters(
-                api, await asyncio.open_connection("127.0.0.1", extender), nodes
-            )
+            stream = await asyncio.open_connection("127.0.0.1", extender)
+            times_ms = await time_filters(api, stream, nodes)
+            others_ms = await time_other_filters(stream, nodes)
             peak = peak_mib(server.pid)
             draining.cancel()
         finally:
@@ -202,6 +209,7 @@ async def measure(nodes: int, folder: Path) -> str:
         f"{peak} MiB at most; "
         f"filter takes {statistics.median(times_ms):.2f} ms at the median, "
         f"{statistics.quantiles(times_ms, n=100)[98]:.2f} ms at p99. "
+        f"At the median: {', '.join(f'{name} {ms:.1f} ms' for name, ms in others_ms.items())}. "
         f"An agent takes {agent_peaks[0]} MiB, or {agent_peaks[1]} MiB as a device plugin."
     )
 
@@ -263,6 +271,32 @@ async def time_filters(
         }
         assert await call(stream, "/bind", json.dumps(order).encode()) == {"Error": ""}
     return times_ms
+
+
+async def time_other_filters(
+    stream: tuple[asyncio.StreamReader, asyncio.StreamWriter], nodes: int
+) -> dict[str, float]:
+    chance, names = random.Random(2), [f"node-{number:05d}" for number in range(nodes)]
+    soft: Json = {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{}]}}
+    kinds: dict[str, tuple[Callable[[int], str], Json]] = {
+        "a refusal like the one before": (lambda _: "99Gi", {}),
+        "a refusal of a new shape": (lambda number: f"{100 + number}Gi", {}),
+        "filter and prioritize with soft affinity": (lambda _: "4Gi", {"affinity": soft}),
+    }
+    medians_ms = {}
+    for name, (size_of, spec) in kinds.items():
+        times_ms = []
+        for number in range(100):
+            pod = admitted(20_000_000 + number, chance, {"gpudeck.io/memory": size_of(number)})
+            pod["spec"] |= spec
+            chance.shuffle(names)
+            offer = msgspec.json.encode({"Pod": pod, "NodeNames": names})
+            started_s = time.perf_counter()
+            for path in ("/filter", "/prioritize") if spec else ("/filter",):
+                await exchange(stream, path, offer)
+            times_ms.append(1000 * (time.perf_counter() - started_s))
+        medians_ms[name] = statistics.median(times_ms)
+    return medians_ms
 
 
 def main() -> None:

@@ -1,7 +1,13 @@
+import asyncio
 import json
+import os
+import signal
 
-from tests.builders import budget, cards, deployment, node, pod
+import pytest
+
+from tests.builders import budget, cards, container, deployment, node, pod
 from tests.lab import granted_mib
+from tests.waiting import eventually
 
 SPREAD = {"policy": "spread"}
 
@@ -70,13 +76,107 @@ async def test_bare_pods_those_that_opt_out_and_those_a_budget_keeps_are_not_mov
     assert gain["moves"][0]["name"].startswith("kept-")
 
 
-async def test_it_stops_when_a_replacement_does_not_start(lab):
-    await lab.add_nodes(node("gpu", cards(count=3)))
-    await lab.create(deployment(pod("small", "5Gi", options=SPREAD), replicas=3))
-    await lab.settled(running=3)
-    await lab.kubectl("create", "quota", "none", "--hard=pods=0")
-    ran = await defrag(lab, "--apply", "--timeout-seconds=2")
+def repelling(app):
+    term = {"labelSelector": {"matchLabels": {"app": app}}, "topologyKey": "kubernetes.io/hostname"}
+    return {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+
+
+async def one_move_from_fitting(lab, service=None, **of_the_waiter):
+    """The service is alone on a's card, and would fit beside the bare pod on b's."""
+    await lab.add_nodes(node("a", cards(), labels={"zone": "a"}))
+    await lab.create(service or deployment(pod("service", "6Gi")))
+    (replica,) = await lab.settled(running=1)
+    await lab.add_nodes(node("b", cards()))
+    await lab.place(pod("bare", "6Gi", nodeName="b"))
+    await lab.create(pod("whole", 1, **of_the_waiter))
+    await lab.waiting("whole", "no card is wholly free")
+    return replica
+
+
+async def test_a_pod_does_not_move_to_where_another_pod_forbids_it(lab):
+    await one_move_from_fitting(lab)
+    assert len(await gains(lab)) == 1
+    await lab.place(pod("loner", nodeName="b", affinity=repelling("service")))
+    assert await gains(lab) == []
+
+
+async def test_no_room_is_made_where_the_waiter_is_forbidden(lab):
+    await one_move_from_fitting(lab, labels={"app": "whole"})
+    await lab.place(pod("loner", nodeName="a", affinity=repelling("whole")))
+    assert await gains(lab, "--goal=waiting") == []
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        (
+            "label namespace {} pod-security.kubernetes.io/enforce=restricted",
+            "violates PodSecurity",
+        ),
+        ("create quota none --hard=pods=0", "exceeded quota: none"),
+        ("cordon a", None),
+    ],
+)
+async def test_a_pod_stays_if_its_replacement_could_not_be_made_or_go_back(lab, change, why):
+    replica = await one_move_from_fitting(lab, tolerations=[{"operator": "Exists"}])
+    await lab.kubectl(*change.format(lab.namespace).split())
+
+    async def is_left():
+        plan = json.loads((await defrag(lab, "-o", "json")).out)
+        assert plan["gains"] == []
+        notes = " ".join(plan["notes"])
+        return not why or (f"{replica.name} stays: " in notes and why in notes)
+
+    await eventually(is_left)
+
+
+async def test_a_move_is_checked_against_the_template_and_a_full_quota_is_no_obstacle(lab):
+    await one_move_from_fitting(lab, deployment(pod("service", "6Gi")) | {"kind": "ReplicaSet"})
+    await lab.kubectl("create", "quota", "full", "--hard=pods=3")
+
+    async def is_counted():
+        return "3/3" in (await lab.kubectl("get", "quota")).out
+
+    await eventually(is_counted)
+    assert len(await gains(lab)) == 1
+    change = {"spec": {"template": {"spec": {"nodeSelector": {"zone": "a"}}}}}
+    await lab.kubectl("patch", "replicaset", "service", "-p", json.dumps(change))
+    assert "its template has changed" in (await defrag(lab)).out
+    await lab.kubectl("delete", "quota", "full")
+    assert "its replacement could not run on b" in (await defrag(lab)).out
+
+
+async def test_a_stateful_sets_pod_moves_for_a_waiter_with_a_host_port(lab):
+    port = container("main", 1, ports=[{"containerPort": 80, "hostPort": 80}])
+    await one_move_from_fitting(lab, deployment(pod("service", "6Gi")) | {"kind": "StatefulSet"})
+    await lab.delete("whole")
+    await lab.place(pod("rival", port | {"resources": {}}, nodeName="a"))
+    await lab.create(pod("whole", port))
+    await lab.waiting("whole", "free ports")
+    assert "its host ports may keep it out too" in (await defrag(lab, "--goal=waiting")).out
+    await lab.delete("rival", gracePeriodSeconds=0)
+    await lab.waiting("whole", "2 no card is wholly free")
+    ran = await defrag(lab, "--apply")
+    assert ran.status == 0, ran.err
+    assert [(await lab.running(name)).node for name in ("service-0", "whole")] == ["b", "a"]
+    await lab.kubectl("delete", "statefulset", "service")
+
+
+async def test_a_move_that_fails_goes_back_and_the_waiter_does_not_get_the_room(lab):
+    replica = await one_move_from_fitting(lab)
+    await lab.patch(replica.name, {"metadata": {"finalizers": ["example.com/slow"]}})
+    # With the controller paused, the node is spoilt after the eviction and before the replacement.
+    os.kill(lab.plane.controller_manager.pid, signal.SIGSTOP)
+    try:
+        moving = asyncio.create_task(defrag(lab, "--apply", "--timeout-seconds=6"))
+        await eventually(lambda: lab.events("Moved", lab.namespace))
+        await lab.kubectl("taint", "node", "b", "spoilt:NoSchedule")
+        await lab.patch(replica.name, {"metadata": {"finalizers": None}})
+    finally:
+        os.kill(lab.plane.controller_manager.pid, signal.SIGCONT)
+    ran = await moving
     assert ran.status == 1
-    assert "stopped after 2 s: the replacement of" in ran.err
-    assert len(await lab.pods()) == 2
+    assert f"Sending the replacement of {lab.namespace}/{replica.name} back to a" in ran.err
+    nodes = {each.name.split("-")[0]: each.node for each in await lab.settled(running=2, waiting=1)}
+    assert nodes == {"service": "a", "bare": "b", "whole": None}
     assert await expectations(lab) == []

@@ -56,7 +56,7 @@ async def test_two_pods_of_one_card_go_and_their_replacements_cannot_take_the_ro
     assert all(each in own for each in (where, first.name, second.name))
 
 
-async def test_the_lowest_priorities_go_and_then_the_fewest_and_only_where_the_pod_may_run(lab):
+async def test_the_lowest_priorities_and_then_the_fewest_go_and_only_where_the_pod_may_run(lab):
     await lab.add_nodes(node("gpu", cards(count=3), labels={"zone": "a"}), node("far", cards()))
     layout = {"0": ["8Gi", "8Gi"], "1": ["4Gi", "4Gi", "4Gi", "4Gi"]}
     here = {"nodeSelector": {"zone": "a"}}
@@ -89,6 +89,48 @@ async def test_a_budget_forbids_it_until_it_is_eased_and_never_means_never(lab):
     assert not [path for path in lab.relay.writes_to_pods() if path.endswith("/eviction")]
     await lab.kubectl("delete", "poddisruptionbudget", "low")
     await lab.running("urgent")
+
+
+async def test_two_preemptors_under_one_budget_evict_nobody_in_vain(lab):
+    await lab.add_nodes(node("gpu", cards(count=2)))
+    await lab.create(deployment(pod("low", "8Gi"), replicas=4), budget("low", minAvailable=1))
+    before = {each.name for each in await lab.settled(running=4)}
+    await lab.budget_allows("low", 3)
+    await lab.create(*(pod(name, 1, priorityClassName="high") for name in ("one", "other")))
+
+    async def has_one_run():
+        return any(each.node for each in await lab.pods() if each.name in ("one", "other"))
+
+    await eventually(has_one_run)
+    await lab.settled(running=3, waiting=3)
+    await lab.budget_allows("low", 1)
+    assert len(before & set(await names(lab))) == 2
+
+
+@pytest.mark.settings(disruptionBudgets="best-effort")
+async def test_with_best_effort_a_budget_is_broken_only_where_nothing_else_helps(lab):
+    await lab.add_nodes(node("gpu", cards(count=2)))
+    await lab.create(
+        deployment(pod("kept", 1)),
+        budget("kept", maxUnavailable=0),
+        pod("middle", 1, priorityClassName="middle"),
+    )
+    (kept,) = (each.name for each in await lab.settled(running=2) if each.name != "middle")
+    await lab.budget_allows("kept", 0)
+    await lab.patch(kept, {"metadata": SLOW})
+    await lab.place(pod("first", 1, priorityClassName="high"))
+    assert await names(lab) == ["first", kept]
+    await lab.create(pod("second", 1, priorityClassName="high"))
+
+    async def is_told():
+        return "within the disruption budgets" in str(await lab.events("Preempted", lab.namespace))
+
+    await eventually(is_told)
+    conditions = (await lab.pod(kept))["status"]["conditions"]
+    assert "PreemptionByScheduler" in [each.get("reason") for each in conditions]
+    assert "room is being made for it" in await explained(lab, "second")
+    await lab.patch(kept, {"metadata": {"finalizers": None}})
+    await lab.running("second")
 
 
 async def test_a_still_higher_pod_takes_over_the_room_that_was_being_made(lab):

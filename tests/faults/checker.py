@@ -9,6 +9,8 @@ import aiohttp
 GRANT = "gpudeck.io/grant"
 # The churn writes down what each pod needs: cards, and MiB on each. No MiB means whole cards.
 NEEDS = "example.com/needs"
+# A label. While pods that have it are there, an ordinary pod has to be both created and bound.
+AWKWARD = "example.com/awkward"
 
 
 class Card(NamedTuple):
@@ -55,9 +57,11 @@ class Checker:
         self.grants = {}
         self._cards = cards
         self._holders = {uuid: {} for uuid in cards}
+        self._awkward, self._created_beside = set(), set()
 
     def see(self, change, pod):
         self.versions += 1
+        self._follow_awkward(change, pod)
         uid, notes = pod["metadata"]["uid"], pod["metadata"].get("annotations", {})
         node = pod["spec"].get("nodeName")
         record = node, {key: each for key, each in notes.items() if key == GRANT or "env." in key}
@@ -84,6 +88,19 @@ class Checker:
             is_free = sum(each[0] for each in held) + mib <= offered_mib if mib else not held
             roomy[node] += is_free and node.startswith(named.get("pool", ""))
         return max(roomy.values(), default=0) >= count
+
+    def _follow_awkward(self, change, pod):
+        uid = pod["metadata"]["uid"]
+        if AWKWARD not in pod["metadata"].get("labels", {}):
+            if change == "ADDED" and self._awkward:
+                self._created_beside.add(uid)
+        elif change == "ADDED":
+            self._awkward.add(uid)
+            self._created_beside.clear()
+        elif change == "DELETED" and self._awkward:
+            if self._created_beside.isdisjoint(self.grants):
+                self._report(pod, "no ordinary pod was placed while it was there")
+            self._awkward.clear()
 
     def _book(self, pod, containers, notes):
         for name, shares in containers.items():

@@ -4,11 +4,12 @@ import asyncio
 import json
 from contextlib import suppress
 
-from gpudeck.kube.errors import KubeError
+from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.watching import Everything, Watch
 from tests import builders as b
 from tests.faults.checker import NEEDS
+from tests.waiting import eventually
 
 PODS = "/api/v1/namespaces/default/pods"
 _ZONE = {"matchExpressions": [{"key": "zone", "operator": "Exists"}]}
@@ -36,6 +37,20 @@ _SHAPES = [
 ]
 _WAITING = 6
 _PERIOD_SECONDS = 0.04
+
+
+async def surely(call):
+    async def attempt():
+        try:
+            await call()
+        except ApiError as error:
+            # An earlier attempt landed.
+            return error.status in (404, 409)
+        except KubeError:
+            return False
+        return True
+
+    await eventually(attempt, "a call to the API server")
 
 
 def needing(manifest, name, cards, mib, *, pool="gpu"):

@@ -45,7 +45,8 @@ class SchedulerPod:
 
 
 class Rig:
-    def __init__(self, box, described):
+    def __init__(self, box, described, waiters):
+        self.waiters = waiters
         self.box, self.client, self.plane = box, box.client, box.plane
         self.nodes = {each.name: each for each in parse_cluster(described).nodes}
         self.cards = {
@@ -134,7 +135,7 @@ class Rig:
 
 
 @asynccontextmanager
-async def fault_rig(folder, *, nodes, lease_seconds=None):
+async def fault_rig(folder, *, nodes, lease_seconds=None, waiters=1500):
     """With no `lease_seconds`, both elections run at the chart's own times."""
     pool = {"pool": "gpu"}
     described = {
@@ -149,7 +150,7 @@ async def fault_rig(folder, *, nodes, lease_seconds=None):
         box = await stack.enter_async_context(
             sandbox(Cluster(()), folder, check_period_s=2, api_flags=flags)
         )
-        rig, installation = Rig(box, described), box.installation
+        rig, installation = Rig(box, described, waiters), box.installation
         await installation.kube_scheduler.stop(signal.SIGTERM)
         await installation.scheduler.process.stop(signal.SIGTERM)
         await box.plane.default_scheduler.stop()

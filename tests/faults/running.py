@@ -9,13 +9,13 @@ import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import wraps
 
-from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.sandbox.controlplane import answers
 from tests.builders import pod
-from tests.faults import faults
+from tests.faults import crowding, faults
 from tests.faults.checker import Checker, history
-from tests.faults.churn import PODS, Churn, needing
+from tests.faults.churn import PODS, Churn, needing, surely
 from tests.waiting import eventually
 
 
@@ -31,20 +31,6 @@ class Outcome:
     reuses_s: list = field(default_factory=list)
     memory_mib: list = field(default_factory=list)
     """The leader's, at the start and at the end, each with the pods that it has bound."""
-
-
-async def surely(call):
-    async def attempt():
-        try:
-            await call()
-        except ApiError as error:
-            # An earlier attempt landed.
-            return error.status in (404, 409)
-        except KubeError:
-            return False
-        return True
-
-    await eventually(attempt, "a call to the API server")
 
 
 class Run:
@@ -81,9 +67,14 @@ class Run:
 
     def _schedule(self, count):
         """Every kind in turn. The last third restarts no scheduler, so that a leak would show."""
-        made, restarts = 0, [*faults.RESTARTS, self.kill_leader]
+        restarts = [
+            *faults.RESTARTS,
+            self.kill_leader,
+            *map(self._beside, crowding.ACROSS_A_RESTART),
+        ]
+        made, others = 0, [*faults.OTHERS, *map(self._beside, crowding.OTHERS)]
         while made < count:
-            kinds = faults.OF_THE_NETWORK + faults.OTHERS + restarts * (made < count * 2 / 3)
+            kinds = faults.OF_THE_NETWORK + others + restarts * (made < count * 2 / 3)
             for kind in self._chance.sample(kinds, len(kinds))[: count - made]:
                 made += 1
                 may_overlap = kind not in (
@@ -93,6 +84,16 @@ class Run:
                 )
                 overlaps = may_overlap and self._chance.random() < 0.3
                 yield [kind, *self._chance.sample(faults.OF_THE_NETWORK, overlaps)]
+
+    def _beside(self, awkward_pods):
+        @wraps(awkward_pods)
+        async def fault(rig, chance):
+            async with awkward_pods(rig):
+                if awkward_pods in crowding.ACROSS_A_RESTART:
+                    await faults.kill_extender(rig, chance)
+                await self._lap()
+
+        return fault
 
     async def kill_leader(self, rig, chance):
         """Its kube-scheduler too. The time runs until a new pod is bound."""

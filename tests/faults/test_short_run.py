@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.faults import faults
+from tests.faults import crowding, faults
+from tests.faults.checker import AWKWARD, Checker
 from tests.faults.rig import fault_rig
 from tests.faults.running import Run
 
@@ -10,8 +11,24 @@ from tests.faults.running import Run
 @pytest.mark.timeout(600)
 async def test_every_promise_holds_through_an_upgrade_and_each_kind_of_fault(tmp_path):
     kinds = 1 + len(faults.RESTARTS + faults.OF_THE_NETWORK + faults.OTHERS)
-    async with fault_rig(tmp_path, nodes=4, lease_seconds=5) as rig:
+    kinds += len(crowding.ACROSS_A_RESTART + crowding.OTHERS)
+    async with fault_rig(tmp_path, nodes=4, lease_seconds=5, waiters=200) as rig:
         outcome = await Run(rig, seed=1).go(pods=200, count=kinds)
     assert (outcome.violations, outcome.upgrade_refusals) == ([], [])
     assert len(outcome.faults) == kinds
     assert outcome.versions > outcome.bound > 100
+
+
+@pytest.mark.parametrize("is_placed", [True, False])
+def test_the_checker_wants_an_ordinary_pod_placed_beside_an_awkward_one(is_placed):
+    def named(name, **labels):
+        metadata = {"name": name, "uid": name, "resourceVersion": "1", "labels": labels}
+        return {"metadata": metadata, "spec": {}}
+
+    checker, awkward = Checker({}), named("odd", **{AWKWARD: "yes"})
+    checker.see("ADDED", awkward)
+    checker.see("ADDED", named("plain"))
+    if is_placed:
+        checker.grants["plain"] = "gpu", {}
+    checker.see("DELETED", awkward)
+    assert bool(checker.violations) != is_placed

@@ -29,7 +29,7 @@ from gpudeck.placement.moves import Move
 from gpudeck.scheduler.reading import expectations_of, holding_of, workload_of
 
 _POLL_SECONDS = 0.5
-# Twice kube-scheduler's longest backoff.
+# Twice the longest backoff that kube-scheduler has by default.
 _REFUSED_SECONDS = 20.0
 _GOING_BACK_SECONDS = 120
 

@@ -1,0 +1,17 @@
+"""A server's flags and its settings file are checked together."""
+
+import pytest
+
+from tests.lab import BIN, run
+
+
+@pytest.mark.parametrize("server", [("scheduler",), ("agent", "--node=gpu")])
+@pytest.mark.parametrize(
+    ("delivery", "complaint"), [("device-plugin", "no-kubeconfig"), ("env", "webhook")]
+)
+async def test_a_flag_may_rest_on_a_setting_in_the_file(tmp_path, server, delivery, complaint):
+    (file := tmp_path / "settings.yaml").write_text(f"delivery: {delivery}")
+    flags = f"--settings={file}", "--webhook=false", f"--kubeconfig={tmp_path}/no-kubeconfig"
+    ran = await run(BIN / "gpudeck", *server, *flags)
+    assert ran.status == 1
+    assert complaint in ran.err
