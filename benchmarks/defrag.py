@@ -7,11 +7,11 @@ import argparse
 import random
 import time
 
-from gpudeck.cli.moving import Rearranger
-from gpudeck.cli.snapshot import Snapshot, of_cluster_file
+from gpudeck.cluster.snapshot import Snapshot, of_cluster_file
 from gpudeck.kube.objects import Condition, Owner, Pod
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.grants import GRANT_ANNOTATION, Grant, Share
+from gpudeck.operations.defrag.planner import Rearranger
 from tests.builders import cards, node, pod, slim
 
 

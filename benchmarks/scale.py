@@ -28,8 +28,8 @@ from aiohttp import web
 from benchmarks import workload
 from gpudeck.admission.certificates import issue
 from gpudeck.admission.mutation import prepare_pod
-from gpudeck.cli.serving import listening
-from gpudeck.dialects.delivery import binding_annotations
+from gpudeck.cluster.convert import applicant_of
+from gpudeck.delivery.variables import binding_annotations
 from gpudeck.dialects.vocabulary import Outcome
 from gpudeck.kube.leases import micro_time
 from gpudeck.kube.objects import Pod
@@ -37,7 +37,7 @@ from gpudeck.model.cards import INVENTORY_ANNOTATION, Card, Inventory
 from gpudeck.model.grants import Grant, Share
 from gpudeck.model.settings import Settings
 from gpudeck.sandbox.processes import free_ports
-from gpudeck.scheduler.reading import applicant_of
+from gpudeck.serving.http import listening
 
 Json = dict[str, Any]
 _PODS_PER_NODE = 20

@@ -3,7 +3,7 @@
 import json
 
 from gpudeck.dialects.options import OWN_ANNOTATIONS
-from gpudeck.dialects.reading import DIALECTS
+from gpudeck.dialects.parse import DIALECTS
 from gpudeck.model.cards import HEARTBEAT_LABEL
 from tests.builders import COMPUTE, MEMORY, container, pod, sidecar
 from tests.unit.test_stored_formats import GRANT_V1, RELEASED

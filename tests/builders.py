@@ -2,8 +2,8 @@
 
 import msgspec
 
-from gpudeck.cli.planning import Planner
-from gpudeck.cli.snapshot import of_cluster_file
+from gpudeck.cluster.feasibility import Planner
+from gpudeck.cluster.snapshot import of_cluster_file
 from gpudeck.kube.objects import Pod
 from gpudeck.model.clusters import parse_cluster
 

@@ -8,9 +8,9 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpudeck.kube.apply import apply, collection_of
 from gpudeck.kube.errors import ApiError
 from gpudeck.sandbox.controlplane import answers
-from gpudeck.sandbox.objects import apply, collection_of
 from tests.waiting import eventually
 
 BIN = Path(sys.executable).parent

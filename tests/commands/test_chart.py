@@ -6,7 +6,7 @@ import yaml
 
 from gpudeck import __version__
 from gpudeck.dialects import options, volcano
-from gpudeck.dialects.reading import accepted_resources
+from gpudeck.dialects.parse import accepted_resources
 from gpudeck.dialects.rivals import PLUGIN_RESOURCES
 from gpudeck.model.settings import Settings
 from gpudeck.sandbox import binaries

@@ -7,10 +7,10 @@ import pytest
 from aiohttp import web
 
 from gpudeck.admission.certificates import issue
-from gpudeck.cli.serving import listening
+from gpudeck.kube.apply import apply, collection_of
 from gpudeck.kube.errors import ApiError
-from gpudeck.sandbox.objects import apply, collection_of
 from gpudeck.sandbox.processes import free_ports
+from gpudeck.serving.http import listening
 from tests.builders import (
     COMPUTE,
     GPU,

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from aiohttp import web
 
+from gpudeck.kube.apply import apply
 from gpudeck.kube.errors import ApiError
 from gpudeck.sandbox.controlplane import answers
-from gpudeck.sandbox.objects import apply
 from tests import awkward
 from tests.builders import COMPUTE, GPU, MEMORY, cards, node, pod
 from tests.waiting import eventually

@@ -5,9 +5,9 @@ from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
 
 from gpudeck.admission.certificates import Keyring, issue
-from gpudeck.admission.keeper import WEBHOOKS_PATH
+from gpudeck.admission.rotation import WEBHOOKS_PATH
+from gpudeck.kube.apply import apply
 from gpudeck.kube.credentials import trusting
-from gpudeck.sandbox.objects import apply
 from tests.builders import cards, node, pod
 from tests.waiting import eventually
 

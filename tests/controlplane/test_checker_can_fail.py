@@ -18,7 +18,7 @@ from tests.waiting import eventually
 PATCHED = """
 from gpudeck.cli.main import main
 from gpudeck.placement import holds
-from gpudeck.scheduler import leading
+from gpudeck.scheduler import leadership as leading
 async def nothing(*_): pass
 def hold_nothing(self, uid, claim, *, now_s): self._holds[uid] = holds._Hold(now_s + 10)
 {}

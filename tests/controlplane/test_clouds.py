@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from gpudeck.kube.apply import apply
 from gpudeck.sandbox.controlplane import answers
-from gpudeck.sandbox.objects import apply
 from tests.builders import GPUSHARE_MEMORY, VOLCANO_NUMBER, cards, container, node, pod
 from tests.waiting import eventually
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from gpudeck.agent.source import SourceError, Xid
+from gpudeck.agent.hardware.source import SourceError, Xid
 from tests.builders import cards, deployment, node, pod
 from tests.waiting import eventually
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from gpudeck.kube.apply import apply
 from gpudeck.sandbox.installation import render
-from gpudeck.sandbox.objects import apply
 from tests.builders import (
     GPUSHARE_COUNT,
     GPUSHARE_MEMORY,

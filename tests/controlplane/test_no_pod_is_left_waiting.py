@@ -2,8 +2,8 @@ import asyncio
 
 from aiohttp import web
 
+from gpudeck.kube.apply import apply, collection_of
 from gpudeck.sandbox.controlplane import answers
-from gpudeck.sandbox.objects import apply, collection_of
 from tests.builders import cards, node, pod
 from tests.lab import granted_mib
 from tests.waiting import eventually

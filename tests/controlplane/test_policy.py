@@ -2,9 +2,9 @@
 
 import pytest
 
+from gpudeck.kube.apply import apply
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.leases import leases_path
-from gpudeck.sandbox.objects import apply
 from tests.builders import GPUSHARE_MEMORY, NVIDIA_RUNTIME, cards, container, node, pod
 
 VOID = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from gpudeck.sandbox.objects import apply
+from gpudeck.kube.apply import apply
 from tests.builders import MEMORY, budget, cards, deployment, node, pod
 from tests.waiting import eventually
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from gpudeck.agent.source import Process
+from gpudeck.agent.hardware.source import Process
 from tests.builders import cards, container, node, pod
 from tests.waiting import eventually
 

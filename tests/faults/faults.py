@@ -10,7 +10,7 @@ import aiohttp
 from aiohttp import web
 
 from gpudeck.admission.certificates import Keyring, issue
-from gpudeck.agent.source import SourceError
+from gpudeck.agent.hardware.source import SourceError
 from gpudeck.kube.objects import Secret
 from gpudeck.sandbox.controlplane import answers
 from tests.faults.rig import REAL_AGENTS_NODE

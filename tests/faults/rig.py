@@ -7,10 +7,10 @@ import sys
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 
+from gpudeck.kube.apply import apply
 from gpudeck.kube.errors import KubeError
 from gpudeck.model.clusters import Cluster, parse_cluster
 from gpudeck.sandbox.installation import Replica
-from gpudeck.sandbox.objects import apply
 from gpudeck.sandbox.processes import Process, free_ports
 from gpudeck.sandbox.running import sandbox
 from tests.builders import cards, node

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from gpudeck.agent.nvml import NvmlSource
+from gpudeck.agent.hardware.nvml import NvmlSource
 from gpudeck.limiter.building import build
 from tests.limiter.rig import Rig
 

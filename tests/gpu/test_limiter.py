@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from gpudeck.agent.kernel import limited_pids
+from gpudeck.agent.hardware.kernel import limited_pids
 from tests.limiter.scenarios import *  # noqa: F403
 from tests.limiter.scenarios import MARGIN_MIB
 

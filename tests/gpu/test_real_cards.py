@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from gpudeck.agent.foreign import foreign_mib
+from gpudeck.agent.hardware.foreign import foreign_mib
 
 HOLDER = """
 import ctypes, sys

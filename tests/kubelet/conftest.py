@@ -11,12 +11,12 @@ from contextlib import asynccontextmanager
 import pytest
 import yaml
 
+from gpudeck.kube.apply import apply
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
 from gpudeck.sandbox import binaries
 from gpudeck.sandbox.controlplane import ControlPlane, answers
 from gpudeck.sandbox.installation import CHART
-from gpudeck.sandbox.objects import apply
 from tests.builders import NVIDIA_RUNTIME, container, pod
 from tests.kubelet import images
 from tests.kubelet.machine import API_ADDRESS, CNI_PLUGINS, NODE, Machine, private_network

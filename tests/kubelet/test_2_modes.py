@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from gpudeck.sandbox.objects import apply
+from gpudeck.kube.apply import apply
 from tests.builders import NVIDIA_RUNTIME, pod
 from tests.kubelet.conftest import real, real_pod, second_machine
 from tests.kubelet.machine import NODE

@@ -4,10 +4,10 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from gpudeck.agent.plugin.endpoint import Endpoint
-from gpudeck.agent.plugin.messages import wire
+from gpudeck.agent.kubelet.endpoint import Endpoint
+from gpudeck.agent.kubelet.messages import wire
+from gpudeck.kube.apply import apply
 from gpudeck.kube.credentials import Access
-from gpudeck.sandbox.objects import apply
 from tests.builders import GPUSHARE_MEMORY, VOLCANO_MEMORY, VOLCANO_NUMBER, pod
 from tests.kubelet.conftest import (
     RealLab,

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from gpudeck.agent.kernel import limited_pids
+from gpudeck.agent.hardware.kernel import limited_pids
 from gpudeck.limiter import files
 from gpudeck.limiter.building import SOURCES
 from gpudeck.sandbox import binaries

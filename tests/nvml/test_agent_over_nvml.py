@@ -9,11 +9,11 @@ from dataclasses import replace
 import pynvml
 import pytest
 
-from gpudeck.agent.foreign import foreign_mib, steadied_mib
-from gpudeck.agent.health import GOOD_CHECKS, GOOD_CHECKS_AFTER_XID, Health
-from gpudeck.agent.nvml import NvmlSource
-from gpudeck.agent.source import Process, Reading
-from gpudeck.agent.surveying import Surveyor
+from gpudeck.agent.hardware.foreign import foreign_mib, steadied_mib
+from gpudeck.agent.hardware.health import GOOD_CHECKS, GOOD_CHECKS_AFTER_XID, Health
+from gpudeck.agent.hardware.nvml import NvmlSource
+from gpudeck.agent.hardware.polling import Surveyor
+from gpudeck.agent.hardware.source import Process, Reading
 from gpudeck.model.cards import VANISHED, Card, Inventory
 from tests.nvml.standin import (
     FUNCTION_NOT_FOUND,
@@ -28,7 +28,7 @@ from tests.nvml.standin import (
 @pytest.fixture
 def driver(tmp_path, monkeypatch):
     driver = StandIn(tmp_path)
-    monkeypatch.setattr("gpudeck.agent.nvml.PCI_DEVICES", tmp_path)
+    monkeypatch.setattr("gpudeck.agent.hardware.nvml.PCI_DEVICES", tmp_path)
     monkeypatch.setenv("STANDIN_NVML_STATE", str(driver.state))
     monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(driver.library)))
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})

@@ -11,12 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpudeck.admission.mutation import prepare_pod
-from gpudeck.cli.diagnosis import diagnose
-from gpudeck.cli.migration import plan_migration
-from gpudeck.cli.moving import Rearranger
-from gpudeck.cli.planning import Planner
-from gpudeck.cli.report import node_report
-from gpudeck.cli.snapshot import Snapshot, of_cluster_file
+from gpudeck.cluster import state as viewing
+from gpudeck.cluster.convert import applicant_of
+from gpudeck.cluster.feasibility import Planner
+from gpudeck.cluster.snapshot import Snapshot, of_cluster_file
 from gpudeck.kube.budgets import Budget
 from gpudeck.kube.isolation import decode_object
 from gpudeck.kube.leases import Lease, Term
@@ -25,13 +23,15 @@ from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.errors import InputError
 from gpudeck.model.grants import Charge
 from gpudeck.model.settings import Settings
+from gpudeck.operations.defrag.planner import Rearranger
+from gpudeck.operations.diagnosis import diagnose
+from gpudeck.operations.migrate import plan_migration
+from gpudeck.operations.status import node_report
 from gpudeck.placement.effort import UNITS_PER_POD, Effort
 from gpudeck.placement.ledger import Claim
-from gpudeck.scheduler import view as viewing
+from gpudeck.scheduler.controllers.reservations import tend_once
 from gpudeck.scheduler.extender import Extender
-from gpudeck.scheduler.reading import applicant_of
-from gpudeck.scheduler.steering import tend_once
-from gpudeck.scheduler.wire import Offer
+from gpudeck.scheduler.protocol import Offer
 from tests import awkward
 from tests.builders import cards, container, node, pod, slim
 

@@ -11,15 +11,15 @@ import msgspec
 import pytest
 
 from gpudeck.admission.mutation import prepare_pod
-from gpudeck.cli.snapshot import of_cluster_file
+from gpudeck.cluster.snapshot import of_cluster_file
+from gpudeck.cluster.state import View
 from gpudeck.kube.errors import ApiError, Unreachable
 from gpudeck.kube.leases import Term
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.settings import Settings
 from gpudeck.placement.holds import Holds
 from gpudeck.scheduler.extender import Extender
-from gpudeck.scheduler.view import View
-from gpudeck.scheduler.wire import BindOrder, Offer
+from gpudeck.scheduler.protocol import BindOrder, Offer
 from tests.builders import (
     COMPUTE,
     GPUSHARE_MEMORY,

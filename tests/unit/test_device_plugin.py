@@ -2,17 +2,17 @@ import json
 
 import pytest
 
-from gpudeck.agent.plugin.answers import answer_for
-from gpudeck.agent.plugin.checkpoint import Checkpoint, Record, read_checkpoint
-from gpudeck.agent.plugin.identity import Doubt, Listed, identify, verify
-from gpudeck.agent.plugin.messages import wire
-from gpudeck.agent.source import SourceError
+from gpudeck.agent.hardware.source import SourceError
+from gpudeck.agent.kubelet.checkpoint import Checkpoint, Record, read_checkpoint
+from gpudeck.agent.kubelet.identity import Doubt, Listed, identify, verify
+from gpudeck.agent.kubelet.messages import wire
+from gpudeck.agent.kubelet.responses import answer_for
 from gpudeck.cli.main import build_app
-from gpudeck.cli.serving import InheritedFlags
-from gpudeck.dialects.devices import MAX_MESSAGE_BYTES, listing
+from gpudeck.delivery.devices import MAX_MESSAGE_BYTES, listing
 from gpudeck.model.cards import Card
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
+from gpudeck.serving.http import InheritedFlags
 from tests.builders import (
     GPUSHARE_MEMORY,
     VOLCANO_MEMORY,

@@ -4,11 +4,11 @@ import jsonpatch
 import pytest
 
 from gpudeck.admission.mutation import prepare_pod
-from gpudeck.agent.source import Process, Reading
+from gpudeck.agent.hardware.source import Process, Reading
 from gpudeck.agent.tenants import Tenants
 from gpudeck.agent.watchdog import Evidence, Watchdog
-from gpudeck.dialects.delivery import needs_bare_uuids
-from gpudeck.dialects.enforcement import driver_variables
+from gpudeck.delivery.enforcement import driver_variables
+from gpudeck.delivery.variables import needs_bare_uuids
 from gpudeck.model.cards import Card
 from gpudeck.model.grants import Grant, Share
 from gpudeck.model.settings import Settings

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from gpudeck.cli.inspect_gpushare import render
-from gpudeck.cli.snapshot import Snapshot
+from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.kube.objects import Node
 from gpudeck.model.cards import Card, Inventory
 from gpudeck.model.settings import Settings

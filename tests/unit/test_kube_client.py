@@ -11,13 +11,13 @@ import pytest
 from aiohttp import web
 
 from gpudeck.admission.certificates import issue
-from gpudeck.cli.serving import listening
 from gpudeck.kube.client import Client
 from gpudeck.kube.credentials import Access, Kubeconfig
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.objects import Object
 from gpudeck.kube.watching import Watch, list_all
 from gpudeck.sandbox.processes import free_ports
+from gpudeck.serving.http import listening
 
 
 @asynccontextmanager

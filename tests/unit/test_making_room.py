@@ -7,17 +7,17 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from gpudeck.cli.diagnosis import diagnose
-from gpudeck.cli.moving import Rearranger
-from gpudeck.cli.snapshot import of_cluster_file
+from gpudeck.cluster.convert import applicant_of
+from gpudeck.cluster.snapshot import of_cluster_file
 from gpudeck.kube.objects import Condition, Owner
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.expectations import Expectation
 from gpudeck.model.grants import Share
-from gpudeck.placement.clearing import Expendable, Search, Terms
+from gpudeck.operations.defrag.planner import Rearranger
+from gpudeck.operations.diagnosis import diagnose
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
-from gpudeck.scheduler.reading import applicant_of
-from gpudeck.scheduler.steering import tend_once
+from gpudeck.placement.victims import Expendable, Search, Terms
+from gpudeck.scheduler.controllers.reservations import tend_once
 from tests.builders import (
     COMPUTE,
     GPUSHARE_MEMORY,

@@ -3,7 +3,8 @@ import random
 import numpy as np
 import pytest
 
-from gpudeck.cli.snapshot import Snapshot, of_cluster_file
+from gpudeck.cluster.convert import applicant_of
+from gpudeck.cluster.snapshot import Snapshot, of_cluster_file
 from gpudeck.model.cards import Card
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.grants import Charge
@@ -14,7 +15,6 @@ from gpudeck.placement.pack.demand import GRID, PODS_REMEMBERED
 from gpudeck.placement.pack.policy import Pack
 from gpudeck.placement.pack.prices import learn
 from gpudeck.placement.pack.remainders import remainder_worth
-from gpudeck.scheduler.reading import applicant_of
 from tests.builders import MEMORY, PERCENT, cards, container, node, planner, pod, slim
 
 

@@ -19,16 +19,13 @@ from hypothesis import strategies as st
 
 from gpudeck.admission.certificates import Keyring
 from gpudeck.admission.mutation import hide_cards, prepare_pod
-from gpudeck.agent.plugin.checkpoint import read_checkpoint
-from gpudeck.agent.source import SourceError
-from gpudeck.cli.documents import Document, read_documents
-from gpudeck.cli.manifests import pods_of
-from gpudeck.cli.migration import plan_migration
-from gpudeck.cli.snapshot import Snapshot
+from gpudeck.agent.hardware.source import SourceError
+from gpudeck.agent.kubelet.checkpoint import read_checkpoint
 from gpudeck.cli.status import brief
+from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.dialects import gpushare
-from gpudeck.dialects.holdings import as_delivered, read_holding
-from gpudeck.dialects.reading import DIALECTS
+from gpudeck.dialects.charges import as_delivered, read_holding
+from gpudeck.dialects.parse import DIALECTS
 from gpudeck.kube.objects import Node, Pod, Quota
 from gpudeck.model import quantities
 from gpudeck.model.adoptions import Adoptions
@@ -39,8 +36,11 @@ from gpudeck.model.expectations import Expectations
 from gpudeck.model.grants import Grant
 from gpudeck.model.settings import Settings
 from gpudeck.model.usage import Usage
+from gpudeck.operations.documents import Document, read_documents
+from gpudeck.operations.manifests import pods_of
+from gpudeck.operations.migrate import plan_migration
 from gpudeck.replay.traces import parse_nodes, parse_pods
-from gpudeck.scheduler.wire import BindOrder, Offer, Preemption
+from gpudeck.scheduler.protocol import BindOrder, Offer, Preemption
 from tests.builders import cards, container, deployment, node, planner, pod, sidecar, slim
 from tests.unit.test_stored_formats import GRANT_V1, RELEASED
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpudeck.dialects.reading import read_request
+from gpudeck.dialects.parse import read_request
 from gpudeck.model.cards import Card
 from gpudeck.model.grants import Charge
 from gpudeck.model.settings import Settings

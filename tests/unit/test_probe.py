@@ -1,8 +1,8 @@
 import pytest
 
-from gpudeck.cli.checkup.probes import ProbeResult
-from gpudeck.cli.checkup.tenant_path import judge
 from gpudeck.model.grants import Grant, Share
+from gpudeck.operations.doctor.probes import ProbeResult
+from gpudeck.operations.doctor.tenant_path import judge
 from tests.builders import container, pod, slim
 
 GRANT = {"gpudeck.io/grant": Grant.of({"main": (Share("GPU-a", 0, 1),)}).encode()}

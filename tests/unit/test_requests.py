@@ -1,8 +1,8 @@
 import pytest
 
-from gpudeck.dialects.delivery import binding_annotations, value_annotation, variables
-from gpudeck.dialects.holdings import read_holding
-from gpudeck.dialects.reading import read_request
+from gpudeck.delivery.variables import binding_annotations, value_annotation, variables
+from gpudeck.dialects.charges import read_holding
+from gpudeck.dialects.parse import read_request
 from gpudeck.dialects.vocabulary import Outcome
 from gpudeck.model.cards import Card, model_matches
 from gpudeck.model.errors import InputError

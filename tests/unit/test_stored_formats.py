@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from gpudeck.cli.documents import read_cluster
 from gpudeck.model.adoptions import Adoptions
 from gpudeck.model.cards import Card, Inventory
 from gpudeck.model.clusters import parse_cluster
@@ -15,6 +14,7 @@ from gpudeck.model.expectations import Expectations
 from gpudeck.model.grants import Grant, Share
 from gpudeck.model.settings import Settings
 from gpudeck.model.usage import Usage
+from gpudeck.operations.documents import read_cluster
 from tests.builders import cards, node
 
 RELEASED = Path(__file__).with_name("released")

@@ -12,8 +12,8 @@ from gpudeck.admission.changes import Changes, Json
 from gpudeck.admission.preloading import preload
 from gpudeck.admission.shape import checked_pod
 from gpudeck.admission.tolerations import missing_keys
-from gpudeck.dialects import native
-from gpudeck.dialects.delivery import (
+from gpudeck.delivery.enforcement import DRIVER_VARIABLES, needs_limit
+from gpudeck.delivery.variables import (
     FIXED_VARIABLES,
     VALUE_PREFIX,
     check_room_for_grant,
@@ -21,8 +21,8 @@ from gpudeck.dialects.delivery import (
     is_written_by_gpudeck,
     variable_names,
 )
-from gpudeck.dialects.enforcement import DRIVER_VARIABLES, needs_limit
-from gpudeck.dialects.reading import DIALECTS, accepted_dialects, read_request, why_left_alone
+from gpudeck.dialects import native
+from gpudeck.dialects.parse import DIALECTS, accepted_dialects, read_request, why_left_alone
 from gpudeck.dialects.runtime import NO_DEVICES, VISIBLE_DEVICES
 from gpudeck.dialects.translation import NOTE_ANNOTATION, native_totals, write_notes
 from gpudeck.kube.objects import Pod, PodSpec

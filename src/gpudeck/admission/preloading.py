@@ -9,8 +9,8 @@ from collections.abc import Set
 import msgspec
 
 from gpudeck.admission.changes import Changes, Json
-from gpudeck.dialects.delivery import MEMORY_MIB, field_path
-from gpudeck.dialects.enforcement import INSTALLER
+from gpudeck.delivery.enforcement import INSTALLER
+from gpudeck.delivery.variables import MEMORY_MIB, field_path
 from gpudeck.dialects.runtime import NO_DEVICES, VISIBLE_DEVICES
 from gpudeck.limiter.files import CARDS_FILE, MEMORY_FILE, MOUNTED_AT, PRELOAD_FILE
 

@@ -5,7 +5,7 @@ Kubernetes adds one for a GPU pool's taint only to pods that ask for the resourc
 
 from msgspec.structs import replace
 
-from gpudeck.dialects.reading import read_request, why_left_alone
+from gpudeck.dialects.parse import read_request, why_left_alone
 from gpudeck.kube.objects import Pod, PodSpec, Taint, Toleration
 from gpudeck.kube.selectors import tolerates
 from gpudeck.model.settings import NODE_TAINT, Settings

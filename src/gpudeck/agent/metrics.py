@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from gpudeck.agent.publishing import Publisher
+from gpudeck.agent.publisher import Publisher
 from gpudeck.model.cards import Card
 from gpudeck.model.quantities import MIB
 from gpudeck.model.usage import CardUsage

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
-from gpudeck.dialects.holdings import Holding, as_delivered, read_holding
+from gpudeck.dialects.charges import Holding, as_delivered, read_holding
 from gpudeck.dialects.runtime import VISIBLE_DEVICES
 from gpudeck.kube.isolation import isolated
 from gpudeck.kube.objects import Pod

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from gpudeck.agent.source import Process, Reading
+from gpudeck.agent.hardware.source import Process, Reading
 from gpudeck.agent.tenants import Allowance
-from gpudeck.dialects.enforcement import INSTALLER
+from gpudeck.delivery.enforcement import INSTALLER
 from gpudeck.limiter.files import NEWEST_KNOWN_CUDA
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.settings import Settings

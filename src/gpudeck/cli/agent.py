@@ -9,18 +9,20 @@ from typing import Annotated
 from cyclopts import Parameter
 from prometheus_client import CollectorRegistry
 
+from gpudeck.agent.hardware.nvml import NvmlSource
+from gpudeck.agent.hardware.polling import Surveyor
+from gpudeck.agent.hardware.simulated import SimulatedSource
+from gpudeck.agent.hardware.source import CardSource
 from gpudeck.agent.metrics import NodeMetrics
-from gpudeck.agent.nvml import NvmlSource
-from gpudeck.agent.publishing import Duty, Publisher
-from gpudeck.agent.simulated import SimulatedSource
-from gpudeck.agent.source import CardSource
-from gpudeck.agent.surveying import Surveyor
-from gpudeck.cli import logs, output, serving
-from gpudeck.cli.documents import located, read_cluster
+from gpudeck.agent.publisher import Duty, Publisher
+from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, Connection
 from gpudeck.dialects.runtime import is_cdi_mode
 from gpudeck.model import quantities
 from gpudeck.model.errors import InputError, quoted
+from gpudeck.operations.documents import located, read_cluster
+from gpudeck.serving import http as serving
+from gpudeck.serving import logs
 
 
 @Parameter(name="*")
@@ -111,7 +113,7 @@ async def _serve(post: Post, duty: Duty, source: CardSource, connection: Connect
         await client.credentials.current()
         plugin = None
         if duty.settings.delivery == "device-plugin":
-            from gpudeck.agent.plugin.serving import Plugin
+            from gpudeck.agent.kubelet.device_plugin import Plugin
 
             plugin = Plugin(client, post.node, post.kubelet_dir, duty.settings)
         publisher = Publisher(client, source, duty, plugin)

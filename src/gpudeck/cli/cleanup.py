@@ -5,8 +5,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from gpudeck.cli import output, snapshot
+from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, Connection
+from gpudeck.cluster import heartbeats, snapshot
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.leases import leases_path
 from gpudeck.kube.objects import NODES, Object
@@ -15,8 +16,7 @@ from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION
 from gpudeck.model.cards import CORDON_ANNOTATION, INVENTORY_ANNOTATION
 from gpudeck.model.errors import InputError
 from gpudeck.model.expectations import EXPECTED_ANNOTATION
-from gpudeck.scheduler import heartbeats
-from gpudeck.scheduler.leading import KUBE_SCHEDULER_LEASE_NAME, LEASE_NAME
+from gpudeck.scheduler.leadership import KUBE_SCHEDULER_LEASE_NAME, LEASE_NAME
 
 
 async def cleanup(

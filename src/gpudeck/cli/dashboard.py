@@ -7,16 +7,17 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from gpudeck.cli import serving, snapshot
 from gpudeck.cli.options import AS_KUBECTL, Connection
-from gpudeck.cli.report import NodeReport, Note, Report, report_of
-from gpudeck.cli.snapshot import Snapshot, by_name
 from gpudeck.cli.status import brief
+from gpudeck.cluster import snapshot
+from gpudeck.cluster.snapshot import Snapshot, by_name
 from gpudeck.kube.client import Client
 from gpudeck.kube.leases import Lease
 from gpudeck.kube.objects import NODES, PODS, UNFINISHED, Node, Pod
 from gpudeck.kube.watching import Everything, Watch
 from gpudeck.model.settings import Settings
+from gpudeck.operations.status import NodeReport, Note, Report, report_of
+from gpudeck.serving import http as serving
 from gpudeck.web.routes import Filters, routes
 
 NODES_ON_A_PAGE = 48

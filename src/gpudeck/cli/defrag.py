@@ -4,14 +4,16 @@ from typing import Annotated
 
 import msgspec
 
-from gpudeck.cli import output, serving, snapshot
-from gpudeck.cli.move_checks import checked_plan
-from gpudeck.cli.moving import Goal, Stage
+from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, Connection, Namespace, Output
-from gpudeck.cli.relocating import Relocation
-from gpudeck.cli.snapshot import Snapshot
+from gpudeck.cluster import snapshot
+from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.model.errors import InputError
+from gpudeck.operations.defrag.checks import checked_plan
+from gpudeck.operations.defrag.executor import Relocation
+from gpudeck.operations.defrag.planner import Goal, Stage
 from gpudeck.placement.ledger import Claim
+from gpudeck.serving import http as serving
 
 
 class Spot(msgspec.Struct):

@@ -7,22 +7,24 @@ from typing import Any
 
 from rich.text import Text
 
-from gpudeck.cli import output, serving, snapshot
-from gpudeck.cli.documents import read_cluster, read_documents
-from gpudeck.cli.report import report_of
+from gpudeck.cli import output
 from gpudeck.cli.status import show_report
-from gpudeck.dialects.delivery import value_annotation
+from gpudeck.cluster import snapshot
+from gpudeck.cluster.state import AGENT_IS_SILENT
+from gpudeck.delivery.variables import value_annotation
+from gpudeck.kube.apply import apply, collection_of
 from gpudeck.kube.client import Client
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.watching import list_all
 from gpudeck.model.clusters import Cluster
+from gpudeck.operations.documents import read_cluster, read_documents
+from gpudeck.operations.status import report_of
 from gpudeck.placement.reasons import NO_CARDS
 from gpudeck.sandbox import running
 from gpudeck.sandbox.errors import SandboxError
-from gpudeck.sandbox.objects import apply, collection_of
-from gpudeck.scheduler.view import AGENT_IS_SILENT
+from gpudeck.serving import http as serving
 
-EXAMPLES = Path(__file__).parent / "examples"
+EXAMPLES = Path(__file__).parents[1] / "sandbox" / "examples"
 _PODS = "/api/v1/namespaces/default/pods"
 _PATIENCE_SECONDS = 60
 

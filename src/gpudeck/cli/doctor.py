@@ -7,12 +7,13 @@ from typing import Literal
 
 from rich.padding import Padding
 
-from gpudeck.cli import output, snapshot
-from gpudeck.cli.checkup import control, neighbours, nodes, runtime, tenant_path, tenants
-from gpudeck.cli.checkup.patient import Finding, NotChecked, Patient
+from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, Connection, Namespace, Output
+from gpudeck.cluster import snapshot
 from gpudeck.kube.errors import ApiError
 from gpudeck.model.errors import InputError
+from gpudeck.operations.doctor import control, neighbours, nodes, runtime, tenant_path, tenants
+from gpudeck.operations.doctor.findings import Finding, NotChecked, Patient
 
 _CHECKS: dict[str, Callable[[Patient], AsyncIterator[Finding]]] = {
     "webhook": control.webhook,

@@ -5,16 +5,17 @@ from msgspec import field
 from rich.padding import Padding
 from rich.text import Text
 
-from gpudeck.cli import output, snapshot
-from gpudeck.cli.diagnosis import Diagnosis, diagnose
+from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, Connection, Namespace, Output
-from gpudeck.cli.snapshot import Snapshot
 from gpudeck.cli.status import short_name
+from gpudeck.cluster import snapshot
+from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.kube.objects import Pod, path_segment
 from gpudeck.model.errors import InputError, UnreadableRecord, quoted
 from gpudeck.model.grants import GRANT_ANNOTATION, Grant
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.usage import Protection
+from gpudeck.operations.diagnosis import Diagnosis, diagnose
 
 
 class _Device(msgspec.Struct, rename="camel", kw_only=True):

@@ -7,9 +7,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import NoReturn
 
-from gpudeck.cli import snapshot
-from gpudeck.cli.gpushare_sheets import Sheet, sheets_of
 from gpudeck.cli.options import Connection
+from gpudeck.cluster import snapshot
+from gpudeck.compat.tables import Sheet, sheets_of
 from gpudeck.dialects.gpushare import NO_CARD
 from gpudeck.kube.errors import KubeError
 from gpudeck.model.errors import InputError

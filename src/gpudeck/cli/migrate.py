@@ -8,13 +8,14 @@ import yaml
 from msgspec import field
 from rich.padding import Padding
 
-from gpudeck.cli import output, snapshot
-from gpudeck.cli.migration import Migration, plan_migration
+from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, Connection, Output
+from gpudeck.cluster import snapshot
 from gpudeck.dialects.systems import CONFIG_MAP_NAMES
 from gpudeck.kube.client import Client
 from gpudeck.kube.objects import QUOTAS, ConfigMap, Object, Quota
 from gpudeck.kube.watching import list_all, pages
+from gpudeck.operations.migrate import Migration, plan_migration
 
 _NAMED = 10
 

@@ -8,16 +8,17 @@ from cyclopts import Parameter
 
 from gpudeck.admission.mutation import privilege_warnings
 from gpudeck.admission.tolerations import with_tolerations
-from gpudeck.cli import output, snapshot
-from gpudeck.cli.documents import located, read_cluster, read_documents
-from gpudeck.cli.manifests import pods_of
+from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, Connection, Namespace, Output
-from gpudeck.cli.planning import Planned, Planner
+from gpudeck.cluster import snapshot
+from gpudeck.cluster.feasibility import Planned, Planner
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.selectors import unchecked
 from gpudeck.model.errors import InputError
 from gpudeck.model.grants import Grant, Share
 from gpudeck.model.quantities import format_mib
+from gpudeck.operations.documents import located, read_cluster, read_documents
+from gpudeck.operations.manifests import pods_of
 
 _DOES_NOT_FIT_STATUS = 3
 _MOST_MORE = 1000

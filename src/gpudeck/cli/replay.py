@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.progress import Progress
 
 from gpudeck.cli import output
-from gpudeck.cli.documents import read_text
 from gpudeck.cli.options import Output
 from gpudeck.model.errors import InputError
+from gpudeck.operations.documents import read_text
 from gpudeck.replay.arrivals import Arrival
 from gpudeck.replay.comparing import Experiment, Protocol, compare
 from gpudeck.replay.plotting import plot as draw

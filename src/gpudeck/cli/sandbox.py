@@ -7,10 +7,11 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from gpudeck.cli import output, serving
-from gpudeck.cli.documents import read_cluster
+from gpudeck.cli import output
 from gpudeck.model.clusters import Cluster
+from gpudeck.operations.documents import read_cluster
 from gpudeck.sandbox import running
+from gpudeck.serving import http as serving
 
 
 def sandbox(file: str, /, *, directory: Annotated[Path, Parameter(name="--dir")]) -> None:

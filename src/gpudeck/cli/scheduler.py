@@ -14,23 +14,25 @@ from aiohttp import web
 from cyclopts import Parameter
 
 from gpudeck.admission import extender_keys, webhook
-from gpudeck.admission.keeper import Keeper, Rotation
-from gpudeck.cli import gpushare_routes, logs, serving
+from gpudeck.admission.rotation import Keeper, Rotation
 from gpudeck.cli.options import AS_KUBECTL, Connection
+from gpudeck.compat import routes as gpushare_routes
 from gpudeck.kube.client import Client
 from gpudeck.kube.leases import Election
 from gpudeck.limiter import files
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
 from gpudeck.scheduler import metrics
-from gpudeck.scheduler.leading import (
+from gpudeck.scheduler.leadership import (
     LEASE_NAME,
     NOT_SERVING_ANNOTATION,
     PEER_URL_ANNOTATION,
     Leadership,
 )
-from gpudeck.scheduler.loops import loop_in_thread
 from gpudeck.scheduler.routes import Routes
+from gpudeck.serving import http as serving
+from gpudeck.serving import logs
+from gpudeck.serving.loops import loop_in_thread
 
 # How long the webhook's thread waits for the interpreter while placement has it.
 _THREAD_SWITCH_SECONDS = 0.001

@@ -7,11 +7,12 @@ from collections import Counter
 
 from rich.text import Text
 
-from gpudeck.cli import output, snapshot
+from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, AllNamespaces, Connection, Namespace, Output
-from gpudeck.cli.report import CardReport, Holder, Note, Report, report_of
+from gpudeck.cluster import snapshot
 from gpudeck.model.errors import InputError, quoted
 from gpudeck.model.quantities import format_mib
+from gpudeck.operations.status import CardReport, Holder, Note, Report, report_of
 from gpudeck.placement.reasons import tallied
 
 _BAR_CELLS = 10

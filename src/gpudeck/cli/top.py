@@ -6,8 +6,8 @@ from rich.text import Text
 
 from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, AllNamespaces, Connection, Namespace, Output
-from gpudeck.cli.report import Report
 from gpudeck.cli.status import live_report
+from gpudeck.operations.status import Report
 
 
 class _Use(msgspec.Struct, rename="camel", kw_only=True):

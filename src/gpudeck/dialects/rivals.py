@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from gpudeck.dialects import gpushare, hami, native, vgpu, volcano
-from gpudeck.dialects.reading import DIALECTS, resources_at_the_node
+from gpudeck.dialects.parse import DIALECTS, resources_at_the_node
 from gpudeck.model import quantities
 from gpudeck.model.cards import Inventory
 from gpudeck.model.lifetimes import Container

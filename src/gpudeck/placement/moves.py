@@ -9,12 +9,12 @@ from itertools import takewhile
 
 from gpudeck.model.grants import Charge
 from gpudeck.model.requests import Ask, Request
-from gpudeck.placement.clearing import Clearing, Expendable, Search, Terms
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.placement.engine import Engine, Placement
 from gpudeck.placement.ledger import Claim
 from gpudeck.placement.policies import Applicant
 from gpudeck.placement.table import Bools
+from gpudeck.placement.victims import Clearing, Expendable, Search, Terms
 
 _ANY_WHOLE_CARD = Applicant(Request((Ask("any"),), (frozenset({"any"}),)))
 # Some ten seconds of work for a whole plan.

@@ -9,13 +9,13 @@ from typing import Any
 
 import yaml
 
+from gpudeck.kube.apply import Json, apply
 from gpudeck.kube.client import Client
 from gpudeck.kube.credentials import Access
 from gpudeck.kube.errors import ApiError
 from gpudeck.model.settings import Settings
 from gpudeck.sandbox.controlplane import ControlPlane, answers
 from gpudeck.sandbox.errors import SandboxError
-from gpudeck.sandbox.objects import Json, apply
 from gpudeck.sandbox.processes import Process, free_ports
 
 NAMESPACE = "gpudeck"

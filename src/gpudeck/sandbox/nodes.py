@@ -4,8 +4,9 @@ import asyncio
 import logging
 from collections.abc import Set
 
-from gpudeck.agent.publishing import Duty, Publisher
-from gpudeck.agent.simulated import SimulatedSource
+from gpudeck.agent.hardware.simulated import SimulatedSource
+from gpudeck.agent.publisher import Duty, Publisher
+from gpudeck.kube.apply import Json
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.objects import NODES, PODS, Pod, timestamp
@@ -13,7 +14,6 @@ from gpudeck.kube.watching import Watch
 from gpudeck.model.clusters import SimulatedNode
 from gpudeck.sandbox.errors import SandboxError
 from gpudeck.sandbox.installation import NAMESPACE, Installation
-from gpudeck.sandbox.objects import Json
 
 log = logging.getLogger(__name__)
 

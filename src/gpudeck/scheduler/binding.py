@@ -3,7 +3,8 @@
 import asyncio
 import time
 
-from gpudeck.dialects.delivery import binding_annotations, needs_bare_uuids
+from gpudeck.cluster.state import View
+from gpudeck.delivery.variables import binding_annotations, needs_bare_uuids
 from gpudeck.dialects.vocabulary import Outcome
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
@@ -11,8 +12,7 @@ from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Pod
 from gpudeck.model.requests import Request
 from gpudeck.placement.engine import Placement
-from gpudeck.scheduler.touching import touch_surely
-from gpudeck.scheduler.view import View
+from gpudeck.scheduler.touch import touch_surely
 
 _TIMEOUT_SECONDS = 10.0
 

@@ -12,8 +12,11 @@ from functools import cache, partial
 
 import numpy as np
 
-from gpudeck.dialects.delivery import check_room_for_grant, expects_driver_limit, is_wired
-from gpudeck.dialects.devices import deliverable_resources
+from gpudeck.cluster.convert import applicant_of
+from gpudeck.cluster.refusals import Refusal, Refusals
+from gpudeck.cluster.state import View
+from gpudeck.delivery.devices import deliverable_resources
+from gpudeck.delivery.variables import check_room_for_grant, expects_driver_limit, is_wired
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.leases import Term
@@ -30,13 +33,14 @@ from gpudeck.placement.reasons import refusals
 from gpudeck.placement.reservations import Reservation
 from gpudeck.scheduler import metrics
 from gpudeck.scheduler.binding import Binder
-from gpudeck.scheduler.preemption import Preemptor
-from gpudeck.scheduler.reading import applicant_of
-from gpudeck.scheduler.refusing import Refusal, Refusals
-from gpudeck.scheduler.steering import is_awaiting_predecessor, steered, tend_reservations
-from gpudeck.scheduler.view import View
-from gpudeck.scheduler.waking import Waker
-from gpudeck.scheduler.wire import (
+from gpudeck.scheduler.controllers.preemption import Preemptor
+from gpudeck.scheduler.controllers.requeue import Waker
+from gpudeck.scheduler.controllers.reservations import (
+    is_awaiting_predecessor,
+    steered,
+    tend_reservations,
+)
+from gpudeck.scheduler.protocol import (
     BindOrder,
     BindResult,
     Candidates,

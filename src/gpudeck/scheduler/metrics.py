@@ -9,8 +9,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from gpudeck.cluster.state import View
 from gpudeck.model.quantities import MIB
-from gpudeck.scheduler.view import View
 
 REGISTRY = CollectorRegistry()
 FILTER_SECONDS = Histogram(

@@ -17,9 +17,9 @@ from aiohttp import web
 
 from gpudeck.scheduler import metrics
 from gpudeck.scheduler.extender import Extender
-from gpudeck.scheduler.leading import Leadership
-from gpudeck.scheduler.loops import Loop
-from gpudeck.scheduler.wire import BindOrder, BindResult, Offer, Preemption, Verdict
+from gpudeck.scheduler.leadership import Leadership
+from gpudeck.scheduler.protocol import BindOrder, BindResult, Offer, Preemption, Verdict
+from gpudeck.serving.loops import Loop
 
 # A call that comes during a hand-over waits for it, since an error would cost the pod a backoff.
 _PATIENCE_SECONDS = 3.0

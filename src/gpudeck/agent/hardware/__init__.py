@@ -1,0 +1,1 @@
+"""Reading the cards, and judging their health."""

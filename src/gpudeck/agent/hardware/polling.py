@@ -1,0 +1,81 @@
+"""One look at all the cards, which no single card can hold up."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+from gpudeck.agent.hardware.source import CardSource, Reading, SourceError, Xid
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Survey:
+    readings: list[Reading] = field(default_factory=list)
+    failures: dict[int, str] = field(default_factory=dict)
+    """By index, for the cards that could not be read."""
+    xids: list[Xid] = field(default_factory=list)
+    driver_failure: SourceError | None = None
+
+
+class Surveyor:
+    def __init__(self, source: CardSource, *, timeout_s: float) -> None:
+        self._source = source
+        self._timeout_s = timeout_s
+        self._calls: dict[object, Future[Any]] = {}
+
+    async def survey(self) -> Survey:
+        try:
+            count = await self._call("count", self._source.count)
+        except SourceError as error:
+            return Survey(driver_failure=error)
+        survey = Survey()
+
+        async def read(index: int) -> None:
+            try:
+                survey.readings.append(await self._call(index, partial(self._source.read, index)))
+            except SourceError as error:
+                survey.failures[index] = str(error)
+
+        await asyncio.gather(*map(read, range(count)))
+        with suppress(SourceError):
+            survey.xids.extend(await self._call("xids", self._source.new_xids))
+        return survey
+
+    async def driver_limits_mib(
+        self, wanted: Sequence[tuple[int, str]]
+    ) -> dict[tuple[int, str], int]:
+        """By card index and container ID, for those that have one."""
+
+        def read() -> dict[tuple[int, str], int]:
+            limits = {each: self._source.driver_limit_mib(*each) for each in wanted}
+            return {each: mib for each, mib in limits.items() if mib is not None}
+
+        with suppress(SourceError):
+            return await self._call("limits", read) if wanted else {}
+        return {}
+
+    async def _call(self, key: object, call: Callable[[], T]) -> T:
+        """A call into the driver cannot be interrupted, so a stuck one is not made again."""
+        if key in self._calls and not self._calls[key].done():
+            raise SourceError("it does not answer")
+        outcome = self._calls[key] = Future[T]()
+        outcome.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                outcome.set_result(call())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        # A daemon, unlike a pool's thread, does not keep the agent from exiting.
+        threading.Thread(target=run, daemon=True).start()
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(outcome), self._timeout_s)
+        except TimeoutError:
+            raise SourceError("it does not answer") from None

@@ -1,0 +1,143 @@
+"""The device plugin: what it lists, whom it answers, and what it learns from the kubelet."""
+
+import asyncio
+import logging
+import socket
+from collections import defaultdict
+from collections.abc import Set
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from gpudeck.agent.hardware.source import SourceError
+from gpudeck.agent.kubelet.checkpoint import Checkpoint, read_checkpoint
+from gpudeck.agent.kubelet.endpoint import Endpoint, call
+from gpudeck.agent.kubelet.identity import Doubt, Listed, identify, verify
+from gpudeck.agent.kubelet.messages import wire
+from gpudeck.agent.kubelet.responses import answer_for
+from gpudeck.delivery.devices import listing
+from gpudeck.dialects.rivals import PLUGIN_SOCKETS
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import KubeError
+from gpudeck.kube.watching import pods_on
+from gpudeck.model.cards import Inventory
+from gpudeck.model.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# Allocate has no deadline, and holds up every other pod of the node meanwhile.
+_PATIENCE_SECONDS = 20.0
+_PAUSE_SECONDS = 0.25
+
+
+class Plugin:
+    def __init__(self, client: Client, node: str, kubelet_dir: Path, settings: Settings) -> None:
+        self._client = client
+        self._node = node
+        self._folder = kubelet_dir / "device-plugins"
+        self._pod_resources = kubelet_dir / "pod-resources" / "kubelet.sock"
+        self._settings = settings
+        self._endpoints: dict[str, Endpoint] = {}
+        self._checkpoint = Checkpoint()
+        self._listed_for: object = None
+        self._names: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
+
+    async def describe(self, inventory: Inventory, live_uids: Set[str]) -> Inventory:
+        """Lists the devices for these cards. Raises InputError if they cannot be listed."""
+        try:
+            self._checkpoint = read_checkpoint(self._folder)
+        except SourceError as error:
+            return replace(inventory, problem=str(error))
+        if rival := self._rival():
+            return replace(inventory, problem=f"another plugin still runs on the node, at {rival}")
+        if not inventory.cards:
+            return inventory
+        held: defaultdict[str, set[str]] = defaultdict(set)
+        for record in self._checkpoint.records:
+            if record.pod_uid in live_uids:
+                held[record.resource] |= record.ids
+        sizes = [(card.uuid, card.index, card.memory_mib) for card in inventory.cards]
+        if (facts := (sizes, self._checkpoint.resources, held)) != self._listed_for:
+            lists = listing(inventory.cards, self._checkpoint.resources, held, self._settings)
+            # One that no pod holds any more is listed empty, so that it stops attracting pods.
+            offers: dict[str, list[str]] = {name: [] for name in self._endpoints}
+            offers |= lists.keeps | lists.serves
+            for resource, ids in offers.items():
+                path = self._folder / f"gpudeck-{resource.replace('/', '-')}.sock"
+                await self._endpoints.setdefault(resource, Endpoint(path, resource, self)).offer(
+                    ids
+                )
+            self._listed_for = facts
+            self._names = tuple(lists.serves), tuple(sorted(offers.keys() - lists.serves.keys()))
+        return replace(inventory, serves=self._names[0], keeps=self._names[1])
+
+    def variables_by_container(self, pod_uid: str) -> dict[str, dict[str, str]]:
+        """As the kubelet recorded them when `describe` last looked."""
+        variables: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        for record in self._checkpoint.records:
+            if record.pod_uid == pod_uid:
+                variables[record.container] |= record.variables
+        return variables
+
+    async def run(self) -> None:
+        try:
+            while True:
+                # Two plugins would take a resource from each other by turns, so the other has it.
+                is_displaced = bool(self._rival())
+                for endpoint in list(self._endpoints.values()):
+                    try:
+                        await (endpoint.stop() if is_displaced else endpoint.keep_registered())
+                    except SourceError as error:
+                        log.warning("%s", error)
+                await asyncio.sleep(_PAUSE_SECONDS)
+        finally:
+            await asyncio.gather(*(endpoint.stop() for endpoint in self._endpoints.values()))
+
+    async def allocate(self, resource: str) -> Any:
+        """It waits out doubts: a pod just rejected looks unserved until the API server hears."""
+        loop = asyncio.get_running_loop()
+        deadline_s = loop.time() + _PATIENCE_SECONDS
+        while True:
+            try:
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    # Afresh, since the agent's own watch may be behind the kubelet's.
+                    listed, pods = await asyncio.gather(
+                        self._listed_pods(), pods_on(self._client, self._node)
+                    )
+                checkpoint = read_checkpoint(self._folder)
+                pod, container = identify(resource, listed, pods, checkpoint)
+            except (Doubt, KubeError, SourceError, TimeoutError) as error:
+                if loop.time() > deadline_s:
+                    raise Doubt(str(error) or "the API server does not answer") from None
+                await asyncio.sleep(_PAUSE_SECONDS)
+            else:
+                return answer_for(pod, container.name, checkpoint, self._settings)
+
+    async def before_start(self, resource: str, ids: Set[str]) -> None:
+        verify(resource, ids, read_checkpoint(self._folder))
+
+    async def _listed_pods(self) -> list[Listed]:
+        listed = await call(
+            self._pod_resources, "/v1.PodResourcesLister/List", wire.Empty(), wire.ListedPods
+        )
+        return [
+            Listed(
+                pod.namespace,
+                pod.name,
+                frozenset(
+                    (each.name, held.resource) for each in pod.containers for held in each.devices
+                ),
+            )
+            for pod in listed.pods
+        ]
+
+    def _rival(self) -> str:
+        """A plugin that was killed leaves its socket behind, so only one that answers counts."""
+        for path in sorted(self._folder.glob("*.sock")):
+            if path.name.startswith(PLUGIN_SOCKETS):
+                with socket.socket(socket.AF_UNIX) as probe:
+                    probe.setblocking(False)
+                    if probe.connect_ex(str(path)) == 0:
+                        return path.name
+        return ""

@@ -1,0 +1,74 @@
+"""Which container an Allocate call is for. The call does not say. Pure.
+
+The kubelet admits one pod at a time, and its containers in order. So the call is for the one pod
+that the kubelet knows and has not finished serving, and for its first container with no record.
+Sizes and times are never consulted, and nothing is remembered between calls.
+"""
+
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+
+from gpudeck.agent.kubelet.checkpoint import Checkpoint
+from gpudeck.kube.objects import Container, Pod
+from gpudeck.model import quantities
+
+STAMP_ANNOTATION = "gpudeck.io/served"
+
+
+class Doubt(Exception):
+    """There is no sure answer, so none is given."""
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A pod as the pod-resources API shows it: with no UID, and no ordinary init containers."""
+
+    namespace: str
+    name: str
+    served: frozenset[tuple[str, str]] = frozenset()
+    """Containers and resources that have their devices."""
+
+
+def identify(
+    resource: str, listed: Sequence[Listed], pods: Sequence[Pod], checkpoint: Checkpoint
+) -> tuple[Pod, Container]:
+    recorded = {
+        (each.pod_uid, each.container) for each in checkpoint.records if each.resource == resource
+    }
+    candidates = []
+    for pod in pods:
+        asking = [each for each in pod.containers if quantities.parse(each.limits.get(resource, 0))]
+        unserved = [each for each in asking if (pod.metadata.uid, each.name) not in recorded]
+        # An earlier pod of this name may still be listed. It has its devices, and this one has not.
+        if (
+            unserved
+            and not pod.is_finished
+            and any(
+                (each.namespace, each.name) == (pod.metadata.namespace, pod.metadata.name)
+                and (asking[-1].name, resource) not in each.served
+                for each in listed
+            )
+        ):
+            candidates.append((pod, unserved[0]))
+    # A pod that was running before any plugin served this resource never gets a record.
+    candidates = [each for each in candidates if not each[0].container_ids] or candidates
+    if len(candidates) != 1:
+        names = ", ".join(pod.full_name for pod, _ in candidates)
+        raise Doubt(f"cannot tell which pod wants {resource}: it may be {names or 'none here'}")
+    return candidates[0]
+
+
+def stamp(pod_uid: str, container: str) -> str:
+    return f"{pod_uid}/{container}"
+
+
+def verify(resource: str, ids: Set[str], checkpoint: Checkpoint) -> None:
+    """The kubelet files each answer under its true pod, so a wrong one shows before it is used."""
+    records = [each for each in checkpoint.records if each.resource == resource and each.ids == ids]
+    if not records:
+        raise Doubt(f"the kubelet has no record of these devices of {resource}")
+    for record in records:
+        truth = stamp(record.pod_uid, record.container)
+        # An older plugin's answer has no stamp.
+        if (meant := record.annotations.get(STAMP_ANNOTATION, truth)) != truth:
+            raise Doubt(f"the grant of {meant} was given to {truth}; delete this pod")

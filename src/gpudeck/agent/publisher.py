@@ -1,0 +1,236 @@
+"""Keeps a node's inventory equal to its cards, and its heartbeat going for as long as it is."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from gpudeck.agent.events import announce, announce_excess
+from gpudeck.agent.hardware.foreign import foreign_mib
+from gpudeck.agent.hardware.health import Health
+from gpudeck.agent.hardware.polling import Surveyor
+from gpudeck.agent.hardware.source import CardSource, Reading
+from gpudeck.agent.tenants import Tenants
+from gpudeck.agent.watchdog import Evidence, Watchdog
+from gpudeck.dialects import gpushare
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import KubeError
+from gpudeck.kube.leases import leases_path, micro_time
+from gpudeck.kube.objects import NODES, PODS, UNFINISHED, ConfigMap, Metadata, Object, Pod
+from gpudeck.kube.watching import Latest, Watch
+from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION
+from gpudeck.model.cards import HEARTBEAT_LABEL, INVENTORY_ANNOTATION, Inventory, heartbeat_name
+from gpudeck.model.errors import InputError, UnreadableRecord
+from gpudeck.model.settings import Settings
+from gpudeck.model.usage import OVER_SHARE_ANNOTATION, USAGE_ANNOTATION
+
+log = logging.getLogger(__name__)
+
+_CHECKS_UNTIL_SILENT = 6
+_SYSTEM_CONFIG_MAPS = "/api/v1/namespaces/kube-system/configmaps"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Duty:
+    node: str
+    namespace: str
+    settings: Settings
+    period_s: float = 10.0
+    fallback_memory_mib: int = 0
+    cdi: bool = False
+    """Whether NVIDIA's runtime is in one of its CDI modes."""
+
+    @property
+    def silence_s(self) -> int:
+        """How long without a heartbeat before the node takes no new pods."""
+        return max(2, round(_CHECKS_UNTIL_SILENT * self.period_s))
+
+
+class DevicePlugin(Protocol):
+    async def describe(self, inventory: Inventory, live_uids: Set[str]) -> Inventory: ...
+
+    def variables_by_container(self, pod_uid: str) -> dict[str, dict[str, str]]: ...
+
+
+class Publisher:
+    def __init__(
+        self, client: Client, source: CardSource, duty: Duty, plugin: DevicePlugin | None = None
+    ) -> None:
+        self.published = asyncio.Event()
+        self.inventory = Inventory.of(())
+        self.tenants = Tenants(duty.settings)
+        self.watchdog = Watchdog(duty.settings)
+        self._client = client
+        self._source = source
+        self._duty = duty
+        self._surveyor = Surveyor(source, timeout_s=max(1.0, duty.period_s))
+        self._health: Health | None = None
+        self._has_driver_limits = False
+        self._plugin = plugin
+        self._node = Latest[Object]()
+        self._unhealthy = Latest[ConfigMap]()
+        self._checked_s = time.monotonic()
+
+    @property
+    def is_alive(self) -> bool:
+        """An API server that is down is no reason to restart the agent, so only the loop counts."""
+        return (
+            self._health is None or time.monotonic() - self._checked_s < 10 * self._duty.silence_s
+        )
+
+    async def run(self) -> None:
+        name = self._duty.node
+        on_node = {"fieldSelector": f"spec.nodeName={name},{UNFINISHED['fieldSelector']}"}
+        watches: list[Watch[Any]] = [
+            Watch(
+                self._client, NODES, Object, self._node, {"fieldSelector": f"metadata.name={name}"}
+            ),
+            Watch(self._client, PODS, Pod, self.tenants, on_node),
+        ]
+        if self._plugin and gpushare.NAME in self._duty.settings.dialects:
+            named = {"fieldSelector": f"metadata.name={gpushare.UNHEALTHY_PREFIX}{name}"}
+            watches.append(
+                Watch(self._client, _SYSTEM_CONFIG_MAPS, ConfigMap, self._unhealthy, named)
+            )
+        async with asyncio.TaskGroup() as tasks:
+            for watch in watches:
+                tasks.create_task(watch.run())
+            for watch in watches:
+                await watch.synced.wait()
+            while True:
+                try:
+                    await self._check()
+                except KubeError as error:
+                    log.warning("cannot publish: %s", error)
+                self._checked_s = time.monotonic()
+                await asyncio.sleep(self._duty.period_s if self.published.is_set() else 0.5)
+
+    async def _check(self) -> None:
+        if self._node.item is None:
+            raise KubeError(f"there is no node {self._duty.node}")
+        node = self._node.item.metadata
+        before = Inventory.of(())
+        with suppress(UnreadableRecord):
+            before = Inventory.decode(node.annotations.get(INVENTORY_ANNOTATION, ""))
+        self._health = self._health or Health(
+            before, fallback_memory_mib=self._duty.fallback_memory_mib
+        )
+        survey = await self._surveyor.survey()
+        cgroups = {
+            process.pid: self._source.cgroup_of(process.pid)
+            for reading in survey.readings
+            for process in reading.processes or ()
+        }
+        foreign = {each.uuid: self._foreign_mib(each, cgroups) for each in survey.readings}
+        inventory = self._with_operators_faults(
+            self._health.check(survey, foreign, self.tenants.held_uuids)
+        )
+        # Cards that do not answer just now take no pods, and need not change this.
+        if survey.readings:
+            self._has_driver_limits = all(each.has_driver_limits for each in survey.readings)
+        inventory = replace(inventory, driver_limits=self._has_driver_limits, cdi=self._duty.cdi)
+        adopted = None
+        if self._plugin:
+            try:
+                inventory = await self._plugin.describe(inventory, self.tenants.uids)
+            except InputError as error:
+                await self._write(node, replace(inventory, problem=str(error)), None)
+                raise
+            adoptions = self.tenants.adopt(self._plugin.variables_by_container, inventory.cards)
+            adopted = adoptions.encode() if adoptions.pods else None
+        self.inventory = inventory
+        if await self._write(node, inventory, adopted):
+            await announce(self._client, node, before, inventory, self.tenants)
+        await self._watch_shares(survey.readings, cgroups)
+        if inventory.cards:
+            await self._beat(node)
+        self.published.set()
+
+    async def _write(self, node: Metadata, inventory: Inventory, adopted: str | None) -> bool:
+        """Both at once, so that no card is offered before its adopted pods are counted."""
+        wanted = {INVENTORY_ANNOTATION: inventory.encode(), ADOPTIONS_ANNOTATION: adopted}
+        if all(node.annotations.get(key) == value for key, value in wanted.items()):
+            return False
+        # Through the status, so that the agent needs no right to change a node's spec.
+        await self._client.patch(
+            f"{NODES}/{node.name}/status", {"metadata": {"annotations": wanted}}
+        )
+        return True
+
+    def _with_operators_faults(self, inventory: Inventory) -> Inventory:
+        if (listing := self._unhealthy.item) is None:
+            return inventory
+        listed, fault = (
+            gpushare.unhealthy_indexes(listing.data),
+            f"the ConfigMap {listing.metadata.name} lists it",
+        )
+        cards = (
+            replace(card, fault=card.fault or fault) if card.index in listed else card
+            for card in inventory.cards
+        )
+        return replace(inventory, cards=tuple(cards))
+
+    async def _watch_shares(self, readings: Sequence[Reading], cgroups: Mapping[int, str]) -> None:
+        cards = [
+            (
+                reading,
+                [
+                    each
+                    for tenant in self.tenants.on(reading.uuid, reading.index)
+                    for each in tenant.allowances
+                ],
+            )
+            for reading in readings
+        ]
+        limits_mib = await self._surveyor.driver_limits_mib(
+            [
+                (reading.index, each.container_id)
+                for reading, allowances in cards
+                for each in allowances
+                if reading.has_driver_limits and each.container_id and not each.is_whole
+            ]
+        )
+        limited = self._source.limited_pids() if cgroups else set()
+        self.watchdog.check(cards, Evidence(cgroups, limited, limits_mib))
+        for allowance, used_mib in self.watchdog.newly_over:
+            await announce_excess(self._client, allowance, used_mib)
+
+    def _foreign_mib(self, reading: Reading, cgroups: Mapping[int, str]) -> int:
+        tenants = self.tenants.on(reading.uuid, reading.index)
+
+        def is_counted(pid: int) -> bool:
+            return any(tenant.owns(cgroups[pid]) for tenant in tenants)
+
+        granted_mib = sum(
+            reading.used_mib if each.charge.whole else each.charge.memory_mib for each in tenants
+        )
+        return foreign_mib(reading, is_counted, granted_mib)
+
+    async def _beat(self, node: Metadata) -> None:
+        """A Lease, since a write to the Node would make kube-scheduler retry every waiting pod."""
+        name = heartbeat_name(node.name)
+        owner = {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}
+        usage = self.watchdog.usage
+        over = sorted({each.pod for each in usage.containers if each.is_over})
+        annotations = {USAGE_ANNOTATION: usage.encode(), OVER_SHARE_ANNOTATION: ",".join(over)}
+        lease = {
+            "apiVersion": "coordination.k8s.io/v1",
+            "kind": "Lease",
+            "metadata": {
+                "name": name,
+                "labels": {HEARTBEAT_LABEL: ""},
+                "annotations": annotations,
+                "ownerReferences": [owner],
+            },
+            "spec": {
+                "holderIdentity": node.name,
+                "leaseDurationSeconds": self._duty.silence_s,
+                "renewTime": micro_time(),
+            },
+        }
+        await self._client.apply(f"{leases_path(self._duty.namespace)}/{name}", lease)

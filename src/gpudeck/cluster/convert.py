@@ -1,0 +1,165 @@
+"""From Nodes and Pods to what the ledger and the engine work with."""
+
+import sys
+from collections.abc import Callable
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from gpudeck.dialects.charges import Holding, read_holding, unknown_holding
+from gpudeck.dialects.parse import read_request
+from gpudeck.dialects.rivals import (
+    is_plugin_missing,
+    names_any_card,
+    rival_resources,
+    stale_resources,
+)
+from gpudeck.kube.objects import Metadata, Node, Pod, PodSpec, PodStatus, Resources
+from gpudeck.kube.selectors import has_labels
+from gpudeck.model import quantities
+from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION, Adoptions
+from gpudeck.model.cards import INVENTORY_ANNOTATION, Card, Inventory, cordoned_uuids
+from gpudeck.model.errors import UnreadableRecord
+from gpudeck.model.expectations import EXPECTED_ANNOTATION, Expectation, Expectations
+from gpudeck.model.lifetimes import peak_of
+from gpudeck.model.quantities import Quantity
+from gpudeck.model.settings import Settings
+from gpudeck.placement.ledger import Claim, Host
+from gpudeck.placement.policies import Applicant
+
+# Beyond any machine, and far inside the ledger's 64 bits.
+_MAX_AMOUNT = 1 << 44
+_NO_STATUS = PodStatus()
+_NO_INVENTORY = Inventory.of(()).encode()
+
+
+def inventory_of(node: Node) -> Inventory:
+    return Inventory.decode(node.metadata.annotations.get(INVENTORY_ANNOTATION, _NO_INVENTORY))
+
+
+def host_of(node: Node, settings: Settings) -> Host:
+    annotations, allocatable = node.metadata.annotations, node.status.allocatable
+    cards: tuple[Card, ...] = ()
+    inventory, corrections = Inventory.of(()), {}
+    try:
+        inventory = inventory_of(node)
+        if ADOPTIONS_ANNOTATION in annotations:
+            corrections = Adoptions.decode(annotations[ADOPTIONS_ANNOTATION]).charges()
+    except UnreadableRecord as error:
+        closed = str(error)
+    else:
+        cordoned = cordoned_uuids(annotations)
+        cards = tuple(
+            replace(card, fault="cordoned") if card.uuid in cordoned and not card.fault else card
+            for card in inventory.cards
+        )
+        closed = inventory.problem or (_why_declined(node, inventory, settings) if cards else "")
+    return Host(
+        node.metadata.name,
+        cards,
+        cpu_milli=min(_MAX_AMOUNT, quantities.to_milli(allocatable.get("cpu", 0))),
+        memory_mib=min(_MAX_AMOUNT, quantities.to_mib(allocatable.get("memory", 0))),
+        pods=min(_MAX_AMOUNT, int(quantities.parse(allocatable.get("pods", 0)))),
+        closed=closed,
+        corrections=corrections,
+        has_driver_limits=inventory.driver_limits,
+        uses_cdi=inventory.cdi,
+    )
+
+
+def _why_declined(node: Node, inventory: Inventory, settings: Settings) -> str:
+    if node.metadata.flaw:
+        return "gpudeck cannot read the node; its scheduler's log says why"
+    if not has_labels(node.metadata.labels, settings.node_selector):
+        return "node is outside gpudeck's nodeSelector"
+    if rivals := rival_resources(node.status.allocatable, inventory):
+        return f"another plugin hands out the node's cards as {rivals[0]}"
+    if is_plugin_missing(node.status.allocatable, inventory, settings):
+        return "gpudeck's device plugin is not registered with the node's kubelet"
+    if stale := stale_resources(node.status.allocatable, inventory, settings):
+        return f"an old plugin left the node a capacity of 0 for {stale[0]}"
+    # With `env`, a pod has the driver's variables before it has a node, and would fail here.
+    is_wired = (
+        settings.delivery == "env" and settings.driver_limit and settings.enforcement != "none"
+    )
+    if is_wired and not inventory.driver_limits:
+        return "driverLimit is set, but the node lacks R615 or cgroup v2"
+    return ""
+
+
+def may_be_ours(pod: Pod, settings: Settings) -> bool:
+    """Whether some kube-scheduler may bring this pod to the extender."""
+    is_named = pod.spec.scheduler_name == settings.scheduler_name
+    return is_named or (settings.gpushare_routes and names_any_card(pod.containers))
+
+
+def applicant_of(pod: Pod, settings: Settings) -> Applicant:
+    request = read_request(pod.metadata.annotations, pod.containers, settings)
+    return Applicant(request, *_host_needs(pod), workload=workload_of(pod))
+
+
+def holding_of(pod: Pod, settings: Settings) -> Holding:
+    if pod.metadata.flaw:
+        return unknown_holding(f"gpudeck cannot read it: {pod.metadata.flaw}")
+    return read_holding(pod.metadata.annotations, pod.containers, settings)
+
+
+def claim_of(pod: Pod, holding: Holding) -> Claim:
+    """For a pod that is bound."""
+    node, needs = sys.intern(pod.spec.node_name), _host_needs(pod)
+    return Claim(node, holding.charges, *needs, workload_of(pod), pod.spec.priority)
+
+
+def occupant_of(pod: Pod) -> Pod:
+    """As little of a bound pod as it takes to choose it and evict it."""
+    whole, grace_s = pod.metadata, pod.spec.termination_grace_period_seconds
+    labels = {sys.intern(key): sys.intern(value) for key, value in whole.labels.items()}
+    metadata = Metadata(
+        whole.name,
+        sys.intern(whole.namespace),
+        whole.uid,
+        labels=labels,
+        deletion_timestamp=whole.deletion_timestamp,
+    )
+    return Pod(metadata, _bare_spec(pod.spec.priority, grace_s), _NO_STATUS)
+
+
+@lru_cache(maxsize=256)
+def _bare_spec(priority: int, grace_s: int) -> PodSpec:
+    return PodSpec(priority=priority, termination_grace_period_seconds=grace_s)
+
+
+def expectations_of(node: Node) -> tuple[Expectation, ...]:
+    """They only steer, so a record that cannot be read is ignored."""
+    try:
+        return Expectations.decode(node.metadata.annotations[EXPECTED_ANNOTATION]).expected
+    except (KeyError, UnreadableRecord):
+        return ()
+
+
+def _host_needs(pod: Pod) -> tuple[int, int]:
+    """Its CPU in thousandths and its memory in MiB, as kube-scheduler counts them."""
+
+    def total(resource: str, convert: Callable[[Quantity], int]) -> int:
+        if pod.spec.resources and resource in pod.spec.resources.requests:
+            own = convert(pod.spec.resources.requests[resource])
+        else:
+            asked = {
+                each.name: convert(_requested(each.resources, resource)) for each in pod.containers
+            }
+            own = peak_of(pod.containers, asked)
+        return min(_MAX_AMOUNT, own + convert(pod.spec.overhead.get(resource, 0)))
+
+    return total("cpu", quantities.to_milli), total("memory", quantities.to_mib)
+
+
+def _requested(resources: Resources, resource: str) -> Quantity:
+    return resources.requests.get(resource, resources.limits.get(resource, 0))
+
+
+def workload_of(pod: Pod) -> str:
+    """A Deployment's pods are one workload across its ReplicaSets, so a rollout stays spread."""
+    if owner := pod.controller:
+        name = owner.name.removesuffix(f"-{pod.metadata.labels.get('pod-template-hash')}")
+        return sys.intern(f"{pod.metadata.namespace}/{owner.kind}/{name}")
+    return ""

@@ -1,0 +1,61 @@
+"""Shows `pack` the cluster's pods, and has its prices worked out off the request path."""
+
+import asyncio
+import random
+from contextlib import suppress
+
+from gpudeck.cluster.convert import applicant_of
+from gpudeck.kube.isolation import isolated
+from gpudeck.kube.objects import Pod
+from gpudeck.model.errors import InputError
+from gpudeck.model.settings import Settings
+from gpudeck.placement.ledger import Ledger
+from gpudeck.placement.pack.demand import PODS_REMEMBERED
+from gpudeck.placement.pack.policy import Pack
+from gpudeck.placement.pack.prices import learn
+
+_PERIOD_SECONDS = 0.25
+
+
+class Learner:
+    """After a restart, a sample of the pods that exist stands in for those that were seen."""
+
+    def __init__(self, ledger: Ledger, settings: Settings) -> None:
+        self.pack = Pack()
+        self._ledger = ledger
+        self._settings = settings
+        self._sample: list[Pod] | None = []
+        self._listed = 0
+        self._chance = random.Random(0)
+
+    def see(self, pod: Pod) -> None:
+        """Once for each GPU pod."""
+        if self._sample is None:
+            with isolated(f"learning from {pod.full_name}"), suppress(InputError):
+                self.pack.demand.observe(applicant_of(pod, self._settings))
+            return
+        # A list comes in order of namespace, so its last pods are no fair sample.
+        self._listed += 1
+        if len(self._sample) < PODS_REMEMBERED:
+            self._sample.append(pod)
+        elif (slot := self._chance.randrange(self._listed)) < PODS_REMEMBERED:
+            self._sample[slot] = pod
+
+    def end_of_list(self) -> None:
+        sample, self._sample = self._sample or [], None
+        for pod in sample:
+            self.see(pod)
+
+    def learn_now(self) -> None:
+        """For a command, which has no requests to hold up."""
+        if census := self.pack.census_if_due(self._ledger.table):
+            with isolated("working out new prices"):
+                self.pack.adopt(learn(census))
+
+    async def run(self) -> None:
+        while True:
+            # Old prices only pack less tightly, which is no reason to stop placing pods.
+            with isolated("working out new prices"):
+                if census := self.pack.census_if_due(self._ledger.table):
+                    self.pack.adopt(await asyncio.to_thread(learn, census))
+            await asyncio.sleep(_PERIOD_SECONDS)

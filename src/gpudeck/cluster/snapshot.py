@@ -1,0 +1,170 @@
+"""A cluster at one moment, live or from a file, with the ledger that the scheduler would have."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from http import HTTPStatus
+from typing import TypeVar
+
+import msgspec
+
+from gpudeck.cluster import heartbeats
+from gpudeck.cluster.convert import holding_of
+from gpudeck.cluster.state import View
+from gpudeck.kube.budgets import BUDGETS, Budget
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import ApiError
+from gpudeck.kube.isolation import put_or_outline
+from gpudeck.kube.leases import Lease, leases_path
+from gpudeck.kube.objects import (
+    NODES,
+    PODS,
+    UNFINISHED,
+    ConfigMap,
+    Metadata,
+    Node,
+    NodeSpec,
+    NodeStatus,
+    Pod,
+    Taint,
+)
+from gpudeck.kube.watching import list_all
+from gpudeck.model.cards import INVENTORY_ANNOTATION, Inventory
+from gpudeck.model.clusters import Cluster
+from gpudeck.model.errors import InputError, UnreadableRecord
+from gpudeck.model.settings import PUBLISHED_SETTINGS_PATH, Settings
+from gpudeck.model.usage import USAGE_ANNOTATION, Usage
+
+T = TypeVar("T")
+Named = TypeVar("Named", Node, Pod)
+
+
+@dataclass(frozen=True)
+class Installed:
+    namespace: str
+    settings: Settings
+
+    @property
+    def heartbeats(self) -> tuple[str, type[Lease], dict[str, str]]:
+        """What to list."""
+        return leases_path(self.namespace), Lease, heartbeats.QUERY
+
+
+@dataclass
+class Snapshot:
+    settings: Settings
+    nodes: list[Node]
+    """By name."""
+    pods: list[Pod]
+    """Those that have not finished, by namespace and name."""
+    heartbeats: list[Lease] | None = None
+    """None if they cannot be read. Every agent is then taken to be alive."""
+    budgets: Sequence[Budget] = ()
+
+    @cached_property
+    def view(self) -> View:
+        view = View(self.settings, hears_heartbeats=self.heartbeats is not None)
+        for lease in self.heartbeats or ():
+            put_or_outline(view.heartbeats.put, lease)
+        self.nodes[:] = [put_or_outline(view.nodes.put, node) for node in self.nodes]
+        self.pods[:] = [put_or_outline(view.pods.put, pod) for pod in self.pods]
+        for budget in self.budgets:
+            put_or_outline(view.budgets.put, budget)
+        view.learner.end_of_list()
+        return view
+
+    @cached_property
+    def usage(self) -> dict[str, Usage]:
+        """By node, for those whose agent is alive and has told."""
+        told = {}
+        for lease in self.heartbeats or ():
+            with suppress(UnreadableRecord):
+                if not self.view.is_silent(node := lease.spec.holder_identity):
+                    told[node] = Usage.decode(lease.metadata.annotations.get(USAGE_ANNOTATION, ""))
+        return told
+
+    def is_corrected(self, pod: Pod) -> bool:
+        """Whether its kubelet's record stands in place of its annotations."""
+        host = self.view.ledger.hosts.get(pod.spec.node_name)
+        return host is not None and pod.metadata.uid in host.corrections
+
+    def why_unknown(self, pod: Pod) -> str:
+        """Empty unless the pod is bound, and nothing tells which cards it has."""
+        if self.is_corrected(pod):
+            return ""
+        holding, host = (
+            holding_of(pod, self.settings),
+            self.view.ledger.hosts.get(pod.spec.node_name),
+        )
+        indexes = {card.index for card in host.cards} if host else set()
+        for charge in holding.charges if indexes else ():
+            if isinstance(charge.card, int) and charge.card not in indexes:
+                return f"its annotations name card {charge.card}, which its node does not have"
+        return holding.problem
+
+
+async def find_installation(client: Client) -> Installed | None:
+    try:
+        published = await client.get(PUBLISHED_SETTINGS_PATH, ConfigMap)
+        written = msgspec.json.decode(published.data.get("settings.json", "{}"), type=dict)
+    except ApiError as error:
+        # The right to read it is installed with it.
+        if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+            return None
+        raise
+    except msgspec.DecodeError as error:
+        raise InputError(f"the ConfigMap kube-public/gpudeck is damaged: {error}") from None
+    # The installation may be newer than this command.
+    settings = Settings.from_mapping(written, ignore_unknown=True)
+    return Installed(published.data.get("namespace", "gpudeck"), settings)
+
+
+async def of_live_cluster(client: Client, *, with_budgets: bool = False) -> Snapshot:
+    installed = await find_installation(client)
+    nodes, pods = await asyncio.gather(
+        list_all(client, NODES, Node), list_all(client, PODS, Pod, UNFINISHED)
+    )
+    return Snapshot(
+        installed.settings if installed else Settings(),
+        by_name(nodes),
+        by_name(pods),
+        await if_allowed(list_all(client, *installed.heartbeats)) if installed else None,
+        await if_allowed(list_all(client, BUDGETS, Budget)) or () if with_budgets else (),
+    )
+
+
+def by_name(objects: Iterable[Named]) -> list[Named]:
+    return sorted(objects, key=lambda each: (each.metadata.namespace, each.metadata.name))
+
+
+async def if_allowed(reading: Awaitable[T]) -> T | None:
+    try:
+        return await reading
+    except ApiError as error:
+        if error.status == HTTPStatus.FORBIDDEN:
+            return None
+        raise
+
+
+def of_cluster_file(cluster: Cluster) -> Snapshot:
+    nodes = [
+        Node(
+            Metadata(
+                node.name,
+                labels=node.all_labels,
+                annotations={INVENTORY_ANNOTATION: Inventory.of(node.cards).encode()},
+            ),
+            spec=NodeSpec(taints=tuple(Taint(**taint._asdict()) for taint in node.taints)),
+            status=NodeStatus(
+                allocatable={
+                    "cpu": f"{node.cpu_milli}m",
+                    "memory": f"{node.memory_mib}Mi",
+                    "pods": node.pods,
+                }
+            ),
+        )
+        for node in sorted(cluster.nodes, key=lambda node: node.name)
+    ]
+    return Snapshot(cluster.settings, nodes, [])

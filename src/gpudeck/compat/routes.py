@@ -1,0 +1,74 @@
+"""gpushare's read-only routes. Its filter and bind are the extender's own, under this prefix."""
+
+import asyncio
+import time
+from http import HTTPStatus
+
+from aiohttp import web
+
+from gpudeck.cluster import snapshot
+from gpudeck.compat.tables import Sheet, sheets_of
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import KubeError
+from gpudeck.model.errors import InputError
+
+PREFIX = "/gpushare-scheduler"
+# Of the protocol. gpushare never changed it.
+_VERSION = "0.1.0"
+_FRESH_SECONDS = 1.0
+
+
+def inspection(client: Client) -> list[web.RouteDef]:
+    """The ledger keeps no names, so these list the cluster: one list at a time, whoever asks."""
+    lock = asyncio.Lock()
+    latest: tuple[float, snapshot.Snapshot] | None = None
+
+    async def inspect(request: web.Request) -> web.Response:
+        nonlocal latest
+        try:
+            async with lock:
+                if latest is None or time.monotonic() - latest[0] > _FRESH_SECONDS:
+                    now = await snapshot.of_live_cluster(client)
+                    latest = time.monotonic(), now
+            sheets = sheets_of(latest[1], request.match_info.get("node"))
+        except (InputError, KubeError) as error:
+            status = (
+                HTTPStatus.NOT_FOUND if isinstance(error, InputError) else HTTPStatus.BAD_GATEWAY
+            )
+            return web.json_response({"nodes": [], "error": str(error)}, status=status)
+        return web.json_response({"nodes": [_node(sheet) for sheet in sheets]})
+
+    async def version(_: web.Request) -> web.Response:
+        return web.Response(text=_VERSION)
+
+    return [
+        web.get(f"{PREFIX}/inspect", inspect),
+        web.get(f"{PREFIX}/inspect/{{node}}", inspect),
+        web.get("/version", version),
+    ]
+
+
+def _node(sheet: Sheet) -> dict[str, object]:
+    cards = [
+        {
+            "id": index,
+            "totalGPU": size,
+            "usedGPU": sheet.used.get(index, 0),
+            "pods": [
+                {
+                    "name": pod.metadata.name,
+                    "namespace": pod.metadata.namespace,
+                    "usedGPU": held[index],
+                }
+                for pod, held in sheet.pods
+                if index in held
+            ],
+        }
+        for index, size in sorted(sheet.sizes.items())
+    ]
+    return {
+        "name": sheet.node.metadata.name,
+        "totalGPU": sum(sheet.sizes.values()),
+        "usedGPU": sum(sheet.used.values()),
+        "devs": cards,
+    }

@@ -1,0 +1,96 @@
+"""Nodes and pods in gpushare's own terms, for its command and its routes."""
+
+from dataclasses import dataclass
+
+from gpudeck.cluster import snapshot
+from gpudeck.dialects import gpushare
+from gpudeck.dialects.gpushare import NO_CARD
+from gpudeck.kube.objects import Node, Pod
+from gpudeck.model import quantities
+from gpudeck.model.errors import InputError
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """One node, in gpushare's units. Each mapping is by card number."""
+
+    node: Node
+    unit: str
+    sizes: dict[int, int]
+    used: dict[int, int]
+    pods: list[tuple[Pod, dict[int, int]]]
+
+    @property
+    def address(self) -> str:
+        internal = (
+            each.address for each in self.node.status.addresses if each.type == "InternalIP"
+        )
+        return next(internal, "unknown")
+
+    @property
+    def width(self) -> int:
+        return max(self.sizes, default=-1) + 1
+
+
+def sheets_of(now: snapshot.Snapshot, node: str | None) -> list[Sheet]:
+    nodes = [each for each in now.nodes if node in (None, each.metadata.name)]
+    if node and not nodes:
+        raise InputError(f'nodes "{node}" not found')
+    by_node: dict[str, list[Pod]] = {}
+    for pod in now.pods:
+        by_node.setdefault(pod.spec.node_name, []).append(pod)
+    sheets = []
+    for each in nodes:
+        pods = by_node.get(each.metadata.name, [])
+        if sheet := _from_ledger(now, each, pods) or _from_capacity(each, pods):
+            sheets.append(sheet)
+    return sheets
+
+
+def _from_ledger(now: snapshot.Snapshot, node: Node, pods: list[Pod]) -> Sheet | None:
+    ledger, unit_mib = now.view.ledger, gpushare.unit_mib(now.settings)
+    host = ledger.hosts[node.metadata.name]
+    if not host.cards:
+        return None
+    sizes = {card.index: card.memory_mib // unit_mib for card in host.cards}
+
+    def in_units(mib_by_card: dict[int, int]) -> dict[int, int]:
+        """Rounded up, but a card that is full never looks more than full."""
+        return {
+            index: min(-(-mib // unit_mib), max(sizes.get(index, mib), mib // unit_mib))
+            for index, mib in mib_by_card.items()
+        }
+
+    claims = ledger.claims_on(host.name)
+    rows, total_mib = [], dict.fromkeys(sizes, 0)
+    for pod in pods:
+        held_mib = {}
+        for charge in claims[pod.metadata.uid].charges:
+            cards = [card for card in host.cards if charge.card in (card.uuid, card.index)]
+            index = cards[0].index if cards else NO_CARD
+            held_mib[index] = cards[0].memory_mib if cards and charge.whole else charge.memory_mib
+            total_mib[index] = total_mib.get(index, 0) + held_mib[index]
+        if held_mib:
+            rows.append((pod, in_units(held_mib)))
+    return Sheet(node, now.settings.gpushare_unit, sizes, in_units(total_mib), rows)
+
+
+def _from_capacity(node: Node, pods: list[Pod]) -> Sheet | None:
+    """A node that gpushare still runs. All that is known of its cards is their count and total."""
+    total, count = (
+        int(quantities.parse(node.status.allocatable.get(name, 0)))
+        for name in (gpushare.MEMORY, gpushare.COUNT)
+    )
+    if total <= 0 or count <= 0:
+        return None
+    sizes = dict.fromkeys(range(count), total // count)
+    rows = [
+        (pod, held)
+        for pod in pods
+        if (held := gpushare.recorded_units(pod.metadata.annotations, pod.spec.containers))
+    ]
+    used: dict[int, int] = {}
+    for _, held in rows:
+        for index, units in held.items():
+            used[index] = used.get(index, 0) + units
+    return Sheet(node, "MiB" if total // count > 100 else "GiB", sizes, used, rows)

@@ -1,0 +1,1 @@
+"""How a grant gets from the pod's annotations into its containers."""

@@ -1,0 +1,124 @@
+"""The devices that gpudeck's plugin lists to the kubelet.
+
+They stand for nothing: the ledger decides what fits. They are named as the older plugins name them,
+since a kubelet fails a pod if it holds an ID that the current plugin does not list.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+from itertools import chain
+
+from gpudeck.dialects import gpushare, native, volcano
+from gpudeck.dialects.parse import resources_at_the_node
+from gpudeck.dialects.rivals import GPU_RESOURCES
+from gpudeck.model.cards import Card
+from gpudeck.model.errors import InputError
+from gpudeck.model.settings import Settings
+
+# gRPC's default, which the kubelet keeps. The list cannot be split.
+MAX_MESSAGE_BYTES = 4 << 20
+_BYTES_PER_DEVICE = 13
+_SLOTS = 1024
+# A count of bytes cannot be a list of devices, and compute never comes without memory.
+_UNLISTABLE = (native.MEMORY, native.COMPUTE, native.SLOT)
+
+
+@dataclass(frozen=True)
+class Listing:
+    serves: dict[str, list[str]]
+    """IDs by resource, for those that new pods may ask for."""
+    keeps: dict[str, list[str]]
+    """Only the IDs that running pods hold, for resources that new pods will not get."""
+
+
+def deliverable_resources(settings: Settings) -> list[str]:
+    """Under `device-plugin`, a container gets its grant only if it asks for one of these."""
+    if settings.webhook:
+        return [native.SLOT]
+    return [name for name in resources_at_the_node(settings) if name not in _UNLISTABLE]
+
+
+def listing(
+    cards: Sequence[Card], known: Set[str], held: Mapping[str, Set[str]], settings: Settings
+) -> Listing:
+    """`known` are the resources that some plugin has served here, and `held` their IDs in use."""
+    needed = deliverable_resources(settings)
+    # The kubelet will ask a plugin about these, whether or not the slot brings the grant.
+    inherited = [
+        name
+        for name in resources_at_the_node(settings)
+        if name in known and name not in _UNLISTABLE
+    ]
+    serves = {}
+    for resource in dict.fromkeys(needed + inherited):
+        if ids := _fitting_ids(resource, cards, held.get(resource, set()), settings):
+            serves[resource] = ids
+        elif resource in needed:
+            raise InputError(_too_many(resource, cards))
+    return Listing(
+        serves,
+        {
+            name: sorted(ids)
+            for name, ids in held.items()
+            if name in GPU_RESOURCES and name not in serves
+        },
+    )
+
+
+def _fitting_ids(
+    resource: str, cards: Sequence[Card], held: Set[str], settings: Settings
+) -> list[str]:
+    if resource == native.SLOT:
+        return [str(number) for number in range(_SLOTS)]
+    counts = [_units(resource, card, settings) for card in cards]
+    usual = (
+        _usual_id(resource, card, n)
+        for card, count in zip(cards, counts, strict=True)
+        for n in range(count)
+    )
+    # Where the older plugin's names would not fit, it cannot have been running here.
+    short = (f"{number:x}" for number in range(max(1, sum(counts))))
+    return _within_limit(chain(usual, sorted(held))) or _within_limit(chain(short, sorted(held)))
+
+
+def _within_limit(ids: Iterator[str]) -> list[str]:
+    listed: dict[str, None] = {}
+    size_bytes = 0
+    for each in ids:
+        size_bytes += (each not in listed) * (_BYTES_PER_DEVICE + len(each))
+        if size_bytes > MAX_MESSAGE_BYTES:
+            return []
+        listed[each] = None
+    return list(listed)
+
+
+def _units(resource: str, card: Card, settings: Settings) -> int:
+    return {
+        gpushare.MEMORY: card.memory_mib // gpushare.unit_mib(settings),
+        volcano.MEMORY: card.memory_mib // settings.volcano_memory_factor,
+        native.MEMORY_PERCENT: 100,
+    }.get(resource, 1)
+
+
+def _usual_id(resource: str, card: Card, number: int) -> str:
+    if resource == gpushare.MEMORY:
+        return f"{card.uuid}-_-{number}"
+    return (
+        f"{card.index}-{number}"
+        if resource in (volcano.MEMORY, native.MEMORY_PERCENT)
+        else card.uuid
+    )
+
+
+def _too_many(resource: str, cards: Sequence[Card]) -> str:
+    most_devices = MAX_MESSAGE_BYTES // (_BYTES_PER_DEVICE + len("fffff"))
+    factor = -(-sum(card.memory_mib for card in cards) // most_devices)
+    unit = (
+        "gpushareUnit to GiB"
+        if resource == gpushare.MEMORY
+        else f"volcanoMemoryFactor to {factor} or more"
+    )
+    return (
+        f"this node's {resource} would pass the kubelet's limit of 4 MiB for a list of devices; "
+        f"set {unit}, turn the webhook on, or drop that dialect"
+    )

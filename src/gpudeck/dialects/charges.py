@@ -1,0 +1,94 @@
+"""What a bound pod holds, whoever placed it."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from gpudeck.dialects import per_card
+from gpudeck.dialects.parse import DIALECTS, read_any_request
+from gpudeck.dialects.rivals import TIME_SLICED, names_any_card
+from gpudeck.dialects.runtime import VISIBLE_DEVICES, unqualified
+from gpudeck.model.cards import Card
+from gpudeck.model.errors import InputError, UnreadableRecord
+from gpudeck.model.grants import GRANT_ANNOTATION, Charge, Grant, Share
+from gpudeck.model.lifetimes import Container, peak
+from gpudeck.model.settings import Settings
+
+
+class Holding(NamedTuple):
+    charges: tuple[Charge, ...] = ()
+    problem: str = ""
+    """Why the pod's cards are not known. Its memory is then kept free on each card of the node."""
+
+
+def unknown_holding(problem: str) -> Holding:
+    """For a pod that could hold anything."""
+    return Holding((Charge(None, 0, whole=True),), problem)
+
+
+def read_holding(
+    annotations: Mapping[str, str], containers: Sequence[Container], settings: Settings
+) -> Holding:
+    problem = "it has no grant"
+    if GRANT_ANNOTATION in annotations:
+        try:
+            return Holding(Grant.decode(annotations[GRANT_ANNOTATION]).charges_of(containers))
+        except UnreadableRecord as error:
+            problem = str(error)
+    if not names_any_card(containers):
+        return Holding()
+    for dialect in DIALECTS.values():
+        # A pod's annotations are its owner's to write, so they count only beside that resource.
+        is_spoken = any(name in each.limits for each in containers for name in dialect.RESOURCES)
+        if is_spoken and (charges := dialect.recorded(annotations, containers, settings)):
+            return Holding(charges)
+    try:
+        request = read_any_request(containers, settings)
+    except InputError as error:
+        return unknown_holding(f"{problem}, and {error}")
+    if any(TIME_SLICED in container.limits for container in containers):
+        return unknown_holding(problem)
+    if not request.asks:
+        return Holding()
+    memory_mib = peak({ask.container: ask.memory_mib for ask in request.asks}, request.stages)
+    return Holding(
+        (Charge(None, memory_mib, whole=any(not ask.memory_mib for ask in request.asks)),), problem
+    )
+
+
+def as_delivered(
+    variables: Mapping[str, Mapping[str, str]],
+    containers: Sequence[Container],
+    cards: Sequence[Card],
+    settings: Settings,
+) -> tuple[Charge, ...] | None:
+    """What a pod really holds, from the variables that a plugin gave each of its containers.
+
+    None if they do not say, as when the cards were passed by a mount.
+    """
+    by_name = {name: card for card in cards for name in (card.uuid, str(card.index))}
+    try:
+        request = read_any_request(containers, settings)
+    except InputError:
+        return None
+    shares = {}
+    for ask in request.asks:
+        given = variables.get(ask.container, {})
+        names = [unqualified(each) for each in given.get(VISIBLE_DEVICES, "").split(",")]
+        if not all(name in by_name for name in names):
+            return None
+        held = []
+        for position, card in enumerate(by_name[name] for name in names):
+            limit = given.get(f"{per_card.MEMORY_LIMIT}{position}", "").removesuffix("m")
+            asked_mib = ask.memory_mib or card.memory_mib * ask.memory_percent // 100
+            memory_mib = int(limit) if limit.isdecimal() and len(limit) < 10 else asked_mib
+            held.append(
+                Share(
+                    card.uuid,
+                    card.index,
+                    memory_mib,
+                    ask.compute_percent,
+                    whole=not memory_mib or ask.alone,
+                )
+            )
+        shares[ask.container] = tuple(held)
+    return Grant.of(shares).charges(request.stages) or None

@@ -1,0 +1,1 @@
+"""Planning moves that gather free room, and carrying them out."""

@@ -1,0 +1,46 @@
+"""Checks each planned move against the pod that its controller would really create."""
+
+from dataclasses import replace
+
+from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.kube.client import Client
+from gpudeck.operations.defrag.planner import Goal, Rearranger, Stage
+from gpudeck.operations.defrag.replacement import NotAllowed, NotRecreated, recreated
+from gpudeck.placement.moves import Move
+
+_MOST_PLANS = 20
+
+
+async def checked_plan(
+    client: Client, now: Snapshot, goal: Goal | None, most_moves: int, namespace: str | None
+) -> tuple[list[Stage], list[str]]:
+    """With notes on what it leaves out. If a workload fails the check, it plans without it."""
+    staying, notes = set[str](), list[str]()
+    for _ in range(_MOST_PLANS):
+        # Each plan writes to a ledger of its own.
+        rearranger = Rearranger(replace(now), namespace=namespace, staying=staying)
+        stages, before = rearranger.stages(goal, most_moves=most_moves), len(staying)
+        for move in (move for stage in stages for move in stage.gain.moves):
+            if move.uid not in staying and (
+                why := await objection(client, rearranger, move, notes)
+            ):
+                notes.append(f"{rearranger.movable[move.uid].full_name} stays: {why}.")
+                staying |= now.view.ledger.claims_of(move.source.workload).keys() | {move.uid}
+        if len(staying) == before:
+            return stages, [*dict.fromkeys(notes), *rearranger.notes]
+    return [], [*dict.fromkeys(notes), f"None of {_MOST_PLANS} plans passed the checks."]
+
+
+async def objection(client: Client, rearranger: Rearranger, move: Move, notes: list[str]) -> str:
+    """Empty if there is none."""
+    old = rearranger.movable[move.uid]
+    try:
+        return rearranger.objection(move, await recreated(client, old))
+    except NotRecreated as error:
+        return str(error)
+    except NotAllowed:
+        notes.append(
+            f"You may not read the controllers of {old.metadata.namespace}, so its pods are taken "
+            "to come back as they are."
+        )
+        return rearranger.objection(move, old)

@@ -1,0 +1,85 @@
+"""Where kube-scheduler would take a pod, as surely as defrag has to know before it evicts one."""
+
+import re
+from collections import Counter
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from gpudeck.cluster.feasibility import Planner
+from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.dialects.rivals import GPU_RESOURCES
+from gpudeck.kube.affinity import Neighbours, attractions
+from gpudeck.kube.objects import Pod
+from gpudeck.kube.selectors import has_required_spread, unchecked
+from gpudeck.model import quantities
+from gpudeck.placement.policies import Applicant
+from gpudeck.placement.reasons import refusals
+from gpudeck.placement.table import Bools
+
+_IN_THE_LEDGER = {"cpu", "memory", *GPU_RESOURCES}
+
+
+class Suitability:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.planner = Planner(snapshot)
+        self._snapshot = snapshot
+        self._ledger = snapshot.view.ledger
+        self.neighbours = Neighbours(snapshot.nodes, snapshot.pods)
+
+    def nodes_for(self, pod: Pod) -> Bools:
+        """In all but CPU, memory and cards. A pod that is bound is taken to have left."""
+        barred = self.neighbours.forbidden_nodes(pod) | self._short_of_others(pod)
+        unbound = Pod(pod.metadata, replace(pod.spec, node_name=""))
+        return self.planner.eligible_nodes(unbound) & ~self._ledger.table.mask_of(barred)
+
+    def destinations(self, pod: Pod, source: str) -> Bools:
+        """None unless it could also come back."""
+        nodes, home = self.nodes_for(pod), self._ledger.table.mask_of([source])
+        # These held when it was placed, but nothing here shows that they still do.
+        if attractions(pod) or has_required_spread(pod.spec) or not (nodes & home).any():
+            return nodes & False
+        # Only its own node is known to suit it in the ways that are not checked here.
+        return home if unchecked(pod.spec) or self.neighbours.is_minded(pod) else nodes
+
+    def waits_only_for_cards(self, pod: Pod, applicant: Applicant, nodes: Bools) -> bool:
+        """Whether kube-scheduler's last verdict on it leaves all of these nodes to gpudeck."""
+        names = self._ledger.table.names_of(nodes & self.planner.roomy_nodes(pod, applicant))
+        reasons = set(refusals(self._ledger, applicant.request, names).values())
+        counts = (re.search(rf"(\d+) {re.escape(each)}", pod.why_unscheduled) for each in reasons)
+        return sum(int(each[1]) for each in counts if each) >= len(names)
+
+    def _short_of_others(self, pod: Pod) -> set[str]:
+        if not (wanted := _other_needs(pod)):
+            return set()
+        return {
+            name
+            for name, free in self._free_of_others.items()
+            if name != pod.spec.node_name and not wanted <= +free
+        }
+
+    @cached_property
+    def _free_of_others(self) -> dict[str, Counter[str]]:
+        free = {
+            node.metadata.name: Counter(
+                {
+                    name: int(quantities.parse(each))
+                    for name, each in node.status.allocatable.items()
+                }
+            )
+            for node in self._snapshot.nodes
+        }
+        for pod in self._snapshot.pods:
+            if pod.spec.node_name in free:
+                free[pod.spec.node_name].subtract(_other_needs(pod))
+        return free
+
+
+def _other_needs(pod: Pod) -> Counter[str]:
+    """Such as huge pages and RDMA devices, as if all of its containers ran at once."""
+    needs = Counter[str]()
+    for container in pod.containers:
+        for name, amount in (container.limits | container.resources.requests).items():
+            if name not in _IN_THE_LEDGER:
+                needs[name] += int(quantities.parse(amount))
+    return +needs

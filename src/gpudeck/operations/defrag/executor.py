@@ -1,0 +1,186 @@
+"""Carries out defrag's moves: keep the room, evict one pod, and see its replacement start there.
+
+The pod's old room is kept from everybody until its replacement is bound, so that it can go back.
+"""
+
+import asyncio
+import sys
+import time
+from collections.abc import Awaitable, Callable, Sequence, Set
+from datetime import UTC, datetime
+from functools import partial
+from http import HTTPStatus
+
+from gpudeck.cli.output import printable
+from gpudeck.cluster import snapshot
+from gpudeck.cluster.convert import expectations_of, holding_of, workload_of
+from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import ApiError
+from gpudeck.kube.events import record_event
+from gpudeck.kube.evictions import evict
+from gpudeck.kube.objects import UNFINISHED, Pod
+from gpudeck.kube.watching import list_all
+from gpudeck.model.errors import InputError
+from gpudeck.model.expectations import EXPECTED_ANNOTATION
+from gpudeck.operations.defrag.checks import objection
+from gpudeck.operations.defrag.planner import Rearranger, Stage
+from gpudeck.operations.defrag.reserving import Keeper, Room
+from gpudeck.placement.moves import Move
+
+_POLL_SECONDS = 0.5
+# Twice the longest backoff that kube-scheduler has by default.
+_REFUSED_SECONDS = 20.0
+_GOING_BACK_SECONDS = 120
+
+
+class Relocation:
+    def __init__(self, client: Client, start: Snapshot, timeout_s: int) -> None:
+        self._client = client
+        self._start = start
+        self._timeout_s = timeout_s
+        self._keeper = Keeper(client, start.view.ledger)
+
+    async def carry_out(self, stages: Sequence[Stage]) -> None:
+        for node in self._start.nodes:
+            for each in expectations_of(node):
+                if each.until > datetime.now(UTC):
+                    raise InputError(
+                        f"another defrag is at work on {node.metadata.name}; if it is not, "
+                        f"remove the node's annotation {EXPECTED_ANNOTATION}"
+                    )
+        try:
+            for stage in stages:
+                await self._carry_out(stage)
+        finally:
+            await self._keeper.keep_only()
+        _say("Done.")
+
+    async def _carry_out(self, stage: Stage) -> None:
+        room, waiter = Room(stage.gain.room.node, stage.gain.room.claim.charges), stage.waiter
+        for move in stage.gain.moves:
+            await self._until(partial(self._evict, move, dry_run=True))
+        for number, move in enumerate(stage.gain.moves):
+            # A freed card is kept too, or new pods would fill it as fast as it is emptied.
+            await self._keeper.keep_only(
+                room._replace(charges=room.charges + move.source.charges),
+                Room(move.target.node, move.target.claim.charges, move.uid, move.source.workload),
+            )
+            await self._check(stage, stage.gain.moves[number:])
+            await self._move(move)
+        if waiter:
+            await self._keeper.keep_only(room._replace(pod=waiter.metadata.uid))
+            await self._until(partial(self._is_placed, waiter))
+
+    async def _check(self, stage: Stage, moves: Sequence[Move]) -> None:
+        """That the rest of the stage can still succeed, since the cluster has moved on."""
+        now = await snapshot.of_live_cluster(self._client)
+        rearranger, ledger = Rearranger(now), now.view.ledger
+        if stage.waiter and stage.waiter.metadata.uid not in now.view.pods.unbound:
+            raise InputError(f"stopped: {stage.waiter.full_name} no longer waits; plan again")
+        for move in moves:
+            name = self._old(move).full_name
+            if move.uid not in rearranger.movable:
+                raise InputError(f"stopped: {name} is no longer there to be moved; plan again")
+            if why := await objection(self._client, rearranger, move, []):
+                raise InputError(f"stopped: {name} stays, since {why}; plan again")
+        steps = [(move.uid, move.target.claim) for move in moves]
+        for key, claim in (*steps, ("room", stage.gain.room.claim)):
+            ledger.put(key, claim)
+            if not ledger.is_sound(claim) or min(ledger.room(claim.node)) < 0:
+                raise InputError(
+                    f"stopped: the planned room on {claim.node} is no longer free; plan again"
+                )
+
+    async def _move(self, move: Move) -> None:
+        old, before = self._old(move), (await self._siblings(move)).keys()
+        refused_s: float | None = None
+
+        async def is_replaced() -> str:
+            nonlocal refused_s
+            new, has_gone = await self._replacements(move, before)
+            planned = [pod for pod in new if self._is_at_target(pod, move)]
+            if new and not planned and all(pod.spec.node_name for pod in new):
+                raise InputError(f"stopped: {new[0].full_name} did not go to its planned card")
+            if any(pod.is_ready for pod in planned):
+                return "" if has_gone else f"{old.full_name} has not gone"
+            why = next((f": {pod.why_unscheduled}" for pod in new if pod.why_unscheduled), "")
+            amiss = f"the replacement of {old.full_name} did not start{why}"
+            refused_s = (
+                (refused_s or time.monotonic()) if why and has_gone and not planned else None
+            )
+            if refused_s and time.monotonic() - refused_s > _REFUSED_SECONDS:
+                raise InputError(f"stopped: {amiss}")
+            return amiss
+
+        _say(f"Moving {old.full_name} to {move.target.node}.")
+        await self._until(partial(self._evict, move))
+        try:
+            news = f"Evicted by gpudeck defrag, so that its replacement runs on {move.target.node}."
+            await record_event(self._client, "Pod", old.metadata, "Moved", news)
+            await self._until(is_replaced)
+        except (InputError, asyncio.CancelledError):
+            await self._send_back(move, before)
+            raise
+
+    async def _send_back(self, move: Move, before: Set[str]) -> None:
+        async def is_bound() -> str:
+            new, _ = await self._replacements(move, before)
+            return "" if any(pod.spec.node_name for pod in new) else "it is not bound"
+
+        if not await is_bound():
+            return
+        source, name = move.source, self._old(move).full_name
+        _say(f"Sending the replacement of {name} back to {source.node}.")
+        await self._keeper.keep_only(Room(source.node, source.charges, move.uid, source.workload))
+        try:
+            await self._until(is_bound, timeout_s=min(self._timeout_s, _GOING_BACK_SECONDS))
+        except InputError:
+            _say(f"The replacement of {name} has not gone back.")
+
+    async def _evict(self, move: Move, *, dry_run: bool = False) -> str:
+        try:
+            await evict(self._client, self._old(move), dry_run=dry_run)
+        except ApiError as error:
+            if error.status != HTTPStatus.TOO_MANY_REQUESTS:
+                raise
+            return f"the disruption budget of {self._old(move).full_name} does not let it go"
+        return ""
+
+    async def _is_placed(self, waiter: Pod) -> str:
+        now = await self._client.find(waiter.path, Pod)
+        return f"{waiter.full_name} still waits" if now and not now.spec.node_name else ""
+
+    async def _siblings(self, move: Move) -> dict[str, Pod]:
+        path = f"/api/v1/namespaces/{self._old(move).metadata.namespace}/pods"
+        pods = await list_all(self._client, path, Pod, UNFINISHED)
+        return {pod.metadata.uid: pod for pod in pods if workload_of(pod) == move.source.workload}
+
+    async def _replacements(self, move: Move, before: Set[str]) -> tuple[list[Pod], bool]:
+        """And whether the old pod has gone."""
+        now = await self._siblings(move)
+        new = [pod for uid, pod in now.items() if uid not in before and not pod.is_leaving]
+        return new, move.uid not in now
+
+    def _old(self, move: Move) -> Pod:
+        return self._start.view.pods.occupants[move.uid]
+
+    def _is_at_target(self, pod: Pod, move: Move) -> bool:
+        cards = {each.card for each in holding_of(pod, self._start.settings).charges}
+        planned = {each.card for each in move.target.claim.charges}
+        return pod.spec.node_name == move.target.node and cards <= planned
+
+    async def _until(
+        self, what_is_amiss: Callable[[], Awaitable[str]], *, timeout_s: int | None = None
+    ) -> None:
+        timeout_s = timeout_s or self._timeout_s
+        deadline_s = time.monotonic() + timeout_s
+        while amiss := await what_is_amiss():
+            if time.monotonic() > deadline_s:
+                raise InputError(f"stopped after {timeout_s} s: {amiss}")
+            await self._keeper.renew_if_due()
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+def _say(news: str) -> None:
+    print(printable(news), file=sys.stderr, flush=True)

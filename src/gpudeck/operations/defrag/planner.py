@@ -1,0 +1,149 @@
+"""Which pods of a snapshot may move, and a plan of moves for them."""
+
+from collections.abc import Hashable, Iterator, Sequence, Set
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+import msgspec
+
+from gpudeck.cli.output import counted, listed
+from gpudeck.cluster.convert import applicant_of, may_be_ours
+from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.dialects.options import is_movable
+from gpudeck.kube.objects import Pod
+from gpudeck.kube.selectors import unchecked
+from gpudeck.model.errors import InputError
+from gpudeck.model.grants import GRANT_ANNOTATION
+from gpudeck.operations.defrag.destinations import Suitability
+from gpudeck.operations.defrag.replacement import CONTROLLERS
+from gpudeck.placement.moves import Gain, Move, Mover, Traveller
+from gpudeck.placement.policies import Applicant
+
+Goal = Literal["waiting", "cards"]
+
+
+@dataclass(frozen=True)
+class Stage:
+    gain: Gain
+    waiter: Pod | None
+    """The pod that then fits. None if a whole card is freed."""
+
+
+class Rearranger:
+    """It writes its plans to the snapshot's ledger."""
+
+    def __init__(
+        self, snapshot: Snapshot, *, namespace: str | None = None, staying: Set[str] = frozenset()
+    ) -> None:
+        self.notes: list[str] = []
+        """What it left out, and why."""
+        self._snapshot = snapshot
+        self._suitability = Suitability(snapshot)
+        self.movable = {
+            pod.metadata.uid: pod
+            for pod in snapshot.pods
+            if namespace in (None, pod.metadata.namespace)
+            and pod.metadata.uid not in staying
+            and self._may_move(pod)
+        }
+        self._mover = Mover(snapshot.view.engine, self.movable.keys(), cache(self._traveller))
+
+    def stages(self, goal: Goal | None, *, most_moves: int) -> list[Stage]:
+        """With no goal, waiting pods come first, and cards only if none can be helped."""
+        stages = [] if goal == "cards" else list(self.for_waiters(self._waiters(), most_moves))
+        if stages or goal == "waiting":
+            return stages
+        return [Stage(gain, None) for gain in self._mover.free_cards(most_moves=most_moves)]
+
+    def for_waiters(self, waiters: Sequence[Pod], most_moves: int) -> Iterator[Stage]:
+        passed_over = set[Hashable]()
+        for number, pod in enumerate(waiters):
+            if not most_moves or self._mover.effort.is_spent:
+                why = "The search reached its limit" if most_moves else "The moves are used up"
+                left = counted(len(waiters) - number, "waiting pod")
+                self.notes.append(f"{why}, with {left} not looked at.")
+                return
+            if (applicant := self._applicant(pod)) is None:
+                continue
+            if (shape := _shape(pod, applicant)) in passed_over:
+                continue
+            gain = self._room_for(pod, applicant, most_moves)
+            # Ports and spread are not followed through the plan, so only one replica is sure.
+            if gain is None or set(unchecked(pod.spec)) & {"host ports", "topology spread"}:
+                passed_over.add(shape)
+            if gain:
+                most_moves -= len(gain.moves)
+                self._suitability.neighbours.add(pod, gain.room.node)
+                yield Stage(gain, pod)
+
+    def objection(self, move: Move, replacement: Pod) -> str:
+        """Why the move does not suit the pod as it would be created again. Empty if it does."""
+        old, table = self.movable[move.uid], self._snapshot.view.ledger.table
+        is_ours = may_be_ours(replacement, self._snapshot.settings)
+        if not is_ours or self._applicant(replacement) != self._applicant(old):
+            return "its replacement would ask for something else"
+        nodes = self._suitability.destinations(replacement, move.source.node)
+        if not nodes.any():
+            return f"its replacement could not go back to {move.source.node}"
+        if not (nodes & table.mask_of([move.target.node])).any():
+            return f"its replacement could not run on {move.target.node}"
+        return ""
+
+    def _room_for(self, pod: Pod, applicant: Applicant, most_moves: int) -> Gain | None:
+        suitability = self._suitability
+        nodes = suitability.nodes_for(pod)
+        roomy = nodes & suitability.planner.roomy_nodes(pod, applicant)
+        # One that fits as things stand waits for something that no move would mend.
+        if self._mover.fits(applicant, roomy):
+            return None
+        others = unchecked(pod.spec)
+        if others and not suitability.waits_only_for_cards(pod, applicant, nodes):
+            self.notes.append(
+                f"No room is made for {pod.full_name}: its {listed(others)} may keep it out too."
+            )
+            return None
+        waiter = Traveller(applicant, nodes)
+        return self._mover.make_room(pod.metadata.uid, waiter, most_moves=most_moves)
+
+    def _waiters(self) -> list[Pod]:
+        unbound = self._snapshot.view.pods.unbound.values()
+        return sorted(
+            (pod for pod in unbound if not (pod.spec.scheduling_gates or pod.is_leaving)),
+            key=lambda pod: (-pod.spec.priority, pod.metadata.creation_timestamp or ""),
+        )
+
+    def _applicant(self, pod: Pod) -> Applicant | None:
+        try:
+            applicant = applicant_of(pod, self._snapshot.settings)
+        except InputError:
+            return None
+        return applicant if applicant.request.asks else None
+
+    def _may_move(self, pod: Pod) -> bool:
+        budgets = self._snapshot.view.budgets
+        try:
+            return (
+                GRANT_ANNOTATION in pod.metadata.annotations
+                and pod.controller is not None
+                and pod.controller.kind in CONTROLLERS
+                and pod.is_ready
+                and not pod.is_leaving
+                and may_be_ours(pod, self._snapshot.settings)
+                and budgets.allowed.get(budgets.covering(pod.metadata), 1) > 0
+                and is_movable(pod.metadata.annotations)
+            )
+        except InputError:
+            return False
+
+    def _traveller(self, uid: str) -> Traveller | None:
+        pod = self.movable[uid]
+        if self._snapshot.why_unknown(pod) or (applicant := self._applicant(pod)) is None:
+            return None
+        return Traveller(applicant, self._suitability.destinations(pod, pod.spec.node_name))
+
+
+def _shape(pod: Pod, applicant: Applicant) -> Hashable:
+    spec = pod.spec
+    rules = spec.node_selector, spec.affinity, spec.tolerations, unchecked(spec)
+    return applicant, pod.metadata.namespace, msgspec.json.encode(rules)

@@ -1,0 +1,209 @@
+"""Why a pod waits, with today's figures, and what would make it fit.
+
+Each remedy is tried on the engine before it is offered.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import msgspec
+import numpy as np
+
+from gpudeck.cli.defrag import described
+from gpudeck.cli.output import counted, listed
+from gpudeck.cli.status import brief
+from gpudeck.cluster.convert import applicant_of, may_be_ours
+from gpudeck.cluster.feasibility import Planner
+from gpudeck.cluster.preemption import breaking_budgets, may_preempt, outranks_anyone, terms_for
+from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.dialects.options import SPLIT
+from gpudeck.kube.objects import Pod
+from gpudeck.model.errors import InputError
+from gpudeck.model.quantities import format_mib
+from gpudeck.model.requests import Ask, CardChoice, Request
+from gpudeck.operations.defrag.planner import Rearranger
+from gpudeck.operations.status import Holder, node_report
+from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
+from gpudeck.placement.engine import Placement
+from gpudeck.placement.fit import allowed_cards, parts_of
+from gpudeck.placement.policies import Applicant
+from gpudeck.placement.reasons import refusals, summary
+from gpudeck.placement.victims import Clearing, Search, Terms
+
+_CARDS_SHOWN = 5
+_MOST_MOVES = 8
+
+
+class NearCard(msgspec.Struct, rename="camel"):
+    node: str
+    index: int
+    model: str
+    free_mib: int = msgspec.field(name="freeMiB")
+    pods: list[Holder]
+
+
+class Diagnosis(msgspec.Struct):
+    cause: str
+    nearest: list[NearCard] = []
+    remedies: list[str] = []
+
+
+def diagnose(now: Snapshot, pod: Pod) -> Diagnosis:
+    passed_on = Diagnosis(brief(pod.why_unscheduled) or "no scheduler has tried it yet")
+    if pod.spec.scheduling_gates or not may_be_ours(pod, now.settings):
+        return passed_on
+    try:
+        applicant = applicant_of(pod, now.settings)
+    except InputError as error:
+        return Diagnosis(str(error))
+    if not applicant.request.asks:
+        return passed_on
+    case = _Case(now, pod, applicant)
+    if not case.roomy.any() or case.place(applicant.request):
+        return passed_on
+    return Diagnosis(case.cause(), case.nearest(), list(case.remedies()))
+
+
+class _Case:
+    """A pod that some nodes would take, if only their cards would."""
+
+    def __init__(self, now: Snapshot, pod: Pod, applicant: Applicant) -> None:
+        self._now, self._pod, self._applicant = now, pod, applicant
+        self._ledger, self._request = now.view.ledger, applicant.request
+        self._planner = Planner(now)
+        self.roomy = self._planner.roomy_nodes(pod, applicant)
+        table = self._ledger.table
+        self._open = allowed_cards(table, self._request.choice) & table.in_service & self.roomy
+        self._part = max(parts_of(self._request), key=lambda each: (each.whole, each.memory_mib))
+        self._large = self._open & (self._part.wanted_mib(table.usable_mib) <= table.nominal_mib)
+
+    def place(self, request: Request) -> Placement | None:
+        return self._now.view.engine.place(replace(self._applicant, request=request), self.roomy)
+
+    def cause(self) -> str:
+        table, part = self._ledger.table, self._part
+        if (self._large.sum(axis=0) >= part.cards).any():
+            free_mib = table.free_mib * self._open
+            free, gap_mib = format_mib(int(free_mib.sum())), int(free_mib.max())
+            idle = (table.idle & self._large).sum(axis=0)
+            if not gap_mib:
+                return "every card that it could use is full"
+            if part.whole and not idle.any():
+                return f"{free} are free, but no card is wholly free"
+            if part.whole and idle.max() < part.cards:
+                most = idle.max()
+                return f"it needs {part.cards} whole cards, and no node has more than {most} free"
+            if part.memory_mib > gap_mib == free_mib.sum():
+                return f"it needs {format_mib(part.memory_mib)}, and only {free} are free"
+            if part.memory_mib > gap_mib:
+                return (
+                    f"{free} are free, but the largest gap on one card is {format_mib(gap_mib)}, "
+                    f"and it needs {format_mib(part.memory_mib)}"
+                )
+        nodes = table.names_of(self.roomy & table.present.any(axis=0)) or table.names_of(self.roomy)
+        return summary(refusals(self._ledger, self._request, nodes))
+
+    def nearest(self) -> list[NearCard]:
+        table = self._ledger.table
+        positions, columns = np.nonzero(self._large)
+        short_mib = (table.offered_mib * self._part.whole - table.free_mib)[positions, columns]
+        named = {pod.metadata.uid: pod for pod in self._now.pods}
+        cards = []
+        for each in np.lexsort((positions, table.name_ranks[columns], short_mib))[:_CARDS_SHOWN]:
+            host = self._ledger.hosts[table.names[columns[each]]]
+            uuid, report = host.cards[positions[each]].uuid, node_report(self._now, host, named)
+            card = next(card for card in report.cards if card.uuid == uuid)
+            holders = sorted(card.pods, key=lambda holder: -holder.memory_mib)
+            cards.append(NearCard(host.name, card.index, card.model, card.free_mib, holders))
+        return cards
+
+    def remedies(self) -> Iterator[str]:
+        yield from self._other_sizes()
+        yield from self._other_cards()
+        yield from self._other_nodes()
+        yield from self._preemption()
+        # Last, since it writes its plan to the ledger.
+        for stage in Rearranger(self._now).for_waiters([self._pod], _MOST_MOVES):
+            gain = described(self._now, stage)
+            moves = [f"{each.namespace}/{each.name} to {each.target}" for each in gain.moves]
+            yield f"Move {listed(moves)}, as `gpudeck defrag` would"
+
+    def _other_sizes(self) -> Iterator[str]:
+        request = self._request
+        ask = max(request.asks, key=lambda each: (each.memory_mib, each.cards))
+        whose = f" in container {ask.container}" if len(request.asks) > 1 else ""
+
+        def fits(changed: Ask) -> bool:
+            asks = tuple(changed if each is ask else each for each in request.asks)
+            return self.place(replace(request, asks=asks)) is not None
+
+        def largest(asked: int, resized: Callable[[int], Ask]) -> int:
+            return bisect_left(range(1, asked), True, key=lambda size: not fits(resized(size)))
+
+        doubt = request.unit_doubt
+        if doubt and not self._large.any() and fits(replace(ask, memory_mib=doubt.smaller_mib)):
+            yield f"Check the unit: {doubt.advice}"
+        if memory_mib := largest(ask.memory_mib, lambda size: replace(ask, memory_mib=size)):
+            each = f" on each of its {ask.cards} cards" if ask.cards > 1 else ""
+            yield f"Ask for at most {format_mib(memory_mib)}{each}{whose}"
+        if percent := largest(ask.memory_percent, lambda size: replace(ask, memory_percent=size)):
+            yield f"Ask for at most {percent}% of a card{whose}"
+        if percent := largest(ask.compute_percent, lambda size: replace(ask, compute_percent=size)):
+            yield f"Ask for at most {percent}% compute{whose}"
+        gap_mib = int((self._ledger.table.free_mib * self._open).max())
+        if ask.whole and (cards := largest(ask.cards, lambda size: replace(ask, cards=size))):
+            yield f"Ask for {counted(cards, 'card')}{whose}"
+        elif ask.whole and gap_mib and fits(replace(ask, cards=1, memory_mib=gap_mib)):
+            yield f"Ask for a share of at most {format_mib(gap_mib)}{whose}"
+        if len(request.asks) == ask.cards == 1 and ask.memory_mib and not ask.tied:
+            for count in range(2, len(self._open) + 1):
+                if fits(replace(ask, cards=count, memory_mib=-(-ask.memory_mib // count))):
+                    yield f'If it can use {count} cards, set {SPLIT}: "{count}"'
+                    break
+
+    def _other_cards(self) -> Iterator[str]:
+        choice = self._request.choice
+        if choice.is_narrow and (found := self.place(replace(self._request, choice=CardChoice()))):
+            uuids = {share.uuid for share in found.grant.shares}
+            cards = [each for each in self._ledger.hosts[found.node].cards if each.uuid in uuids]
+            if models := {each.model for each in cards if not choice.allows_model(each.model)}:
+                yield f"Allow the model {' and '.join(sorted(models))}"
+            else:
+                yield f"Allow card {', '.join(str(each.index) for each in cards)} of {found.node}"
+
+    def _other_nodes(self) -> Iterator[str]:
+        why_not = self._planner.why_not(self._pod, self._applicant)
+        fitting = self._now.view.engine.fitting_nodes(self._applicant, ~self.roomy)
+        for reason, count in Counter(why_not[node] for node in fitting).most_common(2):
+            yield f"Its cards are free on {counted(count, 'other node')}, but that {reason}"
+
+    def _preemption(self) -> Iterator[str]:
+        view, pod = self._now.view, self._pod
+        if not outranks_anyone(view, pod):
+            return
+        if not may_preempt(view, pod):
+            why = "it has preemptionPolicy: Never" if view.settings.preemption else "that is off"
+            yield f"It does not preempt pods of lower priority, since {why}"
+            return
+        terms = terms_for(view, pod, now=datetime.now(UTC))
+        clearing = self._clearing(terms)
+        breaking = None if clearing else self._clearing(breaking_budgets(terms))
+        if view.settings.disruption_budgets == "best-effort":
+            clearing = clearing or breaking
+        if clearing:
+            yield f"Wait: room is being made for it on {clearing.placement.node}"
+        elif breaking:
+            victims = [view.pods.occupants[uid] for uid in breaking.victims]
+            budgets = sorted({view.budgets.covering(each.metadata) for each in victims} - {""})
+            yield (
+                f"Ease the disruption budget {listed(budgets)}, which keeps it from preempting "
+                f"{listed([each.full_name for each in victims])}"
+            )
+
+    def _clearing(self, terms: Terms) -> Clearing | None:
+        search = Search(self._ledger, self._applicant, terms, Effort(UNITS_PER_PREEMPTION))
+        search.consider(self._ledger.table.names_of(self.roomy))
+        return next(search.clearings(), None)

@@ -1,0 +1,109 @@
+"""The webhook, the policy and the two schedulers."""
+
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime
+from http import HTTPStatus
+from typing import Any
+
+from gpudeck.admission.rotation import WEBHOOKS_PATH
+from gpudeck.dialects import native
+from gpudeck.dialects.parse import resources_at_the_node
+from gpudeck.kube.client import decode
+from gpudeck.kube.errors import ApiError
+from gpudeck.kube.leases import Lease, leases_path
+from gpudeck.kube.objects import Object, Pod
+from gpudeck.model.settings import Settings
+from gpudeck.operations.doctor.findings import Finding, NotChecked, Patient
+from gpudeck.scheduler.leadership import (
+    KUBE_SCHEDULER_LEASE_NAME,
+    LEASE_NAME,
+    NOT_SERVING_ANNOTATION,
+)
+
+_POLICIES = ("gpudeck-grants", "gpudeck-agent", "gpudeck-devices")
+_REINSTALL = "run helm upgrade with your values, which restores it"
+_CLOCK_SKEW_SECONDS = 15
+_WITHOUT_WEBHOOK = (
+    "there is none, so gpudeck hears only of the resources that the cluster's scheduler sends it, "
+    "and a pod that asks for another is refused at its node. In that scheduler's configuration, "
+    "set percentageOfNodesToScore: 100, and in its extender managedResources: {}"
+)
+
+
+def _managed_resources(settings: Settings) -> str:
+    entries = (
+        f"{{name: {name}, ignoredByScheduler: true}}" for name in resources_at_the_node(settings)
+    )
+    return f"[{', '.join(entries)}]"
+
+
+def restricted_pod(name: str, container: dict[str, Any], **spec: object) -> dict[str, Any]:
+    """One that any Pod Security level admits."""
+    security = {
+        "runAsNonRoot": True,
+        "runAsUser": 65532,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    containers = [{"name": "main", "securityContext": security, **container}]
+    return {"metadata": {"generateName": f"{name}-"}, "spec": {"containers": containers, **spec}}
+
+
+async def webhook(patient: Patient) -> AsyncIterator[Finding]:
+    if not patient.now.settings.webhook:
+        raise NotChecked(_WITHOUT_WEBHOOK.format(_managed_resources(patient.now.settings)))
+    if not await patient.client.find(WEBHOOKS_PATH, Object):
+        yield Finding("the MutatingWebhookConfiguration gpudeck is missing", _REINSTALL)
+        return
+    settings = patient.now.settings
+    trial = restricted_pod(
+        "gpudeck-doctor", {"image": "none", "resources": {"limits": {native.MEMORY: "1Gi"}}}
+    )
+    path = f"/api/v1/namespaces/{patient.namespace}/pods"
+    try:
+        admitted = decode(
+            await patient.client.call("POST", path, trial, query={"dryRun": "All"}), Pod
+        )
+    except ApiError as error:
+        if error.status < HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise NotChecked(
+                f"a trial pod was refused ({error}); try another namespace with -n"
+            ) from None
+        yield Finding(
+            f"GPU pods cannot be created: {error}",
+            f"see `kubectl -n {patient.home} get pods`; the API server must reach their webhook "
+            "port, by default 8443, and if it cannot reach pods at all, set scheduler.hostNetwork",
+        )
+        return
+    if admitted.spec.scheduler_name == settings.scheduler_name:
+        return
+    if settings.namespace_selector:
+        raise NotChecked(
+            f"gpudeck does not take {patient.namespace}; name a namespace that it does with -n"
+        )
+    yield Finding("the webhook is not called for GPU pods", _REINSTALL)
+
+
+async def policy(patient: Patient) -> AsyncIterator[Finding]:
+    for kind in ("validatingadmissionpolicies", "validatingadmissionpolicybindings"):
+        for name in _POLICIES if patient.now.settings.webhook else _POLICIES[:2]:
+            if not await patient.client.find(
+                f"/apis/admissionregistration.k8s.io/v1/{kind}/{name}", Object
+            ):
+                yield Finding(
+                    "part of the admission policy is missing", _REINSTALL, f"{kind}/{name}"
+                )
+
+
+async def scheduler(patient: Patient) -> AsyncIterator[Finding]:
+    for name, container in ((LEASE_NAME, "gpudeck"), (KUBE_SCHEDULER_LEASE_NAME, "kube-scheduler")):
+        lease = await patient.client.find(f"{leases_path(patient.home)}/{name}", Lease) or Lease()
+        is_fresh = (
+            lease.age_s(datetime.now(UTC)) < lease.spec.lease_duration_seconds + _CLOCK_SKEW_SECONDS
+        )
+        logs = f"see `kubectl -n {patient.home} logs deployment/gpudeck-scheduler -c {container}`"
+        if not (lease.spec.holder_identity and is_fresh):
+            yield Finding(f"no {container} container leads, so GPU pods are not placed", logs)
+        elif why := lease.metadata.annotations.get(NOT_SERVING_ANNOTATION):
+            yield Finding(f"it leads but places no pods: {why}", logs, lease.spec.holder_identity)

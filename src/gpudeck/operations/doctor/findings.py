@@ -1,0 +1,32 @@
+"""What a check is given, and what it gives back."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.kube.client import Client
+
+
+@dataclass(frozen=True)
+class Patient:
+    client: Client
+    now: Snapshot
+    home: str
+    """The namespace that gpudeck is installed in."""
+    namespace: str
+    """Where trial pods are submitted."""
+    may_run_pods: bool = False
+
+
+class Finding(msgspec.Struct, frozen=True):
+    problem: str
+    mend: str
+    subject: str = ""
+    """The node, pod or namespace that has the problem."""
+    is_warning: bool = msgspec.field(name="warning", default=False)
+    """It may be no fault of the installation, so it does not fail the check."""
+
+
+class NotChecked(Exception):
+    """The message says why, and what it would take."""

@@ -1,0 +1,107 @@
+"""Other software on the cluster that gpudeck's nodes do not agree with."""
+
+from collections.abc import AsyncIterator
+
+from msgspec import field
+
+from gpudeck.cluster.snapshot import if_allowed
+from gpudeck.dialects import hami
+from gpudeck.kube.client import Client
+from gpudeck.kube.objects import Object, Slim
+from gpudeck.kube.watching import list_all
+from gpudeck.model import quantities
+from gpudeck.operations.doctor.findings import Finding, Patient
+from gpudeck.operations.doctor.nodes import with_cards
+
+_DRA_DRIVER = "gpu.nvidia.com"
+_AUTOSCALER_STATUS = "/api/v1/namespaces/kube-system/configmaps/cluster-autoscaler-status"
+# Each cloud provider of Cluster Autoscaler knows a GPU node by one of these.
+_AUTOSCALER_LABELS = (
+    "k8s.amazonaws.com/accelerator",
+    "cloud.google.com/gke-accelerator",
+    "kubernetes.azure.com/accelerator",
+    "aliyun.accelerator/nvidia_name",
+    "cluster-api/accelerator",
+)
+_GKE_DRA_LABEL = "cloud.google.com/gke-gpu-dra-driver"
+
+
+class _Version(Slim):
+    group_version: str
+
+
+class _Group(Slim):
+    preferred_version: _Version
+
+
+class _Cdi(Slim):
+    nri_plugin_enabled: bool = False
+
+
+class _PolicySpec(Slim):
+    cdi: _Cdi = field(default_factory=_Cdi)
+
+
+class _ClusterPolicy(Object):
+    spec: _PolicySpec = field(default_factory=_PolicySpec)
+
+
+class _SliceSpec(Slim):
+    node_name: str = ""
+
+
+class _ResourceSlice(Object):
+    spec: _SliceSpec = field(default_factory=_SliceSpec)
+
+
+async def nri_mode(patient: Patient) -> AsyncIterator[Finding]:
+    path = "/apis/nvidia.com/v1/clusterpolicies"
+    if not await patient.client.find(path, Slim):
+        return
+    for policy in await list_all(patient.client, path, _ClusterPolicy):
+        if policy.spec.cdi.nri_plugin_enabled:
+            yield Finding(
+                "the GPU Operator is in NRI mode, which removes the runtime that gives gpudeck's "
+                "pods their cards",
+                "set cdi.nriPluginEnabled=false in the Operator's values",
+                policy.metadata.name,
+            )
+
+
+async def dra_driver(patient: Patient) -> AsyncIterator[Finding]:
+    if not (api := await _preferred_api(patient.client, "resource.k8s.io")):
+        return
+    query = {"fieldSelector": f"spec.driver={_DRA_DRIVER}"}
+    slices = await list_all(patient.client, f"{api}/resourceslices", _ResourceSlice, query)
+    theirs = {each.spec.node_name for each in slices}
+    for node in with_cards(patient):
+        if node.metadata.name in theirs:
+            yield Finding(
+                "NVIDIA's DRA driver hands out the same cards, and gpudeck does not count its pods",
+                "stop its GPU plugin there, or leave the node to it with gpudeck's nodeSelector",
+                node.metadata.name,
+            )
+
+
+async def autoscaler(patient: Patient) -> AsyncIterator[Finding]:
+    is_running = await if_allowed(patient.client.find(_AUTOSCALER_STATUS, Object)) is not None
+    for node in with_cards(patient):
+        labels = node.metadata.labels
+        label = next((each for each in _AUTOSCALER_LABELS if each in labels), None)
+        lists_gpus = quantities.parse(node.status.allocatable.get(hami.CARDS, 0)) > 0
+        if label and not lists_gpus and labels.get(_GKE_DRA_LABEL) != "true":
+            yield Finding(
+                f"Cluster Autoscaler {'counts' if is_running else 'would count'} the node as "
+                f"unready, since it has the label {label} and lists no {hami.CARDS}; it halts when "
+                "more than 3 nodes, and 45% of all, are unready",
+                "drop that label from the node group, or else raise the autoscaler's "
+                "--ok-total-unready-count by the number of these nodes",
+                node.metadata.name,
+                is_warning=not is_running,
+            )
+
+
+async def _preferred_api(client: Client, group: str) -> str | None:
+    """None if the cluster does not serve the group."""
+    found = await client.find(f"/apis/{group}", _Group)
+    return f"/apis/{found.preferred_version.group_version}" if found else None

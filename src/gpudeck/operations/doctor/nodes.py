@@ -1,0 +1,129 @@
+"""The agents, their cards, and what else on a node lays claim to them."""
+
+import json
+from collections.abc import AsyncIterator, Iterator
+
+from gpudeck.cluster.convert import inventory_of
+from gpudeck.dialects.rivals import (
+    GPU_NODE_LABELS,
+    is_plugin_missing,
+    rival_resources,
+    stale_resources,
+)
+from gpudeck.kube.objects import Node
+from gpudeck.kube.selectors import has_labels
+from gpudeck.model.cards import INVENTORY_ANNOTATION
+from gpudeck.model.errors import UnreadableRecord
+from gpudeck.operations.doctor.findings import Finding, NotChecked, Patient
+
+_NEEDS_RUNTIME = (
+    "the node needs NVIDIA's driver and container toolkit; if NVIDIA's runtime is not its default, "
+    "set runtimeClassName; if it ignores NVIDIA_VISIBLE_DEVICES, as on Bottlerocket, set "
+    "delivery=device-plugin and deviceListStrategy=volume-mounts"
+)
+_LOST_CARD = (
+    "the agent asks for every card, and NVIDIA's runtime refuses that if one has fallen off the "
+    "bus; see nvidia-smi on the node, and reboot it or remove that card"
+)
+_SICK_CARD = (
+    "see nvidia-smi and the kernel's log on the node; the card returns by itself once it is well. "
+    "To reset it, first stop its pods and gpudeck's agent"
+)
+
+
+async def agents(patient: Patient) -> AsyncIterator[Finding]:
+    now = patient.now
+    see_agent = (
+        f"see `kubectl -n {patient.home} describe pods -l app.kubernetes.io/component=agent`"
+    )
+    refusals = _refused_agents(patient)
+    for node in _ours(patient):
+        name = node.metadata.name
+        if name in refusals:
+            yield Finding(
+                f"the runtime refuses to start the agent: {refusals[name]}", _LOST_CARD, name
+            )
+            continue
+        if INVENTORY_ANNOTATION not in node.metadata.annotations:
+            if now.settings.node_selector or node.metadata.labels.keys() & GPU_NODE_LABELS:
+                yield Finding("no agent has reported", f"{see_agent}; {_NEEDS_RUNTIME}", name)
+            continue
+        try:
+            inventory = inventory_of(node)
+        except UnreadableRecord as error:
+            yield Finding(str(error), "run the same release of gpudeck everywhere", name)
+            continue
+        if inventory.cards and now.view.is_silent(name):
+            yield Finding("the agent is silent, so the node takes no new pods", see_agent, name)
+        elif inventory.problem:
+            yield Finding(
+                inventory.problem,
+                _NEEDS_RUNTIME if "driver" in inventory.problem else see_agent,
+                name,
+            )
+        elif inventory.cards and is_plugin_missing(
+            node.status.allocatable, inventory, now.settings
+        ):
+            yield Finding(
+                "the device plugin is not registered", f"{see_agent}; check agent.kubeletDir", name
+            )
+        for fault in (
+            *inventory.unread,
+            *(f"card {card.index}: {card.fault}" for card in inventory.cards if card.fault),
+        ):
+            yield Finding(
+                fault,
+                _SICK_CARD,
+                name,
+            )
+    if not any(host.cards for host in now.view.ledger.hosts.values()):
+        yield Finding("no node has published any cards", _NEEDS_RUNTIME)
+    elif now.heartbeats is None:
+        raise NotChecked(f"telling a silent agent takes the right to list Leases in {patient.home}")
+
+
+async def rival_plugins(patient: Patient) -> AsyncIterator[Finding]:
+    for node in with_cards(patient):
+        for resource in rival_resources(node.status.allocatable, inventory_of(node)):
+            yield Finding(
+                f"another plugin hands out the cards as {resource}, so gpudeck declines the node",
+                "stop that plugin there, or leave the node to it with gpudeck's nodeSelector",
+                node.metadata.name,
+            )
+
+
+async def stale_capacity(patient: Patient) -> AsyncIterator[Finding]:
+    for node in with_cards(patient):
+        for resource in stale_resources(
+            node.status.allocatable, inventory_of(node), patient.now.settings
+        ):
+            removal = json.dumps(
+                {"status": {"capacity": {resource: None}, "allocatable": {resource: None}}}
+            )
+            yield Finding(
+                f"an old plugin left a capacity of 0 for {resource}, which would fail pods",
+                f"kubectl patch node NODE --subresource=status --type=merge -p '{removal}'",
+                node.metadata.name,
+            )
+
+
+def _refused_agents(patient: Patient) -> dict[str, str]:
+    """By node, what the container runtime said."""
+    return {
+        pod.spec.node_name: pod.start_error
+        for pod in patient.now.pods
+        if pod.metadata.namespace == patient.home
+        and pod.metadata.labels.get("app.kubernetes.io/component") == "agent"
+        and pod.start_error
+    }
+
+
+def with_cards(patient: Patient) -> Iterator[Node]:
+    return (
+        node for node in _ours(patient) if patient.now.view.ledger.hosts[node.metadata.name].cards
+    )
+
+
+def _ours(patient: Patient) -> Iterator[Node]:
+    selector = patient.now.settings.node_selector
+    return (node for node in patient.now.nodes if has_labels(node.metadata.labels, selector))

@@ -1,0 +1,121 @@
+"""Short-lived pods that list the cards that they can see."""
+
+import asyncio
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpudeck.kube.client import Client, decode
+from gpudeck.kube.errors import KubeError
+from gpudeck.kube.objects import Object, Pod
+from gpudeck.kube.watching import list_all
+from gpudeck.operations.doctor.control import restricted_pod
+from gpudeck.operations.doctor.findings import NotChecked, Patient
+
+NODES_PROBED = 5
+
+_TIMEOUT_SECONDS = 120
+# A warning that has stood for this long is taken to be the cause, and not a passing one.
+_WARNING_SECONDS = 15
+_IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+# A row of `gpudeck agent --list-cards`, which every release's image has.
+_CARD_ROW = re.compile(r"^\d+ +(\S+) +(\S+)", re.MULTILINE)
+
+
+class _Event(Object):
+    reason: str = ""
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    pod: Pod
+    failure: str = ""
+    """Why it did not get as far as listing a card."""
+    sizes: dict[str, str] = field(default_factory=dict)
+    """The MiB of each card that it saw, by UUID."""
+
+    @property
+    def has_run(self) -> bool:
+        return self.pod.is_finished and bool(self.pod.container_ids) and not self.pod.start_error
+
+    @property
+    def lacks_image(self) -> bool:
+        waits = (each.state.waiting for each in self.pod.container_statuses)
+        return any(each and each.reason in _IMAGE_REASONS for each in waits)
+
+
+async def probe_manifest(patient: Patient, **container: object) -> dict[str, Any]:
+    """It has the agent's image, which the nodes have already pulled."""
+    agent = await patient.client.find(
+        f"/apis/apps/v1/namespaces/{patient.home}/daemonsets/gpudeck-agent", dict
+    )
+    if agent is None:
+        raise NotChecked("there is no DaemonSet gpudeck-agent; a sandbox runs no containers")
+    like = agent["spec"]["template"]["spec"]
+    return restricted_pod(
+        "gpudeck-probe",
+        {
+            "image": like["containers"][0]["image"],
+            "imagePullPolicy": "IfNotPresent",
+            "args": ["agent", "--list-cards"],
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            **container,
+        },
+        restartPolicy="Never",
+        activeDeadlineSeconds=2 * _TIMEOUT_SECONDS,
+        terminationGracePeriodSeconds=1,
+        automountServiceAccountToken=False,
+        imagePullSecrets=like.get("imagePullSecrets", []),
+    )
+
+
+async def create_probe(
+    client: Client, namespace: str, manifest: dict[str, Any], **spec: object
+) -> Pod:
+    body = manifest | {"spec": manifest["spec"] | spec}
+    return decode(await client.create(f"/api/v1/namespaces/{namespace}/pods", body), Pod)
+
+
+async def finish_probe(client: Client, pod: Pod) -> ProbeResult:
+    """Waits for its result, and deletes it."""
+    try:
+        warned_s = 0
+        for _ in range(_TIMEOUT_SECONDS):
+            await asyncio.sleep(1)
+            pod = await client.get(pod.path, Pod)
+            if pod.status.phase == "Succeeded":
+                return ProbeResult(pod, sizes=await _listed_cards(client, pod))
+            if pod.is_finished or pod.start_error:
+                return ProbeResult(pod, _why_failed(pod))
+            if pod.status.phase != "Running" and (warning := await _warning(client, pod)):
+                warned_s += 1
+                if warned_s > _WARNING_SECONDS:
+                    return ProbeResult(pod, warning)
+        return ProbeResult(pod, f"it did not finish within {_TIMEOUT_SECONDS} s")
+    finally:
+        await client.call("DELETE", pod.path)
+
+
+async def _listed_cards(client: Client, pod: Pod) -> dict[str, str]:
+    try:
+        log = await client.call("GET", f"{pod.path}/log", query={"container": "main"})
+    except KubeError as error:
+        raise NotChecked(f"the probe's log cannot be read: {error}") from None
+    return dict(_CARD_ROW.findall(log.decode(errors="replace")))
+
+
+def _why_failed(pod: Pod) -> str:
+    ends = (each.state.terminated for each in pod.container_statuses)
+    last_words = [end.message or end.reason for end in ends if end and end.reason != "Completed"]
+    return " ".join((pod.start_error or pod.status.message or " ".join(last_words)).split())
+
+
+async def _warning(client: Client, pod: Pod) -> str:
+    """A sandbox or a volume that cannot be set up shows only in an Event."""
+    if not pod.spec.node_name:
+        return pod.why_unscheduled or "no scheduler has tried it"
+    query = {"fieldSelector": f"involvedObject.uid={pod.metadata.uid},source=kubelet"}
+    path = f"/api/v1/namespaces/{pod.metadata.namespace}/events"
+    events = await list_all(client, path, _Event, query)
+    return next((each.message for each in events if each.reason.startswith("Failed")), "")

@@ -1,0 +1,80 @@
+"""The container runtime: whether it starts GPU pods, and whether other pods can reach cards too."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from itertools import islice
+from typing import Any
+
+from gpudeck.dialects.runtime import VISIBLE_DEVICES
+from gpudeck.kube.objects import Object
+from gpudeck.model.grants import GRANT_ANNOTATION
+from gpudeck.operations.doctor.findings import Finding, NotChecked, Patient
+from gpudeck.operations.doctor.nodes import with_cards
+from gpudeck.operations.doctor.probes import (
+    NODES_PROBED,
+    ProbeResult,
+    create_probe,
+    finish_probe,
+    probe_manifest,
+)
+
+RUNTIME_ADVICE = (
+    "if NVIDIA's runtime has changed its mode, delete gpudeck's agent on the node, so that it "
+    "looks again; otherwise check runtimeClassName, deviceListStrategy and the container toolkit"
+)
+_EXPOSED = "a pod that asks for no GPU can see every card, since NVIDIA's runtime is the default"
+_HIDE = "set hideCards=true, or make runc the default and set runtimeClassName"
+
+
+async def runtime_class(patient: Patient) -> AsyncIterator[Finding]:
+    name = patient.now.settings.runtime_class_name
+    if name and not await patient.client.find(
+        f"/apis/node.k8s.io/v1/runtimeclasses/{name}", Object
+    ):
+        yield Finding(
+            f"there is no RuntimeClass {name}, so GPU pods cannot be created",
+            "create it with the handler of NVIDIA's runtime, or correct runtimeClassName",
+        )
+
+
+async def containers(patient: Patient) -> AsyncIterator[Finding]:
+    for pod in patient.now.pods:
+        if GRANT_ANNOTATION in pod.metadata.annotations and pod.start_error:
+            yield Finding(
+                f"the runtime refuses to start it: {pod.start_error}",
+                "if that is about its cards, create the pod again, since their names are fixed "
+                f"when it is bound; first, {RUNTIME_ADVICE}",
+                pod.full_name,
+                # It may be the tenant's own mistake, such as a command that does not exist.
+                is_warning=True,
+            )
+
+
+async def hidden_cards(patient: Patient) -> AsyncIterator[Finding]:
+    settings = patient.now.settings
+    if settings.hide_cards:
+        return
+    nodes = [node.metadata.name for node in islice(with_cards(patient), NODES_PROBED)]
+    if not settings.runtime_class_name and settings.device_list_strategy == "envvar":
+        # The agents got at their cards with no runtime class, and so can any pod.
+        if nodes:
+            yield Finding(_EXPOSED, _HIDE)
+        return
+    if not patient.may_run_pods:
+        raise NotChecked("only a pod can tell whether others can see the cards too; add --probe")
+    # This is what a CUDA image amounts to: a pod with no request that asks for every card.
+    manifest = await probe_manifest(patient, env=[{"name": VISIBLE_DEVICES, "value": "all"}])
+    results = await asyncio.gather(*(_probe(patient, manifest, node) for node in nodes))
+    for node, result in zip(nodes, results, strict=True):
+        if result.sizes:
+            yield Finding(_EXPOSED, _HIDE, node)
+    for node, result in zip(nodes, results, strict=True):
+        if not result.has_run:
+            raise NotChecked(f"the probe on {node} did not run: {result.failure}")
+
+
+async def _probe(patient: Patient, manifest: dict[str, Any], node: str) -> ProbeResult:
+    pod = await create_probe(
+        patient.client, patient.home, manifest, nodeName=node, tolerations=[{"operator": "Exists"}]
+    )
+    return await finish_probe(patient.client, pod)

@@ -1,0 +1,1 @@
+"""The loops that the leader runs beside the extender."""

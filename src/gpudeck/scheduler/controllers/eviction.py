@@ -1,0 +1,79 @@
+"""Evicts, where the settings say so, pods whose card is gone and pods that stay over their shares.
+
+It is done here, so that no agent needs the right to evict.
+"""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpudeck.cluster.state import View
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import KubeError
+from gpudeck.kube.events import record_event
+from gpudeck.kube.evictions import evict
+from gpudeck.kube.isolation import isolated
+from gpudeck.kube.objects import Pod
+from gpudeck.kube.watching import pods_on
+from gpudeck.model.cards import VANISHED
+from gpudeck.scheduler import metrics
+
+log = logging.getLogger(__name__)
+
+_PERIOD_SECONDS = 5.0
+
+
+_NEWS = {
+    "lost-card": "Its card has vanished.",
+    "over-share": "It stayed over its share of GPU memory.",
+}
+
+
+class _Case(NamedTuple):
+    node: str
+    uids: set[str]
+    cause: str
+
+
+async def police(view: View, client: Client) -> None:
+    while True:
+        await asyncio.sleep(_PERIOD_SECONDS)
+        for case in [each for each in _cases(view) if each.uids]:
+            try:
+                pods = await pods_on(client, case.node)
+            except KubeError as error:
+                log.warning("listing the pods of %s: %s", case.node, error)
+                continue
+            for pod in pods:
+                # Nothing would recreate a bare pod, and with no card it harms nobody.
+                is_spared = case.cause == "lost-card" and not pod.controller
+                if pod.metadata.uid in case.uids and not (is_spared or pod.is_leaving):
+                    with isolated(f"evicting {pod.full_name}"):
+                        await _evict(client, pod, case.cause)
+
+
+def _cases(view: View) -> Iterator[_Case]:
+    ledger, settings = view.ledger, view.settings
+    for host in ledger.hosts.values() if settings.lost_card_policy == "evict" else ():
+        if lost := {card.uuid for card in host.cards if card.fault == VANISHED}:
+            uids = {
+                uid
+                for uid, claim in ledger.claims_on(host.name).items()
+                if any(charge.card in lost for charge in claim.charges)
+            }
+            yield _Case(host.name, uids, "lost-card")
+    for node, over in view.heartbeats.over_share() if settings.over_share_policy == "evict" else ():
+        claims = ledger.claims_on(node)
+        uids = {uid for uid in over if uid in claims and claims[uid].charges}
+        yield _Case(node, uids, "over-share")
+
+
+async def _evict(client: Client, pod: Pod, cause: str) -> None:
+    try:
+        await evict(client, pod)
+    except KubeError as error:
+        log.warning("cannot evict %s: %s", pod.path, error)
+    else:
+        metrics.EVICTIONS.labels(cause).inc()
+        await record_event(client, "Pod", pod.metadata, "Evicted", _NEWS[cause], warning=True)

@@ -1,0 +1,260 @@
+"""Wakes waiting pods when the ledger has room for them, and no more of them than fit.
+
+kube-scheduler retries a pod when it sees another leave. If it sees that before we do, we refuse
+the pod again, and it would then sleep for five minutes.
+"""
+
+import asyncio
+import heapq
+import logging
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
+import msgspec
+
+from gpudeck.cluster.convert import applicant_of
+from gpudeck.cluster.refusals import Refusal
+from gpudeck.cluster.state import View
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import KubeError
+from gpudeck.kube.isolation import isolated
+from gpudeck.kube.objects import Node, Pod
+from gpudeck.kube.selectors import obstacle
+from gpudeck.model.errors import InputError
+from gpudeck.placement.effort import UNITS_PER_POD, Effort
+from gpudeck.placement.engine import Placement
+from gpudeck.placement.policies import Applicant
+from gpudeck.placement.reasons import refusals
+from gpudeck.scheduler.touch import AT_ONCE, touch
+from gpudeck.serving.loops import Pacer
+
+log = logging.getLogger(__name__)
+
+_PAUSE_SECONDS = 0.2
+# A woken pod counts as having its room for this long. kube-scheduler may turn it away by itself.
+_WOKEN_SECONDS = 2.0
+# We may hear of a node before kube-scheduler does, or before we hear that a pod was turned away.
+_SECOND_OFFER_SECONDS = 5.0
+
+
+class _Shape(NamedTuple):
+    """Waiters of one shape fit or do not fit alike, so each shape is tried once."""
+
+    applicant: Applicant
+    nodes: frozenset[str]
+    """Those that kube-scheduler offered, and those that have become eligible since."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Waiter:
+    pod: Pod
+    shape: _Shape
+    reasons: frozenset[str]
+
+
+class Waker:
+    def __init__(self, view: View, client: Client) -> None:
+        self._view = view
+        self._client = client
+        self._waiters: dict[str, _Waiter] = {}
+        self._by_shape: dict[_Shape, dict[str, _Waiter]] = {}
+        self._woken: dict[str, tuple[_Waiter, float]] = {}
+        """Those that have not come back to filter yet, each with the time that it was woken."""
+        self._openings = view.ledger.openings
+        self._host_changes = view.ledger.host_changes
+        self._due = asyncio.Event()
+        self._due_again: list[Node] = []
+        self._called: set[str] = set()
+        view.nodes.changed.clear()
+
+    def add(self, pod: Pod, applicant: Applicant, refusal: Refusal) -> None:
+        self._put(_Waiter(pod, _Shape(applicant, refusal.nodes), refusal.distinct_reasons))
+
+    def discard(self, uid: str) -> None:
+        self._woken.pop(uid, None)
+        if waiter := self._waiters.pop(uid, None):
+            del (alike := self._by_shape[waiter.shape])[uid]
+            if not alike:
+                del self._by_shape[waiter.shape]
+
+    def call(self, uid: str) -> None:
+        """Wakes a pod whatever the ledger says."""
+        self._called.add(uid)
+        self._due.set()
+
+    def notice(self) -> None:
+        if self._view.ledger.openings != self._openings or self._view.nodes.changed:
+            self._due.set()
+
+    def search_on(self) -> None:
+        """For a pod whose search was cut short. It goes on here, where it holds nobody up."""
+        self._due.set()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as touches:
+            while True:
+                await self._due.wait()
+                self._due.clear()
+                with isolated("waking pods"):
+                    for pod in await self._choose():
+                        touches.create_task(self._touch(pod))
+                await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def _choose(self) -> list[Pod]:
+        self._openings, pacer = self._view.ledger.openings, Pacer()
+        await self._offer_changed_nodes(pacer)
+        with_room = self._as_many_as_fit(await self._shapes_that_fit(pacer))
+        for waiter in with_room:
+            self.discard(waiter.pod.metadata.uid)
+            self._woken[waiter.pod.metadata.uid] = waiter, time.monotonic()
+        unbound = self._view.pods.unbound
+        called = [self._called.pop() for _ in range(min(AT_ONCE, len(self._called)))]
+        others = [] if with_room else [each.pod for each in await self._misinformed(pacer)]
+        others += [unbound[uid] for uid in called if uid in unbound]
+        for pod in others:
+            self.discard(pod.metadata.uid)
+        if others or self._woken or self._called:
+            self._due.set()
+        return [*(each.pod for each in with_room), *others]
+
+    def _put(self, waiter: _Waiter) -> None:
+        self.discard(uid := waiter.pod.metadata.uid)
+        self._waiters[uid] = self._by_shape.setdefault(waiter.shape, {})[uid] = waiter
+
+    async def _offer_changed_nodes(self, pacer: Pacer) -> None:
+        """Before 1.32, kube-scheduler ignores a node's change for pods whose resources it lacks.
+
+        That covers pods that it turned away itself, and so never brought to the extender.
+        """
+        view = self._view
+        fresh = list(view.nodes.changed.values())
+        view.nodes.changed.clear()
+        if fresh:
+            asyncio.get_running_loop().call_later(_SECOND_OFFER_SECONDS, self._offer_again, fresh)
+        changed = [
+            node
+            for node in fresh + self._due_again
+            if (host := view.ledger.hosts.get(node.metadata.name)) and host.cards
+        ]
+        self._due_again = []
+        if not changed:
+            return
+        eligible_for: dict[bytes, frozenset[str]] = {}
+        joined = cache(lambda old, new: old if new <= old else old | new)
+        pods = {uid: pod for uid, pod in view.pods.unbound.items() if pod.why_unscheduled}
+        for uid, pod in (pods | {uid: each.pod for uid, each in self._waiters.items()}).items():
+            await pacer.pause_if_due()
+            spec = pod.spec
+            key = msgspec.json.encode((spec.node_selector, spec.affinity, spec.tolerations))
+            if key not in eligible_for:
+                eligible_for[key] = await _eligible_nodes(pod, changed, pacer)
+            eligible = eligible_for[key]
+            if waiter := self._waiters.get(uid):
+                if (nodes := joined(waiter.shape.nodes, eligible)) != waiter.shape.nodes:
+                    self._put(replace(waiter, shape=waiter.shape._replace(nodes=nodes)))
+            elif (
+                eligible
+                and uid in view.pods.unbound
+                and not (uid in view.holds or uid in self._woken)
+            ):
+                with isolated(f"offering nodes to {pod.full_name}"), suppress(InputError):
+                    if (applicant := applicant_of(pod, view.settings)).request.asks:
+                        self._put(_Waiter(pod, _Shape(applicant, eligible), frozenset()))
+
+    def _offer_again(self, nodes: list[Node]) -> None:
+        self._due_again += nodes
+        self._due.set()
+
+    async def _shapes_that_fit(self, pacer: Pacer) -> list[_Shape]:
+        fitting = []
+        for shape in list(self._by_shape):
+            await pacer.pause_if_due()
+            with isolated("placing a waiting pod"):
+                if self._place(shape, effort := Effort()):
+                    fitting.append(shape)
+                elif effort.is_spent:
+                    self.search_on()
+        return fitting
+
+    def _as_many_as_fit(self, shapes: list[_Shape]) -> list[_Waiter]:
+        """Each takes its room on trial, after those that were woken before and are on their way."""
+        now_s, ledger = time.monotonic(), self._view.ledger
+        self._woken = {
+            uid: each for uid, each in self._woken.items() if now_s - each[1] < _WOKEN_SECONDS
+        }
+        queue = [
+            waiter
+            for shape in shapes
+            for waiter in heapq.nsmallest(
+                AT_ONCE, self._by_shape.get(shape, {}).values(), key=_turn
+            )
+        ]
+        if not queue:
+            return []
+        keys, chosen, full = list[str](), list[_Waiter](), set[_Shape]()
+        effort, openings = Effort(2 * UNITS_PER_POD), ledger.openings
+        try:
+            for waiter in [*(each for each, _ in self._woken.values()), *sorted(queue, key=_turn)]:
+                if waiter.shape in full:
+                    continue
+                if (placement := self._place(waiter.shape, effort)) is None:
+                    full.add(waiter.shape)
+                else:
+                    keys.append(f"woken/{waiter.pod.metadata.uid}")
+                    ledger.put(keys[-1], placement.claim)
+                    chosen += [waiter] * (waiter.pod.metadata.uid not in self._woken)
+                if len(chosen) == AT_ONCE or effort.is_spent:
+                    break
+        finally:
+            for key in keys:
+                ledger.release(key)
+            self._openings += ledger.openings - openings
+        return chosen
+
+    def _place(self, shape: _Shape, effort: Effort) -> Placement | None:
+        applicant, table = shape.applicant, self._view.ledger.table
+        if not table.has_gap_for(max(ask.memory_mib for ask in applicant.request.asks)):
+            return None
+        roomy = table.with_room_for(applicant.cpu_milli, applicant.memory_mib)
+        return self._view.engine.place(applicant, table.mask_of(shape.nodes) & roomy, effort)
+
+    async def _misinformed(self, pacer: Pacer) -> list[_Waiter]:
+        """Those whose reason is no longer the true one, since a node or a card has changed."""
+        ledger, stale = self._view.ledger, list[_Waiter]()
+        if (host_changes := ledger.host_changes) == self._host_changes:
+            return []
+        for shape in list(self._by_shape):
+            await pacer.pause_if_due()
+            with isolated("finding a waiting pod's reason"):
+                true = set(refusals(ledger, shape.applicant.request, shape.nodes).values())
+                stale += (
+                    each for each in self._by_shape.get(shape, {}).values() if each.reasons != true
+                )
+            if len(stale) > AT_ONCE:
+                return stale[:AT_ONCE]
+        self._host_changes = host_changes
+        return stale
+
+    async def _touch(self, pod: Pod) -> None:
+        try:
+            await touch(self._client, pod)
+        except KubeError as error:
+            log.warning("cannot wake %s: %s", pod.path, error)
+            await asyncio.sleep(1)
+            self.call(pod.metadata.uid)
+
+
+def _turn(waiter: _Waiter) -> tuple[int, str]:
+    return -waiter.pod.spec.priority, waiter.pod.metadata.creation_timestamp or ""
+
+
+async def _eligible_nodes(pod: Pod, nodes: list[Node], pacer: Pacer) -> frozenset[str]:
+    eligible = set()
+    for node in nodes:
+        await pacer.pause_if_due()
+        if not obstacle(pod.spec, node):
+            eligible.add(node.metadata.name)
+    return frozenset(eligible)

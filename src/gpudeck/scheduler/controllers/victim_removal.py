@@ -1,0 +1,77 @@
+"""Carries out a preemption, but only once it is known that every victim may go."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from gpudeck.cluster.state import View
+from gpudeck.kube.budgets import SEVERAL, Budget, budget_path
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import ApiError, KubeError
+from gpudeck.kube.events import record_event
+from gpudeck.kube.evictions import evict, preempt
+from gpudeck.kube.leases import Term
+from gpudeck.kube.objects import Pod
+from gpudeck.placement.engine import Placement
+from gpudeck.scheduler import metrics
+
+
+class Order(NamedTuple):
+    pod: Pod
+    room: Placement
+    victims: list[Pod]
+    """None of those that kube-scheduler removes itself."""
+    breaks_budgets: bool
+
+
+class Evictor:
+    def __init__(self, view: View, client: Client, term: Term) -> None:
+        self._view = view
+        self._client = client
+        self._term = term
+
+    async def carry_out(self, order: Order) -> None:
+        pod, gone = order.pod, list[Pod]()
+        indexes = sorted({each.index for each in order.room.grant.shares})
+        where = f"card {', '.join(map(str, indexes))} of {order.room.node}"
+        for victim in order.victims:
+            await self._remove(order, victim, dry_run=True)
+        if not order.breaks_budgets:
+            await self._check_budgets(order.victims)
+        try:
+            for victim in order.victims:
+                if not (self._term.holds() and self._view.reservations.key_for(pod.metadata.uid)):
+                    return
+                await self._remove(order, victim, dry_run=False)
+                gone.append(victim)
+                metrics.EVICTIONS.labels("preempted").inc()
+        finally:
+            # Afterwards, to leave others the least time to use up a budget.
+            news = (
+                f"Preempted by {pod.full_name}, of priority {pod.spec.priority}, which needs its "
+                f"room on {where}."
+            )
+            if order.breaks_budgets:
+                news += " No room could be made within the disruption budgets."
+            for victim in gone:
+                await record_event(self._client, "Pod", victim.metadata, "Preempted", news)
+        names = ", ".join(each.full_name for each in gone) or "other pods"
+        news = f"Room on {where} is kept for it, and it waits for {names} to go."
+        await record_event(self._client, "Pod", pod.metadata, "Preempting", news)
+
+    async def _check_budgets(self, victims: list[Pod]) -> None:
+        """A dry run shows that a budget lets one pod go, but not that it lets them all go."""
+        wanted = Counter(self._view.budgets.covering(each.metadata) for each in victims)
+        for name, pods in wanted.items():
+            if pods > 1 and name not in ("", SEVERAL):
+                budget = await self._client.find(budget_path(name), Budget)
+                if budget and budget.allowed < pods:
+                    raise KubeError(f"the disruption budget {name} does not let {pods} pods go")
+
+    async def _remove(self, order: Order, victim: Pod, *, dry_run: bool) -> None:
+        try:
+            await (preempt if order.breaks_budgets else evict)(
+                self._client, victim, dry_run=dry_run
+            )
+        except ApiError as error:
+            if not error.is_not_found:
+                raise

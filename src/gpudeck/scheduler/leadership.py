@@ -1,0 +1,143 @@
+"""One replica leads, and only it has a ledger."""
+
+import asyncio
+import logging
+import math
+import time
+
+from gpudeck.cluster import heartbeats
+from gpudeck.cluster.convert import may_be_ours
+from gpudeck.cluster.state import View
+from gpudeck.kube.backoff import Backoff
+from gpudeck.kube.budgets import BUDGETS, Budget
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import KubeError
+from gpudeck.kube.leases import Election, Lease, Term, leases_path
+from gpudeck.kube.objects import NODES, PODS, UNFINISHED, Node, Pod
+from gpudeck.kube.watching import Watch, list_all
+from gpudeck.model.settings import Settings
+from gpudeck.scheduler.controllers.eviction import police
+from gpudeck.scheduler.extender import Extender
+from gpudeck.scheduler.touch import touch_all
+from gpudeck.serving.loops import Loop
+
+log = logging.getLogger(__name__)
+
+LEASE_NAME = "gpudeck-scheduler"
+KUBE_SCHEDULER_LEASE_NAME = "gpudeck-kube-scheduler"
+PEER_URL_ANNOTATION = "gpudeck.io/peer-url"
+# On the Lease, for `doctor`: why its holder does not serve. Empty if it does.
+NOT_SERVING_ANNOTATION = "gpudeck.io/not-serving"
+
+_OVERDUE_SECONDS = 15.0
+
+
+class Leadership:
+    """The election runs on `lease_loop`, so that no decision can delay a renewal."""
+
+    def __init__(
+        self,
+        client: Client,
+        namespace: str,
+        settings: Settings,
+        election: Election,
+        lease_loop: Loop,
+    ) -> None:
+        self.extender: Extender | None = None
+        """Set while this replica leads and its ledger is complete."""
+        self._client = client
+        self._namespace = namespace
+        self._settings = settings
+        self._election = election
+        self._lease_loop = lease_loop
+        self._preparing: tuple[str, float] | None = None
+        """What a new leader is doing before it serves, and when it began to lead."""
+        self._ticked_s = time.monotonic()
+
+    @property
+    def leader_url(self) -> str | None:
+        """Where another replica that leads can be reached."""
+        return self._election.leader_annotations.get(PEER_URL_ANNOTATION)
+
+    @property
+    def is_stalled(self) -> bool:
+        """The lease is still renewed then, so only a restart lets another replica take over."""
+        return time.monotonic() - self._ticked_s > _OVERDUE_SECONDS
+
+    @property
+    def why_not_serving(self) -> str:
+        """Empty unless this replica should be placing pods by now, and is not."""
+        if self.is_stalled:
+            return "its event loop is stalled"
+        step, since_s = self._preparing or ("", math.inf)
+        return f"it is still {step}" if time.monotonic() - since_s > _OVERDUE_SECONDS else ""
+
+    async def run(self) -> None:
+        ticking = asyncio.create_task(self._tick())
+        try:
+            while True:
+                term = await self._lease_loop.run(self._election.win())
+                log.info("leading")
+                async with asyncio.TaskGroup() as tasks:
+                    serving = tasks.create_task(self._serve(term))
+                    await self._lease_loop.run(self._election.keep(term))
+                    serving.cancel()
+                self._preparing = None
+                log.warning("could not renew the lease; standing by")
+        finally:
+            ticking.cancel()
+            await self._lease_loop.run(self._election.resign())
+
+    async def _tick(self) -> None:
+        while True:
+            self._ticked_s = time.monotonic()
+            await asyncio.sleep(1)
+
+    async def _serve(self, term: Term) -> None:
+        self._preparing = "touching the waiting pods", (since_s := time.monotonic())
+        await self._fence()
+        self._preparing = "listing the cluster", since_s
+        view = View(self._settings, hears_heartbeats=True)
+        watches = (
+            Watch(self._client, NODES, Node, view.nodes),
+            Watch(self._client, BUDGETS, Budget, view.budgets),
+            Watch(self._client, PODS, Pod, view.pods, UNFINISHED),
+            Watch(
+                self._client, leases_path(self._namespace), Lease, view.heartbeats, heartbeats.QUERY
+            ),
+        )
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for watch in watches:
+                    tasks.create_task(watch.run())
+                for watch in watches:
+                    await watch.synced.wait()
+                tasks.create_task(police(view, self._client))
+                self.extender, self._preparing = Extender(view, self._client, term), None
+                log.info(
+                    "serving %d nodes and %d pods",
+                    len(view.ledger.table.columns),
+                    len(view.ledger.claims),
+                )
+                await self.extender.run()
+        finally:
+            self.extender = None
+
+    async def _fence(self) -> None:
+        """Voids each Binding that an earlier leader may still have in flight.
+
+        Whatever landed before the touch is in the list that follows. The touch also sends every
+        waiting pod through filter again, which is how this leader learns of them.
+        """
+        query = {"fieldSelector": "spec.nodeName="}
+        backoff = Backoff()
+        while True:
+            try:
+                unbound = await list_all(self._client, PODS, Pod, query)
+            except KubeError as error:
+                log.warning("listing the waiting pods: %s", error)
+                await backoff.wait(error)
+            else:
+                return await touch_all(
+                    self._client, (pod for pod in unbound if may_be_ours(pod, self._settings))
+                )

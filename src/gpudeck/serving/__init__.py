@@ -1,0 +1,1 @@
+"""What every long-running process needs: HTTP listeners, event loops, signals and logs."""
