@@ -32,7 +32,7 @@ from tests.builders import cards, node, pod
 _PODS = "/api/v1/namespaces/default/pods"
 _NODES = 40
 _LAPS = 3
-_PATIENCE_SECONDS = 90.0
+_WAIT_SECONDS = 90.0
 
 
 class Case:
@@ -100,7 +100,7 @@ class Case:
 
     async def _plain(self) -> float:
         name, started_s = f"plain-{next(self._numbers)}", time.perf_counter()
-        while time.perf_counter() - started_s < _PATIENCE_SECONDS:
+        while time.perf_counter() - started_s < _WAIT_SECONDS:
             try:
                 if (found := await self._client.find(f"{_PODS}/{name}", Pod)) is None:
                     await self._create(pod(name, "1Gi"))
@@ -137,7 +137,7 @@ async def measure(name: str, waiters: int, folder: Path) -> str:
         try:
             times_s = await getattr(case, name.replace("-", "_"))()
         except TimeoutError:
-            return f"{name}: not bound in {_PATIENCE_SECONDS:.0f} s, against {alone_s:.2f} s alone"
+            return f"{name}: not bound in {_WAIT_SECONDS:.0f} s, against {alone_s:.2f} s alone"
         pid = box.installation.scheduler.process.pid
         assert pid
         return (

@@ -11,7 +11,7 @@ from gpudeck.cluster.snapshot import Snapshot, of_cluster_file
 from gpudeck.kube.objects import Condition, Owner, Pod
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.grants import GRANT_ANNOTATION, Grant, Share
-from gpudeck.operations.defrag.planner import Rearranger
+from gpudeck.operations.defrag.planner import DefragPlanner
 from tests.builders import cards, node, pod, slim
 
 
@@ -47,7 +47,7 @@ def main() -> None:
     flags = parser.parse_args()
     for most_moves in (20, 50, 200):
         now, started_s = fragmented(flags.nodes, flags.waiters), time.perf_counter()
-        stages = Rearranger(now).stages("waiting", most_moves=most_moves)
+        stages = DefragPlanner(now).stages("waiting", most_moves=most_moves)
         took_s = time.perf_counter() - started_s
         print(f"At most {most_moves} moves: {len(stages)} more pods fit, planned in {took_s:.1f} s")
 

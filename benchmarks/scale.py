@@ -28,7 +28,7 @@ from aiohttp import web
 from benchmarks import workload
 from gpudeck.admission.certificates import issue
 from gpudeck.admission.mutation import prepare_pod
-from gpudeck.cluster.convert import applicant_of
+from gpudeck.cluster.convert import needs_of
 from gpudeck.delivery.variables import binding_annotations
 from gpudeck.dialects.vocabulary import Outcome
 from gpudeck.kube.leases import micro_time
@@ -94,7 +94,7 @@ def cluster(nodes: int) -> dict[str, list[bytes]]:
             pod = admitted(len(listed["pods"]), chance, {"gpudeck.io/memory": f"{gib}Gi"})
             card = chance.choice([card for card in cards if free_mib[card] >= gib << 10][:5])
             free_mib[card] -= gib << 10
-            request = applicant_of(msgspec.convert(pod, Pod), Settings()).request
+            request = needs_of(msgspec.convert(pod, Pod), Settings()).request
             grant = Grant.of({"main": (Share(card.uuid, card.index, gib << 10),)})
             pod["metadata"]["annotations"] = binding_annotations(
                 Outcome(request, grant, {}, Settings(), 0)

@@ -25,7 +25,7 @@ sys.stdin.read()
 
 
 @contextmanager
-def holding(card, size_mib, monkeypatch):
+def held(card, size_mib, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", card.uuid)
     command = [sys.executable, "-c", HOLDER, str(size_mib)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
@@ -49,13 +49,13 @@ def test_each_card_reads_as_nvidia_smi_shows_it(source):
 
 def test_what_a_card_offers_is_what_cuda_can_use(source, monkeypatch):
     card = source.read(0)
-    with holding(card, 0, monkeypatch) as (_, cuda_total_mib):
+    with held(card, 0, monkeypatch) as (_, cuda_total_mib):
         assert 0 <= cuda_total_mib - (card.memory_mib - card.reserved_mib) <= 1
 
 
 def test_a_process_is_foreign_unless_it_is_a_pods_own(source, monkeypatch):
     before_mib = foreign_mib(source.read(0), lambda _: False, 0)
-    with holding(source.read(0), 2048, monkeypatch) as (pid, status):
+    with held(source.read(0), 2048, monkeypatch) as (pid, status):
         card = source.read(0)
         assert status == 0
         assert source.cgroup_of(pid)

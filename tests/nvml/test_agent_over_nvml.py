@@ -9,10 +9,10 @@ from dataclasses import replace
 import pynvml
 import pytest
 
-from gpudeck.agent.hardware.foreign import foreign_mib, steadied_mib
+from gpudeck.agent.hardware.foreign import foreign_mib, smoothed_mib
 from gpudeck.agent.hardware.health import GOOD_CHECKS, GOOD_CHECKS_AFTER_XID, Health
 from gpudeck.agent.hardware.nvml import NvmlSource
-from gpudeck.agent.hardware.polling import Surveyor
+from gpudeck.agent.hardware.polling import Poller
 from gpudeck.agent.hardware.source import Process, Reading
 from gpudeck.model.cards import VANISHED, Card, Inventory
 from tests.nvml.standin import (
@@ -38,16 +38,14 @@ def driver(tmp_path, monkeypatch):
 
 class Agent:
     def __init__(self, published=None, **options):
-        self.surveyor = Surveyor(NvmlSource(), timeout_s=2)
+        self.surveyor = Poller(NvmlSource(), timeout_s=2)
         self.health = Health(published or Inventory.of(()), **options)
 
     async def check(self, times=1, held=frozenset()):
         for _ in range(times):
-            survey = await self.surveyor.survey()
-            foreign = {
-                each.uuid: foreign_mib(each, lambda pid: False, 0) for each in survey.readings
-            }
-            inventory = self.health.check(survey, foreign, held)
+            poll = await self.surveyor.poll()
+            foreign = {each.uuid: foreign_mib(each, lambda pid: False, 0) for each in poll.readings}
+            inventory = self.health.check(poll, foreign, held)
         return inventory
 
     async def faults(self, times=1, **options):
@@ -247,7 +245,7 @@ def test_foreign_use_is_published_when_it_lasts_and_not_as_it_wavers():
     published, seen = 0, []
     readings = [0, 900, 0, 1000, 1000, 950, 1010, 900, 900, 300, 300, 0, 0]
     for previous, latest in itertools.pairwise(readings):
-        published = steadied_mib(published, previous, latest)
+        published = smoothed_mib(published, previous, latest)
         seen.append(published)
     assert seen == [0, 0, 0, 1024, 1024, 1024, 1024, 1024, 1024, 320, 320, 0]
 

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpudeck.admission.mutation import prepare_pod
-from gpudeck.cluster import state as viewing
-from gpudeck.cluster.convert import applicant_of
+from gpudeck.cluster import state as cluster_state
+from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.feasibility import Planner
 from gpudeck.cluster.snapshot import Snapshot, of_cluster_file
 from gpudeck.kube.budgets import Budget
@@ -23,15 +23,15 @@ from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.errors import InputError
 from gpudeck.model.grants import Charge
 from gpudeck.model.settings import Settings
-from gpudeck.operations.defrag.planner import Rearranger
+from gpudeck.operations.defrag.planner import DefragPlanner
 from gpudeck.operations.diagnosis import diagnose
 from gpudeck.operations.migrate import plan_migration
 from gpudeck.operations.status import node_report
 from gpudeck.placement.effort import UNITS_PER_POD, Effort
-from gpudeck.placement.ledger import Claim
+from gpudeck.placement.ledger import Allocation
 from gpudeck.scheduler.controllers.reservations import tend_once
 from gpudeck.scheduler.extender import Extender
-from gpudeck.scheduler.protocol import Offer
+from gpudeck.scheduler.protocol import ExtenderArgs
 from tests import awkward
 from tests.builders import cards, container, node, pod, slim
 
@@ -64,39 +64,42 @@ def test_every_object_is_read_whole_and_an_ordinary_pod_is_still_placed(seed):
         [stored(chance.choice([admitted(each), each]), Pod) for each in written],
         budgets=[stored(awkward.any_budget(chance, f"b-{n}"), Budget) for n in range(2)],
     )
-    view = now.view
+    state = now.state
     now.heartbeats = [stored(awkward.any_lease(chance, name, names), Lease) for name in names]
     for lease in now.heartbeats:
-        view.heartbeats.put(lease)
-    assert not any(each.metadata.flaw for each in (*now.nodes, *now.pods, *now.budgets))
+        state.heartbeats.put(lease)
+    assert not any(each.metadata.read_error for each in (*now.nodes, *now.pods, *now.budgets))
 
-    tend_once(view)
-    extender = Extender(view, None, Term(lambda: True))
+    tend_once(state)
+    extender = Extender(state, None, Term(lambda: True))
 
     def verdict_on(waiting, nodes):
         offer = msgspec.json.encode({"Pod": waiting, "NodeNames": nodes})
-        return extender.filter(msgspec.json.decode(offer, type=Offer))
+        return extender.filter(msgspec.json.decode(offer, type=ExtenderArgs))
 
-    for waiting in view.pods.unbound.values():
+    for waiting in state.pods.unbound.values():
         assert not verdict_on(waiting, names).error
         assert diagnose(now, waiting).cause
-    for host in view.ledger.hosts.values():
+    for host in state.ledger.hosts.values():
         report = node_report(now, host, {each.metadata.uid: each for each in now.pods})
         assert len(report.cards) == len(host.cards)
     assert plan_migration(now, [], []).steps
     assert verdict_on(stored(admitted(pod("plain", "1Gi")), Pod), ["spare"]).node_names == ["spare"]
-    assert Rearranger(now).stages(None, most_moves=2) == []
+    assert DefragPlanner(now).stages(None, most_moves=2) == []
 
 
 def test_a_pod_that_cannot_be_read_closes_the_cards_of_its_node_and_no_others(monkeypatch):
-    now, read = snapshot_of(node("a", cards(count=2)), node("b", cards())), viewing.claim_of
+    now, read = (
+        snapshot_of(node("a", cards(count=2)), node("b", cards())),
+        cluster_state.allocation_of,
+    )
 
-    def claim_of(bound, holding):
+    def allocation_of(bound, held):
         if bound.spec.containers:
             raise OverflowError("a fault that nobody has found yet")
-        return read(bound, holding)
+        return read(bound, held)
 
-    monkeypatch.setattr(viewing, "claim_of", claim_of)
+    monkeypatch.setattr(cluster_state, "allocation_of", allocation_of)
     now.pods.append(stored(pod("odd", "1Gi", nodeName="a"), Pod))
     planner = Planner(now)
     assert [planner.place(slim(pod("plain", "9Gi"))).node for _ in range(2)] == ["b", None]
@@ -106,13 +109,13 @@ def test_a_pod_that_cannot_be_read_closes_the_cards_of_its_node_and_no_others(mo
 @pytest.mark.parametrize("sizes_mib", [[9216] * 9, range(4100, 4100 + 23 * 101, 101)])
 def test_the_work_for_a_pod_does_not_grow_with_the_nodes(sizes_mib):
     now, chance = snapshot_of(node("gpu", cards(count=8), count=200)), random.Random(0)
-    ledger, effort = now.view.ledger, Effort()
+    ledger, effort = now.state.ledger, Effort()
     for host in ledger.hosts.values():
         used = (Charge(card.uuid, chance.randrange(300, 1200)) for card in host.cards)
-        ledger.put(host.name, Claim(host.name, tuple(used)))
+        ledger.put(host.name, Allocation(host.name, tuple(used)))
     parts = (container(f"c-{n}", f"{mib}Mi") for n, mib in enumerate(sizes_mib))
-    applicant = applicant_of(slim(pod("hard", *parts)), now.settings)
-    assert not now.view.engine.place(applicant, ledger.table.mask_of(ledger.hosts), effort)
+    needs = needs_of(slim(pod("hard", *parts)), now.settings)
+    assert not now.state.engine.place(needs, ledger.table.mask_of(ledger.hosts), effort)
     assert effort.used < 2 * UNITS_PER_POD
 
 

@@ -12,14 +12,14 @@ import pytest
 
 from gpudeck.admission.mutation import prepare_pod
 from gpudeck.cluster.snapshot import of_cluster_file
-from gpudeck.cluster.state import View
+from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.errors import ApiError, Unreachable
 from gpudeck.kube.leases import Term
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.settings import Settings
 from gpudeck.placement.holds import Holds
 from gpudeck.scheduler.extender import Extender
-from gpudeck.scheduler.protocol import BindOrder, Offer
+from gpudeck.scheduler.protocol import BindingArgs, ExtenderArgs
 from tests.builders import (
     COMPUTE,
     GPUSHARE_MEMORY,
@@ -154,18 +154,18 @@ class World:
         for name, written in list(self.api.pods.items()):
             if "nodeName" not in written["spec"]:
                 self.api.touch(name)
-        self.view = self.rebuilt()
+        self.state = self.rebuilt()
         self.api.events.clear()
-        self.extender = Extender(self.view, self.api, Term(lambda: True))
+        self.extender = Extender(self.state, self.api, Term(lambda: True))
         self.task = asyncio.create_task(self.extender.run())
 
     def rebuilt(self):
-        view = View(Settings())
+        state = ClusterState(Settings())
         for each in NODES:
-            view.nodes.put(each)
+            state.nodes.put(each)
         for written in self.api.pods.values():
-            view.pods.put(slim(written))
-        return view
+            state.pods.put(slim(written))
+        return state
 
     def create(self):
         written = copy.deepcopy(self.chance.choice(SHAPES))
@@ -186,23 +186,23 @@ class World:
         if self.api.events:
             gone, heard = self.api.events.popleft()
             for _ in range(self.chance.choice([1, 1, 2])):
-                (self.view.pods.delete if gone else self.view.pods.put)(heard)
+                (self.state.pods.delete if gone else self.state.pods.put)(heard)
 
     def list_again(self):
         self.api.events.clear()
         for written in self.api.pods.values():
-            self.view.pods.put(slim(written))
-        self.view.pods.keep_only(set(self.api.pods), version=self.api.version)
+            self.state.pods.put(slim(written))
+        self.state.pods.keep_only(set(self.api.pods), version=self.api.version)
 
     def filter(self):
         if unbound := [each for each in self.api.pods.values() if "nodeName" not in each["spec"]]:
             offered = msgspec.json.decode(
                 json.dumps({"Pod": self.chance.choice(unbound), "NodeNames": ["a", "b"]}),
-                type=Offer,
+                type=ExtenderArgs,
             )
             if names := self.extender.filter(offered).node_names:
                 name = offered.pod.metadata.name
-                self.passed.append(BindOrder(name, "default", name, self.chance.choice(names)))
+                self.passed.append(BindingArgs(name, "default", name, self.chance.choice(names)))
 
     async def bind(self):
         if self.passed:
@@ -213,7 +213,7 @@ class World:
             self.api.land(self.api.in_flight.pop(self.chance.randrange(len(self.api.in_flight))))
 
     def expire(self):
-        self.view.holds.expire(now_s=float("inf"))
+        self.state.holds.expire(now_s=float("inf"))
 
     async def churn(self):
         """Returns the first cards that are overbooked."""
@@ -246,10 +246,10 @@ async def test_no_card_is_overbooked_and_the_ledger_equals_one_rebuilt(seed):
     while world.api.events:
         world.hear()
     world.expire()
-    kept, rebuilt = world.view.ledger, world.rebuilt().ledger
+    kept, rebuilt = world.state.ledger, world.rebuilt().ledger
     assert world.api.bound > 3
-    assert len(world.view.holds) == 0
-    assert kept.claims == rebuilt.claims
+    assert len(world.state.holds) == 0
+    assert kept.allocations == rebuilt.allocations
     for array in ("free_mib", "free_compute", "idle", "free_pods"):
         assert getattr(kept.table, array).tolist() == getattr(rebuilt.table, array).tolist()
 

@@ -4,7 +4,7 @@ import pytest
 
 from gpudeck.agent.hardware.source import SourceError
 from gpudeck.agent.kubelet.checkpoint import Checkpoint, Record, read_checkpoint
-from gpudeck.agent.kubelet.identity import Doubt, Listed, identify, verify
+from gpudeck.agent.kubelet.identity import AllocationRefused, Listed, identify, verify
 from gpudeck.agent.kubelet.messages import wire
 from gpudeck.agent.kubelet.responses import answer_for
 from gpudeck.cli.main import build_app
@@ -72,7 +72,7 @@ def test_a_new_pod_is_not_mistaken_for_its_namesake_that_the_kubelet_still_has()
 
 
 def test_a_rejected_pod_is_a_doubt_until_it_is_seen_to_have_failed():
-    with pytest.raises(Doubt, match="ns/rejected, ns/next"):
+    with pytest.raises(AllocationRefused, match="ns/rejected, ns/next"):
         who(["rejected", "next"], [bound("rejected"), bound("next")], served())
     failed = bound("rejected", status={"phase": "Failed"})
     assert who(["rejected", "next"], [failed, bound("next")], served()) == ("next", "main")
@@ -81,9 +81,9 @@ def test_a_rejected_pod_is_a_doubt_until_it_is_seen_to_have_failed():
 def test_an_answer_that_went_to_the_wrong_pod_stops_its_container():
     verify(SLOT, {"7"}, served(("a", "main"), stamps={"gpudeck.io/served": "a/main"}))
     verify(SLOT, {"7"}, served(("of-an-older-plugin", "main")))
-    with pytest.raises(Doubt, match="the grant of b/main was given to a/main"):
+    with pytest.raises(AllocationRefused, match="the grant of b/main was given to a/main"):
         verify(SLOT, {"7"}, served(("a", "main"), stamps={"gpudeck.io/served": "b/main"}))
-    with pytest.raises(Doubt, match="no record"):
+    with pytest.raises(AllocationRefused, match="no record"):
         verify(SLOT, {"8"}, served(("a", "main")))
 
 

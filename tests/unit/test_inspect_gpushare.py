@@ -103,7 +103,7 @@ def test_a_cluster_without_cards():
 
 def test_a_pod_on_a_card_that_its_node_lacks_is_on_an_unknown_card(cluster):
     cluster.pods.append(lost := bound("lost", 2, 7))
-    has_inventory = bool(cluster.view.ledger.hosts["node-a"].cards)
+    has_inventory = bool(cluster.state.ledger.hosts["node-a"].cards)
     why = "its annotations name card 7, which its node does not have"
     assert cluster.why_unknown(lost) == (why if has_inventory else "")
     assert cluster.why_unknown(cluster.pods[0]) == ""

@@ -7,16 +7,16 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from gpudeck.cluster.convert import applicant_of
+from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.snapshot import of_cluster_file
 from gpudeck.kube.objects import Condition, Owner
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.expectations import Expectation
 from gpudeck.model.grants import Share
-from gpudeck.operations.defrag.planner import Rearranger
+from gpudeck.operations.defrag.planner import DefragPlanner
 from gpudeck.operations.diagnosis import diagnose
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
-from gpudeck.placement.victims import Expendable, Search, Terms
+from gpudeck.placement.victims import Evictable, VictimRules, VictimSearch
 from gpudeck.scheduler.controllers.reservations import tend_once
 from tests.builders import (
     COMPUTE,
@@ -46,7 +46,7 @@ class World:
     def __init__(self, nodes=NODES):
         cluster = parse_cluster({"nodes": nodes})
         self.now = of_cluster_file(cluster)
-        self.view = self.now.view
+        self.state = self.now.state
         self.offered_mib = {
             card.uuid: card.offered_mib for each in cluster.nodes for card in each.cards
         }
@@ -61,8 +61,8 @@ class World:
         return made
 
     def place(self, made, nodes=None):
-        mask = self.view.ledger.table.mask_of(nodes or self.view.ledger.hosts)
-        return self.view.engine.place(applicant_of(made, self.now.settings), mask)
+        mask = self.state.ledger.table.mask_of(nodes or self.state.ledger.hosts)
+        return self.state.engine.place(needs_of(made, self.now.settings), mask)
 
     def add(self, made, *, may_wait=False):
         if placement := self.place(made):
@@ -71,7 +71,7 @@ class World:
             self.shares[made.metadata.uid] = placement.grant.shares
         if placement or may_wait:
             self.now.pods.append(made)
-            self.view.pods.put(made)
+            self.state.pods.put(made)
         return made
 
     def is_within_cards(self, *more, without=()):
@@ -102,19 +102,19 @@ def crowded(chance, *, pods):
     return world
 
 
-def cheapest_clearing(world, waiter, budgets):
-    def expendable(uid):
-        priority = world.view.ledger.claims[uid].priority
-        return Expendable(priority, "odd" * (int(uid[-1]) % 2)) if priority < 2 else None
+def cheapest_victim_set(world, waiter, budgets):
+    def evictable(uid):
+        priority = world.state.ledger.allocations[uid].priority
+        return Evictable(priority, "odd" * (int(uid[-1]) % 2)) if priority < 2 else None
 
-    search = Search(
-        world.view.ledger,
-        applicant_of(waiter, world.now.settings),
-        Terms(expendable, budgets),
+    search = VictimSearch(
+        world.state.ledger,
+        needs_of(waiter, world.now.settings),
+        VictimRules(evictable, budgets),
         Effort(UNITS_PER_PREEMPTION),
     )
-    search.consider(world.view.ledger.hosts)
-    return next(search.clearings(), None), expendable
+    search.consider(world.state.ledger.hosts)
+    return next(search.victim_sets(), None), evictable
 
 
 def test_a_preemption_fits_its_pod_within_the_budgets_and_spares_all_that_it_can():
@@ -123,35 +123,35 @@ def test_a_preemption_fits_its_pod_within_the_budgets_and_spares_all_that_it_can
         chance = random.Random(seed)
         world, allowed = crowded(chance, pods=14), chance.randrange(3)
         waiter = world.create("waiter", chance.choice(SHAPES))
-        clearing, expendable = cheapest_clearing(world, waiter, {"odd": allowed})
-        if not (clearing and clearing.victims):
+        victim_set, evictable = cheapest_victim_set(world, waiter, {"odd": allowed})
+        if not (victim_set and victim_set.victims):
             continue
         carried_out += 1
-        assert sum(expendable(uid).budget == "odd" for uid in clearing.victims) <= allowed, seed
-        ledger = world.view.ledger
-        claims = {uid: ledger.claims[uid] for uid in clearing.victims}
-        for uid in claims:
+        assert sum(evictable(uid).budget == "odd" for uid in victim_set.victims) <= allowed, seed
+        ledger = world.state.ledger
+        allocations = {uid: ledger.allocations[uid] for uid in victim_set.victims}
+        for uid in allocations:
             del world.shares[uid]
             ledger.release(uid)
-        assert world.is_within_cards(clearing.placement.grant.shares), seed
+        assert world.is_within_cards(victim_set.placement.grant.shares), seed
         assert world.place(waiter), seed
-        for uid, claim in claims.items():
-            ledger.put(uid, claim)
-            assert not world.place(waiter, [claim.node]), seed
+        for uid, allocation in allocations.items():
+            ledger.put(uid, allocation)
+            assert not world.place(waiter, [allocation.node]), seed
             ledger.release(uid)
     assert carried_out > 40
 
 
 @pytest.mark.parametrize(("wanted_gib", "compute"), [(12, 0), (7, 0), (1, 70)])
 def test_for_one_share_no_other_set_of_victims_is_cheaper(wanted_gib, compute):
-    def cost(world, victims, expendable):
+    def cost(world, victims, evictable):
         lost_mib, pods = Counter(), Counter()
         for uid in victims:
-            pods[expendable(uid).priority] += 1
+            pods[evictable(uid).priority] += 1
             for share in world.shares[uid]:
                 percent = 100 if share.whole else share.compute_percent
                 of_card_mib = world.offered_mib[share.uuid] * percent // 100
-                lost_mib[expendable(uid).priority] += max(share.memory_mib, of_card_mib)
+                lost_mib[evictable(uid).priority] += max(share.memory_mib, of_card_mib)
         return tuple((each, lost_mib[each], pods[each]) for each in sorted(pods, reverse=True))
 
     compared = 0
@@ -159,21 +159,21 @@ def test_for_one_share_no_other_set_of_victims_is_cheaper(wanted_gib, compute):
         world = crowded(random.Random(seed), pods=24 if compute else 14)
         limits = {MEMORY: f"{wanted_gib}Gi"} | ({COMPUTE: compute} if compute else {})
         waiter = world.create("waiter", pod("", limits))
-        clearing, expendable = cheapest_clearing(world, waiter, {"odd": 99})
+        victim_set, evictable = cheapest_victim_set(world, waiter, {"odd": 99})
         everybody, costs = world.shares, []
         for uuid in world.offered_mib:
             wanted = [Share(uuid, 0, wanted_gib * 1024, compute)]
             there = [
                 uid
                 for uid, shares in everybody.items()
-                if expendable(uid) and any(share.uuid == uuid for share in shares)
+                if evictable(uid) and any(share.uuid == uuid for share in shares)
             ]
             for count in range(len(there) + 1):
                 for victims in itertools.combinations(there, count):
                     if world.is_within_cards(wanted, without=victims):
-                        costs.append(cost(world, victims, expendable))
-        assert (clearing and clearing.cost) == min(costs, default=None), seed
-        compared += bool(clearing and clearing.victims)
+                        costs.append(cost(world, victims, evictable))
+        assert (victim_set and victim_set.cost) == min(costs, default=None), seed
+        compared += bool(victim_set and victim_set.victims)
     assert compared > 10
 
 
@@ -181,8 +181,8 @@ def test_small_shares_go_before_a_job_of_several_cards():
     world = World([node("a", cards(count=3))])
     world.add(world.create("job-0", pod("", 2)))
     small = [world.add(world.create(f"small-{n}", pod("", "4Gi"))).metadata.uid for n in range(4)]
-    clearing, _ = cheapest_clearing(world, world.create("waiter", pod("", 1)), {"odd": 99})
-    assert list(clearing.victims) == small
+    victim_set, _ = cheapest_victim_set(world, world.create("waiter", pod("", 1)), {"odd": 99})
+    assert list(victim_set.victims) == small
 
 
 @pytest.mark.parametrize("goal", ["waiting", "cards"])
@@ -196,7 +196,7 @@ def test_each_move_fits_before_its_pod_leaves_and_the_gain_is_real(goal):
         idle = len(world.offered_mib) - len(
             {each.uuid for held in world.shares.values() for each in held}
         )
-        stages = Rearranger(world.now).stages(goal, most_moves=4)
+        stages = DefragPlanner(world.now).stages(goal, most_moves=4)
         moves = [move for stage in stages for move in stage.gain.moves]
         assert len({move.uid for move in moves}) == len(moves) <= 4, seed
         for stage in stages:
@@ -253,13 +253,13 @@ def test_explain_offers_what_would_really_help(waiter, cause, remedy):
 
 
 def test_an_expectation_is_kept_for_as_long_as_the_node_asks_for_it():
-    view, uuids = World().view, list(World().offered_mib)
+    state, uuids = World().state, list(World().offered_mib)
 
     def idle_while_asking(uuid, *, seconds=60):
         until = datetime.now(UTC) + timedelta(seconds=seconds)
-        view.nodes.expected["a"] = (Expectation("", (Share(uuid, 0, 16384, whole=True),), until),)
-        tend_once(view)
-        return [not use.pods for use in view.ledger.uses("a")]
+        state.nodes.expected["a"] = (Expectation("", (Share(uuid, 0, 16384, whole=True),), until),)
+        tend_once(state)
+        return [not use.pods for use in state.ledger.uses("a")]
 
     assert idle_while_asking(uuids[0]) == [False, True, True]
     assert idle_while_asking(uuids[1]) == [True, False, True]

@@ -3,14 +3,14 @@ import random
 import numpy as np
 import pytest
 
-from gpudeck.cluster.convert import applicant_of
+from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.snapshot import Snapshot, of_cluster_file
 from gpudeck.model.cards import Card
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.grants import Charge
 from gpudeck.model.settings import Settings
 from gpudeck.placement.engine import Engine
-from gpudeck.placement.ledger import Claim, Host, Ledger
+from gpudeck.placement.ledger import Allocation, Host, Ledger
 from gpudeck.placement.pack.demand import GRID, PODS_REMEMBERED
 from gpudeck.placement.pack.policy import Pack
 from gpudeck.placement.pack.prices import learn
@@ -18,8 +18,8 @@ from gpudeck.placement.pack.remainders import remainder_worth
 from tests.builders import MEMORY, PERCENT, cards, container, node, planner, pod, slim
 
 
-def applicant(*arguments, **fields):
-    return applicant_of(slim(pod("p", *arguments, **fields)), Settings())
+def needs(*arguments, **fields):
+    return needs_of(slim(pod("p", *arguments, **fields)), Settings())
 
 
 def ledger_of(*kinds):
@@ -42,7 +42,7 @@ def taught(ledger, *demand):
 
 
 def choice(engine, wanted):
-    return engine.place(wanted, engine.ledger.table.mask_of(engine.ledger.hosts)).claim
+    return engine.place(wanted, engine.ledger.table.mask_of(engine.ledger.hosts)).allocation
 
 
 def test_a_remainder_is_worth_what_the_coming_shares_can_make_of_it():
@@ -55,16 +55,17 @@ def test_a_remainder_is_worth_what_the_coming_shares_can_make_of_it():
 def test_it_leaves_a_gap_that_common_pods_need_where_best_fit_would_spoil_it():
     ledger = ledger_of((10, "A100", 80, 64))
     ledger.put(
-        "others", Claim("A100-00", (Charge("A100-00/0", 40 << 10), Charge("A100-00/1", 20 << 10)))
+        "others",
+        Allocation("A100-00", (Charge("A100-00/0", 40 << 10), Charge("A100-00/1", 20 << 10))),
     )
-    small = applicant("16Gi")
+    small = needs("16Gi")
     assert choice(Engine(ledger), small).charges[0].card == "A100-00/0"
-    assert choice(taught(ledger, (100, applicant("40Gi"))), small).charges[0].card == "A100-00/1"
+    assert choice(taught(ledger, (100, needs("40Gi"))), small).charges[0].card == "A100-00/1"
 
 
 def test_it_keeps_a_scarce_model_for_the_pods_that_need_it_until_that_demand_is_old():
     ledger = ledger_of((2, "A10", 24, 64), (10, "L4", 24, 64))
-    anywhere, particular = applicant(1), applicant(1, options={"models": "A10"})
+    anywhere, particular = needs(1), needs(1, options={"models": "A10"})
     assert choice(taught(ledger, (60, anywhere), (40, particular)), anywhere).node == "L4-00"
     assert (
         choice(taught(ledger, (400, particular), (PODS_REMEMBERED, anywhere)), anywhere).node
@@ -75,17 +76,17 @@ def test_it_keeps_a_scarce_model_for_the_pods_that_need_it_until_that_demand_is_
 def test_it_keeps_large_cards_for_the_shares_that_need_them():
     engine = taught(
         ledger_of((5, "A100", 80, 64), (5, "T4", 16, 64)),
-        (50, applicant("60Gi")),
-        (50, applicant("8Gi")),
+        (50, needs("60Gi")),
+        (50, needs("8Gi")),
     )
-    assert choice(engine, applicant("8Gi")).node == "T4-00"
+    assert choice(engine, needs("8Gi")).node == "T4-00"
 
 
 def test_it_does_not_strand_cards_on_a_node_whose_cpu_it_uses_up():
-    hungry = applicant({"gpudeck.io/gpu": 1, "cpu": 16})
+    hungry = needs({"gpudeck.io/gpu": 1, "cpu": 16})
     engine = taught(
         ledger_of((5, "lean", 16, 16), (5, "rich", 16, 64)),
-        (50, applicant({"gpudeck.io/gpu": 1, "cpu": 4})),
+        (50, needs({"gpudeck.io/gpu": 1, "cpu": 4})),
     )
     assert choice(engine, hungry).node == "rich-00"
 
@@ -94,7 +95,7 @@ def test_a_small_cluster_or_a_new_one_is_left_to_best_fit():
     for nodes, pods in ((2, 500), (50, 5)):
         pack = Pack()
         for _ in range(pods):
-            pack.demand.observe(applicant("4Gi"))
+            pack.demand.observe(needs("4Gi"))
         assert pack.census_if_due(ledger_of((nodes, "T4", 16, 64)).table) is None
 
 
@@ -106,8 +107,8 @@ def test_demand_is_rebuilt_from_a_fair_sample_of_the_pods_that_exist():
         )
         pods[-1].metadata.uid = str(number)
     nodes = of_cluster_file(parse_cluster({"nodes": [node("n", cards(count=8), count=5)]})).nodes
-    view = Snapshot(Settings(), nodes, pods).view
-    shapes = view.learner.pack.demand.census(view.ledger.table).shapes
+    state = Snapshot(Settings(), nodes, pods).state
+    shapes = state.learner.pack.demand.census(state.ledger.table).shapes
     shares = {shape.memory_mib: count / PODS_REMEMBERED for shape, count in shapes.items()}
     assert shares == pytest.approx({1024: 1 / 3, 2048: 2 / 3}, abs=0.05)
 
@@ -120,11 +121,11 @@ def test_remembered_costs_choose_as_fresh_ones_do_and_no_pod_that_fits_is_refuse
     )
     engine = Engine(ledger, pack)
     shapes = [
-        *(applicant({MEMORY: f"{gib}Gi", "cpu": 2}) for gib in (3, 9, 30)),
-        applicant({PERCENT: 40}),
-        applicant(2),
-        applicant("5Gi", options={"policy": "spread", "not-cards": "0"}),
-        applicant(container("a", "7Gi"), container("b", "11Gi")),
+        *(needs({MEMORY: f"{gib}Gi", "cpu": 2}) for gib in (3, 9, 30)),
+        needs({PERCENT: 40}),
+        needs(2),
+        needs("5Gi", options={"policy": "spread", "not-cards": "0"}),
+        needs(container("a", "7Gi"), container("b", "11Gi")),
     ]
     refused = 0
     for step in range(600):
@@ -142,11 +143,11 @@ def test_remembered_costs_choose_as_fresh_ones_do_and_no_pod_that_fits_is_refuse
         assert bool(placement) == bool(Engine(ledger).place(wanted, everywhere))
         refused += not placement
         if placement:
-            ledger.put(str(step), placement.claim)
+            ledger.put(str(step), placement.allocation)
         if chance.random() < 0.4:
-            ledger.release(chance.choice(list(ledger.claims) or [""]))
+            ledger.release(chance.choice(list(ledger.allocations) or [""]))
     assert refused > 10
-    assert pack.edition > 5
+    assert pack.generation > 5
 
 
 def test_plan_learns_as_the_scheduler_does():

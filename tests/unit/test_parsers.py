@@ -24,7 +24,7 @@ from gpudeck.agent.kubelet.checkpoint import read_checkpoint
 from gpudeck.cli.status import brief
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.dialects import gpushare
-from gpudeck.dialects.charges import as_delivered, read_holding
+from gpudeck.dialects.charges import as_delivered, read_charges
 from gpudeck.dialects.parse import DIALECTS
 from gpudeck.kube.objects import Node, Pod, Quota
 from gpudeck.model import quantities
@@ -40,7 +40,7 @@ from gpudeck.operations.documents import Document, read_documents
 from gpudeck.operations.manifests import pods_of
 from gpudeck.operations.migrate import plan_migration
 from gpudeck.replay.traces import parse_nodes, parse_pods
-from gpudeck.scheduler.protocol import BindOrder, Offer, Preemption
+from gpudeck.scheduler.protocol import BindingArgs, ExtenderArgs, PreemptionArgs
 from tests.builders import cards, container, deployment, node, planner, pod, sidecar, slim
 from tests.unit.test_stored_formats import GRANT_V1, RELEASED
 
@@ -193,7 +193,7 @@ def test_what_another_system_noted_on_a_pod(dialect, data):
     texts = st.one_of(*map(st.just, sound), *map(spoilt_text, sound))
     noted = {key: data.draw(texts) for key in dialect.ANNOTATIONS}
     containers = slim(pod("old", dict.fromkeys(dialect.RESOURCES[:1], 4))).containers
-    charges = read_holding(noted, containers, Settings()).charges
+    charges = read_charges(noted, containers, Settings()).charges
     assert charges
     assert all(0 <= each.memory_mib < 1 << 50 for each in charges)
     variables = {
@@ -275,12 +275,14 @@ VICTIMS = {"NodeNameToMetaVictims": {"a": {"Pods": [{"UID": "b"}], "NumPDBViolat
 def test_a_call_from_kube_scheduler(document):
     body = json.dumps(document)
     with suppress(msgspec.DecodeError):
-        assert all(isinstance(each, str) for each in msgspec.json.decode(body, type=Offer).names)
+        assert all(
+            isinstance(each, str) for each in msgspec.json.decode(body, type=ExtenderArgs).names
+        )
     with suppress(msgspec.DecodeError):
-        assert "/" not in msgspec.json.decode(body, type=BindOrder).pod_name
+        assert "/" not in msgspec.json.decode(body, type=BindingArgs).pod_name
     with suppress(msgspec.DecodeError):
         assert isinstance(
-            msgspec.json.decode(body, type=Preemption).picked(within_budgets=True), dict
+            msgspec.json.decode(body, type=PreemptionArgs).picked(within_budgets=True), dict
         )
 
 

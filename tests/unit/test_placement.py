@@ -9,8 +9,8 @@ from gpudeck.model.cards import Card
 from gpudeck.model.grants import Charge
 from gpudeck.model.settings import Settings
 from gpudeck.placement.engine import Engine
-from gpudeck.placement.ledger import Claim, Host, Ledger
-from gpudeck.placement.policies import Applicant
+from gpudeck.placement.ledger import Allocation, Host, Ledger
+from gpudeck.placement.policies import PodNeeds
 from gpudeck.placement.reasons import refusals
 from tests.builders import (
     GPUSHARE_MEMORY,
@@ -35,10 +35,10 @@ def outcomes(nodes, *pods):
 def on_cards(host_cards, manifest, *charges):
     ledger = Ledger()
     ledger.put_host(Host("n", tuple(host_cards)))
-    ledger.put("others", Claim("n", charges))
+    ledger.put("others", Allocation("n", charges))
     written = slim(manifest)
     request = read_request(written.metadata.annotations, written.containers, Settings())
-    placement = Engine(ledger).place(Applicant(request), ledger.table.mask_of(["n"]))
+    placement = Engine(ledger).place(PodNeeds(request), ledger.table.mask_of(["n"]))
     return shares(placement.grant) if placement else refusals(ledger, request, ["n"])["n"]
 
 

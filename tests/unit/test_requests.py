@@ -1,7 +1,7 @@
 import pytest
 
 from gpudeck.delivery.variables import binding_annotations, value_annotation, variables
-from gpudeck.dialects.charges import read_holding
+from gpudeck.dialects.charges import read_charges
 from gpudeck.dialects.parse import read_request
 from gpudeck.dialects.vocabulary import Outcome
 from gpudeck.model.cards import Card, model_matches
@@ -203,7 +203,7 @@ def test_long_container_names_get_distinct_annotations_that_kubernetes_accepts()
 def test_a_bound_pod_without_a_readable_grant_is_still_counted(
     limits, annotations, charges, problem
 ):
-    holding = read_holding(annotations, slim(pod("p", limits)).containers, Settings())
-    assert list(holding.charges) == charges
-    assert problem in holding.problem
-    assert bool(problem) == bool(holding.problem)
+    held = read_charges(annotations, slim(pod("p", limits)).containers, Settings())
+    assert list(held.charges) == charges
+    assert problem in held.problem
+    assert bool(problem) == bool(held.problem)

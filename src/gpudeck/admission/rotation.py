@@ -52,7 +52,7 @@ class Rotation:
         return 3 * self.period_s
 
 
-class Keeper:
+class CertificateRotator:
     def __init__(self, client: Client, namespace: str, rotation: Rotation) -> None:
         self.ready = asyncio.Event()
         self.server_name = rotation.hosts[0]

@@ -24,23 +24,23 @@ async def announce(
         pods = [tenant.pod.metadata for tenant in tenants.on(card.uuid, card.index)]
         named = ", ".join(f"{pod.namespace}/{pod.name}" for pod in pods[:_PODS_NAMED]) or "none"
         more = f" and {len(pods) - _PODS_NAMED} more" if len(pods) > _PODS_NAMED else ""
-        news = f"{name} takes no new pods: {card.fault}."
+        message = f"{name} takes no new pods: {card.fault}."
         await record_event(
             client,
             "Node",
             node,
             "CardOutOfService",
-            f"{news} Its pods: {named}{more}.",
+            f"{message} Its pods: {named}{more}.",
             warning=True,
         )
         for pod in pods:
-            await record_event(client, "Pod", pod, "CardOutOfService", news, warning=True)
+            await record_event(client, "Pod", pod, "CardOutOfService", message, warning=True)
 
 
 async def announce_excess(client: Client, allowance: Allowance, used_mib: int) -> None:
     who = f"Container {allowance.container}" if allowance.container else "The pod"
-    news = (
+    message = (
         f"{who} uses {format_mib(used_mib)} of a card on which its share is "
         f"{format_mib(allowance.share_mib)}. Its neighbours may run out of memory."
     )
-    await record_event(client, "Pod", allowance.pod.metadata, "OverShare", news, warning=True)
+    await record_event(client, "Pod", allowance.pod.metadata, "OverShare", message, warning=True)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gpudeck.agent.events import announce, announce_excess
 from gpudeck.agent.hardware.foreign import foreign_mib
 from gpudeck.agent.hardware.health import Health
-from gpudeck.agent.hardware.polling import Surveyor
+from gpudeck.agent.hardware.polling import Poller
 from gpudeck.agent.hardware.source import CardSource, Reading
 from gpudeck.agent.tenants import Tenants
 from gpudeck.agent.watchdog import Evidence, Watchdog
@@ -36,7 +36,7 @@ _SYSTEM_CONFIG_MAPS = "/api/v1/namespaces/kube-system/configmaps"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Duty:
+class AgentConfig:
     node: str
     namespace: str
     settings: Settings
@@ -59,16 +59,20 @@ class DevicePlugin(Protocol):
 
 class Publisher:
     def __init__(
-        self, client: Client, source: CardSource, duty: Duty, plugin: DevicePlugin | None = None
+        self,
+        client: Client,
+        source: CardSource,
+        config: AgentConfig,
+        plugin: DevicePlugin | None = None,
     ) -> None:
         self.published = asyncio.Event()
         self.inventory = Inventory.of(())
-        self.tenants = Tenants(duty.settings)
-        self.watchdog = Watchdog(duty.settings)
+        self.tenants = Tenants(config.settings)
+        self.watchdog = Watchdog(config.settings)
         self._client = client
         self._source = source
-        self._duty = duty
-        self._surveyor = Surveyor(source, timeout_s=max(1.0, duty.period_s))
+        self._config = config
+        self._poller = Poller(source, timeout_s=max(1.0, config.period_s))
         self._health: Health | None = None
         self._has_driver_limits = False
         self._plugin = plugin
@@ -80,11 +84,11 @@ class Publisher:
     def is_alive(self) -> bool:
         """An API server that is down is no reason to restart the agent, so only the loop counts."""
         return (
-            self._health is None or time.monotonic() - self._checked_s < 10 * self._duty.silence_s
+            self._health is None or time.monotonic() - self._checked_s < 10 * self._config.silence_s
         )
 
     async def run(self) -> None:
-        name = self._duty.node
+        name = self._config.node
         on_node = {"fieldSelector": f"spec.nodeName={name},{UNFINISHED['fieldSelector']}"}
         watches: list[Watch[Any]] = [
             Watch(
@@ -92,7 +96,7 @@ class Publisher:
             ),
             Watch(self._client, PODS, Pod, self.tenants, on_node),
         ]
-        if self._plugin and gpushare.NAME in self._duty.settings.dialects:
+        if self._plugin and gpushare.NAME in self._config.settings.dialects:
             named = {"fieldSelector": f"metadata.name={gpushare.UNHEALTHY_PREFIX}{name}"}
             watches.append(
                 Watch(self._client, _SYSTEM_CONFIG_MAPS, ConfigMap, self._unhealthy, named)
@@ -108,32 +112,32 @@ class Publisher:
                 except KubeError as error:
                     log.warning("cannot publish: %s", error)
                 self._checked_s = time.monotonic()
-                await asyncio.sleep(self._duty.period_s if self.published.is_set() else 0.5)
+                await asyncio.sleep(self._config.period_s if self.published.is_set() else 0.5)
 
     async def _check(self) -> None:
         if self._node.item is None:
-            raise KubeError(f"there is no node {self._duty.node}")
+            raise KubeError(f"there is no node {self._config.node}")
         node = self._node.item.metadata
         before = Inventory.of(())
         with suppress(UnreadableRecord):
             before = Inventory.decode(node.annotations.get(INVENTORY_ANNOTATION, ""))
         self._health = self._health or Health(
-            before, fallback_memory_mib=self._duty.fallback_memory_mib
+            before, fallback_memory_mib=self._config.fallback_memory_mib
         )
-        survey = await self._surveyor.survey()
+        poll = await self._poller.poll()
         cgroups = {
             process.pid: self._source.cgroup_of(process.pid)
-            for reading in survey.readings
+            for reading in poll.readings
             for process in reading.processes or ()
         }
-        foreign = {each.uuid: self._foreign_mib(each, cgroups) for each in survey.readings}
+        foreign = {each.uuid: self._foreign_mib(each, cgroups) for each in poll.readings}
         inventory = self._with_operators_faults(
-            self._health.check(survey, foreign, self.tenants.held_uuids)
+            self._health.check(poll, foreign, self.tenants.held_uuids)
         )
         # Cards that do not answer just now take no pods, and need not change this.
-        if survey.readings:
-            self._has_driver_limits = all(each.has_driver_limits for each in survey.readings)
-        inventory = replace(inventory, driver_limits=self._has_driver_limits, cdi=self._duty.cdi)
+        if poll.readings:
+            self._has_driver_limits = all(each.has_driver_limits for each in poll.readings)
+        inventory = replace(inventory, driver_limits=self._has_driver_limits, cdi=self._config.cdi)
         adopted = None
         if self._plugin:
             try:
@@ -146,9 +150,9 @@ class Publisher:
         self.inventory = inventory
         if await self._write(node, inventory, adopted):
             await announce(self._client, node, before, inventory, self.tenants)
-        await self._watch_shares(survey.readings, cgroups)
+        await self._watch_shares(poll.readings, cgroups)
         if inventory.cards:
-            await self._beat(node)
+            await self._heartbeat(node)
         self.published.set()
 
     async def _write(self, node: Metadata, inventory: Inventory, adopted: str | None) -> bool:
@@ -187,7 +191,7 @@ class Publisher:
             )
             for reading in readings
         ]
-        limits_mib = await self._surveyor.driver_limits_mib(
+        limits_mib = await self._poller.driver_limits_mib(
             [
                 (reading.index, each.container_id)
                 for reading, allowances in cards
@@ -211,7 +215,7 @@ class Publisher:
         )
         return foreign_mib(reading, is_counted, granted_mib)
 
-    async def _beat(self, node: Metadata) -> None:
+    async def _heartbeat(self, node: Metadata) -> None:
         """A Lease, since a write to the Node would make kube-scheduler retry every waiting pod."""
         name = heartbeat_name(node.name)
         owner = {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}
@@ -229,8 +233,8 @@ class Publisher:
             },
             "spec": {
                 "holderIdentity": node.name,
-                "leaseDurationSeconds": self._duty.silence_s,
+                "leaseDurationSeconds": self._config.silence_s,
                 "renewTime": micro_time(),
             },
         }
-        await self._client.apply(f"{leases_path(self._duty.namespace)}/{name}", lease)
+        await self._client.apply(f"{leases_path(self._config.namespace)}/{name}", lease)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
-from gpudeck.dialects.charges import Holding, as_delivered, read_holding
+from gpudeck.dialects.charges import PodCharges, as_delivered, read_charges
 from gpudeck.dialects.runtime import VISIBLE_DEVICES
 from gpudeck.kube.isolation import isolated
 from gpudeck.kube.objects import Pod
@@ -74,12 +74,12 @@ class Tenants:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._holdings: dict[str, tuple[Pod, Holding]] = {}
+        self._pods: dict[str, tuple[Pod, PodCharges]] = {}
         self._corrections: dict[str, tuple[Charge, ...]] = {}
 
     @property
     def uids(self) -> Set[str]:
-        return self._holdings.keys()
+        return self._pods.keys()
 
     def on(self, uuid: str, index: int) -> list[Tenant]:
         return [tenant for tenant in self._everyone() if tenant.charge.card in (uuid, index, None)]
@@ -93,8 +93,8 @@ class Tenants:
             {card.uuid: card.index for card in cards},
         )
         corrected = {}
-        for uid, (pod, holding) in self._holdings.items():
-            if not holding.charges or GRANT_ANNOTATION in pod.metadata.annotations:
+        for uid, (pod, held) in self._pods.items():
+            if not held.charges or GRANT_ANNOTATION in pod.metadata.annotations:
                 continue
             with isolated(f"adopting {pod.full_name}"):
                 truth = self._as_delivered(pod, recorded(uid), cards)
@@ -103,7 +103,7 @@ class Tenants:
                         uuids.get(each.card) if isinstance(each.card, int) else each.card,
                         each.memory_mib,
                     )
-                    for each in holding.charges
+                    for each in held.charges
                 }
                 if truth and {(each.card, each.memory_mib) for each in truth} != noted:
                     corrected[uid] = tuple(each.as_share(indexes) for each in truth)
@@ -116,14 +116,14 @@ class Tenants:
         return {each.charge.card for each in self._everyone() if isinstance(each.charge.card, str)}
 
     def put(self, item: Pod) -> None:
-        holding = read_holding(item.metadata.annotations, item.containers, self._settings)
-        self._holdings[item.metadata.uid] = item, holding
+        held = read_charges(item.metadata.annotations, item.containers, self._settings)
+        self._pods[item.metadata.uid] = item, held
 
     def delete(self, item: Pod) -> None:
-        self._holdings.pop(item.metadata.uid, None)
+        self._pods.pop(item.metadata.uid, None)
 
     def keep_only(self, uids: Set[str], *, version: int) -> None:
-        self._holdings = {uid: each for uid, each in self._holdings.items() if uid in uids}
+        self._pods = {uid: each for uid, each in self._pods.items() if uid in uids}
 
     def _as_delivered(
         self, pod: Pod, recorded: Mapping[str, Mapping[str, str]], cards: Sequence[Card]
@@ -136,6 +136,6 @@ class Tenants:
         return as_delivered(variables, pod.containers, cards, self._settings) or ()
 
     def _everyone(self) -> Iterator[Tenant]:
-        for uid, (pod, holding) in self._holdings.items():
-            for charge in self._corrections.get(uid, holding.charges):
+        for uid, (pod, held) in self._pods.items():
+            for charge in self._corrections.get(uid, held.charges):
                 yield Tenant(pod, charge)

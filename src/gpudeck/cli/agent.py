@@ -10,11 +10,11 @@ from cyclopts import Parameter
 from prometheus_client import CollectorRegistry
 
 from gpudeck.agent.hardware.nvml import NvmlSource
-from gpudeck.agent.hardware.polling import Surveyor
+from gpudeck.agent.hardware.polling import Poller
 from gpudeck.agent.hardware.simulated import SimulatedSource
 from gpudeck.agent.hardware.source import CardSource
 from gpudeck.agent.metrics import NodeMetrics
-from gpudeck.agent.publisher import Duty, Publisher
+from gpudeck.agent.publisher import AgentConfig, Publisher
 from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, Connection
 from gpudeck.dialects.runtime import is_cdi_mode
@@ -27,7 +27,7 @@ from gpudeck.serving import logs
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Post:
+class AgentFlags:
     node: Annotated[str, Parameter(env_var="NODE_NAME")] = ""
     """The name of the Node that this machine is."""
     namespace: str = "gpudeck"
@@ -50,7 +50,7 @@ class Post:
 
 def agent(
     *,
-    post: Post = Post(),
+    flags: AgentFlags = AgentFlags(),
     list_cards: bool = False,
     settings_file: serving.SettingsFile = None,
     settings: serving.SettingsFlags = serving.DEFAULT_SETTINGS,
@@ -62,27 +62,29 @@ def agent(
     Args:
         list_cards: Only print the cards that can be seen from here. It fails if there are none.
     """
-    source = _simulated(post.simulate, post.node) if post.simulate else NvmlSource(post.cgroup_root)
+    source = (
+        _simulated(flags.simulate, flags.node) if flags.simulate else NvmlSource(flags.cgroup_root)
+    )
     if list_cards:
-        return asyncio.run(_list(source, post.check_seconds))
-    if not post.node:
+        return asyncio.run(_list(source, flags.check_seconds))
+    if not flags.node:
         raise InputError("give --node, or set NODE_NAME")
     with located("--fallback-memory"):
-        fallback_mib = int(quantities.parse(post.fallback_memory) // quantities.MIB)
-        if quantities.parse(post.fallback_memory) and not 0 < fallback_mib < 1 << 24:
+        fallback_mib = int(quantities.parse(flags.fallback_memory) // quantities.MIB)
+        if quantities.parse(flags.fallback_memory) and not 0 < fallback_mib < 1 << 24:
             raise InputError(
-                f"{quoted(post.fallback_memory)} is no card's size; write one such as 96Gi"
+                f"{quoted(flags.fallback_memory)} is no card's size; write one such as 96Gi"
             )
-    duty = Duty(
-        node=post.node,
-        namespace=post.namespace,
+    config = AgentConfig(
+        node=flags.node,
+        namespace=flags.namespace,
         settings=serving.combined_settings(settings_file, inherited.over(settings)),
-        period_s=post.check_seconds,
+        period_s=flags.check_seconds,
         fallback_memory_mib=fallback_mib,
         cdi=is_cdi_mode(os.environ),
     )
     logs.start_logging()
-    serving.run_until_signalled(_serve(post, duty, source, connection))
+    serving.run_until_signalled(_serve(flags, config, source, connection))
     return None
 
 
@@ -94,38 +96,40 @@ def _simulated(cluster_file: str, node: str) -> CardSource:
 
 
 async def _list(source: CardSource, timeout_s: float) -> None:
-    survey = await Surveyor(source, timeout_s=timeout_s).survey()
-    if not survey.readings:
-        causes = (survey.driver_failure, *survey.failures.values(), "the driver lists none")
+    poll = await Poller(source, timeout_s=timeout_s).poll()
+    if not poll.readings:
+        causes = (poll.driver_failure, *poll.failures.values(), "the driver lists none")
         raise InputError(f"no card can be seen from here: {next(filter(None, causes))}")
     rows = [
         (str(each.index), each.uuid, str(each.memory_mib or "unknown"), each.model)
-        for each in survey.readings
+        for each in poll.readings
     ]
-    rows += [(str(index), "unknown", "unknown", why) for index, why in survey.failures.items()]
+    rows += [(str(index), "unknown", "unknown", why) for index, why in poll.failures.items()]
     output.show(
         output.table(("CARD", "UUID", "MiB", "MODEL"), sorted(rows, key=lambda row: int(row[0])))
     )
 
 
-async def _serve(post: Post, duty: Duty, source: CardSource, connection: Connection) -> None:
+async def _serve(
+    flags: AgentFlags, config: AgentConfig, source: CardSource, connection: Connection
+) -> None:
     async with connection.client() as client:
         await client.credentials.current()
         plugin = None
-        if duty.settings.delivery == "device-plugin":
+        if config.settings.delivery == "device-plugin":
             from gpudeck.agent.kubelet.device_plugin import Plugin
 
-            plugin = Plugin(client, post.node, post.kubelet_dir, duty.settings)
-        publisher = Publisher(client, source, duty, plugin)
+            plugin = Plugin(client, flags.node, flags.kubelet_dir, config.settings)
+        publisher = Publisher(client, source, config, plugin)
         registry = CollectorRegistry()
-        registry.register(NodeMetrics(post.node, publisher))
+        registry.register(NodeMetrics(flags.node, publisher))
         probes = [
             serving.metrics(registry),
             serving.probe("/healthz", lambda: publisher.is_alive),
             serving.probe("/readyz", publisher.published.is_set),
         ]
         async with (
-            serving.listening(probes, post.address, post.status_port),
+            serving.listening(probes, flags.address, flags.status_port),
             asyncio.TaskGroup() as tasks,
         ):
             tasks.create_task(publisher.run())

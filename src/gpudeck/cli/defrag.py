@@ -10,9 +10,9 @@ from gpudeck.cluster import snapshot
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.model.errors import InputError
 from gpudeck.operations.defrag.checks import checked_plan
-from gpudeck.operations.defrag.executor import Relocation
+from gpudeck.operations.defrag.executor import Executor
 from gpudeck.operations.defrag.planner import Goal, Stage
-from gpudeck.placement.ledger import Claim
+from gpudeck.placement.ledger import Allocation
 from gpudeck.serving import http as serving
 
 
@@ -73,25 +73,30 @@ def defrag(
                     output.show(output.plain(note, "yellow"))
                 _show(gains, is_applied=apply)
             if apply and stages:
-                await Relocation(client, now, timeout_seconds).carry_out(stages)
+                await Executor(client, now, timeout_seconds).carry_out(stages)
 
     if serving.run_until_signalled(work()):
         raise InputError("interrupted; no more pods are moved")
 
 
 def described(now: Snapshot, stage: Stage) -> PlannedGain:
-    def spot(claim: Claim) -> Spot:
-        host, uuids = now.view.ledger.hosts[claim.node], {each.card for each in claim.charges}
-        return Spot(claim.node, sorted(card.index for card in host.cards if card.uuid in uuids))
+    def spot(allocation: Allocation) -> Spot:
+        host, uuids = (
+            now.state.ledger.hosts[allocation.node],
+            {each.card for each in allocation.charges},
+        )
+        return Spot(
+            allocation.node, sorted(card.index for card in host.cards if card.uuid in uuids)
+        )
 
     moves = []
     for move in stage.gain.moves:
-        pod = now.view.pods.occupants[move.uid].metadata
+        pod = now.state.pods.occupants[move.uid].metadata
         moves.append(
-            PlannedMove(pod.namespace, pod.name, spot(move.source), spot(move.target.claim))
+            PlannedMove(pod.namespace, pod.name, spot(move.source), spot(move.target.allocation))
         )
     return PlannedGain(
-        moves, spot(stage.gain.room.claim), stage.waiter.full_name if stage.waiter else None
+        moves, spot(stage.gain.room.allocation), stage.waiter.full_name if stage.waiter else None
     )
 
 

@@ -26,7 +26,7 @@ from gpudeck.serving import http as serving
 
 EXAMPLES = Path(__file__).parents[1] / "sandbox" / "examples"
 _PODS = "/api/v1/namespaces/default/pods"
-_PATIENCE_SECONDS = 60
+_WAIT_SECONDS = 60
 
 
 def demo() -> None:
@@ -86,12 +86,12 @@ async def _clear(client: Client, manifests: list[dict[str, Any]]) -> None:
 
 
 async def _until_settled(client: Client, count: int) -> None:
-    for _ in range(_PATIENCE_SECONDS * 10):
+    for _ in range(_WAIT_SECONDS * 10):
         pods = await list_all(client, _PODS, Pod)
         if len(pods) == count and all(map(_is_settled, pods)):
             return
         await asyncio.sleep(0.1)
-    raise SandboxError(f"the pods did not settle in {_PATIENCE_SECONDS} s")
+    raise SandboxError(f"the pods did not settle in {_WAIT_SECONDS} s")
 
 
 def _is_settled(pod: Pod) -> bool:

@@ -13,9 +13,9 @@ from gpudeck.cluster import snapshot
 from gpudeck.kube.errors import ApiError
 from gpudeck.model.errors import InputError
 from gpudeck.operations.doctor import control, neighbours, nodes, runtime, tenant_path, tenants
-from gpudeck.operations.doctor.findings import Finding, NotChecked, Patient
+from gpudeck.operations.doctor.findings import Context, Finding, NotChecked
 
-_CHECKS: dict[str, Callable[[Patient], AsyncIterator[Finding]]] = {
+_CHECKS: dict[str, Callable[[Context], AsyncIterator[Finding]]] = {
     "webhook": control.webhook,
     "policy": control.policy,
     "scheduler": control.scheduler,
@@ -65,10 +65,10 @@ async def doctor(
                 "gpudeck is not installed here: there is no ConfigMap kube-public/gpudeck"
             )
         namespace = namespace or (await client.credentials.current()).namespace
-        patient = Patient(
+        context = Context(
             client, await snapshot.of_live_cluster(client), installed.namespace, namespace, probe
         )
-        results = [await _run(name, patient) for name in _CHECKS]
+        results = [await _run(name, context) for name in _CHECKS]
     if output_format in ("json", "yaml"):
         output.dump({"checks": results}, as_yaml=output_format == "yaml")
     else:
@@ -77,10 +77,10 @@ async def doctor(
     return _FINDINGS_STATUS if any(result.status == "failed" for result in results) else 0
 
 
-async def _run(name: str, patient: Patient) -> _Result:
+async def _run(name: str, context: Context) -> _Result:
     result = _Result(name)
     try:
-        async for finding in _CHECKS[name](patient):
+        async for finding in _CHECKS[name](context):
             result.findings.append(finding)
     except (NotChecked, ApiError) as error:
         if isinstance(error, ApiError) and error.status not in (
@@ -101,13 +101,13 @@ def _show(result: _Result, *, subjects_named: int | None) -> None:
     )
     alike: dict[tuple[str, str], list[str]] = {}
     for finding in result.findings:
-        alike.setdefault((finding.problem, finding.mend), []).append(finding.subject)
+        alike.setdefault((finding.problem, finding.fix), []).append(finding.subject)
     lines = [output.plain(result.note, "dim")] if result.note else []
-    for (problem, mend), subjects in alike.items():
+    for (problem, fix), subjects in alike.items():
         named = subjects[:subjects_named]
         more = f" and {len(subjects) - len(named):,} more" if len(named) < len(subjects) else ""
         lines += [
             output.plain(f"{', '.join(named)}{more}: {problem}".removeprefix(": ")),
-            output.plain(f"Mend: {mend}", "cyan"),
+            output.plain(f"Mend: {fix}", "cyan"),
         ]
     output.show(*(Padding.indent(line, 8) for line in lines))

@@ -85,7 +85,7 @@ def explanation_of(now: Snapshot, pod: Pod) -> _Explanation:
         grant = Grant.decode(pod.metadata.annotations.get(GRANT_ANNOTATION, ""))
     except UnreadableRecord:
         return _Explanation(*names, node, f"is on {node}, {_without_grant(now, pod)}")
-    host, usage = now.view.ledger.hosts.get(node), now.usage.get(node)
+    host, usage = now.state.ledger.hosts.get(node), now.usage.get(node)
     models = {card.uuid: card.model for card in host.cards} if host else {}
     seen = (
         {(each.pod, each.container, each.uuid): each for each in usage.containers} if usage else {}
@@ -116,10 +116,10 @@ def explanation_of(now: Snapshot, pod: Pod) -> _Explanation:
 def _without_grant(now: Snapshot, pod: Pod) -> str:
     if problem := now.why_unknown(pod):
         return f"and its cards are not known, since {problem}"
-    claim = now.view.ledger.claims_on(pod.spec.node_name).get(pod.metadata.uid)
+    allocation = now.state.ledger.allocations_on(pod.spec.node_name).get(pod.metadata.uid)
     held = [
         f"{'all' if each.whole else format_mib(each.memory_mib)} of card {each.card}"
-        for each in (claim.charges if claim else ())
+        for each in (allocation.charges if allocation else ())
     ]
     return f"where another system gave it {', '.join(held)}" if held else "and holds no card"
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from gpudeck.cli.options import Connection
 from gpudeck.cluster import snapshot
-from gpudeck.compat.tables import Sheet, sheets_of
+from gpudeck.compat.tables import NodeTable, node_tables
 from gpudeck.dialects.gpushare import NO_CARD
 from gpudeck.kube.errors import KubeError
 from gpudeck.model.errors import InputError
@@ -35,8 +35,8 @@ def main() -> NoReturn:
 
 
 def render(now: snapshot.Snapshot, *, node: str | None = None, details: bool = False) -> str:
-    sheets = sheets_of(now, node)
-    return _align(_details(sheets) if details else _summary(sheets))
+    tables = node_tables(now, node)
+    return _align(_details(tables) if details else _summary(tables))
 
 
 async def _read(connection: Connection) -> snapshot.Snapshot:
@@ -44,32 +44,32 @@ async def _read(connection: Connection) -> snapshot.Snapshot:
         return await snapshot.of_live_cluster(client)
 
 
-def _summary(sheets: list[Sheet]) -> str:
-    width = max((sheet.width for sheet in sheets), default=0)
-    has_pending = any(NO_CARD in sheet.used for sheet in sheets)
+def _summary(tables: list[NodeTable]) -> str:
+    width = max((table.width for table in tables), default=0)
+    has_pending = any(NO_CARD in table.used for table in tables)
     heading = ["NAME", "IPADDRESS", *(f"GPU{index}(Allocated/Total)" for index in range(width))]
     heading += ["PENDING(Allocated)"] * has_pending + [
-        f"GPU Memory({sheets[0].unit if sheets else ''})"
+        f"GPU Memory({tables[0].unit if tables else ''})"
     ]
     rows = []
-    for sheet in sheets:
-        cells = [sheet.node.metadata.name, sheet.address]
+    for table in tables:
+        cells = [table.node.metadata.name, table.address]
         cells += [
-            f"{sheet.used.get(index, 0)}/{sheet.sizes.get(index, 0)}" for index in range(width)
+            f"{table.used.get(index, 0)}/{table.sizes.get(index, 0)}" for index in range(width)
         ]
-        cells += [str(sheet.used.get(NO_CARD, ""))] * has_pending
+        cells += [str(table.used.get(NO_CARD, ""))] * has_pending
         rows.append(
-            "\t".join([*cells, f"{sum(sheet.used.values())}/{sum(sheet.sizes.values())}"]) + "\n"
+            "\t".join([*cells, f"{sum(table.used.values())}/{sum(table.sizes.values())}"]) + "\n"
         )
     rule = "-" * (len(rows[0]) + 20) if rows else ""
-    total = f"Allocated/Total GPU Memory In Cluster:\n{_cluster_total(sheets)}\t\n"
+    total = f"Allocated/Total GPU Memory In Cluster:\n{_cluster_total(tables)}\t\n"
     return "\t".join(heading) + "\n" + "".join(rows) + rule + "\n" + total
 
 
-def _details(sheets: list[Sheet]) -> str:
+def _details(tables: list[NodeTable]) -> str:
     text, rule = "", ""
-    for sheet in sheets:
-        columns = [*range(sheet.width), *([NO_CARD] if NO_CARD in sheet.used else [])]
+    for table in tables:
+        columns = [*range(table.width), *([NO_CARD] if NO_CARD in table.used else [])]
         titles = ["Pending" if index == NO_CARD else f"GPU{index}" for index in columns]
         rows = "".join(
             _cells(
@@ -77,11 +77,11 @@ def _details(sheets: list[Sheet]) -> str:
                 pod.metadata.namespace,
                 *(held.get(index, 0) for index in columns),
             )
-            for pod, held in sorted(sheet.pods, key=lambda row: min(row[1]) % (sheet.width + 1))
+            for pod, held in sorted(table.pods, key=lambda row: min(row[1]) % (table.width + 1))
         )
-        used, size = sum(sheet.used.values()), sum(sheet.sizes.values())
+        used, size = sum(table.used.values()), sum(table.sizes.values())
         rule = rule or "-" * (len(rows) + 10)
-        text += f"\nNAME:\t{sheet.node.metadata.name}\nIPADDRESS:\t{sheet.address}\n\n"
+        text += f"\nNAME:\t{table.node.metadata.name}\nIPADDRESS:\t{table.address}\n\n"
         text += _cells("NAME", "NAMESPACE", *(f"{title}(Allocated)" for title in titles)) + rows
         text += (
             _cells("Allocated :", f"{used} ({_percent(used, size)}%)")
@@ -89,16 +89,16 @@ def _details(sheets: list[Sheet]) -> str:
             + rule
             + "\n"
         )
-    return text + "\n\n" + _cells("Allocated/Total GPU Memory In Cluster:", _cluster_total(sheets))
+    return text + "\n\n" + _cells("Allocated/Total GPU Memory In Cluster:", _cluster_total(tables))
 
 
 def _cells(*cells: object) -> str:
     return "".join(f"{cell}\t" for cell in cells) + "\n"
 
 
-def _cluster_total(sheets: list[Sheet]) -> str:
-    used = sum(sum(sheet.used.values()) for sheet in sheets)
-    size = sum(sum(sheet.sizes.values()) for sheet in sheets)
+def _cluster_total(tables: list[NodeTable]) -> str:
+    used = sum(sum(table.used.values()) for table in tables)
+    size = sum(sum(table.sizes.values()) for table in tables)
     return f"{used}/{size} ({_percent(used, size)}%)"
 
 

@@ -14,7 +14,7 @@ from aiohttp import web
 from cyclopts import Parameter
 
 from gpudeck.admission import extender_keys, webhook
-from gpudeck.admission.rotation import Keeper, Rotation
+from gpudeck.admission.rotation import CertificateRotator, Rotation
 from gpudeck.cli.options import AS_KUBECTL, Connection
 from gpudeck.compat import routes as gpushare_routes
 from gpudeck.kube.client import Client
@@ -115,7 +115,7 @@ async def _serve(replica: Replica, settings: Settings, connection: Connection) -
             issuer_secret=replica.certificate_secret,
             period_s=min(5.0, replica.certificate_seconds / 30),
         )
-        keeper = Keeper(side_client, replica.namespace, rotation)
+        rotator = CertificateRotator(side_client, replica.namespace, rotation)
         host = f"[{replica.address}]" if ":" in replica.address else replica.address
         election = Election(
             side_client,
@@ -130,7 +130,7 @@ async def _serve(replica: Replica, settings: Settings, connection: Connection) -
         )
         leadership: Leadership = Leadership(client, replica.namespace, settings, election, side)
         routes = Routes(
-            leadership, keeper, await stack.enter_async_context(aiohttp.ClientSession())
+            leadership, rotator, await stack.enter_async_context(aiohttp.ClientSession())
         )
         draining = asyncio.Event()
         for listener in (
@@ -138,11 +138,11 @@ async def _serve(replica: Replica, settings: Settings, connection: Connection) -
                 webhook.routes(settings, image=replica.image) + routes.for_peers(),
                 replica.address,
                 replica.webhook_port,
-                tls=keeper.server_tls,
+                tls=rotator.server_tls,
                 draining=draining,
             ),
             serving.listening(
-                _status_routes(leadership, keeper), replica.address, replica.status_port
+                _status_routes(leadership, rotator), replica.address, replica.status_port
             ),
         ):
             await side.run(side_stack.enter_async_context(listener))
@@ -160,7 +160,7 @@ async def _serve(replica: Replica, settings: Settings, connection: Connection) -
             )
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(side.run(keeper.run()))
+                tasks.create_task(side.run(rotator.run()))
                 tasks.create_task(leadership.run())
         except asyncio.CancelledError:
             # The lease is given up by now, but the Service may still send pods to this webhook.
@@ -174,13 +174,13 @@ async def _open_client(connection: Connection, stack: AsyncExitStack) -> Client:
     return await stack.enter_async_context(connection.client())
 
 
-def _status_routes(leadership: Leadership, keeper: Keeper) -> list[web.RouteDef]:
+def _status_routes(leadership: Leadership, rotator: CertificateRotator) -> list[web.RouteDef]:
     metrics.REGISTRY.register(
-        metrics.ClusterMetrics(lambda: each.view if (each := leadership.extender) else None)
+        metrics.ClusterMetrics(lambda: each.state if (each := leadership.extender) else None)
     )
     return [
         serving.metrics(metrics.REGISTRY),
         serving.probe("/healthz", lambda: not leadership.is_stalled),
-        serving.probe("/readyz", lambda: keeper.ready.is_set() and not leadership.why_not_serving),
+        serving.probe("/readyz", lambda: rotator.ready.is_set() and not leadership.why_not_serving),
         serving.probe("/leading", lambda: leadership.extender is not None),
     ]

@@ -12,7 +12,7 @@ from gpudeck.cli.options import AS_KUBECTL, AllNamespaces, Connection, Namespace
 from gpudeck.cluster import snapshot
 from gpudeck.model.errors import InputError, quoted
 from gpudeck.model.quantities import format_mib
-from gpudeck.operations.status import CardReport, Holder, Note, Report, report_of
+from gpudeck.operations.status import CardReport, Note, PodOnCard, Report, report_of
 from gpudeck.placement.reasons import tallied
 
 _BAR_CELLS = 10
@@ -96,7 +96,7 @@ def _row(card: CardReport, *, wide: bool) -> list[str | Text]:
     ]
 
 
-def _holder(holder: Holder) -> str:
+def _holder(holder: PodOnCard) -> str:
     if holder.whole:
         return f"{short_name(holder)} (whole)"
     protection = {"none": "no limit", None: "limit unknown"}.get(
@@ -144,5 +144,5 @@ def brief(reason: str) -> str:
     return tallied(Counter({text: int(count) for count, _, text in counts}))
 
 
-def short_name(pod: Holder | Note) -> str:
+def short_name(pod: PodOnCard | Note) -> str:
     return pod.name if pod.namespace == "default" else f"{pod.namespace}/{pod.name}"

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from gpudeck.dialects.charges import Holding, read_holding, unknown_holding
+from gpudeck.dialects.charges import PodCharges, read_charges, unknown_charges
 from gpudeck.dialects.parse import read_request
 from gpudeck.dialects.rivals import (
     is_plugin_missing,
@@ -24,8 +24,8 @@ from gpudeck.model.expectations import EXPECTED_ANNOTATION, Expectation, Expecta
 from gpudeck.model.lifetimes import peak_of
 from gpudeck.model.quantities import Quantity
 from gpudeck.model.settings import Settings
-from gpudeck.placement.ledger import Claim, Host
-from gpudeck.placement.policies import Applicant
+from gpudeck.placement.ledger import Allocation, Host
+from gpudeck.placement.policies import PodNeeds
 
 # Beyond any machine, and far inside the ledger's 64 bits.
 _MAX_AMOUNT = 1 << 44
@@ -68,7 +68,7 @@ def host_of(node: Node, settings: Settings) -> Host:
 
 
 def _why_declined(node: Node, inventory: Inventory, settings: Settings) -> str:
-    if node.metadata.flaw:
+    if node.metadata.read_error:
         return "gpudeck cannot read the node; its scheduler's log says why"
     if not has_labels(node.metadata.labels, settings.node_selector):
         return "node is outside gpudeck's nodeSelector"
@@ -93,21 +93,21 @@ def may_be_ours(pod: Pod, settings: Settings) -> bool:
     return is_named or (settings.gpushare_routes and names_any_card(pod.containers))
 
 
-def applicant_of(pod: Pod, settings: Settings) -> Applicant:
+def needs_of(pod: Pod, settings: Settings) -> PodNeeds:
     request = read_request(pod.metadata.annotations, pod.containers, settings)
-    return Applicant(request, *_host_needs(pod), workload=workload_of(pod))
+    return PodNeeds(request, *_host_needs(pod), workload=workload_of(pod))
 
 
-def holding_of(pod: Pod, settings: Settings) -> Holding:
-    if pod.metadata.flaw:
-        return unknown_holding(f"gpudeck cannot read it: {pod.metadata.flaw}")
-    return read_holding(pod.metadata.annotations, pod.containers, settings)
+def charges_of(pod: Pod, settings: Settings) -> PodCharges:
+    if pod.metadata.read_error:
+        return unknown_charges(f"gpudeck cannot read it: {pod.metadata.read_error}")
+    return read_charges(pod.metadata.annotations, pod.containers, settings)
 
 
-def claim_of(pod: Pod, holding: Holding) -> Claim:
+def allocation_of(pod: Pod, held: PodCharges) -> Allocation:
     """For a pod that is bound."""
-    node, needs = sys.intern(pod.spec.node_name), _host_needs(pod)
-    return Claim(node, holding.charges, *needs, workload_of(pod), pod.spec.priority)
+    node, on_host = sys.intern(pod.spec.node_name), _host_needs(pod)
+    return Allocation(node, held.charges, *on_host, workload_of(pod), pod.spec.priority)
 
 
 def occupant_of(pod: Pod) -> Pod:

@@ -4,7 +4,7 @@ import asyncio
 import random
 from contextlib import suppress
 
-from gpudeck.cluster.convert import applicant_of
+from gpudeck.cluster.convert import needs_of
 from gpudeck.kube.isolation import isolated
 from gpudeck.kube.objects import Pod
 from gpudeck.model.errors import InputError
@@ -32,7 +32,7 @@ class Learner:
         """Once for each GPU pod."""
         if self._sample is None:
             with isolated(f"learning from {pod.full_name}"), suppress(InputError):
-                self.pack.demand.observe(applicant_of(pod, self._settings))
+                self.pack.demand.observe(needs_of(pod, self._settings))
             return
         # A list comes in order of namespace, so its last pods are no fair sample.
         self._listed += 1

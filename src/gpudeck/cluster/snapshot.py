@@ -11,8 +11,8 @@ from typing import TypeVar
 import msgspec
 
 from gpudeck.cluster import heartbeats
-from gpudeck.cluster.convert import holding_of
-from gpudeck.cluster.state import View
+from gpudeck.cluster.convert import charges_of
+from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.budgets import BUDGETS, Budget
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
@@ -64,16 +64,16 @@ class Snapshot:
     budgets: Sequence[Budget] = ()
 
     @cached_property
-    def view(self) -> View:
-        view = View(self.settings, hears_heartbeats=self.heartbeats is not None)
+    def state(self) -> ClusterState:
+        state = ClusterState(self.settings, checks_heartbeats=self.heartbeats is not None)
         for lease in self.heartbeats or ():
-            put_or_outline(view.heartbeats.put, lease)
-        self.nodes[:] = [put_or_outline(view.nodes.put, node) for node in self.nodes]
-        self.pods[:] = [put_or_outline(view.pods.put, pod) for pod in self.pods]
+            put_or_outline(state.heartbeats.put, lease)
+        self.nodes[:] = [put_or_outline(state.nodes.put, node) for node in self.nodes]
+        self.pods[:] = [put_or_outline(state.pods.put, pod) for pod in self.pods]
         for budget in self.budgets:
-            put_or_outline(view.budgets.put, budget)
-        view.learner.end_of_list()
-        return view
+            put_or_outline(state.budgets.put, budget)
+        state.learner.end_of_list()
+        return state
 
     @cached_property
     def usage(self) -> dict[str, Usage]:
@@ -81,28 +81,28 @@ class Snapshot:
         told = {}
         for lease in self.heartbeats or ():
             with suppress(UnreadableRecord):
-                if not self.view.is_silent(node := lease.spec.holder_identity):
+                if not self.state.is_silent(node := lease.spec.holder_identity):
                     told[node] = Usage.decode(lease.metadata.annotations.get(USAGE_ANNOTATION, ""))
         return told
 
     def is_corrected(self, pod: Pod) -> bool:
         """Whether its kubelet's record stands in place of its annotations."""
-        host = self.view.ledger.hosts.get(pod.spec.node_name)
+        host = self.state.ledger.hosts.get(pod.spec.node_name)
         return host is not None and pod.metadata.uid in host.corrections
 
     def why_unknown(self, pod: Pod) -> str:
         """Empty unless the pod is bound, and nothing tells which cards it has."""
         if self.is_corrected(pod):
             return ""
-        holding, host = (
-            holding_of(pod, self.settings),
-            self.view.ledger.hosts.get(pod.spec.node_name),
+        held, host = (
+            charges_of(pod, self.settings),
+            self.state.ledger.hosts.get(pod.spec.node_name),
         )
         indexes = {card.index for card in host.cards} if host else set()
-        for charge in holding.charges if indexes else ():
+        for charge in held.charges if indexes else ():
             if isinstance(charge.card, int) and charge.card not in indexes:
                 return f"its annotations name card {charge.card}, which its node does not have"
-        return holding.problem
+        return held.problem
 
 
 async def find_installation(client: Client) -> Installed | None:

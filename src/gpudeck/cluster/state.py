@@ -5,9 +5,9 @@ from collections.abc import Callable, Set
 from dataclasses import replace
 
 from gpudeck.cluster.convert import (
-    claim_of,
+    allocation_of,
+    charges_of,
     expectations_of,
-    holding_of,
     host_of,
     may_be_ours,
     occupant_of,
@@ -27,8 +27,8 @@ from gpudeck.placement.reservations import Reservations
 AGENT_IS_SILENT = "gpudeck's agent on the node is silent"
 
 
-class View:
-    def __init__(self, settings: Settings, *, hears_heartbeats: bool = False) -> None:
+class ClusterState:
+    def __init__(self, settings: Settings, *, checks_heartbeats: bool = False) -> None:
         self.settings = settings
         self.ledger = Ledger()
         self.holds = Holds(self.ledger)
@@ -39,25 +39,25 @@ class View:
         self.nodes = _Nodes(self)
         self.pods = _Pods(self)
         self.heartbeats = Heartbeats(self.nodes.review)
-        self._hears_heartbeats = hears_heartbeats
+        self._checks_heartbeats = checks_heartbeats
         self.on_change: Callable[[], None] = lambda: None
         self.on_scheduled_or_gone: Callable[[str], None] = lambda uid: None
         self.wake: Callable[[str], None] = lambda uid: None
         """Has kube-scheduler try a waiting pod again."""
 
     def is_silent(self, node: str) -> bool:
-        return self._hears_heartbeats and not self.heartbeats.is_alive(node)
+        return self._checks_heartbeats and not self.heartbeats.is_alive(node)
 
 
 class _Nodes:
-    def __init__(self, view: View) -> None:
+    def __init__(self, state: ClusterState) -> None:
         self.soft_taints: dict[str, list[Taint]] = {}
         """Only for the nodes that have any."""
         self.changed: dict[str, Node] = {}
         """Those that may suit other pods than before. Whoever acts on that empties it."""
         self.expected: dict[str, tuple[Expectation, ...]] = {}
         """Only for the nodes that have any."""
-        self._view = view
+        self._state = state
         self._known: dict[str, tuple[Node, Host]] = {}
 
     def put(self, item: Node) -> None:
@@ -69,7 +69,7 @@ class _Nodes:
         if expected := expectations_of(item):
             self.expected[name] = expected
         node = Node(Metadata(name, uid=metadata.uid, labels=metadata.labels), item.spec)
-        known = node, host_of(item, self._view.settings)
+        known = node, host_of(item, self._state.settings)
         if self._known.get(name) != known:
             self._known[name] = known
             self.review(name)
@@ -77,10 +77,10 @@ class _Nodes:
     def review(self, name: str) -> None:
         if name in self._known:
             self.changed[name], host = self._known[name]
-            if host.cards and not host.closed and self._view.is_silent(name):
+            if host.cards and not host.closed and self._state.is_silent(name):
                 host = replace(host, closed=AGENT_IS_SILENT)
-            self._view.ledger.put_host(host)
-            self._view.on_change()
+            self._state.ledger.put_host(host)
+            self._state.on_change()
 
     def delete(self, item: Node) -> None:
         self._remove(item.metadata.name)
@@ -94,58 +94,60 @@ class _Nodes:
     def _remove(self, name: str) -> None:
         for by_name in (self._known, self.changed, self.soft_taints, self.expected):
             by_name.pop(name, None)
-        self._view.ledger.remove_host(name)
+        self._state.ledger.remove_host(name)
 
 
 class _Pods:
-    def __init__(self, view: View) -> None:
+    def __init__(self, state: ClusterState) -> None:
         self.unbound: dict[str, Pod] = {}
         """The pods that wait for this scheduler, by UID."""
         self.occupants: dict[str, Pod] = {}
         """Those that hold cards, cut down to what preemption needs."""
         self.priorities = Counter[int]()
         """Of the occupants."""
-        self._view = view
+        self._state = state
 
     def put(self, item: Pod) -> None:
-        view, uid = self._view, item.metadata.uid
-        is_new = uid not in self.unbound and (uid not in view.ledger.claims or uid in view.holds)
+        state, uid = self._state, item.metadata.uid
+        is_new = uid not in self.unbound and (
+            uid not in state.ledger.allocations or uid in state.holds
+        )
         if (
             is_new
-            and (item.spec.node_name or may_be_ours(item, view.settings))
+            and (item.spec.node_name or may_be_ours(item, state.settings))
             and names_any_card(item.containers)
         ):
-            view.learner.see(item)
+            state.learner.see(item)
         if item.is_finished:
             self.delete(item)
         elif item.spec.node_name:
             self._stop_waiting(uid)
-            claim = claim_of(item, holding_of(item, view.settings))
-            view.holds.saw_bound(uid, claim)
+            allocation = allocation_of(item, charges_of(item, state.settings))
+            state.holds.saw_bound(uid, allocation)
             # Evicting a mirror pod would not stop the static pod that it shows.
-            if claim.charges and not item.is_mirror:
-                self.priorities[claim.priority] += uid not in self.occupants
+            if allocation.charges and not item.is_mirror:
+                self.priorities[allocation.priority] += uid not in self.occupants
                 self.occupants[uid] = occupant_of(item)
         else:
-            if may_be_ours(item, view.settings):
+            if may_be_ours(item, state.settings):
                 self.unbound[uid] = item
-            view.holds.saw_unbound(uid, version=item.metadata.version)
-        view.on_change()
+            state.holds.saw_unbound(uid, version=item.metadata.version)
+        state.on_change()
 
     def delete(self, item: Pod) -> None:
         self._stop_waiting(item.metadata.uid)
         self._vacate(item.metadata.uid)
-        self._view.holds.saw_gone(item.metadata.uid)
-        self._view.on_change()
+        self._state.holds.saw_gone(item.metadata.uid)
+        self._state.on_change()
 
     def keep_only(self, uids: Set[str], *, version: int) -> None:
         for uid in self.unbound.keys() - uids:
             self._stop_waiting(uid)
         for uid in self.occupants.keys() - uids:
             self._vacate(uid)
-        self._view.holds.saw_only({*uids, *self._view.reservations.by_key}, version=version)
-        self._view.learner.end_of_list()
-        self._view.on_change()
+        self._state.holds.saw_only({*uids, *self._state.reservations.by_key}, version=version)
+        self._state.learner.end_of_list()
+        self._state.on_change()
 
     def newest(self, pod: Pod) -> Pod:
         """kube-scheduler's watch may be ahead of ours or behind it."""
@@ -154,10 +156,10 @@ class _Pods:
 
     def _stop_waiting(self, uid: str) -> None:
         self.unbound.pop(uid, None)
-        self._view.reservations.drop(self._view.reservations.key_for(uid))
-        self._view.on_scheduled_or_gone(uid)
+        self._state.reservations.drop(self._state.reservations.key_for(uid))
+        self._state.on_scheduled_or_gone(uid)
 
     def _vacate(self, uid: str) -> None:
         if occupant := self.occupants.pop(uid, None):
             self.priorities -= Counter([occupant.spec.priority])
-            self._view.learner.pack.demand.left += 1
+            self._state.learner.pack.demand.left += 1

@@ -7,7 +7,7 @@ from http import HTTPStatus
 from aiohttp import web
 
 from gpudeck.cluster import snapshot
-from gpudeck.compat.tables import Sheet, sheets_of
+from gpudeck.compat.tables import NodeTable, node_tables
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.model.errors import InputError
@@ -30,13 +30,13 @@ def inspection(client: Client) -> list[web.RouteDef]:
                 if latest is None or time.monotonic() - latest[0] > _FRESH_SECONDS:
                     now = await snapshot.of_live_cluster(client)
                     latest = time.monotonic(), now
-            sheets = sheets_of(latest[1], request.match_info.get("node"))
+            tables = node_tables(latest[1], request.match_info.get("node"))
         except (InputError, KubeError) as error:
             status = (
                 HTTPStatus.NOT_FOUND if isinstance(error, InputError) else HTTPStatus.BAD_GATEWAY
             )
             return web.json_response({"nodes": [], "error": str(error)}, status=status)
-        return web.json_response({"nodes": [_node(sheet) for sheet in sheets]})
+        return web.json_response({"nodes": [_node(table) for table in tables]})
 
     async def version(_: web.Request) -> web.Response:
         return web.Response(text=_VERSION)
@@ -48,27 +48,27 @@ def inspection(client: Client) -> list[web.RouteDef]:
     ]
 
 
-def _node(sheet: Sheet) -> dict[str, object]:
+def _node(table: NodeTable) -> dict[str, object]:
     cards = [
         {
             "id": index,
             "totalGPU": size,
-            "usedGPU": sheet.used.get(index, 0),
+            "usedGPU": table.used.get(index, 0),
             "pods": [
                 {
                     "name": pod.metadata.name,
                     "namespace": pod.metadata.namespace,
                     "usedGPU": held[index],
                 }
-                for pod, held in sheet.pods
+                for pod, held in table.pods
                 if index in held
             ],
         }
-        for index, size in sorted(sheet.sizes.items())
+        for index, size in sorted(table.sizes.items())
     ]
     return {
-        "name": sheet.node.metadata.name,
-        "totalGPU": sum(sheet.sizes.values()),
-        "usedGPU": sum(sheet.used.values()),
+        "name": table.node.metadata.name,
+        "totalGPU": sum(table.sizes.values()),
+        "usedGPU": sum(table.used.values()),
         "devs": cards,
     }

@@ -11,7 +11,7 @@ from gpudeck.model.errors import InputError
 
 
 @dataclass(frozen=True)
-class Sheet:
+class NodeTable:
     """One node, in gpushare's units. Each mapping is by card number."""
 
     node: Node
@@ -32,23 +32,23 @@ class Sheet:
         return max(self.sizes, default=-1) + 1
 
 
-def sheets_of(now: snapshot.Snapshot, node: str | None) -> list[Sheet]:
+def node_tables(now: snapshot.Snapshot, node: str | None) -> list[NodeTable]:
     nodes = [each for each in now.nodes if node in (None, each.metadata.name)]
     if node and not nodes:
         raise InputError(f'nodes "{node}" not found')
     by_node: dict[str, list[Pod]] = {}
     for pod in now.pods:
         by_node.setdefault(pod.spec.node_name, []).append(pod)
-    sheets = []
+    tables = []
     for each in nodes:
         pods = by_node.get(each.metadata.name, [])
-        if sheet := _from_ledger(now, each, pods) or _from_capacity(each, pods):
-            sheets.append(sheet)
-    return sheets
+        if table := _from_ledger(now, each, pods) or _from_capacity(each, pods):
+            tables.append(table)
+    return tables
 
 
-def _from_ledger(now: snapshot.Snapshot, node: Node, pods: list[Pod]) -> Sheet | None:
-    ledger, unit_mib = now.view.ledger, gpushare.unit_mib(now.settings)
+def _from_ledger(now: snapshot.Snapshot, node: Node, pods: list[Pod]) -> NodeTable | None:
+    ledger, unit_mib = now.state.ledger, gpushare.unit_mib(now.settings)
     host = ledger.hosts[node.metadata.name]
     if not host.cards:
         return None
@@ -61,21 +61,21 @@ def _from_ledger(now: snapshot.Snapshot, node: Node, pods: list[Pod]) -> Sheet |
             for index, mib in mib_by_card.items()
         }
 
-    claims = ledger.claims_on(host.name)
+    allocations = ledger.allocations_on(host.name)
     rows, total_mib = [], dict.fromkeys(sizes, 0)
     for pod in pods:
         held_mib = {}
-        for charge in claims[pod.metadata.uid].charges:
+        for charge in allocations[pod.metadata.uid].charges:
             cards = [card for card in host.cards if charge.card in (card.uuid, card.index)]
             index = cards[0].index if cards else NO_CARD
             held_mib[index] = cards[0].memory_mib if cards and charge.whole else charge.memory_mib
             total_mib[index] = total_mib.get(index, 0) + held_mib[index]
         if held_mib:
             rows.append((pod, in_units(held_mib)))
-    return Sheet(node, now.settings.gpushare_unit, sizes, in_units(total_mib), rows)
+    return NodeTable(node, now.settings.gpushare_unit, sizes, in_units(total_mib), rows)
 
 
-def _from_capacity(node: Node, pods: list[Pod]) -> Sheet | None:
+def _from_capacity(node: Node, pods: list[Pod]) -> NodeTable | None:
     """A node that gpushare still runs. All that is known of its cards is their count and total."""
     total, count = (
         int(quantities.parse(node.status.allocatable.get(name, 0)))
@@ -93,4 +93,4 @@ def _from_capacity(node: Node, pods: list[Pod]) -> Sheet | None:
     for _, held in rows:
         for index, units in held.items():
             used[index] = used.get(index, 0) + units
-    return Sheet(node, "MiB" if total // count > 100 else "GiB", sizes, used, rows)
+    return NodeTable(node, "MiB" if total // count > 100 else "GiB", sizes, used, rows)

@@ -14,43 +14,43 @@ from gpudeck.model.lifetimes import Container, peak
 from gpudeck.model.settings import Settings
 
 
-class Holding(NamedTuple):
+class PodCharges(NamedTuple):
     charges: tuple[Charge, ...] = ()
     problem: str = ""
     """Why the pod's cards are not known. Its memory is then kept free on each card of the node."""
 
 
-def unknown_holding(problem: str) -> Holding:
+def unknown_charges(problem: str) -> PodCharges:
     """For a pod that could hold anything."""
-    return Holding((Charge(None, 0, whole=True),), problem)
+    return PodCharges((Charge(None, 0, whole=True),), problem)
 
 
-def read_holding(
+def read_charges(
     annotations: Mapping[str, str], containers: Sequence[Container], settings: Settings
-) -> Holding:
+) -> PodCharges:
     problem = "it has no grant"
     if GRANT_ANNOTATION in annotations:
         try:
-            return Holding(Grant.decode(annotations[GRANT_ANNOTATION]).charges_of(containers))
+            return PodCharges(Grant.decode(annotations[GRANT_ANNOTATION]).charges_of(containers))
         except UnreadableRecord as error:
             problem = str(error)
     if not names_any_card(containers):
-        return Holding()
+        return PodCharges()
     for dialect in DIALECTS.values():
         # A pod's annotations are its owner's to write, so they count only beside that resource.
-        is_spoken = any(name in each.limits for each in containers for name in dialect.RESOURCES)
-        if is_spoken and (charges := dialect.recorded(annotations, containers, settings)):
-            return Holding(charges)
+        is_requested = any(name in each.limits for each in containers for name in dialect.RESOURCES)
+        if is_requested and (charges := dialect.recorded(annotations, containers, settings)):
+            return PodCharges(charges)
     try:
         request = read_any_request(containers, settings)
     except InputError as error:
-        return unknown_holding(f"{problem}, and {error}")
+        return unknown_charges(f"{problem}, and {error}")
     if any(TIME_SLICED in container.limits for container in containers):
-        return unknown_holding(problem)
+        return unknown_charges(problem)
     if not request.asks:
-        return Holding()
+        return PodCharges()
     memory_mib = peak({ask.container: ask.memory_mib for ask in request.asks}, request.stages)
-    return Holding(
+    return PodCharges(
         (Charge(None, memory_mib, whole=any(not ask.memory_mib for ask in request.asks)),), problem
     )
 

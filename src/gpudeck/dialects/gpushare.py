@@ -18,7 +18,7 @@ from gpudeck.model import quantities
 from gpudeck.model.grants import Charge
 from gpudeck.model.lifetimes import Container, peak
 from gpudeck.model.quantities import MIB_PER_GIB, Quantity
-from gpudeck.model.requests import Ask, UnitDoubt
+from gpudeck.model.requests import Ask, UnitHint
 from gpudeck.model.settings import Settings
 
 MEMORY = "aliyun.com/gpu-mem"
@@ -49,12 +49,12 @@ def amounts(limits: Mapping[str, Quantity], settings: Settings) -> list[Amount]:
     units = memory_units(limits, MEMORY, unit_mib=unit_mib(settings))
     if not units:
         return cards
-    doubt = None
+    hint = None
     if settings.gpushare_unit == "GiB" and units > 100:
-        doubt = UnitDoubt(
+        hint = UnitHint(
             units, f"{MEMORY} counts GiB here: if MiB was meant, set gpushareUnit to MiB"
         )
-    share = Amount(MEMORY, "memory_mib", units * unit_mib(settings), tied=True, unit_doubt=doubt)
+    share = Amount(MEMORY, "memory_mib", units * unit_mib(settings), tied=True, unit_hint=hint)
     # In gpushare a count of 1 beside a share grants nothing more.
     return [share, *(count for count in cards if count.value > 1)]
 

@@ -59,7 +59,7 @@ def read_request(
 ) -> Request:
     """`containers` is in start order. A pod that wants no card gives a Request with no asks."""
     options, notes = read_options(annotations), read_notes(annotations)
-    asks, asking, doubts = [], [], []
+    asks, asking, hints = [], [], []
     for container in containers:
         try:
             amounts = [
@@ -73,7 +73,7 @@ def read_request(
                 asking.append(container)
         except InputError as error:
             raise InputError(f"container {container.name}: {error}") from None
-        doubts += [amount.unit_doubt for _, amount in amounts if amount.unit_doubt]
+        hints += [amount.unit_hint for _, amount in amounts if amount.unit_hint]
     if (count := sum(ask.cards for ask in asks)) > MAX_CARDS_ASKED:
         raise InputError(
             f"the containers ask for {count:,} cards in all; a pod may ask for {MAX_CARDS_ASKED}"
@@ -85,8 +85,8 @@ def read_request(
     stages = stages_of(asking)
     if asks:
         _refuse_contradictions(asks, stages, options)
-    doubt = max(doubts, key=lambda each: each.smaller_mib, default=None)
-    return Request(tuple(asks), stages, options.choice, options.policy, doubt)
+    hint = max(hints, key=lambda each: each.smaller_mib, default=None)
+    return Request(tuple(asks), stages, options.choice, options.policy, hint)
 
 
 def _ask(

@@ -10,7 +10,7 @@ from gpudeck.model.errors import InputError
 from gpudeck.model.grants import Charge, Grant
 from gpudeck.model.lifetimes import Container, peak_of
 from gpudeck.model.quantities import Quantity
-from gpudeck.model.requests import Ask, Request, UnitDoubt
+from gpudeck.model.requests import Ask, Request, UnitHint
 from gpudeck.model.settings import Settings
 
 # No card comes near this many MiB, so a count of units this large was written as bytes.
@@ -27,7 +27,7 @@ class Amount:
     tied: bool = False
     cards: int = 0
     """Set if `value` is for each of this many cards, and not a total."""
-    unit_doubt: UnitDoubt | None = None
+    unit_hint: UnitHint | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from gpudeck.dialects.vocabulary import (
 from gpudeck.model.grants import Charge
 from gpudeck.model.lifetimes import Container
 from gpudeck.model.quantities import Quantity
-from gpudeck.model.requests import Ask, UnitDoubt
+from gpudeck.model.requests import Ask, UnitHint
 from gpudeck.model.settings import Settings
 
 MEMORY = "volcano.sh/gpu-memory"
@@ -46,8 +46,8 @@ def amounts(limits: Mapping[str, Quantity], settings: Settings) -> list[Amount]:
     factor = settings.volcano_memory_factor
     if units := memory_units(limits, MEMORY, unit_mib=factor):
         advice = f"{MEMORY} counts units of {factor} MiB here: check volcanoMemoryFactor"
-        doubt = UnitDoubt(units, advice) if factor > 1 else None
-        found.append(Amount(MEMORY, "memory_mib", units * factor, unit_doubt=doubt))
+        hint = UnitHint(units, advice) if factor > 1 else None
+        found.append(Amount(MEMORY, "memory_mib", units * factor, unit_hint=hint))
     return found
 
 

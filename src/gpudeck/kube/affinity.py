@@ -6,11 +6,11 @@ from gpudeck.kube.objects import Node, Pod, PodTerm
 from gpudeck.kube.selectors import selects
 
 
-def attractions(pod: Pod) -> Sequence[PodTerm]:
+def affinity_terms(pod: Pod) -> Sequence[PodTerm]:
     return pod.spec.affinity.pod_affinity.required if pod.spec.affinity else ()
 
 
-def repulsions(pod: Pod) -> Sequence[PodTerm]:
+def anti_affinity_terms(pod: Pod) -> Sequence[PodTerm]:
     return pod.spec.affinity.pod_anti_affinity.required if pod.spec.affinity else ()
 
 
@@ -25,19 +25,19 @@ class Neighbours:
     def __init__(self, nodes: Iterable[Node], pods: Iterable[Pod]) -> None:
         self._labels = {node.metadata.name: node.metadata.labels for node in nodes}
         self._placed: list[tuple[Pod, str]] = []
-        self._repelling: list[tuple[Pod, str]] = []
-        self._minding: list[tuple[Pod, PodTerm]] = []
+        self._with_anti_affinity: list[tuple[Pod, str]] = []
+        self._terms_of_others: list[tuple[Pod, PodTerm]] = []
         for pod in pods:
-            self._minding += ((pod, term) for term in attractions(pod))
+            self._terms_of_others += ((pod, term) for term in affinity_terms(pod))
             if pod.spec.node_name:
                 self.add(pod, pod.spec.node_name)
             else:
-                self._minding += ((pod, term) for term in repulsions(pod))
+                self._terms_of_others += ((pod, term) for term in anti_affinity_terms(pod))
 
     def add(self, pod: Pod, node: str) -> None:
         self._placed.append((pod, node))
-        if repulsions(pod):
-            self._repelling.append((pod, node))
+        if anti_affinity_terms(pod):
+            self._with_anti_affinity.append((pod, node))
 
     def forbidden_nodes(self, pod: Pod) -> set[str]:
         """By its own anti-affinity, and by that of the pods that are there."""
@@ -52,15 +52,15 @@ class Neighbours:
             if not domains.isdisjoint(labels.items())
         }
 
-    def is_minded(self, pod: Pod) -> bool:
+    def is_named_by_others(self, pod: Pod) -> bool:
         """Whether another pod has to be near it, or waits and has to be away from it."""
-        return any(may_name(owner, term, pod) for owner, term in self._minding)
+        return any(may_name(owner, term, pod) for owner, term in self._terms_of_others)
 
     def _conflicts(self, pod: Pod) -> Iterator[tuple[str, str]]:
         """The topology key and the node of each."""
-        for other, node in self._placed if repulsions(pod) else self._repelling:
+        for other, node in self._placed if anti_affinity_terms(pod) else self._with_anti_affinity:
             if other.metadata.uid != pod.metadata.uid:
                 for owner, named in ((pod, other), (other, pod)):
-                    for term in repulsions(owner):
+                    for term in anti_affinity_terms(owner):
                         if may_name(owner, term, named):
                             yield term.topology_key, node

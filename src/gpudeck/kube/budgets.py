@@ -44,7 +44,7 @@ class Budgets:
     def __init__(self) -> None:
         self.allowed: dict[str, int] = {SEVERAL: 0}
         """By full name, how many more pods each lets go."""
-        self.easings = 0
+        self.generation = 0
         self._by_namespace: defaultdict[str, dict[str, Budget]] = defaultdict(dict)
 
     def covering(self, pod: Metadata) -> str:
@@ -54,14 +54,14 @@ class Budgets:
         return SEVERAL if len(keys) > 1 else "".join(keys)
 
     def put(self, item: Budget) -> None:
-        self.easings += item.allowed > self.allowed.get(item.full_name, 0)
+        self.generation += item.allowed > self.allowed.get(item.full_name, 0)
         self._by_namespace[item.metadata.namespace][item.full_name] = item
         self.allowed[item.full_name] = item.allowed
 
     def delete(self, item: Budget) -> None:
         self._by_namespace[item.metadata.namespace].pop(item.full_name, None)
         self.allowed.pop(item.full_name, None)
-        self.easings += 1
+        self.generation += 1
 
     def keep_only(self, uids: Set[str], *, version: int) -> None:
         for budgets in self._by_namespace.values():

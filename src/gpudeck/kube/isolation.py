@@ -40,11 +40,11 @@ def isolated(what: str) -> Iterator[None]:
 
 
 def decode_object(body: bytes, kind: type[T]) -> T:
-    """One that does not decode comes back as an outline, with `metadata.flaw` set."""
+    """One that does not decode comes back as an outline, with `metadata.read_error` set."""
     try:
         return msgspec.json.decode(body, type=kind)
     except msgspec.DecodeError as error:
-        return _flawed(decode(body, _Outline), kind, str(error))
+        return _unreadable(decode(body, _Outline), kind, str(error))
 
 
 def put_or_outline(put: Callable[[T], None], item: T) -> T:
@@ -53,11 +53,13 @@ def put_or_outline(put: Callable[[T], None], item: T) -> T:
         put(item)
     except Exception as error:
         outline = msgspec.convert(msgspec.to_builtins(item), _Outline)
-        put(item := _flawed(outline, type(item), f"{type(error).__name__}: {error}"))
+        put(item := _unreadable(outline, type(item), f"{type(error).__name__}: {error}"))
     return item
 
 
-def _flawed(outline: _Outline, kind: type[T], why: str) -> T:
-    outline.metadata.flaw = why[:200]
-    log.error("cannot read %s %s: %s", kind.__name__, outline.full_name, outline.metadata.flaw)
+def _unreadable(outline: _Outline, kind: type[T], why: str) -> T:
+    outline.metadata.read_error = why[:200]
+    log.error(
+        "cannot read %s %s: %s", kind.__name__, outline.full_name, outline.metadata.read_error
+    )
     return msgspec.convert(msgspec.to_builtins(outline), kind)

@@ -49,7 +49,7 @@ class Metadata(Slim):
     creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
     deletion_grace_period_seconds: int | None = None
-    flaw: str = ""
+    read_error: str = ""
     """Not Kubernetes' own: why only an outline of the object is known."""
 
     @property

@@ -47,12 +47,12 @@ class CardChoice:
     not_cards: frozenset[int | str] = frozenset()
 
     @property
-    def minds_models(self) -> bool:
+    def filters_models(self) -> bool:
         return bool(self.models or self.not_models or self.model_parts or self.not_model_parts)
 
     @property
     def is_narrow(self) -> bool:
-        return self.minds_models or bool(self.cards or self.not_cards)
+        return self.filters_models or bool(self.cards or self.not_cards)
 
     def allows_model(self, model: str) -> bool:
         name = f"nvidia-{model}".casefold()
@@ -71,7 +71,7 @@ class CardChoice:
 
 
 @dataclass(frozen=True, slots=True)
-class UnitDoubt:
+class UnitHint:
     """A bare number may have been meant in a smaller unit. Said only if it fits no card."""
 
     smaller_mib: int
@@ -84,4 +84,4 @@ class Request:
     stages: Stages
     choice: CardChoice = CardChoice()
     policy: PolicyName = "pack"
-    unit_doubt: UnitDoubt | None = None
+    unit_hint: UnitHint | None = None

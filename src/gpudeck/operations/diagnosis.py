@@ -15,23 +15,23 @@ import numpy as np
 from gpudeck.cli.defrag import described
 from gpudeck.cli.output import counted, listed
 from gpudeck.cli.status import brief
-from gpudeck.cluster.convert import applicant_of, may_be_ours
+from gpudeck.cluster.convert import may_be_ours, needs_of
 from gpudeck.cluster.feasibility import Planner
-from gpudeck.cluster.preemption import breaking_budgets, may_preempt, outranks_anyone, terms_for
+from gpudeck.cluster.preemption import breaking_budgets, may_preempt, outranks_anyone, victim_rules
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.dialects.options import SPLIT
 from gpudeck.kube.objects import Pod
 from gpudeck.model.errors import InputError
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.requests import Ask, CardChoice, Request
-from gpudeck.operations.defrag.planner import Rearranger
-from gpudeck.operations.status import Holder, node_report
+from gpudeck.operations.defrag.planner import DefragPlanner
+from gpudeck.operations.status import PodOnCard, node_report
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.fit import allowed_cards, parts_of
-from gpudeck.placement.policies import Applicant
+from gpudeck.placement.policies import PodNeeds
 from gpudeck.placement.reasons import refusals, summary
-from gpudeck.placement.victims import Clearing, Search, Terms
+from gpudeck.placement.victims import VictimRules, VictimSearch, VictimSet
 
 _CARDS_SHOWN = 5
 _MOST_MOVES = 8
@@ -42,7 +42,7 @@ class NearCard(msgspec.Struct, rename="camel"):
     index: int
     model: str
     free_mib: int = msgspec.field(name="freeMiB")
-    pods: list[Holder]
+    pods: list[PodOnCard]
 
 
 class Diagnosis(msgspec.Struct):
@@ -56,13 +56,13 @@ def diagnose(now: Snapshot, pod: Pod) -> Diagnosis:
     if pod.spec.scheduling_gates or not may_be_ours(pod, now.settings):
         return passed_on
     try:
-        applicant = applicant_of(pod, now.settings)
+        needs = needs_of(pod, now.settings)
     except InputError as error:
         return Diagnosis(str(error))
-    if not applicant.request.asks:
+    if not needs.request.asks:
         return passed_on
-    case = _Case(now, pod, applicant)
-    if not case.roomy.any() or case.place(applicant.request):
+    case = _Case(now, pod, needs)
+    if not case.roomy.any() or case.place(needs.request):
         return passed_on
     return Diagnosis(case.cause(), case.nearest(), list(case.remedies()))
 
@@ -70,18 +70,18 @@ def diagnose(now: Snapshot, pod: Pod) -> Diagnosis:
 class _Case:
     """A pod that some nodes would take, if only their cards would."""
 
-    def __init__(self, now: Snapshot, pod: Pod, applicant: Applicant) -> None:
-        self._now, self._pod, self._applicant = now, pod, applicant
-        self._ledger, self._request = now.view.ledger, applicant.request
+    def __init__(self, now: Snapshot, pod: Pod, needs: PodNeeds) -> None:
+        self._now, self._pod, self._needs = now, pod, needs
+        self._ledger, self._request = now.state.ledger, needs.request
         self._planner = Planner(now)
-        self.roomy = self._planner.roomy_nodes(pod, applicant)
+        self.roomy = self._planner.roomy_nodes(pod, needs)
         table = self._ledger.table
         self._open = allowed_cards(table, self._request.choice) & table.in_service & self.roomy
         self._part = max(parts_of(self._request), key=lambda each: (each.whole, each.memory_mib))
         self._large = self._open & (self._part.wanted_mib(table.usable_mib) <= table.nominal_mib)
 
     def place(self, request: Request) -> Placement | None:
-        return self._now.view.engine.place(replace(self._applicant, request=request), self.roomy)
+        return self._now.state.engine.place(replace(self._needs, request=request), self.roomy)
 
     def cause(self) -> str:
         table, part = self._ledger.table, self._part
@@ -126,7 +126,7 @@ class _Case:
         yield from self._other_nodes()
         yield from self._preemption()
         # Last, since it writes its plan to the ledger.
-        for stage in Rearranger(self._now).for_waiters([self._pod], _MOST_MOVES):
+        for stage in DefragPlanner(self._now).for_waiters([self._pod], _MOST_MOVES):
             gain = described(self._now, stage)
             moves = [f"{each.namespace}/{each.name} to {each.target}" for each in gain.moves]
             yield f"Move {listed(moves)}, as `gpudeck defrag` would"
@@ -143,9 +143,9 @@ class _Case:
         def largest(asked: int, resized: Callable[[int], Ask]) -> int:
             return bisect_left(range(1, asked), True, key=lambda size: not fits(resized(size)))
 
-        doubt = request.unit_doubt
-        if doubt and not self._large.any() and fits(replace(ask, memory_mib=doubt.smaller_mib)):
-            yield f"Check the unit: {doubt.advice}"
+        hint = request.unit_hint
+        if hint and not self._large.any() and fits(replace(ask, memory_mib=hint.smaller_mib)):
+            yield f"Check the unit: {hint.advice}"
         if memory_mib := largest(ask.memory_mib, lambda size: replace(ask, memory_mib=size)):
             each = f" on each of its {ask.cards} cards" if ask.cards > 1 else ""
             yield f"Ask for at most {format_mib(memory_mib)}{each}{whose}"
@@ -175,35 +175,35 @@ class _Case:
                 yield f"Allow card {', '.join(str(each.index) for each in cards)} of {found.node}"
 
     def _other_nodes(self) -> Iterator[str]:
-        why_not = self._planner.why_not(self._pod, self._applicant)
-        fitting = self._now.view.engine.fitting_nodes(self._applicant, ~self.roomy)
+        why_not = self._planner.why_not(self._pod, self._needs)
+        fitting = self._now.state.engine.fitting_nodes(self._needs, ~self.roomy)
         for reason, count in Counter(why_not[node] for node in fitting).most_common(2):
             yield f"Its cards are free on {counted(count, 'other node')}, but that {reason}"
 
     def _preemption(self) -> Iterator[str]:
-        view, pod = self._now.view, self._pod
-        if not outranks_anyone(view, pod):
+        state, pod = self._now.state, self._pod
+        if not outranks_anyone(state, pod):
             return
-        if not may_preempt(view, pod):
-            why = "it has preemptionPolicy: Never" if view.settings.preemption else "that is off"
+        if not may_preempt(state, pod):
+            why = "it has preemptionPolicy: Never" if state.settings.preemption else "that is off"
             yield f"It does not preempt pods of lower priority, since {why}"
             return
-        terms = terms_for(view, pod, now=datetime.now(UTC))
-        clearing = self._clearing(terms)
-        breaking = None if clearing else self._clearing(breaking_budgets(terms))
-        if view.settings.disruption_budgets == "best-effort":
-            clearing = clearing or breaking
-        if clearing:
-            yield f"Wait: room is being made for it on {clearing.placement.node}"
+        rules = victim_rules(state, pod, now=datetime.now(UTC))
+        victim_set = self._victim_set(rules)
+        breaking = None if victim_set else self._victim_set(breaking_budgets(rules))
+        if state.settings.disruption_budgets == "best-effort":
+            victim_set = victim_set or breaking
+        if victim_set:
+            yield f"Wait: room is being made for it on {victim_set.placement.node}"
         elif breaking:
-            victims = [view.pods.occupants[uid] for uid in breaking.victims]
-            budgets = sorted({view.budgets.covering(each.metadata) for each in victims} - {""})
+            victims = [state.pods.occupants[uid] for uid in breaking.victims]
+            budgets = sorted({state.budgets.covering(each.metadata) for each in victims} - {""})
             yield (
                 f"Ease the disruption budget {listed(budgets)}, which keeps it from preempting "
                 f"{listed([each.full_name for each in victims])}"
             )
 
-    def _clearing(self, terms: Terms) -> Clearing | None:
-        search = Search(self._ledger, self._applicant, terms, Effort(UNITS_PER_PREEMPTION))
+    def _victim_set(self, rules: VictimRules) -> VictimSet | None:
+        search = VictimSearch(self._ledger, self._needs, rules, Effort(UNITS_PER_PREEMPTION))
         search.consider(self._ledger.table.names_of(self.roomy))
-        return next(search.clearings(), None)
+        return next(search.victim_sets(), None)

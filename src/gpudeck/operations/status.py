@@ -19,7 +19,7 @@ class _Record(msgspec.Struct, rename="camel", kw_only=True):
     pass
 
 
-class Holder(_Record):
+class PodOnCard(_Record):
     namespace: str
     name: str
     memory_mib: int = field(name="memoryMiB")
@@ -48,7 +48,7 @@ class CardReport(_Record):
     utilisation_percent: int | None
     idle: bool
     fault: str | None
-    pods: list[Holder]
+    pods: list[PodOnCard]
 
 
 class NodeReport(_Record):
@@ -75,7 +75,7 @@ class Report(_Record):
 
 def report_of(snapshot: Snapshot, *, namespace: str | None = None) -> Report:
     """`namespace` limits which pods are named. Every pod is counted."""
-    ledger = snapshot.view.ledger
+    ledger = snapshot.state.ledger
     named = {
         pod.metadata.uid: pod
         for pod in snapshot.pods
@@ -104,14 +104,14 @@ def report_of(snapshot: Snapshot, *, namespace: str | None = None) -> Report:
 
 
 def node_report(snapshot: Snapshot, host: Host, named: dict[str, Pod]) -> NodeReport:
-    ledger, usage = snapshot.view.ledger, snapshot.usage.get(host.name)
+    ledger, usage = snapshot.state.ledger, snapshot.usage.get(host.name)
     of_cards = {each.uuid: each for each in usage.cards} if usage else {}
     of_pods: defaultdict[tuple[str, str], list[ContainerUsage]] = defaultdict(list)
     for each in usage.containers if usage else ():
         of_pods[each.pod, each.uuid].append(each)
-    holders: list[list[Holder]] = [[] for _ in host.cards]
-    for uid, claim in ledger.claims_on(host.name).items():
-        for charge in claim.charges if uid in named else ():
+    holders: list[list[PodOnCard]] = [[] for _ in host.cards]
+    for uid, allocation in ledger.allocations_on(host.name).items():
+        for charge in allocation.charges if uid in named else ():
             for position in host.positions_of(charge):
                 card, pod = host.cards[position], named[uid].metadata
                 # Until the agent's next check, only what needs no seeing is known.
@@ -153,13 +153,13 @@ def node_report(snapshot: Snapshot, host: Host, named: dict[str, Pod]) -> NodeRe
 
 def _holder(
     pod: Metadata, charge: Charge, card: Card, seen: list[ContainerUsage], unseen: Protection | None
-) -> Holder:
+) -> PodOnCard:
     # A container that is not on the card, such as a finished init container, proves nothing.
     telling = [each for each in seen if each.used_mib] or seen
     weakest = min(
         telling, key=lambda each: get_args(Protection).index(each.protection), default=None
     )
-    return Holder(
+    return PodOnCard(
         namespace=pod.namespace,
         name=pod.name,
         memory_mib=charge.memory_mib or card.offered_mib,

@@ -15,8 +15,8 @@ from gpudeck.placement.assignment import assign
 from gpudeck.placement.bounds import may_fit, surely_fit
 from gpudeck.placement.effort import Effort
 from gpudeck.placement.fit import Fit, allowed_cards, fit_part, parts_of
-from gpudeck.placement.ledger import Claim, Ledger
-from gpudeck.placement.policies import Applicant, BestFit, Policy, Spread
+from gpudeck.placement.ledger import Allocation, Ledger
+from gpudeck.placement.policies import BestFit, PodNeeds, Policy, Spread
 from gpudeck.placement.table import Bools, Cards, Floats, Ints
 from gpudeck.placement.topology import keep_together
 
@@ -35,18 +35,18 @@ _LOOK_UNITS = 30
 @dataclass(frozen=True, slots=True)
 class Placement:
     grant: Grant
-    claim: Claim
+    allocation: Allocation
 
     @property
     def node(self) -> str:
-        return self.claim.node
+        return self.allocation.node
 
 
 class _Memo:
     """One shape of pod against every node, by column."""
 
-    def __init__(self, edition: int, columns: int) -> None:
-        self.edition = edition
+    def __init__(self, generation: int, columns: int) -> None:
+        self.generation = generation
         self.priced_at: Ints = np.zeros(columns, np.int64)
         """The table's revision when each was last priced."""
         self.costs: Floats = np.full(columns, np.inf)
@@ -56,14 +56,14 @@ class _Memo:
 
 
 @dataclass(frozen=True, slots=True)
-class _Look:
+class _Evaluation:
     """One pod against some nodes."""
 
     cards: Cards
     fits: list[Fit]
     costs: list[Floats]
     """The policy's, for each part."""
-    wishes: list[Floats]
+    preferences: list[Floats]
     """What the pod's own wishes add, and infinity where the part does not fit."""
 
 
@@ -71,10 +71,10 @@ class Engine:
     def __init__(self, ledger: Ledger, pack: Policy | None = None) -> None:
         self.ledger = ledger
         self._policies: dict[str, Policy] = {"pack": pack or BestFit(), "spread": Spread()}
-        self._memos: OrderedDict[Applicant, _Memo] = OrderedDict()
+        self._memos: OrderedDict[PodNeeds, _Memo] = OrderedDict()
 
     def place(
-        self, applicant: Applicant, nodes: Bools, effort: Effort | None = None
+        self, needs: PodNeeds, nodes: Bools, effort: Effort | None = None
     ) -> Placement | None:
         """The best placement on the nodes of a mask. The ledger is not changed.
 
@@ -82,42 +82,42 @@ class Engine:
         searched in vain is remembered, so another call goes on where this one stopped.
         """
         effort = effort or Effort()
-        memo, costs = self._priced(applicant, nodes)
+        memo, costs = self._priced(needs, nodes)
         for column in self._cheapest_first(costs):
             if effort.is_spent and not memo.is_sure[column]:
                 continue
-            if grant := self._search(applicant, memo, column, effort):
+            if grant := self._search(needs, memo, column, effort):
                 node, charges = (
                     self.ledger.table.names[column],
-                    grant.charges(applicant.request.stages),
+                    grant.charges(needs.request.stages),
                 )
-                claim = Claim(
-                    node, charges, applicant.cpu_milli, applicant.memory_mib, applicant.workload
+                allocation = Allocation(
+                    node, charges, needs.cpu_milli, needs.memory_mib, needs.workload
                 )
-                return Placement(grant, claim)
+                return Placement(grant, allocation)
             if memo.is_sure[column] and effort.is_spent:
                 break
         return None
 
-    def cheapest_node(self, applicant: Applicant, nodes: Bools) -> str | None:
+    def cheapest_node(self, needs: PodNeeds, nodes: Bools) -> str | None:
         """The first that `place` would try."""
-        column = next(self._cheapest_first(self._priced(applicant, nodes)[1]), None)
+        column = next(self._cheapest_first(self._priced(needs, nodes)[1]), None)
         return None if column is None else self.ledger.table.names[column]
 
-    def costs(self, applicant: Applicant, nodes: Bools, effort: Effort | None = None) -> Floats:
+    def costs(self, needs: PodNeeds, nodes: Bools, effort: Effort | None = None) -> Floats:
         """By column, and finite for the nodes of a mask that the pod is found to fit."""
         effort = effort or Effort()
-        memo, costs = self._priced(applicant, nodes)
+        memo, costs = self._priced(needs, nodes)
         for column in self._cheapest_first(np.where(memo.is_sure, np.inf, costs)):
             if effort.is_spent:
                 break
-            self._search(applicant, memo, column, effort)
+            self._search(needs, memo, column, effort)
         return np.where(memo.is_sure & nodes & np.isfinite(costs), memo.costs, np.inf)
 
     def fitting_nodes(
-        self, applicant: Applicant, nodes: Bools, effort: Effort | None = None
+        self, needs: PodNeeds, nodes: Bools, effort: Effort | None = None
     ) -> list[str]:
-        return self.ledger.table.names_of(np.isfinite(self.costs(applicant, nodes, effort)))
+        return self.ledger.table.names_of(np.isfinite(self.costs(needs, nodes, effort)))
 
     def _cheapest_first(self, costs: Floats) -> Iterator[int]:
         ranks, lowest = self.ledger.table.name_ranks, costs.min(initial=np.inf)
@@ -128,119 +128,128 @@ class Engine:
         yield int(tied[ranks[tied].argmin()])
         yield from np.lexsort((ranks, costs))[1 : np.isfinite(costs).sum()].tolist()
 
-    def _search(
-        self, applicant: Applicant, memo: _Memo, column: int, effort: Effort
-    ) -> Grant | None:
+    def _search(self, needs: PodNeeds, memo: _Memo, column: int, effort: Effort) -> Grant | None:
         """The exact cards on one node."""
-        if not applicant.request.asks:
+        if not needs.request.asks:
             return Grant.of({})
-        look = self._look(applicant, np.array([column]))
-        effort.used += _LOOK_UNITS * (1 + len(look.fits))
-        costs = [own + wished for own, wished in zip(look.costs, look.wishes, strict=True)]
+        evaluation = self._evaluate(needs, np.array([column]))
+        effort.used += _LOOK_UNITS * (1 + len(evaluation.fits))
+        costs = [
+            own + preferred
+            for own, preferred in zip(evaluation.costs, evaluation.preferences, strict=True)
+        ]
         cards = self.ledger.hosts[self.ledger.table.names[column]].cards
-        if grant := assign(look.cards, cards, look.fits, costs, effort):
+        if grant := assign(evaluation.cards, cards, evaluation.fits, costs, effort):
             memo.is_sure[column] = True
         else:
             memo.costs[column] = np.inf
         return grant
 
-    def _priced(self, applicant: Applicant, nodes: Bools) -> tuple[_Memo, Floats]:
+    def _priced(self, needs: PodNeeds, nodes: Bools) -> tuple[_Memo, Floats]:
         """The shape's memo, brought up to date, and its costs within the mask."""
-        table, policy = self.ledger.table, self._policies[applicant.request.policy]
+        table, policy = self.ledger.table, self._policies[needs.request.policy]
         shape = (
-            replace(applicant, workload="")
-            if applicant.workload and applicant.request.policy == "pack"
-            else applicant
+            replace(needs, workload="")
+            if needs.workload and needs.request.policy == "pack"
+            else needs
         )
         memo = self._memos.pop(shape, None)
-        if memo is None or memo.edition != policy.edition or len(memo.costs) != len(table.names):
-            memo = _Memo(policy.edition, len(table.names))
+        if (
+            memo is None
+            or memo.generation != policy.generation
+            or len(memo.costs) != len(table.names)
+        ):
+            memo = _Memo(policy.generation, len(table.names))
         self._memos[shape] = memo
         if len(self._memos) > _SHAPES_REMEMBERED:
             self._memos.popitem(last=False)
-        nodes = self._shortlist(applicant, nodes)
+        nodes = self._shortlist(needs, nodes)
         if (changed := np.flatnonzero((table.changed_at > memo.priced_at) & nodes)).size:
             memo.priced_at[changed] = table.revision
-            if applicant.request.asks and changed.size > 64:
+            if needs.request.asks and changed.size > 64:
                 # Most nodes of a busy cluster have no room, and need no price.
                 memo.costs[changed] = np.inf
                 changed = changed[table.free_mib.max(axis=0)[changed] > 0]
             for start in range(0, changed.size, _NODES_AT_ONCE):
                 some = changed[start : start + _NODES_AT_ONCE]
-                memo.costs[some], memo.is_sure[some] = self._price(applicant, policy, some)
+                memo.costs[some], memo.is_sure[some] = self._price(needs, policy, some)
         return memo, np.where(nodes, memo.costs, np.inf)
 
-    def _shortlist(self, applicant: Applicant, nodes: Bools) -> Bools:
+    def _shortlist(self, needs: PodNeeds, nodes: Bools) -> Bools:
         """Pricing takes a pass for each part, so a pod of many looks only at the emptiest nodes."""
-        table, parts = self.ledger.table, len(applicant.request.asks)
+        table, parts = self.ledger.table, len(needs.request.asks)
         if parts <= _PARTS_ALWAYS_PRICED or nodes.sum() <= (most := _MOST_PRICES // parts):
             return nodes
-        usable = allowed_cards(table, applicant.request.choice) & table.in_service & nodes
+        usable = allowed_cards(table, needs.request.choice) & table.in_service & nodes
         shortlist = np.zeros_like(nodes)
         emptiest = np.lexsort((table.name_ranks, -(table.free_mib * usable).sum(axis=0)))
         shortlist[emptiest[:most]] = True
         return shortlist & nodes
 
-    def _price(self, applicant: Applicant, policy: Policy, columns: Ints) -> tuple[Floats, Bools]:
+    def _price(self, needs: PodNeeds, policy: Policy, columns: Ints) -> tuple[Floats, Bools]:
         """Each node's cost, and whether the pod is sure to fit there if that is finite."""
-        look = self._look(applicant, columns)
-        taken_mib = np.zeros_like(look.cards.free_mib)
-        of_cards, of_wishes, nodes = (
+        evaluation = self._evaluate(needs, columns)
+        taken_mib = np.zeros_like(evaluation.cards.free_mib)
+        of_cards, of_preferences, nodes = (
             np.zeros(columns.size),
             np.zeros(columns.size),
             np.arange(columns.size),
         )
         is_sure = np.ones(columns.size, np.bool_)
-        for fit, costs, wishes in zip(look.fits, look.costs, look.wishes, strict=True):
+        for fit, costs, preferences in zip(
+            evaluation.fits, evaluation.costs, evaluation.preferences, strict=True
+        ):
             if fit.part.cards > len(costs):
                 return np.full(columns.size, np.inf), is_sure
             if fit.part.cards == 1:
-                chosen = (costs + wishes).argmin(axis=0)[None], nodes
+                chosen = (costs + preferences).argmin(axis=0)[None], nodes
             else:
-                chosen = (costs + wishes).argsort(axis=0)[: fit.part.cards], nodes
+                chosen = (costs + preferences).argsort(axis=0)[: fit.part.cards], nodes
             taken_mib[chosen] += fit.taken_mib[chosen]
             of_cards += costs[chosen].sum(axis=0)
-            of_wishes += wishes[chosen].sum(axis=0)
-        if len(look.fits) > 1:
-            of_wishes[~may_fit(look.cards, look.fits)] = np.inf
-            is_sure = surely_fit(look.cards, look.fits)
-        taken_mib = np.minimum(taken_mib, look.cards.free_mib)
-        return policy.node_costs(look.cards, applicant, taken_mib, of_cards) + of_wishes, is_sure
+            of_preferences += preferences[chosen].sum(axis=0)
+        if len(evaluation.fits) > 1:
+            of_preferences[~may_fit(evaluation.cards, evaluation.fits)] = np.inf
+            is_sure = surely_fit(evaluation.cards, evaluation.fits)
+        taken_mib = np.minimum(taken_mib, evaluation.cards.free_mib)
+        return policy.node_costs(
+            evaluation.cards, needs, taken_mib, of_cards
+        ) + of_preferences, is_sure
 
-    def _look(self, applicant: Applicant, columns: Ints) -> _Look:
-        table, request = self.ledger.table, applicant.request
+    def _evaluate(self, needs: PodNeeds, columns: Ints) -> _Evaluation:
+        table, request = self.ledger.table, needs.request
         cards, policy = table.only(columns), self._policies[request.policy]
         open_cards = cards.in_service
         if request.choice.is_narrow:
             open_cards &= allowed_cards(table, request.choice, columns)
-        look = _Look(
+        evaluation = _Evaluation(
             cards, [fit_part(cards, part, open_cards) for part in parts_of(request)], [], []
         )
-        wished = self._wishes(applicant, cards, columns)
-        for fit in look.fits:
-            costs, wishes = (
-                policy.card_costs(cards, applicant, fit),
-                np.where(fit.fits, wished, np.inf),
+        preferred = self._preference_costs(needs, cards, columns)
+        for fit in evaluation.fits:
+            costs, preferences = (
+                policy.card_costs(cards, needs, fit),
+                np.where(fit.fits, preferred, np.inf),
             )
             if fit.part.cards > 1:
-                wishes += keep_together(cards, costs + wishes, fit.part.cards)
-            look.costs.append(costs)
-            look.wishes.append(wishes)
-        return look
+                preferences += keep_together(cards, costs + preferences, fit.part.cards)
+            evaluation.costs.append(costs)
+            evaluation.preferences.append(preferences)
+        return evaluation
 
-    def _wishes(self, applicant: Applicant, cards: Cards, columns: Ints) -> Floats | float:
-        table, choice = self.ledger.table, applicant.request.choice
+    def _preference_costs(self, needs: PodNeeds, cards: Cards, columns: Ints) -> Floats | float:
+        table, choice = self.ledger.table, needs.request.choice
         costs: Floats | float = 0.0
         if choice.prefer_models and table.models:
             ranks = np.array([choice.rank_of(model) for model in table.models], np.float64)
             costs = _PREFERENCE_COST * ranks[cards.model_id]
-        if applicant.request.policy == "spread" and (
-            others := self.ledger.claims_of(applicant.workload)
+        if needs.request.policy == "spread" and (
+            others := self.ledger.allocations_of(needs.workload)
         ):
             replicas = np.zeros(table.free_mib.shape)
-            for claim in others.values():
-                if host := self.ledger.hosts.get(claim.node):
-                    for charge in claim.charges:
+            for allocation in others.values():
+                if host := self.ledger.hosts.get(allocation.node):
+                    for charge in allocation.charges:
                         replicas[list(host.positions_of(charge)), table.columns[host.name]] += 1
             costs = costs + _REPLICA_COST * replicas[:, columns]
         return costs

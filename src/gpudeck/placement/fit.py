@@ -64,7 +64,7 @@ def share_mib(ask: Ask, usable_mib: Ints) -> Ints | int:
 
 def allowed_cards(table: Table, choice: CardChoice, columns: Ints | slice = _EVERY_NODE) -> Bools:
     allowed = table.present[:, columns]
-    if table.models and choice.minds_models:
+    if table.models and choice.filters_models:
         by_model = np.array([choice.allows_model(model) for model in table.models])
         allowed &= by_model[table.model_id[:, columns]]
     if choice.cards:

@@ -8,7 +8,7 @@ that the Binding's precondition no longer matches.
 from collections.abc import Container
 from dataclasses import dataclass
 
-from gpudeck.placement.ledger import Claim, Ledger
+from gpudeck.placement.ledger import Allocation, Ledger
 
 HOLD_SECONDS = 10.0
 
@@ -36,13 +36,13 @@ class Holds:
         """Whether the pod is bound, or may yet be by a Binding that was sent."""
         if hold := self._holds.get(uid):
             return hold.sent_version is not None
-        return uid in self._ledger.claims
+        return uid in self._ledger.allocations
 
-    def hold(self, uid: str, claim: Claim, *, now_s: float) -> None:
+    def hold(self, uid: str, allocation: Allocation, *, now_s: float) -> None:
         if self.is_settling(uid):
             raise RuntimeError(f"pod {uid} has a claim that may not be replaced")
         self._holds[uid] = _Hold(now_s + HOLD_SECONDS)
-        self._ledger.put(uid, claim)
+        self._ledger.put(uid, allocation)
 
     def withdraw(self, uid: str) -> None:
         """Gives up a hold whose Binding has not been sent."""
@@ -61,9 +61,9 @@ class Holds:
         if (hold := self._holds.get(uid)) and hold.sent_version == version:
             self._end(uid)
 
-    def saw_bound(self, uid: str, claim: Claim) -> None:
+    def saw_bound(self, uid: str, allocation: Allocation) -> None:
         self._holds.pop(uid, None)
-        self._ledger.put(uid, claim)
+        self._ledger.put(uid, allocation)
 
     def saw_unbound(self, uid: str, *, version: int) -> None:
         hold = self._holds.get(uid)
@@ -75,7 +75,7 @@ class Holds:
 
     def saw_only(self, uids: Container[str], *, version: int) -> None:
         """A complete list at `version` had just these pods."""
-        for uid in [uid for uid in self._ledger.claims if uid not in uids]:
+        for uid in [uid for uid in self._ledger.allocations if uid not in uids]:
             hold = self._holds.get(uid)
             # A held pod may simply be younger than the list.
             if hold is None or (hold.sent_version is not None and hold.sent_version <= version):

@@ -37,7 +37,7 @@ class Host:
         has_vanished = isinstance(charge.card, str)
         return range(0 if has_vanished else len(self.cards))
 
-    def capacity_mib(self, claim: "Claim") -> int:
+    def capacity_mib(self, allocation: "Allocation") -> int:
         """How much of its cards a claim takes. Half a card's compute counts as half its memory."""
         return sum(
             max(
@@ -46,13 +46,13 @@ class Host:
                 * (100 if charge.whole else charge.compute_percent)
                 // 100,
             )
-            for charge in claim.charges
+            for charge in allocation.charges
             for position in self.positions_of(charge)
         )
 
 
 @dataclass(frozen=True, slots=True)
-class Claim:
+class Allocation:
     """What one pod takes from one node."""
 
     node: str
@@ -67,9 +67,9 @@ class Claim:
 class Ledger:
     def __init__(self) -> None:
         self._hosts: dict[str, Host] = {}
-        self._claims: dict[str, Claim] = {}
-        self._by_node: defaultdict[str, dict[str, Claim]] = defaultdict(dict)
-        self._by_workload: defaultdict[str, dict[str, Claim]] = defaultdict(dict)
+        self._allocations: dict[str, Allocation] = {}
+        self._by_node: defaultdict[str, dict[str, Allocation]] = defaultdict(dict)
+        self._by_workload: defaultdict[str, dict[str, Allocation]] = defaultdict(dict)
         self._table = Table()
         self._stale: set[str] = set()
         self.closed: dict[str, str] = {}
@@ -83,20 +83,20 @@ class Ledger:
         return self._hosts
 
     @property
-    def claims(self) -> Mapping[str, Claim]:
+    def allocations(self) -> Mapping[str, Allocation]:
         """By pod UID."""
-        return self._claims
+        return self._allocations
 
-    def claims_on(self, node: str) -> Mapping[str, Claim]:
-        claims, host = self._by_node.get(node, {}), self._hosts.get(node)
+    def allocations_on(self, node: str) -> Mapping[str, Allocation]:
+        allocations, host = self._by_node.get(node, {}), self._hosts.get(node)
         if host is None or not host.corrections:
-            return claims
+            return allocations
         return {
-            uid: replace(claim, charges=host.corrections.get(uid, claim.charges))
-            for uid, claim in claims.items()
+            uid: replace(allocation, charges=host.corrections.get(uid, allocation.charges))
+            for uid, allocation in allocations.items()
         }
 
-    def claims_of(self, workload: str) -> Mapping[str, Claim]:
+    def allocations_of(self, workload: str) -> Mapping[str, Allocation]:
         return self._by_workload.get(workload, {})
 
     def put_host(self, host: Host) -> None:
@@ -115,30 +115,33 @@ class Ledger:
         self.closed.pop(node, None)
         self._stale.add(node)
 
-    def put(self, uid: str, claim: Claim) -> None:
-        if self._claims.get(uid) == claim:
+    def put(self, uid: str, allocation: Allocation) -> None:
+        if self._allocations.get(uid) == allocation:
             return
         self.release(uid)
-        self._claims[uid] = self._by_node[claim.node][uid] = claim
-        if claim.workload and claim.charges:
-            self._by_workload[claim.workload][uid] = claim
-        self._stale.add(claim.node)
+        self._allocations[uid] = self._by_node[allocation.node][uid] = allocation
+        if allocation.workload and allocation.charges:
+            self._by_workload[allocation.workload][uid] = allocation
+        self._stale.add(allocation.node)
 
     def release(self, uid: str) -> None:
-        claim = self._claims.pop(uid, None)
-        if claim is None:
+        allocation = self._allocations.pop(uid, None)
+        if allocation is None:
             return
-        for index, key in ((self._by_node, claim.node), (self._by_workload, claim.workload)):
+        for index, key in (
+            (self._by_node, allocation.node),
+            (self._by_workload, allocation.workload),
+        ):
             index[key].pop(uid, None)
             if not index[key]:
                 del index[key]
-        self._stale.add(claim.node)
-        if claim.charges:
+        self._stale.add(allocation.node)
+        if allocation.charges:
             self.openings += 1
 
-    def is_sound(self, claim: Claim) -> bool:
+    def is_sound(self, allocation: Allocation) -> bool:
         """Whether a claim in the ledger is on cards that are all in service and not overbooked."""
-        host = self._hosts.get(claim.node)
+        host = self._hosts.get(allocation.node)
         if host is None or host.closed:
             return False
         sound = {
@@ -146,13 +149,13 @@ class Ledger:
             for card, use in zip(host.cards, self.uses(host.name), strict=True)
             if not card.fault and use.is_within(card)
         }
-        return all(charge.card in sound for charge in claim.charges)
+        return all(charge.card in sound for charge in allocation.charges)
 
     def uses(self, node: str) -> list[CardUse]:
         host = self._hosts[node]
         sums = [[0, 0, 0, 0] for _ in host.cards]
-        for claim in self.claims_on(node).values():
-            for charge in claim.charges:
+        for allocation in self.allocations_on(node).values():
+            for charge in allocation.charges:
                 for position in host.positions_of(charge):
                     total = sums[position]
                     total[0] += charge.memory_mib
@@ -163,11 +166,15 @@ class Ledger:
 
     def room(self, node: str, *, without: Container[str] = ()) -> HostRoom:
         host = self._hosts[node]
-        claims = [claim for uid, claim in self.claims_on(node).items() if uid not in without]
+        allocations = [
+            allocation
+            for uid, allocation in self.allocations_on(node).items()
+            if uid not in without
+        ]
         return HostRoom(
-            host.cpu_milli - sum(claim.cpu_milli for claim in claims),
-            host.memory_mib - sum(claim.memory_mib for claim in claims),
-            host.pods - sum(claim.is_pod for claim in claims),
+            host.cpu_milli - sum(allocation.cpu_milli for allocation in allocations),
+            host.memory_mib - sum(allocation.memory_mib for allocation in allocations),
+            host.pods - sum(allocation.is_pod for allocation in allocations),
         )
 
     @property

@@ -11,12 +11,12 @@ from gpudeck.model.grants import Charge
 from gpudeck.model.requests import Ask, Request
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.placement.engine import Engine, Placement
-from gpudeck.placement.ledger import Claim
-from gpudeck.placement.policies import Applicant
+from gpudeck.placement.ledger import Allocation
+from gpudeck.placement.policies import PodNeeds
 from gpudeck.placement.table import Bools
-from gpudeck.placement.victims import Clearing, Expendable, Search, Terms
+from gpudeck.placement.victims import Evictable, VictimRules, VictimSearch, VictimSet
 
-_ANY_WHOLE_CARD = Applicant(Request((Ask("any"),), (frozenset({"any"}),)))
+_ANY_WHOLE_CARD = PodNeeds(Request((Ask("any"),), (frozenset({"any"}),)))
 # Some ten seconds of work for a whole plan.
 _UNITS_PER_PLAN = 2_000_000
 _UNITS_PER_NODE = 20
@@ -24,8 +24,8 @@ _UNITS_PER_MOVE = 200
 
 
 @dataclass(frozen=True)
-class Traveller:
-    applicant: Applicant
+class MovablePod:
+    needs: PodNeeds
     nodes: Bools
     """Those that it may use, room aside."""
 
@@ -33,7 +33,7 @@ class Traveller:
 @dataclass(frozen=True)
 class Move:
     uid: str
-    source: Claim
+    source: Allocation
     target: Placement
 
 
@@ -48,26 +48,26 @@ class Mover:
     """Each gain is written to the engine's ledger, so the next builds on it. No pod moves twice."""
 
     def __init__(
-        self, engine: Engine, movable: Set[str], traveller_of: Callable[[str], Traveller | None]
+        self, engine: Engine, movable: Set[str], movable_pod: Callable[[str], MovablePod | None]
     ) -> None:
-        """`traveller_of` is asked only about pods that are worth moving, since it is slow."""
+        """`movable_pod` is asked only about pods that are worth moving, since it is slow."""
         self._engine = engine
         self._ledger = engine.ledger
         self._movable = set(movable)
-        self._traveller_of = traveller_of
+        self._movable_pod = movable_pod
         self.effort = Effort(_UNITS_PER_PLAN)
 
-    def fits(self, applicant: Applicant, nodes: Bools) -> bool:
-        found = self._engine.place(applicant, nodes, effort := Effort())
+    def fits(self, needs: PodNeeds, nodes: Bools) -> bool:
+        found = self._engine.place(needs, nodes, effort := Effort())
         self.effort.used += _UNITS_PER_MOVE + effort.used
         return found is not None
 
-    def make_room(self, uid: str, waiter: Traveller, *, most_moves: int) -> Gain | None:
-        needs = waiter.applicant.cpu_milli, waiter.applicant.memory_mib
-        nodes = waiter.nodes & self._ledger.table.with_room_for(*needs)
+    def make_room(self, uid: str, waiter: MovablePod, *, most_moves: int) -> Gain | None:
+        on_host = waiter.needs.cpu_milli, waiter.needs.memory_mib
+        nodes = waiter.nodes & self._ledger.table.with_room_for(*on_host)
         effort = Effort(4 * UNITS_PER_PREEMPTION)
-        clearings = self._search(waiter.applicant, nodes, effort).clearings()
-        few = takewhile(lambda clearing: len(clearing.victims) <= most_moves, clearings)
+        victim_sets = self._search(waiter.needs, nodes, effort).victim_sets()
+        few = takewhile(lambda victim_set: len(victim_set.victims) <= most_moves, victim_sets)
         gain = next(filter(None, (self._carry_out(uid, each, effort) for each in few)), None)
         self.effort.used += effort.used + _UNITS_PER_NODE * int(nodes.sum())
         return gain
@@ -78,67 +78,69 @@ class Mover:
             for card, use in zip(host.cards, self._ledger.uses(host.name), strict=True):
                 if use.leaves_idle(card):
                     charge = Charge(card.uuid, card.offered_mib, whole=True)
-                    self._ledger.put(f"idle/{card.uuid}", Claim(host.name, (charge,), is_pod=False))
+                    self._ledger.put(
+                        f"idle/{card.uuid}", Allocation(host.name, (charge,), is_pod=False)
+                    )
         everywhere, effort = (
             self._ledger.table.mask_of(self._ledger.hosts),
             Effort(_UNITS_PER_PLAN // 4),
         )
-        for clearing in self._search(_ANY_WHOLE_CARD, everywhere, effort).clearings():
-            if len(clearing.victims) > most_moves:
+        for victim_set in self._search(_ANY_WHOLE_CARD, everywhere, effort).victim_sets():
+            if len(victim_set.victims) > most_moves:
                 return
-            room = replace(clearing.placement.claim, is_pod=False)
-            freed = replace(clearing, placement=replace(clearing.placement, claim=room))
+            room = replace(victim_set.placement.allocation, is_pod=False)
+            freed = replace(victim_set, placement=replace(victim_set.placement, allocation=room))
             if gain := self._carry_out(f"idle/{room.charges[0].card}", freed, effort):
                 most_moves -= len(gain.moves)
                 yield gain
 
-    def _search(self, applicant: Applicant, nodes: Bools, effort: Effort) -> Search:
-        table, claims = self._ledger.table, self._ledger.claims
+    def _search(self, needs: PodNeeds, nodes: Bools, effort: Effort) -> VictimSearch:
+        table, allocations = self._ledger.table, self._ledger.allocations
         gap_mib = int((table.free_mib * table.in_service).max(initial=0))
         has_idle = bool((table.idle & table.in_service).any())
 
-        def expendable(uid: str) -> Expendable | None:
+        def evictable(uid: str) -> Evictable | None:
             has_a_chance = uid in self._movable and all(
                 # A whole card may be traded for a smaller one.
                 has_idle if each.whole else each.memory_mib <= gap_mib
-                for each in claims[uid].charges
+                for each in allocations[uid].charges
             )
-            return Expendable() if has_a_chance else None
+            return Evictable() if has_a_chance else None
 
-        terms = Terms(expendable, budgets={}, minds_capacity=False)
-        search = Search(self._ledger, applicant, terms, effort)
+        rules = VictimRules(evictable, budgets={}, weighs_capacity=False)
+        search = VictimSearch(self._ledger, needs, rules, effort)
         search.consider(sorted(self._ledger.table.names_of(nodes)))
         return search
 
-    def _carry_out(self, key: str, clearing: Clearing, effort: Effort) -> Gain | None:
+    def _carry_out(self, key: str, victim_set: VictimSet, effort: Effort) -> Gain | None:
         """All of it or nothing."""
         ledger, moves = self._ledger, list[Move]()
-        if not self._movable >= set(clearing.victims):
+        if not self._movable >= set(victim_set.victims):
             return None
-        sources = {uid: ledger.claims[uid] for uid in clearing.victims}
+        sources = {uid: ledger.allocations[uid] for uid in victim_set.victims}
         # A failed move could not go back to a card that is out of service.
         if not (sources and all(map(ledger.is_sound, sources.values()))):
             return None
-        ledger.put(key, clearing.placement.claim)
+        ledger.put(key, victim_set.placement.allocation)
         for uid in sorted(sources, key=lambda uid: -sources[uid].charges[0].memory_mib):
-            if (target := self._new_home(uid, sources[uid], effort)) is None:
+            if (target := self._destination(uid, sources[uid], effort)) is None:
                 break
             moves.append(Move(uid, sources[uid], target))
-            ledger.put(uid, target.claim)
-        if len(moves) == len(sources) and ledger.is_sound(clearing.placement.claim):
+            ledger.put(uid, target.allocation)
+        if len(moves) == len(sources) and ledger.is_sound(victim_set.placement.allocation):
             self._movable -= sources.keys()
-            return Gain(tuple(moves), clearing.placement)
+            return Gain(tuple(moves), victim_set.placement)
         ledger.release(key)
         for uid, source in sources.items():
             ledger.put(uid, source)
         return None
 
-    def _new_home(self, uid: str, source: Claim, effort: Effort) -> Placement | None:
-        pod, table = self._traveller_of(uid), self._ledger.table
+    def _destination(self, uid: str, source: Allocation, effort: Effort) -> Placement | None:
+        pod, table = self._movable_pod(uid), self._ledger.table
         if pod is None:
             return None
-        roomy = table.with_room_for(pod.applicant.cpu_milli, pod.applicant.memory_mib)
+        roomy = table.with_room_for(pod.needs.cpu_milli, pod.needs.memory_mib)
         # On its own node it takes back the CPU and memory that it gives up.
         nodes = pod.nodes & (roomy | table.mask_of([source.node]))
         effort.used += _UNITS_PER_MOVE
-        return self._engine.place(pod.applicant, nodes, effort)
+        return self._engine.place(pod.needs, nodes, effort)

@@ -11,7 +11,7 @@ from gpudeck.placement.table import Cards, Floats, Ints
 
 
 @dataclass(frozen=True, slots=True)
-class Applicant:
+class PodNeeds:
     """A pod that is looking for cards."""
 
     request: Request
@@ -24,17 +24,17 @@ class Applicant:
 class Policy(Protocol):
     """The cheapest placement wins. Costs are of the order of 1 for a card.
 
-    A node's cost may depend on nothing but that node and `edition`, so that it can be remembered.
+    A node's cost may depend only on that node and `generation`, so that it can be cached.
     """
 
     @property
-    def edition(self) -> int: ...
+    def generation(self) -> int: ...
 
-    def card_costs(self, cards: Cards, applicant: Applicant, fit: Fit) -> Floats:
+    def card_costs(self, cards: Cards, needs: PodNeeds, fit: Fit) -> Floats:
         """The cost of putting this part on each card."""
 
     def node_costs(
-        self, cards: Cards, applicant: Applicant, taken_mib: Ints, of_cards: Floats
+        self, cards: Cards, needs: PodNeeds, taken_mib: Ints, of_cards: Floats
     ) -> Floats:
         """The whole cost of each node, whose cheapest cards for the pod cost `of_cards`."""
 
@@ -46,13 +46,13 @@ _LARGE_CARD_MIB = 256 * 1024
 class BestFit:
     """The tightest card that is already in use, else the smallest idle one on the fullest node."""
 
-    edition = 0
+    generation = 0
 
-    def card_costs(self, cards: Cards, applicant: Applicant, fit: Fit) -> Floats:
+    def card_costs(self, cards: Cards, needs: PodNeeds, fit: Fit) -> Floats:
         return cards.free_mib / _LARGE_CARD_MIB + cards.idle
 
     def node_costs(
-        self, cards: Cards, applicant: Applicant, taken_mib: Ints, of_cards: Floats
+        self, cards: Cards, needs: PodNeeds, taken_mib: Ints, of_cards: Floats
     ) -> Floats:
         return of_cards + _free_mib_by_node(cards) * (1e-4 / _LARGE_CARD_MIB)
 
@@ -60,13 +60,13 @@ class BestFit:
 class Spread:
     """The emptiest card, on the emptiest node."""
 
-    edition = 0
+    generation = 0
 
-    def card_costs(self, cards: Cards, applicant: Applicant, fit: Fit) -> Floats:
+    def card_costs(self, cards: Cards, needs: PodNeeds, fit: Fit) -> Floats:
         return 1.0 - cards.free_mib / np.maximum(1, cards.usable_mib)
 
     def node_costs(
-        self, cards: Cards, applicant: Applicant, taken_mib: Ints, of_cards: Floats
+        self, cards: Cards, needs: PodNeeds, taken_mib: Ints, of_cards: Floats
     ) -> Floats:
         usable_mib: Floats = cards.usable_mib.sum(axis=0, dtype=np.float64)
         return of_cards - 1e-4 * _free_mib_by_node(cards) / (usable_mib + 1)

@@ -121,5 +121,5 @@ def _too_large(table: Table, request: Request, part: Part, allowed: Bools) -> st
     text = (
         f"no single card is large enough for {_size(part)}: {which} has {format_mib(largest_mib)}"
     )
-    doubt = request.unit_doubt
-    return f"{text} ({doubt.advice})" if doubt and doubt.smaller_mib <= largest_mib else text
+    hint = request.unit_hint
+    return f"{text} ({hint.advice})" if hint and hint.smaller_mib <= largest_mib else text

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from gpudeck.placement.ledger import Claim, Ledger
+from gpudeck.placement.ledger import Allocation, Ledger
 
 
 @dataclass
 class Reservation:
-    claim: Claim
+    allocation: Allocation
     pod: str
     expires_s: float
     awaited: Sequence[str] = ()
@@ -22,7 +22,7 @@ class Reservation:
     """If set, the room is for the pod of that workload which replaces `pod`."""
     priority: int | None = None
     """A preemptor's, which a higher one may displace."""
-    has_woken: bool = False
+    is_requeued: bool = False
 
 
 class Reservations:
@@ -45,7 +45,7 @@ class Reservations:
         owner = reservation.workload or reservation.pod
         key = self._keys_by_owner[owner] = f"reserved/{owner}"
         self._kept[key] = reservation
-        self._ledger.put(key, reservation.claim)
+        self._ledger.put(key, reservation.allocation)
 
     def drop(self, key: str | None) -> None:
         if key and (reservation := self._kept.pop(key, None)):
@@ -55,10 +55,10 @@ class Reservations:
     def is_ready(self, key: str) -> bool:
         """Whether those in its way have gone."""
         kept = self._kept[key]
-        return not self.awaits_anyone(kept) and self._ledger.is_sound(kept.claim)
+        return not self.awaits_anyone(kept) and self._ledger.is_sound(kept.allocation)
 
     def awaits_anyone(self, reservation: Reservation) -> bool:
-        return any(uid in self._ledger.claims for uid in reservation.awaited)
+        return any(uid in self._ledger.allocations for uid in reservation.awaited)
 
     @contextmanager
     def lifted(self, uid: str, workload: str) -> Iterator[Reservation | None]:
@@ -69,4 +69,4 @@ class Reservations:
         try:
             yield self._kept[key]
         finally:
-            self._ledger.put(key, self._kept[key].claim)
+            self._ledger.put(key, self._kept[key].allocation)

@@ -16,9 +16,9 @@ import numpy as np
 from gpudeck.placement.effort import Effort
 from gpudeck.placement.engine import Engine, Placement
 from gpudeck.placement.fit import Part, allowed_cards, parts_of
-from gpudeck.placement.ledger import Claim, Host, Ledger
+from gpudeck.placement.ledger import Allocation, Host, Ledger
 from gpudeck.placement.losses import Amount, Cost, Loss, Occupant, cheapest_victims, cost_of
-from gpudeck.placement.policies import Applicant
+from gpudeck.placement.policies import PodNeeds
 
 # The ranking goes by a pod's largest parts. The engine then tries them all.
 _PARTS_RANKED = 4
@@ -26,25 +26,25 @@ _COPY_UNITS = 150
 _PRICE_UNITS = 40
 
 
-class Expendable(NamedTuple):
+class Evictable(NamedTuple):
     priority: int = 0
     budget: str = ""
     """The disruption budget that it counts against."""
 
 
 @dataclass(frozen=True)
-class Terms:
-    expendable: Callable[[str], Expendable | None]
+class VictimRules:
+    evictable: Callable[[str], Evictable | None]
     """By UID. None for a pod that has to stay."""
     budgets: Mapping[str, int]
     """How many more pods each lets go."""
     is_leaving: Callable[[str], bool] = lambda uid: False
-    minds_capacity: bool = True
+    weighs_capacity: bool = True
     """Not for pods that only move, of which the fewest are best."""
 
 
 @dataclass(frozen=True)
-class Clearing:
+class VictimSet:
     victims: tuple[str, ...]
     cost: Cost
     placement: Placement
@@ -59,22 +59,22 @@ class _Option(NamedTuple):
     """The victims that arithmetic suggests."""
 
 
-class Search:
+class VictimSearch:
     """The ledger may change between calls. Only the ranking then goes stale."""
 
-    def __init__(self, ledger: Ledger, applicant: Applicant, terms: Terms, effort: Effort) -> None:
+    def __init__(self, ledger: Ledger, needs: PodNeeds, rules: VictimRules, effort: Effort) -> None:
         self._ledger = ledger
-        self._applicant = applicant
-        self._terms = terms
+        self._needs = needs
+        self._rules = rules
         self._effort = effort
-        self._parts = parts_of(applicant.request)
+        self._parts = parts_of(needs.request)
         self._options: list[_Option] = []
         self._order = count()
 
     def consider(self, nodes: Iterable[str]) -> None:
         table = self._ledger.table
         columns = np.array([table.columns[each] for each in nodes if each in table.columns], int)
-        usable = allowed_cards(table, self._applicant.request.choice, columns)
+        usable = allowed_cards(table, self._needs.request.choice, columns)
         usable &= table.in_service[:, columns]
         parts = heapq.nlargest(_PARTS_RANKED, self._parts, key=lambda part: part.size)
         wanted = [
@@ -89,44 +89,44 @@ class Search:
             host = self._ledger.hosts[table.names[columns[at]]]
             occupants, by_part = self._occupants(host), []
             for part, wanted_mib, suit in zip(parts, wanted, suits, strict=True):
-                needs = {}
+                by_card = {}
                 for position in np.flatnonzero(suit[:, at]).tolist():
                     left_mib = host.cards[position].offered_mib - int(wanted_mib[position, at])
                     victims = cheapest_victims(occupants[position], _spare_beside(part, left_mib))
                     if victims is not None:
-                        needs[position] = victims
-                by_part.append(needs)
+                        by_card[position] = victims
+                by_part.append(by_card)
             self._add_options(host.name, parts, by_part)
 
-    def clearings(self) -> Iterator[Clearing]:
+    def victim_sets(self) -> Iterator[VictimSet]:
         """The cheapest first, for as long as the effort lasts."""
-        proven: list[tuple[Cost, int, Clearing]] = []
+        proven: list[tuple[Cost, int, VictimSet]] = []
         while self._options and not self._effort.is_spent:
             option = heapq.heappop(self._options)
             if found := self._try(option):
                 heapq.heappush(proven, (found.cost, option.order, found))
             while proven and not (self._options and self._options[0].cost < proven[0][0]):
                 yield heapq.heappop(proven)[2]
-        yield from (clearing for *_, clearing in sorted(proven))
+        yield from (victim_set for *_, victim_set in sorted(proven))
 
-    def _try(self, option: _Option) -> Clearing | None:
+    def _try(self, option: _Option) -> VictimSet | None:
         """Takes all that may go off its cards, and then spares each pod that can be spared."""
         if (host := self._ledger.hosts.get(option.node)) is None:
             return None
-        claims, trial = self._ledger.claims_on(host.name), Ledger()
-        pool = self._pool(host, claims, option)
+        allocations, trial = self._ledger.allocations_on(host.name), Ledger()
+        pool = self._pool(host, allocations, option)
         trial.put_host(host)
-        for uid, claim in claims.items():
-            if uid not in pool and not self._terms.is_leaving(uid):
-                trial.put(uid, claim)
+        for uid, allocation in allocations.items():
+            if uid not in pool and not self._rules.is_leaving(uid):
+                trial.put(uid, allocation)
         engine, here = Engine(trial), trial.table.mask_of([host.name])
         self._effort.used += _COPY_UNITS
 
         def place_beside(spared: Set[str]) -> Placement | None:
             for uid in spared:
-                trial.put(uid, claims[uid])
+                trial.put(uid, allocations[uid])
             self._effort.used += _PRICE_UNITS * len(self._parts)
-            found = engine.place(self._applicant, here, self._effort)
+            found = engine.place(self._needs, here, self._effort)
             for uid in spared:
                 if found:
                     del pool[uid]
@@ -138,47 +138,51 @@ class Search:
         likely = place_beside(unlikely)
         if (placement := likely or (place_beside(set()) if unlikely else None)) is None:
             return None
-        for uid in sorted(pool, key=lambda uid: (pool[uid], -_size(claims[uid]), uid))[::-1]:
+        for uid in sorted(pool, key=lambda uid: (pool[uid], -_size(allocations[uid]), uid))[::-1]:
             if not self._effort.is_spent:
                 placement = place_beside({uid}) or placement
             elif not likely:
                 # Nobody is evicted merely because there was no time to spare them.
                 return None
-        return Clearing(tuple(sorted(pool)), cost_of(pool.values()), placement)
+        return VictimSet(tuple(sorted(pool)), cost_of(pool.values()), placement)
 
-    def _pool(self, host: Host, claims: Mapping[str, Claim], option: _Option) -> dict[str, Loss]:
+    def _pool(
+        self, host: Host, allocations: Mapping[str, Allocation], option: _Option
+    ) -> dict[str, Loss]:
         """Where a budget lets only some go, the likely victims, or else the largest."""
         there = {
             uid: pod
-            for uid, claim in claims.items()
-            if any(option.positions & {*host.positions_of(each)} for each in claim.charges)
-            and not self._terms.is_leaving(uid)
-            and (pod := self._expendable(uid))
+            for uid, allocation in allocations.items()
+            if any(option.positions & {*host.positions_of(each)} for each in allocation.charges)
+            and not self._rules.is_leaving(uid)
+            and (pod := self._evictable(uid))
         }
-        budgets = self._terms.budgets
+        budgets = self._rules.budgets
         likely = Counter(there[uid].budget for uid in option.likely if uid in there)
         first = option.likely if all(n <= budgets.get(key, n) for key, n in likely.items()) else ()
         pool, spent = {}, Counter[str]()
-        for uid in sorted(there, key=lambda uid: (uid not in first, -_size(claims[uid]), uid)):
+        for uid in sorted(there, key=lambda uid: (uid not in first, -_size(allocations[uid]), uid)):
             spent[budget := there[uid].budget] += 1
             if not budget or spent[budget] <= budgets[budget]:
-                pool[uid] = self._loss(host, claims[uid], there[uid])
+                pool[uid] = self._loss(host, allocations[uid], there[uid])
         return pool
 
-    def _expendable(self, uid: str) -> Expendable | None:
-        pod = self._terms.expendable(uid)
-        return None if pod is None or self._terms.budgets.get(pod.budget, 1) < 1 else pod
+    def _evictable(self, uid: str) -> Evictable | None:
+        pod = self._rules.evictable(uid)
+        return None if pod is None or self._rules.budgets.get(pod.budget, 1) < 1 else pod
 
-    def _loss(self, host: Host, claim: Claim, pod: Expendable) -> Loss:
-        return Loss(pod.priority, host.capacity_mib(claim) if self._terms.minds_capacity else 0)
+    def _loss(self, host: Host, allocation: Allocation, pod: Evictable) -> Loss:
+        return Loss(
+            pod.priority, host.capacity_mib(allocation) if self._rules.weighs_capacity else 0
+        )
 
     def _occupants(self, host: Host) -> list[list[Occupant]]:
         """Of each card."""
         occupants: list[list[Occupant]] = [[] for _ in host.cards]
-        for uid, claim in self._ledger.claims_on(host.name).items():
-            if claim.charges and not self._terms.is_leaving(uid):
-                loss = self._loss(host, claim, pod) if (pod := self._expendable(uid)) else None
-                for charge in claim.charges:
+        for uid, allocation in self._ledger.allocations_on(host.name).items():
+            if allocation.charges and not self._rules.is_leaving(uid):
+                loss = self._loss(host, allocation, pod) if (pod := self._evictable(uid)) else None
+                for charge in allocation.charges:
                     for position in host.positions_of(charge):
                         offered_mib = host.cards[position].offered_mib
                         mib = offered_mib if charge.whole else charge.memory_mib
@@ -189,15 +193,15 @@ class Search:
     def _add_options(
         self, node: str, parts: Sequence[Part], by_part: list[dict[int, dict[str, Loss]]]
     ) -> None:
-        if any(len(needs) < part.cards for part, needs in zip(parts, by_part, strict=True)):
+        if any(len(by_card) < part.cards for part, by_card in zip(parts, by_part, strict=True)):
             return
         if [part.cards for part in parts] == [1]:
             options = [(victims, {position}) for position, victims in by_part[0].items()]
         else:
             # Each next card is the one that adds least, since one victim may free several.
             victims, chosen = dict[str, Loss](), set[int]()
-            for part, needs in zip(parts, by_part, strict=True):
-                left = dict(needs)
+            for part, by_card in zip(parts, by_part, strict=True):
+                left = dict(by_card)
                 for _ in range(part.cards):
                     position = min(left, key=lambda each: cost_of((victims | left[each]).values()))
                     victims |= left.pop(position)
@@ -217,5 +221,5 @@ def _spare_beside(part: Part, left_mib: int) -> Amount:
     return Amount(memory_mib, 100 - part.compute_percent if part.compute_percent else 1 << 30)
 
 
-def _size(claim: Claim) -> int:
-    return sum(charge.memory_mib for charge in claim.charges)
+def _size(allocation: Allocation) -> int:
+    return sum(charge.memory_mib for charge in allocation.charges)

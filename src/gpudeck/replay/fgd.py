@@ -11,7 +11,7 @@ import numpy as np
 
 from gpudeck.model.requests import CardChoice
 from gpudeck.placement.fit import Fit
-from gpudeck.placement.policies import Applicant
+from gpudeck.placement.policies import PodNeeds
 from gpudeck.placement.table import Cards, Floats, Ints
 from gpudeck.replay.traces import CARD_MILLI, TracePod
 
@@ -19,7 +19,7 @@ _TYPICAL_SHARE = 0.95
 
 
 class Fgd:
-    edition = 0
+    generation = 0
 
     def __init__(self, pods: Sequence[TracePod], models: Sequence[str]) -> None:
         typical, covered = [], 0
@@ -40,22 +40,22 @@ class Fgd:
             [[each[4] / covered * (each[1:3] == size) for each in typical] for size in sizes]
         ).reshape(len(sizes), len(typical))
 
-    def card_costs(self, cards: Cards, applicant: Applicant, fit: Fit) -> Floats:
+    def card_costs(self, cards: Cards, needs: PodNeeds, fit: Fit) -> Floats:
         if fit.part.whole:
             return np.zeros(cards.free_mib.shape)
         on_each = np.eye(len(cards.free_mib), dtype=np.int64)[:, :, None] * fit.taken_mib
-        return self._cost(cards, applicant, cards.free_mib - on_each)
+        return self._cost(cards, needs, cards.free_mib - on_each)
 
     def node_costs(
-        self, cards: Cards, applicant: Applicant, taken_mib: Ints, of_cards: Floats
+        self, cards: Cards, needs: PodNeeds, taken_mib: Ints, of_cards: Floats
     ) -> Floats:
-        if [(ask.cards, ask.whole) for ask in applicant.request.asks] == [(1, False)]:
+        if [(ask.cards, ask.whole) for ask in needs.request.asks] == [(1, False)]:
             return of_cards
-        return self._cost(cards, applicant, cards.free_mib - taken_mib)
+        return self._cost(cards, needs, cards.free_mib - taken_mib)
 
-    def _cost(self, cards: Cards, applicant: Applicant, left_mib: Ints) -> Floats:
+    def _cost(self, cards: Cards, needs: PodNeeds, left_mib: Ints) -> Floats:
         before = self._fragments(cards, cards.free_mib, cards.free_cpu_milli)
-        after = self._fragments(cards, left_mib, cards.free_cpu_milli - applicant.cpu_milli)
+        after = self._fragments(cards, left_mib, cards.free_cpu_milli - needs.cpu_milli)
         cost: Floats = -np.floor(100 / (1 + np.exp((after - before) / CARD_MILLI)))
         return cost
 

@@ -12,10 +12,10 @@ import numpy as np
 from gpudeck.model.cards import Card
 from gpudeck.model.requests import Ask, CardChoice, Request
 from gpudeck.placement.engine import Engine
-from gpudeck.placement.ledger import Claim, Host, Ledger
+from gpudeck.placement.ledger import Allocation, Host, Ledger
 from gpudeck.placement.pack.policy import Pack
 from gpudeck.placement.pack.prices import learn
-from gpudeck.placement.policies import Applicant, BestFit, Policy, Spread
+from gpudeck.placement.policies import BestFit, PodNeeds, Policy, Spread
 from gpudeck.placement.table import Bools, Table
 from gpudeck.replay.arrivals import Arrival
 from gpudeck.replay.fgd import Fgd
@@ -66,43 +66,43 @@ def run(
             if isinstance(policy, Pack) and (arrivals[earlier].pod.cards or not spreads_cpu_pods):
                 policy.demand.left += 1
         pod, table = arrival.pod, ledger.table
-        applicant = _applicant(pod.cpu_milli, pod.memory_mib, pod.cards, pod.card_milli, pod.models)
+        needs = _needs(pod.cpu_milli, pod.memory_mib, pod.cards, pod.card_milli, pod.models)
         roomy = table.with_room_for(pod.cpu_milli, pod.memory_mib)
         if spreads_cpu_pods and not pod.cards:
-            claim, indexes = _least_allocated(table, applicant, roomy), []
+            allocation, indexes = _least_allocated(table, needs, roomy), []
         else:
             if isinstance(policy, Pack):
-                policy.demand.observe(applicant)
+                policy.demand.observe(needs)
                 if census := policy.census_if_due(table):
                     policy.adopt(learn(census))
-            placement = engine.place(applicant, roomy)
-            claim = placement.claim if placement else None
+            placement = engine.place(needs, roomy)
+            allocation = placement.allocation if placement else None
             indexes = (
                 [share.index for shares in placement.grant.containers.values() for share in shares]
                 if placement
                 else []
             )
-        if claim:
-            ledger.put(str(now), claim)
+        if allocation:
+            ledger.put(str(now), allocation)
             allocated_milli += pod.gpu_milli
             heapq.heappush(leaving, (arrival.leaves_at, now))
         result.allocated_milli.append(allocated_milli)
-        result.nodes.append(order[int(claim.node)].name if claim else "")
+        result.nodes.append(order[int(allocation.node)].name if allocation else "")
         result.cards.append(tuple(indexes))
     return result
 
 
 @lru_cache(maxsize=4096)
-def _applicant(
+def _needs(
     cpu_milli: int, memory_mib: int, cards: int, card_milli: int, models: tuple[str, ...]
-) -> Applicant:
+) -> PodNeeds:
     asks = (Ask("main", cards, memory_mib=card_milli % CARD_MILLI),) if cards else ()
-    return Applicant(
+    return PodNeeds(
         Request(asks, (frozenset({"main"}),), CardChoice(models)), cpu_milli, memory_mib
     )
 
 
-def _least_allocated(table: Table, applicant: Applicant, roomy: Bools) -> Claim | None:
+def _least_allocated(table: Table, needs: PodNeeds, roomy: Bools) -> Allocation | None:
     """kube-scheduler's default scores: the most CPU and memory left, and the two in balance."""
     if not roomy.any():
         return None
@@ -110,8 +110,8 @@ def _least_allocated(table: Table, applicant: Applicant, roomy: Bools) -> Claim 
         :, table.kind_id
     ]
     left = np.array(
-        [table.free_cpu_milli - applicant.cpu_milli, table.free_host_mib - applicant.memory_mib]
+        [table.free_cpu_milli - needs.cpu_milli, table.free_host_mib - needs.memory_mib]
     ) / np.maximum(1, sizes)
     scores = np.floor(100 * left.mean(axis=0)) + np.floor(100 * (1 - abs(left[0] - left[1]) / 2))
     best = np.where(roomy, scores - table.name_ranks / len(roomy), -np.inf).argmax()
-    return Claim(table.names[best], (), applicant.cpu_milli, applicant.memory_mib)
+    return Allocation(table.names[best], (), needs.cpu_milli, needs.memory_mib)

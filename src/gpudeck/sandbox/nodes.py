@@ -5,7 +5,7 @@ import logging
 from collections.abc import Set
 
 from gpudeck.agent.hardware.simulated import SimulatedSource
-from gpudeck.agent.publisher import Duty, Publisher
+from gpudeck.agent.publisher import AgentConfig, Publisher
 from gpudeck.kube.apply import Json
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
@@ -54,13 +54,13 @@ class Nodes:
 
     async def start_agent(self, name: str) -> None:
         access = await self._installation.access_as("gpudeck-agent", node=name)
-        duty = Duty(
+        config = AgentConfig(
             node=name,
             namespace=NAMESPACE,
             settings=self._installation.settings,
             period_s=self.check_period_s,
         )
-        publisher = Publisher(self._client.acting_as(access), self.sources[name], duty)
+        publisher = Publisher(self._client.acting_as(access), self.sources[name], config)
         self._agents[name] = asyncio.create_task(publisher.run())
         await publisher.published.wait()
 

@@ -70,11 +70,11 @@ class Process:
         deadline_s = asyncio.get_running_loop().time() + _STARTUP_SECONDS
         while not await is_ready():
             if self._deaths >= _STARTUP_ATTEMPTS or asyncio.get_running_loop().time() > deadline_s:
-                last_words = (self.log.read_text(errors="replace").splitlines() or ["no output"])[
+                last_output = (self.log.read_text(errors="replace").splitlines() or ["no output"])[
                     -1
                 ]
                 raise SandboxError(
-                    f"{self.name} did not start: {last_words[:300]} (see {self.log})"
+                    f"{self.name} did not start: {last_output[:300]} (see {self.log})"
                 )
             await asyncio.sleep(0.1)
 

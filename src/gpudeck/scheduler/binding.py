@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from gpudeck.cluster.state import View
+from gpudeck.cluster.state import ClusterState
 from gpudeck.delivery.variables import binding_annotations, needs_bare_uuids
 from gpudeck.dialects.vocabulary import Outcome
 from gpudeck.kube.client import Client
@@ -12,28 +12,28 @@ from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Pod
 from gpudeck.model.requests import Request
 from gpudeck.placement.engine import Placement
-from gpudeck.scheduler.touch import touch_surely
+from gpudeck.scheduler.touch import touch_with_retries
 
 _TIMEOUT_SECONDS = 10.0
 
 
-class Deposed(KubeError):
+class NotLeader(KubeError):
     pass
 
 
 class Binder:
-    def __init__(self, view: View, client: Client, term: Term) -> None:
-        self._view = view
+    def __init__(self, state: ClusterState, client: Client, term: Term) -> None:
+        self._state = state
         self._client = client
         self._term = term
-        self._in_doubt: asyncio.Queue[Pod] = asyncio.Queue()
+        self._unconfirmed: asyncio.Queue[Pod] = asyncio.Queue()
 
     async def bind(self, pod: Pod, request: Request, placement: Placement) -> None:
         """`placement` is held, and `pod` is the newest version known."""
-        holds, uid, version = self._view.holds, pod.metadata.uid, pod.metadata.version
+        holds, uid, version = self._state.holds, pod.metadata.uid, pod.metadata.version
         # The fence. The version was read before this check, so a successor's touch comes after it.
         if not self._term.holds():
-            raise Deposed("this gpudeck no longer leads")
+            raise NotLeader("this gpudeck no longer leads")
         body = self._binding(pod, request, placement)
         holds.sending(uid, version=version)
         try:
@@ -41,25 +41,25 @@ class Binder:
         except BaseException as error:
             if isinstance(error, ApiError) and error.is_refusal:
                 holds.refused(uid, version=version)
-                self._view.on_change()
+                self._state.on_change()
             else:
-                self._in_doubt.put_nowait(pod)
+                self._unconfirmed.put_nowait(pod)
             raise
 
-    async def settle_doubts(self) -> None:
+    async def resolve_unconfirmed(self) -> None:
         """A Binding that got no clear answer may still land, until its pod has a newer version."""
         async with asyncio.TaskGroup() as settling:
             while True:
-                settling.create_task(self._settle(await self._in_doubt.get()))
+                settling.create_task(self._settle(await self._unconfirmed.get()))
 
     async def _settle(self, pod: Pod) -> None:
-        now = await touch_surely(self._client, pod)
+        now = await touch_with_retries(self._client, pod)
         if now is None or now.is_finished or not now.spec.node_name:
-            self._view.holds.refused(pod.metadata.uid, version=pod.metadata.version)
-            self._view.on_change()
+            self._state.holds.refused(pod.metadata.uid, version=pod.metadata.version)
+            self._state.on_change()
 
     def _binding(self, pod: Pod, request: Request, placement: Placement) -> dict[str, object]:
-        host, settings = self._view.ledger.hosts[placement.node], self._view.settings
+        host, settings = self._state.ledger.hosts[placement.node], self._state.settings
         outcome = Outcome(
             request,
             placement.grant,

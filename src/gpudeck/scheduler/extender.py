@@ -12,9 +12,9 @@ from functools import cache, partial
 
 import numpy as np
 
-from gpudeck.cluster.convert import applicant_of
+from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.refusals import Refusal, Refusals
-from gpudeck.cluster.state import View
+from gpudeck.cluster.state import ClusterState
 from gpudeck.delivery.devices import deliverable_resources
 from gpudeck.delivery.variables import check_room_for_grant, expects_driver_limit, is_wired
 from gpudeck.kube.client import Client
@@ -28,26 +28,26 @@ from gpudeck.model.settings import Settings
 from gpudeck.placement.effort import Effort
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.holds import HOLD_SECONDS
-from gpudeck.placement.policies import Applicant
+from gpudeck.placement.policies import PodNeeds
 from gpudeck.placement.reasons import refusals
 from gpudeck.placement.reservations import Reservation
 from gpudeck.scheduler import metrics
 from gpudeck.scheduler.binding import Binder
 from gpudeck.scheduler.controllers.preemption import Preemptor
-from gpudeck.scheduler.controllers.requeue import Waker
+from gpudeck.scheduler.controllers.requeue import Requeuer
 from gpudeck.scheduler.controllers.reservations import (
     is_awaiting_predecessor,
     steered,
     tend_reservations,
 )
 from gpudeck.scheduler.protocol import (
-    BindOrder,
-    BindResult,
-    Candidates,
-    Offer,
-    Preemption,
-    Score,
-    Verdict,
+    BindingArgs,
+    BindingResult,
+    ExtenderArgs,
+    FilterResult,
+    HostPriority,
+    PreemptionArgs,
+    PreemptionResult,
 )
 
 log = logging.getLogger(__name__)
@@ -66,31 +66,31 @@ class _Decision:
     """What filter passed, kept for the bind that follows, which names the pod and no more."""
 
     pod: Pod
-    applicant: Applicant
+    needs: PodNeeds
     placement: Placement | None
     made_s: float
 
 
 class Extender:
-    def __init__(self, view: View, client: Client, term: Term) -> None:
-        self.view = view
+    def __init__(self, state: ClusterState, client: Client, term: Term) -> None:
+        self.state = state
         self._client = client
-        self._binder = Binder(view, client, term)
-        self._waker = Waker(view, client)
-        self._preemptor = Preemptor(view, client, term)
-        self._refusals = Refusals(view.ledger)
+        self._binder = Binder(state, client, term)
+        self._requeuer = Requeuer(state, client)
+        self._preemptor = Preemptor(state, client, term)
+        self._refusals = Refusals(state.ledger)
         self._decisions: dict[str, _Decision] = {}
-        view.on_change = self._waker.notice
-        view.on_scheduled_or_gone = self._forget
-        view.wake = self._waker.call
+        state.on_change = self._requeuer.notice
+        state.on_scheduled_or_gone = self._forget
+        state.wake = self._requeuer.call
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._waker.run())
+            tasks.create_task(self._requeuer.run())
             tasks.create_task(self._preemptor.run())
-            tasks.create_task(tend_reservations(self.view))
-            tasks.create_task(self.view.learner.run())
-            tasks.create_task(self._binder.settle_doubts())
+            tasks.create_task(tend_reservations(self.state))
+            tasks.create_task(self.state.learner.run())
+            tasks.create_task(self._binder.resolve_unconfirmed())
             while True:
                 await asyncio.sleep(1)
                 now_s = time.monotonic()
@@ -99,199 +99,197 @@ class Extender:
                     for uid, each in self._decisions.items()
                     if now_s - each.made_s < HOLD_SECONDS
                 }
-                self.view.holds.expire(now_s=now_s)
-                self.view.heartbeats.expire(now_s=now_s)
-                self._waker.notice()
+                self.state.holds.expire(now_s=now_s)
+                self.state.heartbeats.expire(now_s=now_s)
+                self._requeuer.notice()
 
-    def filter(self, offer: Offer) -> Verdict:
-        view, pod = self.view, offer.pod
+    def filter(self, args: ExtenderArgs) -> FilterResult:
+        state, pod = self.state, args.pod
         uid = pod.metadata.uid
-        if view.holds.is_settling(uid):
-            return Verdict(error=_SETTLING)
-        view.holds.withdraw(uid)
+        if state.holds.is_settling(uid):
+            return FilterResult(error=_SETTLING)
+        state.holds.withdraw(uid)
         self._decisions.pop(uid, None)
         self._forget(uid)
         try:
-            applicant = self._applicant(pod)
+            needs = self._needs(pod)
         except InputError as error:
-            return _refusal(offer, dict.fromkeys(offer.names, str(error)))
-        known, effort = self._refusals.of_shape(applicant), Effort()
-        with view.reservations.lifted(uid, applicant.workload) as kept:
-            if known and not kept and known.nodes == frozenset(offer.names):
-                return self._refuse(offer, applicant, known)
-            placement, passed = self._choose(offer, applicant, kept, effort)
-            if not passed and kept and is_awaiting_predecessor(view, kept):
-                return _refusal(offer, dict.fromkeys(offer.names, _BEING_MOVED))
-            refusal = None if passed else self._refusals.refuse(applicant, offer.names)
+            return _refusal(args, dict.fromkeys(args.names, str(error)))
+        known, effort = self._refusals.of_shape(needs), Effort()
+        with state.reservations.lifted(uid, needs.workload) as kept:
+            if known and not kept and known.nodes == frozenset(args.names):
+                return self._refuse(args, needs, known)
+            placement, passed = self._choose(args, needs, kept, effort)
+            if not passed and kept and is_awaiting_predecessor(state, kept):
+                return _refusal(args, dict.fromkeys(args.names, _BEING_MOVED))
+            refusal = None if passed else self._refusals.refuse(needs, args.names)
         if refusal:
             if effort.is_spent:
-                self._waker.search_on()
-            return self._refuse(offer, applicant, refusal)
-        self._decisions[uid] = _Decision(pod, applicant, placement, time.monotonic())
-        return offer.passing(passed)
+                self._requeuer.search_on()
+            return self._refuse(args, needs, refusal)
+        self._decisions[uid] = _Decision(pod, needs, placement, time.monotonic())
+        return args.passing(passed)
 
-    async def preempt(self, preemption: Preemption) -> Candidates:
+    async def preempt(self, preemption: PreemptionArgs) -> PreemptionResult:
         try:
-            applicant = self._applicant(preemption.pod)
+            needs = self._needs(preemption.pod)
         except InputError:
-            return Candidates.of({})
-        return Candidates.of(await self._preemptor.correct(preemption, applicant))
+            return PreemptionResult.of({})
+        return PreemptionResult.of(await self._preemptor.correct(preemption, needs))
 
-    def prioritize(self, offer: Offer) -> list[Score]:
+    def prioritize(self, args: ExtenderArgs) -> list[HostPriority]:
         """By rank, since costs of different kinds are orders of magnitude apart."""
         try:
-            applicant = self._applicant(offer.pod)
+            needs = self._needs(args.pod)
         except InputError:
             return []
-        table = self.view.ledger.table
-        costs = self.view.engine.costs(applicant, table.mask_of(offer.names))
+        table = self.state.ledger.table
+        costs = self.state.engine.costs(needs, table.mask_of(args.names))
         fitting = np.isfinite(costs)
         distinct, ranks = np.unique(costs[fitting], return_inverse=True)
         last = max(1, distinct.size - 1)
         scores = _TOP_SCORE * (last - ranks) // last
-        return list(map(Score, table.names_of(fitting), scores.tolist()))
+        return list(map(HostPriority, table.names_of(fitting), scores.tolist()))
 
-    async def bind(self, order: BindOrder) -> BindResult:
-        decision = self._decisions.pop(order.pod_uid, None)
-        name = f"{order.pod_namespace}/{order.pod_name}"
+    async def bind(self, args: BindingArgs) -> BindingResult:
+        decision = self._decisions.pop(args.pod_uid, None)
+        name = f"{args.pod_namespace}/{args.pod_name}"
         try:
             try:
                 await self._bind(
-                    decision.pod if decision else await self._fetch(order), order.node, decision
+                    decision.pod if decision else await self._fetch(args), args.node, decision
                 )
             except ApiError as error:
                 if not error.is_conflict:
                     raise
                 # Something changed the pod just now. One more look saves it a round of backoff.
-                await self._bind(await self._fetch(order), order.node, None)
+                await self._bind(await self._fetch(args), args.node, None)
         except (InputError, KubeError) as error:
-            log.info("did not bind %s: %s", name, error, extra={"pod": name, "node": order.node})
+            log.info("did not bind %s: %s", name, error, extra={"pod": name, "node": args.node})
             metrics.BINDINGS.labels("failed").inc()
-            return BindResult(str(error))
-        log.info("bound %s to %s", name, order.node, extra={"pod": name, "node": order.node})
+            return BindingResult(str(error))
+        log.info("bound %s to %s", name, args.node, extra={"pod": name, "node": args.node})
         metrics.BINDINGS.labels("bound").inc()
-        return BindResult()
+        return BindingResult()
 
     async def _bind(self, pod: Pod, node: str, decision: _Decision | None) -> None:
-        view, uid = self.view, pod.metadata.uid
-        if view.holds.is_settling(uid):
+        state, uid = self.state, pod.metadata.uid
+        if state.holds.is_settling(uid):
             raise InputError(_SETTLING)
-        pod = view.pods.newest(pod)
-        applicant = decision.applicant if decision and decision.pod is pod else self._applicant(pod)
-        placement = decision.placement if decision and decision.applicant == applicant else None
-        with view.reservations.lifted(uid, applicant.workload) as kept:
+        pod = state.pods.newest(pod)
+        needs = decision.needs if decision and decision.pod is pod else self._needs(pod)
+        placement = decision.placement if decision and decision.needs == needs else None
+        with state.reservations.lifted(uid, needs.workload) as kept:
             if not (
                 placement
                 and placement.node == node
-                and uid in view.holds
-                and view.ledger.is_sound(placement.claim)
+                and uid in state.holds
+                and state.ledger.is_sound(placement.allocation)
             ):
-                view.holds.withdraw(uid)
-                placement = self._hold_kept(pod, applicant, kept, [node]) if kept else None
-                placement = placement or self._hold(pod, applicant, [node], Effort())
+                state.holds.withdraw(uid)
+                placement = self._hold_kept(pod, needs, kept, [node]) if kept else None
+                placement = placement or self._hold(pod, needs, [node], Effort())
             if placement is None:
-                raise InputError(refusals(view.ledger, applicant.request, [node])[node])
-        await self._binder.bind(pod, applicant.request, placement)
+                raise InputError(refusals(state.ledger, needs.request, [node])[node])
+        await self._binder.bind(pod, needs.request, placement)
 
-    async def _fetch(self, order: BindOrder) -> Pod:
+    async def _fetch(self, args: BindingArgs) -> Pod:
         pod = await self._client.get(
-            f"/api/v1/namespaces/{order.pod_namespace}/pods/{order.pod_name}", Pod
+            f"/api/v1/namespaces/{args.pod_namespace}/pods/{args.pod_name}", Pod
         )
-        if pod.metadata.uid != order.pod_uid:
+        if pod.metadata.uid != args.pod_uid:
             raise InputError("the pod was replaced by another of the same name")
         if pod.spec.node_name:
             raise InputError(f"the pod is already bound to {pod.spec.node_name}")
         return pod
 
-    def _applicant(self, pod: Pod) -> Applicant:
-        settings = self.view.settings
-        applicant = applicant_of(pod, settings)
-        if not applicant.request.asks:
+    def _needs(self, pod: Pod) -> PodNeeds:
+        settings = self.state.settings
+        needs = needs_of(pod, settings)
+        if not needs.request.asks:
             raise InputError("the pod asks for no card, so it belongs with the default scheduler")
-        if settings.webhook and not is_wired(applicant.request, pod.containers):
+        if settings.webhook and not is_wired(needs.request, pod.containers):
             raise InputError(_MISSED_WEBHOOK)
-        check_room_for_grant(pod.metadata.annotations, applicant.request)
+        check_room_for_grant(pod.metadata.annotations, needs.request)
         has_driver_limit = settings.has_driver_limit(pod.metadata.namespace)
         if not has_driver_limit and expects_driver_limit(pod.containers):
             raise InputError("the pod was prepared for driverLimit, which is off; create it again")
         if settings.delivery == "device-plugin":
-            _check_reaches_plugin(pod, applicant, settings)
-        return applicant
+            _check_reaches_plugin(pod, needs, settings)
+        return needs
 
     def _forget(self, uid: str) -> None:
-        self._waker.discard(uid)
+        self._requeuer.discard(uid)
         self._preemptor.withdraw(uid)
 
-    def _refuse(self, offer: Offer, applicant: Applicant, refusal: Refusal) -> Verdict:
-        self._waker.add(offer.pod, applicant, refusal)
-        self._preemptor.consider(offer.pod, applicant, refusal.nodes)
-        return _refusal(offer, refusal.reasons)
+    def _refuse(self, args: ExtenderArgs, needs: PodNeeds, refusal: Refusal) -> FilterResult:
+        self._requeuer.add(args.pod, needs, refusal)
+        self._preemptor.consider(args.pod, needs, refusal.nodes)
+        return _refusal(args, refusal.reasons)
 
     def _choose(
-        self, offer: Offer, applicant: Applicant, kept: Reservation | None, effort: Effort
+        self, args: ExtenderArgs, needs: PodNeeds, kept: Reservation | None, effort: Effort
     ) -> tuple[Placement | None, list[str]]:
         """What is held for the pod, if anything, and the nodes that pass."""
-        view, pod = self.view, offer.pod
-        placement = self._hold_kept(pod, applicant, kept, offer.names) if kept else None
-        if not (placement or (kept and is_awaiting_predecessor(view, kept))):
+        state, pod = self.state, args.pod
+        placement = self._hold_kept(pod, needs, kept, args.names) if kept else None
+        if not (placement or (kept and is_awaiting_predecessor(state, kept))):
             if has_soft_preferences(pod.spec):
                 # kube-scheduler weighs those, so it needs every choice. Bind then does the holding.
-                offered = view.ledger.table.mask_of(offer.names)
-                return None, view.engine.fitting_nodes(applicant, offered, effort)
-            if (best := self._best_of_all(applicant)) and offer.plainly_has(best):
-                placement = self._hold(pod, applicant, [best], effort)
-            placement = placement or self._hold(pod, applicant, offer.names, effort)
+                offered = state.ledger.table.mask_of(args.names)
+                return None, state.engine.fitting_nodes(needs, offered, effort)
+            if (best := self._best_of_all(needs)) and args.plainly_has(best):
+                placement = self._hold(pod, needs, [best], effort)
+            placement = placement or self._hold(pod, needs, args.names, effort)
         return placement, [placement.node] if placement else []
 
     def _hold_kept(
-        self, pod: Pod, applicant: Applicant, kept: Reservation, names: list[str]
+        self, pod: Pod, needs: PodNeeds, kept: Reservation, names: list[str]
     ) -> Placement | None:
-        node = kept.claim.node
-        return (
-            self._hold(pod, steered(applicant, kept), [node], Effort()) if node in names else None
-        )
+        node = kept.allocation.node
+        return self._hold(pod, steered(needs, kept), [node], Effort()) if node in names else None
 
-    def _best_of_all(self, applicant: Applicant) -> str | None:
+    def _best_of_all(self, needs: PodNeeds) -> str | None:
         """It is usually among those offered, and the rest of the offer need then not be read."""
-        view = self.view
-        best = view.engine.cheapest_node(
-            applicant, view.ledger.table.with_room_for(applicant.cpu_milli, applicant.memory_mib)
+        state = self.state
+        best = state.engine.cheapest_node(
+            needs, state.ledger.table.with_room_for(needs.cpu_milli, needs.memory_mib)
         )
-        return None if best in view.nodes.soft_taints else best
+        return None if best in state.nodes.soft_taints else best
 
     def _hold(
-        self, pod: Pod, applicant: Applicant, names: list[str], effort: Effort
+        self, pod: Pod, needs: PodNeeds, names: list[str], effort: Effort
     ) -> Placement | None:
         """kube-scheduler scores nothing when one node passes, so we honour soft taints."""
-        view = self.view
-        offered = view.ledger.table.mask_of(names)
+        state = self.state
+        offered = state.ledger.table.mask_of(names)
         is_tolerated = cache(partial(tolerates, pod.spec.tolerations))
         shunned = [
             node
-            for node, taints in view.nodes.soft_taints.items()
+            for node, taints in state.nodes.soft_taints.items()
             if not all(map(is_tolerated, taints))
         ]
         placement = (
-            view.engine.place(applicant, offered & ~view.ledger.table.mask_of(shunned), effort)
+            state.engine.place(needs, offered & ~state.ledger.table.mask_of(shunned), effort)
             if shunned
             else None
         )
-        placement = placement or view.engine.place(applicant, offered, effort)
+        placement = placement or state.engine.place(needs, offered, effort)
         if placement:
-            view.holds.hold(pod.metadata.uid, placement.claim, now_s=time.monotonic())
+            state.holds.hold(pod.metadata.uid, placement.allocation, now_s=time.monotonic())
         return placement
 
 
-def _check_reaches_plugin(pod: Pod, applicant: Applicant, settings: Settings) -> None:
+def _check_reaches_plugin(pod: Pod, needs: PodNeeds, settings: Settings) -> None:
     names = deliverable_resources(settings)
     limits = {container.name: container.limits for container in pod.containers}
-    for ask in applicant.request.asks:
+    for ask in needs.request.asks:
         if not any(quantities.parse(limits[ask.container].get(name, 0)) for name in names):
             unserved = f"with no webhook, only {', '.join(names)} can be served"
             raise InputError(_MISSED_WEBHOOK if settings.webhook else unserved)
 
 
-def _refusal(offer: Offer, reasons: dict[str, str]) -> Verdict:
-    verdict = offer.passing([])
+def _refusal(args: ExtenderArgs, reasons: dict[str, str]) -> FilterResult:
+    verdict = args.passing([])
     verdict.failed_and_unresolvable_nodes = reasons
     return verdict

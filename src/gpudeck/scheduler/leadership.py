@@ -7,7 +7,7 @@ import time
 
 from gpudeck.cluster import heartbeats
 from gpudeck.cluster.convert import may_be_ours
-from gpudeck.cluster.state import View
+from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.backoff import Backoff
 from gpudeck.kube.budgets import BUDGETS, Budget
 from gpudeck.kube.client import Client
@@ -97,13 +97,17 @@ class Leadership:
         self._preparing = "touching the waiting pods", (since_s := time.monotonic())
         await self._fence()
         self._preparing = "listing the cluster", since_s
-        view = View(self._settings, hears_heartbeats=True)
+        state = ClusterState(self._settings, checks_heartbeats=True)
         watches = (
-            Watch(self._client, NODES, Node, view.nodes),
-            Watch(self._client, BUDGETS, Budget, view.budgets),
-            Watch(self._client, PODS, Pod, view.pods, UNFINISHED),
+            Watch(self._client, NODES, Node, state.nodes),
+            Watch(self._client, BUDGETS, Budget, state.budgets),
+            Watch(self._client, PODS, Pod, state.pods, UNFINISHED),
             Watch(
-                self._client, leases_path(self._namespace), Lease, view.heartbeats, heartbeats.QUERY
+                self._client,
+                leases_path(self._namespace),
+                Lease,
+                state.heartbeats,
+                heartbeats.QUERY,
             ),
         )
         try:
@@ -112,12 +116,12 @@ class Leadership:
                     tasks.create_task(watch.run())
                 for watch in watches:
                     await watch.synced.wait()
-                tasks.create_task(police(view, self._client))
-                self.extender, self._preparing = Extender(view, self._client, term), None
+                tasks.create_task(police(state, self._client))
+                self.extender, self._preparing = Extender(state, self._client, term), None
                 log.info(
                     "serving %d nodes and %d pods",
-                    len(view.ledger.table.columns),
-                    len(view.ledger.claims),
+                    len(state.ledger.table.columns),
+                    len(state.ledger.allocations),
                 )
                 await self.extender.run()
         finally:

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from gpudeck.cluster.state import View
+from gpudeck.cluster.state import ClusterState
 from gpudeck.model.quantities import MIB
 
 REGISTRY = CollectorRegistry()
@@ -29,19 +29,19 @@ for _cause in ("preempted", "over-share", "lost-card"):
 
 
 class ClusterMetrics(Collector):
-    def __init__(self, view_if_leading: Callable[[], View | None]) -> None:
-        self._view_if_leading = view_if_leading
+    def __init__(self, state_if_leading: Callable[[], ClusterState | None]) -> None:
+        self._state_if_leading = state_if_leading
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        view = self._view_if_leading()
-        yield GaugeMetricFamily("gpudeck_leader", "Whether this replica leads.", view is not None)
-        if view:
-            yield from _cards(view)
-            yield from _waiting(view)
+        state = self._state_if_leading()
+        yield GaugeMetricFamily("gpudeck_leader", "Whether this replica leads.", state is not None)
+        if state:
+            yield from _cards(state)
+            yield from _waiting(state)
 
 
-def _cards(view: View) -> Iterator[GaugeMetricFamily]:
-    table = view.ledger.table
+def _cards(state: ClusterState) -> Iterator[GaugeMetricFamily]:
+    table = state.ledger.table
     working, free_bytes = table.in_service, table.free_mib * table.in_service * MIB
     for name, meaning, values, combine in (
         ("cards", "Cards, in service or not.", table.present, np.sum),
@@ -60,7 +60,7 @@ def _cards(view: View) -> Iterator[GaugeMetricFamily]:
             if (chosen := table.present & (table.model_id == number)).any():
                 family.add_metric([model], int(combine(values[chosen])))
         yield family
-    closed = Tally(view.ledger.closed.values())
+    closed = Tally(state.ledger.closed.values())
     family = GaugeMetricFamily(
         "gpudeck_closed_nodes", "Nodes that take no pods.", labels=["reason"]
     )
@@ -69,14 +69,14 @@ def _cards(view: View) -> Iterator[GaugeMetricFamily]:
     yield family
 
 
-def _waiting(view: View) -> Iterator[GaugeMetricFamily]:
-    waiting = [pod for pod in view.pods.unbound.values() if not pod.spec.scheduling_gates]
+def _waiting(state: ClusterState) -> Iterator[GaugeMetricFamily]:
+    waiting = [pod for pod in state.pods.unbound.values() if not pod.spec.scheduling_gates]
     oldest = min(filter(None, (pod.metadata.creation_timestamp for pod in waiting)), default=None)
     age_s = (datetime.now(UTC) - datetime.fromisoformat(oldest)).total_seconds() if oldest else 0
     for name, meaning, value in (
         ("waiting_pods", "GPU pods that have no node.", len(waiting)),
         ("longest_wait_seconds", "The age of the oldest of them.", max(0, age_s)),
-        ("holds", "Pods whose cards are chosen, and that are not seen bound.", len(view.holds)),
-        ("reservations", "Pods for which room is being made.", len(view.reservations.by_key)),
+        ("holds", "Pods whose cards are chosen, and that are not seen bound.", len(state.holds)),
+        ("reservations", "Pods for which room is being made.", len(state.reservations.by_key)),
     ):
         yield GaugeMetricFamily(f"gpudeck_{name}", meaning, value)

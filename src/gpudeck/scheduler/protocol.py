@@ -13,7 +13,7 @@ class NodeList(msgspec.Struct):
     items: list[msgspec.Raw] | None = None
 
 
-class Offer(msgspec.Struct, rename="pascal", dict=True):
+class ExtenderArgs(msgspec.Struct, rename="pascal", dict=True):
     """The request of both filter and prioritize."""
 
     pod: Pod
@@ -40,15 +40,15 @@ class Offer(msgspec.Struct, rename="pascal", dict=True):
         """A node's name needs no escaping, so it can be looked for in the JSON as it stands."""
         return self.nodes is None and f'"{node}"'.encode() in bytes(self.node_names)
 
-    def passing(self, names: list[str]) -> "Verdict":
+    def passing(self, names: list[str]) -> "FilterResult":
         if self.nodes is None:
-            return Verdict(node_names=names)
+            return FilterResult(node_names=names)
         passed = set(names)
         pairs = zip(self.names, self.nodes.items or [], strict=False)
-        return Verdict(names, NodeList([item for name, item in pairs if name in passed]))
+        return FilterResult(names, NodeList([item for name, item in pairs if name in passed]))
 
 
-class Verdict(msgspec.Struct, rename="pascal", omit_defaults=True):
+class FilterResult(msgspec.Struct, rename="pascal", omit_defaults=True):
     node_names: list[str] | None = None
     nodes: NodeList | None = None
     failed_and_unresolvable_nodes: dict[str, str] | None = None
@@ -57,7 +57,7 @@ class Verdict(msgspec.Struct, rename="pascal", omit_defaults=True):
     """kube-scheduler tries the pod again shortly, without waiting for a change."""
 
 
-class Score(msgspec.Struct, rename="pascal", gc=False):
+class HostPriority(msgspec.Struct, rename="pascal", gc=False):
     host: str
     score: int
 
@@ -71,17 +71,17 @@ class Victims(msgspec.Struct, rename="pascal"):
     budget_violations: int = msgspec.field(name="NumPDBViolations", default=0)
 
 
-class Candidates(msgspec.Struct, rename="pascal", omit_defaults=True):
+class PreemptionResult(msgspec.Struct, rename="pascal", omit_defaults=True):
     """The answer of preempt. A node that it leaves out is spared."""
 
     node_name_to_meta_victims: dict[str, Victims]
 
     @classmethod
-    def of(cls, victims: dict[str, list[str]]) -> "Candidates":
+    def of(cls, victims: dict[str, list[str]]) -> "PreemptionResult":
         return cls({node: Victims([*map(_Victim, uids)]) for node, uids in victims.items()})
 
 
-class Preemption(msgspec.Struct, rename="pascal"):
+class PreemptionArgs(msgspec.Struct, rename="pascal"):
     pod: Pod
     node_name_to_meta_victims: dict[str, Victims] | None
 
@@ -94,7 +94,7 @@ class Preemption(msgspec.Struct, rename="pascal"):
         }
 
 
-class BindOrder(msgspec.Struct, rename="pascal"):
+class BindingArgs(msgspec.Struct, rename="pascal"):
     pod_name: str
     pod_namespace: str
     pod_uid: str = msgspec.field(name="PodUID")
@@ -107,5 +107,5 @@ class BindOrder(msgspec.Struct, rename="pascal"):
                 raise ValueError(f"{name[:80]!r} is not a Kubernetes name")
 
 
-class BindResult(msgspec.Struct, rename="pascal"):
+class BindingResult(msgspec.Struct, rename="pascal"):
     error: str = ""

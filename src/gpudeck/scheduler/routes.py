@@ -18,11 +18,17 @@ from aiohttp import web
 from gpudeck.scheduler import metrics
 from gpudeck.scheduler.extender import Extender
 from gpudeck.scheduler.leadership import Leadership
-from gpudeck.scheduler.protocol import BindOrder, BindResult, Offer, Preemption, Verdict
+from gpudeck.scheduler.protocol import (
+    BindingArgs,
+    BindingResult,
+    ExtenderArgs,
+    FilterResult,
+    PreemptionArgs,
+)
 from gpudeck.serving.loops import Loop
 
 # A call that comes during a hand-over waits for it, since an error would cost the pod a backoff.
-_PATIENCE_SECONDS = 3.0
+_WAIT_SECONDS = 3.0
 _FORWARD_SECONDS = {"filter": 3.0, "prioritize": 3.0, "preempt": 10.0, "bind": 12.0}
 _VERBS = tuple(_FORWARD_SECONDS)
 
@@ -59,7 +65,7 @@ class Routes:
 
     async def _from_kube_scheduler(self, verb: str, request: web.Request) -> web.Response:
         body, loop = await request.read(), asyncio.get_running_loop()
-        deadline_s = loop.time() + _PATIENCE_SECONDS
+        deadline_s = loop.time() + _WAIT_SECONDS
         while (extender := self._leadership.extender) is None:
             url = self._leadership.leader_url
             if url and (answer := await self._forward(verb, body, url)) is not None:
@@ -109,14 +115,14 @@ class Routes:
 async def _answer(extender: Extender, verb: str, body: bytes) -> object:
     try:
         if verb == "bind":
-            return await extender.bind(msgspec.json.decode(body, type=BindOrder))
+            return await extender.bind(msgspec.json.decode(body, type=BindingArgs))
         if verb == "preempt":
-            return await extender.preempt(msgspec.json.decode(body, type=Preemption))
-        offer = msgspec.json.decode(body, type=Offer)
+            return await extender.preempt(msgspec.json.decode(body, type=PreemptionArgs))
+        args = msgspec.json.decode(body, type=ExtenderArgs)
         if verb == "prioritize":
-            return extender.prioritize(offer)
+            return extender.prioritize(args)
         with metrics.FILTER_SECONDS.time():
-            return extender.filter(offer)
+            return extender.filter(args)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise web.HTTPBadRequest(text=f"this is no {verb} request: {error}") from None
 
@@ -126,7 +132,9 @@ def _failure(verb: str, message: str) -> web.Response:
     if verb == "preempt":
         # It has no field for an error, and only an error has the pod tried again.
         return web.Response(status=HTTPStatus.SERVICE_UNAVAILABLE, text=message)
-    return _json({"filter": Verdict(error=message), "bind": BindResult(message)}.get(verb, []))
+    return _json(
+        {"filter": FilterResult(error=message), "bind": BindingResult(message)}.get(verb, [])
+    )
 
 
 def _json(answer: object) -> web.Response:

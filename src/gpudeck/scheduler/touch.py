@@ -58,7 +58,7 @@ async def _patch(
     return decode_object(body, Pod)
 
 
-async def touch_surely(client: Client, pod: Pod) -> Pod | None:
+async def touch_with_retries(client: Client, pod: Pod) -> Pod | None:
     """Keeps trying until the pod has a newer version than the one given, by anybody's write."""
     backoff = Backoff()
     while True:
@@ -82,7 +82,7 @@ async def touch_all(client: Client, pods: Iterable[Pod]) -> None:
 
     async def work() -> None:
         for pod in remaining:
-            await touch_surely(client, pod)
+            await touch_with_retries(client, pod)
 
     async with asyncio.TaskGroup() as workers:
         for _ in range(AT_ONCE):

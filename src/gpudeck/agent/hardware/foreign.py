@@ -27,7 +27,7 @@ def foreign_mib(reading: Reading, is_counted: Callable[[int], bool], granted_mib
     return listed_mib
 
 
-def steadied_mib(published_mib: int, previous_mib: int, latest_mib: int) -> int:
+def smoothed_mib(published_mib: int, previous_mib: int, latest_mib: int) -> int:
     """What to publish. Each change is a write that every kube-scheduler hears, so few are made.
 
     A change has to last for two readings, since a pod that is just then allocating or exiting makes

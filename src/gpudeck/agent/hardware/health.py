@@ -9,8 +9,8 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from gpudeck.agent.hardware.foreign import steadied_mib
-from gpudeck.agent.hardware.polling import Survey
+from gpudeck.agent.hardware.foreign import smoothed_mib
+from gpudeck.agent.hardware.polling import Poll
 from gpudeck.agent.hardware.source import NoHardware, Reading
 from gpudeck.agent.hardware.topology import link_groups
 from gpudeck.model.cards import VANISHED, Card, Inventory
@@ -66,27 +66,27 @@ class Health:
             for position, card in enumerate(published.cards)
         }
 
-    def check(self, survey: Survey, foreign_mib: Mapping[str, int], held: Set[str]) -> Inventory:
+    def check(self, poll: Poll, foreign_mib: Mapping[str, int], held: Set[str]) -> Inventory:
         """`foreign_mib` and `held`, the cards that pods hold, are by UUID."""
-        if failure := survey.driver_failure:
+        if failure := poll.driver_failure:
             # The cards are as they were: nothing is known of them, not even that they vanished.
             is_cpu_node = isinstance(failure, NoHardware) and not self._records
             return self._inventory(
                 problem="" if is_cpu_node else f"the driver cannot be used: {failure}"
             )
-        groups = link_groups(survey.readings)
-        for reading in survey.readings:
+        groups = link_groups(poll.readings)
+        for reading in poll.readings:
             self._take_in(reading, foreign_mib[reading.uuid], groups.get(reading.uuid))
-        seen = {reading.uuid: reading.index for reading in survey.readings}
+        seen = {reading.uuid: reading.index for reading in poll.readings}
         for uuid in self._records.keys() - seen.keys():
-            self._miss(uuid, survey, is_held=uuid in held)
-        for xid in survey.xids:
+            self._miss(uuid, poll, is_held=uuid in held)
+        for xid in poll.xids:
             if xid.code not in APPLICATION_XIDS and xid.uuid in self._records:
                 self._records[xid.uuid].quarantine(xid.code)
         known = {record.card.index for uuid, record in self._records.items() if uuid not in seen}
         unread = (
             f"card {index}: {why}"
-            for index, why in sorted(survey.failures.items())
+            for index, why in sorted(poll.failures.items())
             if index not in known
         )
         return self._inventory(unread=tuple(unread))
@@ -96,14 +96,14 @@ class Health:
         card = Card(reading.uuid, reading.index, reading.model, memory_mib, reading.reserved_mib)
         record = self._records.setdefault(reading.uuid, _Record(card, reading.pci_address))
         previous_mib = foreign_mib if record.last_foreign_mib is None else record.last_foreign_mib
-        steady_mib = steadied_mib(record.card.foreign_mib, previous_mib, foreign_mib)
+        smooth_mib = smoothed_mib(record.card.foreign_mib, previous_mib, foreign_mib)
         # It is there again, so its pods must not be taken for lost while it earns its way back.
         fault = (
             "the card has just come back" if record.card.fault == VANISHED else record.card.fault
         )
         record.card = replace(
             card,
-            foreign_mib=steady_mib,
+            foreign_mib=smooth_mib,
             fault=fault,
             link_group=link_group,
             numa_node=reading.numa_node,
@@ -124,16 +124,16 @@ class Health:
         elif not memory_mib:
             record.fail("the card does not report its memory; set agent.fallbackMemory", checks=1)
 
-    def _miss(self, uuid: str, survey: Survey, *, is_held: bool) -> None:
+    def _miss(self, uuid: str, poll: Poll, *, is_held: bool) -> None:
         record = self._records[uuid]
-        if survey.failures:
+        if poll.failures:
             # It may be any of the cards that did not answer, if the numbering has changed.
-            why = survey.failures.get(record.card.index) or min(survey.failures.values())
+            why = poll.failures.get(record.card.index) or min(poll.failures.values())
             record.fail(why, checks=GOOD_CHECKS)
             return
         record.fail(VANISHED, checks=GOOD_CHECKS)
         record.checks_missed += 1
-        is_replaced = any(reading.index == record.card.index for reading in survey.readings)
+        is_replaced = any(reading.index == record.card.index for reading in poll.readings)
         if not is_held and (is_replaced or record.checks_missed > CHECKS_TO_FORGET):
             del self._records[uuid]
 

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Survey:
+class Poll:
     readings: list[Reading] = field(default_factory=list)
     failures: dict[int, str] = field(default_factory=dict)
     """By index, for the cards that could not be read."""
@@ -23,29 +23,29 @@ class Survey:
     driver_failure: SourceError | None = None
 
 
-class Surveyor:
+class Poller:
     def __init__(self, source: CardSource, *, timeout_s: float) -> None:
         self._source = source
         self._timeout_s = timeout_s
         self._calls: dict[object, Future[Any]] = {}
 
-    async def survey(self) -> Survey:
+    async def poll(self) -> Poll:
         try:
             count = await self._call("count", self._source.count)
         except SourceError as error:
-            return Survey(driver_failure=error)
-        survey = Survey()
+            return Poll(driver_failure=error)
+        poll = Poll()
 
         async def read(index: int) -> None:
             try:
-                survey.readings.append(await self._call(index, partial(self._source.read, index)))
+                poll.readings.append(await self._call(index, partial(self._source.read, index)))
             except SourceError as error:
-                survey.failures[index] = str(error)
+                poll.failures[index] = str(error)
 
         await asyncio.gather(*map(read, range(count)))
         with suppress(SourceError):
-            survey.xids.extend(await self._call("xids", self._source.new_xids))
-        return survey
+            poll.xids.extend(await self._call("xids", self._source.new_xids))
+        return poll
 
     async def driver_limits_mib(
         self, wanted: Sequence[tuple[int, str]]

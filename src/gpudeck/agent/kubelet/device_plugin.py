@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gpudeck.agent.hardware.source import SourceError
 from gpudeck.agent.kubelet.checkpoint import Checkpoint, read_checkpoint
 from gpudeck.agent.kubelet.endpoint import Endpoint, call
-from gpudeck.agent.kubelet.identity import Doubt, Listed, identify, verify
+from gpudeck.agent.kubelet.identity import AllocationRefused, Listed, identify, verify
 from gpudeck.agent.kubelet.messages import wire
 from gpudeck.agent.kubelet.responses import answer_for
 from gpudeck.delivery.devices import listing
@@ -27,7 +27,7 @@ from gpudeck.model.settings import Settings
 log = logging.getLogger(__name__)
 
 # Allocate has no deadline, and holds up every other pod of the node meanwhile.
-_PATIENCE_SECONDS = 20.0
+_WAIT_SECONDS = 20.0
 _PAUSE_SECONDS = 0.25
 
 
@@ -97,19 +97,21 @@ class Plugin:
     async def allocate(self, resource: str) -> Any:
         """It waits out doubts: a pod just rejected looks unserved until the API server hears."""
         loop = asyncio.get_running_loop()
-        deadline_s = loop.time() + _PATIENCE_SECONDS
+        deadline_s = loop.time() + _WAIT_SECONDS
         while True:
             try:
-                async with asyncio.timeout(_PATIENCE_SECONDS):
+                async with asyncio.timeout(_WAIT_SECONDS):
                     # Afresh, since the agent's own watch may be behind the kubelet's.
                     listed, pods = await asyncio.gather(
                         self._listed_pods(), pods_on(self._client, self._node)
                     )
                 checkpoint = read_checkpoint(self._folder)
                 pod, container = identify(resource, listed, pods, checkpoint)
-            except (Doubt, KubeError, SourceError, TimeoutError) as error:
+            except (AllocationRefused, KubeError, SourceError, TimeoutError) as error:
                 if loop.time() > deadline_s:
-                    raise Doubt(str(error) or "the API server does not answer") from None
+                    raise AllocationRefused(
+                        str(error) or "the API server does not answer"
+                    ) from None
                 await asyncio.sleep(_PAUSE_SECONDS)
             else:
                 return answer_for(pod, container.name, checkpoint, self._settings)

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import grpc
 
 from gpudeck.agent.hardware.source import SourceError
-from gpudeck.agent.kubelet.identity import Doubt
+from gpudeck.agent.kubelet.identity import AllocationRefused
 from gpudeck.agent.kubelet.messages import wire
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ class Endpoint:
             async def guarded(request: Any, context: Any) -> Any:
                 try:
                     return (await serve(request)).SerializeToString()
-                except (Doubt, SourceError) as error:
+                except (AllocationRefused, SourceError) as error:
                     log.warning("%s: %s", self._resource, error)
                     await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"gpudeck: {error}")
 
@@ -129,7 +129,7 @@ class Endpoint:
 
     async def _allocate(self, request: Any) -> Any:
         if len(request.containers) != 1:
-            raise Doubt("the kubelet asked for several containers at once")
+            raise AllocationRefused("the kubelet asked for several containers at once")
         return wire.AllocateResponse(containers=[await self._handler.allocate(self._resource)])
 
     async def _before_start(self, request: Any) -> Any:

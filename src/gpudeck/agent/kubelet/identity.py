@@ -15,7 +15,7 @@ from gpudeck.model import quantities
 STAMP_ANNOTATION = "gpudeck.io/served"
 
 
-class Doubt(Exception):
+class AllocationRefused(Exception):
     """There is no sure answer, so none is given."""
 
 
@@ -54,7 +54,9 @@ def identify(
     candidates = [each for each in candidates if not each[0].container_ids] or candidates
     if len(candidates) != 1:
         names = ", ".join(pod.full_name for pod, _ in candidates)
-        raise Doubt(f"cannot tell which pod wants {resource}: it may be {names or 'none here'}")
+        raise AllocationRefused(
+            f"cannot tell which pod wants {resource}: it may be {names or 'none here'}"
+        )
     return candidates[0]
 
 
@@ -66,9 +68,9 @@ def verify(resource: str, ids: Set[str], checkpoint: Checkpoint) -> None:
     """The kubelet files each answer under its true pod, so a wrong one shows before it is used."""
     records = [each for each in checkpoint.records if each.resource == resource and each.ids == ids]
     if not records:
-        raise Doubt(f"the kubelet has no record of these devices of {resource}")
+        raise AllocationRefused(f"the kubelet has no record of these devices of {resource}")
     for record in records:
         truth = stamp(record.pod_uid, record.container)
         # An older plugin's answer has no stamp.
         if (meant := record.annotations.get(STAMP_ANNOTATION, truth)) != truth:
-            raise Doubt(f"the grant of {meant} was given to {truth}; delete this pod")
+            raise AllocationRefused(f"the grant of {meant} was given to {truth}; delete this pod")

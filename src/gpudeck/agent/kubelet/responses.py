@@ -3,7 +3,7 @@
 from typing import Any
 
 from gpudeck.agent.kubelet.checkpoint import Checkpoint
-from gpudeck.agent.kubelet.identity import STAMP_ANNOTATION, Doubt, stamp
+from gpudeck.agent.kubelet.identity import STAMP_ANNOTATION, AllocationRefused, stamp
 from gpudeck.agent.kubelet.messages import wire
 from gpudeck.delivery.variables import CARD_UUIDS, FIXED_VARIABLES, delivered_variables
 from gpudeck.dialects.runtime import MARKERS, NO_DEVICES, VISIBLE_DEVICES, marker_path, unqualified
@@ -25,7 +25,7 @@ def answer_for(pod: Pod, container: str, checkpoint: Checkpoint, settings: Setti
             for each in checkpoint.records
         ):
             return answer  # An older plugin gave it its cards, under another resource.
-        raise Doubt(
+        raise AllocationRefused(
             f"container {container} of {pod.metadata.name} has no grant: gpudeck did not place it"
         )
     names = variables[VISIBLE_DEVICES].split(",")

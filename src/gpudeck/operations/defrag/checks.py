@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.kube.client import Client
-from gpudeck.operations.defrag.planner import Goal, Rearranger, Stage
+from gpudeck.operations.defrag.planner import DefragPlanner, Goal, Stage
 from gpudeck.operations.defrag.replacement import NotAllowed, NotRecreated, recreated
 from gpudeck.placement.moves import Move
 
@@ -18,24 +18,22 @@ async def checked_plan(
     staying, notes = set[str](), list[str]()
     for _ in range(_MOST_PLANS):
         # Each plan writes to a ledger of its own.
-        rearranger = Rearranger(replace(now), namespace=namespace, staying=staying)
-        stages, before = rearranger.stages(goal, most_moves=most_moves), len(staying)
+        planner = DefragPlanner(replace(now), namespace=namespace, staying=staying)
+        stages, before = planner.stages(goal, most_moves=most_moves), len(staying)
         for move in (move for stage in stages for move in stage.gain.moves):
-            if move.uid not in staying and (
-                why := await objection(client, rearranger, move, notes)
-            ):
-                notes.append(f"{rearranger.movable[move.uid].full_name} stays: {why}.")
-                staying |= now.view.ledger.claims_of(move.source.workload).keys() | {move.uid}
+            if move.uid not in staying and (why := await objection(client, planner, move, notes)):
+                notes.append(f"{planner.movable[move.uid].full_name} stays: {why}.")
+                staying |= now.state.ledger.allocations_of(move.source.workload).keys() | {move.uid}
         if len(staying) == before:
-            return stages, [*dict.fromkeys(notes), *rearranger.notes]
+            return stages, [*dict.fromkeys(notes), *planner.notes]
     return [], [*dict.fromkeys(notes), f"None of {_MOST_PLANS} plans passed the checks."]
 
 
-async def objection(client: Client, rearranger: Rearranger, move: Move, notes: list[str]) -> str:
+async def objection(client: Client, planner: DefragPlanner, move: Move, notes: list[str]) -> str:
     """Empty if there is none."""
-    old = rearranger.movable[move.uid]
+    old = planner.movable[move.uid]
     try:
-        return rearranger.objection(move, await recreated(client, old))
+        return planner.objection(move, await recreated(client, old))
     except NotRecreated as error:
         return str(error)
     except NotAllowed:
@@ -43,4 +41,4 @@ async def objection(client: Client, rearranger: Rearranger, move: Move, notes: l
             f"You may not read the controllers of {old.metadata.namespace}, so its pods are taken "
             "to come back as they are."
         )
-        return rearranger.objection(move, old)
+        return planner.objection(move, old)

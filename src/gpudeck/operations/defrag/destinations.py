@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from gpudeck.cluster.feasibility import Planner
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.dialects.rivals import GPU_RESOURCES
-from gpudeck.kube.affinity import Neighbours, attractions
+from gpudeck.kube.affinity import Neighbours, affinity_terms
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.selectors import has_required_spread, unchecked
 from gpudeck.model import quantities
-from gpudeck.placement.policies import Applicant
+from gpudeck.placement.policies import PodNeeds
 from gpudeck.placement.reasons import refusals
 from gpudeck.placement.table import Bools
 
@@ -24,7 +24,7 @@ class Suitability:
     def __init__(self, snapshot: Snapshot) -> None:
         self.planner = Planner(snapshot)
         self._snapshot = snapshot
-        self._ledger = snapshot.view.ledger
+        self._ledger = snapshot.state.ledger
         self.neighbours = Neighbours(snapshot.nodes, snapshot.pods)
 
     def nodes_for(self, pod: Pod) -> Bools:
@@ -37,15 +37,15 @@ class Suitability:
         """None unless it could also come back."""
         nodes, home = self.nodes_for(pod), self._ledger.table.mask_of([source])
         # These held when it was placed, but nothing here shows that they still do.
-        if attractions(pod) or has_required_spread(pod.spec) or not (nodes & home).any():
+        if affinity_terms(pod) or has_required_spread(pod.spec) or not (nodes & home).any():
             return nodes & False
         # Only its own node is known to suit it in the ways that are not checked here.
-        return home if unchecked(pod.spec) or self.neighbours.is_minded(pod) else nodes
+        return home if unchecked(pod.spec) or self.neighbours.is_named_by_others(pod) else nodes
 
-    def waits_only_for_cards(self, pod: Pod, applicant: Applicant, nodes: Bools) -> bool:
+    def waits_only_for_cards(self, pod: Pod, needs: PodNeeds, nodes: Bools) -> bool:
         """Whether kube-scheduler's last verdict on it leaves all of these nodes to gpudeck."""
-        names = self._ledger.table.names_of(nodes & self.planner.roomy_nodes(pod, applicant))
-        reasons = set(refusals(self._ledger, applicant.request, names).values())
+        names = self._ledger.table.names_of(nodes & self.planner.roomy_nodes(pod, needs))
+        reasons = set(refusals(self._ledger, needs.request, names).values())
         counts = (re.search(rf"(\d+) {re.escape(each)}", pod.why_unscheduled) for each in reasons)
         return sum(int(each[1]) for each in counts if each) >= len(names)
 

@@ -13,7 +13,7 @@ from http import HTTPStatus
 
 from gpudeck.cli.output import printable
 from gpudeck.cluster import snapshot
-from gpudeck.cluster.convert import expectations_of, holding_of, workload_of
+from gpudeck.cluster.convert import charges_of, expectations_of, workload_of
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
@@ -24,8 +24,8 @@ from gpudeck.kube.watching import list_all
 from gpudeck.model.errors import InputError
 from gpudeck.model.expectations import EXPECTED_ANNOTATION
 from gpudeck.operations.defrag.checks import objection
-from gpudeck.operations.defrag.planner import Rearranger, Stage
-from gpudeck.operations.defrag.reserving import Keeper, Room
+from gpudeck.operations.defrag.planner import DefragPlanner, Stage
+from gpudeck.operations.defrag.reserving import Reserver, Room
 from gpudeck.placement.moves import Move
 
 _POLL_SECONDS = 0.5
@@ -34,12 +34,12 @@ _REFUSED_SECONDS = 20.0
 _GOING_BACK_SECONDS = 120
 
 
-class Relocation:
+class Executor:
     def __init__(self, client: Client, start: Snapshot, timeout_s: int) -> None:
         self._client = client
         self._start = start
         self._timeout_s = timeout_s
-        self._keeper = Keeper(client, start.view.ledger)
+        self._reserver = Reserver(client, start.state.ledger)
 
     async def carry_out(self, stages: Sequence[Stage]) -> None:
         for node in self._start.nodes:
@@ -53,43 +53,45 @@ class Relocation:
             for stage in stages:
                 await self._carry_out(stage)
         finally:
-            await self._keeper.keep_only()
+            await self._reserver.keep_only()
         _say("Done.")
 
     async def _carry_out(self, stage: Stage) -> None:
-        room, waiter = Room(stage.gain.room.node, stage.gain.room.claim.charges), stage.waiter
+        room, waiter = Room(stage.gain.room.node, stage.gain.room.allocation.charges), stage.waiter
         for move in stage.gain.moves:
             await self._until(partial(self._evict, move, dry_run=True))
         for number, move in enumerate(stage.gain.moves):
             # A freed card is kept too, or new pods would fill it as fast as it is emptied.
-            await self._keeper.keep_only(
+            await self._reserver.keep_only(
                 room._replace(charges=room.charges + move.source.charges),
-                Room(move.target.node, move.target.claim.charges, move.uid, move.source.workload),
+                Room(
+                    move.target.node, move.target.allocation.charges, move.uid, move.source.workload
+                ),
             )
             await self._check(stage, stage.gain.moves[number:])
             await self._move(move)
         if waiter:
-            await self._keeper.keep_only(room._replace(pod=waiter.metadata.uid))
+            await self._reserver.keep_only(room._replace(pod=waiter.metadata.uid))
             await self._until(partial(self._is_placed, waiter))
 
     async def _check(self, stage: Stage, moves: Sequence[Move]) -> None:
         """That the rest of the stage can still succeed, since the cluster has moved on."""
         now = await snapshot.of_live_cluster(self._client)
-        rearranger, ledger = Rearranger(now), now.view.ledger
-        if stage.waiter and stage.waiter.metadata.uid not in now.view.pods.unbound:
+        planner, ledger = DefragPlanner(now), now.state.ledger
+        if stage.waiter and stage.waiter.metadata.uid not in now.state.pods.unbound:
             raise InputError(f"stopped: {stage.waiter.full_name} no longer waits; plan again")
         for move in moves:
             name = self._old(move).full_name
-            if move.uid not in rearranger.movable:
+            if move.uid not in planner.movable:
                 raise InputError(f"stopped: {name} is no longer there to be moved; plan again")
-            if why := await objection(self._client, rearranger, move, []):
+            if why := await objection(self._client, planner, move, []):
                 raise InputError(f"stopped: {name} stays, since {why}; plan again")
-        steps = [(move.uid, move.target.claim) for move in moves]
-        for key, claim in (*steps, ("room", stage.gain.room.claim)):
-            ledger.put(key, claim)
-            if not ledger.is_sound(claim) or min(ledger.room(claim.node)) < 0:
+        steps = [(move.uid, move.target.allocation) for move in moves]
+        for key, allocation in (*steps, ("room", stage.gain.room.allocation)):
+            ledger.put(key, allocation)
+            if not ledger.is_sound(allocation) or min(ledger.room(allocation.node)) < 0:
                 raise InputError(
-                    f"stopped: the planned room on {claim.node} is no longer free; plan again"
+                    f"stopped: the planned room on {allocation.node} is no longer free; plan again"
                 )
 
     async def _move(self, move: Move) -> None:
@@ -105,19 +107,21 @@ class Relocation:
             if any(pod.is_ready for pod in planned):
                 return "" if has_gone else f"{old.full_name} has not gone"
             why = next((f": {pod.why_unscheduled}" for pod in new if pod.why_unscheduled), "")
-            amiss = f"the replacement of {old.full_name} did not start{why}"
+            pending = f"the replacement of {old.full_name} did not start{why}"
             refused_s = (
                 (refused_s or time.monotonic()) if why and has_gone and not planned else None
             )
             if refused_s and time.monotonic() - refused_s > _REFUSED_SECONDS:
-                raise InputError(f"stopped: {amiss}")
-            return amiss
+                raise InputError(f"stopped: {pending}")
+            return pending
 
         _say(f"Moving {old.full_name} to {move.target.node}.")
         await self._until(partial(self._evict, move))
         try:
-            news = f"Evicted by gpudeck defrag, so that its replacement runs on {move.target.node}."
-            await record_event(self._client, "Pod", old.metadata, "Moved", news)
+            message = (
+                f"Evicted by gpudeck defrag, so that its replacement runs on {move.target.node}."
+            )
+            await record_event(self._client, "Pod", old.metadata, "Moved", message)
             await self._until(is_replaced)
         except (InputError, asyncio.CancelledError):
             await self._send_back(move, before)
@@ -132,7 +136,7 @@ class Relocation:
             return
         source, name = move.source, self._old(move).full_name
         _say(f"Sending the replacement of {name} back to {source.node}.")
-        await self._keeper.keep_only(Room(source.node, source.charges, move.uid, source.workload))
+        await self._reserver.keep_only(Room(source.node, source.charges, move.uid, source.workload))
         try:
             await self._until(is_bound, timeout_s=min(self._timeout_s, _GOING_BACK_SECONDS))
         except InputError:
@@ -163,24 +167,24 @@ class Relocation:
         return new, move.uid not in now
 
     def _old(self, move: Move) -> Pod:
-        return self._start.view.pods.occupants[move.uid]
+        return self._start.state.pods.occupants[move.uid]
 
     def _is_at_target(self, pod: Pod, move: Move) -> bool:
-        cards = {each.card for each in holding_of(pod, self._start.settings).charges}
-        planned = {each.card for each in move.target.claim.charges}
+        cards = {each.card for each in charges_of(pod, self._start.settings).charges}
+        planned = {each.card for each in move.target.allocation.charges}
         return pod.spec.node_name == move.target.node and cards <= planned
 
     async def _until(
-        self, what_is_amiss: Callable[[], Awaitable[str]], *, timeout_s: int | None = None
+        self, pending_reason: Callable[[], Awaitable[str]], *, timeout_s: int | None = None
     ) -> None:
         timeout_s = timeout_s or self._timeout_s
         deadline_s = time.monotonic() + timeout_s
-        while amiss := await what_is_amiss():
+        while pending := await pending_reason():
             if time.monotonic() > deadline_s:
-                raise InputError(f"stopped after {timeout_s} s: {amiss}")
-            await self._keeper.renew_if_due()
+                raise InputError(f"stopped after {timeout_s} s: {pending}")
+            await self._reserver.renew_if_due()
             await asyncio.sleep(_POLL_SECONDS)
 
 
-def _say(news: str) -> None:
-    print(printable(news), file=sys.stderr, flush=True)
+def _say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)

@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 
 from gpudeck.cli.output import counted, listed
-from gpudeck.cluster.convert import applicant_of, may_be_ours
+from gpudeck.cluster.convert import may_be_ours, needs_of
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.dialects.options import is_movable
 from gpudeck.kube.objects import Pod
@@ -17,8 +17,8 @@ from gpudeck.model.errors import InputError
 from gpudeck.model.grants import GRANT_ANNOTATION
 from gpudeck.operations.defrag.destinations import Suitability
 from gpudeck.operations.defrag.replacement import CONTROLLERS
-from gpudeck.placement.moves import Gain, Move, Mover, Traveller
-from gpudeck.placement.policies import Applicant
+from gpudeck.placement.moves import Gain, MovablePod, Move, Mover
+from gpudeck.placement.policies import PodNeeds
 
 Goal = Literal["waiting", "cards"]
 
@@ -30,7 +30,7 @@ class Stage:
     """The pod that then fits. None if a whole card is freed."""
 
 
-class Rearranger:
+class DefragPlanner:
     """It writes its plans to the snapshot's ledger."""
 
     def __init__(
@@ -47,7 +47,7 @@ class Rearranger:
             and pod.metadata.uid not in staying
             and self._may_move(pod)
         }
-        self._mover = Mover(snapshot.view.engine, self.movable.keys(), cache(self._traveller))
+        self._mover = Mover(snapshot.state.engine, self.movable.keys(), cache(self._movable_pod))
 
     def stages(self, goal: Goal | None, *, most_moves: int) -> list[Stage]:
         """With no goal, waiting pods come first, and cards only if none can be helped."""
@@ -64,11 +64,11 @@ class Rearranger:
                 left = counted(len(waiters) - number, "waiting pod")
                 self.notes.append(f"{why}, with {left} not looked at.")
                 return
-            if (applicant := self._applicant(pod)) is None:
+            if (needs := self._needs(pod)) is None:
                 continue
-            if (shape := _shape(pod, applicant)) in passed_over:
+            if (shape := _shape(pod, needs)) in passed_over:
                 continue
-            gain = self._room_for(pod, applicant, most_moves)
+            gain = self._room_for(pod, needs, most_moves)
             # Ports and spread are not followed through the plan, so only one replica is sure.
             if gain is None or set(unchecked(pod.spec)) & {"host ports", "topology spread"}:
                 passed_over.add(shape)
@@ -79,9 +79,9 @@ class Rearranger:
 
     def objection(self, move: Move, replacement: Pod) -> str:
         """Why the move does not suit the pod as it would be created again. Empty if it does."""
-        old, table = self.movable[move.uid], self._snapshot.view.ledger.table
+        old, table = self.movable[move.uid], self._snapshot.state.ledger.table
         is_ours = may_be_ours(replacement, self._snapshot.settings)
-        if not is_ours or self._applicant(replacement) != self._applicant(old):
+        if not is_ours or self._needs(replacement) != self._needs(old):
             return "its replacement would ask for something else"
         nodes = self._suitability.destinations(replacement, move.source.node)
         if not nodes.any():
@@ -90,38 +90,38 @@ class Rearranger:
             return f"its replacement could not run on {move.target.node}"
         return ""
 
-    def _room_for(self, pod: Pod, applicant: Applicant, most_moves: int) -> Gain | None:
+    def _room_for(self, pod: Pod, needs: PodNeeds, most_moves: int) -> Gain | None:
         suitability = self._suitability
         nodes = suitability.nodes_for(pod)
-        roomy = nodes & suitability.planner.roomy_nodes(pod, applicant)
+        roomy = nodes & suitability.planner.roomy_nodes(pod, needs)
         # One that fits as things stand waits for something that no move would mend.
-        if self._mover.fits(applicant, roomy):
+        if self._mover.fits(needs, roomy):
             return None
         others = unchecked(pod.spec)
-        if others and not suitability.waits_only_for_cards(pod, applicant, nodes):
+        if others and not suitability.waits_only_for_cards(pod, needs, nodes):
             self.notes.append(
                 f"No room is made for {pod.full_name}: its {listed(others)} may keep it out too."
             )
             return None
-        waiter = Traveller(applicant, nodes)
+        waiter = MovablePod(needs, nodes)
         return self._mover.make_room(pod.metadata.uid, waiter, most_moves=most_moves)
 
     def _waiters(self) -> list[Pod]:
-        unbound = self._snapshot.view.pods.unbound.values()
+        unbound = self._snapshot.state.pods.unbound.values()
         return sorted(
             (pod for pod in unbound if not (pod.spec.scheduling_gates or pod.is_leaving)),
             key=lambda pod: (-pod.spec.priority, pod.metadata.creation_timestamp or ""),
         )
 
-    def _applicant(self, pod: Pod) -> Applicant | None:
+    def _needs(self, pod: Pod) -> PodNeeds | None:
         try:
-            applicant = applicant_of(pod, self._snapshot.settings)
+            needs = needs_of(pod, self._snapshot.settings)
         except InputError:
             return None
-        return applicant if applicant.request.asks else None
+        return needs if needs.request.asks else None
 
     def _may_move(self, pod: Pod) -> bool:
-        budgets = self._snapshot.view.budgets
+        budgets = self._snapshot.state.budgets
         try:
             return (
                 GRANT_ANNOTATION in pod.metadata.annotations
@@ -136,14 +136,14 @@ class Rearranger:
         except InputError:
             return False
 
-    def _traveller(self, uid: str) -> Traveller | None:
+    def _movable_pod(self, uid: str) -> MovablePod | None:
         pod = self.movable[uid]
-        if self._snapshot.why_unknown(pod) or (applicant := self._applicant(pod)) is None:
+        if self._snapshot.why_unknown(pod) or (needs := self._needs(pod)) is None:
             return None
-        return Traveller(applicant, self._suitability.destinations(pod, pod.spec.node_name))
+        return MovablePod(needs, self._suitability.destinations(pod, pod.spec.node_name))
 
 
-def _shape(pod: Pod, applicant: Applicant) -> Hashable:
+def _shape(pod: Pod, needs: PodNeeds) -> Hashable:
     spec = pod.spec
     rules = spec.node_selector, spec.affinity, spec.tolerations, unchecked(spec)
-    return applicant, pod.metadata.namespace, msgspec.json.encode(rules)
+    return needs, pod.metadata.namespace, msgspec.json.encode(rules)

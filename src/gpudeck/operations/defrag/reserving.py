@@ -27,7 +27,7 @@ class Room(NamedTuple):
     """As in an `Expectation`."""
 
 
-class Keeper:
+class Reserver:
     def __init__(self, client: Client, ledger: Ledger) -> None:
         self._client = client
         self._ledger = ledger

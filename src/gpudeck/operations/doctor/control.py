@@ -13,7 +13,7 @@ from gpudeck.kube.errors import ApiError
 from gpudeck.kube.leases import Lease, leases_path
 from gpudeck.kube.objects import Object, Pod
 from gpudeck.model.settings import Settings
-from gpudeck.operations.doctor.findings import Finding, NotChecked, Patient
+from gpudeck.operations.doctor.findings import Context, Finding, NotChecked
 from gpudeck.scheduler.leadership import (
     KUBE_SCHEDULER_LEASE_NAME,
     LEASE_NAME,
@@ -50,20 +50,20 @@ def restricted_pod(name: str, container: dict[str, Any], **spec: object) -> dict
     return {"metadata": {"generateName": f"{name}-"}, "spec": {"containers": containers, **spec}}
 
 
-async def webhook(patient: Patient) -> AsyncIterator[Finding]:
-    if not patient.now.settings.webhook:
-        raise NotChecked(_WITHOUT_WEBHOOK.format(_managed_resources(patient.now.settings)))
-    if not await patient.client.find(WEBHOOKS_PATH, Object):
+async def webhook(context: Context) -> AsyncIterator[Finding]:
+    if not context.now.settings.webhook:
+        raise NotChecked(_WITHOUT_WEBHOOK.format(_managed_resources(context.now.settings)))
+    if not await context.client.find(WEBHOOKS_PATH, Object):
         yield Finding("the MutatingWebhookConfiguration gpudeck is missing", _REINSTALL)
         return
-    settings = patient.now.settings
+    settings = context.now.settings
     trial = restricted_pod(
         "gpudeck-doctor", {"image": "none", "resources": {"limits": {native.MEMORY: "1Gi"}}}
     )
-    path = f"/api/v1/namespaces/{patient.namespace}/pods"
+    path = f"/api/v1/namespaces/{context.namespace}/pods"
     try:
         admitted = decode(
-            await patient.client.call("POST", path, trial, query={"dryRun": "All"}), Pod
+            await context.client.call("POST", path, trial, query={"dryRun": "All"}), Pod
         )
     except ApiError as error:
         if error.status < HTTPStatus.INTERNAL_SERVER_ERROR:
@@ -72,7 +72,7 @@ async def webhook(patient: Patient) -> AsyncIterator[Finding]:
             ) from None
         yield Finding(
             f"GPU pods cannot be created: {error}",
-            f"see `kubectl -n {patient.home} get pods`; the API server must reach their webhook "
+            f"see `kubectl -n {context.home} get pods`; the API server must reach their webhook "
             "port, by default 8443, and if it cannot reach pods at all, set scheduler.hostNetwork",
         )
         return
@@ -80,15 +80,15 @@ async def webhook(patient: Patient) -> AsyncIterator[Finding]:
         return
     if settings.namespace_selector:
         raise NotChecked(
-            f"gpudeck does not take {patient.namespace}; name a namespace that it does with -n"
+            f"gpudeck does not take {context.namespace}; name a namespace that it does with -n"
         )
     yield Finding("the webhook is not called for GPU pods", _REINSTALL)
 
 
-async def policy(patient: Patient) -> AsyncIterator[Finding]:
+async def policy(context: Context) -> AsyncIterator[Finding]:
     for kind in ("validatingadmissionpolicies", "validatingadmissionpolicybindings"):
-        for name in _POLICIES if patient.now.settings.webhook else _POLICIES[:2]:
-            if not await patient.client.find(
+        for name in _POLICIES if context.now.settings.webhook else _POLICIES[:2]:
+            if not await context.client.find(
                 f"/apis/admissionregistration.k8s.io/v1/{kind}/{name}", Object
             ):
                 yield Finding(
@@ -96,13 +96,13 @@ async def policy(patient: Patient) -> AsyncIterator[Finding]:
                 )
 
 
-async def scheduler(patient: Patient) -> AsyncIterator[Finding]:
+async def scheduler(context: Context) -> AsyncIterator[Finding]:
     for name, container in ((LEASE_NAME, "gpudeck"), (KUBE_SCHEDULER_LEASE_NAME, "kube-scheduler")):
-        lease = await patient.client.find(f"{leases_path(patient.home)}/{name}", Lease) or Lease()
+        lease = await context.client.find(f"{leases_path(context.home)}/{name}", Lease) or Lease()
         is_fresh = (
             lease.age_s(datetime.now(UTC)) < lease.spec.lease_duration_seconds + _CLOCK_SKEW_SECONDS
         )
-        logs = f"see `kubectl -n {patient.home} logs deployment/gpudeck-scheduler -c {container}`"
+        logs = f"see `kubectl -n {context.home} logs deployment/gpudeck-scheduler -c {container}`"
         if not (lease.spec.holder_identity and is_fresh):
             yield Finding(f"no {container} container leads, so GPU pods are not placed", logs)
         elif why := lease.metadata.annotations.get(NOT_SERVING_ANNOTATION):

@@ -9,7 +9,7 @@ from gpudeck.kube.client import Client
 
 
 @dataclass(frozen=True)
-class Patient:
+class Context:
     client: Client
     now: Snapshot
     home: str
@@ -21,7 +21,7 @@ class Patient:
 
 class Finding(msgspec.Struct, frozen=True):
     problem: str
-    mend: str
+    fix: str = msgspec.field(name="mend")
     subject: str = ""
     """The node, pod or namespace that has the problem."""
     is_warning: bool = msgspec.field(name="warning", default=False)

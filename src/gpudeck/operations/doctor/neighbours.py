@@ -10,7 +10,7 @@ from gpudeck.kube.client import Client
 from gpudeck.kube.objects import Object, Slim
 from gpudeck.kube.watching import list_all
 from gpudeck.model import quantities
-from gpudeck.operations.doctor.findings import Finding, Patient
+from gpudeck.operations.doctor.findings import Context, Finding
 from gpudeck.operations.doctor.nodes import with_cards
 
 _DRA_DRIVER = "gpu.nvidia.com"
@@ -54,11 +54,11 @@ class _ResourceSlice(Object):
     spec: _SliceSpec = field(default_factory=_SliceSpec)
 
 
-async def nri_mode(patient: Patient) -> AsyncIterator[Finding]:
+async def nri_mode(context: Context) -> AsyncIterator[Finding]:
     path = "/apis/nvidia.com/v1/clusterpolicies"
-    if not await patient.client.find(path, Slim):
+    if not await context.client.find(path, Slim):
         return
-    for policy in await list_all(patient.client, path, _ClusterPolicy):
+    for policy in await list_all(context.client, path, _ClusterPolicy):
         if policy.spec.cdi.nri_plugin_enabled:
             yield Finding(
                 "the GPU Operator is in NRI mode, which removes the runtime that gives gpudeck's "
@@ -68,13 +68,13 @@ async def nri_mode(patient: Patient) -> AsyncIterator[Finding]:
             )
 
 
-async def dra_driver(patient: Patient) -> AsyncIterator[Finding]:
-    if not (api := await _preferred_api(patient.client, "resource.k8s.io")):
+async def dra_driver(context: Context) -> AsyncIterator[Finding]:
+    if not (api := await _preferred_api(context.client, "resource.k8s.io")):
         return
     query = {"fieldSelector": f"spec.driver={_DRA_DRIVER}"}
-    slices = await list_all(patient.client, f"{api}/resourceslices", _ResourceSlice, query)
+    slices = await list_all(context.client, f"{api}/resourceslices", _ResourceSlice, query)
     theirs = {each.spec.node_name for each in slices}
-    for node in with_cards(patient):
+    for node in with_cards(context):
         if node.metadata.name in theirs:
             yield Finding(
                 "NVIDIA's DRA driver hands out the same cards, and gpudeck does not count its pods",
@@ -83,9 +83,9 @@ async def dra_driver(patient: Patient) -> AsyncIterator[Finding]:
             )
 
 
-async def autoscaler(patient: Patient) -> AsyncIterator[Finding]:
-    is_running = await if_allowed(patient.client.find(_AUTOSCALER_STATUS, Object)) is not None
-    for node in with_cards(patient):
+async def autoscaler(context: Context) -> AsyncIterator[Finding]:
+    is_running = await if_allowed(context.client.find(_AUTOSCALER_STATUS, Object)) is not None
+    for node in with_cards(context):
         labels = node.metadata.labels
         label = next((each for each in _AUTOSCALER_LABELS if each in labels), None)
         lists_gpus = quantities.parse(node.status.allocatable.get(hami.CARDS, 0)) > 0

@@ -14,7 +14,7 @@ from gpudeck.kube.objects import Node
 from gpudeck.kube.selectors import has_labels
 from gpudeck.model.cards import INVENTORY_ANNOTATION
 from gpudeck.model.errors import UnreadableRecord
-from gpudeck.operations.doctor.findings import Finding, NotChecked, Patient
+from gpudeck.operations.doctor.findings import Context, Finding, NotChecked
 
 _NEEDS_RUNTIME = (
     "the node needs NVIDIA's driver and container toolkit; if NVIDIA's runtime is not its default, "
@@ -31,13 +31,13 @@ _SICK_CARD = (
 )
 
 
-async def agents(patient: Patient) -> AsyncIterator[Finding]:
-    now = patient.now
+async def agents(context: Context) -> AsyncIterator[Finding]:
+    now = context.now
     see_agent = (
-        f"see `kubectl -n {patient.home} describe pods -l app.kubernetes.io/component=agent`"
+        f"see `kubectl -n {context.home} describe pods -l app.kubernetes.io/component=agent`"
     )
-    refusals = _refused_agents(patient)
-    for node in _ours(patient):
+    refusals = _refused_agents(context)
+    for node in _ours(context):
         name = node.metadata.name
         if name in refusals:
             yield Finding(
@@ -53,7 +53,7 @@ async def agents(patient: Patient) -> AsyncIterator[Finding]:
         except UnreadableRecord as error:
             yield Finding(str(error), "run the same release of gpudeck everywhere", name)
             continue
-        if inventory.cards and now.view.is_silent(name):
+        if inventory.cards and now.state.is_silent(name):
             yield Finding("the agent is silent, so the node takes no new pods", see_agent, name)
         elif inventory.problem:
             yield Finding(
@@ -76,14 +76,14 @@ async def agents(patient: Patient) -> AsyncIterator[Finding]:
                 _SICK_CARD,
                 name,
             )
-    if not any(host.cards for host in now.view.ledger.hosts.values()):
+    if not any(host.cards for host in now.state.ledger.hosts.values()):
         yield Finding("no node has published any cards", _NEEDS_RUNTIME)
     elif now.heartbeats is None:
-        raise NotChecked(f"telling a silent agent takes the right to list Leases in {patient.home}")
+        raise NotChecked(f"telling a silent agent takes the right to list Leases in {context.home}")
 
 
-async def rival_plugins(patient: Patient) -> AsyncIterator[Finding]:
-    for node in with_cards(patient):
+async def rival_plugins(context: Context) -> AsyncIterator[Finding]:
+    for node in with_cards(context):
         for resource in rival_resources(node.status.allocatable, inventory_of(node)):
             yield Finding(
                 f"another plugin hands out the cards as {resource}, so gpudeck declines the node",
@@ -92,10 +92,10 @@ async def rival_plugins(patient: Patient) -> AsyncIterator[Finding]:
             )
 
 
-async def stale_capacity(patient: Patient) -> AsyncIterator[Finding]:
-    for node in with_cards(patient):
+async def stale_capacity(context: Context) -> AsyncIterator[Finding]:
+    for node in with_cards(context):
         for resource in stale_resources(
-            node.status.allocatable, inventory_of(node), patient.now.settings
+            node.status.allocatable, inventory_of(node), context.now.settings
         ):
             removal = json.dumps(
                 {"status": {"capacity": {resource: None}, "allocatable": {resource: None}}}
@@ -107,23 +107,23 @@ async def stale_capacity(patient: Patient) -> AsyncIterator[Finding]:
             )
 
 
-def _refused_agents(patient: Patient) -> dict[str, str]:
+def _refused_agents(context: Context) -> dict[str, str]:
     """By node, what the container runtime said."""
     return {
         pod.spec.node_name: pod.start_error
-        for pod in patient.now.pods
-        if pod.metadata.namespace == patient.home
+        for pod in context.now.pods
+        if pod.metadata.namespace == context.home
         and pod.metadata.labels.get("app.kubernetes.io/component") == "agent"
         and pod.start_error
     }
 
 
-def with_cards(patient: Patient) -> Iterator[Node]:
+def with_cards(context: Context) -> Iterator[Node]:
     return (
-        node for node in _ours(patient) if patient.now.view.ledger.hosts[node.metadata.name].cards
+        node for node in _ours(context) if context.now.state.ledger.hosts[node.metadata.name].cards
     )
 
 
-def _ours(patient: Patient) -> Iterator[Node]:
-    selector = patient.now.settings.node_selector
-    return (node for node in patient.now.nodes if has_labels(node.metadata.labels, selector))
+def _ours(context: Context) -> Iterator[Node]:
+    selector = context.now.settings.node_selector
+    return (node for node in context.now.nodes if has_labels(node.metadata.labels, selector))

@@ -10,7 +10,7 @@ from gpudeck.kube.errors import KubeError
 from gpudeck.kube.objects import Object, Pod
 from gpudeck.kube.watching import list_all
 from gpudeck.operations.doctor.control import restricted_pod
-from gpudeck.operations.doctor.findings import NotChecked, Patient
+from gpudeck.operations.doctor.findings import Context, NotChecked
 
 NODES_PROBED = 5
 
@@ -45,10 +45,10 @@ class ProbeResult:
         return any(each and each.reason in _IMAGE_REASONS for each in waits)
 
 
-async def probe_manifest(patient: Patient, **container: object) -> dict[str, Any]:
+async def probe_manifest(context: Context, **container: object) -> dict[str, Any]:
     """It has the agent's image, which the nodes have already pulled."""
-    agent = await patient.client.find(
-        f"/apis/apps/v1/namespaces/{patient.home}/daemonsets/gpudeck-agent", dict
+    agent = await context.client.find(
+        f"/apis/apps/v1/namespaces/{context.home}/daemonsets/gpudeck-agent", dict
     )
     if agent is None:
         raise NotChecked("there is no DaemonSet gpudeck-agent; a sandbox runs no containers")
@@ -107,8 +107,8 @@ async def _listed_cards(client: Client, pod: Pod) -> dict[str, str]:
 
 def _why_failed(pod: Pod) -> str:
     ends = (each.state.terminated for each in pod.container_statuses)
-    last_words = [end.message or end.reason for end in ends if end and end.reason != "Completed"]
-    return " ".join((pod.start_error or pod.status.message or " ".join(last_words)).split())
+    last_output = [end.message or end.reason for end in ends if end and end.reason != "Completed"]
+    return " ".join((pod.start_error or pod.status.message or " ".join(last_output)).split())
 
 
 async def _warning(client: Client, pod: Pod) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from gpudeck.dialects.runtime import VISIBLE_DEVICES
 from gpudeck.kube.objects import Object
 from gpudeck.model.grants import GRANT_ANNOTATION
-from gpudeck.operations.doctor.findings import Finding, NotChecked, Patient
+from gpudeck.operations.doctor.findings import Context, Finding, NotChecked
 from gpudeck.operations.doctor.nodes import with_cards
 from gpudeck.operations.doctor.probes import (
     NODES_PROBED,
@@ -26,9 +26,9 @@ _EXPOSED = "a pod that asks for no GPU can see every card, since NVIDIA's runtim
 _HIDE = "set hideCards=true, or make runc the default and set runtimeClassName"
 
 
-async def runtime_class(patient: Patient) -> AsyncIterator[Finding]:
-    name = patient.now.settings.runtime_class_name
-    if name and not await patient.client.find(
+async def runtime_class(context: Context) -> AsyncIterator[Finding]:
+    name = context.now.settings.runtime_class_name
+    if name and not await context.client.find(
         f"/apis/node.k8s.io/v1/runtimeclasses/{name}", Object
     ):
         yield Finding(
@@ -37,8 +37,8 @@ async def runtime_class(patient: Patient) -> AsyncIterator[Finding]:
         )
 
 
-async def containers(patient: Patient) -> AsyncIterator[Finding]:
-    for pod in patient.now.pods:
+async def containers(context: Context) -> AsyncIterator[Finding]:
+    for pod in context.now.pods:
         if GRANT_ANNOTATION in pod.metadata.annotations and pod.start_error:
             yield Finding(
                 f"the runtime refuses to start it: {pod.start_error}",
@@ -50,21 +50,21 @@ async def containers(patient: Patient) -> AsyncIterator[Finding]:
             )
 
 
-async def hidden_cards(patient: Patient) -> AsyncIterator[Finding]:
-    settings = patient.now.settings
+async def hidden_cards(context: Context) -> AsyncIterator[Finding]:
+    settings = context.now.settings
     if settings.hide_cards:
         return
-    nodes = [node.metadata.name for node in islice(with_cards(patient), NODES_PROBED)]
+    nodes = [node.metadata.name for node in islice(with_cards(context), NODES_PROBED)]
     if not settings.runtime_class_name and settings.device_list_strategy == "envvar":
         # The agents got at their cards with no runtime class, and so can any pod.
         if nodes:
             yield Finding(_EXPOSED, _HIDE)
         return
-    if not patient.may_run_pods:
+    if not context.may_run_pods:
         raise NotChecked("only a pod can tell whether others can see the cards too; add --probe")
     # This is what a CUDA image amounts to: a pod with no request that asks for every card.
-    manifest = await probe_manifest(patient, env=[{"name": VISIBLE_DEVICES, "value": "all"}])
-    results = await asyncio.gather(*(_probe(patient, manifest, node) for node in nodes))
+    manifest = await probe_manifest(context, env=[{"name": VISIBLE_DEVICES, "value": "all"}])
+    results = await asyncio.gather(*(_probe(context, manifest, node) for node in nodes))
     for node, result in zip(nodes, results, strict=True):
         if result.sizes:
             yield Finding(_EXPOSED, _HIDE, node)
@@ -73,8 +73,8 @@ async def hidden_cards(patient: Patient) -> AsyncIterator[Finding]:
             raise NotChecked(f"the probe on {node} did not run: {result.failure}")
 
 
-async def _probe(patient: Patient, manifest: dict[str, Any], node: str) -> ProbeResult:
+async def _probe(context: Context, manifest: dict[str, Any], node: str) -> ProbeResult:
     pod = await create_probe(
-        patient.client, patient.home, manifest, nodeName=node, tolerations=[{"operator": "Exists"}]
+        context.client, context.home, manifest, nodeName=node, tolerations=[{"operator": "Exists"}]
     )
-    return await finish_probe(patient.client, pod)
+    return await finish_probe(context.client, pod)

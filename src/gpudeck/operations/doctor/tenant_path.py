@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from gpudeck.cluster.convert import applicant_of
+from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.feasibility import Planner
 from gpudeck.delivery.enforcement import INSTALLER
 from gpudeck.dialects import gpushare, native
@@ -16,7 +16,7 @@ from gpudeck.kube.errors import ApiError
 from gpudeck.kube.objects import Node, Pod, Toleration
 from gpudeck.model.grants import GRANT_ANNOTATION, Grant
 from gpudeck.model.settings import Settings
-from gpudeck.operations.doctor.findings import Finding, NotChecked, Patient
+from gpudeck.operations.doctor.findings import Context, Finding, NotChecked
 from gpudeck.operations.doctor.probes import (
     NODES_PROBED,
     ProbeResult,
@@ -34,22 +34,22 @@ _REQUESTS = {"cpu": "10m", "memory": "64Mi"}
 _LIMITS = {"cpu": "1", "memory": "256Mi"}
 
 
-async def gpu_pod(patient: Patient) -> AsyncIterator[Finding]:
-    if not patient.may_run_pods:
+async def gpu_pod(context: Context) -> AsyncIterator[Finding]:
+    if not context.may_run_pods:
         raise NotChecked("only a pod can tell whether a grant reaches its container; add --probe")
-    if not await _may_create_pods(patient.client, patient.namespace):
-        raise NotChecked(f"you may not create pods in {patient.namespace}; name another with -n")
-    limits, spec = _smallest_request(patient.now.settings)
+    if not await _may_create_pods(context.client, context.namespace):
+        raise NotChecked(f"you may not create pods in {context.namespace}; name another with -n")
+    limits, spec = _smallest_request(context.now.settings)
     manifest = await probe_manifest(
-        patient, resources={"requests": _REQUESTS, "limits": _LIMITS | limits}
+        context, resources={"requests": _REQUESTS, "limits": _LIMITS | limits}
     )
     manifest["spec"] |= spec
-    nodes = _nodes_to_probe(patient, msgspec.convert(manifest, Pod))
+    nodes = _nodes_to_probe(context, msgspec.convert(manifest, Pod))
     if not nodes:
         raise NotChecked("no node has room for a probe")
     # Every probe ends, and is deleted, before any error is raised.
     outcomes = await asyncio.gather(
-        *(_probe(patient, manifest, node) for node in nodes), return_exceptions=True
+        *(_probe(context, manifest, node) for node in nodes), return_exceptions=True
     )
     for finding in (each for each in outcomes if isinstance(each, Finding)):
         yield finding
@@ -67,34 +67,32 @@ def _smallest_request(settings: Settings) -> tuple[dict[str, str], dict[str, str
     return {native.MEMORY_PERCENT: "1"}, spec | {"schedulerName": settings.scheduler_name}
 
 
-def _nodes_to_probe(patient: Patient, probe: Pod) -> list[Node]:
+def _nodes_to_probe(context: Context, probe: Pod) -> list[Node]:
     """Those with room, taking turns among the runtime's modes and the models of card."""
-    now = patient.now
+    now = context.now
     probe.spec.tolerations = (Toleration(operator="Exists"),)
-    applicant = applicant_of(probe, now.settings)
-    roomy = set(
-        now.view.engine.fitting_nodes(applicant, Planner(now).roomy_nodes(probe, applicant))
-    )
+    needs = needs_of(probe, now.settings)
+    roomy = set(now.state.engine.fitting_nodes(needs, Planner(now).roomy_nodes(probe, needs)))
     seen, turns = Counter[object](), []
     for node in now.nodes:
         is_up = not any(taint.key.startswith(_NODE_CONDITIONS) for taint in node.spec.taints)
         if node.metadata.name in roomy and is_up:
-            host = now.view.ledger.hosts[node.metadata.name]
+            host = now.state.ledger.hosts[node.metadata.name]
             kind = host.uses_cdi, host.cards[0].model
             seen.update([kind, host.uses_cdi])
             turns.append(((seen[kind], seen[host.uses_cdi], host.name), node))
     return [node for _, node in sorted(turns, key=lambda each: each[0])[:NODES_PROBED]]
 
 
-async def _probe(patient: Patient, manifest: dict[str, Any], node: Node) -> Finding | None:
-    name, settings = node.metadata.name, patient.now.settings
+async def _probe(context: Context, manifest: dict[str, Any], node: Node) -> Finding | None:
+    name, settings = node.metadata.name, context.now.settings
     pin = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [name]}]}
     required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [pin]}}
     taints = {taint.key for taint in node.spec.taints if taint.effect != "PreferNoSchedule"}
     try:
         pod = await create_probe(
-            patient.client,
-            patient.namespace,
+            context.client,
+            context.namespace,
             manifest,
             affinity={"nodeAffinity": required},
             tolerations=[{"key": key, "operator": "Exists"} for key in taints - {_POOL_TAINT}],
@@ -102,25 +100,29 @@ async def _probe(patient: Patient, manifest: dict[str, Any], node: Node) -> Find
     except ApiError as error:
         return Finding(f"a GPU pod cannot be created: {error}", "see the findings above", name)
     if settings.namespace_selector and pod.spec.scheduler_name != settings.scheduler_name:
-        await patient.client.call("DELETE", pod.path)
+        await context.client.call("DELETE", pod.path)
         raise NotChecked(
-            f"gpudeck does not take {patient.namespace}; name one that it does with -n"
+            f"gpudeck does not take {context.namespace}; name one that it does with -n"
         )
-    result = await finish_probe(patient.client, pod)
+    result = await finish_probe(context.client, pod)
     if result.lacks_image and not _has_limiter(result.pod):
-        raise NotChecked(f"{patient.namespace} cannot pull gpudeck's image; name another with -n")
+        raise NotChecked(f"{context.namespace} cannot pull gpudeck's image; name another with -n")
     if not result.pod.spec.node_name:
-        is_shunned = _POOL_TAINT in taints and _POOL_TAINT not in settings.tolerated_taints
-        mend = f"add {_POOL_TAINT} to toleratedTaints" if is_shunned else "see the findings above"
-        return Finding(f"a GPU pod is not placed: {result.failure}", mend, name)
+        is_not_tolerated = _POOL_TAINT in taints and _POOL_TAINT not in settings.tolerated_taints
+        fix = (
+            f"add {_POOL_TAINT} to toleratedTaints"
+            if is_not_tolerated
+            else "see the findings above"
+        )
+        return Finding(f"a GPU pod is not placed: {result.failure}", fix, name)
     return judge(result)
 
 
 def judge(result: ProbeResult) -> Finding | None:
     pod, node = result.pod, result.pod.spec.node_name
     if result.lacks_image:
-        mend = "let every namespace pull gpudeck's image, which brings the limiter"
-        return Finding(f"a GPU pod does not start: {result.failure}", mend, node)
+        fix = "let every namespace pull gpudeck's image, which brings the limiter"
+        return Finding(f"a GPU pod does not start: {result.failure}", fix, node)
     if result.failure:
         what = "sees no card" if result.has_run else "does not start"
         return Finding(f"a GPU pod {what}: {result.failure}", RUNTIME_ADVICE, node)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import AsyncIterator
 
-from gpudeck.cluster.convert import applicant_of, holding_of, may_be_ours
+from gpudeck.cluster.convert import charges_of, may_be_ours, needs_of
 from gpudeck.dialects import native
 from gpudeck.dialects.parse import resources_at_the_node, why_left_alone
 from gpudeck.dialects.rivals import GPU_RESOURCES
@@ -11,22 +11,22 @@ from gpudeck.kube.objects import QUOTAS, Pod, Quota
 from gpudeck.kube.watching import list_all
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
-from gpudeck.operations.doctor.findings import Finding, Patient
+from gpudeck.operations.doctor.findings import Context, Finding
 from gpudeck.operations.doctor.nodes import with_cards
 
 
-async def grants(patient: Patient) -> AsyncIterator[Finding]:
-    settings = patient.now.settings
-    nodes = {node.metadata.name for node in with_cards(patient)}
-    for pod in patient.now.pods:
+async def grants(context: Context) -> AsyncIterator[Finding]:
+    settings = context.now.settings
+    nodes = {node.metadata.name for node in with_cards(context)}
+    for pod in context.now.pods:
         name = pod.full_name
-        if pod.spec.node_name in nodes and (problem := patient.now.why_unknown(pod)):
+        if pod.spec.node_name in nodes and (problem := context.now.why_unknown(pod)):
             yield Finding(
                 f"its card is not known ({problem}), so its memory is kept free on every card",
                 "delete the pod, so that it is created again with a grant",
                 name,
             )
-        elif patient.now.is_corrected(pod) and not holding_of(pod, settings).problem:
+        elif context.now.is_corrected(pod) and not charges_of(pod, settings).problem:
             yield Finding(
                 "the kubelet gave it other cards than its annotations say, and is believed",
                 "delete the pod before handing its node back, since the old system would not",
@@ -46,20 +46,20 @@ def _missed_the_webhook(pod: Pod, settings: Settings) -> bool:
     ):
         return False
     try:
-        asks = applicant_of(pod, settings).request.asks
+        asks = needs_of(pod, settings).request.asks
     except InputError:
         return True
     # Outside the selector, another system's words are that system's business.
     return any(ask.dialect == native.NAME or not settings.namespace_selector for ask in asks)
 
 
-async def quotas(patient: Patient) -> AsyncIterator[Finding]:
+async def quotas(context: Context) -> AsyncIterator[Finding]:
     """A quota counts each resource name by itself, so any name that it omits is a way around it."""
     covered: defaultdict[str, set[str]] = defaultdict(set)
-    for quota in await list_all(patient.client, QUOTAS, Quota):
+    for quota in await list_all(context.client, QUOTAS, Quota):
         covered[quota.metadata.namespace].update(quota.spec.hard)
     accepted = [
-        name for name in resources_at_the_node(patient.now.settings) if name != native.COMPUTE
+        name for name in resources_at_the_node(context.now.settings) if name != native.COMPUTE
     ]
     for namespace, keys in sorted(covered.items()):
         limits_gpus = any(

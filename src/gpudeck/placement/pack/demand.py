@@ -8,7 +8,7 @@ import numpy as np
 
 from gpudeck.model.requests import CardChoice
 from gpudeck.placement.fit import parts_of
-from gpudeck.placement.policies import Applicant
+from gpudeck.placement.policies import PodNeeds
 from gpudeck.placement.table import Floats, Ints, NodeKind, Table
 
 # A card's memory is counted in this many steps.
@@ -57,22 +57,22 @@ class Demand:
         self._recent: deque[list[Shape]] = deque(maxlen=PODS_REMEMBERED)
         self._left_before: deque[int] = deque(maxlen=PODS_REMEMBERED)
 
-    def observe(self, applicant: Applicant) -> None:
-        parts, choice = parts_of(applicant.request), applicant.request.choice
-        needs = (
-            applicant.cpu_milli // max(1, len(parts)),
-            applicant.memory_mib // max(1, len(parts)),
+    def observe(self, needs: PodNeeds) -> None:
+        parts, choice = parts_of(needs.request), needs.request.choice
+        on_host = (
+            needs.cpu_milli // max(1, len(parts)),
+            needs.memory_mib // max(1, len(parts)),
         )
         shapes = [
             Shape(
                 part.cards,
                 *((0, 0) if part.whole else (part.memory_mib, part.memory_percent)),
-                *needs,
+                *on_host,
                 choice,
             )
             for part in parts[:_PARTS_REMEMBERED]
         ]
-        self._recent.append(shapes or [Shape(0, 0, 0, *needs, choice)])
+        self._recent.append(shapes or [Shape(0, 0, 0, *on_host, choice)])
         self._left_before.append(self.left)
         self.seen += 1
 

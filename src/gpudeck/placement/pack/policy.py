@@ -5,13 +5,13 @@ import numpy as np
 from gpudeck.placement.fit import Fit
 from gpudeck.placement.pack.demand import GRID, Census, Demand, steps_of
 from gpudeck.placement.pack.prices import Prices, cpu_steps
-from gpudeck.placement.policies import Applicant, BestFit
+from gpudeck.placement.policies import BestFit, PodNeeds
 from gpudeck.placement.table import Cards, Floats, Ints, Table
 
 # With fewer than these there is little to learn from, and little to gain.
 _FEWEST_PODS = 30
 _FEWEST_CARDS = 32
-_PODS_BETWEEN_LESSONS = 500
+_PODS_BETWEEN_UPDATES = 500
 
 # The weights, in cards, as docs/packing.md describes them. They were tuned on the openb traces.
 _TIGHTNESS = 0.025
@@ -34,7 +34,7 @@ class Pack:
 
     def __init__(self) -> None:
         self.demand = Demand()
-        self.edition = 0
+        self.generation = 0
         self._prices: Prices | None = None
         self._best_fit = BestFit()
         self._due_at = _FEWEST_PODS
@@ -45,21 +45,21 @@ class Pack:
             return None
         census = self.demand.census(table)
         # New prices mean pricing every node again, and a few pods change a large cluster little.
-        most = max(_PODS_BETWEEN_LESSONS, int(census.cards_by_kind.sum()) // 16)
+        most = max(_PODS_BETWEEN_UPDATES, int(census.cards_by_kind.sum()) // 16)
         self._due_at = seen + min(most, seen * 3 // 10)
-        has_lesson = census.cards_by_kind.sum() >= _FEWEST_CARDS and any(
+        is_enough = census.cards_by_kind.sum() >= _FEWEST_CARDS and any(
             shape.cards for shape in census.shapes
         )
-        return census if has_lesson else None
+        return census if is_enough else None
 
     def adopt(self, prices: Prices) -> None:
         self._prices = prices
-        self.edition += 1
+        self.generation += 1
 
-    def card_costs(self, cards: Cards, applicant: Applicant, fit: Fit) -> Floats:
+    def card_costs(self, cards: Cards, needs: PodNeeds, fit: Fit) -> Floats:
         prices = self._prices
         if prices is None:
-            return self._best_fit.card_costs(cards, applicant, fit)
+            return self._best_fit.card_costs(cards, needs, fit)
         if fit.part.whole:
             return cards.usable_mib / prices.mean_card_mib
         sizes = np.minimum(cards.size_id, len(prices.worth) - 1)
@@ -70,21 +70,21 @@ class Pack:
         return lost * cards.usable_mib / prices.mean_card_mib
 
     def node_costs(
-        self, cards: Cards, applicant: Applicant, taken_mib: Ints, of_cards: Floats
+        self, cards: Cards, needs: PodNeeds, taken_mib: Ints, of_cards: Floats
     ) -> Floats:
         prices = self._prices
         if prices is None:
-            return self._best_fit.node_costs(cards, applicant, taken_mib, of_cards)
+            return self._best_fit.node_costs(cards, needs, taken_mib, of_cards)
         # Each node as it is and as it would be, side by side, so that one pass prices both.
         free_mib = np.array([cards.free_mib, cards.free_mib - taken_mib]) * cards.in_service
         steps = steps_of(free_mib, cards.usable_mib)
         worth = prices.worth[np.minimum(cards.size_id, len(prices.worth) - 1), steps]
-        cpu_milli = np.array([cards.free_cpu_milli, cards.free_cpu_milli - applicant.cpu_milli])
-        host_mib = np.array([cards.free_host_mib, cards.free_host_mib - applicant.memory_mib])
+        cpu_milli = np.array([cards.free_cpu_milli, cards.free_cpu_milli - needs.cpu_milli])
+        host_mib = np.array([cards.free_host_mib, cards.free_host_mib - needs.memory_mib])
         before, after = _waste(prices, steps, worth, cpu_milli, host_mib)
         free_cards, left_cards = steps.sum(axis=1) / GRID
         scarcity = prices.scarcity[np.minimum(cards.kind_id, len(prices.scarcity) - 1)]
-        emptiness = _EMPTINESS if applicant.request.asks else _EMPTINESS_WITHOUT_CARDS
+        emptiness = _EMPTINESS if needs.request.asks else _EMPTINESS_WITHOUT_CARDS
         emptiness += prices.draining * (
             _EMPTINESS_IF_DRAINING + _EMPTINESS_FOR_MULTI_CARD * prices.multi_card
         )

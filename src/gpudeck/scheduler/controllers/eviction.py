@@ -8,7 +8,7 @@ import logging
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpudeck.cluster.state import View
+from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.events import record_event
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _PERIOD_SECONDS = 5.0
 
 
-_NEWS = {
+_MESSAGES = {
     "lost-card": "Its card has vanished.",
     "over-share": "It stayed over its share of GPU memory.",
 }
@@ -36,10 +36,10 @@ class _Case(NamedTuple):
     cause: str
 
 
-async def police(view: View, client: Client) -> None:
+async def police(state: ClusterState, client: Client) -> None:
     while True:
         await asyncio.sleep(_PERIOD_SECONDS)
-        for case in [each for each in _cases(view) if each.uids]:
+        for case in [each for each in _cases(state) if each.uids]:
             try:
                 pods = await pods_on(client, case.node)
             except KubeError as error:
@@ -53,19 +53,21 @@ async def police(view: View, client: Client) -> None:
                         await _evict(client, pod, case.cause)
 
 
-def _cases(view: View) -> Iterator[_Case]:
-    ledger, settings = view.ledger, view.settings
+def _cases(state: ClusterState) -> Iterator[_Case]:
+    ledger, settings = state.ledger, state.settings
     for host in ledger.hosts.values() if settings.lost_card_policy == "evict" else ():
         if lost := {card.uuid for card in host.cards if card.fault == VANISHED}:
             uids = {
                 uid
-                for uid, claim in ledger.claims_on(host.name).items()
-                if any(charge.card in lost for charge in claim.charges)
+                for uid, allocation in ledger.allocations_on(host.name).items()
+                if any(charge.card in lost for charge in allocation.charges)
             }
             yield _Case(host.name, uids, "lost-card")
-    for node, over in view.heartbeats.over_share() if settings.over_share_policy == "evict" else ():
-        claims = ledger.claims_on(node)
-        uids = {uid for uid in over if uid in claims and claims[uid].charges}
+    for node, over in (
+        state.heartbeats.over_share() if settings.over_share_policy == "evict" else ()
+    ):
+        allocations = ledger.allocations_on(node)
+        uids = {uid for uid in over if uid in allocations and allocations[uid].charges}
         yield _Case(node, uids, "over-share")
 
 
@@ -76,4 +78,4 @@ async def _evict(client: Client, pod: Pod, cause: str) -> None:
         log.warning("cannot evict %s: %s", pod.path, error)
     else:
         metrics.EVICTIONS.labels(cause).inc()
-        await record_event(client, "Pod", pod.metadata, "Evicted", _NEWS[cause], warning=True)
+        await record_event(client, "Pod", pod.metadata, "Evicted", _MESSAGES[cause], warning=True)

@@ -15,9 +15,9 @@ from gpudeck.cluster.preemption import (
     may_preempt,
     outranks_anyone,
     promised,
-    terms_for,
+    victim_rules,
 )
-from gpudeck.cluster.state import View
+from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.events import record_event
@@ -25,12 +25,12 @@ from gpudeck.kube.isolation import isolated
 from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Pod
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
-from gpudeck.placement.policies import Applicant
+from gpudeck.placement.policies import PodNeeds
 from gpudeck.placement.reservations import Reservation
-from gpudeck.placement.victims import Clearing, Search, Terms
+from gpudeck.placement.victims import VictimRules, VictimSearch, VictimSet
 from gpudeck.scheduler import metrics
-from gpudeck.scheduler.controllers.victim_removal import Evictor, Order
-from gpudeck.scheduler.protocol import Preemption
+from gpudeck.scheduler.controllers.victim_removal import Evictor, PreemptionPlan
+from gpudeck.scheduler.protocol import PreemptionArgs
 from gpudeck.serving.loops import Pacer
 
 # kube-scheduler's own candidates, if it has any, follow a refusal within this time.
@@ -39,13 +39,13 @@ _RETRY_SECONDS = 5.0
 _NODES_BETWEEN_PAUSES = 50
 _USUAL_GRACE_SECONDS = 30
 # As a count of easings, it has a pod tried again without waiting for one.
-_REGARDLESS = -1
+_RETRY_ANYWAY = -1
 
 
 @dataclass
-class _Plea:
+class _PreemptionRequest:
     pod: Pod
-    applicant: Applicant
+    needs: PodNeeds
     nodes: Set[str] = frozenset()
     """Those that suit the pod in all but their cards."""
     made_s: float = field(default_factory=time.monotonic)
@@ -53,149 +53,169 @@ class _Plea:
     @property
     def shape(self) -> Hashable:
         spec = self.pod.spec
-        return self.applicant, self.nodes, spec.priority, msgspec.json.encode(spec.affinity)
+        return self.needs, self.nodes, spec.priority, msgspec.json.encode(spec.affinity)
 
 
 class Preemptor:
-    def __init__(self, view: View, client: Client, term: Term) -> None:
-        self._view = view
+    def __init__(self, state: ClusterState, client: Client, term: Term) -> None:
+        self._state = state
         self._client = client
-        self._evictor = Evictor(view, client, term)
-        self._pleas: dict[str, _Plea] = {}
-        self._thwarted: dict[str, tuple[_Plea, int]] = {}
+        self._evictor = Evictor(state, client, term)
+        self._requests: dict[str, _PreemptionRequest] = {}
+        self._blocked: dict[str, tuple[_PreemptionRequest, int]] = {}
         """Each with the budgets' easings at the time, since the next may let it through."""
         self._deciding = asyncio.Lock()
-        self._chores: asyncio.Queue[tuple[_Plea, Order]] = asyncio.Queue()
+        self._plans: asyncio.Queue[tuple[_PreemptionRequest, PreemptionPlan]] = asyncio.Queue()
 
-    def consider(self, pod: Pod, applicant: Applicant, nodes: frozenset[str]) -> None:
+    def consider(self, pod: Pod, needs: PodNeeds, nodes: frozenset[str]) -> None:
         """For a pod that filter has just refused."""
-        if self._has_cause(pod) and outranks_anyone(self._view, pod):
-            self._pleas[pod.metadata.uid] = _Plea(pod, applicant, nodes)
+        if self._should_preempt(pod) and outranks_anyone(self._state, pod):
+            self._requests[pod.metadata.uid] = _PreemptionRequest(pod, needs, nodes)
 
     def withdraw(self, uid: str) -> None:
-        self._pleas.pop(uid, None)
-        self._thwarted.pop(uid, None)
+        self._requests.pop(uid, None)
+        self._blocked.pop(uid, None)
 
-    async def correct(self, theirs: Preemption, applicant: Applicant) -> dict[str, list[str]]:
+    async def correct(self, theirs: PreemptionArgs, needs: PodNeeds) -> dict[str, list[str]]:
         """The one node on which kube-scheduler may evict, with its victims. Or else none."""
         async with self._deciding:
-            if not self._has_cause(theirs.pod, is_kubernetes_own=True):
+            if not self._should_preempt(theirs.pod, is_kubernetes_own=True):
                 return {}
-            plea = self._pleas.pop(theirs.pod.metadata.uid, None) or _Plea(theirs.pod, applicant)
-            return await self._decide(plea, theirs)
+            request = self._requests.pop(theirs.pod.metadata.uid, None) or _PreemptionRequest(
+                theirs.pod, needs
+            )
+            return await self._decide(request, theirs)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._do_chores())
+            tasks.create_task(self._carry_out_plans())
             while True:
                 await asyncio.sleep(_GATHER_SECONDS / 2)
-                await self._hear_pleas()
+                await self._serve_requests()
 
-    def _has_cause(self, pod: Pod, *, is_kubernetes_own: bool = False) -> bool:
+    def _should_preempt(self, pod: Pod, *, is_kubernetes_own: bool = False) -> bool:
         """Not while it still waits for earlier victims to go."""
-        reservations = self._view.reservations
+        reservations = self._state.reservations
         if key := reservations.key_for(pod.metadata.uid):
             if reservations.by_key[key].priority is None or not reservations.is_ready(key):
                 return False
             reservations.drop(key)
-        return is_kubernetes_own or may_preempt(self._view, pod)
+        return is_kubernetes_own or may_preempt(self._state, pod)
 
-    async def _hear_pleas(self) -> None:
-        view, now_s = self._view, time.monotonic()
-        for uid, (plea, easings) in list(self._thwarted.items()):
-            if easings != view.budgets.easings and now_s - plea.made_s > _RETRY_SECONDS:
-                del self._thwarted[uid]
-                view.wake(uid)
-        hopeless: dict[Hashable, int] = {}
+    async def _serve_requests(self) -> None:
+        state, now_s = self._state, time.monotonic()
+        for uid, (request, generation) in list(self._blocked.items()):
+            if generation != state.budgets.generation and now_s - request.made_s > _RETRY_SECONDS:
+                del self._blocked[uid]
+                state.wake(uid)
+        failed_shapes: dict[Hashable, int] = {}
         pacer = Pacer()
-        for plea in sorted(self._pleas.values(), key=lambda each: -each.pod.spec.priority):
+        for request in sorted(self._requests.values(), key=lambda each: -each.pod.spec.priority):
             await pacer.pause_if_due()
             async with self._deciding:
-                uid = plea.pod.metadata.uid
-                if self._pleas.get(uid) is not plea or now_s - plea.made_s < _GATHER_SECONDS:
+                uid = request.pod.metadata.uid
+                if (
+                    self._requests.get(uid) is not request
+                    or now_s - request.made_s < _GATHER_SECONDS
+                ):
                     continue
-                del self._pleas[uid]
+                del self._requests[uid]
                 # The replicas of one workload would each search the whole cluster in vain.
-                if plea.shape in hopeless:
-                    self._thwarted[uid] = plea, hopeless[plea.shape]
+                if request.shape in failed_shapes:
+                    self._blocked[uid] = request, failed_shapes[request.shape]
                     continue
-                with isolated(f"making room for {plea.pod.full_name}"):
-                    await self._decide(plea, None)
-                if uid in self._thwarted:
-                    hopeless[plea.shape] = self._thwarted[uid][1]
+                with isolated(f"making room for {request.pod.full_name}"):
+                    await self._decide(request, None)
+                if uid in self._blocked:
+                    failed_shapes[request.shape] = self._blocked[uid][1]
 
-    async def _decide(self, plea: _Plea, theirs: Preemption | None) -> dict[str, list[str]]:
-        view, uid = self._view, plea.pod.metadata.uid
-        terms = terms_for(view, plea.pod, now=datetime.now(UTC))
+    async def _decide(
+        self, request: _PreemptionRequest, theirs: PreemptionArgs | None
+    ) -> dict[str, list[str]]:
+        state, uid = self._state, request.pod.metadata.uid
+        rules = victim_rules(state, request.pod, now=datetime.now(UTC))
         # Another preemptor may yet give up its part of a budget, which no watch would show.
-        easings = _REGARDLESS if promised(view) else view.budgets.easings
-        best, is_own = await self._cheapest(plea, terms, theirs, within_budgets=True)
-        breaks_budgets = not best and view.settings.disruption_budgets == "best-effort"
+        generation = _RETRY_ANYWAY if promised(state) else state.budgets.generation
+        best, is_own = await self._cheapest(request, rules, theirs, within_budgets=True)
+        breaks_budgets = not best and state.settings.disruption_budgets == "best-effort"
         if breaks_budgets:
-            terms = breaking_budgets(terms)
-            best, is_own = await self._cheapest(plea, terms, theirs, within_budgets=False)
-        if view.holds.is_settling(uid) or uid in view.holds:
+            rules = breaking_budgets(rules)
+            best, is_own = await self._cheapest(request, rules, theirs, within_budgets=False)
+        if state.holds.is_settling(uid) or uid in state.holds:
             return {}
-        if not (theirs or uid in view.pods.unbound):
+        if not (theirs or uid in state.pods.unbound):
             # It is gone, or else the watch has yet to show it.
-            self._thwarted[uid] = plea, _REGARDLESS
+            self._blocked[uid] = request, _RETRY_ANYWAY
             return {}
         if best is None:
-            self._thwarted[uid] = plea, easings
+            self._blocked[uid] = request, generation
             return {}
-        evicted = [each for each in best.victims if each not in view.reservations.by_key]
-        known = [view.pods.occupants[each] for each in evicted if each in view.pods.occupants]
-        self._reserve(plea, best, known)
+        evicted = [each for each in best.victims if each not in state.reservations.by_key]
+        known = [state.pods.occupants[each] for each in evicted if each in state.pods.occupants]
+        self._reserve(request, best, known)
         metrics.PREEMPTIONS.inc()
-        order = Order(plea.pod, best.placement, known if is_own else [], breaks_budgets)
-        self._chores.put_nowait((plea, order))
+        plan = PreemptionPlan(request.pod, best.placement, known if is_own else [], breaks_budgets)
+        self._plans.put_nowait((request, plan))
         return {} if is_own or not evicted else {best.placement.node: evicted}
 
     async def _cheapest(
-        self, plea: _Plea, terms: Terms, theirs: Preemption | None, *, within_budgets: bool
-    ) -> tuple[Clearing | None, bool]:
+        self,
+        request: _PreemptionRequest,
+        rules: VictimRules,
+        theirs: PreemptionArgs | None,
+        *,
+        within_budgets: bool,
+    ) -> tuple[VictimSet | None, bool]:
         """And whether it is our own, as against one of kube-scheduler's that we corrected."""
-        view, effort, pacer = self._view, Effort(UNITS_PER_PREEMPTION), Pacer()
-        search, nodes = Search(view.ledger, plea.applicant, terms, effort), sorted(plea.nodes)
+        state, effort, pacer = self._state, Effort(UNITS_PER_PREEMPTION), Pacer()
+        search, nodes = (
+            VictimSearch(state.ledger, request.needs, rules, effort),
+            sorted(request.nodes),
+        )
         for start in range(0, len(nodes), _NODES_BETWEEN_PAUSES):
             search.consider(nodes[start : start + _NODES_BETWEEN_PAUSES])
             await pacer.pause_if_due()
-        own = next(search.clearings(), None)
+        own = next(search.victim_sets(), None)
         picked = theirs.picked(within_budgets=within_budgets) if theirs else {}
-        others = (corrected(view, plea.applicant, terms, *each, effort) for each in picked.items())
+        others = (corrected(state, request.needs, rules, *each, effort) for each in picked.items())
         best = min(filter(None, (own, *others)), key=lambda each: each.cost, default=None)
         return best, best is own
 
-    def _reserve(self, plea: _Plea, clearing: Clearing, victims: list[Pod]) -> None:
-        view = self._view
-        for key in clearing.victims:
-            if displaced := view.reservations.by_key.get(key):
-                view.reservations.drop(key)
-                view.wake(displaced.pod)
+    def _reserve(
+        self, request: _PreemptionRequest, victim_set: VictimSet, victims: list[Pod]
+    ) -> None:
+        state = self._state
+        for key in victim_set.victims:
+            if displaced := state.reservations.by_key.get(key):
+                state.reservations.drop(key)
+                state.wake(displaced.pod)
         graces_s = (each.spec.termination_grace_period_seconds for each in victims)
         lasts_s = max(graces_s, default=_USUAL_GRACE_SECONDS) + OVERDUE.total_seconds()
-        view.reservations.keep(
+        state.reservations.keep(
             Reservation(
-                clearing.placement.claim,
-                plea.pod.metadata.uid,
+                victim_set.placement.allocation,
+                request.pod.metadata.uid,
                 time.monotonic() + lasts_s,
-                awaited=[each for each in clearing.victims if each in view.ledger.claims],
-                priority=plea.pod.spec.priority,
+                awaited=[each for each in victim_set.victims if each in state.ledger.allocations],
+                priority=request.pod.spec.priority,
             )
         )
 
-    async def _do_chores(self) -> None:
+    async def _carry_out_plans(self) -> None:
         """One at a time, so that each finds its budgets as the one before left them."""
         while True:
-            plea, order = await self._chores.get()
-            with isolated(f"evicting pods for {plea.pod.full_name}"):
+            request, plan = await self._plans.get()
+            with isolated(f"evicting pods for {request.pod.full_name}"):
                 try:
-                    await self._evictor.carry_out(order)
+                    await self._evictor.carry_out(plan)
                 except KubeError as error:
-                    view, metadata = self._view, plea.pod.metadata
-                    view.reservations.drop(view.reservations.key_for(metadata.uid))
-                    self._thwarted[metadata.uid] = _Plea(plea.pod, plea.applicant), _REGARDLESS
-                    news = f"Could not make room on {order.room.node}: {error}"
+                    state, metadata = self._state, request.pod.metadata
+                    state.reservations.drop(state.reservations.key_for(metadata.uid))
+                    self._blocked[metadata.uid] = (
+                        _PreemptionRequest(request.pod, request.needs),
+                        _RETRY_ANYWAY,
+                    )
+                    message = f"Could not make room on {plan.room.node}: {error}"
                     await record_event(
-                        self._client, "Pod", metadata, "PreemptionFailed", news, warning=True
+                        self._client, "Pod", metadata, "PreemptionFailed", message, warning=True
                     )

@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpudeck.cluster.convert import applicant_of
+from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.refusals import Refusal
-from gpudeck.cluster.state import View
+from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.isolation import isolated
@@ -26,7 +26,7 @@ from gpudeck.kube.selectors import obstacle
 from gpudeck.model.errors import InputError
 from gpudeck.placement.effort import UNITS_PER_POD, Effort
 from gpudeck.placement.engine import Placement
-from gpudeck.placement.policies import Applicant
+from gpudeck.placement.policies import PodNeeds
 from gpudeck.placement.reasons import refusals
 from gpudeck.scheduler.touch import AT_ONCE, touch
 from gpudeck.serving.loops import Pacer
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 _PAUSE_SECONDS = 0.2
 # A woken pod counts as having its room for this long. kube-scheduler may turn it away by itself.
-_WOKEN_SECONDS = 2.0
+_REQUEUED_SECONDS = 2.0
 # We may hear of a node before kube-scheduler does, or before we hear that a pod was turned away.
 _SECOND_OFFER_SECONDS = 5.0
 
@@ -43,7 +43,7 @@ _SECOND_OFFER_SECONDS = 5.0
 class _Shape(NamedTuple):
     """Waiters of one shape fit or do not fit alike, so each shape is tried once."""
 
-    applicant: Applicant
+    needs: PodNeeds
     nodes: frozenset[str]
     """Those that kube-scheduler offered, and those that have become eligible since."""
 
@@ -55,26 +55,26 @@ class _Waiter:
     reasons: frozenset[str]
 
 
-class Waker:
-    def __init__(self, view: View, client: Client) -> None:
-        self._view = view
+class Requeuer:
+    def __init__(self, state: ClusterState, client: Client) -> None:
+        self._state = state
         self._client = client
         self._waiters: dict[str, _Waiter] = {}
         self._by_shape: dict[_Shape, dict[str, _Waiter]] = {}
-        self._woken: dict[str, tuple[_Waiter, float]] = {}
+        self._requeued: dict[str, tuple[_Waiter, float]] = {}
         """Those that have not come back to filter yet, each with the time that it was woken."""
-        self._openings = view.ledger.openings
-        self._host_changes = view.ledger.host_changes
+        self._openings = state.ledger.openings
+        self._host_changes = state.ledger.host_changes
         self._due = asyncio.Event()
         self._due_again: list[Node] = []
-        self._called: set[str] = set()
-        view.nodes.changed.clear()
+        self._forced: set[str] = set()
+        state.nodes.changed.clear()
 
-    def add(self, pod: Pod, applicant: Applicant, refusal: Refusal) -> None:
-        self._put(_Waiter(pod, _Shape(applicant, refusal.nodes), refusal.distinct_reasons))
+    def add(self, pod: Pod, needs: PodNeeds, refusal: Refusal) -> None:
+        self._put(_Waiter(pod, _Shape(needs, refusal.nodes), refusal.distinct_reasons))
 
     def discard(self, uid: str) -> None:
-        self._woken.pop(uid, None)
+        self._requeued.pop(uid, None)
         if waiter := self._waiters.pop(uid, None):
             del (alike := self._by_shape[waiter.shape])[uid]
             if not alike:
@@ -82,11 +82,11 @@ class Waker:
 
     def call(self, uid: str) -> None:
         """Wakes a pod whatever the ledger says."""
-        self._called.add(uid)
+        self._forced.add(uid)
         self._due.set()
 
     def notice(self) -> None:
-        if self._view.ledger.openings != self._openings or self._view.nodes.changed:
+        if self._state.ledger.openings != self._openings or self._state.nodes.changed:
             self._due.set()
 
     def search_on(self) -> None:
@@ -104,19 +104,19 @@ class Waker:
                 await asyncio.sleep(_PAUSE_SECONDS)
 
     async def _choose(self) -> list[Pod]:
-        self._openings, pacer = self._view.ledger.openings, Pacer()
+        self._openings, pacer = self._state.ledger.openings, Pacer()
         await self._offer_changed_nodes(pacer)
         with_room = self._as_many_as_fit(await self._shapes_that_fit(pacer))
         for waiter in with_room:
             self.discard(waiter.pod.metadata.uid)
-            self._woken[waiter.pod.metadata.uid] = waiter, time.monotonic()
-        unbound = self._view.pods.unbound
-        called = [self._called.pop() for _ in range(min(AT_ONCE, len(self._called)))]
-        others = [] if with_room else [each.pod for each in await self._misinformed(pacer)]
-        others += [unbound[uid] for uid in called if uid in unbound]
+            self._requeued[waiter.pod.metadata.uid] = waiter, time.monotonic()
+        unbound = self._state.pods.unbound
+        forced = [self._forced.pop() for _ in range(min(AT_ONCE, len(self._forced)))]
+        others = [] if with_room else [each.pod for each in await self._with_stale_reasons(pacer)]
+        others += [unbound[uid] for uid in forced if uid in unbound]
         for pod in others:
             self.discard(pod.metadata.uid)
-        if others or self._woken or self._called:
+        if others or self._requeued or self._forced:
             self._due.set()
         return [*(each.pod for each in with_room), *others]
 
@@ -129,22 +129,22 @@ class Waker:
 
         That covers pods that it turned away itself, and so never brought to the extender.
         """
-        view = self._view
-        fresh = list(view.nodes.changed.values())
-        view.nodes.changed.clear()
+        state = self._state
+        fresh = list(state.nodes.changed.values())
+        state.nodes.changed.clear()
         if fresh:
             asyncio.get_running_loop().call_later(_SECOND_OFFER_SECONDS, self._offer_again, fresh)
         changed = [
             node
             for node in fresh + self._due_again
-            if (host := view.ledger.hosts.get(node.metadata.name)) and host.cards
+            if (host := state.ledger.hosts.get(node.metadata.name)) and host.cards
         ]
         self._due_again = []
         if not changed:
             return
         eligible_for: dict[bytes, frozenset[str]] = {}
         joined = cache(lambda old, new: old if new <= old else old | new)
-        pods = {uid: pod for uid, pod in view.pods.unbound.items() if pod.why_unscheduled}
+        pods = {uid: pod for uid, pod in state.pods.unbound.items() if pod.why_unscheduled}
         for uid, pod in (pods | {uid: each.pod for uid, each in self._waiters.items()}).items():
             await pacer.pause_if_due()
             spec = pod.spec
@@ -157,12 +157,12 @@ class Waker:
                     self._put(replace(waiter, shape=waiter.shape._replace(nodes=nodes)))
             elif (
                 eligible
-                and uid in view.pods.unbound
-                and not (uid in view.holds or uid in self._woken)
+                and uid in state.pods.unbound
+                and not (uid in state.holds or uid in self._requeued)
             ):
                 with isolated(f"offering nodes to {pod.full_name}"), suppress(InputError):
-                    if (applicant := applicant_of(pod, view.settings)).request.asks:
-                        self._put(_Waiter(pod, _Shape(applicant, eligible), frozenset()))
+                    if (needs := needs_of(pod, state.settings)).request.asks:
+                        self._put(_Waiter(pod, _Shape(needs, eligible), frozenset()))
 
     def _offer_again(self, nodes: list[Node]) -> None:
         self._due_again += nodes
@@ -181,9 +181,9 @@ class Waker:
 
     def _as_many_as_fit(self, shapes: list[_Shape]) -> list[_Waiter]:
         """Each takes its room on trial, after those that were woken before and are on their way."""
-        now_s, ledger = time.monotonic(), self._view.ledger
-        self._woken = {
-            uid: each for uid, each in self._woken.items() if now_s - each[1] < _WOKEN_SECONDS
+        now_s, ledger = time.monotonic(), self._state.ledger
+        self._requeued = {
+            uid: each for uid, each in self._requeued.items() if now_s - each[1] < _REQUEUED_SECONDS
         }
         queue = [
             waiter
@@ -197,15 +197,18 @@ class Waker:
         keys, chosen, full = list[str](), list[_Waiter](), set[_Shape]()
         effort, openings = Effort(2 * UNITS_PER_POD), ledger.openings
         try:
-            for waiter in [*(each for each, _ in self._woken.values()), *sorted(queue, key=_turn)]:
+            for waiter in [
+                *(each for each, _ in self._requeued.values()),
+                *sorted(queue, key=_turn),
+            ]:
                 if waiter.shape in full:
                     continue
                 if (placement := self._place(waiter.shape, effort)) is None:
                     full.add(waiter.shape)
                 else:
                     keys.append(f"woken/{waiter.pod.metadata.uid}")
-                    ledger.put(keys[-1], placement.claim)
-                    chosen += [waiter] * (waiter.pod.metadata.uid not in self._woken)
+                    ledger.put(keys[-1], placement.allocation)
+                    chosen += [waiter] * (waiter.pod.metadata.uid not in self._requeued)
                 if len(chosen) == AT_ONCE or effort.is_spent:
                     break
         finally:
@@ -215,21 +218,21 @@ class Waker:
         return chosen
 
     def _place(self, shape: _Shape, effort: Effort) -> Placement | None:
-        applicant, table = shape.applicant, self._view.ledger.table
-        if not table.has_gap_for(max(ask.memory_mib for ask in applicant.request.asks)):
+        needs, table = shape.needs, self._state.ledger.table
+        if not table.has_gap_for(max(ask.memory_mib for ask in needs.request.asks)):
             return None
-        roomy = table.with_room_for(applicant.cpu_milli, applicant.memory_mib)
-        return self._view.engine.place(applicant, table.mask_of(shape.nodes) & roomy, effort)
+        roomy = table.with_room_for(needs.cpu_milli, needs.memory_mib)
+        return self._state.engine.place(needs, table.mask_of(shape.nodes) & roomy, effort)
 
-    async def _misinformed(self, pacer: Pacer) -> list[_Waiter]:
+    async def _with_stale_reasons(self, pacer: Pacer) -> list[_Waiter]:
         """Those whose reason is no longer the true one, since a node or a card has changed."""
-        ledger, stale = self._view.ledger, list[_Waiter]()
+        ledger, stale = self._state.ledger, list[_Waiter]()
         if (host_changes := ledger.host_changes) == self._host_changes:
             return []
         for shape in list(self._by_shape):
             await pacer.pause_if_due()
             with isolated("finding a waiting pod's reason"):
-                true = set(refusals(ledger, shape.applicant.request, shape.nodes).values())
+                true = set(refusals(ledger, shape.needs.request, shape.nodes).values())
                 stale += (
                     each for each in self._by_shape.get(shape, {}).values() if each.reasons != true
                 )

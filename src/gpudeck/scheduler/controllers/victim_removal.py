@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from gpudeck.cluster.state import View
+from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.budgets import SEVERAL, Budget, budget_path
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
@@ -15,7 +15,7 @@ from gpudeck.placement.engine import Placement
 from gpudeck.scheduler import metrics
 
 
-class Order(NamedTuple):
+class PreemptionPlan(NamedTuple):
     pod: Pod
     room: Placement
     victims: list[Pod]
@@ -24,54 +24,52 @@ class Order(NamedTuple):
 
 
 class Evictor:
-    def __init__(self, view: View, client: Client, term: Term) -> None:
-        self._view = view
+    def __init__(self, state: ClusterState, client: Client, term: Term) -> None:
+        self._state = state
         self._client = client
         self._term = term
 
-    async def carry_out(self, order: Order) -> None:
-        pod, gone = order.pod, list[Pod]()
-        indexes = sorted({each.index for each in order.room.grant.shares})
-        where = f"card {', '.join(map(str, indexes))} of {order.room.node}"
-        for victim in order.victims:
-            await self._remove(order, victim, dry_run=True)
-        if not order.breaks_budgets:
-            await self._check_budgets(order.victims)
+    async def carry_out(self, plan: PreemptionPlan) -> None:
+        pod, gone = plan.pod, list[Pod]()
+        indexes = sorted({each.index for each in plan.room.grant.shares})
+        where = f"card {', '.join(map(str, indexes))} of {plan.room.node}"
+        for victim in plan.victims:
+            await self._remove(plan, victim, dry_run=True)
+        if not plan.breaks_budgets:
+            await self._check_budgets(plan.victims)
         try:
-            for victim in order.victims:
-                if not (self._term.holds() and self._view.reservations.key_for(pod.metadata.uid)):
+            for victim in plan.victims:
+                if not (self._term.holds() and self._state.reservations.key_for(pod.metadata.uid)):
                     return
-                await self._remove(order, victim, dry_run=False)
+                await self._remove(plan, victim, dry_run=False)
                 gone.append(victim)
                 metrics.EVICTIONS.labels("preempted").inc()
         finally:
             # Afterwards, to leave others the least time to use up a budget.
-            news = (
+            message = (
                 f"Preempted by {pod.full_name}, of priority {pod.spec.priority}, which needs its "
                 f"room on {where}."
             )
-            if order.breaks_budgets:
-                news += " No room could be made within the disruption budgets."
+            if plan.breaks_budgets:
+                message += " No room could be made within the disruption budgets."
             for victim in gone:
-                await record_event(self._client, "Pod", victim.metadata, "Preempted", news)
+                await record_event(self._client, "Pod", victim.metadata, "Preempted", message)
         names = ", ".join(each.full_name for each in gone) or "other pods"
-        news = f"Room on {where} is kept for it, and it waits for {names} to go."
-        await record_event(self._client, "Pod", pod.metadata, "Preempting", news)
+        message = f"Room on {where} is kept for it, and it waits for {names} to go."
+        await record_event(self._client, "Pod", pod.metadata, "Preempting", message)
 
     async def _check_budgets(self, victims: list[Pod]) -> None:
         """A dry run shows that a budget lets one pod go, but not that it lets them all go."""
-        wanted = Counter(self._view.budgets.covering(each.metadata) for each in victims)
+        wanted = Counter(self._state.budgets.covering(each.metadata) for each in victims)
         for name, pods in wanted.items():
             if pods > 1 and name not in ("", SEVERAL):
                 budget = await self._client.find(budget_path(name), Budget)
                 if budget and budget.allowed < pods:
                     raise KubeError(f"the disruption budget {name} does not let {pods} pods go")
 
-    async def _remove(self, order: Order, victim: Pod, *, dry_run: bool) -> None:
+    async def _remove(self, plan: PreemptionPlan, victim: Pod, *, dry_run: bool) -> None:
         try:
-            await (preempt if order.breaks_budgets else evict)(
-                self._client, victim, dry_run=dry_run
-            )
+            await (preempt if plan.breaks_budgets else evict)(self._client, victim, dry_run=dry_run)
         except ApiError as error:
             if not error.is_not_found:
                 raise
