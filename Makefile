@@ -9,7 +9,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 export GPUDECK_KUBERNETES_VERSION := $(KUBERNETES)
 
-.PHONY: demo install image test test-gpu faults fuzz check format lock
+.PHONY: demo install image test test-fast test-gpu faults fuzz check format generate lock
 
 demo: $(INSTALLED)
 	$(BIN)/gpudeck demo
@@ -25,6 +25,9 @@ image:
 # One worker has the clusters, one at a time, and the other has the rest.
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(PYTEST_ARGS)
+
+test-fast: $(INSTALLED)
+	$(BIN)/pytest --numprocesses auto --dist worksteal -m "not cluster" $(PYTEST_ARGS)
 
 # On a machine with a card. It installs nothing: it needs a C compiler, pytest and nvidia-ml-py,
 # and tries whichever of PyTorch, JAX and CuPy are there.
@@ -48,6 +51,11 @@ check: $(INSTALLED)
 format: $(INSTALLED)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+# The kubelet's gRPC stubs. A test fails if they are stale.
+generate: $(INSTALLED)
+	$(BIN)/python -m grpc_tools.protoc -Isrc --python_out=src --pyi_out=src --grpc_python_out=src \
+		src/gpudeck/agent/kubelet/api/*.proto
 
 # Needs uv.
 lock:

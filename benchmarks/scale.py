@@ -85,7 +85,11 @@ def cluster(nodes: int) -> dict[str, list[bytes]]:
             | {"annotations": {INVENTORY_ANNOTATION: Inventory.of(cards).encode()}},
             "status": {"allocatable": {"cpu": "96", "memory": "768Gi", "pods": "110"}},
         }
-        beat = {"holderIdentity": name, "leaseDurationSeconds": 3600, "renewTime": micro_time()}
+        beat = {
+            "holderIdentity": name,
+            "leaseDurationSeconds": 3600,
+            "renewTime": micro_time(datetime.now(UTC)),
+        }
         listed["nodes"].append(msgspec.json.encode(node))
         listed["leases"].append(msgspec.json.encode({"metadata": metadata, "spec": beat}))
         free_mib = dict.fromkeys(cards, size_mib - 512)

@@ -28,7 +28,8 @@ from typing import Any
 import uvloop
 
 from benchmarks import workload
-from gpudeck.kube.objects import NODES, Object
+from gpudeck.kube.objects import Object
+from gpudeck.kube.paths import NODES
 from gpudeck.kube.watching import Watch
 from gpudeck.model.clusters import Cluster, parse_cluster
 from gpudeck.sandbox.processes import Process, free_ports

@@ -2,10 +2,10 @@
 
 import msgspec
 
-from gpudeck.cluster.feasibility import Planner
 from gpudeck.cluster.snapshot import of_cluster_file
 from gpudeck.kube.objects import Pod
 from gpudeck.model.clusters import parse_cluster
+from gpudeck.operations.plan import Planner
 
 MEMORY = "gpudeck.io/memory"
 PERCENT = "gpudeck.io/memory-percent"

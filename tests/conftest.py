@@ -18,5 +18,7 @@ with suppress(ImportError):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items if config.pluginmanager.hasplugin("xdist") else ():
-        has_cluster = _WITH_A_CLUSTER & {item.path.name, item.path.parent.name}
-        item.add_marker(pytest.mark.xdist_group("clusters" if has_cluster else "rest"))
+        if _WITH_A_CLUSTER & {item.path.name, item.path.parent.name}:
+            item.add_marker(pytest.mark.cluster)
+        group = "clusters" if item.get_closest_marker("cluster") else "rest"
+        item.add_marker(pytest.mark.xdist_group(group))

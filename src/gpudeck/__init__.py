@@ -1,3 +1,23 @@
 """Share GPUs among Kubernetes pods, card by card."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 __version__ = "0.1.0"
+__all__ = ["Error", "Explanation", "Plan", "Status", "__version__", "explain", "plan", "status"]
+
+if TYPE_CHECKING:
+    from gpudeck.api import explain, plan, status
+    from gpudeck.model.errors import Error
+    from gpudeck.operations.explain import Explanation
+    from gpudeck.operations.plan import Plan
+    from gpudeck.operations.status import Status
+else:
+    # Loaded on first use, so that the agent and the limiter do not import numpy.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'gpudeck' has no attribute {name!r}")
+        return getattr(import_module("gpudeck.api"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

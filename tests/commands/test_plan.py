@@ -56,6 +56,7 @@ def test_the_json_has_the_documented_shape_and_the_status_says_whether_all_fit(p
     }
     assert (waiting["node"], waiting["grant"]) == (None, None)
     assert "the largest has 16 GiB" in waiting["reason"]
+    assert waiting["reasonCodes"] == ["CardsTooSmall"]
 
 
 def test_workloads_become_their_pods_and_other_kinds_are_skipped(plan):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gpudeck.cli.demo import EXAMPLES
+from gpudeck.sandbox.demo import EXAMPLES
 from tests.lab import BIN, run
 from tests.waiting import eventually
 

@@ -18,14 +18,14 @@ from tests.waiting import eventually
 PATCHED = """
 from gpudeck.cli.main import main
 from gpudeck.placement import holds
-from gpudeck.scheduler import leadership as leading
+from gpudeck.scheduler import leadership
 async def nothing(*_): pass
-def hold_nothing(self, uid, claim, *, now_s): self._holds[uid] = holds._Hold(now_s + 10)
+def hold_nothing(self, uid, allocation, *, now_s): self._holds[uid] = holds._Hold(now_s + 10)
 {}
 main()
 """
 WITHOUT_HOLDS = "holds.Holds.hold = hold_nothing"
-WITHOUT_FENCE = "leading.Leadership._fence = nothing"
+WITHOUT_FENCE = "leadership.Leadership._fence = nothing"
 
 
 @asynccontextmanager

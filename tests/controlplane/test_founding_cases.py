@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from gpudeck.cli.demo import EXAMPLES
+from gpudeck.sandbox.demo import EXAMPLES
 from tests.builders import deployment
 from tests.lab import granted_mib
 

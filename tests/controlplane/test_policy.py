@@ -4,7 +4,7 @@ import pytest
 
 from gpudeck.kube.apply import apply
 from gpudeck.kube.errors import ApiError
-from gpudeck.kube.leases import leases_path
+from gpudeck.kube.paths import LEASES, path_to
 from tests.builders import GPUSHARE_MEMORY, NVIDIA_RUNTIME, cards, container, node, pod
 
 VOID = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
@@ -132,7 +132,7 @@ async def test_an_agent_changes_only_its_own_nodes_inventory_and_heartbeat(lab):
     agent = lab.client.acting_as(await lab.box.installation.access_as("gpudeck-agent", node="own"))
     unbound = lab.client.acting_as(await lab.box.installation.access_as("gpudeck-agent"))
     inventory = {"metadata": {"annotations": {"gpudeck.io/inventory": '{"v":1,"cards":[]}'}}}
-    own, leases = "/api/v1/nodes/own/status", leases_path("gpudeck")
+    own, leases = "/api/v1/nodes/own/status", path_to(LEASES, "gpudeck")
     for who, path, patch in [
         (agent, "/api/v1/nodes/other/status", inventory),
         (unbound, own, inventory),

@@ -4,8 +4,8 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from gpudeck.agent.kubelet.api import deviceplugin_pb2 as api
 from gpudeck.agent.kubelet.endpoint import Endpoint
-from gpudeck.agent.kubelet.messages import wire
 from gpudeck.kube.apply import apply
 from gpudeck.kube.credentials import Access
 from tests.builders import GPUSHARE_MEMORY, VOLCANO_MEMORY, VOLCANO_NUMBER, pod
@@ -35,9 +35,7 @@ class OldPlugin:
         self._endpoint = Endpoint(machine.plugins / "aliyungpushare.sock", GPUSHARE_MEMORY, self)
 
     async def allocate(self, resource):
-        return wire.Answer(
-            envs=[wire.Entry(key="NVIDIA_VISIBLE_DEVICES", value=str(self.next_index))]
-        )
+        return api.ContainerAllocateResponse(envs={"NVIDIA_VISIBLE_DEVICES": str(self.next_index)})
 
     async def before_start(self, resource, ids):
         """gpushare checks nothing."""

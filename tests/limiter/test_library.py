@@ -1,5 +1,6 @@
 """The library as a file: its declarations, what it needs, and where it loads."""
 
+import graphlib
 import os
 import platform
 import re
@@ -25,6 +26,26 @@ OURS = (SOURCES / "nvidia.h").read_text()
 
 def read_elf(library, what):
     return subprocess.check_output(["readelf", "--wide", what, library], text=True)
+
+
+def test_its_files_do_not_call_each_other_in_a_circle(tmp_path):
+    def symbols(source, *flags):
+        listed = subprocess.check_output(["nm", "--extern-only", *flags, tmp_path / source])
+        return {line.split()[-1] for line in listed.splitlines()}
+
+    # lookup.c hands every wrapper's address to programs, and calls none of them.
+    names = [each.name for each in SOURCES.glob("*.c") if each.name != "inherit.c"]
+    for name in names:
+        compile_c(tmp_path / name, "-c", "-D_GNU_SOURCE", '-DOLDEST_GLIBC=""', SOURCES / name)
+    homes = {
+        symbol: name
+        for name in names
+        for symbol in symbols(name, "--defined-only")
+        if not symbol.startswith((b"cu", b"nvml")) or symbol == b"current_card"
+    }
+    calls = {name: {homes[each] for each in symbols(name, "-u") if each in homes} for name in names}
+    order = list(graphlib.TopologicalSorter(calls).static_order())
+    assert order.index("process.c") < order.index("holdings.c") < order.index("pools.c")
 
 
 def test_each_signature_is_nvidias(tmp_path):

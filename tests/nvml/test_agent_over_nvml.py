@@ -14,7 +14,7 @@ from gpudeck.agent.hardware.health import GOOD_CHECKS, GOOD_CHECKS_AFTER_XID, He
 from gpudeck.agent.hardware.nvml import NvmlSource
 from gpudeck.agent.hardware.polling import Poller
 from gpudeck.agent.hardware.source import Process, Reading
-from gpudeck.model.cards import VANISHED, Card, Inventory
+from gpudeck.model.cards import Card, Inventory
 from tests.nvml.standin import (
     FUNCTION_NOT_FOUND,
     GPU_IS_LOST,
@@ -191,7 +191,7 @@ async def test_a_vanished_card_is_listed_for_as_long_as_a_pod_holds_it(driver):
     driver.show([kept, new])
     listed = (await agent.check(held={old.uuid})).cards
     assert [(card.uuid, card.index, card.fault) for card in listed] == [
-        (old.uuid, 0, VANISHED),
+        (old.uuid, 0, "the card has vanished"),
         (kept.uuid, 0, ""),
         (new.uuid, 1, ""),
     ]

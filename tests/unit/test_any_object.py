@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from gpudeck.admission.mutation import prepare_pod
 from gpudeck.cluster import state as cluster_state
 from gpudeck.cluster.convert import needs_of
-from gpudeck.cluster.feasibility import Planner
 from gpudeck.cluster.snapshot import Snapshot, of_cluster_file
 from gpudeck.kube.budgets import Budget
 from gpudeck.kube.isolation import decode_object
@@ -26,11 +25,12 @@ from gpudeck.model.settings import Settings
 from gpudeck.operations.defrag.planner import DefragPlanner
 from gpudeck.operations.diagnosis import diagnose
 from gpudeck.operations.migrate import plan_migration
+from gpudeck.operations.plan import Planner
 from gpudeck.operations.status import node_report
+from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.effort import UNITS_PER_POD, Effort
-from gpudeck.placement.ledger import Allocation
-from gpudeck.scheduler.controllers.reservations import tend_once
-from gpudeck.scheduler.extender import Extender
+from gpudeck.scheduler.controllers.reservations import reconcile_reservations
+from gpudeck.scheduler.leader import Leader
 from gpudeck.scheduler.protocol import ExtenderArgs
 from tests import awkward
 from tests.builders import cards, container, node, pod, slim
@@ -70,8 +70,8 @@ def test_every_object_is_read_whole_and_an_ordinary_pod_is_still_placed(seed):
         state.heartbeats.put(lease)
     assert not any(each.metadata.read_error for each in (*now.nodes, *now.pods, *now.budgets))
 
-    tend_once(state)
-    extender = Extender(state, None, Term(lambda: True))
+    reconcile_reservations(state)
+    extender = Leader(state, None, Term(lambda: True)).extender
 
     def verdict_on(waiting, nodes):
         offer = msgspec.json.encode({"Pod": waiting, "NodeNames": nodes})

@@ -11,6 +11,7 @@ import msgspec
 import pytest
 
 from gpudeck.admission.mutation import prepare_pod
+from gpudeck.clock import Clock
 from gpudeck.cluster.snapshot import of_cluster_file
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.errors import ApiError, Unreachable
@@ -18,7 +19,7 @@ from gpudeck.kube.leases import Term
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.settings import Settings
 from gpudeck.placement.holds import Holds
-from gpudeck.scheduler.extender import Extender
+from gpudeck.scheduler.leader import Leader
 from gpudeck.scheduler.protocol import BindingArgs, ExtenderArgs
 from tests.builders import (
     COMPUTE,
@@ -156,11 +157,11 @@ class World:
                 self.api.touch(name)
         self.state = self.rebuilt()
         self.api.events.clear()
-        self.extender = Extender(self.state, self.api, Term(lambda: True))
-        self.task = asyncio.create_task(self.extender.run())
+        leader = Leader(self.state, self.api, Term(lambda: True))
+        self.extender, self.task = leader.extender, asyncio.create_task(leader.run())
 
     def rebuilt(self):
-        state = ClusterState(Settings())
+        state = ClusterState(Settings(), Clock())
         for each in NODES:
             state.nodes.put(each)
         for written in self.api.pods.values():

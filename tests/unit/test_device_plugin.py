@@ -3,16 +3,16 @@ import json
 import pytest
 
 from gpudeck.agent.hardware.source import SourceError
+from gpudeck.agent.kubelet.api import deviceplugin_pb2 as api
 from gpudeck.agent.kubelet.checkpoint import Checkpoint, Record, read_checkpoint
 from gpudeck.agent.kubelet.identity import AllocationRefused, Listed, identify, verify
-from gpudeck.agent.kubelet.messages import wire
-from gpudeck.agent.kubelet.responses import answer_for
+from gpudeck.agent.kubelet.responses import response_for
 from gpudeck.cli.main import build_app
+from gpudeck.cli.options import InheritedFlags
 from gpudeck.delivery.devices import MAX_MESSAGE_BYTES, listing
 from gpudeck.model.cards import Card
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
-from gpudeck.serving.http import InheritedFlags
 from tests.builders import (
     GPUSHARE_MEMORY,
     VOLCANO_MEMORY,
@@ -97,8 +97,8 @@ def test_an_answer_that_went_to_the_wrong_pod_stops_its_container():
 )
 def test_each_strategy_names_the_granted_cards(strategy, variable, mounts, cdi):
     granted = bound("p", annotations={"env.gpudeck.io/main.NVIDIA_VISIBLE_DEVICES": "GPU-a,GPU-b"})
-    answer = answer_for(granted, "main", served(), Settings(device_list_strategy=strategy))
-    assert {each.key: each.value for each in answer.envs} == {
+    answer = response_for(granted, "main", served(), Settings(device_list_strategy=strategy))
+    assert dict(answer.envs) == {
         "NVIDIA_VISIBLE_DEVICES": variable,
         "GPUDECK_CARD_UUIDS": "GPU-a,GPU-b",
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
@@ -111,10 +111,11 @@ def test_each_strategy_takes_the_qualified_names_of_a_cdi_node():
     name = "runtime.nvidia.com/gpu=GPU-a"
     granted = bound("p", annotations={"env.gpudeck.io/main.NVIDIA_VISIBLE_DEVICES": name})
     by_variable, by_mount, by_cri = (
-        answer_for(granted, "main", served(), Settings(device_list_strategy=strategy))
+        response_for(granted, "main", served(), Settings(device_list_strategy=strategy))
         for strategy in ("envvar", "volume-mounts", "cdi-cri")
     )
-    assert [each.value for each in by_variable.envs[:2]] == [name, "GPU-a"]
+    assert by_variable.envs["NVIDIA_VISIBLE_DEVICES"] == name
+    assert by_variable.envs["GPUDECK_CARD_UUIDS"] == "GPU-a"
     assert [each.container_path for each in by_mount.mounts] == [
         "/var/run/nvidia-container-devices/cdi/runtime.nvidia.com/gpu/GPU-a"
     ]
@@ -138,7 +139,9 @@ def host(count, memory_mib):
 
 
 def size_bytes(ids):
-    return wire.Devices(devices=[wire.Device(id=each, health="Healthy") for each in ids]).ByteSize()
+    return api.ListAndWatchResponse(
+        devices=[api.Device(id=each, health="Healthy") for each in ids]
+    ).ByteSize()
 
 
 def test_with_the_webhook_the_largest_node_needs_only_a_short_list():

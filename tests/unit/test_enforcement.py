@@ -116,7 +116,8 @@ def watch(used_mib, *, namespace="team", whole=False):
     for mib in used_mib:
         processes = None if mib is None else (Process(7, mib), Process(8, 9000))
         card = Reading("GPU-0", 0, "T4", (0,), 16384, processes=processes)
-        allowances = tenants.on("GPU-0", 0)[0].allowances
+        tenants.cards = [card]
+        allowances = tenants.on("GPU-0")[0].allowances
         watchdog.check([(card, allowances)], Evidence({7: "/podthe_uid/x", 8: "/system"}))
         yield watchdog.usage.containers[0]
 

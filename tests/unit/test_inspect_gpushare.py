@@ -5,8 +5,8 @@ from textwrap import dedent
 import msgspec
 import pytest
 
-from gpudeck.cli.inspect_gpushare import render
 from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.compat.inspect import render
 from gpudeck.kube.objects import Node
 from gpudeck.model.cards import Card, Inventory
 from gpudeck.model.settings import Settings

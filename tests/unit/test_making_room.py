@@ -17,7 +17,7 @@ from gpudeck.operations.defrag.planner import DefragPlanner
 from gpudeck.operations.diagnosis import diagnose
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.placement.victims import Evictable, VictimRules, VictimSearch
-from gpudeck.scheduler.controllers.reservations import tend_once
+from gpudeck.scheduler.controllers.reservations import reconcile_reservations
 from tests.builders import (
     COMPUTE,
     GPUSHARE_MEMORY,
@@ -258,7 +258,7 @@ def test_an_expectation_is_kept_for_as_long_as_the_node_asks_for_it():
     def idle_while_asking(uuid, *, seconds=60):
         until = datetime.now(UTC) + timedelta(seconds=seconds)
         state.nodes.expected["a"] = (Expectation("", (Share(uuid, 0, 16384, whole=True),), until),)
-        tend_once(state)
+        reconcile_reservations(state)
         return [not use.pods for use in state.ledger.uses("a")]
 
     assert idle_while_asking(uuids[0]) == [False, True, True]

@@ -9,8 +9,9 @@ from gpudeck.model.cards import Card
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.grants import Charge
 from gpudeck.model.settings import Settings
+from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.engine import Engine
-from gpudeck.placement.ledger import Allocation, Host, Ledger
+from gpudeck.placement.ledger import Host, Ledger
 from gpudeck.placement.pack.demand import GRID, PODS_REMEMBERED
 from gpudeck.placement.pack.policy import Pack
 from gpudeck.placement.pack.prices import learn

@@ -21,7 +21,6 @@ from gpudeck.admission.certificates import Keyring
 from gpudeck.admission.mutation import hide_cards, prepare_pod
 from gpudeck.agent.hardware.source import SourceError
 from gpudeck.agent.kubelet.checkpoint import read_checkpoint
-from gpudeck.cli.status import brief
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.dialects import gpushare
 from gpudeck.dialects.charges import as_delivered, read_charges
@@ -39,6 +38,7 @@ from gpudeck.model.usage import Usage
 from gpudeck.operations.documents import Document, read_documents
 from gpudeck.operations.manifests import pods_of
 from gpudeck.operations.migrate import plan_migration
+from gpudeck.operations.status import brief
 from gpudeck.replay.traces import parse_nodes, parse_pods
 from gpudeck.scheduler.protocol import BindingArgs, ExtenderArgs, PreemptionArgs
 from tests.builders import cards, container, deployment, node, planner, pod, sidecar, slim

@@ -8,10 +8,11 @@ from gpudeck.dialects.parse import read_request
 from gpudeck.model.cards import Card
 from gpudeck.model.grants import Charge
 from gpudeck.model.settings import Settings
+from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.engine import Engine
-from gpudeck.placement.ledger import Allocation, Host, Ledger
-from gpudeck.placement.policies import PodNeeds
-from gpudeck.placement.reasons import refusals
+from gpudeck.placement.ledger import Host, Ledger
+from gpudeck.placement.needs import PodNeeds
+from gpudeck.placement.reasons import Refusal
 from tests.builders import (
     GPUSHARE_MEMORY,
     PERCENT,
@@ -39,7 +40,7 @@ def on_cards(host_cards, manifest, *charges):
     written = slim(manifest)
     request = read_request(written.metadata.annotations, written.containers, Settings())
     placement = Engine(ledger).place(PodNeeds(request), ledger.table.mask_of(["n"]))
-    return shares(placement.grant) if placement else refusals(ledger, request, ["n"])["n"]
+    return shares(placement.grant) if placement else Refusal(ledger, request, ["n"]).messages["n"]
 
 
 def test_pack_fills_the_tightest_card_in_use_before_it_opens_another():

@@ -20,7 +20,7 @@ data:
     clientConnection: {qps: 200, burst: 400}
     # Nodes are sampled before the extender sees them, so any less could miss the one free card.
     percentageOfNodesToScore: 100
-    # gpudeck wakes a pod when there is room for it, and a longer backoff would only delay that.
+    # gpudeck requeues a pod when there is room for it, and a longer backoff would only delay that.
     podMaxBackoffSeconds: 1
     profiles:
       - schedulerName: {{ .Values.schedulerName | quote }}

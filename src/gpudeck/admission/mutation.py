@@ -13,6 +13,7 @@ from gpudeck.admission.preloading import preload
 from gpudeck.admission.shape import checked_pod
 from gpudeck.admission.tolerations import missing_keys
 from gpudeck.delivery.enforcement import DRIVER_VARIABLES, needs_limit
+from gpudeck.delivery.interface import delivery_of
 from gpudeck.delivery.variables import (
     FIXED_VARIABLES,
     VALUE_PREFIX,
@@ -44,7 +45,7 @@ _HIDING = _Wiring(
     {VISIBLE_DEVICES},
     "it asks for no card, so it sees none",
 )
-_FIXED: list[Json] = [{"name": name, "value": value} for name, value in FIXED_VARIABLES.items()]
+_FIXED = {name: {"name": name, "value": value} for name, value in FIXED_VARIABLES.items()}
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
@@ -121,8 +122,8 @@ def _rewrite_resources(
         added |= native_totals(ask)
     elif ask and ask.alone:
         added[native.GPU] = native_totals(ask)[native.GPU]
-    if ask and settings.delivery == "device-plugin":
-        added[native.SLOT] = "1"
+    if ask:
+        added |= delivery_of(settings).ADDED_RESOURCES
     for side in ("limits", "requests"):
         present = resources.get(side, {})
         wanted = {
@@ -147,7 +148,7 @@ def _wire(path: str, container: Json, wiring: _Wiring, changes: Changes) -> None
             continue
         if variable["name"] not in wiring.reserved:
             kept.append(variable)
-        elif variable not in (*wiring.variables, *_FIXED):
+        elif variable not in (*wiring.variables, *_FIXED.values()):
             changes.warnings.append(
                 f"container {container['name']}: {variable['name']} was replaced: {wiring.why}"
             )
@@ -161,18 +162,14 @@ def _wiring(ask: Ask, settings: Settings, namespace: str) -> _Wiring:
     reserved = {*names, *FIXED_VARIABLES, *DRIVER_VARIABLES}
     if settings.has_driver_limit(namespace) and needs_limit(ask):
         names += DRIVER_VARIABLES
-    wired: list[Json] = [
-        {
-            "name": name,
-            "valueFrom": {
-                "fieldRef": {"apiVersion": "v1", "fieldPath": field_path(ask.container, name)}
-            },
-        }
-        for name in names
-    ]
-    # A pod's own variables outrank a plugin's, so the two that name the cards stay pinned.
-    variables = wired[:2] if settings.delivery == "device-plugin" else wired + _FIXED
+    in_pod = delivery_of(settings).variables_in_pod((*names, *FIXED_VARIABLES))
+    variables = [_FIXED.get(name) or _from_grant(ask.container, name) for name in in_pod]
     return _Wiring(variables, reserved, "it gets its own grant")
+
+
+def _from_grant(container: str, name: str) -> Json:
+    reference = {"apiVersion": "v1", "fieldPath": field_path(container, name)}
+    return {"name": name, "valueFrom": {"fieldRef": reference}}
 
 
 def _is_wired_to_grant(variable: Json) -> bool:

@@ -18,11 +18,12 @@ from gpudeck.kube.client import Client
 from gpudeck.kube.credentials import trusting
 from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.objects import Object, Secret, Slim
+from gpudeck.kube.paths import MUTATING_WEBHOOKS, SECRETS, path_to
 
 log = logging.getLogger(__name__)
 
 SECRET_NAME = "gpudeck-keys"
-WEBHOOKS_PATH = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/gpudeck"
+WEBHOOKS_PATH = path_to(MUTATING_WEBHOOKS, name="gpudeck")
 
 
 class _ClientConfig(Slim):
@@ -59,11 +60,11 @@ class CertificateRotator:
         self.peer_token = secrets.token_hex(32)
         self.peer_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self.server_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        """A listener keeps its context for life, so this one hands each connection on."""
+        """A listener cannot swap its context, so this one passes connections to the current one."""
         self.server_tls.sni_callback = self._choose_context
         self._serving_tls = self.server_tls
         self._client = client
-        self._secrets = f"/api/v1/namespaces/{namespace}/secrets"
+        self._secrets = path_to(SECRETS, namespace)
         self._rotation = rotation
         self._keyring = Keyring()
         self._trusted_since: tuple[bytes, float] = (b"", 0.0)
@@ -78,7 +79,7 @@ class CertificateRotator:
             await asyncio.sleep(self._rotation.period_s if self.ready.is_set() else 0.5)
 
     async def _reconcile(self) -> None:
-        # In this order: a bundle from an older Secret than another replica's then meets a conflict.
+        # The webhook is read first, so that publishing the bundle of an outdated Secret conflicts.
         webhooks = await self._client.find(WEBHOOKS_PATH, _Webhooks) or _Webhooks()
         path = f"{self._secrets}/{SECRET_NAME}"
         secret = await self._client.get(path, Secret)

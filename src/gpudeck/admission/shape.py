@@ -4,13 +4,7 @@ import msgspec
 from msgspec import field
 
 from gpudeck.admission.changes import Json
-from gpudeck.kube.objects import (
-    FieldReference,
-    NodeTerms,
-    Pod,
-    Resources,
-    Slim,
-)
+from gpudeck.kube.objects import FieldReference, NodeTerms, Pod, Resources, Slim
 
 
 class _Named(Slim):

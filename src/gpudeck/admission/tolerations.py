@@ -5,16 +5,17 @@ Kubernetes adds one for a GPU pool's taint only to pods that ask for the resourc
 
 from msgspec.structs import replace
 
+from gpudeck.delivery.interface import delivery_of
 from gpudeck.dialects.parse import read_request, why_left_alone
 from gpudeck.kube.objects import Pod, PodSpec, Taint, Toleration
 from gpudeck.kube.selectors import tolerates
-from gpudeck.model.settings import NODE_TAINT, Settings
+from gpudeck.model.settings import Settings
 
 
 def missing_keys(spec: PodSpec, settings: Settings) -> list[str]:
     """The taints that the pod does not tolerate yet, whatever their values."""
     broad = [each for each in spec.tolerations if each.operator == "Exists"]
-    keys = [NODE_TAINT] if settings.delivery == "device-plugin" else []
+    keys = delivery_of(settings).TOLERATED_TAINTS
     return [
         key
         for key in dict.fromkeys([*keys, *settings.tolerated_taints])

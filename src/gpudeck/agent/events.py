@@ -21,7 +21,7 @@ async def announce(
         if not card.fault:
             await record_event(client, "Node", node, "CardInService", f"{name} is back in service.")
             continue
-        pods = [tenant.pod.metadata for tenant in tenants.on(card.uuid, card.index)]
+        pods = [tenant.pod.metadata for tenant in tenants.on(card.uuid)]
         named = ", ".join(f"{pod.namespace}/{pod.name}" for pod in pods[:_PODS_NAMED]) or "none"
         more = f" and {len(pods) - _PODS_NAMED} more" if len(pods) > _PODS_NAMED else ""
         message = f"{name} takes no new pods: {card.fault}."

@@ -50,7 +50,7 @@ class NodeMetrics(Collector):
 
     def _samples(self, card: Card) -> Iterator[_Sample]:
         usage = self._publisher.watchdog.usage
-        tenants = self._publisher.tenants.on(card.uuid, card.index)
+        tenants = self._publisher.tenants.on(card.uuid)
         own = [self._node, str(card.index), card.uuid, card.model]
         granted_mib = sum(each.charge.memory_mib or card.offered_mib for each in tenants)
         reading = next((each for each in usage.cards if each.uuid == card.uuid), None)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 from msgspec.structs import replace
@@ -15,24 +16,24 @@ from gpudeck.agent.hardware.foreign import foreign_mib
 from gpudeck.agent.hardware.health import Health
 from gpudeck.agent.hardware.polling import Poller
 from gpudeck.agent.hardware.source import CardSource, Reading
+from gpudeck.agent.heartbeat import send_heartbeat
 from gpudeck.agent.tenants import Tenants
 from gpudeck.agent.watchdog import Evidence, Watchdog
 from gpudeck.dialects import gpushare
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
-from gpudeck.kube.leases import leases_path, micro_time
-from gpudeck.kube.objects import NODES, PODS, UNFINISHED, ConfigMap, Metadata, Object, Pod
+from gpudeck.kube.objects import UNFINISHED, ConfigMap, Metadata, Object, Pod
+from gpudeck.kube.paths import CONFIG_MAPS, NODES, PODS, path_to
 from gpudeck.kube.watching import Latest, Watch
 from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION
-from gpudeck.model.cards import HEARTBEAT_LABEL, INVENTORY_ANNOTATION, Inventory, heartbeat_name
+from gpudeck.model.cards import INVENTORY_ANNOTATION, Inventory
 from gpudeck.model.errors import InputError, UnreadableRecord
+from gpudeck.model.faults import Fault, FaultCode
 from gpudeck.model.settings import Settings
-from gpudeck.model.usage import OVER_SHARE_ANNOTATION, USAGE_ANNOTATION
 
 log = logging.getLogger(__name__)
 
 _CHECKS_UNTIL_SILENT = 6
-_SYSTEM_CONFIG_MAPS = "/api/v1/namespaces/kube-system/configmaps"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,7 @@ class AgentConfig:
     fallback_memory_mib: int = 0
     cdi: bool = False
     """Whether NVIDIA's runtime is in one of its CDI modes."""
+    kubelet_dir: Path = Path("/var/lib/kubelet")
 
     @property
     def silence_s(self) -> int:
@@ -51,7 +53,9 @@ class AgentConfig:
         return max(2, round(_CHECKS_UNTIL_SILENT * self.period_s))
 
 
-class DevicePlugin(Protocol):
+class KubeletPlugin(Protocol):
+    async def run(self) -> None: ...
+
     async def describe(self, inventory: Inventory, live_uids: Set[str]) -> Inventory: ...
 
     def variables_by_container(self, pod_uid: str) -> dict[str, dict[str, str]]: ...
@@ -63,7 +67,7 @@ class Publisher:
         client: Client,
         source: CardSource,
         config: AgentConfig,
-        plugin: DevicePlugin | None = None,
+        plugin: KubeletPlugin | None = None,
     ) -> None:
         self.published = asyncio.Event()
         self.inventory = Inventory.of(())
@@ -99,7 +103,13 @@ class Publisher:
         if self._plugin and gpushare.NAME in self._config.settings.dialects:
             named = {"fieldSelector": f"metadata.name={gpushare.UNHEALTHY_PREFIX}{name}"}
             watches.append(
-                Watch(self._client, _SYSTEM_CONFIG_MAPS, ConfigMap, self._unhealthy, named)
+                Watch(
+                    self._client,
+                    path_to(CONFIG_MAPS, "kube-system"),
+                    ConfigMap,
+                    self._unhealthy,
+                    named,
+                )
             )
         async with asyncio.TaskGroup() as tasks:
             for watch in watches:
@@ -130,6 +140,11 @@ class Publisher:
             for reading in poll.readings
             for process in reading.processes or ()
         }
+        polled = {each.uuid for each in poll.readings}
+        self.tenants.cards = [
+            *poll.readings,
+            *(each for each in before.cards if each.uuid not in polled),
+        ]
         foreign = {each.uuid: self._foreign_mib(each, cgroups) for each in poll.readings}
         inventory = self._with_operators_faults(
             self._health.check(poll, foreign, self.tenants.held_uuids)
@@ -152,7 +167,10 @@ class Publisher:
             await announce(self._client, node, before, inventory, self.tenants)
         await self._watch_shares(poll.readings, cgroups)
         if inventory.cards:
-            await self._heartbeat(node)
+            config, usage = self._config, self.watchdog.usage
+            await send_heartbeat(
+                self._client, config.namespace, node, usage, lasts_s=config.silence_s
+            )
         self.published.set()
 
     async def _write(self, node: Metadata, inventory: Inventory, adopted: str | None) -> bool:
@@ -169,12 +187,10 @@ class Publisher:
     def _with_operators_faults(self, inventory: Inventory) -> Inventory:
         if (listing := self._unhealthy.item) is None:
             return inventory
-        listed, fault = (
-            gpushare.unhealthy_indexes(listing.data),
-            f"the ConfigMap {listing.metadata.name} lists it",
-        )
+        listed = gpushare.unhealthy_indexes(listing.data)
+        fault = Fault(FaultCode.CORDONED, f"the ConfigMap {listing.metadata.name} lists it")
         cards = (
-            replace(card, fault=card.fault or fault) if card.index in listed else card
+            card.failed(fault) if card.index in listed and not card.fault else card
             for card in inventory.cards
         )
         return replace(inventory, cards=tuple(cards))
@@ -183,11 +199,7 @@ class Publisher:
         cards = [
             (
                 reading,
-                [
-                    each
-                    for tenant in self.tenants.on(reading.uuid, reading.index)
-                    for each in tenant.allowances
-                ],
+                [each for tenant in self.tenants.on(reading.uuid) for each in tenant.allowances],
             )
             for reading in readings
         ]
@@ -205,7 +217,7 @@ class Publisher:
             await announce_excess(self._client, allowance, used_mib)
 
     def _foreign_mib(self, reading: Reading, cgroups: Mapping[int, str]) -> int:
-        tenants = self.tenants.on(reading.uuid, reading.index)
+        tenants = self.tenants.on(reading.uuid)
 
         def is_counted(pid: int) -> bool:
             return any(tenant.owns(cgroups[pid]) for tenant in tenants)
@@ -214,27 +226,3 @@ class Publisher:
             reading.used_mib if each.charge.whole else each.charge.memory_mib for each in tenants
         )
         return foreign_mib(reading, is_counted, granted_mib)
-
-    async def _heartbeat(self, node: Metadata) -> None:
-        """A Lease, since a write to the Node would make kube-scheduler retry every waiting pod."""
-        name = heartbeat_name(node.name)
-        owner = {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}
-        usage = self.watchdog.usage
-        over = sorted({each.pod for each in usage.containers if each.is_over})
-        annotations = {USAGE_ANNOTATION: usage.encode(), OVER_SHARE_ANNOTATION: ",".join(over)}
-        lease = {
-            "apiVersion": "coordination.k8s.io/v1",
-            "kind": "Lease",
-            "metadata": {
-                "name": name,
-                "labels": {HEARTBEAT_LABEL: ""},
-                "annotations": annotations,
-                "ownerReferences": [owner],
-            },
-            "spec": {
-                "holderIdentity": node.name,
-                "leaseDurationSeconds": self._config.silence_s,
-                "renewTime": micro_time(),
-            },
-        }
-        await self._client.apply(f"{leases_path(self._config.namespace)}/{name}", lease)

@@ -10,7 +10,7 @@ from gpudeck.kube.objects import Pod
 from gpudeck.model.adoptions import Adoptions
 from gpudeck.model.cards import Card
 from gpudeck.model.errors import UnreadableRecord
-from gpudeck.model.grants import GRANT_ANNOTATION, Charge, Grant
+from gpudeck.model.grants import GRANT_ANNOTATION, Charge, Grant, NumberedCard
 from gpudeck.model.settings import Settings
 
 
@@ -20,7 +20,7 @@ class Tenant:
     charge: Charge
 
     def owns(self, cgroup: str) -> bool:
-        """A cgroup's path has the container's ID or the pod's UID, which systemd respells."""
+        """A cgroup's path has the container's ID or the pod's UID, under systemd with `_`."""
         uid = self.pod.metadata.uid
         marks = (uid, uid.replace("-", "_"), *self.pod.container_ids.values())
         return any(mark in cgroup for mark in marks)
@@ -73,6 +73,7 @@ class Tenants:
     """An observer of the node's pods."""
 
     def __init__(self, settings: Settings) -> None:
+        self.cards: Sequence[NumberedCard] = ()
         self._settings = settings
         self._pods: dict[str, tuple[Pod, PodCharges]] = {}
         self._corrections: dict[str, tuple[Charge, ...]] = {}
@@ -81,17 +82,19 @@ class Tenants:
     def uids(self) -> Set[str]:
         return self._pods.keys()
 
-    def on(self, uuid: str, index: int) -> list[Tenant]:
-        return [tenant for tenant in self._everyone() if tenant.charge.card in (uuid, index, None)]
+    def on(self, uuid: str) -> list[Tenant]:
+        own = {position for position, card in enumerate(self.cards) if card.uuid == uuid}
+        everyone = self._everyone()
+        return [
+            each for each in everyone if not own.isdisjoint(each.charge.positions_in(self.cards))
+        ]
 
     def adopt(
         self, recorded: Callable[[str], Mapping[str, Mapping[str, str]]], cards: Sequence[Card]
     ) -> Adoptions:
         """Goes by the variables that the kubelet `recorded`, where annotations differ."""
-        uuids, indexes = (
-            {card.index: card.uuid for card in cards},
-            {card.uuid: card.index for card in cards},
-        )
+        uuids = {card.index: card.uuid for card in cards}
+        indexes = {card.uuid: card.index for card in cards}
         corrected = {}
         for uid, (pod, held) in self._pods.items():
             if not held.charges or GRANT_ANNOTATION in pod.metadata.annotations:
@@ -130,7 +133,7 @@ class Tenants:
     ) -> tuple[Charge, ...]:
         variables = {name: dict(given) for name, given in recorded.items()}
         for container in pod.containers:
-            # A pod's own value outranks its plugin's.
+            # The kubelet lets a pod's own variable override the plugin's.
             if (own := container.source_of(VISIBLE_DEVICES)) is not None:
                 variables.setdefault(container.name, {})[VISIBLE_DEVICES] = own
         return as_delivered(variables, pod.containers, cards, self._settings) or ()

@@ -7,22 +7,31 @@ from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
-from prometheus_client import CollectorRegistry
 
 from gpudeck.agent.hardware.nvml import NvmlSource
 from gpudeck.agent.hardware.polling import Poller
 from gpudeck.agent.hardware.simulated import SimulatedSource
 from gpudeck.agent.hardware.source import CardSource
-from gpudeck.agent.metrics import NodeMetrics
-from gpudeck.agent.publisher import AgentConfig, Publisher
+from gpudeck.agent.publisher import AgentConfig
+from gpudeck.agent.server import serve_agent
 from gpudeck.cli import output
-from gpudeck.cli.options import AS_KUBECTL, Connection
+from gpudeck.cli.options import (
+    AS_KUBECTL,
+    DEFAULT_SETTINGS,
+    NO_INHERITED_FLAGS,
+    POSITIVE,
+    Connection,
+    InheritedFlags,
+    SettingsFile,
+    SettingsFlags,
+    combined_settings,
+)
 from gpudeck.dialects.runtime import is_cdi_mode
 from gpudeck.model import quantities
 from gpudeck.model.errors import InputError, quoted
 from gpudeck.operations.documents import located, read_cluster
-from gpudeck.serving import http as serving
 from gpudeck.serving import logs
+from gpudeck.serving.loops import run_until_signalled
 
 
 @Parameter(name="*")
@@ -32,7 +41,7 @@ class AgentFlags:
     """The name of the Node that this machine is."""
     namespace: str = "gpudeck"
     """Where the heartbeat goes."""
-    check_seconds: Annotated[float, serving.POSITIVE] = 10.0
+    check_seconds: Annotated[float, POSITIVE] = 10.0
     """The time between two checks of the cards."""
     fallback_memory: str = "0"
     """The size of a card that does not report its own, such as 96Gi."""
@@ -52,9 +61,9 @@ def agent(
     *,
     flags: AgentFlags = AgentFlags(),
     list_cards: bool = False,
-    settings_file: serving.SettingsFile = None,
-    settings: serving.SettingsFlags = serving.DEFAULT_SETTINGS,
-    inherited: serving.InheritedFlags = serving.NO_INHERITED_FLAGS,
+    settings_file: SettingsFile = None,
+    settings: SettingsFlags = DEFAULT_SETTINGS,
+    inherited: InheritedFlags = NO_INHERITED_FLAGS,
     connection: Connection = AS_KUBECTL,
 ) -> None:
     """Run the agent that publishes a node's cards.
@@ -78,13 +87,16 @@ def agent(
     config = AgentConfig(
         node=flags.node,
         namespace=flags.namespace,
-        settings=serving.combined_settings(settings_file, inherited.over(settings)),
+        settings=combined_settings(settings_file, inherited.over(settings)),
         period_s=flags.check_seconds,
         fallback_memory_mib=fallback_mib,
         cdi=is_cdi_mode(os.environ),
+        kubelet_dir=flags.kubelet_dir,
     )
     logs.start_logging()
-    serving.run_until_signalled(_serve(flags, config, source, connection))
+    run_until_signalled(
+        serve_agent(config, source, connection.client, flags.address, flags.status_port)
+    )
     return None
 
 
@@ -108,30 +120,3 @@ async def _list(source: CardSource, timeout_s: float) -> None:
     output.show(
         output.table(("CARD", "UUID", "MiB", "MODEL"), sorted(rows, key=lambda row: int(row[0])))
     )
-
-
-async def _serve(
-    flags: AgentFlags, config: AgentConfig, source: CardSource, connection: Connection
-) -> None:
-    async with connection.client() as client:
-        await client.credentials.current()
-        plugin = None
-        if config.settings.delivery == "device-plugin":
-            from gpudeck.agent.kubelet.device_plugin import Plugin
-
-            plugin = Plugin(client, flags.node, flags.kubelet_dir, config.settings)
-        publisher = Publisher(client, source, config, plugin)
-        registry = CollectorRegistry()
-        registry.register(NodeMetrics(flags.node, publisher))
-        probes = [
-            serving.metrics(registry),
-            serving.probe("/healthz", lambda: publisher.is_alive),
-            serving.probe("/readyz", publisher.published.is_set),
-        ]
-        async with (
-            serving.listening(probes, flags.address, flags.status_port),
-            asyncio.TaskGroup() as tasks,
-        ):
-            tasks.create_task(publisher.run())
-            if plugin:
-                tasks.create_task(plugin.run())

@@ -1,16 +1,14 @@
-"""`kubectl inspect gpushare`. Scripts parse the original's output, so its layout is kept."""
+"""`kubectl inspect gpushare`."""
 
 import argparse
 import asyncio
 import sys
-from itertools import groupby
 from pathlib import Path
 from typing import NoReturn
 
 from gpudeck.cli.options import Connection
 from gpudeck.cluster import snapshot
-from gpudeck.compat.tables import NodeTable, node_tables
-from gpudeck.dialects.gpushare import NO_CARD
+from gpudeck.compat.inspect import render
 from gpudeck.kube.errors import KubeError
 from gpudeck.model.errors import InputError
 
@@ -34,86 +32,6 @@ def main() -> NoReturn:
     sys.exit(0)
 
 
-def render(now: snapshot.Snapshot, *, node: str | None = None, details: bool = False) -> str:
-    tables = node_tables(now, node)
-    return _align(_details(tables) if details else _summary(tables))
-
-
 async def _read(connection: Connection) -> snapshot.Snapshot:
     async with connection.client() as client:
         return await snapshot.of_live_cluster(client)
-
-
-def _summary(tables: list[NodeTable]) -> str:
-    width = max((table.width for table in tables), default=0)
-    has_pending = any(NO_CARD in table.used for table in tables)
-    heading = ["NAME", "IPADDRESS", *(f"GPU{index}(Allocated/Total)" for index in range(width))]
-    heading += ["PENDING(Allocated)"] * has_pending + [
-        f"GPU Memory({tables[0].unit if tables else ''})"
-    ]
-    rows = []
-    for table in tables:
-        cells = [table.node.metadata.name, table.address]
-        cells += [
-            f"{table.used.get(index, 0)}/{table.sizes.get(index, 0)}" for index in range(width)
-        ]
-        cells += [str(table.used.get(NO_CARD, ""))] * has_pending
-        rows.append(
-            "\t".join([*cells, f"{sum(table.used.values())}/{sum(table.sizes.values())}"]) + "\n"
-        )
-    rule = "-" * (len(rows[0]) + 20) if rows else ""
-    total = f"Allocated/Total GPU Memory In Cluster:\n{_cluster_total(tables)}\t\n"
-    return "\t".join(heading) + "\n" + "".join(rows) + rule + "\n" + total
-
-
-def _details(tables: list[NodeTable]) -> str:
-    text, rule = "", ""
-    for table in tables:
-        columns = [*range(table.width), *([NO_CARD] if NO_CARD in table.used else [])]
-        titles = ["Pending" if index == NO_CARD else f"GPU{index}" for index in columns]
-        rows = "".join(
-            _cells(
-                pod.metadata.name,
-                pod.metadata.namespace,
-                *(held.get(index, 0) for index in columns),
-            )
-            for pod, held in sorted(table.pods, key=lambda row: min(row[1]) % (table.width + 1))
-        )
-        used, size = sum(table.used.values()), sum(table.sizes.values())
-        rule = rule or "-" * (len(rows) + 10)
-        text += f"\nNAME:\t{table.node.metadata.name}\nIPADDRESS:\t{table.address}\n\n"
-        text += _cells("NAME", "NAMESPACE", *(f"{title}(Allocated)" for title in titles)) + rows
-        text += (
-            _cells("Allocated :", f"{used} ({_percent(used, size)}%)")
-            + _cells("Total :", f"{size} ")
-            + rule
-            + "\n"
-        )
-    return text + "\n\n" + _cells("Allocated/Total GPU Memory In Cluster:", _cluster_total(tables))
-
-
-def _cells(*cells: object) -> str:
-    return "".join(f"{cell}\t" for cell in cells) + "\n"
-
-
-def _cluster_total(tables: list[NodeTable]) -> str:
-    used = sum(sum(table.used.values()) for table in tables)
-    size = sum(sum(table.sizes.values()) for table in tables)
-    return f"{used}/{size} ({_percent(used, size)}%)"
-
-
-def _percent(part: int, whole: int) -> int:
-    # In floating point and then cut, since the original shows 29 of 100 as 28%.
-    return int(part / whole * 100) if whole else 0
-
-
-def _align(text: str) -> str:
-    """As Go's tabwriter does: a column spans each unbroken run of lines that have a tab there."""
-    lines = [line.split("\t") for line in text.split("\n")]
-    for column in range(max(map(len, lines)) - 1):
-        for has_cell, group in groupby(lines, key=lambda cells: len(cells) - 1 > column):
-            run = list(group) if has_cell else []
-            width = max((len(cells[column]) for cells in run), default=0) + 2
-            for cells in run:
-                cells[column] = cells[column].ljust(width)
-    return "\n".join(map("".join, lines))

@@ -11,7 +11,7 @@ from cyclopts import App, CycloptsError, Parameter
 from gpudeck import __version__
 from gpudeck.cli.output import printable
 from gpudeck.kube.errors import KubeError
-from gpudeck.model.errors import InputError
+from gpudeck.model.errors import Error
 
 # Each is the function of that name, in the module of that name.
 _COMMANDS = {
@@ -25,7 +25,7 @@ _COMMANDS = {
     "plan": "Show where pods would go, and change nothing.",
     "replay": "Run a trace through the placement engine, and compare policies.",
     "run": "Run a command under a memory limit on each card, with no Kubernetes.",
-    "doctor": "Check an installation, and say how to mend it.",
+    "doctor": "Check an installation, and say how to fix it.",
     "cordon": "Keep new pods off a card.",
     "uncordon": "Let a cordoned card take pods again.",
     "migrate": "Read a cluster that another system runs, and print how to move it to gpudeck.",
@@ -59,7 +59,7 @@ def run(arguments: list[str]) -> int:
     except CycloptsError as error:
         error.verbose = False
         return _fail(error, _USAGE_STATUS)
-    except (InputError, KubeError) as error:
+    except (Error, KubeError) as error:
         return _fail(error, 1)
     except KeyboardInterrupt:
         return _INTERRUPTED_STATUS

@@ -2,57 +2,28 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any
 
 import yaml
-from msgspec import field
 from rich.padding import Padding
 
 from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, Connection, Output
-from gpudeck.cluster import snapshot
-from gpudeck.dialects.systems import CONFIG_MAP_NAMES
-from gpudeck.kube.client import Client
-from gpudeck.kube.objects import QUOTAS, ConfigMap, Object, Quota
-from gpudeck.kube.watching import list_all, pages
-from gpudeck.operations.migrate import Migration, plan_migration
+from gpudeck.model.wording import counted
+from gpudeck.operations.migrate import Migration, live_migration
 
 _NAMED = 10
-
-
-class _DaemonSet(Object):
-    spec: dict[str, Any] = field(default_factory=dict)
 
 
 async def migrate(*, output_format: Output = None, connection: Connection = AS_KUBECTL) -> None:
     """Read a cluster that another system runs, and print how to move it. It changes nothing."""
     async with connection.client() as client:
-        now = await snapshot.of_live_cluster(client)
-        migration = plan_migration(
-            now, await list_all(client, QUOTAS, Quota), await _configuration(client)
-        )
-    if output_format in ("json", "yaml"):
-        output.dump(migration, as_yaml=output_format == "yaml")
-    elif migration.found:
+        migration = await live_migration(client)
+    if output.dumped(migration, output_format):
+        return
+    if migration.found:
         _show(migration, named=None if output_format == "wide" else _NAMED)
     else:
         output.show(output.plain("No node is run by a system that gpudeck replaces."))
-
-
-async def _configuration(client: Client) -> list[str]:
-    texts = []
-    for daemon_set in await list_all(client, "/apis/apps/v1/daemonsets", _DaemonSet):
-        for each in daemon_set.spec["template"]["spec"]["containers"]:
-            variables = (
-                f"{variable['name']}={variable.get('value', '')}"
-                for variable in each.get("env", [])
-            )
-            texts.append(" ".join([*each.get("command", []), *each.get("args", []), *variables]))
-    async for page in pages(client, "/api/v1/configmaps", ConfigMap):
-        for config_map in page.items:
-            if CONFIG_MAP_NAMES.search(config_map.metadata.name):
-                texts += config_map.data.values()
-    return texts
 
 
 def _show(migration: Migration, *, named: int | None) -> None:
@@ -69,8 +40,7 @@ def _show(migration: Migration, *, named: int | None) -> None:
     section(
         "Found",
         (
-            f"{each.system}: {output.counted(len(each.nodes), 'node')}, "
-            f"{output.counted(each.pods, 'GPU pod')}"
+            f"{each.system}: {counted(len(each.nodes), 'node')}, {counted(each.pods, 'GPU pod')}"
             for each in migration.found
         ),
     )

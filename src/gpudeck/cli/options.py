@@ -1,13 +1,16 @@
 """The flags that several commands share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
 from gpudeck.kube.client import Client
 from gpudeck.kube.credentials import Kubeconfig
+from gpudeck.model.errors import InputError
+from gpudeck.model.settings import Settings
+from gpudeck.operations.documents import located, read_one
 
 Format = Literal["json", "yaml", "wide"]
 Output = Annotated[Format | None, Parameter(name=("--output", "-o"), help="The output format.")]
@@ -28,3 +31,61 @@ class Connection:
 
 
 AS_KUBECTL = Connection()
+
+
+SettingsFile = Annotated[
+    Path | None,
+    Parameter(
+        name="--settings",
+        help="A YAML or JSON file of settings. Flags that differ from their defaults win over it.",
+    ),
+]
+SettingsFlags = Annotated[Settings, Parameter(name="*", group="Settings", negative_bool="no-")]
+DEFAULT_SETTINGS = Settings()
+POSITIVE = Parameter(validator=validators.Number(gt=0))
+
+
+@Parameter(name="*", group="As gpushare and Volcano spell them")
+@dataclass(frozen=True, kw_only=True)
+class InheritedFlags:
+    memory_unit: Literal["GiB", "MiB"] | None = None
+    """The same as --gpushare-unit."""
+    gpu_memory_factor: Annotated[int | None, Parameter(env_var="GPU_MEMORY_FACTOR")] = None
+    """The same as --volcano-memory-factor."""
+    gpu_strategy: Annotated[str | None, Parameter(env_var="GPU_STRATEGY")] = None
+    """Accepted and not needed: shares and whole cards are always both served."""
+
+    def over(self, settings: Settings) -> Settings:
+        factor = (
+            settings.volcano_memory_factor
+            if self.gpu_memory_factor is None
+            else self.gpu_memory_factor
+        )
+        return replace(
+            settings,
+            gpushare_unit=self.memory_unit or settings.gpushare_unit,
+            volcano_memory_factor=factor,
+        )
+
+
+NO_INHERITED_FLAGS = InheritedFlags()
+
+
+def combined_settings(file: Path | None, flags: Settings) -> Settings:
+    """They are checked together, since either may supply what the other needs."""
+    if file is None:
+        return flags.checked()
+    document = read_one(str(file))
+    with located(document.place):
+        if not isinstance(document.content, dict):
+            raise InputError("expected a mapping of settings")
+        written = Settings.unchecked(document.content)
+    names = (each.name for each in fields(flags))
+    return replace(
+        written,
+        **{
+            name: getattr(flags, name)
+            for name in names
+            if getattr(flags, name) != getattr(DEFAULT_SETTINGS, name)
+        },
+    ).checked()

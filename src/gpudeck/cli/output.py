@@ -35,8 +35,12 @@ def show(*lines: RenderableType) -> None:
             console.print(text, soft_wrap=True)
 
 
+def progress(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
 def warn(text: str) -> None:
-    print(f"warning: {printable(text)}", file=sys.stderr)
+    progress(f"warning: {text}")
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
@@ -53,18 +57,13 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Tabl
     return drawn
 
 
-def dump(document: object, *, as_yaml: bool) -> None:
+def dumped(document: object, output_format: str | None) -> bool:
+    """Prints it if the format is JSON or YAML, and says whether it did."""
+    if output_format not in ("json", "yaml"):
+        return False
     encoded = msgspec.json.encode(document)
-    if as_yaml:
+    if output_format == "yaml":
         print(yaml.safe_dump(msgspec.json.decode(encoded), sort_keys=False), end="")
     else:
         print(json.dumps(msgspec.json.decode(encoded), indent=2))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def listed(names: Sequence[str], *, most: int = 4) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+    return True

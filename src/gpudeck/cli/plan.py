@@ -1,46 +1,20 @@
 """`gpudeck plan`."""
 
-import asyncio
+from dataclasses import asdict
 from typing import Annotated
 
-import msgspec
 from cyclopts import Parameter
 
-from gpudeck.admission.mutation import privilege_warnings
-from gpudeck.admission.tolerations import with_tolerations
+from gpudeck import api
 from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, Connection, Namespace, Output
-from gpudeck.cluster import snapshot
-from gpudeck.cluster.feasibility import Planned, Planner
-from gpudeck.kube.objects import Pod
-from gpudeck.kube.selectors import unchecked
-from gpudeck.model.errors import InputError
 from gpudeck.model.grants import Grant, Share
 from gpudeck.model.quantities import format_mib
-from gpudeck.operations.documents import located, read_cluster, read_documents
-from gpudeck.operations.manifests import pods_of
+from gpudeck.model.wording import counted
+from gpudeck.operations.plan import More, PlannedPod
 
 _DOES_NOT_FIT_STATUS = 3
-_MOST_MORE = 1000
-_WORKLOADS_COUNTED = 10
-_NEVER_CHECKED = (
-    "quotas",
-    "other pods' anti-affinity",
-    "other resources than CPU, memory and cards",
-)
-
-
-class _More(msgspec.Struct, rename="camel"):
-    namespace: str
-    name: str
-    count: int
-    is_capped: bool = msgspec.field(name="atLeast")
-
-
-class _Outlook(msgspec.Struct, rename="camel"):
-    more: list[_More]
-    """Each by itself, after all of the plan."""
-    not_checked: list[str]
+_SCORED = "* kube-scheduler's scores choose its node, so it and the pods after it may go elsewhere."
 
 
 def plan(
@@ -60,33 +34,14 @@ def plan(
         more: With --cluster, also say how many more would fit, as is always done without it.
         namespace: For pods that name none.
     """
-    documents = [document for source in files for document in read_documents(source)]
-    if not documents:
-        raise InputError(f"{', '.join(files)}: there is no Kubernetes object in it")
-    if cluster is None:
-        start, usual_namespace = asyncio.run(_live(connection))
-    else:
-        start, usual_namespace = snapshot.of_cluster_file(read_cluster(cluster)), "default"
-    planner, pods, planned, warnings = Planner(start), [], [], []
-    for written in pods_of(documents, namespace=namespace or usual_namespace, nodes=start.nodes):
-        with located(f"{written.place}: pod {written.pod.metadata.name}"):
-            pods.append(with_tolerations(written.pod, start.settings))
-            planned.append(planner.place(pods[-1]))
-        if planned[-1].grant:
-            warnings += [f"{written.place}: {each}" for each in privilege_warnings(written.pod)]
-    for warning in dict.fromkeys(warnings):
+    result = api.plan(files, cluster=cluster, more=more, namespace=namespace, **asdict(connection))
+    for warning in result.warnings:
         output.warn(warning)
-    outlook = None
-    if more or cluster is None:
-        outlook = _outlook(planner, pods, planned)
-    if output_format in ("json", "yaml"):
-        further = msgspec.to_builtins(outlook) if outlook else {}
-        output.dump({"pods": planned, **further}, as_yaml=output_format == "yaml")
-    else:
-        _show(planned, wide=output_format == "wide")
-        if outlook and planned:
-            _show_outlook(outlook)
-    return 0 if all(each.node for each in planned) else _DOES_NOT_FIT_STATUS
+    if not output.dumped(result, output_format):
+        _show(result.pods, wide=output_format == "wide")
+        if result.not_checked and result.pods:
+            _show_outlook(result.more or [], result.not_checked)
+    return 0 if all(each.node for each in result.pods) else _DOES_NOT_FIT_STATUS
 
 
 def describe_grant(grant: Grant | None, *, wide: bool = False) -> str:
@@ -102,35 +57,14 @@ def describe_grant(grant: Grant | None, *, wide: bool = False) -> str:
     return "; ".join(text if len(lines) == 1 else f"{name}: {text}" for name, text in lines.items())
 
 
-def _outlook(planner: Planner, pods: list[Pod], planned: list[Planned]) -> _Outlook:
-    workloads = {
-        (each.namespace, pod.controller.name if pod.controller else each.name): pod
-        for pod, each in zip(pods, planned, strict=True)
-        if each.grant
-    }
-    more = []
-    for (namespace, name), pod in list(workloads.items())[:_WORKLOADS_COUNTED]:
-        count = planner.count_more(pod, most=_MOST_MORE)
-        more.append(_More(namespace, name, count, count == _MOST_MORE))
-    asked = dict.fromkeys(name for pod in pods for name in unchecked(pod.spec))
-    return _Outlook(more, [*asked, *_NEVER_CHECKED])
-
-
-def _show_outlook(outlook: _Outlook) -> None:
-    for each in outlook.more:
-        count = f"{'at least ' * each.is_capped}{each.count:,}" if each.count else "no"
+def _show_outlook(more: list[More], not_checked: list[str]) -> None:
+    for each in more:
+        count = f"{'at least ' * each.at_least}{each.count:,}" if each.count else "no"
         output.show(output.plain(f"After that, {count} more of {each.name} would fit."))
-    output.show(output.plain(f"Not checked: {'; '.join(outlook.not_checked)}.", "dim"))
+    output.show(output.plain(f"Not checked: {'; '.join(not_checked)}.", "dim"))
 
 
-async def _live(connection: Connection) -> tuple[snapshot.Snapshot, str]:
-    async with connection.client() as client:
-        return await snapshot.of_live_cluster(client), (
-            await client.credentials.current()
-        ).namespace
-
-
-def _show(planned: list[Planned], *, wide: bool) -> None:
+def _show(planned: list[PlannedPod], *, wide: bool) -> None:
     if not planned:
         output.show(output.plain("The manifests have no pods."))
         return
@@ -138,7 +72,7 @@ def _show(planned: list[Planned], *, wide: bool) -> None:
         (
             each.namespace,
             each.name,
-            each.node or "-",
+            f"{each.node}*" if each.chosen_by_scores else each.node or "-",
             output.plain(f"waits: {each.reason}", "yellow")
             if each.reason
             else describe_grant(each.grant, wide=wide),
@@ -149,5 +83,7 @@ def _show(planned: list[Planned], *, wide: bool) -> None:
     output.show(
         output.table(("NAMESPACE", "NAME", "NODE", "CARDS"), rows),
         output.plain(""),
-        output.plain(f"{fitting:,} of {output.counted(len(planned), 'pod')} would be placed."),
+        output.plain(f"{fitting:,} of {counted(len(planned), 'pod')} would be placed."),
     )
+    if any(each.chosen_by_scores for each in planned):
+        output.show(output.plain(_SCORED, "dim"))

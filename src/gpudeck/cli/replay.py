@@ -70,10 +70,8 @@ def replay(
         protocol,
         cpu_pods == "spread",
     )
-    policies, numbers = (
-        list(dict.fromkeys(policy)),
-        range(_FIRST_SEED, _FIRST_SEED + (1 if in_order else seeds)),
-    )
+    policies = list(dict.fromkeys(policy))
+    numbers = range(_FIRST_SEED, _FIRST_SEED + (1 if in_order else seeds))
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Replaying", total=len(policies) * len(numbers))
@@ -82,12 +80,9 @@ def replay(
         _write(placements, _placements(experiment.arrivals(_FIRST_SEED), first))
     if plot:
         _write(plot, draw({name: score.curve for name, score in scores.items()}))
-    if output_format in ("json", "yaml"):
-        output.dump(
-            {"protocol": protocol, "seeds": len(numbers), "policies": scores},
-            as_yaml=output_format == "yaml",
-        )
-    else:
+    if not output.dumped(
+        {"protocol": protocol, "seeds": len(numbers), "policies": scores}, output_format
+    ):
         _show(scores, protocol)
 
 

@@ -7,11 +7,11 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from gpudeck.cli import output
 from gpudeck.model.clusters import Cluster
+from gpudeck.model.wording import counted
 from gpudeck.operations.documents import read_cluster
 from gpudeck.sandbox import running
-from gpudeck.serving import http as serving
+from gpudeck.serving.loops import run_until_signalled
 
 
 def sandbox(file: str, /, *, directory: Annotated[Path, Parameter(name="--dir")]) -> None:
@@ -21,13 +21,13 @@ def sandbox(file: str, /, *, directory: Annotated[Path, Parameter(name="--dir")]
         file: The cluster file that describes the nodes.
         directory: Where the kubeconfig, kubectl and the logs go.
     """
-    serving.run_until_signalled(_serve(read_cluster(file), directory.absolute()))
+    run_until_signalled(_serve(read_cluster(file), directory.absolute()))
 
 
 async def _serve(cluster: Cluster, directory: Path) -> None:
     async with running.sandbox(cluster, directory):
-        nodes = output.counted(len(cluster.nodes), "node")
-        cards = output.counted(sum(len(node.cards) for node in cluster.nodes), "card")
+        nodes = counted(len(cluster.nodes), "node")
+        cards = counted(sum(len(node.cards) for node in cluster.nodes), "card")
         kubeconfig, programs = (
             shlex.quote(str(directory / name)) for name in ("kubeconfig", "bin")
         )

@@ -1,24 +1,21 @@
 """`gpudeck status`."""
 
 import math
-import re
 import sys
-from collections import Counter
+from dataclasses import asdict
 
 from rich.text import Text
 
+from gpudeck import api
 from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, AllNamespaces, Connection, Namespace, Output
-from gpudeck.cluster import snapshot
-from gpudeck.model.errors import InputError, quoted
 from gpudeck.model.quantities import format_mib
-from gpudeck.operations.status import CardReport, Note, PodOnCard, Report, report_of
-from gpudeck.placement.reasons import tallied
+from gpudeck.operations.status import CardReport, Note, PodOnCard, Status, brief
 
 _BAR_CELLS = 10
 
 
-async def status(
+def status(
     node: str | None = None,
     /,
     *,
@@ -34,24 +31,12 @@ async def status(
         namespace: Name only this namespace's pods. All pods are still counted.
         all_namespaces: Name the pods of every namespace, which is the default.
     """
-    report = await live_report(connection, node, None if all_namespaces else namespace)
-    if output_format in ("json", "yaml"):
-        output.dump(report, as_yaml=output_format == "yaml")
-    else:
+    report = api.status(node, namespace=None if all_namespaces else namespace, **asdict(connection))
+    if not output.dumped(report, output_format):
         show_report(report, wide=output_format == "wide")
 
 
-async def live_report(connection: Connection, node: str | None, namespace: str | None) -> Report:
-    async with connection.client() as client:
-        now = await snapshot.of_live_cluster(client)
-    if node:
-        now.nodes = [each for each in now.nodes if each.metadata.name == node]
-        if not now.nodes:
-            raise InputError(f"the cluster has no node {quoted(node)}")
-    return report_of(now, namespace=namespace)
-
-
-def show_report(report: Report, *, wide: bool = False) -> None:
+def show_report(report: Status, *, wide: bool = False) -> None:
     if not report.nodes:
         output.show(output.plain("No node has published any cards. Is gpudeck's agent running?"))
     for node in report.nodes:
@@ -105,7 +90,7 @@ def _holder(holder: PodOnCard) -> str:
     return f"{short_name(holder)} ({format_mib(holder.memory_mib)}, {protection})"
 
 
-def _caveats(report: Report) -> list[Note]:
+def _caveats(report: Status) -> list[Note]:
     notes = {}
     for holder in (each for node in report.nodes for card in node.cards for each in card.pods):
         excess = f"it uses {format_mib(holder.used_mib or 0)}, and is over its share"
@@ -132,16 +117,6 @@ def _show_notes(heading: str, notes: list[Note]) -> None:
     if notes:
         rows = [(short_name(note), brief(note.reason)) for note in notes]
         output.show(Text(), output.table((heading, "WHY"), rows))
-
-
-def brief(reason: str) -> str:
-    """kube-scheduler's message, without what it adds to each about its claims and preemption."""
-    reason = re.sub(r"\. (no new claims to deallocate, )?preemption: .*", "", reason)
-    listing = re.fullmatch(r"0/\d+ nodes are available: (\d+ .*?)\.?", reason)
-    if listing is None:
-        return reason.removesuffix(".")
-    counts = (each.partition(" ") for each in re.split(r", (?=\d+ )", listing[1]))
-    return tallied(Counter({text: int(count) for count, _, text in counts}))
 
 
 def short_name(pod: PodOnCard | Note) -> str:

@@ -4,28 +4,26 @@ import sys
 from collections.abc import Callable
 from functools import lru_cache
 
-from msgspec.structs import replace
-
+from gpudeck.delivery.interface import check_deliverable, delivery_of
 from gpudeck.dialects.charges import PodCharges, read_charges, unknown_charges
 from gpudeck.dialects.parse import read_request
-from gpudeck.dialects.rivals import (
-    is_plugin_missing,
-    names_any_card,
-    rival_resources,
-    stale_resources,
-)
-from gpudeck.kube.objects import Metadata, Node, Pod, PodSpec, PodStatus, Resources
+from gpudeck.dialects.rivals import names_any_card, rival_resources, stale_resources
+from gpudeck.kube.objects import Metadata, Node, Object, Pod, PodSpec, PodStatus, Resources
 from gpudeck.kube.selectors import has_labels
 from gpudeck.model import quantities
 from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION, Adoptions
 from gpudeck.model.cards import INVENTORY_ANNOTATION, Card, Inventory, cordoned_uuids
-from gpudeck.model.errors import UnreadableRecord
+from gpudeck.model.errors import InputError, UnreadableRecord
 from gpudeck.model.expectations import EXPECTED_ANNOTATION, Expectation, Expectations
+from gpudeck.model.faults import CORDONED
+from gpudeck.model.grants import Charge
 from gpudeck.model.lifetimes import peak_of
 from gpudeck.model.quantities import Quantity
+from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.model.settings import Settings
-from gpudeck.placement.ledger import Allocation, Host
-from gpudeck.placement.policies import PodNeeds
+from gpudeck.placement.allocations import Allocation, Key
+from gpudeck.placement.ledger import Host
+from gpudeck.placement.needs import PodNeeds
 
 # Beyond any machine, and far inside the ledger's 64 bits.
 _MAX_AMOUNT = 1 << 44
@@ -33,27 +31,30 @@ _NO_STATUS = PodStatus()
 _NO_INVENTORY = Inventory.of(()).encode()
 
 
-def inventory_of(node: Node) -> Inventory:
-    return Inventory.decode(node.metadata.annotations.get(INVENTORY_ANNOTATION, _NO_INVENTORY))
+def inventory_of(node: Object) -> Inventory:
+    written = node.metadata.annotations.get(INVENTORY_ANNOTATION, _NO_INVENTORY)
+    return Inventory.decode(written).with_fault_codes()
 
 
 def host_of(node: Node, settings: Settings) -> Host:
     annotations, allocatable = node.metadata.annotations, node.status.allocatable
     cards: tuple[Card, ...] = ()
-    inventory, corrections = Inventory.of(()), {}
+    inventory, corrections = Inventory.of(()), dict[Key, tuple[Charge, ...]]()
     try:
         inventory = inventory_of(node)
         if ADOPTIONS_ANNOTATION in annotations:
-            corrections = Adoptions.decode(annotations[ADOPTIONS_ANNOTATION]).charges()
+            corrections.update(
+                Adoptions.decode(annotations[ADOPTIONS_ANNOTATION]).charges().items()
+            )
     except UnreadableRecord as error:
-        closed = str(error)
+        closed: Reason | None = Reason(ReasonCode.NODE_UNREADABLE, str(error))
     else:
         cordoned = cordoned_uuids(annotations)
         cards = tuple(
-            replace(card, fault="cordoned") if card.uuid in cordoned and not card.fault else card
+            card.failed(CORDONED) if card.uuid in cordoned and not card.fault else card
             for card in inventory.cards
         )
-        closed = inventory.problem or (_why_declined(node, inventory, settings) if cards else "")
+        closed = _why_closed(node, inventory, settings)
     return Host(
         node.metadata.name,
         cards,
@@ -67,24 +68,26 @@ def host_of(node: Node, settings: Settings) -> Host:
     )
 
 
-def _why_declined(node: Node, inventory: Inventory, settings: Settings) -> str:
+def _why_closed(node: Node, inventory: Inventory, settings: Settings) -> Reason | None:
+    allocatable = node.status.allocatable
+    if inventory.problem:
+        return Reason(ReasonCode.CARDS_OUT_OF_SERVICE, inventory.problem)
+    if not inventory.cards:
+        return None
     if node.metadata.read_error:
-        return "gpudeck cannot read the node; its scheduler's log says why"
+        message = "gpudeck cannot read the node; its scheduler's log says why"
+        return Reason(ReasonCode.NODE_UNREADABLE, message)
     if not has_labels(node.metadata.labels, settings.node_selector):
-        return "node is outside gpudeck's nodeSelector"
-    if rivals := rival_resources(node.status.allocatable, inventory):
-        return f"another plugin hands out the node's cards as {rivals[0]}"
-    if is_plugin_missing(node.status.allocatable, inventory, settings):
-        return "gpudeck's device plugin is not registered with the node's kubelet"
-    if stale := stale_resources(node.status.allocatable, inventory, settings):
-        return f"an old plugin left the node a capacity of 0 for {stale[0]}"
-    # With `env`, a pod has the driver's variables before it has a node, and would fail here.
-    is_wired = (
-        settings.delivery == "env" and settings.driver_limit and settings.enforcement != "none"
-    )
-    if is_wired and not inventory.driver_limits:
-        return "driverLimit is set, but the node lacks R615 or cgroup v2"
-    return ""
+        return Reason(ReasonCode.NODE_NOT_SELECTED, "node is outside gpudeck's nodeSelector")
+    if rivals := rival_resources(allocatable, inventory):
+        message = f"another plugin hands out the node's cards as {rivals[0]}"
+        return Reason(ReasonCode.RIVAL_PLUGIN, message)
+    if message := delivery_of(settings).node_problem(allocatable, inventory, settings):
+        return Reason(ReasonCode.NODE_NOT_SET_UP, message)
+    if stale := stale_resources(allocatable, inventory, settings):
+        message = f"an old plugin left the node a capacity of 0 for {stale[0]}"
+        return Reason(ReasonCode.RIVAL_PLUGIN, message)
+    return None
 
 
 def may_be_ours(pod: Pod, settings: Settings) -> bool:
@@ -95,7 +98,16 @@ def may_be_ours(pod: Pod, settings: Settings) -> bool:
 
 def needs_of(pod: Pod, settings: Settings) -> PodNeeds:
     request = read_request(pod.metadata.annotations, pod.containers, settings)
-    return PodNeeds(request, *_host_needs(pod), workload=workload_of(pod))
+    return PodNeeds(request, *_host_needs(pod), pod.metadata.namespace, workload_of(pod))
+
+
+def checked_needs(pod: Pod, settings: Settings) -> PodNeeds:
+    """For a pod that has been admitted. Raises InputError if a grant could not reach it."""
+    needs = needs_of(pod, settings)
+    if not needs.request.asks:
+        raise InputError("the pod asks for no card, so it belongs with the default scheduler")
+    check_deliverable(pod, needs.request, settings)
+    return needs
 
 
 def charges_of(pod: Pod, settings: Settings) -> PodCharges:
@@ -106,8 +118,10 @@ def charges_of(pod: Pod, settings: Settings) -> PodCharges:
 
 def allocation_of(pod: Pod, held: PodCharges) -> Allocation:
     """For a pod that is bound."""
-    node, on_host = sys.intern(pod.spec.node_name), _host_needs(pod)
-    return Allocation(node, held.charges, *on_host, workload_of(pod), pod.spec.priority)
+    node, namespace = sys.intern(pod.spec.node_name), sys.intern(pod.metadata.namespace)
+    return Allocation(
+        node, held.charges, *_host_needs(pod), namespace, workload_of(pod), pod.spec.priority
+    )
 
 
 def occupant_of(pod: Pod) -> Pod:
@@ -130,7 +144,7 @@ def _bare_spec(priority: int, grace_s: int) -> PodSpec:
 
 
 def expectations_of(node: Node) -> tuple[Expectation, ...]:
-    """They only steer, so a record that cannot be read is ignored."""
+    """No grant depends on them, so a record that cannot be read is ignored."""
     try:
         return Expectations.decode(node.metadata.annotations[EXPECTED_ANNOTATION]).expected
     except (KeyError, UnreadableRecord):

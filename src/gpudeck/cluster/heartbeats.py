@@ -1,16 +1,15 @@
 """Which agents are alive. A node whose agent is silent may have cards that nobody is checking."""
 
-import time
 from collections.abc import Callable, Set
 from dataclasses import dataclass
-from datetime import UTC, datetime
 
+from gpudeck.clock import Clock
 from gpudeck.kube.leases import Lease
 from gpudeck.model.cards import HEARTBEAT_LABEL
 from gpudeck.model.usage import OVER_SHARE_ANNOTATION
 
 QUERY = {"labelSelector": HEARTBEAT_LABEL}
-# The age of a heartbeat that was not seen to arrive can be told only by another machine's clock.
+# A heartbeat that is listed, and not seen to arrive, is dated by another machine's clock.
 _CLOCK_SKEW_SECONDS = 30.0
 
 
@@ -25,7 +24,8 @@ class _Beat:
 class Heartbeats:
     """An observer of the agents' Leases. `on_change` is called with a node that stops or starts."""
 
-    def __init__(self, on_change: Callable[[str], None]) -> None:
+    def __init__(self, clock: Clock, on_change: Callable[[str], None]) -> None:
+        self._clock = clock
         self._on_change = on_change
         self._beats: dict[str, _Beat] = {}
         self._alive: set[str] = set()
@@ -40,10 +40,10 @@ class Heartbeats:
 
     def put(self, item: Lease) -> None:
         node, version = item.spec.holder_identity, item.metadata.resource_version
-        known, now_s = self._beats.get(node), time.monotonic()
+        known, now_s = self._beats.get(node), self._clock.monotonic_s()
         if known and known.version == version:
             return
-        age_s = 0.0 if known else max(0.0, item.age_s(datetime.now(UTC)) - _CLOCK_SKEW_SECONDS)
+        age_s = 0.0 if known else max(0.0, item.age_s(self._clock.now()) - _CLOCK_SKEW_SECONDS)
         self._beats[node] = _Beat(
             item.metadata.uid,
             version,

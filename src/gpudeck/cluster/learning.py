@@ -1,4 +1,4 @@
-"""Shows `pack` the cluster's pods, and has its prices worked out off the request path."""
+"""Tells the `pack` policy what pods ask for, and updates its prices off the request path."""
 
 import asyncio
 import random
@@ -47,7 +47,7 @@ class Learner:
             self.see(pod)
 
     def learn_now(self) -> None:
-        """For a command, which has no requests to hold up."""
+        """Blocks, so it is for commands. The scheduler uses `run`."""
         if census := self.pack.census_if_due(self._ledger.table):
             with isolated("working out new prices"):
                 self.pack.adopt(learn(census))

@@ -8,15 +8,16 @@ from datetime import datetime, timedelta
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.selectors import requires_affinity_to
+from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.effort import Effort
-from gpudeck.placement.ledger import Allocation
 from gpudeck.placement.losses import Loss, cost_of
-from gpudeck.placement.policies import PodNeeds
+from gpudeck.placement.needs import PodNeeds
+from gpudeck.placement.reservations import PreemptorReservation
 from gpudeck.placement.victims import Evictable, VictimRules, VictimSearch, VictimSet
 
 # A pod that is still there this long after its grace period may never go.
 OVERDUE = timedelta(seconds=60)
-# Below any pod's, since nothing is evicted for it.
+# Below any pod's priority, since taking a reservation's room evicts nobody.
 _OF_A_RESERVATION = -(1 << 40)
 # Added to a priority, so that any other pod goes before one whose budget would be broken.
 _PROTECTED = 1 << 40
@@ -27,17 +28,22 @@ def may_preempt(state: ClusterState, pod: Pod) -> bool:
 
 
 def outranks_anyone(state: ClusterState, pod: Pod) -> bool:
-    reserved = (each.priority for each in state.reservations.by_key.values())
-    priorities = (*state.pods.priorities, *(each for each in reserved if each is not None))
+    reserved = (each.priority for each in state.reservations.of_preemptors)
+    priorities = (*state.pods.priorities, *reserved)
     return any(each < pod.spec.priority for each in priorities)
 
 
-def victim_rules(state: ClusterState, pod: Pod, *, now: datetime) -> VictimRules:
-    def evictable(uid: str) -> Evictable | None:
+def victim_rules(state: ClusterState, pod: Pod) -> VictimRules:
+    now = state.clock.now()
+
+    def evictable(uid: Key) -> Evictable | None:
         if not may_preempt(state, pod):
             return None
         if reservation := state.reservations.by_key.get(uid):
-            is_lower = reservation.priority is not None and reservation.priority < pod.spec.priority
+            is_lower = (
+                isinstance(reservation, PreemptorReservation)
+                and reservation.priority < pod.spec.priority
+            )
             return Evictable(_OF_A_RESERVATION) if is_lower else None
         other = state.pods.occupants.get(uid)
         if other is None or other.spec.priority >= pod.spec.priority or other.is_leaving:
@@ -47,7 +53,7 @@ def victim_rules(state: ClusterState, pod: Pod, *, now: datetime) -> VictimRules
             return None
         return Evictable(other.spec.priority, state.budgets.covering(other.metadata))
 
-    def is_leaving(uid: str) -> bool:
+    def is_leaving(uid: Key) -> bool:
         due = (other := state.pods.occupants.get(uid)) and other.metadata.deletion_timestamp
         return bool(due and now < datetime.fromisoformat(due) + OVERDUE)
 
@@ -57,19 +63,14 @@ def victim_rules(state: ClusterState, pod: Pod, *, now: datetime) -> VictimRules
 
 
 def promised(state: ClusterState) -> Counter[str]:
-    """By budget, the victims of other preemptors that it has yet to count."""
-    uids = {
-        uid
-        for each in state.reservations.by_key.values()
-        if each.priority is not None
-        for uid in each.awaited
-    }
+    """By disruption budget, the victims that are chosen already but not yet evicted."""
+    uids = {uid for each in state.reservations.of_preemptors for uid in each.awaited}
     victims = (pod for uid in uids if (pod := state.pods.occupants.get(uid)) and not pod.is_leaving)
     return Counter(filter(None, (state.budgets.covering(pod.metadata) for pod in victims)))
 
 
 def breaking_budgets(rules: VictimRules) -> VictimRules:
-    def evictable(uid: str) -> Evictable | None:
+    def evictable(uid: Key) -> Evictable | None:
         if (pod := rules.evictable(uid)) is None:
             return None
         return Evictable(pod.priority + _PROTECTED * (rules.budgets.get(pod.budget, 1) < 1))
@@ -85,12 +86,12 @@ def corrected(
     picked: Sequence[str],
     effort: Effort,
 ) -> VictimSet | None:
-    """kube-scheduler `picked` them for CPU, memory or the like, blind to the node's cards."""
+    """Adds victims for cards to those that kube-scheduler `picked` for CPU, memory or the like."""
     allocations, host = state.ledger.allocations_on(node), state.ledger.hosts.get(node)
     if host is None or effort.is_spent:
         return None
-    # kube-scheduler may know of a pod that we have yet to hear of.
-    allocations = dict.fromkeys(picked, Allocation(node)) | dict(allocations)
+    # kube-scheduler may know of a pod that our watch has not shown yet.
+    allocations = {**dict.fromkeys(picked, Allocation(node)), **allocations}
     spent = Counter(each.budget for uid in picked if (each := rules.evictable(uid)))
     left = {key: rules.budgets[key] - pods for key, pods in spent.items() if key}
     if min(left.values(), default=0) < 0:
@@ -105,12 +106,12 @@ def corrected(
     if (found := next(search.victim_sets(), None)) is None:
         return None
 
-    def has_room_without(victims: Sequence[str]) -> bool:
+    def has_room_without(victims: Sequence[Key]) -> bool:
         room = state.ledger.room(node, without=victims)
         on_host = needs.cpu_milli, needs.memory_mib, 1
         return all(has >= wanted for has, wanted in zip(room, on_host, strict=True))
 
-    victims = [*picked, *found.victims]
+    victims: list[Key] = [*picked, *found.victims]
     # Those that go for their cards may free enough CPU too. If a spared pod was in the way for some
     # other reason as well, kube-scheduler picks it again.
     if found.victims and not has_room_without([]):

@@ -8,48 +8,26 @@ from functools import cached_property
 from http import HTTPStatus
 from typing import TypeVar
 
-import msgspec
-
-from gpudeck.cluster import heartbeats
+from gpudeck.clock import Clock
 from gpudeck.cluster.convert import charges_of
+from gpudeck.cluster.installation import find_installation
 from gpudeck.cluster.state import ClusterState
-from gpudeck.kube.budgets import BUDGETS, Budget
+from gpudeck.kube.budgets import Budget
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.isolation import put_or_outline
-from gpudeck.kube.leases import Lease, leases_path
-from gpudeck.kube.objects import (
-    NODES,
-    PODS,
-    UNFINISHED,
-    ConfigMap,
-    Metadata,
-    Node,
-    NodeSpec,
-    NodeStatus,
-    Pod,
-    Taint,
-)
+from gpudeck.kube.leases import Lease
+from gpudeck.kube.objects import UNFINISHED, Metadata, Node, NodeSpec, NodeStatus, Pod, Taint
+from gpudeck.kube.paths import BUDGETS, NODES, PODS
 from gpudeck.kube.watching import list_all
 from gpudeck.model.cards import INVENTORY_ANNOTATION, Inventory
 from gpudeck.model.clusters import Cluster
-from gpudeck.model.errors import InputError, UnreadableRecord
-from gpudeck.model.settings import PUBLISHED_SETTINGS_PATH, Settings
+from gpudeck.model.errors import UnreadableRecord
+from gpudeck.model.settings import Settings
 from gpudeck.model.usage import USAGE_ANNOTATION, Usage
 
 T = TypeVar("T")
 Named = TypeVar("Named", Node, Pod)
-
-
-@dataclass(frozen=True)
-class Installed:
-    namespace: str
-    settings: Settings
-
-    @property
-    def heartbeats(self) -> tuple[str, type[Lease], dict[str, str]]:
-        """What to list."""
-        return leases_path(self.namespace), Lease, heartbeats.QUERY
 
 
 @dataclass
@@ -65,7 +43,7 @@ class Snapshot:
 
     @cached_property
     def state(self) -> ClusterState:
-        state = ClusterState(self.settings, checks_heartbeats=self.heartbeats is not None)
+        state = ClusterState(self.settings, Clock(), checks_heartbeats=self.heartbeats is not None)
         for lease in self.heartbeats or ():
             put_or_outline(state.heartbeats.put, lease)
         self.nodes[:] = [put_or_outline(state.nodes.put, node) for node in self.nodes]
@@ -77,13 +55,13 @@ class Snapshot:
 
     @cached_property
     def usage(self) -> dict[str, Usage]:
-        """By node, for those whose agent is alive and has told."""
-        told = {}
+        """By node, for those whose agent is alive and has reported it."""
+        usage = {}
         for lease in self.heartbeats or ():
             with suppress(UnreadableRecord):
                 if not self.state.is_silent(node := lease.spec.holder_identity):
-                    told[node] = Usage.decode(lease.metadata.annotations.get(USAGE_ANNOTATION, ""))
-        return told
+                    usage[node] = Usage.decode(lease.metadata.annotations.get(USAGE_ANNOTATION, ""))
+        return usage
 
     def is_corrected(self, pod: Pod) -> bool:
         """Whether its kubelet's record stands in place of its annotations."""
@@ -94,31 +72,13 @@ class Snapshot:
         """Empty unless the pod is bound, and nothing tells which cards it has."""
         if self.is_corrected(pod):
             return ""
-        held, host = (
-            charges_of(pod, self.settings),
-            self.state.ledger.hosts.get(pod.spec.node_name),
-        )
+        held = charges_of(pod, self.settings)
+        host = self.state.ledger.hosts.get(pod.spec.node_name)
         indexes = {card.index for card in host.cards} if host else set()
         for charge in held.charges if indexes else ():
             if isinstance(charge.card, int) and charge.card not in indexes:
                 return f"its annotations name card {charge.card}, which its node does not have"
         return held.problem
-
-
-async def find_installation(client: Client) -> Installed | None:
-    try:
-        published = await client.get(PUBLISHED_SETTINGS_PATH, ConfigMap)
-        written = msgspec.json.decode(published.data.get("settings.json", "{}"), type=dict)
-    except ApiError as error:
-        # The right to read it is installed with it.
-        if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
-            return None
-        raise
-    except msgspec.DecodeError as error:
-        raise InputError(f"the ConfigMap kube-public/gpudeck is damaged: {error}") from None
-    # The installation may be newer than this command.
-    settings = Settings.from_mapping(written, ignore_unknown=True)
-    return Installed(published.data.get("namespace", "gpudeck"), settings)
 
 
 async def of_live_cluster(client: Client, *, with_budgets: bool = False) -> Snapshot:

@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Set
 from dataclasses import replace
+from typing import Generic, ParamSpec
 
+from gpudeck.clock import Clock
 from gpudeck.cluster.convert import (
     allocation_of,
     charges_of,
@@ -14,36 +16,61 @@ from gpudeck.cluster.convert import (
 )
 from gpudeck.cluster.heartbeats import Heartbeats
 from gpudeck.cluster.learning import Learner
+from gpudeck.cluster.refusals import RefusalCache
 from gpudeck.dialects.rivals import names_any_card
 from gpudeck.kube.budgets import Budgets
 from gpudeck.kube.objects import Metadata, Node, Pod, Taint
 from gpudeck.model.expectations import Expectation
+from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.model.settings import Settings
+from gpudeck.placement.allocations import Key
 from gpudeck.placement.engine import Engine
 from gpudeck.placement.holds import Holds
 from gpudeck.placement.ledger import Host, Ledger
 from gpudeck.placement.reservations import Reservations
 
-AGENT_IS_SILENT = "gpudeck's agent on the node is silent"
+AGENT_IS_SILENT = Reason(ReasonCode.AGENT_SILENT, "gpudeck's agent on the node is silent")
+
+P = ParamSpec("P")
+
+
+class Event(Generic[P]):
+    def __init__(self) -> None:
+        self._handlers: list[Callable[P, None]] = []
+
+    def subscribe(self, handler: Callable[P, None]) -> None:
+        self._handlers.append(handler)
+
+    def emit(self, *args: P.args, **kwargs: P.kwargs) -> None:
+        for handler in self._handlers:
+            handler(*args, **kwargs)
 
 
 class ClusterState:
-    def __init__(self, settings: Settings, *, checks_heartbeats: bool = False) -> None:
+    """`nodes`, `pods`, `budgets` and `heartbeats` each observe one watch."""
+
+    def __init__(
+        self, settings: Settings, clock: Clock, *, checks_heartbeats: bool = False
+    ) -> None:
         self.settings = settings
+        self.clock = clock
+        self.nodes = _Nodes(self)
+        self.pods = _Pods(self)
+        self.budgets = Budgets()
+        self.heartbeats = Heartbeats(clock, self.nodes.review)
+        self._checks_heartbeats = checks_heartbeats
+
         self.ledger = Ledger()
         self.holds = Holds(self.ledger)
         self.reservations = Reservations(self.ledger)
-        self.budgets = Budgets()
+        self.refusals = RefusalCache(self.ledger)
         self.learner = Learner(self.ledger, settings)
         self.engine = Engine(self.ledger, self.learner.pack)
-        self.nodes = _Nodes(self)
-        self.pods = _Pods(self)
-        self.heartbeats = Heartbeats(self.nodes.review)
-        self._checks_heartbeats = checks_heartbeats
-        self.on_change: Callable[[], None] = lambda: None
-        self.on_scheduled_or_gone: Callable[[str], None] = lambda uid: None
-        self.wake: Callable[[str], None] = lambda uid: None
-        """Has kube-scheduler try a waiting pod again."""
+
+        self.changed = Event[[]]()
+        """The ledger or a node may have changed."""
+        self.stopped_waiting = Event[[str]]()
+        """The pod of this UID is bound or gone."""
 
     def is_silent(self, node: str) -> bool:
         return self._checks_heartbeats and not self.heartbeats.is_alive(node)
@@ -54,7 +81,7 @@ class _Nodes:
         self.soft_taints: dict[str, list[Taint]] = {}
         """Only for the nodes that have any."""
         self.changed: dict[str, Node] = {}
-        """Those that may suit other pods than before. Whoever acts on that empties it."""
+        """Those that may suit other pods than before. The requeue controller empties it."""
         self.expected: dict[str, tuple[Expectation, ...]] = {}
         """Only for the nodes that have any."""
         self._state = state
@@ -80,7 +107,7 @@ class _Nodes:
             if host.cards and not host.closed and self._state.is_silent(name):
                 host = replace(host, closed=AGENT_IS_SILENT)
             self._state.ledger.put_host(host)
-            self._state.on_change()
+            self._state.changed.emit()
 
     def delete(self, item: Node) -> None:
         self._remove(item.metadata.name)
@@ -101,7 +128,7 @@ class _Pods:
     def __init__(self, state: ClusterState) -> None:
         self.unbound: dict[str, Pod] = {}
         """The pods that wait for this scheduler, by UID."""
-        self.occupants: dict[str, Pod] = {}
+        self.occupants: dict[Key, Pod] = {}
         """Those that hold cards, cut down to what preemption needs."""
         self.priorities = Counter[int]()
         """Of the occupants."""
@@ -132,22 +159,22 @@ class _Pods:
             if may_be_ours(item, state.settings):
                 self.unbound[uid] = item
             state.holds.saw_unbound(uid, version=item.metadata.version)
-        state.on_change()
+        state.changed.emit()
 
     def delete(self, item: Pod) -> None:
         self._stop_waiting(item.metadata.uid)
         self._vacate(item.metadata.uid)
         self._state.holds.saw_gone(item.metadata.uid)
-        self._state.on_change()
+        self._state.changed.emit()
 
     def keep_only(self, uids: Set[str], *, version: int) -> None:
         for uid in self.unbound.keys() - uids:
             self._stop_waiting(uid)
-        for uid in self.occupants.keys() - uids:
-            self._vacate(uid)
-        self._state.holds.saw_only({*uids, *self._state.reservations.by_key}, version=version)
+        for key in self.occupants.keys() - uids:
+            self._vacate(key)
+        self._state.holds.saw_only(uids, version=version)
         self._state.learner.end_of_list()
-        self._state.on_change()
+        self._state.changed.emit()
 
     def newest(self, pod: Pod) -> Pod:
         """kube-scheduler's watch may be ahead of ours or behind it."""
@@ -156,10 +183,10 @@ class _Pods:
 
     def _stop_waiting(self, uid: str) -> None:
         self.unbound.pop(uid, None)
-        self._state.reservations.drop(self._state.reservations.key_for(uid))
-        self._state.on_scheduled_or_gone(uid)
+        self._state.reservations.drop(self._state.reservations.find(uid))
+        self._state.stopped_waiting.emit(uid)
 
-    def _vacate(self, uid: str) -> None:
+    def _vacate(self, uid: Key) -> None:
         if occupant := self.occupants.pop(uid, None):
             self.priorities -= Counter([occupant.spec.priority])
             self._state.learner.pack.demand.left += 1

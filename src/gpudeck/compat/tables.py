@@ -66,9 +66,9 @@ def _from_ledger(now: snapshot.Snapshot, node: Node, pods: list[Pod]) -> NodeTab
     for pod in pods:
         held_mib = {}
         for charge in allocations[pod.metadata.uid].charges:
-            cards = [card for card in host.cards if charge.card in (card.uuid, card.index)]
-            index = cards[0].index if cards else NO_CARD
-            held_mib[index] = cards[0].memory_mib if cards and charge.whole else charge.memory_mib
+            card = None if (at := charge.position_in(host.cards)) is None else host.cards[at]
+            index = card.index if card else NO_CARD
+            held_mib[index] = card.memory_mib if card and charge.whole else charge.memory_mib
             total_mib[index] = total_mib.get(index, 0) + held_mib[index]
         if held_mib:
             rows.append((pod, in_units(held_mib)))

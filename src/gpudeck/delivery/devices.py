@@ -1,6 +1,6 @@
 """The devices that gpudeck's plugin lists to the kubelet.
 
-They stand for nothing: the ledger decides what fits. They are named as the older plugins name them,
+They are placeholders: the ledger decides what fits. They are named as the older plugins name them,
 since a kubelet fails a pod if it holds an ID that the current plugin does not list.
 """
 

@@ -1,4 +1,4 @@
-"""Which containers are held to their shares, and the words in which NVIDIA's runtime is told so."""
+"""Which containers are held to their shares, and the variables that ask the driver for that."""
 
 from collections.abc import Mapping, Sequence
 

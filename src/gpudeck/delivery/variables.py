@@ -25,6 +25,11 @@ MEMORY_MIB = "GPUDECK_MEMORY_MIB"
 FIXED_VARIABLES = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 _COMMON_VARIABLES = (VISIBLE_DEVICES, CARD_UUIDS, "GPUDECK_CARD_INDEXES", MEMORY_MIB)
+MISSED_WEBHOOK = (
+    "the pod did not pass through gpudeck's webhook, so a grant could not reach its containers; "
+    "create it again, in a namespace that gpudeck takes"
+)
+
 # An annotation's name has 63 characters, and the variable's name needs room too.
 _MAX_CONTAINER_CHARACTERS = 28
 _MAX_ANNOTATION_BYTES = 256 << 10

@@ -14,7 +14,7 @@ CARDS = "nvidia.com/gpu"
 MEMORY = "nvidia.com/gpumem"
 PERCENT = "nvidia.com/gpumem-percentage"
 CORES = "nvidia.com/gpucores"
-# It never had a part in placement.
+# HAMi does not use it for placement either.
 PRIORITY = "nvidia.com/priority"
 
 RECORD = "hami.io/vgpu-devices-allocated"

@@ -31,7 +31,7 @@ _STAYS_PUT = (
     ("karpenter.sh/do-not-disrupt", "true"),
 )
 
-# The scheduler changes this value to wake a waiting pod, or to void a Binding in flight.
+# The scheduler changes this value to requeue a waiting pod, or to void a Binding in flight.
 TOUCH_ANNOTATION = "gpudeck.io/touched"
 OWN_ANNOTATIONS = (GRANT_ANNOTATION, TOUCH_ANNOTATION)
 

@@ -127,7 +127,7 @@ def _ask(
         memory_mib=per_card if size.kind == "memory_mib" else 0,
         memory_percent=per_card if size.kind == "memory_percent" else 0,
         compute_percent=compute_percent,
-        # There, all of the cores means that nobody else is let on the card.
+        # In HAMi and vgpu, 100 cores keeps every other pod off the card.
         alone=dialect.IS_PER_CARD and compute_percent == 100,
         tied=size.tied or options.same_card,
         dialect=dialect.NAME,

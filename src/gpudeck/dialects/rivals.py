@@ -37,7 +37,7 @@ GPU_NODE_LABELS = (
 
 
 def names_any_card(containers: Sequence[Container]) -> bool:
-    """A quick look, for any system, that spares most pods a full reading."""
+    """Whether any system's GPU resource is named. It saves parsing most pods' requests."""
     return any(not GPU_RESOURCES.isdisjoint(container.limits) for container in containers)
 
 
@@ -49,7 +49,7 @@ def rival_resources(allocatable: Mapping[str, Quantity], inventory: Inventory) -
     offered = (
         name
         for name in (*PLUGIN_RESOURCES, gpushare.COUNT, native.SLOT)
-        if _offers(allocatable, name)
+        if is_offered(allocatable, name)
     )
     return [name for name in offered if name not in ours | counts]
 
@@ -60,17 +60,11 @@ def stale_resources(
     """A kubelet ignores a resource that its node lacks, but fails the pod if the node lists 0."""
     listed = (name for name in resources_at_the_node(settings) if name in allocatable)
     return [
-        name for name in listed if not _offers(allocatable, name) and name not in inventory.serves
+        name
+        for name in listed
+        if not is_offered(allocatable, name) and name not in inventory.serves
     ]
 
 
-def is_plugin_missing(
-    allocatable: Mapping[str, Quantity], inventory: Inventory, settings: Settings
-) -> bool:
-    """As it is for a moment after the kubelet restarts. A pod sent then would fail."""
-    is_up = inventory.serves and all(_offers(allocatable, name) for name in inventory.serves)
-    return settings.delivery == "device-plugin" and not is_up
-
-
-def _offers(allocatable: Mapping[str, Quantity], resource: str) -> bool:
+def is_offered(allocatable: Mapping[str, Quantity], resource: str) -> bool:
     return quantities.parse(allocatable.get(resource, 0)) > 0

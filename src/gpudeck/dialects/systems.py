@@ -59,10 +59,8 @@ def gpushare_unit(capacity: Mapping[str, Quantity]) -> str | None:
 
 
 def volcano_factor(capacity: Mapping[str, Quantity], labels: Mapping[str, str]) -> int | None:
-    units, card_mib = (
-        _per_card(capacity, volcano.MEMORY, volcano.NUMBER),
-        labels.get(_CARD_MIB_LABEL, ""),
-    )
+    units = _per_card(capacity, volcano.MEMORY, volcano.NUMBER)
+    card_mib = labels.get(_CARD_MIB_LABEL, "")
     return max(1, round(int(card_mib) / units)) if units and card_mib.isdecimal() else None
 
 
@@ -99,10 +97,8 @@ def converted_quota(hard: Mapping[str, Quantity], settings: Settings) -> dict[st
     }
     added = {}
     for key, limit in hard.items():
-        resource, number = (
-            key.removeprefix("requests.").removeprefix("limits."),
-            int(quantities.parse(limit)),
-        )
+        resource = key.removeprefix("requests.").removeprefix("limits.")
+        number = int(quantities.parse(limit))
         if resource in units_mib:
             added[f"requests.{native.MEMORY}"] = f"{number * units_mib[resource]}Mi"
         elif resource in counts:

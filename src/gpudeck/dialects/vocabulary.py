@@ -32,7 +32,7 @@ class Amount:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """A placed pod, to be put into a dialect's own words."""
+    """A placed pod, from which a dialect writes its variables and annotations."""
 
     request: Request
     grant: Grant

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from gpudeck.kube.client import Client
+from gpudeck.kube.paths import collection, path_to
 
 Json = dict[str, Any]
 
@@ -12,8 +13,7 @@ def collection_of(written: Json) -> str:
     """A namespaced object has to name its namespace."""
     version, namespace = written["apiVersion"], written["metadata"].get("namespace")
     plural = re.sub("y$", "ie", re.sub("s$", "se", written["kind"].lower())) + "s"
-    group = f"/apis/{version}" if "/" in version else f"/api/{version}"
-    return f"{group}/namespaces/{namespace}/{plural}" if namespace else f"{group}/{plural}"
+    return path_to(collection(version, plural), namespace or "")
 
 
 async def apply(client: Client, written: Json) -> None:

@@ -5,10 +5,9 @@ from collections.abc import Set
 
 from msgspec import field
 
-from gpudeck.kube.objects import LabelSelector, Metadata, Object, Slim, path_segment
+from gpudeck.kube.objects import LabelSelector, Metadata, Object, Slim
 from gpudeck.kube.selectors import selects
 
-BUDGETS = "/apis/policy/v1/poddisruptionbudgets"
 # The API server refuses to evict a pod that has two budgets.
 SEVERAL = "several budgets"
 
@@ -33,11 +32,6 @@ class Budget(Object):
         return self.status.disruptions_allowed if is_current else 0
 
 
-def budget_path(full_name: str) -> str:
-    namespace, name = map(path_segment, full_name.split("/"))
-    return f"/apis/policy/v1/namespaces/{namespace}/poddisruptionbudgets/{name}"
-
-
 class Budgets:
     """An observer of them all."""
 
@@ -45,6 +39,7 @@ class Budgets:
         self.allowed: dict[str, int] = {SEVERAL: 0}
         """By full name, how many more pods each lets go."""
         self.generation = 0
+        """Goes up whenever a budget allows more than it did."""
         self._by_namespace: defaultdict[str, dict[str, Budget]] = defaultdict(dict)
 
     def covering(self, pod: Metadata) -> str:

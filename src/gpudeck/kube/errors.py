@@ -1,5 +1,9 @@
-"""How a call to the API server can fail."""
+"""How a call to the API server can fail.
 
+Some failures differ only in the API server's message, and this is the one place that reads those.
+"""
+
+import re
 from http import HTTPStatus
 
 
@@ -31,6 +35,33 @@ class ApiError(KubeError):
             self.status == HTTPStatus.INTERNAL_SERVER_ERROR
             and any(each in str(self) for each in said)
         )
+
+    @property
+    def is_uid_mismatch(self) -> bool:
+        """The object has been replaced by another of the same name."""
+        is_refused = self.status in (HTTPStatus.CONFLICT, HTTPStatus.UNPROCESSABLE_ENTITY)
+        return is_refused and ("metadata.uid" in str(self) or "UID in " in str(self))
+
+    @property
+    def is_history_lost(self) -> bool:
+        """The second form comes after etcd is restored from a backup."""
+        return self.status == HTTPStatus.GONE or "Too large resource version" in str(self)
+
+    @property
+    def is_creation_forbidden(self) -> bool:
+        """By RBAC, and not by admission."""
+        return self.status == HTTPStatus.FORBIDDEN and "cannot create resource" in str(self)
+
+    @property
+    def is_denied_by_webhook(self) -> bool:
+        return "denied the request" in str(self)
+
+    @property
+    def exceeded_quota(self) -> list[tuple[str, str]]:
+        """What is used and what is allowed, of each resource that a quota refused."""
+        found = re.search(r"exceeded quota: .*, used: (\S+), limited: (\S+)$", str(self))
+        amounts = (re.findall(r"=([^,]+)", each) for each in (found.groups() if found else ()))
+        return list(zip(*amounts, strict=False))
 
     @property
     def is_not_found(self) -> bool:

@@ -6,6 +6,7 @@ import secrets
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.objects import Metadata, timestamp
+from gpudeck.kube.paths import EVENTS, path_to
 
 log = logging.getLogger(__name__)
 
@@ -17,10 +18,8 @@ async def record_event(
 ) -> None:
     """An Event that cannot be written is logged and dropped. Nothing depends on one."""
     name = f"{about.namespace}/{about.name}".removeprefix("/")
-    level, fields = (
-        logging.WARNING if warning else logging.INFO,
-        {kind.lower(): name, "reason": reason},
-    )
+    level = logging.WARNING if warning else logging.INFO
+    fields = {kind.lower(): name, "reason": reason}
     log.log(level, "%s %s: %s", kind, name, message, extra=fields)
     now = timestamp()
     event = {
@@ -41,8 +40,6 @@ async def record_event(
         "count": 1,
     }
     try:
-        await client.create(
-            f"/api/v1/namespaces/{about.namespace or 'default'}/events", event, timeout_s=5
-        )
+        await client.create(path_to(EVENTS, about.namespace or "default"), event, timeout_s=5)
     except KubeError as error:
         log.warning("cannot record an event: %s", error)

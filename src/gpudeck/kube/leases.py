@@ -3,17 +3,18 @@
 import asyncio
 import logging
 import math
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 
 from msgspec import field
 
+from gpudeck.clock import Clock
 from gpudeck.kube.client import Client, decode
 from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.objects import Object, Slim
+from gpudeck.kube.paths import LEASES, path_to
 
 log = logging.getLogger(__name__)
 
@@ -33,22 +34,13 @@ class Lease(Object):
         return (now - self.spec.renew_time).total_seconds() if self.spec.renew_time else math.inf
 
 
-def leases_path(namespace: str) -> str:
-    return f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
-
-
-def micro_time() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-
-
-def elapsed_s() -> float:
-    """Monotonic, and still counting while the machine is suspended."""
-    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+def micro_time(now: datetime) -> str:
+    return now.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
 @dataclass(frozen=True)
 class Term:
-    """One unbroken spell of leading. Once it has lapsed, it never holds again."""
+    """One unbroken period of leading. Once it has lapsed, it never holds again."""
 
     holds: Callable[[], bool]
 
@@ -59,6 +51,7 @@ class Election:
     def __init__(
         self,
         client: Client,
+        clock: Clock,
         *,
         namespace: str,
         name: str,
@@ -69,7 +62,8 @@ class Election:
         self.leader_annotations: Mapping[str, str] = {}
         """What another replica that leads wrote on the Lease. Empty if none does."""
         self._client = client
-        self._collection = leases_path(namespace)
+        self._clock = clock
+        self._collection = path_to(LEASES, namespace)
         self._name = name
         self._identity = identity
         self._duration_s = duration_s
@@ -84,7 +78,7 @@ class Election:
         while not await self._attempt():
             await asyncio.sleep(self._period_s)
         self._term = term = self._term + 1
-        return Term(lambda: self._term == term and elapsed_s() < self._valid_until_s)
+        return Term(lambda: self._term == term and self._clock.monotonic_s() < self._valid_until_s)
 
     async def keep(self, term: Term) -> None:
         """Renews until the term lapses."""
@@ -101,17 +95,23 @@ class Election:
                 await self._write(lease, {"holderIdentity": ""})
 
     async def _attempt(self, term: Term | None = None) -> bool:
-        started_s = elapsed_s()
+        started_s = self._clock.monotonic_s()
         try:
             lease = await self._read()
             if lease and lease.spec.holder_identity not in ("", self._identity):
                 self._valid_until_s = 0.0
                 self.leader_annotations = lease.metadata.annotations
-                if term or elapsed_s() - self._seen_s < lease.spec.lease_duration_seconds:
+                if (
+                    term
+                    or self._clock.monotonic_s() - self._seen_s < lease.spec.lease_duration_seconds
+                ):
                     return False
             # If somebody deleted the Lease, its holder may not have noticed yet.
             is_deleted = lease is None and self._lease is not None and term is None
-            if is_deleted and elapsed_s() - self._seen_s < self._duration_s + self._period_s:
+            if (
+                is_deleted
+                and self._clock.monotonic_s() - self._seen_s < self._duration_s + self._period_s
+            ):
                 return False
             self.leader_annotations = {}
             await self._write(lease, self._claim(lease))
@@ -127,7 +127,7 @@ class Election:
         spec: dict[str, object] = {
             "holderIdentity": self._identity,
             "leaseDurationSeconds": self._duration_s,
-            "renewTime": micro_time(),
+            "renewTime": micro_time(self._clock.now()),
         }
         if lease is None or lease.spec.holder_identity != self._identity:
             spec["acquireTime"] = spec["renewTime"]
@@ -161,4 +161,4 @@ class Election:
             self._lease is None
             or self._lease.metadata.resource_version != lease.metadata.resource_version
         ):
-            self._lease, self._seen_s = lease, elapsed_s()
+            self._lease, self._seen_s = lease, self._clock.monotonic_s()

@@ -2,16 +2,14 @@
 
 from datetime import UTC, datetime
 from typing import Literal
-from urllib.parse import quote
 
 import msgspec
 from msgspec import field
 
+from gpudeck.kube.paths import PODS, path_to
+
 Quantity = str | int | float
 
-PODS = "/api/v1/pods"
-NODES = "/api/v1/nodes"
-QUOTAS = "/api/v1/resourcequotas"
 # A pod that finishes then leaves a watch, as if it were deleted.
 UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 # A refusal by the OCI runtime comes as containerd starts a container, and as CRI-O creates it.
@@ -20,11 +18,6 @@ _START_ERRORS = ("StartError", "RunContainerError", "CreateContainerError")
 
 def timestamp() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-
-
-def path_segment(name: str) -> str:
-    """A name that a person typed, kept from being read as more of the URL."""
-    return quote(name, safe="")
 
 
 class Slim(msgspec.Struct, rename="camel", gc=False):
@@ -50,7 +43,7 @@ class Metadata(Slim):
     deletion_timestamp: str | None = None
     deletion_grace_period_seconds: int | None = None
     read_error: str = ""
-    """Not Kubernetes' own: why only an outline of the object is known."""
+    """gpudeck's own field: why it could decode only an outline of the object."""
 
     @property
     def version(self) -> int:
@@ -254,7 +247,7 @@ class Pod(Object):
 
     @property
     def path(self) -> str:
-        return f"/api/v1/namespaces/{self.metadata.namespace}/pods/{self.metadata.name}"
+        return path_to(PODS, self.metadata.namespace, self.metadata.name)
 
     @property
     def controller(self) -> Owner | None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+import msgspec
+
 from gpudeck.kube.objects import (
     LabelSelector,
     Node,
@@ -72,6 +74,13 @@ def has_soft_preferences(spec: PodSpec) -> bool:
         affinity.node_affinity.preferred
         or affinity.pod_affinity.preferred
         or affinity.pod_anti_affinity.preferred
+    )
+
+
+def node_rules(spec: PodSpec) -> bytes:
+    """Equal for pods that `obstacle` keeps off the same nodes."""
+    return msgspec.json.encode(
+        (spec.node_name, spec.node_selector, spec.affinity, spec.tolerations)
     )
 
 

@@ -18,7 +18,8 @@ from gpudeck.kube.backoff import Backoff
 from gpudeck.kube.client import Client, Query, Status, decode
 from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.isolation import decode_object, put_or_outline
-from gpudeck.kube.objects import PODS, Object, Pod, Slim
+from gpudeck.kube.objects import Object, Pod, Slim
+from gpudeck.kube.paths import PODS
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +129,7 @@ class Watch(Generic[T]):
             except KubeError as error:
                 log.warning("watching %s: %s", self._path, error)
                 self.failure = str(error)
-                if isinstance(error, ApiError) and _history_is_lost(error):
+                if isinstance(error, ApiError) and error.is_history_lost:
                     self._version = ""
                 await self._backoff.wait(error)
             else:
@@ -179,13 +180,8 @@ class Watch(Generic[T]):
         self._version = item.metadata.resource_version
 
 
-def _history_is_lost(error: ApiError) -> bool:
-    """The second form comes after etcd is restored from a backup."""
-    return error.status == HTTPStatus.GONE or "Too large resource version" in str(error)
-
-
 class Everything(Generic[T]):
-    """An observer that keeps all that it is told."""
+    """An observer that keeps every object."""
 
     def __init__(self) -> None:
         self.items: dict[str, T] = {}

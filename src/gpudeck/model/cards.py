@@ -6,8 +6,10 @@ from functools import lru_cache
 from typing import Annotated, Self
 
 import msgspec
+from msgspec.structs import replace
 
 from gpudeck.model import records
+from gpudeck.model.faults import VANISHED, Fault, FaultCode
 
 INVENTORY_ANNOTATION = "gpudeck.io/inventory"
 # Written by operators, not by the agent: a comma list of UUIDs.
@@ -15,8 +17,6 @@ CORDON_ANNOTATION = "gpudeck.io/cordoned-cards"
 HEARTBEAT_LABEL = "gpudeck.io/heartbeat"
 MAX_CARDS_PER_NODE = 64
 
-# Stored in inventories, and acted on by the scheduler, so it may never be reworded.
-VANISHED = "the card has vanished"
 
 # A display server holds a few MiB of a card that is otherwise idle. A CUDA context takes more.
 IDLE_FOREIGN_MIB = 64
@@ -39,6 +39,10 @@ class Card(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     numa_node: records.CardIndex | None = None
     xid: int | None = None
     """The Xid that it is in quarantine for. `fault` may name something that came after."""
+    fault_code: FaultCode | None = None
+
+    def failed(self, fault: Fault) -> Self:
+        return replace(self, fault=fault.message, fault_code=fault.code)
 
     @property
     def usable_mib(self) -> int:
@@ -56,15 +60,16 @@ class Inventory(msgspec.Struct, frozen=True, omit_defaults=True):
     problem: str = ""
     """Why none of the cards can be used."""
     unread: tuple[str, ...] = ()
-    """What is wrong with cards that have never told their UUID."""
+    """What is wrong with the cards whose UUID has never been read."""
     serves: tuple[str, ...] = ()
     """The resources that gpudeck's device plugin offers to new pods."""
     keeps: tuple[str, ...] = ()
     """Those that it lists only for the pods of an older plugin."""
     driver_limits: bool = msgspec.field(name="driverLimits", default=False)
-    """Whether the driver can limit a container's memory. Looked into only under `driverLimit`."""
+    """Whether the driver can limit a container's memory. Checked only under `driverLimit`."""
     cdi: bool = False
     """Whether NVIDIA's runtime is in one of its CDI modes."""
+    problem_code: FaultCode | None = msgspec.field(name="problemCode", default=None)
 
     def __post_init__(self) -> None:
         if len({card.uuid for card in self.cards}) != len(self.cards):
@@ -80,6 +85,23 @@ class Inventory(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
+
+    def with_fault_codes(self) -> Self:
+        """Migrates an inventory from an agent that stored its faults only as messages."""
+        code = self.problem_code
+        if code is None and self.problem.startswith("the driver cannot be used"):
+            code = FaultCode.NO_DRIVER
+        return replace(self, cards=tuple(map(_with_fault_code, self.cards)), problem_code=code)
+
+
+def _with_fault_code(card: Card) -> Card:
+    if card.fault_code or not card.fault:
+        return card
+    if (xid := card.fault.removeprefix("the driver reported Xid ")).isdecimal() and len(xid) < 10:
+        return replace(card, fault_code=FaultCode.XID, xid=int(xid))
+    return card.failed(
+        VANISHED if card.fault == VANISHED.message else Fault(FaultCode.OTHER, card.fault)
+    )
 
 
 def heartbeat_name(node: str) -> str:

@@ -1,11 +1,15 @@
-"""The errors that are somebody's input, not gpudeck's fault."""
+"""Errors that are shown to the user, and help with wording them."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 
-class InputError(ValueError):
-    """A mistake that the user can mend. The message is one line, and names the cause."""
+class Error(Exception):
+    """gpudeck could not do what was asked. The message is one line, and names the cause."""
+
+
+class InputError(Error, ValueError):
+    """A mistake that the user can fix."""
 
 
 class UnreadableRecord(ValueError):

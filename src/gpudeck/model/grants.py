@@ -1,8 +1,8 @@
-"""The grant that travels inside a pod, and what it costs each card."""
+"""The grant that is stored on a pod, and what it takes from each card."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, NamedTuple, Protocol, Self
 
 import msgspec
 
@@ -10,6 +10,14 @@ from gpudeck.model import records
 from gpudeck.model.lifetimes import Container, Stages, peak, stages_of
 
 GRANT_ANNOTATION = "gpudeck.io/grant"
+
+
+class NumberedCard(Protocol):
+    @property
+    def uuid(self) -> str: ...
+
+    @property
+    def index(self) -> int: ...
 
 
 class Share(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel", gc=False):
@@ -35,6 +43,20 @@ class Charge(NamedTuple):
     memory_mib: int
     compute_percent: int = 0
     whole: bool = False
+
+    def position_in(self, cards: Sequence[NumberedCard]) -> int | None:
+        """None if it names none of a node's cards."""
+        for position, card in enumerate(cards):
+            if self.card in (card.uuid, card.index):
+                return position
+        return None
+
+    def positions_in(self, cards: Sequence[NumberedCard]) -> range:
+        """The cards that it counts against: all of them if its own is not known."""
+        if (position := self.position_in(cards)) is not None:
+            return range(position, position + 1)
+        has_vanished = isinstance(self.card, str)
+        return range(0 if has_vanished else len(cards))
 
     def as_share(self, indexes: Mapping[str, int]) -> Share:
         """For a charge whose card is a UUID, given the host indexes by UUID."""

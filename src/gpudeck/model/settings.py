@@ -12,8 +12,6 @@ from gpudeck.model.taints import check_key
 
 DialectName = Literal["native", "gpushare", "volcano", "hami", "vgpu"]
 
-# Where an installation publishes its settings, for the commands that read a live cluster.
-PUBLISHED_SETTINGS_PATH = "/api/v1/namespaces/kube-public/configmaps/gpudeck"
 # While an older system runs beside gpudeck, this keeps its pods off the nodes that have moved.
 NODE_TAINT = "gpudeck.io/node"
 
@@ -72,7 +70,7 @@ class Settings:
             1 <= each <= 1024 for each in (self.volcano_memory_factor, self.hami_memory_factor)
         ):
             raise InputError("volcanoMemoryFactor and hamiMemoryFactor must be from 1 to 1024")
-        if not self.webhook and (self.delivery == "env" or self.hide_cards):
+        if not self.webhook and (self.delivery != "device-plugin" or self.hide_cards):
             raise InputError("with no webhook, delivery must be device-plugin and hideCards false")
         if not self.webhook and self.enforcement == "limiter":
             raise InputError("the limiter reaches pods through the webhook, so it needs that")
@@ -85,8 +83,12 @@ class Settings:
     def enforces(self, namespace: str) -> bool:
         return self.enforcement != "none" and namespace not in self.unenforced_namespaces
 
+    @property
+    def uses_driver_limits(self) -> bool:
+        return self.driver_limit and self.enforcement != "none"
+
     def has_driver_limit(self, namespace: str) -> bool:
-        return self.driver_limit and self.enforces(namespace)
+        return self.uses_driver_limits and self.enforces(namespace)
 
     @classmethod
     def from_mapping(cls, written: Mapping[str, Any], *, ignore_unknown: bool = False) -> Self:

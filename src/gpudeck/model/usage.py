@@ -1,6 +1,6 @@
 """What a node's containers really use, and what holds each to its share.
 
-It rides on the agent's heartbeat. An unknown reading is None, never 0.
+It is stored on the agent's heartbeat Lease. An unknown reading is None, never 0.
 """
 
 from typing import Literal, Self

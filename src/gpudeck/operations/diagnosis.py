@@ -1,4 +1,4 @@
-"""Why a pod waits, with today's figures, and what would make it fit.
+"""Why a pod waits, with current figures, and what would make it fit.
 
 Each remedy is tried on the engine before it is offered.
 """
@@ -7,30 +7,32 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from datetime import UTC, datetime
 
 import msgspec
 import numpy as np
 
-from gpudeck.cli.defrag import described
-from gpudeck.cli.output import counted, listed
-from gpudeck.cli.status import brief
 from gpudeck.cluster.convert import may_be_ours, needs_of
-from gpudeck.cluster.feasibility import Planner
+from gpudeck.cluster.decide import best_placement, decide
+from gpudeck.cluster.feasibility import KubeFilters
 from gpudeck.cluster.preemption import breaking_budgets, may_preempt, outranks_anyone, victim_rules
+from gpudeck.cluster.refusals import Unschedulable
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.dialects.options import SPLIT
 from gpudeck.kube.objects import Pod
 from gpudeck.model.errors import InputError
 from gpudeck.model.quantities import format_mib
+from gpudeck.model.reasons import ReasonCode
 from gpudeck.model.requests import Ask, CardChoice, Request
+from gpudeck.model.wording import counted, listed
 from gpudeck.operations.defrag.planner import DefragPlanner
-from gpudeck.operations.status import PodOnCard, node_report
+from gpudeck.operations.defrag.report import described
+from gpudeck.operations.status import PodOnCard, brief, node_report
+from gpudeck.placement.allocations import Key
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.fit import allowed_cards, parts_of
-from gpudeck.placement.policies import PodNeeds
-from gpudeck.placement.reasons import refusals, summary
+from gpudeck.placement.needs import PodNeeds
+from gpudeck.placement.reasons import Refusal, codes_of, summary
 from gpudeck.placement.victims import VictimRules, VictimSearch, VictimSet
 
 _CARDS_SHOWN = 5
@@ -45,10 +47,12 @@ class NearCard(msgspec.Struct, rename="camel"):
     pods: list[PodOnCard]
 
 
-class Diagnosis(msgspec.Struct):
+class Diagnosis(msgspec.Struct, rename="camel"):
     cause: str
     nearest: list[NearCard] = []
     remedies: list[str] = []
+    reason_codes: list[ReasonCode] = []
+    """Empty if the cause is not the cards."""
 
 
 def diagnose(now: Snapshot, pod: Pod) -> Diagnosis:
@@ -62,26 +66,30 @@ def diagnose(now: Snapshot, pod: Pod) -> Diagnosis:
     if not needs.request.asks:
         return passed_on
     case = _Case(now, pod, needs)
-    if not case.roomy.any() or case.place(needs.request):
+    decision = decide(now.state, pod, needs, case.candidates)
+    if not (isinstance(decision, Unschedulable) and decision.nodes):
         return passed_on
-    return Diagnosis(case.cause(), case.nearest(), list(case.remedies()))
+    codes = codes_of(decision.refusal.counts)
+    return Diagnosis(case.cause(), case.nearest(), list(case.remedies()), codes)
 
 
 class _Case:
-    """A pod that some nodes would take, if only their cards would."""
+    """A pod that passes kube-scheduler's filters on some nodes, and may not fit their cards."""
 
     def __init__(self, now: Snapshot, pod: Pod, needs: PodNeeds) -> None:
         self._now, self._pod, self._needs = now, pod, needs
         self._ledger, self._request = now.state.ledger, needs.request
-        self._planner = Planner(now)
-        self.roomy = self._planner.roomy_nodes(pod, needs)
+        self._filters = KubeFilters(now)
+        self.candidates = self._filters.feasible(pod, needs)
+        self._feasible = self.candidates.nodes
         table = self._ledger.table
-        self._open = allowed_cards(table, self._request.choice) & table.in_service & self.roomy
+        self._open = allowed_cards(table, self._request.choice) & table.in_service & self._feasible
         self._part = max(parts_of(self._request), key=lambda each: (each.whole, each.memory_mib))
         self._large = self._open & (self._part.wanted_mib(table.usable_mib) <= table.nominal_mib)
 
     def place(self, request: Request) -> Placement | None:
-        return self._now.state.engine.place(replace(self._needs, request=request), self.roomy)
+        needs = replace(self._needs, request=request)
+        return best_placement(self._now.state, needs, self._pod.spec.tolerations, self._feasible)
 
     def cause(self) -> str:
         table, part = self._ledger.table, self._part
@@ -103,14 +111,16 @@ class _Case:
                     f"{free} are free, but the largest gap on one card is {format_mib(gap_mib)}, "
                     f"and it needs {format_mib(part.memory_mib)}"
                 )
-        nodes = table.names_of(self.roomy & table.present.any(axis=0)) or table.names_of(self.roomy)
-        return summary(refusals(self._ledger, self._request, nodes))
+        nodes = table.names_of(self._feasible & table.present.any(axis=0)) or table.names_of(
+            self._feasible
+        )
+        return summary(Refusal(self._ledger, self._request, nodes).counts)
 
     def nearest(self) -> list[NearCard]:
         table = self._ledger.table
         positions, columns = np.nonzero(self._large)
         short_mib = (table.offered_mib * self._part.whole - table.free_mib)[positions, columns]
-        named = {pod.metadata.uid: pod for pod in self._now.pods}
+        named: dict[Key, Pod] = {pod.metadata.uid: pod for pod in self._now.pods}
         cards = []
         for each in np.lexsort((positions, table.name_ranks[columns], short_mib))[:_CARDS_SHOWN]:
             host = self._ledger.hosts[table.names[columns[each]]]
@@ -175,10 +185,10 @@ class _Case:
                 yield f"Allow card {', '.join(str(each.index) for each in cards)} of {found.node}"
 
     def _other_nodes(self) -> Iterator[str]:
-        why_not = self._planner.why_not(self._pod, self._needs)
-        fitting = self._now.state.engine.fitting_nodes(self._needs, ~self.roomy)
+        why_not = self._filters.why_not(self._pod, self._needs)
+        fitting = self._now.state.engine.fitting_nodes(self._needs, ~self._feasible)
         for reason, count in Counter(why_not[node] for node in fitting).most_common(2):
-            yield f"Its cards are free on {counted(count, 'other node')}, but that {reason}"
+            yield f"Its cards are free on {counted(count, 'other node')}, but that {reason.message}"
 
     def _preemption(self) -> Iterator[str]:
         state, pod = self._now.state, self._pod
@@ -188,7 +198,7 @@ class _Case:
             why = "it has preemptionPolicy: Never" if state.settings.preemption else "that is off"
             yield f"It does not preempt pods of lower priority, since {why}"
             return
-        rules = victim_rules(state, pod, now=datetime.now(UTC))
+        rules = victim_rules(state, pod)
         victim_set = self._victim_set(rules)
         breaking = None if victim_set else self._victim_set(breaking_budgets(rules))
         if state.settings.disruption_budgets == "best-effort":
@@ -196,7 +206,7 @@ class _Case:
         if victim_set:
             yield f"Wait: room is being made for it on {victim_set.placement.node}"
         elif breaking:
-            victims = [state.pods.occupants[uid] for uid in breaking.victims]
+            victims = [state.pods.occupants[uid] for uid in breaking.pods]
             budgets = sorted({state.budgets.covering(each.metadata) for each in victims} - {""})
             yield (
                 f"Ease the disruption budget {listed(budgets)}, which keeps it from preempting "
@@ -205,5 +215,5 @@ class _Case:
 
     def _victim_set(self, rules: VictimRules) -> VictimSet | None:
         search = VictimSearch(self._ledger, self._needs, rules, Effort(UNITS_PER_PREEMPTION))
-        search.consider(self._ledger.table.names_of(self.roomy))
+        search.consider(self._ledger.table.names_of(self._feasible))
         return next(search.victim_sets(), None)

@@ -1,14 +1,16 @@
-"""YAML and JSON files, as people save them."""
+"""Reads YAML and JSON files, with limits on their size and errors that name the line."""
 
-import codecs
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from os import PathLike, fspath
+from os.path import isdir
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import yaml
 
 from gpudeck.model.clusters import Cluster, parse_cluster
@@ -25,6 +27,9 @@ _HINTS = {
     "\N{NO-BREAK SPACE}": "replace the no-break space near it with a plain one",
     "```": "remove the Markdown fence",
 }
+
+
+Source = str | PathLike[str] | Mapping[str, Any] | Iterable["Source | None"]
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ def located(place: str) -> Iterator[None]:
 def read_documents(source: str) -> Iterator[Document]:
     """From a file, from the manifests in a folder, or from standard input if `source` is `-`."""
     path = Path(source)
-    if source == "-" or not path.is_dir():
+    if source == "-" or not isdir(source):  # noqa: PTH112 - unlike Path's, it never raises
         yield from _documents_of(source)
         return
     files = sorted(
@@ -57,6 +62,31 @@ def read_documents(source: str) -> Iterator[Document]:
         yield from _documents_of(str(file))
 
 
+def documents_in(sources: Source, name: str) -> Iterator[Document]:
+    """From paths and parsed objects, in lists or alone. Errors place an object by `name`."""
+    if isinstance(sources, str | PathLike):
+        yield from read_documents(_as_path(sources))
+    elif isinstance(sources, Iterable) and not isinstance(sources, Mapping | bytes):
+        for position, each in enumerate(sources):
+            yield from documents_in(each, f"{name}[{position}]") if each is not None else ()
+    else:
+        yield _parsed(sources, name)
+
+
+def _parsed(content: object, name: str) -> Document:
+    """By way of JSON, so that tuples and dates become what a file would give."""
+    try:
+        return Document(msgspec.json.decode(msgspec.json.encode(content)), name)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{name}: this cannot be written as JSON: {error}") from None
+
+
+def _as_path(source: str | PathLike[str]) -> str:
+    if "\n" in (path := fspath(source)) or "\0" in path:
+        raise InputError(f"{quoted(path)} is no path; parse YAML text first, with yaml.safe_load")
+    return path
+
+
 def read_one(source: str) -> Document:
     documents = _documents_of(source)
     if len(documents) != 1:
@@ -64,8 +94,11 @@ def read_one(source: str) -> Document:
     return documents[0]
 
 
-def read_cluster(source: str) -> Cluster:
-    document = read_one(source)
+def read_cluster(source: str | PathLike[str] | Mapping[str, Any]) -> Cluster:
+    if isinstance(source, str | PathLike):
+        document = read_one(_as_path(source))
+    else:
+        document = _parsed(source, "cluster")
     with located(document.place):
         return parse_cluster(document.content)
 
@@ -81,10 +114,9 @@ def read_text(source: str) -> str:
         raise InputError(f"{source}: {error.strerror}") from None
     if len(content) > MAX_FILE_BYTES:
         raise InputError(f"{source}: the file is larger than {MAX_FILE_BYTES >> 20} MiB")
-    # Windows PowerShell's `>` writes UTF-16.
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return content.decode("utf-16" if is_utf16 else json.detect_encoding(content))
+        # UTF-8 or UTF-16, with or without a byte order mark. Windows PowerShell writes the latter.
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(

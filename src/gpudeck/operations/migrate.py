@@ -1,4 +1,4 @@
-"""What `gpudeck migrate` makes of a cluster. Pure. It is also the JSON that the command prints."""
+"""How to move a cluster from another system to gpudeck, as `migrate -o json` prints it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -6,11 +6,15 @@ from typing import Any
 
 import msgspec
 
-from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.cluster.snapshot import Snapshot, of_live_cluster
+from gpudeck.delivery.interface import delivery_of
 from gpudeck.dialects import systems, volcano
 from gpudeck.dialects.rivals import names_any_card
-from gpudeck.dialects.systems import System
-from gpudeck.kube.objects import Quota
+from gpudeck.dialects.systems import CONFIG_MAP_NAMES, System
+from gpudeck.kube.client import Client
+from gpudeck.kube.objects import ConfigMap, Object, Quota
+from gpudeck.kube.paths import CONFIG_MAPS, DAEMON_SETS, QUOTAS
+from gpudeck.kube.watching import list_all, pages
 from gpudeck.model.grants import GRANT_ANNOTATION
 from gpudeck.model.settings import NODE_TAINT, Settings
 
@@ -36,6 +40,31 @@ class Migration(msgspec.Struct, rename="camel"):
     drain_before_going_back: list[str]
     not_replaced: list[str]
     blocks_env_delivery: list[str]
+
+
+class _DaemonSet(Object):
+    spec: dict[str, Any] = msgspec.field(default_factory=dict)
+
+
+async def _configuration(client: Client) -> list[str]:
+    texts = []
+    for daemon_set in await list_all(client, DAEMON_SETS, _DaemonSet):
+        for each in daemon_set.spec["template"]["spec"]["containers"]:
+            variables = (
+                f"{variable['name']}={variable.get('value', '')}"
+                for variable in each.get("env", [])
+            )
+            texts.append(" ".join([*each.get("command", []), *each.get("args", []), *variables]))
+    async for page in pages(client, CONFIG_MAPS, ConfigMap):
+        for config_map in page.items:
+            if CONFIG_MAP_NAMES.search(config_map.metadata.name):
+                texts += config_map.data.values()
+    return texts
+
+
+async def live_migration(client: Client) -> Migration:
+    now, quotas = await of_live_cluster(client), await list_all(client, QUOTAS, Quota)
+    return plan_migration(now, quotas, await _configuration(client))
 
 
 def plan_migration(
@@ -87,7 +116,7 @@ def plan_migration(
             [each.limits for each in pod.containers], by_node.get(pod.spec.node_name, ())
         )
     ]
-    holders = pods if now.settings.delivery == "device-plugin" else theirs
+    holders = pods if delivery_of(now.settings).HAS_KUBELET_PLUGIN else theirs
     listed = [name for name, each in by_node.items() if each]
     return Migration(
         found=found,

@@ -1,18 +1,24 @@
 """Every card and who holds it. This is also the JSON that `gpudeck status` prints."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import get_args
 
 import msgspec
 from msgspec import field
 
-from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.cluster.snapshot import Snapshot, of_live_cluster
 from gpudeck.dialects.rivals import names_any_card
+from gpudeck.kube.client import Client
+from gpudeck.kube.fit_errors import nodes_by_message, without_preemption
 from gpudeck.kube.objects import Metadata, Pod
 from gpudeck.model.cards import Card
+from gpudeck.model.errors import InputError, quoted
 from gpudeck.model.grants import Charge
 from gpudeck.model.usage import CardUsage, ContainerUsage, Protection
+from gpudeck.placement.allocations import Key
 from gpudeck.placement.ledger import Host
+from gpudeck.placement.reasons import in_one_line
 
 
 class _Record(msgspec.Struct, rename="camel", kw_only=True):
@@ -28,7 +34,7 @@ class PodOnCard(_Record):
     used_mib: int | None = field(name="usedMiB")
     utilisation_percent: int | None
     protection: Protection | None
-    """The weakest of its containers'. None if its agent cannot be heard."""
+    """The weakest of its containers'. None if the node's agent is silent."""
     caveat: str | None
     over_share: bool
 
@@ -64,7 +70,7 @@ class Note(_Record):
     reason: str
 
 
-class Report(_Record):
+class Status(_Record):
     free_whole_cards: int
     largest_free_share_mib: int = field(name="largestFreeShareMiB")
     nodes: list[NodeReport]
@@ -73,10 +79,19 @@ class Report(_Record):
     """Bound pods whose cards are not known."""
 
 
-def report_of(snapshot: Snapshot, *, namespace: str | None = None) -> Report:
+async def live_status(client: Client, node: str | None, namespace: str | None) -> Status:
+    now = await of_live_cluster(client)
+    if node:
+        now.nodes = [each for each in now.nodes if each.metadata.name == node]
+        if not now.nodes:
+            raise InputError(f"the cluster has no node {quoted(node)}")
+    return status_of(now, namespace=namespace)
+
+
+def status_of(snapshot: Snapshot, *, namespace: str | None = None) -> Status:
     """`namespace` limits which pods are named. Every pod is counted."""
     ledger = snapshot.state.ledger
-    named = {
+    named: dict[Key, Pod] = {
         pod.metadata.uid: pod
         for pod in snapshot.pods
         if namespace in (None, pod.metadata.namespace)
@@ -94,7 +109,7 @@ def report_of(snapshot: Snapshot, *, namespace: str | None = None) -> Report:
             waiting.append(_note(pod, pod.why_unscheduled or "not tried yet"))
         elif pod.spec.node_name in ours and (problem := snapshot.why_unknown(pod)):
             unknown.append(_note(pod, problem))
-    return Report(
+    return Status(
         free_whole_cards=sum(card.idle for card in cards),
         largest_free_share_mib=max((card.free_mib for card in cards), default=0),
         nodes=nodes,
@@ -103,18 +118,18 @@ def report_of(snapshot: Snapshot, *, namespace: str | None = None) -> Report:
     )
 
 
-def node_report(snapshot: Snapshot, host: Host, named: dict[str, Pod]) -> NodeReport:
+def node_report(snapshot: Snapshot, host: Host, named: Mapping[Key, Pod]) -> NodeReport:
     ledger, usage = snapshot.state.ledger, snapshot.usage.get(host.name)
     of_cards = {each.uuid: each for each in usage.cards} if usage else {}
-    of_pods: defaultdict[tuple[str, str], list[ContainerUsage]] = defaultdict(list)
+    of_pods: defaultdict[tuple[Key, str], list[ContainerUsage]] = defaultdict(list)
     for each in usage.containers if usage else ():
         of_pods[each.pod, each.uuid].append(each)
     holders: list[list[PodOnCard]] = [[] for _ in host.cards]
     for uid, allocation in ledger.allocations_on(host.name).items():
         for charge in allocation.charges if uid in named else ():
-            for position in host.positions_of(charge):
+            for position in charge.positions_in(host.cards):
                 card, pod = host.cards[position], named[uid].metadata
-                # Until the agent's next check, only what needs no seeing is known.
+                # The protection to show until the agent has seen the pod's processes.
                 unseen: Protection | None = "watchdog" if usage else None
                 if charge.whole or not snapshot.settings.enforces(pod.namespace):
                     unseen = "whole" if charge.whole else "none"
@@ -145,7 +160,7 @@ def node_report(snapshot: Snapshot, host: Host, named: dict[str, Pod]) -> NodeRe
         )
     return NodeReport(
         name=host.name,
-        closed=host.closed or None,
+        closed=host.closed.message if host.closed else None,
         caveat=usage.caveat or None if usage else None,
         cards=sorted(cards, key=lambda card: card.index),
     )
@@ -154,7 +169,7 @@ def node_report(snapshot: Snapshot, host: Host, named: dict[str, Pod]) -> NodeRe
 def _holder(
     pod: Metadata, charge: Charge, card: Card, seen: list[ContainerUsage], unseen: Protection | None
 ) -> PodOnCard:
-    # A container that is not on the card, such as a finished init container, proves nothing.
+    # A container that uses nothing, such as a finished init container, says nothing of the limit.
     telling = [each for each in seen if each.used_mib] or seen
     weakest = min(
         telling, key=lambda each: get_args(Protection).index(each.protection), default=None
@@ -179,3 +194,9 @@ def _total(readings: list[int | None]) -> int | None:
 
 def _note(pod: Pod, reason: str) -> Note:
     return Note(namespace=pod.metadata.namespace, name=pod.metadata.name, reason=reason)
+
+
+def brief(message: str) -> str:
+    """kube-scheduler's message on a waiting pod, with the most common reason first."""
+    counts = nodes_by_message(message)
+    return in_one_line(counts) if counts else without_preemption(message)

@@ -5,22 +5,24 @@ are remembered, and only the nodes that have changed are priced again.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from gpudeck.model.grants import Grant
+from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.assignment import assign
 from gpudeck.placement.bounds import may_fit, surely_fit
 from gpudeck.placement.effort import Effort
 from gpudeck.placement.fit import Fit, allowed_cards, fit_part, parts_of
-from gpudeck.placement.ledger import Allocation, Ledger
-from gpudeck.placement.policies import BestFit, PodNeeds, Policy, Spread
+from gpudeck.placement.ledger import Ledger
+from gpudeck.placement.needs import PodNeeds
+from gpudeck.placement.policies import BestFit, Policy, Spread
 from gpudeck.placement.table import Bools, Cards, Floats, Ints
 from gpudeck.placement.topology import keep_together
 
-# What the pod itself asks for outweighs any policy, and replicas apart outweigh a favourite model.
+# A preferred model outweighs any policy's costs. Keeping replicas apart outweighs that.
 _PREFERENCE_COST = 1e4
 _REPLICA_COST = 1e7
 _SHAPES_REMEMBERED = 512
@@ -43,7 +45,7 @@ class Placement:
 
 
 class _Memo:
-    """One shape of pod against every node, by column."""
+    """The cached costs of one shape of pod on every node, by column of the table."""
 
     def __init__(self, generation: int, columns: int) -> None:
         self.generation = generation
@@ -57,28 +59,28 @@ class _Memo:
 
 @dataclass(frozen=True, slots=True)
 class _Evaluation:
-    """One pod against some nodes."""
+    """How one pod's parts fit the cards of some nodes, and at what cost."""
 
     cards: Cards
     fits: list[Fit]
     costs: list[Floats]
     """The policy's, for each part."""
     preferences: list[Floats]
-    """What the pod's own wishes add, and infinity where the part does not fit."""
+    """What the pod's own preferences add, and infinity where the part does not fit."""
 
 
 class Engine:
     def __init__(self, ledger: Ledger, pack: Policy | None = None) -> None:
         self.ledger = ledger
         self._policies: dict[str, Policy] = {"pack": pack or BestFit(), "spread": Spread()}
-        self._memos: OrderedDict[PodNeeds, _Memo] = OrderedDict()
+        self._memos: OrderedDict[Hashable, _Memo] = OrderedDict()
 
     def place(
         self, needs: PodNeeds, nodes: Bools, effort: Effort | None = None
     ) -> Placement | None:
         """The best placement on the nodes of a mask. The ledger is not changed.
 
-        Once the effort is spent, only nodes that plainly have room are tried. A node that was
+        Once the effort is spent, only nodes that are sure to have room are tried. A node that was
         searched in vain is remembered, so another call goes on where this one stopped.
         """
         effort = effort or Effort()
@@ -87,14 +89,8 @@ class Engine:
             if effort.is_spent and not memo.is_sure[column]:
                 continue
             if grant := self._search(needs, memo, column, effort):
-                node, charges = (
-                    self.ledger.table.names[column],
-                    grant.charges(needs.request.stages),
-                )
-                allocation = Allocation(
-                    node, charges, needs.cpu_milli, needs.memory_mib, needs.workload
-                )
-                return Placement(grant, allocation)
+                node = self.ledger.table.names[column]
+                return Placement(grant, needs.on(node, grant.charges(needs.request.stages)))
             if memo.is_sure[column] and effort.is_spent:
                 break
         return None
@@ -148,11 +144,8 @@ class Engine:
     def _priced(self, needs: PodNeeds, nodes: Bools) -> tuple[_Memo, Floats]:
         """The shape's memo, brought up to date, and its costs within the mask."""
         table, policy = self.ledger.table, self._policies[needs.request.policy]
-        shape = (
-            replace(needs, workload="")
-            if needs.workload and needs.request.policy == "pack"
-            else needs
-        )
+        workload = needs.workload if needs.request.policy == "spread" else ""
+        shape = needs.request, needs.cpu_milli, needs.memory_mib, workload
         memo = self._memos.pop(shape, None)
         if (
             memo is None
@@ -190,11 +183,9 @@ class Engine:
         """Each node's cost, and whether the pod is sure to fit there if that is finite."""
         evaluation = self._evaluate(needs, columns)
         taken_mib = np.zeros_like(evaluation.cards.free_mib)
-        of_cards, of_preferences, nodes = (
-            np.zeros(columns.size),
-            np.zeros(columns.size),
-            np.arange(columns.size),
-        )
+        of_cards = np.zeros(columns.size)
+        of_preferences = np.zeros(columns.size)
+        nodes = np.arange(columns.size)
         is_sure = np.ones(columns.size, np.bool_)
         for fit, costs, preferences in zip(
             evaluation.fits, evaluation.costs, evaluation.preferences, strict=True
@@ -227,10 +218,8 @@ class Engine:
         )
         preferred = self._preference_costs(needs, cards, columns)
         for fit in evaluation.fits:
-            costs, preferences = (
-                policy.card_costs(cards, needs, fit),
-                np.where(fit.fits, preferred, np.inf),
-            )
+            costs = policy.card_costs(cards, needs, fit)
+            preferences = np.where(fit.fits, preferred, np.inf)
             if fit.part.cards > 1:
                 preferences += keep_together(cards, costs + preferences, fit.part.cards)
             evaluation.costs.append(costs)
@@ -250,6 +239,8 @@ class Engine:
             for allocation in others.values():
                 if host := self.ledger.hosts.get(allocation.node):
                     for charge in allocation.charges:
-                        replicas[list(host.positions_of(charge)), table.columns[host.name]] += 1
+                        replicas[
+                            list(charge.positions_in(host.cards)), table.columns[host.name]
+                        ] += 1
             costs = costs + _REPLICA_COST * replicas[:, columns]
         return costs

@@ -38,7 +38,7 @@ class Part:
 
 @dataclass(frozen=True, slots=True)
 class Fit:
-    """One part against every card."""
+    """Which cards one part fits, and what it would take from each."""
 
     part: Part
     fits: Bools
@@ -76,7 +76,7 @@ def allowed_cards(table: Table, choice: CardChoice, columns: Ints | slice = _EVE
 
 def fit_part(cards: Cards, part: Part, open_cards: Bools) -> Fit:
     wanted_mib = part.wanted_mib(cards.usable_mib)
-    # A request written for the card's nominal size is forgiven the driver's reserve, and no more.
+    # A request that fits only if the driver's reserve is counted gets the card to itself.
     alone = open_cards if part.whole else wanted_mib > cards.offered_mib
     fits = alone & cards.idle & (wanted_mib <= cards.nominal_mib)
     if not part.whole:

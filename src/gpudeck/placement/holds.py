@@ -1,14 +1,15 @@
 """Room kept for a pod from the choice of its cards until the API server shows it bound.
 
-A hold expires until its Binding is sent. From then on that Binding may land at any moment, so the
-hold ends only on proof: a definite refusal, or the pod seen bound, gone, or unbound at a version
-that the Binding's precondition no longer matches.
+Until its Binding is sent, a hold can expire. After that that Binding may land at any moment, so
+the hold ends only on proof: a definite refusal, or the pod seen bound, gone, or unbound at a
+version that the Binding's precondition no longer matches.
 """
 
 from collections.abc import Container
 from dataclasses import dataclass
 
-from gpudeck.placement.ledger import Allocation, Ledger
+from gpudeck.placement.allocations import Allocation
+from gpudeck.placement.ledger import Ledger
 
 HOLD_SECONDS = 10.0
 
@@ -20,7 +21,7 @@ class _Hold:
 
 
 class Holds:
-    """Every change to a pod's claim goes through here, so that a hold and a claim never overlap."""
+    """Every change to a pod's allocation goes through here, so that none is counted twice."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -40,7 +41,7 @@ class Holds:
 
     def hold(self, uid: str, allocation: Allocation, *, now_s: float) -> None:
         if self.is_settling(uid):
-            raise RuntimeError(f"pod {uid} has a claim that may not be replaced")
+            raise RuntimeError(f"pod {uid} has an allocation that may not be replaced")
         self._holds[uid] = _Hold(now_s + HOLD_SECONDS)
         self._ledger.put(uid, allocation)
 
@@ -75,7 +76,9 @@ class Holds:
 
     def saw_only(self, uids: Container[str], *, version: int) -> None:
         """A complete list at `version` had just these pods."""
-        for uid in [uid for uid in self._ledger.allocations if uid not in uids]:
+        for uid in [
+            key for key in self._ledger.allocations if isinstance(key, str) and key not in uids
+        ]:
             hold = self._holds.get(uid)
             # A held pod may simply be younger than the list.
             if hold is None or (hold.sent_version is not None and hold.sent_version <= version):

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-# Up to six unlike pods of one priority on a card, this misses nothing.
+from gpudeck.placement.allocations import Key
+
+# The search is exact for up to six pods of one priority on a card, and a beam search beyond.
 _WAYS_KEPT = 64
 
 
@@ -41,7 +43,7 @@ class Amount(NamedTuple):
 
 
 class Occupant(NamedTuple):
-    uid: str
+    key: Key
     amount: Amount
     loss: Loss | None
     """None for a pod that has to stay."""
@@ -61,17 +63,17 @@ def cost_of(losses: Iterable[Loss]) -> Cost:
     return tuple(sorted(levels, reverse=True))
 
 
-def cheapest_victims(occupants: Sequence[Occupant], spare: Amount) -> dict[str, Loss] | None:
+def cheapest_victims(occupants: Sequence[Occupant], spare: Amount) -> dict[Key, Loss] | None:
     """So that the rest take no more than `spare`. None if those that have to stay take more."""
     by_priority = defaultdict(list)
-    for uid, amount, loss in occupants:
+    for key, amount, loss in occupants:
         if loss is None:
             spare = spare.less(amount)
         else:
-            by_priority[loss.priority].append((loss, amount, uid))
+            by_priority[loss.priority].append((loss, amount, key))
     if min(spare) < 0:
         return None
-    victims: dict[str, Loss] = {}
+    victims: dict[Key, Loss] = {}
     for priority in sorted(by_priority, reverse=True):
         equals = sorted(by_priority[priority], reverse=True)
         sizes = tuple((loss.capacity_mib, amount) for loss, amount, _ in equals)

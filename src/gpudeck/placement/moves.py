@@ -1,4 +1,4 @@
-"""Few moves that make room for a waiting pod, or that free a whole card.
+"""A few moves that make room for a waiting pod, or that free a whole card.
 
 A pod moves only to room that is free while it is still there, so each move is safe by itself.
 """
@@ -9,11 +9,13 @@ from itertools import takewhile
 
 from gpudeck.model.grants import Charge
 from gpudeck.model.requests import Ask, Request
+from gpudeck.placement.allocations import Allocation, Key, Reserved
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
-from gpudeck.placement.engine import Engine, Placement
-from gpudeck.placement.ledger import Allocation
-from gpudeck.placement.policies import PodNeeds
+from gpudeck.placement.engine import Placement
+from gpudeck.placement.ledger import Ledger
+from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.table import Bools
+from gpudeck.placement.transaction import Transaction
 from gpudeck.placement.victims import Evictable, VictimRules, VictimSearch, VictimSet
 
 _ANY_WHOLE_CARD = PodNeeds(Request((Ask("any"),), (frozenset({"any"}),)))
@@ -28,6 +30,8 @@ class MovablePod:
     needs: PodNeeds
     nodes: Bools
     """Those that it may use, room aside."""
+    place: Callable[[Bools, Effort], Placement | None]
+    """Where among some nodes the scheduler would put it."""
 
 
 @dataclass(frozen=True)
@@ -45,52 +49,48 @@ class Gain:
 
 
 class Mover:
-    """Each gain is written to the engine's ledger, so the next builds on it. No pod moves twice."""
+    """Each gain is committed to the ledger, so the next builds on it. No pod moves twice."""
 
     def __init__(
-        self, engine: Engine, movable: Set[str], movable_pod: Callable[[str], MovablePod | None]
+        self, ledger: Ledger, movable: Set[str], movable_pod: Callable[[str], MovablePod | None]
     ) -> None:
         """`movable_pod` is asked only about pods that are worth moving, since it is slow."""
-        self._engine = engine
-        self._ledger = engine.ledger
+        self._ledger = ledger
         self._movable = set(movable)
         self._movable_pod = movable_pod
         self.effort = Effort(_UNITS_PER_PLAN)
 
-    def fits(self, needs: PodNeeds, nodes: Bools) -> bool:
-        found = self._engine.place(needs, nodes, effort := Effort())
+    def fits(self, pod: MovablePod) -> bool:
+        nodes = pod.nodes & self._ledger.table.with_room_for(pod.needs)
+        found = pod.place(nodes, effort := Effort())
         self.effort.used += _UNITS_PER_MOVE + effort.used
         return found is not None
 
-    def make_room(self, uid: str, waiter: MovablePod, *, most_moves: int) -> Gain | None:
-        on_host = waiter.needs.cpu_milli, waiter.needs.memory_mib
-        nodes = waiter.nodes & self._ledger.table.with_room_for(*on_host)
+    def make_room(self, waiter: MovablePod, *, most_moves: int) -> Gain | None:
+        nodes = waiter.nodes & self._ledger.table.with_room_for(waiter.needs)
         effort = Effort(4 * UNITS_PER_PREEMPTION)
         victim_sets = self._search(waiter.needs, nodes, effort).victim_sets()
         few = takewhile(lambda victim_set: len(victim_set.victims) <= most_moves, victim_sets)
-        gain = next(filter(None, (self._carry_out(uid, each, effort) for each in few)), None)
+        gain = next(filter(None, (self._carry_out(each, effort) for each in few)), None)
         self.effort.used += effort.used + _UNITS_PER_NODE * int(nodes.sum())
         return gain
 
     def free_cards(self, *, most_moves: int) -> Iterator[Gain]:
-        # Breaking into one idle card to free another would gain nothing.
+        # Idle cards are reserved, since using one to free another would gain nothing.
         for host in list(self._ledger.hosts.values()):
             for card, use in zip(host.cards, self._ledger.uses(host.name), strict=True):
                 if use.leaves_idle(card):
                     charge = Charge(card.uuid, card.offered_mib, whole=True)
-                    self._ledger.put(
-                        f"idle/{card.uuid}", Allocation(host.name, (charge,), is_pod=False)
-                    )
-        everywhere, effort = (
-            self._ledger.table.mask_of(self._ledger.hosts),
-            Effort(_UNITS_PER_PLAN // 4),
-        )
+                    idle = Allocation(host.name, (charge,), pod_slots=0)
+                    self._ledger.put(Reserved(card.uuid), idle)
+        everywhere = self._ledger.table.mask_of(self._ledger.hosts)
+        effort = Effort(_UNITS_PER_PLAN // 4)
         for victim_set in self._search(_ANY_WHOLE_CARD, everywhere, effort).victim_sets():
             if len(victim_set.victims) > most_moves:
                 return
-            room = replace(victim_set.placement.allocation, is_pod=False)
+            room = replace(victim_set.placement.allocation, pod_slots=0)
             freed = replace(victim_set, placement=replace(victim_set.placement, allocation=room))
-            if gain := self._carry_out(f"idle/{room.charges[0].card}", freed, effort):
+            if gain := self._carry_out(freed, effort):
                 most_moves -= len(gain.moves)
                 yield gain
 
@@ -99,7 +99,7 @@ class Mover:
         gap_mib = int((table.free_mib * table.in_service).max(initial=0))
         has_idle = bool((table.idle & table.in_service).any())
 
-        def evictable(uid: str) -> Evictable | None:
+        def evictable(uid: Key) -> Evictable | None:
             has_a_chance = uid in self._movable and all(
                 # A whole card may be traded for a smaller one.
                 has_idle if each.whole else each.memory_mib <= gap_mib
@@ -112,35 +112,34 @@ class Mover:
         search.consider(sorted(self._ledger.table.names_of(nodes)))
         return search
 
-    def _carry_out(self, key: str, victim_set: VictimSet, effort: Effort) -> Gain | None:
-        """All of it or nothing."""
-        ledger, moves = self._ledger, list[Move]()
+    def _carry_out(self, victim_set: VictimSet, effort: Effort) -> Gain | None:
+        """All of its moves, or none."""
+        ledger, room, moves = self._ledger, victim_set.placement, list[Move]()
         if not self._movable >= set(victim_set.victims):
             return None
-        sources = {uid: ledger.allocations[uid] for uid in victim_set.victims}
+        sources = {uid: ledger.allocations[uid] for uid in victim_set.pods}
         # A failed move could not go back to a card that is out of service.
         if not (sources and all(map(ledger.is_sound, sources.values()))):
             return None
-        ledger.put(key, victim_set.placement.allocation)
-        for uid in sorted(sources, key=lambda uid: -sources[uid].charges[0].memory_mib):
-            if (target := self._destination(uid, sources[uid], effort)) is None:
-                break
-            moves.append(Move(uid, sources[uid], target))
-            ledger.put(uid, target.allocation)
-        if len(moves) == len(sources) and ledger.is_sound(victim_set.placement.allocation):
-            self._movable -= sources.keys()
-            return Gain(tuple(moves), victim_set.placement)
-        ledger.release(key)
-        for uid, source in sources.items():
-            ledger.put(uid, source)
-        return None
+        with Transaction(ledger) as transaction:
+            transaction.add(room.allocation)
+            for uid in sorted(sources, key=lambda uid: -sources[uid].charges[0].memory_mib):
+                if (target := self._destination(uid, sources[uid], effort)) is None:
+                    return None
+                moves.append(Move(uid, sources[uid], target))
+                transaction.put(uid, target.allocation)
+            if not ledger.is_sound(room.allocation):
+                return None
+            transaction.commit()
+        self._movable -= sources.keys()
+        return Gain(tuple(moves), room)
 
     def _destination(self, uid: str, source: Allocation, effort: Effort) -> Placement | None:
         pod, table = self._movable_pod(uid), self._ledger.table
         if pod is None:
             return None
-        roomy = table.with_room_for(pod.needs.cpu_milli, pod.needs.memory_mib)
+        roomy = table.with_room_for(pod.needs)
         # On its own node it takes back the CPU and memory that it gives up.
         nodes = pod.nodes & (roomy | table.mask_of([source.node]))
         effort.used += _UNITS_PER_MOVE
-        return self._engine.place(pod.needs, nodes, effort)
+        return pod.place(nodes, effort)

@@ -1,24 +1,12 @@
 """Policies put a price on each card that a pod could take. They never decide whether it fits."""
 
-from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
-from gpudeck.model.requests import Request
 from gpudeck.placement.fit import Fit
+from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.table import Cards, Floats, Ints
-
-
-@dataclass(frozen=True, slots=True)
-class PodNeeds:
-    """A pod that is looking for cards."""
-
-    request: Request
-    cpu_milli: int = 0
-    memory_mib: int = 0
-    workload: str = ""
-    """The same for all replicas of one workload."""
 
 
 class Policy(Protocol):

@@ -1,6 +1,6 @@
-"""Room kept for one pod while others are still leaving it.
+"""Room set aside for one pod while others are still leaving it.
 
-A reservation lies in the ledger on top of their claims, so nobody else fits there. It is never
+A reservation lies in the ledger on top of their allocations, so nobody else fits there. It is never
 bound: its own pod is placed afresh, with the reservation lifted.
 """
 
@@ -8,65 +8,74 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from gpudeck.placement.ledger import Allocation, Ledger
+from gpudeck.placement.allocations import Allocation, Key, Reserved
+from gpudeck.placement.ledger import Ledger
+from gpudeck.placement.transaction import Transaction
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Reservation:
     allocation: Allocation
     pod: str
+    """A UID."""
     expires_s: float
-    awaited: Sequence[str] = ()
+    awaited: Sequence[Key] = ()
     """Pods that are to go first, though their cards may not be in the way."""
     workload: str = ""
     """If set, the room is for the pod of that workload which replaces `pod`."""
-    priority: int | None = None
-    """A preemptor's, which a higher one may displace."""
     is_requeued: bool = False
+
+    @property
+    def key(self) -> Reserved:
+        return Reserved(self.workload or self.pod)
+
+
+@dataclass(kw_only=True)
+class PreemptorReservation(Reservation):
+    priority: int
+    """A preemptor of a higher priority may take the room."""
+
+
+class DefragReservation(Reservation):
+    """It lasts for as long as a node's annotation asks for it."""
 
 
 class Reservations:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._kept: dict[str, Reservation] = {}
-        self._keys_by_owner: dict[str, str] = {}
+        self._by_key: dict[Key, Reservation] = {}
 
     @property
-    def by_key(self) -> Mapping[str, Reservation]:
-        """A key is that of its claim in the ledger."""
-        return self._kept
+    def by_key(self) -> Mapping[Key, Reservation]:
+        return self._by_key
 
-    def key_for(self, uid: str, workload: str = "") -> str | None:
-        return self._keys_by_owner.get(uid) or (
-            self._keys_by_owner.get(workload) if workload else None
-        )
+    @property
+    def of_preemptors(self) -> list[PreemptorReservation]:
+        return [each for each in self._by_key.values() if isinstance(each, PreemptorReservation)]
 
-    def keep(self, reservation: Reservation) -> None:
-        owner = reservation.workload or reservation.pod
-        key = self._keys_by_owner[owner] = f"reserved/{owner}"
-        self._kept[key] = reservation
-        self._ledger.put(key, reservation.allocation)
+    def find(self, uid: str, workload: str = "") -> Reservation | None:
+        found = self._by_key.get(Reserved(uid))
+        return found or (self._by_key.get(Reserved(workload)) if workload else None)
 
-    def drop(self, key: str | None) -> None:
-        if key and (reservation := self._kept.pop(key, None)):
-            del self._keys_by_owner[reservation.workload or reservation.pod]
-            self._ledger.release(key)
+    def add(self, reservation: Reservation) -> None:
+        self._by_key[reservation.key] = reservation
+        self._ledger.put(reservation.key, reservation.allocation)
 
-    def is_ready(self, key: str) -> bool:
-        """Whether those in its way have gone."""
-        kept = self._kept[key]
-        return not self.awaits_anyone(kept) and self._ledger.is_sound(kept.allocation)
+    def drop(self, reservation: Reservation | None) -> None:
+        if reservation and self._by_key.pop(reservation.key, None):
+            self._ledger.release(reservation.key)
+
+    def is_ready(self, reservation: Reservation) -> bool:
+        """Whether the pods in its way have gone."""
+        return not self.awaits_anyone(reservation) and self._ledger.is_sound(reservation.allocation)
 
     def awaits_anyone(self, reservation: Reservation) -> bool:
-        return any(uid in self._ledger.allocations for uid in reservation.awaited)
+        return any(key in self._ledger.allocations for key in reservation.awaited)
 
     @contextmanager
     def lifted(self, uid: str, workload: str) -> Iterator[Reservation | None]:
-        if (key := self.key_for(uid, workload)) is None:
-            yield None
-            return
-        self._ledger.release(key)
-        try:
-            yield self._kept[key]
-        finally:
-            self._ledger.put(key, self._kept[key].allocation)
+        """Takes the pod's reservation, if it has one, out of the ledger for a while."""
+        with Transaction(self._ledger) as transaction:
+            if reservation := self.find(uid, workload):
+                transaction.release(reservation.key)
+            yield reservation

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpudeck.model.cards import IDLE_FOREIGN_MIB, Card
+from gpudeck.placement.needs import PodNeeds
 
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
@@ -78,7 +79,7 @@ class Cards:
         self.model_id: Ints = cards[1]
         self.size_id: Ints = cards[2]
         self.link_group: Ints = cards[3]
-        """As `numa_node`, it counts from 1, and 0 is none."""
+        """This and `numa_node` count from 1, and 0 means none."""
         self.numa_node: Ints = cards[4]
         self.total_mib: Ints = cards[5]
         self.usable_mib: Ints = cards[6]
@@ -190,13 +191,18 @@ class Table(Cards):
     def names_of(self, nodes: Bools) -> list[str]:
         return list(compress(self.names, nodes.tolist()))
 
-    def with_room_for(self, cpu_milli: int, memory_mib: int) -> Bools:
+    def with_room_for(self, needs: PodNeeds) -> Bools:
         """The nodes that could take one more such pod, cards aside."""
-        return (
-            (self.free_cpu_milli >= cpu_milli)
-            & (self.free_host_mib >= memory_mib)
-            & (self.free_pods > 0)
-        )
+        pods, cpu, memory = self.shortages(needs).values()
+        return ~(pods | cpu | memory)
+
+    def shortages(self, needs: PodNeeds) -> dict[str, Bools]:
+        """By resource. As in kube-scheduler, a pod that requests none of one is never short."""
+        return {
+            "pods": self.free_pods < 1,
+            "cpu": (self.free_cpu_milli < needs.cpu_milli) & (needs.cpu_milli > 0),
+            "memory": (self.free_host_mib < needs.memory_mib) & (needs.memory_mib > 0),
+        }
 
     def has_gap_for(self, memory_mib: int) -> bool:
         """False if no card could take such a share. It is quick while the table does not change."""

@@ -1,7 +1,7 @@
 """Which pods have to leave a node for another to fit. Preemption and defrag both ask this.
 
 Arithmetic on each card ranks the possibilities. The engine then tries the most promising on a copy
-of the node, so a clearing that is returned really makes room.
+of the node, so a victim set that is returned really makes room.
 """
 
 import heapq
@@ -13,12 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.effort import Effort
 from gpudeck.placement.engine import Engine, Placement
 from gpudeck.placement.fit import Part, allowed_cards, parts_of
-from gpudeck.placement.ledger import Allocation, Host, Ledger
+from gpudeck.placement.ledger import Host, Ledger
 from gpudeck.placement.losses import Amount, Cost, Loss, Occupant, cheapest_victims, cost_of
-from gpudeck.placement.policies import PodNeeds
+from gpudeck.placement.needs import PodNeeds
+from gpudeck.placement.transaction import Transaction
 
 # The ranking goes by a pod's largest parts. The engine then tries them all.
 _PARTS_RANKED = 4
@@ -34,20 +36,25 @@ class Evictable(NamedTuple):
 
 @dataclass(frozen=True)
 class VictimRules:
-    evictable: Callable[[str], Evictable | None]
-    """By UID. None for a pod that has to stay."""
+    evictable: Callable[[Key], Evictable | None]
+    """None for a pod or a reservation that has to stay."""
     budgets: Mapping[str, int]
     """How many more pods each lets go."""
-    is_leaving: Callable[[str], bool] = lambda uid: False
+    is_leaving: Callable[[Key], bool] = lambda key: False
     weighs_capacity: bool = True
-    """Not for pods that only move, of which the fewest are best."""
+    """Whether larger victims cost more. If not, only their number counts."""
 
 
 @dataclass(frozen=True)
 class VictimSet:
-    victims: tuple[str, ...]
+    victims: tuple[Key, ...]
     cost: Cost
     placement: Placement
+
+    @property
+    def pods(self) -> list[str]:
+        """The victims' UIDs. The other victims are reservations."""
+        return [key for key in self.victims if isinstance(key, str)]
 
 
 class _Option(NamedTuple):
@@ -55,12 +62,12 @@ class _Option(NamedTuple):
     order: int
     node: str
     positions: Set[int]
-    likely: Set[str]
+    likely: Set[Key]
     """The victims that arithmetic suggests."""
 
 
 class VictimSearch:
-    """The ledger may change between calls. Only the ranking then goes stale."""
+    """The ledger may change between calls. That can spoil the ranking, but no result is wrong."""
 
     def __init__(self, ledger: Ledger, needs: PodNeeds, rules: VictimRules, effort: Effort) -> None:
         self._ledger = ledger
@@ -110,65 +117,72 @@ class VictimSearch:
         yield from (victim_set for *_, victim_set in sorted(proven))
 
     def _try(self, option: _Option) -> VictimSet | None:
-        """Takes all that may go off its cards, and then spares each pod that can be spared."""
+        """Removes every possible victim from the option's cards, then spares all that it can."""
         if (host := self._ledger.hosts.get(option.node)) is None:
             return None
         allocations, trial = self._ledger.allocations_on(host.name), Ledger()
         pool = self._pool(host, allocations, option)
         trial.put_host(host)
-        for uid, allocation in allocations.items():
-            if uid not in pool and not self._rules.is_leaving(uid):
-                trial.put(uid, allocation)
+        for key, allocation in allocations.items():
+            if key not in pool and not self._rules.is_leaving(key):
+                trial.put(key, allocation)
         engine, here = Engine(trial), trial.table.mask_of([host.name])
         self._effort.used += _COPY_UNITS
 
-        def place_beside(spared: Set[str]) -> Placement | None:
-            for uid in spared:
-                trial.put(uid, allocations[uid])
+        def place_beside(spared: Set[Key]) -> Placement | None:
             self._effort.used += _PRICE_UNITS * len(self._parts)
-            found = engine.place(self._needs, here, self._effort)
-            for uid in spared:
-                if found:
-                    del pool[uid]
-                else:
-                    trial.release(uid)
+            with Transaction(trial) as transaction:
+                for key in spared:
+                    transaction.put(key, allocations[key])
+                if found := engine.place(self._needs, here, self._effort):
+                    transaction.commit()
+                    for key in spared:
+                        del pool[key]
             return found
 
         unlikely = pool.keys() - option.likely
         likely = place_beside(unlikely)
         if (placement := likely or (place_beside(set()) if unlikely else None)) is None:
             return None
-        for uid in sorted(pool, key=lambda uid: (pool[uid], -_size(allocations[uid]), uid))[::-1]:
+        for key in sorted(pool, key=lambda key: (pool[key], -_size(allocations[key]), str(key)))[
+            ::-1
+        ]:
             if not self._effort.is_spent:
-                placement = place_beside({uid}) or placement
+                placement = place_beside({key}) or placement
             elif not likely:
                 # Nobody is evicted merely because there was no time to spare them.
                 return None
-        return VictimSet(tuple(sorted(pool)), cost_of(pool.values()), placement)
+        return VictimSet(tuple(sorted(pool, key=str)), cost_of(pool.values()), placement)
 
     def _pool(
-        self, host: Host, allocations: Mapping[str, Allocation], option: _Option
-    ) -> dict[str, Loss]:
-        """Where a budget lets only some go, the likely victims, or else the largest."""
+        self, host: Host, allocations: Mapping[Key, Allocation], option: _Option
+    ) -> dict[Key, Loss]:
+        """The possible victims. Under a tight budget, the likely and the large come first."""
         there = {
-            uid: pod
-            for uid, allocation in allocations.items()
-            if any(option.positions & {*host.positions_of(each)} for each in allocation.charges)
-            and not self._rules.is_leaving(uid)
-            and (pod := self._evictable(uid))
+            key: pod
+            for key, allocation in allocations.items()
+            if any(
+                option.positions & {*each.positions_in(host.cards)} for each in allocation.charges
+            )
+            and not self._rules.is_leaving(key)
+            and (pod := self._evictable(key))
         }
         budgets = self._rules.budgets
-        likely = Counter(there[uid].budget for uid in option.likely if uid in there)
-        first = option.likely if all(n <= budgets.get(key, n) for key, n in likely.items()) else ()
+        likely = Counter(there[key].budget for key in option.likely if key in there)
+        first = (
+            option.likely if all(n <= budgets.get(name, n) for name, n in likely.items()) else ()
+        )
         pool, spent = {}, Counter[str]()
-        for uid in sorted(there, key=lambda uid: (uid not in first, -_size(allocations[uid]), uid)):
-            spent[budget := there[uid].budget] += 1
+        for key in sorted(
+            there, key=lambda key: (key not in first, -_size(allocations[key]), str(key))
+        ):
+            spent[budget := there[key].budget] += 1
             if not budget or spent[budget] <= budgets[budget]:
-                pool[uid] = self._loss(host, allocations[uid], there[uid])
+                pool[key] = self._loss(host, allocations[key], there[key])
         return pool
 
-    def _evictable(self, uid: str) -> Evictable | None:
-        pod = self._rules.evictable(uid)
+    def _evictable(self, key: Key) -> Evictable | None:
+        pod = self._rules.evictable(key)
         return None if pod is None or self._rules.budgets.get(pod.budget, 1) < 1 else pod
 
     def _loss(self, host: Host, allocation: Allocation, pod: Evictable) -> Loss:
@@ -179,19 +193,19 @@ class VictimSearch:
     def _occupants(self, host: Host) -> list[list[Occupant]]:
         """Of each card."""
         occupants: list[list[Occupant]] = [[] for _ in host.cards]
-        for uid, allocation in self._ledger.allocations_on(host.name).items():
-            if allocation.charges and not self._rules.is_leaving(uid):
-                loss = self._loss(host, allocation, pod) if (pod := self._evictable(uid)) else None
+        for key, allocation in self._ledger.allocations_on(host.name).items():
+            if allocation.charges and not self._rules.is_leaving(key):
+                loss = self._loss(host, allocation, pod) if (pod := self._evictable(key)) else None
                 for charge in allocation.charges:
-                    for position in host.positions_of(charge):
+                    for position in charge.positions_in(host.cards):
                         offered_mib = host.cards[position].offered_mib
                         mib = offered_mib if charge.whole else charge.memory_mib
                         amount = Amount(mib, charge.compute_percent)
-                        occupants[position].append(Occupant(uid, amount, loss))
+                        occupants[position].append(Occupant(key, amount, loss))
         return occupants
 
     def _add_options(
-        self, node: str, parts: Sequence[Part], by_part: list[dict[int, dict[str, Loss]]]
+        self, node: str, parts: Sequence[Part], by_part: list[dict[int, dict[Key, Loss]]]
     ) -> None:
         if any(len(by_card) < part.cards for part, by_card in zip(parts, by_part, strict=True)):
             return
@@ -199,7 +213,7 @@ class VictimSearch:
             options = [(victims, {position}) for position, victims in by_part[0].items()]
         else:
             # Each next card is the one that adds least, since one victim may free several.
-            victims, chosen = dict[str, Loss](), set[int]()
+            victims, chosen = dict[Key, Loss](), set[int]()
             for part, by_card in zip(parts, by_part, strict=True):
                 left = dict(by_card)
                 for _ in range(part.cards):

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpudeck.model.requests import CardChoice
 from gpudeck.placement.fit import Fit
-from gpudeck.placement.policies import PodNeeds
+from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.table import Cards, Floats, Ints
 from gpudeck.replay.traces import CARD_MILLI, TracePod
 

@@ -12,10 +12,8 @@ def plot(curves: Mapping[str, Sequence[tuple[int, float]]]) -> str:
     """From shortly before the best policy falls behind, since until then it is a diagonal."""
     points = [point for curve in curves.values() for point in curve]
     parting = max(min((x for x, y in curve if x - y > 1), default=0) for curve in curves.values())
-    x_low, x_high = (
-        max(0, parting // 10 * 10 - 10),
-        max(10, -(-max(x for x, _ in points) // 10) * 10),
-    )
+    x_low = max(0, parting // 10 * 10 - 10)
+    x_high = max(10, -(-max(x for x, _ in points) // 10) * 10)
     shown = [y for x, y in points if x >= x_low]
     y_low, y_high = int(min(shown) // 5 * 5), int(max(shown) // 5 * 5 + 5)
 

@@ -9,13 +9,18 @@ from typing import Literal
 
 import numpy as np
 
+from gpudeck.clock import Clock
+from gpudeck.cluster.decide import best_placement
+from gpudeck.cluster.state import ClusterState
 from gpudeck.model.cards import Card
 from gpudeck.model.requests import Ask, CardChoice, Request
+from gpudeck.model.settings import Settings
+from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.engine import Engine
-from gpudeck.placement.ledger import Allocation, Host, Ledger
+from gpudeck.placement.ledger import Host
+from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.pack.policy import Pack
-from gpudeck.placement.pack.prices import learn
-from gpudeck.placement.policies import BestFit, PodNeeds, Policy, Spread
+from gpudeck.placement.policies import BestFit, Policy, Spread
 from gpudeck.placement.table import Bools, Table
 from gpudeck.replay.arrivals import Arrival
 from gpudeck.replay.fgd import Fgd
@@ -44,7 +49,8 @@ def run(
 ) -> Run:
     """Ties go to the first node, in an order that `seed` shuffles. Only FGD sees the `trace`."""
     order = list(nodes) if seed is None else random.Random(seed).sample(nodes, len(nodes))
-    ledger = Ledger()
+    state = ClusterState(Settings(), Clock())
+    ledger, learner = state.ledger, state.learner
     for position, node in enumerate(order):
         cards = tuple(
             Card(f"{position}.{index}", index, node.model, CARD_MILLI)
@@ -53,9 +59,9 @@ def run(
         ledger.put_host(
             Host(f"{position:07d}", cards, node.cpu_milli, node.memory_mib, pods=len(arrivals))
         )
-    policies: dict[str, Policy] = {"pack": Pack(), "best-fit": BestFit(), "spread": Spread()}
+    policies: dict[str, Policy] = {"pack": learner.pack, "best-fit": BestFit(), "spread": Spread()}
     policy = policies.get(name) or Fgd(trace, ledger.table.models)
-    engine, result = Engine(ledger, policy), Run()
+    state.engine, result = Engine(ledger, policy), Run()
     leaving: list[tuple[float, int]] = []
     allocated_milli = 0
     for now, arrival in enumerate(arrivals):
@@ -67,15 +73,14 @@ def run(
                 policy.demand.left += 1
         pod, table = arrival.pod, ledger.table
         needs = _needs(pod.cpu_milli, pod.memory_mib, pod.cards, pod.card_milli, pod.models)
-        roomy = table.with_room_for(pod.cpu_milli, pod.memory_mib)
+        roomy = table.with_room_for(needs)
         if spreads_cpu_pods and not pod.cards:
             allocation, indexes = _least_allocated(table, needs, roomy), []
         else:
             if isinstance(policy, Pack):
                 policy.demand.observe(needs)
-                if census := policy.census_if_due(table):
-                    policy.adopt(learn(census))
-            placement = engine.place(needs, roomy)
+                learner.learn_now()
+            placement = best_placement(state, needs, (), roomy)
             allocation = placement.allocation if placement else None
             indexes = (
                 [share.index for shares in placement.grant.containers.values() for share in shares]
@@ -114,4 +119,4 @@ def _least_allocated(table: Table, needs: PodNeeds, roomy: Bools) -> Allocation 
     ) / np.maximum(1, sizes)
     scores = np.floor(100 * left.mean(axis=0)) + np.floor(100 * (1 - abs(left[0] - left[1]) / 2))
     best = np.where(roomy, scores - table.name_ranks / len(roomy), -np.inf).argmax()
-    return Allocation(table.names[best], (), needs.cpu_milli, needs.memory_mib)
+    return needs.on(table.names[best])

@@ -80,10 +80,8 @@ def parse_nodes(text: str, source: str) -> list[TraceNode]:
 def parse_pods(text: str, source: str) -> list[TracePod]:
     pods = []
     for row in _rows(text, source, ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")):
-        cards, card_milli = (
-            row.number("num_gpu", MAX_CARDS_PER_NODE),
-            row.number("gpu_milli", CARD_MILLI),
-        )
+        cards = row.number("num_gpu", MAX_CARDS_PER_NODE)
+        card_milli = row.number("gpu_milli", CARD_MILLI)
         if cards and not card_milli:
             raise InputError(
                 f"{row.place}: num_gpu is {cards}, so gpu_milli has to be from 1 to {CARD_MILLI}"

@@ -11,6 +11,7 @@ from gpudeck.admission.certificates import issue
 from gpudeck.kube.client import Client
 from gpudeck.kube.credentials import Access, trusting
 from gpudeck.kube.errors import KubeError
+from gpudeck.kube.paths import SERVICE_ACCOUNTS, path_to
 from gpudeck.sandbox.processes import Process, free_ports
 
 
@@ -29,19 +30,13 @@ class ControlPlane:
         etcd_port, etcd_peer_port, api_port = free_ports(3)
         api_port = port or api_port
         self.url = f"https://{address}:{api_port}"
-        self._pair = issue(
-            [address],
-            now=datetime.now(UTC),
-            lifetime=timedelta(days=3650),
-        )
+        self._pair = issue([address], now=datetime.now(UTC), lifetime=timedelta(days=3650))
         self.admin = self.access(secrets.token_hex(24))
         self.kubeconfig = self.write_kubeconfig(home / "admin.kubeconfig", self.admin)
         token = self.admin.authorization.removeprefix("Bearer ")
         tokens = self._write("tokens.csv", f"{token},admin,admin,system:masters\n".encode())
-        certificate, key = (
-            self._write("tls.crt", self._pair.certificate),
-            self._write("tls.key", self._pair.key),
-        )
+        certificate = self._write("tls.crt", self._pair.certificate)
+        key = self._write("tls.key", self._pair.key)
         etcd_url, peer_url = (f"http://127.0.0.1:{port}" for port in (etcd_port, etcd_peer_port))
         self.etcd = self.process(
             "etcd",
@@ -93,7 +88,7 @@ class ControlPlane:
         self.default_scheduler.start()
 
     async def until_pods_can_be_created(self, client: Client) -> None:
-        account = "/api/v1/namespaces/default/serviceaccounts/default"
+        account = path_to(SERVICE_ACCOUNTS, "default", "default")
         await self.controller_manager.until(lambda: answers(client, account))
 
     async def stop(self) -> None:

@@ -13,6 +13,7 @@ from gpudeck.kube.apply import Json, apply
 from gpudeck.kube.client import Client
 from gpudeck.kube.credentials import Access
 from gpudeck.kube.errors import ApiError
+from gpudeck.kube.paths import PODS, SERVICE_ACCOUNTS, path_to
 from gpudeck.model.settings import Settings
 from gpudeck.sandbox.controlplane import ControlPlane, answers
 from gpudeck.sandbox.errors import SandboxError
@@ -148,7 +149,7 @@ class Installation:
         spec: Json = {"expirationSeconds": _TOKEN_SECONDS}
         if node:
             spec["boundObjectRef"] = {"apiVersion": "v1", "kind": "Node", "name": node}
-        path = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/{account}/token"
+        path = f"{path_to(SERVICE_ACCOUNTS, NAMESPACE, account)}/token"
         issued = json.loads(await self._client.create(path, {"spec": spec}))
         admin = self._plane.admin
         return Access(admin.server, f"Bearer {issued['status']['token']}", admin.tls)
@@ -172,9 +173,7 @@ class Installation:
             "spec": {"containers": [container]},
         }
         try:
-            await self._client.call(
-                "POST", f"/api/v1/namespaces/{NAMESPACE}/pods", pod, query={"dryRun": "All"}
-            )
+            await self._client.call("POST", path_to(PODS, NAMESPACE), pod, query={"dryRun": "All"})
         except ApiError as error:
-            return "denied the request" in str(error)
+            return error.is_denied_by_webhook
         return False

@@ -9,7 +9,8 @@ from gpudeck.agent.publisher import AgentConfig, Publisher
 from gpudeck.kube.apply import Json
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
-from gpudeck.kube.objects import NODES, PODS, Pod, timestamp
+from gpudeck.kube.objects import Pod, timestamp
+from gpudeck.kube.paths import NODES, PODS
 from gpudeck.kube.watching import Watch
 from gpudeck.model.clusters import SimulatedNode
 from gpudeck.sandbox.errors import SandboxError

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpudeck.delivery.interface import delivery_of
 from gpudeck.kube.client import Client
 from gpudeck.model.clusters import Cluster
 from gpudeck.sandbox import binaries
@@ -36,7 +37,7 @@ async def sandbox(
     api_flags: Sequence[str] = (),
 ) -> AsyncIterator[Sandbox]:
     directory = directory.absolute()
-    if cluster.settings.delivery != "env":
+    if delivery_of(cluster.settings).HAS_KUBELET_PLUGIN:
         raise SandboxError("a sandbox has no kubelet for a device plugin; set delivery to env")
     async with AsyncExitStack() as stack:
         home = stack.enter_context(_claimed(directory))

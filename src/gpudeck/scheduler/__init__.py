@@ -1,1 +1,1 @@
-"""The extender that kube-scheduler calls: filter, prioritize, bind, and waking those who wait."""
+"""The extender that kube-scheduler calls, its controllers, and leader election."""

@@ -1,8 +1,10 @@
 """The one write that gives a pod its node and its cards."""
 
 import asyncio
-import time
+from dataclasses import dataclass
 
+from gpudeck.cluster.convert import checked_needs
+from gpudeck.cluster.decide import decide_on
 from gpudeck.cluster.state import ClusterState
 from gpudeck.delivery.variables import binding_annotations, needs_bare_uuids
 from gpudeck.dialects.vocabulary import Outcome
@@ -10,10 +12,17 @@ from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Pod
+from gpudeck.kube.paths import PODS, path_to
+from gpudeck.model.errors import InputError
+from gpudeck.model.reasons import Reason
 from gpudeck.model.requests import Request
 from gpudeck.placement.engine import Placement
+from gpudeck.placement.holds import HOLD_SECONDS
+from gpudeck.placement.needs import PodNeeds
+from gpudeck.scheduler.protocol import BindingArgs
 from gpudeck.scheduler.touch import touch_with_retries
 
+UNCONFIRMED = "an earlier Binding of this pod is being settled"
 _TIMEOUT_SECONDS = 10.0
 
 
@@ -21,17 +30,83 @@ class NotLeader(KubeError):
     pass
 
 
+@dataclass(frozen=True, slots=True)
+class _Assumed:
+    """What filter decided. It is kept for the bind that follows, which only names the pod."""
+
+    pod: Pod
+    needs: PodNeeds
+    placement: Placement | None
+    expires_s: float
+
+
 class Binder:
     def __init__(self, state: ClusterState, client: Client, term: Term) -> None:
         self._state = state
         self._client = client
         self._term = term
+        self._assumed: dict[str, _Assumed] = {}
         self._unconfirmed: asyncio.Queue[Pod] = asyncio.Queue()
 
-    async def bind(self, pod: Pod, request: Request, placement: Placement) -> None:
-        """`placement` is held, and `pod` is the newest version known."""
+    def assume(self, pod: Pod, needs: PodNeeds, placement: Placement | None) -> None:
+        """With no placement, the cards are chosen at bind."""
+        uid, now_s = pod.metadata.uid, self._state.clock.monotonic_s()
+        if placement:
+            self._state.holds.hold(uid, placement.allocation, now_s=now_s)
+        self._assumed[uid] = _Assumed(pod, needs, placement, now_s + HOLD_SECONDS)
+
+    def forget(self, uid: str) -> None:
+        self._state.holds.withdraw(uid)
+        self._assumed.pop(uid, None)
+
+    def expire(self, *, now_s: float) -> None:
+        self._assumed = {uid: each for uid, each in self._assumed.items() if each.expires_s > now_s}
+        self._state.holds.expire(now_s=now_s)
+
+    async def bind(self, args: BindingArgs) -> None:
+        assumed = self._assumed.pop(args.pod_uid, None)
+        try:
+            await self._bind(
+                assumed.pod if assumed else await self._fetch(args), args.node, assumed
+            )
+        except ApiError as error:
+            if not error.is_conflict:
+                raise
+            # Something changed the pod just now. One more attempt saves it a round of backoff.
+            await self._bind(await self._fetch(args), args.node, None)
+
+    async def _bind(self, pod: Pod, node: str, assumed: _Assumed | None) -> None:
+        state, uid = self._state, pod.metadata.uid
+        if state.holds.is_settling(uid):
+            raise InputError(UNCONFIRMED)
+        pod = state.pods.newest(pod)
+        needs = (
+            assumed.needs if assumed and assumed.pod is pod else checked_needs(pod, state.settings)
+        )
+        held = (
+            assumed.placement if assumed and assumed.needs == needs and uid in state.holds else None
+        )
+        with state.reservations.lifted(uid, needs.workload):
+            if not (held and held.node == node and state.ledger.is_sound(held.allocation)):
+                state.holds.withdraw(uid)
+                if isinstance(decision := decide_on(state, pod, needs, node), Reason):
+                    raise InputError(decision.message)
+                held = decision
+                state.holds.hold(uid, held.allocation, now_s=state.clock.monotonic_s())
+        await self._send(pod, needs.request, held)
+
+    async def _fetch(self, args: BindingArgs) -> Pod:
+        pod = await self._client.get(path_to(PODS, args.pod_namespace, args.pod_name), Pod)
+        if pod.metadata.uid != args.pod_uid:
+            raise InputError("the pod was replaced by another of the same name")
+        if pod.spec.node_name:
+            raise InputError(f"the pod is already bound to {pod.spec.node_name}")
+        return pod
+
+    async def _send(self, pod: Pod, request: Request, placement: Placement) -> None:
         holds, uid, version = self._state.holds, pod.metadata.uid, pod.metadata.version
-        # The fence. The version was read before this check, so a successor's touch comes after it.
+        # The version was read before this check. So a new leader's touch of the pod comes later,
+        # and makes this Binding's precondition fail.
         if not self._term.holds():
             raise NotLeader("this gpudeck no longer leads")
         body = self._binding(pod, request, placement)
@@ -41,7 +116,7 @@ class Binder:
         except BaseException as error:
             if isinstance(error, ApiError) and error.is_refusal:
                 holds.refused(uid, version=version)
-                self._state.on_change()
+                self._state.changed.emit()
             else:
                 self._unconfirmed.put_nowait(pod)
             raise
@@ -56,7 +131,7 @@ class Binder:
         now = await touch_with_retries(self._client, pod)
         if now is None or now.is_finished or not now.spec.node_name:
             self._state.holds.refused(pod.metadata.uid, version=pod.metadata.version)
-            self._state.on_change()
+            self._state.changed.emit()
 
     def _binding(self, pod: Pod, request: Request, placement: Placement) -> dict[str, object]:
         host, settings = self._state.ledger.hosts[placement.node], self._state.settings
@@ -65,7 +140,7 @@ class Binder:
             placement.grant,
             {card.uuid: card for card in host.cards},
             settings,
-            time.time_ns(),
+            round(self._state.clock.now().timestamp() * 1e6) * 1000,
             driver_limit=host.has_driver_limits
             and settings.has_driver_limit(pod.metadata.namespace),
             cdi=host.uses_cdi and not needs_bare_uuids(pod.containers),

@@ -3,31 +3,27 @@
 import asyncio
 import logging
 import math
-import time
 
+from gpudeck.clock import Clock
 from gpudeck.cluster import heartbeats
 from gpudeck.cluster.convert import may_be_ours
+from gpudeck.cluster.installation import PEER_URL_ANNOTATION
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.backoff import Backoff
-from gpudeck.kube.budgets import BUDGETS, Budget
+from gpudeck.kube.budgets import Budget
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
-from gpudeck.kube.leases import Election, Lease, Term, leases_path
-from gpudeck.kube.objects import NODES, PODS, UNFINISHED, Node, Pod
+from gpudeck.kube.leases import Election, Lease, Term
+from gpudeck.kube.objects import UNFINISHED, Node, Pod
+from gpudeck.kube.paths import BUDGETS, LEASES, NODES, PODS, path_to
 from gpudeck.kube.watching import Watch, list_all
 from gpudeck.model.settings import Settings
-from gpudeck.scheduler.controllers.eviction import police
-from gpudeck.scheduler.extender import Extender
+from gpudeck.scheduler.leader import Leader
 from gpudeck.scheduler.touch import touch_all
 from gpudeck.serving.loops import Loop
 
 log = logging.getLogger(__name__)
 
-LEASE_NAME = "gpudeck-scheduler"
-KUBE_SCHEDULER_LEASE_NAME = "gpudeck-kube-scheduler"
-PEER_URL_ANNOTATION = "gpudeck.io/peer-url"
-# On the Lease, for `doctor`: why its holder does not serve. Empty if it does.
-NOT_SERVING_ANNOTATION = "gpudeck.io/not-serving"
 
 _OVERDUE_SECONDS = 15.0
 
@@ -42,17 +38,19 @@ class Leadership:
         settings: Settings,
         election: Election,
         lease_loop: Loop,
+        clock: Clock,
     ) -> None:
-        self.extender: Extender | None = None
+        self.leader: Leader | None = None
         """Set while this replica leads and its ledger is complete."""
         self._client = client
         self._namespace = namespace
         self._settings = settings
         self._election = election
         self._lease_loop = lease_loop
+        self._clock = clock
         self._preparing: tuple[str, float] | None = None
         """What a new leader is doing before it serves, and when it began to lead."""
-        self._ticked_s = time.monotonic()
+        self._ticked_s = self._clock.monotonic_s()
 
     @property
     def leader_url(self) -> str | None:
@@ -61,8 +59,8 @@ class Leadership:
 
     @property
     def is_stalled(self) -> bool:
-        """The lease is still renewed then, so only a restart lets another replica take over."""
-        return time.monotonic() - self._ticked_s > _OVERDUE_SECONDS
+        """The lease is renewed on another thread, so only a restart lets a standby take over."""
+        return self._clock.monotonic_s() - self._ticked_s > _OVERDUE_SECONDS
 
     @property
     def why_not_serving(self) -> str:
@@ -70,7 +68,9 @@ class Leadership:
         if self.is_stalled:
             return "its event loop is stalled"
         step, since_s = self._preparing or ("", math.inf)
-        return f"it is still {step}" if time.monotonic() - since_s > _OVERDUE_SECONDS else ""
+        return (
+            f"it is still {step}" if self._clock.monotonic_s() - since_s > _OVERDUE_SECONDS else ""
+        )
 
     async def run(self) -> None:
         ticking = asyncio.create_task(self._tick())
@@ -90,21 +90,21 @@ class Leadership:
 
     async def _tick(self) -> None:
         while True:
-            self._ticked_s = time.monotonic()
+            self._ticked_s = self._clock.monotonic_s()
             await asyncio.sleep(1)
 
     async def _serve(self, term: Term) -> None:
-        self._preparing = "touching the waiting pods", (since_s := time.monotonic())
+        self._preparing = "touching the waiting pods", (since_s := self._clock.monotonic_s())
         await self._fence()
         self._preparing = "listing the cluster", since_s
-        state = ClusterState(self._settings, checks_heartbeats=True)
+        state = ClusterState(self._settings, self._clock, checks_heartbeats=True)
         watches = (
             Watch(self._client, NODES, Node, state.nodes),
             Watch(self._client, BUDGETS, Budget, state.budgets),
             Watch(self._client, PODS, Pod, state.pods, UNFINISHED),
             Watch(
                 self._client,
-                leases_path(self._namespace),
+                path_to(LEASES, self._namespace),
                 Lease,
                 state.heartbeats,
                 heartbeats.QUERY,
@@ -116,16 +116,15 @@ class Leadership:
                     tasks.create_task(watch.run())
                 for watch in watches:
                     await watch.synced.wait()
-                tasks.create_task(police(state, self._client))
-                self.extender, self._preparing = Extender(state, self._client, term), None
+                self.leader, self._preparing = Leader(state, self._client, term), None
                 log.info(
                     "serving %d nodes and %d pods",
                     len(state.ledger.table.columns),
                     len(state.ledger.allocations),
                 )
-                await self.extender.run()
+                await self.leader.run()
         finally:
-            self.extender = None
+            self.leader = None
 
     async def _fence(self) -> None:
         """Voids each Binding that an earlier leader may still have in flight.

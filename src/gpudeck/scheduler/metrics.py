@@ -2,7 +2,7 @@
 
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
+from datetime import datetime
 
 import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -60,7 +60,7 @@ def _cards(state: ClusterState) -> Iterator[GaugeMetricFamily]:
             if (chosen := table.present & (table.model_id == number)).any():
                 family.add_metric([model], int(combine(values[chosen])))
         yield family
-    closed = Tally(state.ledger.closed.values())
+    closed = Tally(each.message for each in state.ledger.closed.values())
     family = GaugeMetricFamily(
         "gpudeck_closed_nodes", "Nodes that take no pods.", labels=["reason"]
     )
@@ -72,7 +72,7 @@ def _cards(state: ClusterState) -> Iterator[GaugeMetricFamily]:
 def _waiting(state: ClusterState) -> Iterator[GaugeMetricFamily]:
     waiting = [pod for pod in state.pods.unbound.values() if not pod.spec.scheduling_gates]
     oldest = min(filter(None, (pod.metadata.creation_timestamp for pod in waiting)), default=None)
-    age_s = (datetime.now(UTC) - datetime.fromisoformat(oldest)).total_seconds() if oldest else 0
+    age_s = (state.clock.now() - datetime.fromisoformat(oldest)).total_seconds() if oldest else 0
     for name, meaning, value in (
         ("waiting_pods", "GPU pods that have no node.", len(waiting)),
         ("longest_wait_seconds", "The age of the oldest of them.", max(0, age_s)),

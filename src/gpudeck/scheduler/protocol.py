@@ -5,6 +5,7 @@ from functools import cached_property
 import msgspec
 
 from gpudeck.kube.objects import Object, Pod
+from gpudeck.placement.table import Bools, Table
 
 _NULL = msgspec.Raw(b"null")
 
@@ -14,7 +15,7 @@ class NodeList(msgspec.Struct):
 
 
 class ExtenderArgs(msgspec.Struct, rename="pascal", dict=True):
-    """The request of both filter and prioritize."""
+    """The request of both filter and prioritize. Its nodes are the `Candidates` of a decision."""
 
     pod: Pod
     node_names: msgspec.Raw = _NULL
@@ -36,9 +37,17 @@ class ExtenderArgs(msgspec.Struct, rename="pascal", dict=True):
             msgspec.json.decode(item, type=Object).metadata.name for item in self.nodes.items or []
         ]
 
-    def plainly_has(self, node: str) -> bool:
+    def mask(self, table: Table) -> Bools:
+        return table.mask_of(self.names)
+
+    def surely_has(self, node: str) -> bool:
         """A node's name needs no escaping, so it can be looked for in the JSON as it stands."""
         return self.nodes is None and f'"{node}"'.encode() in bytes(self.node_names)
+
+    def failing(self, messages: dict[str, str]) -> "FilterResult":
+        result = self.passing([])
+        result.failed_and_unresolvable_nodes = messages
+        return result
 
     def passing(self, names: list[str]) -> "FilterResult":
         if self.nodes is None:

@@ -27,7 +27,7 @@ from gpudeck.scheduler.protocol import (
 )
 from gpudeck.serving.loops import Loop
 
-# A call that comes during a hand-over waits for it, since an error would cost the pod a backoff.
+# A call that comes during a change of leader waits, since an error would cost the pod a backoff.
 _WAIT_SECONDS = 3.0
 _FORWARD_SECONDS = {"filter": 3.0, "prioritize": 3.0, "preempt": 10.0, "bind": 12.0}
 _VERBS = tuple(_FORWARD_SECONDS)
@@ -66,7 +66,7 @@ class Routes:
     async def _from_kube_scheduler(self, verb: str, request: web.Request) -> web.Response:
         body, loop = await request.read(), asyncio.get_running_loop()
         deadline_s = loop.time() + _WAIT_SECONDS
-        while (extender := self._leadership.extender) is None:
+        while (leader := self._leadership.leader) is None:
             url = self._leadership.leader_url
             if url and (answer := await self._forward(verb, body, url)) is not None:
                 return answer
@@ -76,7 +76,7 @@ class Routes:
                     f"gpudeck's leading scheduler {'does not answer' if url else 'is starting'}",
                 )
             await asyncio.sleep(0.05)
-        return _json(await _answer(extender, verb, body))
+        return _json(await _answer(leader.extender, verb, body))
 
     async def _from_peer(self, verb: str, request: web.Request) -> web.Response:
         presented = request.headers.get("Authorization", "").encode(errors="replace")
@@ -86,9 +86,9 @@ class Routes:
         return await self._placement_loop.run(self._as_leader(verb, body))
 
     async def _as_leader(self, verb: str, body: bytes) -> web.Response:
-        if self._leadership.extender is None:
+        if self._leadership.leader is None:
             raise web.HTTPServiceUnavailable(text="this replica does not lead")
-        return _json(await _answer(self._leadership.extender, verb, body))
+        return _json(await _answer(self._leadership.leader.extender, verb, body))
 
     async def _forward(self, verb: str, body: bytes, url: str) -> web.Response | None:
         try:

@@ -1,4 +1,4 @@
-"""Touching a pod gives it a new version. That wakes it, and voids any Binding sent for the old."""
+"""Touching a pod gives it a new version, which requeues it and voids any Binding in flight."""
 
 import asyncio
 import logging
@@ -49,10 +49,7 @@ async def _patch(
             f"{pod.path}/status", patch, strategy="strategic-merge", timeout_s=10
         )
     except ApiError as error:
-        is_namesake = error.status in (HTTPStatus.CONFLICT, HTTPStatus.UNPROCESSABLE_ENTITY) and (
-            "metadata.uid" in str(error) or "UID in " in str(error)
-        )
-        if error.is_not_found or is_namesake:
+        if error.is_not_found or error.is_uid_mismatch:
             return None
         raise
     return decode_object(body, Pod)

@@ -1,11 +1,15 @@
-"""Sharing time with placement, which keeps its event loop busy for as long as a decision takes."""
+"""Running a process's event loops: until a signal, in other threads, and without hogging them."""
 
 import asyncio
+import signal
 import threading
 import time
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
+
+from gpudeck.kube.errors import KubeError
+from gpudeck.model.errors import InputError
 
 T = TypeVar("T")
 
@@ -41,9 +45,34 @@ class Pacer:
     """Keeps a long background job to half of its event loop's time."""
 
     def __init__(self) -> None:
-        self._since_s = time.monotonic()
+        self._since_s = time.perf_counter()
 
     async def pause_if_due(self) -> None:
-        if (worked_s := time.monotonic() - self._since_s) > _SLICE_SECONDS:
+        if (worked_s := time.perf_counter() - self._since_s) > _SLICE_SECONDS:
             await asyncio.sleep(min(worked_s, 1.0))
-            self._since_s = time.monotonic()
+            self._since_s = time.perf_counter()
+
+
+def run_until_signalled(work: Coroutine[Any, Any, None]) -> bool:
+    """SIGTERM, SIGINT and SIGHUP cancel it once, so that its cleanup runs. True if one came."""
+
+    async def supervise() -> bool:
+        task = asyncio.create_task(work)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(
+                number, lambda: task.cancelling() or task.cancel()
+            )
+        with suppress(asyncio.CancelledError):
+            await task
+        return task.cancelled()
+
+    import uvloop
+
+    try:
+        return uvloop.run(supervise())
+    except* (InputError, KubeError) as group:
+        # Task groups wrap it, and it is to be shown as one line.
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        raise error from None

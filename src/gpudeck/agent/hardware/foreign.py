@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from gpudeck.agent.hardware.source import Reading
 
-# The driver uses a little for each process that it books to none: 9 MiB, measured on an H100.
+# The driver uses a little for each process that it attributes to none: 9 MiB, measured on an H100.
 _UNBOOKED_MIB_PER_PROCESS = 32
 _STEP_MIB = 64
 _WORTH_PUBLISHING_MIB = 256
@@ -28,7 +28,7 @@ def foreign_mib(reading: Reading, is_counted: Callable[[int], bool], granted_mib
 
 
 def smoothed_mib(published_mib: int, previous_mib: int, latest_mib: int) -> int:
-    """What to publish. Each change is a write that every kube-scheduler hears, so few are made.
+    """What to publish. Each change is a write to the Node, so few are made.
 
     A change has to last for two readings, since a pod that is just then allocating or exiting makes
     one reading disagree with itself.

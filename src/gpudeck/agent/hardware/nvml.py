@@ -163,7 +163,7 @@ def _utilisation_by_pid(card: Any) -> dict[int, int] | None:
 
 
 def _utilisation_percent(card: Any) -> int | None:
-    """A card that cannot tell this is not sick for that."""
+    """None if the card does not report it, which is no fault."""
     with suppress(pynvml.NVMLError):
         return int(pynvml.nvmlDeviceGetUtilizationRates(card).gpu)
     return None

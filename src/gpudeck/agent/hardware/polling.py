@@ -1,4 +1,4 @@
-"""One look at all the cards, which no single card can hold up."""
+"""Polls all the cards, with a timeout for each, so that a hung card delays no other."""
 
 import asyncio
 import threading

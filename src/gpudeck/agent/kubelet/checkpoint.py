@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from msgspec import field
 
 from gpudeck.agent.hardware.source import SourceError
-from gpudeck.agent.kubelet.messages import wire
+from gpudeck.agent.kubelet.api import deviceplugin_pb2 as api
 
 
 class _Entry(msgspec.Struct):
@@ -16,7 +16,7 @@ class _Entry(msgspec.Struct):
     container: str = field(name="ContainerName")
     resource: str = field(name="ResourceName")
     ids_by_numa_node: dict[str, list[str] | None] | None = field(name="DeviceIDs")
-    answer: bytes | None = field(name="AllocResp")
+    response: bytes | None = field(name="AllocResp")
 
 
 class _Data(msgspec.Struct, rename="pascal"):
@@ -61,9 +61,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
 
 
 def _record(entry: _Entry) -> Record:
-    answer = wire.Answer.FromString(entry.answer or b"")
+    response = api.ContainerAllocateResponse.FromString(entry.response or b"")
     ids = frozenset(each for ids in (entry.ids_by_numa_node or {}).values() for each in ids or ())
-    variables, annotations = (
-        {each.key: each.value for each in pairs} for pairs in (answer.envs, answer.annotations)
-    )
+    variables, annotations = dict(response.envs), dict(response.annotations)
     return Record(entry.pod_uid, entry.container, entry.resource, ids, variables, annotations)

@@ -6,16 +6,15 @@ import socket
 from collections import defaultdict
 from collections.abc import Set
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
 from gpudeck.agent.hardware.source import SourceError
+from gpudeck.agent.kubelet.api import deviceplugin_pb2, podresources_pb2, podresources_pb2_grpc
 from gpudeck.agent.kubelet.checkpoint import Checkpoint, read_checkpoint
-from gpudeck.agent.kubelet.endpoint import Endpoint, call
+from gpudeck.agent.kubelet.endpoint import Endpoint, kubelet_channel
 from gpudeck.agent.kubelet.identity import AllocationRefused, Listed, identify, verify
-from gpudeck.agent.kubelet.messages import wire
-from gpudeck.agent.kubelet.responses import answer_for
+from gpudeck.agent.kubelet.responses import response_for
 from gpudeck.delivery.devices import listing
 from gpudeck.dialects.rivals import PLUGIN_SOCKETS
 from gpudeck.kube.client import Client
@@ -31,7 +30,7 @@ _WAIT_SECONDS = 20.0
 _PAUSE_SECONDS = 0.25
 
 
-class Plugin:
+class DevicePlugin:
     def __init__(self, client: Client, node: str, kubelet_dir: Path, settings: Settings) -> None:
         self._client = client
         self._node = node
@@ -83,7 +82,7 @@ class Plugin:
     async def run(self) -> None:
         try:
             while True:
-                # Two plugins would take a resource from each other by turns, so the other has it.
+                # Two plugins would take a resource from each other by turns, so gpudeck gives way.
                 is_displaced = bool(self._rival())
                 for endpoint in list(self._endpoints.values()):
                     try:
@@ -94,8 +93,8 @@ class Plugin:
         finally:
             await asyncio.gather(*(endpoint.stop() for endpoint in self._endpoints.values()))
 
-    async def allocate(self, resource: str) -> Any:
-        """It waits out doubts: a pod just rejected looks unserved until the API server hears."""
+    async def allocate(self, resource: str) -> deviceplugin_pb2.ContainerAllocateResponse:
+        """It retries, since a pod that the kubelet just rejected is a candidate for a moment."""
         loop = asyncio.get_running_loop()
         deadline_s = loop.time() + _WAIT_SECONDS
         while True:
@@ -114,24 +113,26 @@ class Plugin:
                     ) from None
                 await asyncio.sleep(_PAUSE_SECONDS)
             else:
-                return answer_for(pod, container.name, checkpoint, self._settings)
+                return response_for(pod, container.name, checkpoint, self._settings)
 
     async def before_start(self, resource: str, ids: Set[str]) -> None:
         verify(resource, ids, read_checkpoint(self._folder))
 
     async def _listed_pods(self) -> list[Listed]:
-        listed = await call(
-            self._pod_resources, "/v1.PodResourcesLister/List", wire.Empty(), wire.ListedPods
-        )
+        async with kubelet_channel(self._pod_resources) as channel:
+            lister = podresources_pb2_grpc.PodResourcesListerStub(channel)
+            listed = await lister.List(podresources_pb2.ListPodResourcesRequest(), timeout=5)
         return [
             Listed(
                 pod.namespace,
                 pod.name,
                 frozenset(
-                    (each.name, held.resource) for each in pod.containers for held in each.devices
+                    (each.name, held.resource_name)
+                    for each in pod.containers
+                    for held in each.devices
                 ),
             )
-            for pod in listed.pods
+            for pod in listed.pod_resources
         ]
 
     def _rival(self) -> str:

@@ -2,15 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Set
+from collections.abc import AsyncIterator, Set
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
 import grpc
 
 from gpudeck.agent.hardware.source import SourceError
+from gpudeck.agent.kubelet.api import deviceplugin_pb2 as api
+from gpudeck.agent.kubelet.api import deviceplugin_pb2_grpc as stubs
 from gpudeck.agent.kubelet.identity import AllocationRefused
-from gpudeck.agent.kubelet.messages import wire
 
 log = logging.getLogger(__name__)
 
@@ -20,21 +22,20 @@ _CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", 64 << 20),
 )
-_OPTIONS = wire.Options(pre_start_required=True)
+_OPTIONS = api.DevicePluginOptions(pre_start_required=True)
 
 
 class Handler(Protocol):
-    async def allocate(self, resource: str) -> Any: ...
+    async def allocate(self, resource: str) -> api.ContainerAllocateResponse: ...
 
     async def before_start(self, resource: str, ids: Set[str]) -> None: ...
 
 
-async def call(socket: Path, method: str, request: Any, kind: Any) -> Any:
+@asynccontextmanager
+async def kubelet_channel(socket: Path) -> AsyncIterator[grpc.aio.Channel]:
     async with grpc.aio.insecure_channel(f"unix:{socket}", _CHANNEL_OPTIONS) as channel:
         try:
-            return kind.FromString(
-                await channel.unary_unary(method)(request.SerializeToString(), timeout=5)
-            )
+            yield channel
         except grpc.aio.AioRpcError as error:
             raise SourceError(
                 f"the kubelet does not answer at {socket}: {error.details()}"
@@ -47,16 +48,15 @@ class Endpoint:
         self._resource = resource
         self._handler = handler
         self._server: grpc.aio.Server | None = None
-        self._devices = b""
+        self._devices = api.ListAndWatchResponse()
         self._changed = asyncio.Condition()
         self._listeners = 0
         self._registered_s = 0.0
 
     async def offer(self, ids: list[str]) -> None:
-        """All are healthy, always. A sick card is kept out of use by the ledger."""
-        devices = b"".join(
-            wire.Devices(devices=[wire.Device(id=each, health="Healthy")]).SerializeToString()
-            for each in ids
+        """All are healthy, always. A faulty card is kept out of use by the ledger."""
+        devices = api.ListAndWatchResponse(
+            devices=({"id": each, "health": "Healthy"} for each in ids)
         )
         async with self._changed:
             self._devices = devices
@@ -72,21 +72,21 @@ class Endpoint:
         ):
             return
         await self.stop()
-        self._server = grpc.aio.server(handlers=[self._methods()])
+        self._server = grpc.aio.server()
+        stubs.add_DevicePluginServicer_to_server(self, self._server)
         try:
             self._server.add_insecure_port(f"unix:{self._socket}")
         except RuntimeError as error:
             raise SourceError(f"cannot listen at {self._socket}") from error
         await self._server.start()
-        registration = wire.Registration(
-            version="v1beta1", endpoint=self._socket.name, resource=self._resource, options=_OPTIONS
+        request = api.RegisterRequest(
+            version="v1beta1",
+            endpoint=self._socket.name,
+            resource_name=self._resource,
+            options=_OPTIONS,
         )
-        await call(
-            self._socket.with_name("kubelet.sock"),
-            "/v1beta1.Registration/Register",
-            registration,
-            wire.Empty,
-        )
+        async with kubelet_channel(self._socket.with_name("kubelet.sock")) as channel:
+            await stubs.RegistrationStub(channel).Register(request, timeout=5)
         self._registered_s = now_s
         log.info("registered %s", self._resource)
 
@@ -96,26 +96,10 @@ class Endpoint:
             # Long enough for an Allocate in flight, whose failure would fail its pod.
             await server.stop(grace=1)
 
-    def _methods(self) -> grpc.GenericRpcHandler:
-        def unary(serve: Callable[[Any], Awaitable[Any]], kind: Any) -> Any:
-            async def guarded(request: Any, context: Any) -> Any:
-                try:
-                    return (await serve(request)).SerializeToString()
-                except (AllocationRefused, SourceError) as error:
-                    log.warning("%s: %s", self._resource, error)
-                    await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"gpudeck: {error}")
+    async def GetDevicePluginOptions(self, *_: object) -> api.DevicePluginOptions:
+        return _OPTIONS
 
-            return grpc.unary_unary_rpc_method_handler(guarded, kind.FromString)
-
-        methods = {
-            "GetDevicePluginOptions": unary(lambda _: asyncio.sleep(0, _OPTIONS), wire.Empty),
-            "ListAndWatch": grpc.unary_stream_rpc_method_handler(self._list_and_watch),
-            "Allocate": unary(self._allocate, wire.AllocateRequest),
-            "PreStartContainer": unary(self._before_start, wire.Ids),
-        }
-        return grpc.method_handlers_generic_handler("v1beta1.DevicePlugin", methods)
-
-    async def _list_and_watch(self, _request: bytes, _context: Any) -> AsyncIterator[bytes]:
+    async def ListAndWatch(self, *_: object) -> AsyncIterator[api.ListAndWatchResponse]:
         self._listeners += 1
         try:
             while True:
@@ -127,11 +111,24 @@ class Endpoint:
         finally:
             self._listeners -= 1
 
-    async def _allocate(self, request: Any) -> Any:
-        if len(request.containers) != 1:
-            raise AllocationRefused("the kubelet asked for several containers at once")
-        return wire.AllocateResponse(containers=[await self._handler.allocate(self._resource)])
+    async def Allocate(self, request: api.AllocateRequest, context: Any) -> api.AllocateResponse:
+        async with self._aborting_on_error(context):
+            if len(request.container_requests) != 1:
+                raise AllocationRefused("the kubelet asked for several containers at once")
+            response = await self._handler.allocate(self._resource)
+            return api.AllocateResponse(container_responses=[response])
 
-    async def _before_start(self, request: Any) -> Any:
-        await self._handler.before_start(self._resource, set(request.ids))
-        return wire.Empty()
+    async def PreStartContainer(
+        self, request: api.PreStartContainerRequest, context: Any
+    ) -> api.Empty:
+        async with self._aborting_on_error(context):
+            await self._handler.before_start(self._resource, set(request.devices_ids))
+            return api.Empty()
+
+    @asynccontextmanager
+    async def _aborting_on_error(self, context: Any) -> AsyncIterator[None]:
+        try:
+            yield
+        except (AllocationRefused, SourceError) as error:
+            log.warning("%s: %s", self._resource, error)
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"gpudeck: {error}")

@@ -16,7 +16,7 @@ STAMP_ANNOTATION = "gpudeck.io/served"
 
 
 class AllocationRefused(Exception):
-    """There is no sure answer, so none is given."""
+    """The kubelet's call fails, since a guess could give a container another pod's cards."""
 
 
 @dataclass(frozen=True)

@@ -107,8 +107,9 @@ struct card *current_card(void) {
     return CUDA(cuCtxGetDevice, &device) ? NULL : card_of_device(device);
 }
 
-void cards_forget(void) {
+static void forget(void) {
     cards_known = 0;
     memset(cards, 0, sizeof cards);
     memset(by_device, 0, sizeof by_device);
 }
+AFTER_FORK(forget);

@@ -45,14 +45,6 @@ static struct holding **place_of(enum kind kind, uint64_t key) {
     return place;
 }
 
-bool reserve(struct reservation *reservation, struct card *card, uint64_t bytes) {
-    *reservation = (struct reservation){card, bytes};
-    if (!card || ledger_charge(card, bytes)) return true;
-    /* The driver, too, empties a process's pools before it refuses that process. */
-    pools_review(true);
-    return ledger_charge(card, bytes);
-}
-
 void cancel(struct reservation reservation) {
     if (reservation.card) ledger_correct(reservation.card, reservation.bytes, 0);
 }
@@ -148,4 +140,5 @@ uint64_t outlive_pool(void *pool) {
 }
 
 /* Nothing is freed: another thread may have been halfway through a list at the fork. */
-void holdings_forget(void) { memset(buckets, 0, sizeof buckets); }
+static void forget(void) { memset(buckets, 0, sizeof buckets); }
+AFTER_FORK(forget);

@@ -47,7 +47,7 @@ static size_t length_of(char *const given[]) {
     return length;
 }
 
-static char *const *mend(char *const given[], char *copy[], char *variable) {
+static char *const *with_preload(char *const given[], char *copy[], char *variable) {
     const char *present = preloaded_in(given);
     if (strstr(present, libraries)) return given;
     /* Last, as /etc/ld.so.preload would have them: a sanitizer's runtime insists on being first. */
@@ -60,28 +60,29 @@ static char *const *mend(char *const given[], char *copy[], char *variable) {
     return copy;
 }
 
-#define MENDED(given)                                                         \
-    mend(given, __builtin_alloca((length_of(given) + 2) * sizeof(char *)),    \
-         __builtin_alloca(sizeof VARIABLE + strlen(preloaded_in(given)) + 1 + strlen(libraries)))
+#define WITH_PRELOAD(given)                                                        \
+    with_preload(given, __builtin_alloca((length_of(given) + 2) * sizeof(char *)), \
+                 __builtin_alloca(sizeof VARIABLE + strlen(preloaded_in(given)) +  \
+                                  1 + strlen(libraries)))
 
 EXPORTED int execve(const char *path, char *const arguments[], char *const given[]) {
-    return NEXT(execve)(path, arguments, MENDED(given));
+    return NEXT(execve)(path, arguments, WITH_PRELOAD(given));
 }
 
 EXPORTED int execvpe(const char *file, char *const arguments[], char *const given[]) {
-    return NEXT(execvpe)(file, arguments, MENDED(given));
+    return NEXT(execvpe)(file, arguments, WITH_PRELOAD(given));
 }
 
 EXPORTED int fexecve(int file, char *const arguments[], char *const given[]) {
-    return NEXT(fexecve)(file, arguments, MENDED(given));
+    return NEXT(fexecve)(file, arguments, WITH_PRELOAD(given));
 }
 
 EXPORTED int execv(const char *path, char *const arguments[]) {
-    return NEXT(execve)(path, arguments, MENDED(environ));
+    return NEXT(execve)(path, arguments, WITH_PRELOAD(environ));
 }
 
 EXPORTED int execvp(const char *file, char *const arguments[]) {
-    return NEXT(execvpe)(file, arguments, MENDED(environ));
+    return NEXT(execvpe)(file, arguments, WITH_PRELOAD(environ));
 }
 
 /* libc's own versions of these three call its execve directly, and never the one above. */
@@ -106,36 +107,36 @@ static size_t length_of_list(const char *first, va_list rest) {
 EXPORTED int execl(const char *path, const char *first, ...) {
     GATHER(first);
     va_end(rest);
-    return NEXT(execve)(path, arguments, MENDED(environ));
+    return NEXT(execve)(path, arguments, WITH_PRELOAD(environ));
 }
 
 EXPORTED int execlp(const char *file, const char *first, ...) {
     GATHER(first);
     va_end(rest);
-    return NEXT(execvpe)(file, arguments, MENDED(environ));
+    return NEXT(execvpe)(file, arguments, WITH_PRELOAD(environ));
 }
 
 EXPORTED int execle(const char *path, const char *first, ...) {
     GATHER(first);
     char *const *given = va_arg(rest, char *const *);
     va_end(rest);
-    return NEXT(execve)(path, arguments, MENDED(given));
+    return NEXT(execve)(path, arguments, WITH_PRELOAD(given));
 }
 
 /* Only glibc 2.34 and later have it, so this makes the system call itself. */
 EXPORTED int execveat(int folder, const char *path, char *const arguments[], char *const given[],
                       int flags) {
-    return (int)syscall(SYS_execveat, folder, path, arguments, MENDED(given), flags);
+    return (int)syscall(SYS_execveat, folder, path, arguments, WITH_PRELOAD(given), flags);
 }
 
 EXPORTED int posix_spawn(pid_t *pid, const char *path, const posix_spawn_file_actions_t *actions,
                          const posix_spawnattr_t *attributes, char *const arguments[],
                          char *const given[]) {
-    return NEXT(posix_spawn)(pid, path, actions, attributes, arguments, MENDED(given));
+    return NEXT(posix_spawn)(pid, path, actions, attributes, arguments, WITH_PRELOAD(given));
 }
 
 EXPORTED int posix_spawnp(pid_t *pid, const char *file, const posix_spawn_file_actions_t *actions,
                           const posix_spawnattr_t *attributes, char *const arguments[],
                           char *const given[]) {
-    return NEXT(posix_spawnp)(pid, file, actions, attributes, arguments, MENDED(given));
+    return NEXT(posix_spawnp)(pid, file, actions, attributes, arguments, WITH_PRELOAD(given));
 }

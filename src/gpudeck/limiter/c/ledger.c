@@ -60,6 +60,13 @@ static void write_record(long record, const struct card *card, uint64_t bytes) {
     if (pwrite(file, &written, sizeof written, (record - 1) * (off_t)sizeof written) < 0) complain();
 }
 
+/* Closing any descriptor of the file drops all of this process's locks, so there is only one. */
+static void close_file(void) {
+    if (file >= 0) close(file);
+    file = -1;
+}
+AFTER_FORK(close_file);
+
 static void enter(void) {
     lock(STATE);
     if (file < 0) file = open_beside("../usage/ledger", O_RDWR);
@@ -73,7 +80,7 @@ static void leave(void) {
     if (has_record)
         set_lock(F_SETLK, F_UNLCK, GUARD_OFFSET);
     else
-        ledger_forget();
+        close_file();
     unlock(STATE);
 }
 
@@ -134,10 +141,4 @@ uint64_t ledger_total(struct card *card) {
     uint64_t total = total_bytes(card, true);
     leave();
     return total;
-}
-
-/* Closing any descriptor of the file drops all of this process's locks, so there is only one. */
-void ledger_forget(void) {
-    if (file >= 0) close(file);
-    file = -1;
 }

@@ -54,6 +54,10 @@ void *driver_function(enum call call);
 enum mutex { CONTEXTS, POOLS, STATE, MUTEXES };
 void lock(enum mutex mutex);
 void unlock(enum mutex mutex);
+/* Has a function called in the child of each fork. The linker lists it, so nothing runs at load. */
+typedef void (*fork_handler)(void);
+#define AFTER_FORK(handler) \
+    __attribute__((used, section("after_fork"))) static const fork_handler handler##_entry = handler
 /* Opens a file by its path from the library's own folder. */
 int open_beside(const char *path, int flags);
 void tell_user(const char *format, ...) __attribute__((format(printf, 1, 2)));
@@ -75,7 +79,6 @@ struct card *card_named(const char *uuid);
 struct card *card_of_device(CUdevice device);
 struct card *card_at(const CUmemLocation *location);
 struct card *current_card(void);
-void cards_forget(void);
 
 /* ledger.c: what all of the container's processes hold. */
 
@@ -84,7 +87,6 @@ bool ledger_charge(struct card *card, uint64_t bytes);
 /* For what has already happened, so it may pass the limit. */
 void ledger_correct(struct card *card, uint64_t old_bytes, uint64_t new_bytes);
 uint64_t ledger_total(struct card *card);
-void ledger_forget(void);
 
 /* holdings.c: what this process holds, so that each free refunds what was charged. */
 
@@ -97,8 +99,6 @@ struct reservation {
     uint64_t bytes;
 };
 
-/* False if it would pass the limit. A NULL card has room for anything. */
-bool reserve(struct reservation *reservation, struct card *card, uint64_t bytes);
 void cancel(struct reservation reservation);
 /* `owner` is the context or pool whose end affects it, if any. */
 void hold(struct reservation reservation, enum kind kind, uint64_t key, uint64_t size, void *owner);
@@ -112,10 +112,10 @@ struct holding *take_owned(void *owner);
 CUresult settle(struct holding *taken, CUresult result);
 /* Charges each allocation of a pool by itself from now on. Returns their sum. */
 uint64_t outlive_pool(void *pool);
-void holdings_forget(void);
 
 /* pools.c */
 
 /* Charges each pool for what it has now. With `trim`, it first gives up what it has cached. */
 void pools_review(bool trim);
-void pools_forget(void);
+/* False if it would pass the limit even with the pools trimmed. A NULL card has no limit. */
+bool reserve(struct reservation *reservation, struct card *card, uint64_t bytes);

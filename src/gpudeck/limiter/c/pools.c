@@ -43,7 +43,16 @@ void pools_review(bool trim) {
     unlock(POOLS);
 }
 
-void pools_forget(void) { pools = NULL; }
+bool reserve(struct reservation *reservation, struct card *card, uint64_t bytes) {
+    *reservation = (struct reservation){card, bytes};
+    if (!card || ledger_charge(card, bytes)) return true;
+    /* The driver, too, empties a process's pools before it refuses that process. */
+    pools_review(true);
+    return ledger_charge(card, bytes);
+}
+
+static void forget(void) { pools = NULL; }
+AFTER_FORK(forget);
 
 static struct pool *add(CUmemoryPool handle, struct card *card) {
     struct pool *pool = card ? malloc(sizeof *pool) : NULL;

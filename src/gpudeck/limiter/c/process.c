@@ -1,4 +1,4 @@
-/* What the limiter needs of the process that it is a guest in. */
+/* Locks, forks and files, inside a process that knows nothing of the limiter. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -15,16 +15,17 @@
 extern int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *)
     __attribute__((weak));
 
+/* The linker defines these around the handlers that AFTER_FORK has listed. */
+extern const fork_handler __start_after_fork[] __attribute__((visibility("hidden")));
+extern const fork_handler __stop_after_fork[] __attribute__((visibility("hidden")));
+
 static pthread_mutex_t mutexes[] = {[0 ... MUTEXES - 1] = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP};
 
 /* A child has neither its parent's memory on the card, nor its locks, nor its other threads. */
 static void start_afresh(void) {
     for (int n = 0; n < MUTEXES; n++)
         mutexes[n] = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
-    pools_forget();
-    holdings_forget();
-    ledger_forget();
-    cards_forget();
+    for (const fork_handler *each = __start_after_fork; each < __stop_after_fork; each++) (*each)();
 }
 
 void lock(enum mutex mutex) {

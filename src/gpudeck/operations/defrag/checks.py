@@ -6,6 +6,7 @@ from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.kube.client import Client
 from gpudeck.operations.defrag.planner import DefragPlanner, Goal, Stage
 from gpudeck.operations.defrag.replacement import NotAllowed, NotRecreated, recreated
+from gpudeck.placement.allocations import Key
 from gpudeck.placement.moves import Move
 
 _MOST_PLANS = 20
@@ -15,7 +16,7 @@ async def checked_plan(
     client: Client, now: Snapshot, goal: Goal | None, most_moves: int, namespace: str | None
 ) -> tuple[list[Stage], list[str]]:
     """With notes on what it leaves out. If a workload fails the check, it plans without it."""
-    staying, notes = set[str](), list[str]()
+    staying, notes = set[Key](), list[str]()
     for _ in range(_MOST_PLANS):
         # Each plan writes to a ledger of its own.
         planner = DefragPlanner(replace(now), namespace=namespace, staying=staying)

@@ -1,20 +1,20 @@
-"""Where kube-scheduler would take a pod, as surely as defrag has to know before it evicts one."""
+"""Which nodes are certain to take a pod. defrag has to know that before it evicts one."""
 
-import re
 from collections import Counter
 from functools import cached_property
 
 from msgspec.structs import replace
 
-from gpudeck.cluster.feasibility import Planner
+from gpudeck.cluster.feasibility import KubeFilters
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.dialects.rivals import GPU_RESOURCES
 from gpudeck.kube.affinity import Neighbours, affinity_terms
+from gpudeck.kube.fit_errors import nodes_by_message
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.selectors import has_required_spread, unchecked
 from gpudeck.model import quantities
-from gpudeck.placement.policies import PodNeeds
-from gpudeck.placement.reasons import refusals
+from gpudeck.placement.needs import PodNeeds
+from gpudeck.placement.reasons import Refusal
 from gpudeck.placement.table import Bools
 
 _IN_THE_LEDGER = {"cpu", "memory", *GPU_RESOURCES}
@@ -22,7 +22,7 @@ _IN_THE_LEDGER = {"cpu", "memory", *GPU_RESOURCES}
 
 class Suitability:
     def __init__(self, snapshot: Snapshot) -> None:
-        self.planner = Planner(snapshot)
+        self._filters = KubeFilters(snapshot)
         self._snapshot = snapshot
         self._ledger = snapshot.state.ledger
         self.neighbours = Neighbours(snapshot.nodes, snapshot.pods)
@@ -31,10 +31,10 @@ class Suitability:
         """In all but CPU, memory and cards. A pod that is bound is taken to have left."""
         barred = self.neighbours.forbidden_nodes(pod) | self._short_of_others(pod)
         unbound = Pod(pod.metadata, replace(pod.spec, node_name=""))
-        return self.planner.eligible_nodes(unbound) & ~self._ledger.table.mask_of(barred)
+        return self._filters.eligible(unbound) & ~self._ledger.table.mask_of(barred)
 
     def destinations(self, pod: Pod, source: str) -> Bools:
-        """None unless it could also come back."""
+        """No node at all, unless it could also come back to `source`."""
         nodes, home = self.nodes_for(pod), self._ledger.table.mask_of([source])
         # These held when it was placed, but nothing here shows that they still do.
         if affinity_terms(pod) or has_required_spread(pod.spec) or not (nodes & home).any():
@@ -43,11 +43,11 @@ class Suitability:
         return home if unchecked(pod.spec) or self.neighbours.is_named_by_others(pod) else nodes
 
     def waits_only_for_cards(self, pod: Pod, needs: PodNeeds, nodes: Bools) -> bool:
-        """Whether kube-scheduler's last verdict on it leaves all of these nodes to gpudeck."""
-        names = self._ledger.table.names_of(nodes & self.planner.roomy_nodes(pod, needs))
-        reasons = set(refusals(self._ledger, needs.request, names).values())
-        counts = (re.search(rf"(\d+) {re.escape(each)}", pod.why_unscheduled) for each in reasons)
-        return sum(int(each[1]) for each in counts if each) >= len(names)
+        """Whether kube-scheduler last reported only gpudeck's own reasons for all these nodes."""
+        names = self._ledger.table.names_of(nodes & self._ledger.table.with_room_for(needs))
+        ours = {each.message for each in Refusal(self._ledger, needs.request, names).counts}
+        reported = nodes_by_message(pod.why_unscheduled)
+        return sum(reported[message] for message in ours) >= len(names)
 
     def _short_of_others(self, pod: Pod) -> set[str]:
         if not (wanted := _other_needs(pod)):

@@ -4,14 +4,12 @@ The pod's old room is kept from everybody until its replacement is bound, so tha
 """
 
 import asyncio
-import sys
 import time
 from collections.abc import Awaitable, Callable, Sequence, Set
 from datetime import UTC, datetime
 from functools import partial
 from http import HTTPStatus
 
-from gpudeck.cli.output import printable
 from gpudeck.cluster import snapshot
 from gpudeck.cluster.convert import charges_of, expectations_of, workload_of
 from gpudeck.cluster.snapshot import Snapshot
@@ -20,13 +18,16 @@ from gpudeck.kube.errors import ApiError
 from gpudeck.kube.events import record_event
 from gpudeck.kube.evictions import evict
 from gpudeck.kube.objects import UNFINISHED, Pod
+from gpudeck.kube.paths import PODS, path_to
 from gpudeck.kube.watching import list_all
 from gpudeck.model.errors import InputError
 from gpudeck.model.expectations import EXPECTED_ANNOTATION
 from gpudeck.operations.defrag.checks import objection
 from gpudeck.operations.defrag.planner import DefragPlanner, Stage
 from gpudeck.operations.defrag.reserving import Reserver, Room
+from gpudeck.placement.allocations import Allocation, Key, Reserved
 from gpudeck.placement.moves import Move
+from gpudeck.placement.transaction import Transaction
 
 _POLL_SECONDS = 0.5
 # Twice the longest backoff that kube-scheduler has by default.
@@ -35,7 +36,10 @@ _GOING_BACK_SECONDS = 120
 
 
 class Executor:
-    def __init__(self, client: Client, start: Snapshot, timeout_s: int) -> None:
+    def __init__(
+        self, client: Client, start: Snapshot, timeout_s: int, report: Callable[[str], None]
+    ) -> None:
+        self._report = report
         self._client = client
         self._start = start
         self._timeout_s = timeout_s
@@ -54,7 +58,7 @@ class Executor:
                 await self._carry_out(stage)
         finally:
             await self._reserver.keep_only()
-        _say("Done.")
+        self._report("Done.")
 
     async def _carry_out(self, stage: Stage) -> None:
         room, waiter = Room(stage.gain.room.node, stage.gain.room.allocation.charges), stage.waiter
@@ -75,7 +79,7 @@ class Executor:
             await self._until(partial(self._is_placed, waiter))
 
     async def _check(self, stage: Stage, moves: Sequence[Move]) -> None:
-        """That the rest of the stage can still succeed, since the cluster has moved on."""
+        """Raises unless the rest of the stage can still succeed in the cluster as it is now."""
         now = await snapshot.of_live_cluster(self._client)
         planner, ledger = DefragPlanner(now), now.state.ledger
         if stage.waiter and stage.waiter.metadata.uid not in now.state.pods.unbound:
@@ -86,13 +90,13 @@ class Executor:
                 raise InputError(f"stopped: {name} is no longer there to be moved; plan again")
             if why := await objection(self._client, planner, move, []):
                 raise InputError(f"stopped: {name} stays, since {why}; plan again")
-        steps = [(move.uid, move.target.allocation) for move in moves]
-        for key, allocation in (*steps, ("room", stage.gain.room.allocation)):
-            ledger.put(key, allocation)
-            if not ledger.is_sound(allocation) or min(ledger.room(allocation.node)) < 0:
-                raise InputError(
-                    f"stopped: the planned room on {allocation.node} is no longer free; plan again"
-                )
+        steps: list[tuple[Key, Allocation]] = [(each.uid, each.target.allocation) for each in moves]
+        with Transaction(ledger) as transaction:
+            for key, allocation in (*steps, (Reserved(""), stage.gain.room.allocation)):
+                transaction.put(key, allocation)
+                if not ledger.is_sound(allocation) or min(ledger.room(allocation.node)) < 0:
+                    why = f"the planned room on {allocation.node} is no longer free"
+                    raise InputError(f"stopped: {why}; plan again")
 
     async def _move(self, move: Move) -> None:
         old, before = self._old(move), (await self._siblings(move)).keys()
@@ -115,7 +119,7 @@ class Executor:
                 raise InputError(f"stopped: {pending}")
             return pending
 
-        _say(f"Moving {old.full_name} to {move.target.node}.")
+        self._report(f"Moving {old.full_name} to {move.target.node}.")
         await self._until(partial(self._evict, move))
         try:
             message = (
@@ -135,12 +139,12 @@ class Executor:
         if not await is_bound():
             return
         source, name = move.source, self._old(move).full_name
-        _say(f"Sending the replacement of {name} back to {source.node}.")
+        self._report(f"Sending the replacement of {name} back to {source.node}.")
         await self._reserver.keep_only(Room(source.node, source.charges, move.uid, source.workload))
         try:
             await self._until(is_bound, timeout_s=min(self._timeout_s, _GOING_BACK_SECONDS))
         except InputError:
-            _say(f"The replacement of {name} has not gone back.")
+            self._report(f"The replacement of {name} has not gone back.")
 
     async def _evict(self, move: Move, *, dry_run: bool = False) -> str:
         try:
@@ -156,12 +160,12 @@ class Executor:
         return f"{waiter.full_name} still waits" if now and not now.spec.node_name else ""
 
     async def _siblings(self, move: Move) -> dict[str, Pod]:
-        path = f"/api/v1/namespaces/{self._old(move).metadata.namespace}/pods"
+        path = path_to(PODS, move.source.namespace)
         pods = await list_all(self._client, path, Pod, UNFINISHED)
         return {pod.metadata.uid: pod for pod in pods if workload_of(pod) == move.source.workload}
 
     async def _replacements(self, move: Move, before: Set[str]) -> tuple[list[Pod], bool]:
-        """And whether the old pod has gone."""
+        """Also says whether the old pod has gone."""
         now = await self._siblings(move)
         new = [pod for uid, pod in now.items() if uid not in before and not pod.is_leaving]
         return new, move.uid not in now
@@ -184,7 +188,3 @@ class Executor:
                 raise InputError(f"stopped after {timeout_s} s: {pending}")
             await self._reserver.renew_if_due()
             await asyncio.sleep(_POLL_SECONDS)
-
-
-def _say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)

@@ -2,23 +2,24 @@
 
 from collections.abc import Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Literal
 
-import msgspec
-
-from gpudeck.cli.output import counted, listed
 from gpudeck.cluster.convert import may_be_ours, needs_of
+from gpudeck.cluster.decide import best_placement
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.dialects.options import is_movable
 from gpudeck.kube.objects import Pod
-from gpudeck.kube.selectors import unchecked
+from gpudeck.kube.selectors import node_rules, unchecked
 from gpudeck.model.errors import InputError
 from gpudeck.model.grants import GRANT_ANNOTATION
+from gpudeck.model.wording import counted, listed
 from gpudeck.operations.defrag.destinations import Suitability
 from gpudeck.operations.defrag.replacement import CONTROLLERS
+from gpudeck.placement.allocations import Key
 from gpudeck.placement.moves import Gain, MovablePod, Move, Mover
-from gpudeck.placement.policies import PodNeeds
+from gpudeck.placement.needs import PodNeeds
+from gpudeck.placement.table import Bools
 
 Goal = Literal["waiting", "cards"]
 
@@ -34,7 +35,7 @@ class DefragPlanner:
     """It writes its plans to the snapshot's ledger."""
 
     def __init__(
-        self, snapshot: Snapshot, *, namespace: str | None = None, staying: Set[str] = frozenset()
+        self, snapshot: Snapshot, *, namespace: str | None = None, staying: Set[Key] = frozenset()
     ) -> None:
         self.notes: list[str] = []
         """What it left out, and why."""
@@ -47,7 +48,7 @@ class DefragPlanner:
             and pod.metadata.uid not in staying
             and self._may_move(pod)
         }
-        self._mover = Mover(snapshot.state.engine, self.movable.keys(), cache(self._movable_pod))
+        self._mover = Mover(snapshot.state.ledger, self.movable.keys(), cache(self._movable_pod))
 
     def stages(self, goal: Goal | None, *, most_moves: int) -> list[Stage]:
         """With no goal, waiting pods come first, and cards only if none can be helped."""
@@ -69,7 +70,7 @@ class DefragPlanner:
             if (shape := _shape(pod, needs)) in passed_over:
                 continue
             gain = self._room_for(pod, needs, most_moves)
-            # Ports and spread are not followed through the plan, so only one replica is sure.
+            # The plan does not track ports or spread, so only one replica is certain to fit.
             if gain is None or set(unchecked(pod.spec)) & {"host ports", "topology spread"}:
                 passed_over.add(shape)
             if gain:
@@ -93,9 +94,9 @@ class DefragPlanner:
     def _room_for(self, pod: Pod, needs: PodNeeds, most_moves: int) -> Gain | None:
         suitability = self._suitability
         nodes = suitability.nodes_for(pod)
-        roomy = nodes & suitability.planner.roomy_nodes(pod, needs)
-        # One that fits as things stand waits for something that no move would mend.
-        if self._mover.fits(needs, roomy):
+        waiter = self._on(nodes, pod, needs)
+        # One that fits already waits for something that no move would change.
+        if self._mover.fits(waiter):
             return None
         others = unchecked(pod.spec)
         if others and not suitability.waits_only_for_cards(pod, needs, nodes):
@@ -103,8 +104,7 @@ class DefragPlanner:
                 f"No room is made for {pod.full_name}: its {listed(others)} may keep it out too."
             )
             return None
-        waiter = MovablePod(needs, nodes)
-        return self._mover.make_room(pod.metadata.uid, waiter, most_moves=most_moves)
+        return self._mover.make_room(waiter, most_moves=most_moves)
 
     def _waiters(self) -> list[Pod]:
         unbound = self._snapshot.state.pods.unbound.values()
@@ -140,10 +140,12 @@ class DefragPlanner:
         pod = self.movable[uid]
         if self._snapshot.why_unknown(pod) or (needs := self._needs(pod)) is None:
             return None
-        return MovablePod(needs, self._suitability.destinations(pod, pod.spec.node_name))
+        return self._on(self._suitability.destinations(pod, pod.spec.node_name), pod, needs)
+
+    def _on(self, nodes: Bools, pod: Pod, needs: PodNeeds) -> MovablePod:
+        place = partial(best_placement, self._snapshot.state, needs, pod.spec.tolerations)
+        return MovablePod(needs, nodes, place)
 
 
 def _shape(pod: Pod, needs: PodNeeds) -> Hashable:
-    spec = pod.spec
-    rules = spec.node_selector, spec.affinity, spec.tolerations, unchecked(spec)
-    return needs, pod.metadata.namespace, msgspec.json.encode(rules)
+    return needs, node_rules(pod.spec), *unchecked(pod.spec)

@@ -1,6 +1,5 @@
 """The pod that a controller would create in place of one of its own."""
 
-import re
 from http import HTTPStatus
 from typing import Any
 
@@ -9,16 +8,17 @@ from msgspec.structs import replace
 
 from gpudeck.kube.client import Client, decode
 from gpudeck.kube.errors import ApiError
-from gpudeck.kube.objects import Object, Pod, Slim, path_segment
+from gpudeck.kube.objects import Object, Pod, Slim
+from gpudeck.kube.paths import PODS, REPLICA_SETS, REPLICATION_CONTROLLERS, STATEFUL_SETS, path_to
 from gpudeck.kube.selectors import has_labels
 from gpudeck.model import quantities
 from gpudeck.model.errors import InputError
 
 # A Job counts an eviction as a failure, and a DaemonSet's pod can go nowhere else.
 CONTROLLERS = {
-    "ReplicaSet": "/apis/apps/v1/namespaces/{}/replicasets",
-    "StatefulSet": "/apis/apps/v1/namespaces/{}/statefulsets",
-    "ReplicationController": "/api/v1/namespaces/{}/replicationcontrollers",
+    "ReplicaSet": REPLICA_SETS,
+    "StatefulSet": STATEFUL_SETS,
+    "ReplicationController": REPLICATION_CONTROLLERS,
 }
 _REVISION = "controller-revision-hash"
 _STATEFUL_LABELS = _REVISION, "statefulset.kubernetes.io/pod-name", "apps.kubernetes.io/pod-index"
@@ -47,13 +47,13 @@ class _Controller(Object):
 
 
 async def recreated(client: Client, pod: Pod) -> Pod:
-    """By a dry run, so admission has had its say. It bears the old pod's name and UID."""
+    """By a dry run, so that admission applies. It is given the old pod's name and UID."""
     manifest = _manifest(await _controller_of(client, pod), pod)
-    path = f"/api/v1/namespaces/{pod.metadata.namespace}/pods"
+    path = path_to(PODS, pod.metadata.namespace)
     try:
         new = decode(await client.call("POST", path, manifest, query={"dryRun": "All"}), Pod)
     except ApiError as error:
-        if not (_is_for_lack_of_rights(error) or _fits_quota_once_gone(error)):
+        if not (error.is_creation_forbidden or _fits_quota_once_gone(error)):
             raise NotRecreated(f"its replacement would be refused: {error}") from None
         if not _is_made_from(pod, decode(msgspec.json.encode(manifest), Pod)):
             raise NotRecreated("its template has changed, and no dry run is possible") from None
@@ -64,10 +64,10 @@ async def recreated(client: Client, pod: Pod) -> Pod:
 
 async def _controller_of(client: Client, pod: Pod) -> _Controller:
     assert pod.controller is not None
-    kind, name = pod.controller.kind, path_segment(pod.controller.name)
+    kind, name = pod.controller.kind, pod.controller.name
     try:
         controller = await client.find(
-            f"{CONTROLLERS[kind].format(pod.metadata.namespace)}/{name}", _Controller
+            path_to(CONTROLLERS[kind], pod.metadata.namespace, name), _Controller
         )
     except ApiError as error:
         if error.status == HTTPStatus.FORBIDDEN:
@@ -99,23 +99,16 @@ def _manifest(controller: _Controller, pod: Pod) -> dict[str, Any]:
     }
 
 
-def _is_for_lack_of_rights(error: ApiError) -> bool:
-    return error.status == HTTPStatus.FORBIDDEN and "cannot create resource" in str(error)
-
-
 def _fits_quota_once_gone(error: ApiError) -> bool:
     """A full quota refuses the dry run, perhaps only since the old pod still counts."""
-    if not (found := re.search(r"exceeded quota: .*, used: (\S+), limited: (\S+)$", str(error))):
-        return False
-    used, limited = (re.findall(r"=([^,]+)", each) for each in found.groups())
-    return all(
-        quantities.parse(one) <= quantities.parse(other)
-        for one, other in zip(used, limited, strict=False)
+    usage = error.exceeded_quota
+    return bool(usage) and all(
+        quantities.parse(used) <= quantities.parse(hard) for used, hard in usage
     )
 
 
 def _is_made_from(pod: Pod, template: Pod) -> bool:
-    """In what bears on its node and its cards. Admission may have added to it."""
+    """Compares only what affects its node and its cards, and allows for what admission adds."""
     written, running = template.spec, pod.spec
     limits = {container.name: container.limits for container in pod.containers}
     return (

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from gpudeck.kube.client import Client
-from gpudeck.kube.objects import NODES
+from gpudeck.kube.paths import NODES
 from gpudeck.model.expectations import EXPECTED_ANNOTATION, Expectation, Expectations
 from gpudeck.model.grants import Charge
 from gpudeck.placement.ledger import Ledger
@@ -15,7 +15,7 @@ from gpudeck.placement.ledger import Ledger
 # So that a command which is killed keeps nothing for long. It allows for clocks that differ.
 _LASTS = timedelta(minutes=3)
 _RENEW_SECONDS = 30.0
-# For the scheduler to hear of an expectation before it hears of the replacement.
+# Time for the scheduler's watch to show the annotation before the replacement is created.
 _NOTICE_SECONDS = 1.0
 
 
@@ -24,7 +24,7 @@ class Room(NamedTuple):
     charges: tuple[Charge, ...]
     pod: str = ""
     workload: str = ""
-    """As in an `Expectation`."""
+    """`pod` and `workload` mean what they do in an `Expectation`."""
 
 
 class Reserver:

@@ -6,19 +6,20 @@ from http import HTTPStatus
 from typing import Any
 
 from gpudeck.admission.rotation import WEBHOOKS_PATH
-from gpudeck.dialects import native
-from gpudeck.dialects.parse import resources_at_the_node
-from gpudeck.kube.client import decode
-from gpudeck.kube.errors import ApiError
-from gpudeck.kube.leases import Lease, leases_path
-from gpudeck.kube.objects import Object, Pod
-from gpudeck.model.settings import Settings
-from gpudeck.operations.doctor.findings import Context, Finding, NotChecked
-from gpudeck.scheduler.leadership import (
+from gpudeck.cluster.installation import (
     KUBE_SCHEDULER_LEASE_NAME,
     LEASE_NAME,
     NOT_SERVING_ANNOTATION,
 )
+from gpudeck.dialects import native
+from gpudeck.dialects.parse import resources_at_the_node
+from gpudeck.kube.client import decode
+from gpudeck.kube.errors import ApiError
+from gpudeck.kube.leases import Lease
+from gpudeck.kube.objects import Object, Pod
+from gpudeck.kube.paths import ADMISSION_BINDINGS, ADMISSION_POLICIES, LEASES, PODS, path_to
+from gpudeck.model.settings import Settings
+from gpudeck.operations.doctor.findings import Context, Finding, NotChecked
 
 _POLICIES = ("gpudeck-grants", "gpudeck-agent", "gpudeck-devices")
 _REINSTALL = "run helm upgrade with your values, which restores it"
@@ -60,7 +61,7 @@ async def webhook(context: Context) -> AsyncIterator[Finding]:
     trial = restricted_pod(
         "gpudeck-doctor", {"image": "none", "resources": {"limits": {native.MEMORY: "1Gi"}}}
     )
-    path = f"/api/v1/namespaces/{context.namespace}/pods"
+    path = path_to(PODS, context.namespace)
     try:
         admitted = decode(
             await context.client.call("POST", path, trial, query={"dryRun": "All"}), Pod
@@ -72,7 +73,7 @@ async def webhook(context: Context) -> AsyncIterator[Finding]:
             ) from None
         yield Finding(
             f"GPU pods cannot be created: {error}",
-            f"see `kubectl -n {context.home} get pods`; the API server must reach their webhook "
+            f"{context.see('get pods')}; the API server must reach their webhook "
             "port, by default 8443, and if it cannot reach pods at all, set scheduler.hostNetwork",
         )
         return
@@ -86,11 +87,10 @@ async def webhook(context: Context) -> AsyncIterator[Finding]:
 
 
 async def policy(context: Context) -> AsyncIterator[Finding]:
-    for kind in ("validatingadmissionpolicies", "validatingadmissionpolicybindings"):
+    for resource in (ADMISSION_POLICIES, ADMISSION_BINDINGS):
+        kind = resource.rpartition("/")[2]
         for name in _POLICIES if context.now.settings.webhook else _POLICIES[:2]:
-            if not await context.client.find(
-                f"/apis/admissionregistration.k8s.io/v1/{kind}/{name}", Object
-            ):
+            if not await context.client.find(path_to(resource, name=name), Object):
                 yield Finding(
                     "part of the admission policy is missing", _REINSTALL, f"{kind}/{name}"
                 )
@@ -98,11 +98,14 @@ async def policy(context: Context) -> AsyncIterator[Finding]:
 
 async def scheduler(context: Context) -> AsyncIterator[Finding]:
     for name, container in ((LEASE_NAME, "gpudeck"), (KUBE_SCHEDULER_LEASE_NAME, "kube-scheduler")):
-        lease = await context.client.find(f"{leases_path(context.home)}/{name}", Lease) or Lease()
+        lease = (
+            await context.client.find(path_to(LEASES, context.own_namespace, name), Lease)
+            or Lease()
+        )
         is_fresh = (
             lease.age_s(datetime.now(UTC)) < lease.spec.lease_duration_seconds + _CLOCK_SKEW_SECONDS
         )
-        logs = f"see `kubectl -n {context.home} logs deployment/gpudeck-scheduler -c {container}`"
+        logs = context.see(f"logs deployment/gpudeck-scheduler -c {container}")
         if not (lease.spec.holder_identity and is_fresh):
             yield Finding(f"no {container} container leads, so GPU pods are not placed", logs)
         elif why := lease.metadata.annotations.get(NOT_SERVING_ANNOTATION):

@@ -12,11 +12,15 @@ from gpudeck.kube.client import Client
 class Context:
     client: Client
     now: Snapshot
-    home: str
-    """The namespace that gpudeck is installed in."""
+    own_namespace: str
+    """Where gpudeck is installed."""
     namespace: str
     """Where trial pods are submitted."""
     may_run_pods: bool = False
+
+    def see(self, command: str) -> str:
+        """Advice to look at gpudeck's own objects."""
+        return f"see `kubectl -n {self.own_namespace} {command}`"
 
 
 class Finding(msgspec.Struct, frozen=True):

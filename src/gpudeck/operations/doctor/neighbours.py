@@ -6,15 +6,15 @@ from msgspec import field
 
 from gpudeck.cluster.snapshot import if_allowed
 from gpudeck.dialects import hami
-from gpudeck.kube.client import Client
 from gpudeck.kube.objects import Object, Slim
+from gpudeck.kube.paths import CONFIG_MAPS, DRA_GROUP, NVIDIA_CLUSTER_POLICIES, collection, path_to
 from gpudeck.kube.watching import list_all
 from gpudeck.model import quantities
 from gpudeck.operations.doctor.findings import Context, Finding
 from gpudeck.operations.doctor.nodes import with_cards
 
 _DRA_DRIVER = "gpu.nvidia.com"
-_AUTOSCALER_STATUS = "/api/v1/namespaces/kube-system/configmaps/cluster-autoscaler-status"
+_AUTOSCALER_STATUS = path_to(CONFIG_MAPS, "kube-system", "cluster-autoscaler-status")
 # Each cloud provider of Cluster Autoscaler knows a GPU node by one of these.
 _AUTOSCALER_LABELS = (
     "k8s.amazonaws.com/accelerator",
@@ -55,10 +55,9 @@ class _ResourceSlice(Object):
 
 
 async def nri_mode(context: Context) -> AsyncIterator[Finding]:
-    path = "/apis/nvidia.com/v1/clusterpolicies"
-    if not await context.client.find(path, Slim):
+    if not await context.client.find(NVIDIA_CLUSTER_POLICIES, Slim):
         return
-    for policy in await list_all(context.client, path, _ClusterPolicy):
+    for policy in await list_all(context.client, NVIDIA_CLUSTER_POLICIES, _ClusterPolicy):
         if policy.spec.cdi.nri_plugin_enabled:
             yield Finding(
                 "the GPU Operator is in NRI mode, which removes the runtime that gives gpudeck's "
@@ -69,10 +68,11 @@ async def nri_mode(context: Context) -> AsyncIterator[Finding]:
 
 
 async def dra_driver(context: Context) -> AsyncIterator[Finding]:
-    if not (api := await _preferred_api(context.client, "resource.k8s.io")):
+    if not (group := await context.client.find(DRA_GROUP, _Group)):
         return
+    path = collection(group.preferred_version.group_version, "resourceslices")
     query = {"fieldSelector": f"spec.driver={_DRA_DRIVER}"}
-    slices = await list_all(context.client, f"{api}/resourceslices", _ResourceSlice, query)
+    slices = await list_all(context.client, path, _ResourceSlice, query)
     theirs = {each.spec.node_name for each in slices}
     for node in with_cards(context):
         if node.metadata.name in theirs:
@@ -99,9 +99,3 @@ async def autoscaler(context: Context) -> AsyncIterator[Finding]:
                 node.metadata.name,
                 is_warning=not is_running,
             )
-
-
-async def _preferred_api(client: Client, group: str) -> str | None:
-    """None if the cluster does not serve the group."""
-    found = await client.find(f"/apis/{group}", _Group)
-    return f"/apis/{found.preferred_version.group_version}" if found else None

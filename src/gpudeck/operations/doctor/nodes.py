@@ -1,19 +1,16 @@
-"""The agents, their cards, and what else on a node lays claim to them."""
+"""The agents, their cards, and other plugins that hand out the same cards."""
 
 import json
 from collections.abc import AsyncIterator, Iterator
 
 from gpudeck.cluster.convert import inventory_of
-from gpudeck.dialects.rivals import (
-    GPU_NODE_LABELS,
-    is_plugin_missing,
-    rival_resources,
-    stale_resources,
-)
+from gpudeck.delivery.interface import delivery_of
+from gpudeck.dialects.rivals import GPU_NODE_LABELS, rival_resources, stale_resources
 from gpudeck.kube.objects import Node
 from gpudeck.kube.selectors import has_labels
 from gpudeck.model.cards import INVENTORY_ANNOTATION
 from gpudeck.model.errors import UnreadableRecord
+from gpudeck.model.faults import FaultCode
 from gpudeck.operations.doctor.findings import Context, Finding, NotChecked
 
 _NEEDS_RUNTIME = (
@@ -25,17 +22,15 @@ _LOST_CARD = (
     "the agent asks for every card, and NVIDIA's runtime refuses that if one has fallen off the "
     "bus; see nvidia-smi on the node, and reboot it or remove that card"
 )
-_SICK_CARD = (
-    "see nvidia-smi and the kernel's log on the node; the card returns by itself once it is well. "
+_FAULTY_CARD = (
+    "see nvidia-smi and the kernel's log on the node; the card returns once it is healthy. "
     "To reset it, first stop its pods and gpudeck's agent"
 )
 
 
 async def agents(context: Context) -> AsyncIterator[Finding]:
-    now = context.now
-    see_agent = (
-        f"see `kubectl -n {context.home} describe pods -l app.kubernetes.io/component=agent`"
-    )
+    now, delivery = context.now, delivery_of(context.now.settings)
+    see_agent = context.see("describe pods -l app.kubernetes.io/component=agent")
     refusals = _refused_agents(context)
     for node in _ours(context):
         name = node.metadata.name
@@ -58,11 +53,13 @@ async def agents(context: Context) -> AsyncIterator[Finding]:
         elif inventory.problem:
             yield Finding(
                 inventory.problem,
-                _NEEDS_RUNTIME if "driver" in inventory.problem else see_agent,
+                _NEEDS_RUNTIME if inventory.problem_code == FaultCode.NO_DRIVER else see_agent,
                 name,
             )
-        elif inventory.cards and is_plugin_missing(
-            node.status.allocatable, inventory, now.settings
+        elif (
+            inventory.cards
+            and delivery.HAS_KUBELET_PLUGIN
+            and delivery.node_problem(node.status.allocatable, inventory, now.settings)
         ):
             yield Finding(
                 "the device plugin is not registered", f"{see_agent}; check agent.kubeletDir", name
@@ -71,15 +68,13 @@ async def agents(context: Context) -> AsyncIterator[Finding]:
             *inventory.unread,
             *(f"card {card.index}: {card.fault}" for card in inventory.cards if card.fault),
         ):
-            yield Finding(
-                fault,
-                _SICK_CARD,
-                name,
-            )
+            yield Finding(fault, _FAULTY_CARD, name)
     if not any(host.cards for host in now.state.ledger.hosts.values()):
         yield Finding("no node has published any cards", _NEEDS_RUNTIME)
     elif now.heartbeats is None:
-        raise NotChecked(f"telling a silent agent takes the right to list Leases in {context.home}")
+        raise NotChecked(
+            f"finding silent agents needs the right to list Leases in {context.own_namespace}"
+        )
 
 
 async def rival_plugins(context: Context) -> AsyncIterator[Finding]:
@@ -112,7 +107,7 @@ def _refused_agents(context: Context) -> dict[str, str]:
     return {
         pod.spec.node_name: pod.start_error
         for pod in context.now.pods
-        if pod.metadata.namespace == context.home
+        if pod.metadata.namespace == context.own_namespace
         and pod.metadata.labels.get("app.kubernetes.io/component") == "agent"
         and pod.start_error
     }

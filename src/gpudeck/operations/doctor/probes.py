@@ -8,6 +8,7 @@ from typing import Any
 from gpudeck.kube.client import Client, decode
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.objects import Object, Pod
+from gpudeck.kube.paths import DAEMON_SETS, EVENTS, PODS, path_to
 from gpudeck.kube.watching import list_all
 from gpudeck.operations.doctor.control import restricted_pod
 from gpudeck.operations.doctor.findings import Context, NotChecked
@@ -48,7 +49,7 @@ class ProbeResult:
 async def probe_manifest(context: Context, **container: object) -> dict[str, Any]:
     """It has the agent's image, which the nodes have already pulled."""
     agent = await context.client.find(
-        f"/apis/apps/v1/namespaces/{context.home}/daemonsets/gpudeck-agent", dict
+        path_to(DAEMON_SETS, context.own_namespace, "gpudeck-agent"), dict
     )
     if agent is None:
         raise NotChecked("there is no DaemonSet gpudeck-agent; a sandbox runs no containers")
@@ -74,7 +75,7 @@ async def create_probe(
     client: Client, namespace: str, manifest: dict[str, Any], **spec: object
 ) -> Pod:
     body = manifest | {"spec": manifest["spec"] | spec}
-    return decode(await client.create(f"/api/v1/namespaces/{namespace}/pods", body), Pod)
+    return decode(await client.create(path_to(PODS, namespace), body), Pod)
 
 
 async def finish_probe(client: Client, pod: Pod) -> ProbeResult:
@@ -116,6 +117,5 @@ async def _warning(client: Client, pod: Pod) -> str:
     if not pod.spec.node_name:
         return pod.why_unscheduled or "no scheduler has tried it"
     query = {"fieldSelector": f"involvedObject.uid={pod.metadata.uid},source=kubelet"}
-    path = f"/api/v1/namespaces/{pod.metadata.namespace}/events"
-    events = await list_all(client, path, _Event, query)
+    events = await list_all(client, path_to(EVENTS, pod.metadata.namespace), _Event, query)
     return next((each.message for each in events if each.reason.startswith("Failed")), "")

@@ -7,6 +7,7 @@ from typing import Any
 
 from gpudeck.dialects.runtime import VISIBLE_DEVICES
 from gpudeck.kube.objects import Object
+from gpudeck.kube.paths import RUNTIME_CLASSES, path_to
 from gpudeck.model.grants import GRANT_ANNOTATION
 from gpudeck.operations.doctor.findings import Context, Finding, NotChecked
 from gpudeck.operations.doctor.nodes import with_cards
@@ -28,9 +29,7 @@ _HIDE = "set hideCards=true, or make runc the default and set runtimeClassName"
 
 async def runtime_class(context: Context) -> AsyncIterator[Finding]:
     name = context.now.settings.runtime_class_name
-    if name and not await context.client.find(
-        f"/apis/node.k8s.io/v1/runtimeclasses/{name}", Object
-    ):
+    if name and not await context.client.find(path_to(RUNTIME_CLASSES, name=name), Object):
         yield Finding(
             f"there is no RuntimeClass {name}, so GPU pods cannot be created",
             "create it with the handler of NVIDIA's runtime, or correct runtimeClassName",
@@ -75,6 +74,10 @@ async def hidden_cards(context: Context) -> AsyncIterator[Finding]:
 
 async def _probe(context: Context, manifest: dict[str, Any], node: str) -> ProbeResult:
     pod = await create_probe(
-        context.client, context.home, manifest, nodeName=node, tolerations=[{"operator": "Exists"}]
+        context.client,
+        context.own_namespace,
+        manifest,
+        nodeName=node,
+        tolerations=[{"operator": "Exists"}],
     )
     return await finish_probe(context.client, pod)

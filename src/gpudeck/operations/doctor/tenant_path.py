@@ -8,12 +8,13 @@ from typing import Any
 import msgspec
 
 from gpudeck.cluster.convert import needs_of
-from gpudeck.cluster.feasibility import Planner
+from gpudeck.cluster.feasibility import KubeFilters
 from gpudeck.delivery.enforcement import INSTALLER
 from gpudeck.dialects import gpushare, native
 from gpudeck.kube.client import Client, decode
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.objects import Node, Pod, Toleration
+from gpudeck.kube.paths import ACCESS_REVIEWS
 from gpudeck.model.grants import GRANT_ANNOTATION, Grant
 from gpudeck.model.settings import Settings
 from gpudeck.operations.doctor.findings import Context, Finding, NotChecked
@@ -29,7 +30,7 @@ from gpudeck.operations.doctor.runtime import RUNTIME_ADVICE
 # Manifests for nvidia.com/gpu need no toleration for this, so a tenant's pod often has none.
 _POOL_TAINT = "nvidia.com/gpu"
 _NODE_CONDITIONS = "node.kubernetes.io/"
-# With these, a quota on CPU and memory admits the pod.
+# A quota on CPU or memory refuses a pod that sets none.
 _REQUESTS = {"cpu": "10m", "memory": "64Mi"}
 _LIMITS = {"cpu": "1", "memory": "256Mi"}
 
@@ -72,7 +73,9 @@ def _nodes_to_probe(context: Context, probe: Pod) -> list[Node]:
     now = context.now
     probe.spec.tolerations = (Toleration(operator="Exists"),)
     needs = needs_of(probe, now.settings)
-    roomy = set(now.state.engine.fitting_nodes(needs, Planner(now).roomy_nodes(probe, needs)))
+    roomy = set(
+        now.state.engine.fitting_nodes(needs, KubeFilters(now).feasible(probe, needs).nodes)
+    )
     seen, turns = Counter[object](), []
     for node in now.nodes:
         is_up = not any(taint.key.startswith(_NODE_CONDITIONS) for taint in node.spec.taints)
@@ -151,5 +154,6 @@ def _has_limiter(pod: Pod) -> bool:
 async def _may_create_pods(client: Client, namespace: str) -> bool:
     """A refusal of the person who runs this says nothing about the installation."""
     asked = {"resourceAttributes": {"namespace": namespace, "verb": "create", "resource": "pods"}}
-    path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
-    return bool(decode(await client.create(path, {"spec": asked}), dict)["status"]["allowed"])
+    return bool(
+        decode(await client.create(ACCESS_REVIEWS, {"spec": asked}), dict)["status"]["allowed"]
+    )

@@ -7,7 +7,8 @@ from gpudeck.cluster.convert import charges_of, may_be_ours, needs_of
 from gpudeck.dialects import native
 from gpudeck.dialects.parse import resources_at_the_node, why_left_alone
 from gpudeck.dialects.rivals import GPU_RESOURCES
-from gpudeck.kube.objects import QUOTAS, Pod, Quota
+from gpudeck.kube.objects import Pod, Quota
+from gpudeck.kube.paths import QUOTAS
 from gpudeck.kube.watching import list_all
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings

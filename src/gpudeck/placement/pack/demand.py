@@ -1,4 +1,4 @@
-"""What recent pods have asked for, and what the cluster has left. Together they are a census."""
+"""What recent pods have asked for. With what the cluster has left, that makes a `Census`."""
 
 from collections import Counter, deque
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 
 from gpudeck.model.requests import CardChoice
 from gpudeck.placement.fit import parts_of
-from gpudeck.placement.policies import PodNeeds
+from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.table import Floats, Ints, NodeKind, Table
 
 # A card's memory is counted in this many steps.
@@ -59,10 +59,7 @@ class Demand:
 
     def observe(self, needs: PodNeeds) -> None:
         parts, choice = parts_of(needs.request), needs.request.choice
-        on_host = (
-            needs.cpu_milli // max(1, len(parts)),
-            needs.memory_mib // max(1, len(parts)),
-        )
+        on_host = (needs.cpu_milli // max(1, len(parts)), needs.memory_mib // max(1, len(parts)))
         shapes = [
             Shape(
                 part.cards,

@@ -3,9 +3,10 @@
 import numpy as np
 
 from gpudeck.placement.fit import Fit
+from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.pack.demand import GRID, Census, Demand, steps_of
 from gpudeck.placement.pack.prices import Prices, cpu_steps
-from gpudeck.placement.policies import BestFit, PodNeeds
+from gpudeck.placement.policies import BestFit
 from gpudeck.placement.table import Cards, Floats, Ints, Table
 
 # With fewer than these there is little to learn from, and little to gain.
@@ -30,7 +31,7 @@ _LEAST_POD_CARDS = 0.3
 
 
 class Pack:
-    """Best fit, until it is given prices. Whoever drives it decides when to work those out."""
+    """Best fit until it has prices, which its caller computes from `census_if_due`."""
 
     def __init__(self) -> None:
         self.demand = Demand()

@@ -1,7 +1,7 @@
 """What the rest of a card is worth, given the shares that are coming.
 
 Cutting cards into shares with the least waste is a cutting-stock problem. The duals of its linear
-program price each size of share, and a remainder is worth the dearest shares that fit in it.
+program price each size of share, and a remainder is worth the costliest shares that fit in it.
 """
 
 from collections.abc import Mapping
@@ -47,10 +47,8 @@ def _prices(sizes: Ints, forecasts: Floats, free_cards: Ints) -> list[Floats]:
     solver.silent()
     solver.setOptionValue("threads", 1)
     nothing = np.zeros(0, np.int32)
-    lower, upper = (
-        np.full(GRID + 1 + sizes.size, -np.inf),
-        np.concatenate([supply, np.full(sizes.size, np.inf)]),
-    )
+    lower = np.full(GRID + 1 + sizes.size, -np.inf)
+    upper = np.concatenate([supply, np.full(sizes.size, np.inf)])
     solver.addRows(lower.size, lower, upper, 0, nothing, nothing, np.zeros(0))
     solver.addCols(
         free.size,

@@ -5,7 +5,7 @@ It is done here, so that no agent needs the right to evict.
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 from gpudeck.cluster.state import ClusterState
@@ -16,7 +16,8 @@ from gpudeck.kube.evictions import evict
 from gpudeck.kube.isolation import isolated
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.watching import pods_on
-from gpudeck.model.cards import VANISHED
+from gpudeck.model.faults import FaultCode
+from gpudeck.placement.allocations import Key
 from gpudeck.scheduler import metrics
 
 log = logging.getLogger(__name__)
@@ -30,45 +31,45 @@ _MESSAGES = {
 }
 
 
-class _Case(NamedTuple):
+class _Due(NamedTuple):
     node: str
-    uids: set[str]
+    uids: Set[Key]
     cause: str
 
 
-async def police(state: ClusterState, client: Client) -> None:
+async def run_evictions(state: ClusterState, client: Client) -> None:
     while True:
         await asyncio.sleep(_PERIOD_SECONDS)
-        for case in [each for each in _cases(state) if each.uids]:
+        for due in [each for each in _due_evictions(state) if each.uids]:
             try:
-                pods = await pods_on(client, case.node)
+                pods = await pods_on(client, due.node)
             except KubeError as error:
-                log.warning("listing the pods of %s: %s", case.node, error)
+                log.warning("listing the pods of %s: %s", due.node, error)
                 continue
             for pod in pods:
                 # Nothing would recreate a bare pod, and with no card it harms nobody.
-                is_spared = case.cause == "lost-card" and not pod.controller
-                if pod.metadata.uid in case.uids and not (is_spared or pod.is_leaving):
+                is_spared = due.cause == "lost-card" and not pod.controller
+                if pod.metadata.uid in due.uids and not (is_spared or pod.is_leaving):
                     with isolated(f"evicting {pod.full_name}"):
-                        await _evict(client, pod, case.cause)
+                        await _evict(client, pod, due.cause)
 
 
-def _cases(state: ClusterState) -> Iterator[_Case]:
+def _due_evictions(state: ClusterState) -> Iterator[_Due]:
     ledger, settings = state.ledger, state.settings
     for host in ledger.hosts.values() if settings.lost_card_policy == "evict" else ():
-        if lost := {card.uuid for card in host.cards if card.fault == VANISHED}:
+        if lost := {card.uuid for card in host.cards if card.fault_code == FaultCode.VANISHED}:
             uids = {
                 uid
                 for uid, allocation in ledger.allocations_on(host.name).items()
                 if any(charge.card in lost for charge in allocation.charges)
             }
-            yield _Case(host.name, uids, "lost-card")
+            yield _Due(host.name, uids, "lost-card")
     for node, over in (
         state.heartbeats.over_share() if settings.over_share_policy == "evict" else ()
     ):
         allocations = ledger.allocations_on(node)
         uids = {uid for uid in over if uid in allocations and allocations[uid].charges}
-        yield _Case(node, uids, "over-share")
+        yield _Due(node, uids, "over-share")
 
 
 async def _evict(client: Client, pod: Pod, cause: str) -> None:

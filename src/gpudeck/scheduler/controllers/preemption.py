@@ -1,10 +1,8 @@
 """Preemption by card. kube-scheduler never preempts on a node that only an extender refused."""
 
 import asyncio
-import time
-from collections.abc import Hashable, Set
-from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from collections.abc import Callable, Hashable, Set
+from dataclasses import dataclass
 
 import msgspec
 
@@ -25,8 +23,8 @@ from gpudeck.kube.isolation import isolated
 from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Pod
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
-from gpudeck.placement.policies import PodNeeds
-from gpudeck.placement.reservations import Reservation
+from gpudeck.placement.needs import PodNeeds
+from gpudeck.placement.reservations import DefragReservation, PreemptorReservation
 from gpudeck.placement.victims import VictimRules, VictimSearch, VictimSet
 from gpudeck.scheduler import metrics
 from gpudeck.scheduler.controllers.victim_removal import Evictor, PreemptionPlan
@@ -38,7 +36,7 @@ _GATHER_SECONDS = 0.25
 _RETRY_SECONDS = 5.0
 _NODES_BETWEEN_PAUSES = 50
 _USUAL_GRACE_SECONDS = 30
-# As a count of easings, it has a pod tried again without waiting for one.
+# Never equals a real generation of the budgets, so the pod is retried without waiting for one.
 _RETRY_ANYWAY = -1
 
 
@@ -46,9 +44,9 @@ _RETRY_ANYWAY = -1
 class _PreemptionRequest:
     pod: Pod
     needs: PodNeeds
+    made_s: float
     nodes: Set[str] = frozenset()
     """Those that suit the pod in all but their cards."""
-    made_s: float = field(default_factory=time.monotonic)
 
     @property
     def shape(self) -> Hashable:
@@ -57,22 +55,26 @@ class _PreemptionRequest:
 
 
 class Preemptor:
-    def __init__(self, state: ClusterState, client: Client, term: Term) -> None:
+    def __init__(
+        self, state: ClusterState, client: Client, term: Term, requeue: Callable[[str], None]
+    ) -> None:
+        self._requeue = requeue
         self._state = state
         self._client = client
         self._evictor = Evictor(state, client, term)
         self._requests: dict[str, _PreemptionRequest] = {}
         self._blocked: dict[str, tuple[_PreemptionRequest, int]] = {}
-        """Each with the budgets' easings at the time, since the next may let it through."""
+        """Pods for which no victims were found, each with the budgets' generation at that time."""
         self._deciding = asyncio.Lock()
         self._plans: asyncio.Queue[tuple[_PreemptionRequest, PreemptionPlan]] = asyncio.Queue()
+        state.stopped_waiting.subscribe(self.forget)
 
     def consider(self, pod: Pod, needs: PodNeeds, nodes: frozenset[str]) -> None:
         """For a pod that filter has just refused."""
         if self._should_preempt(pod) and outranks_anyone(self._state, pod):
-            self._requests[pod.metadata.uid] = _PreemptionRequest(pod, needs, nodes)
+            self._requests[pod.metadata.uid] = _PreemptionRequest(pod, needs, self._now_s(), nodes)
 
-    def withdraw(self, uid: str) -> None:
+    def forget(self, uid: str) -> None:
         self._requests.pop(uid, None)
         self._blocked.pop(uid, None)
 
@@ -81,9 +83,8 @@ class Preemptor:
         async with self._deciding:
             if not self._should_preempt(theirs.pod, is_kubernetes_own=True):
                 return {}
-            request = self._requests.pop(theirs.pod.metadata.uid, None) or _PreemptionRequest(
-                theirs.pod, needs
-            )
+            fresh = _PreemptionRequest(theirs.pod, needs, self._now_s())
+            request = self._requests.pop(theirs.pod.metadata.uid, fresh)
             return await self._decide(request, theirs)
 
     async def run(self) -> None:
@@ -93,21 +94,24 @@ class Preemptor:
                 await asyncio.sleep(_GATHER_SECONDS / 2)
                 await self._serve_requests()
 
+    def _now_s(self) -> float:
+        return self._state.clock.monotonic_s()
+
     def _should_preempt(self, pod: Pod, *, is_kubernetes_own: bool = False) -> bool:
         """Not while it still waits for earlier victims to go."""
         reservations = self._state.reservations
-        if key := reservations.key_for(pod.metadata.uid):
-            if reservations.by_key[key].priority is None or not reservations.is_ready(key):
+        if own := reservations.find(pod.metadata.uid):
+            if isinstance(own, DefragReservation) or not reservations.is_ready(own):
                 return False
-            reservations.drop(key)
+            reservations.drop(own)
         return is_kubernetes_own or may_preempt(self._state, pod)
 
     async def _serve_requests(self) -> None:
-        state, now_s = self._state, time.monotonic()
+        state, now_s = self._state, self._now_s()
         for uid, (request, generation) in list(self._blocked.items()):
             if generation != state.budgets.generation and now_s - request.made_s > _RETRY_SECONDS:
                 del self._blocked[uid]
-                state.wake(uid)
+                self._requeue(uid)
         failed_shapes: dict[Hashable, int] = {}
         pacer = Pacer()
         for request in sorted(self._requests.values(), key=lambda each: -each.pod.spec.priority):
@@ -133,7 +137,7 @@ class Preemptor:
         self, request: _PreemptionRequest, theirs: PreemptionArgs | None
     ) -> dict[str, list[str]]:
         state, uid = self._state, request.pod.metadata.uid
-        rules = victim_rules(state, request.pod, now=datetime.now(UTC))
+        rules = victim_rules(state, request.pod)
         # Another preemptor may yet give up its part of a budget, which no watch would show.
         generation = _RETRY_ANYWAY if promised(state) else state.budgets.generation
         best, is_own = await self._cheapest(request, rules, theirs, within_budgets=True)
@@ -150,7 +154,7 @@ class Preemptor:
         if best is None:
             self._blocked[uid] = request, generation
             return {}
-        evicted = [each for each in best.victims if each not in state.reservations.by_key]
+        evicted = best.pods
         known = [state.pods.occupants[each] for each in evicted if each in state.pods.occupants]
         self._reserve(request, best, known)
         metrics.PREEMPTIONS.inc()
@@ -166,12 +170,10 @@ class Preemptor:
         *,
         within_budgets: bool,
     ) -> tuple[VictimSet | None, bool]:
-        """And whether it is our own, as against one of kube-scheduler's that we corrected."""
+        """Also says whether gpudeck found it, as against adding to kube-scheduler's victims."""
         state, effort, pacer = self._state, Effort(UNITS_PER_PREEMPTION), Pacer()
-        search, nodes = (
-            VictimSearch(state.ledger, request.needs, rules, effort),
-            sorted(request.nodes),
-        )
+        search = VictimSearch(state.ledger, request.needs, rules, effort)
+        nodes = sorted(request.nodes)
         for start in range(0, len(nodes), _NODES_BETWEEN_PAUSES):
             search.consider(nodes[start : start + _NODES_BETWEEN_PAUSES])
             await pacer.pause_if_due()
@@ -187,16 +189,16 @@ class Preemptor:
         state = self._state
         for key in victim_set.victims:
             if displaced := state.reservations.by_key.get(key):
-                state.reservations.drop(key)
-                state.wake(displaced.pod)
+                state.reservations.drop(displaced)
+                self._requeue(displaced.pod)
         graces_s = (each.spec.termination_grace_period_seconds for each in victims)
         lasts_s = max(graces_s, default=_USUAL_GRACE_SECONDS) + OVERDUE.total_seconds()
-        state.reservations.keep(
-            Reservation(
-                victim_set.placement.allocation,
-                request.pod.metadata.uid,
-                time.monotonic() + lasts_s,
-                awaited=[each for each in victim_set.victims if each in state.ledger.allocations],
+        state.reservations.add(
+            PreemptorReservation(
+                allocation=victim_set.placement.allocation,
+                pod=request.pod.metadata.uid,
+                expires_s=self._now_s() + lasts_s,
+                awaited=[each for each in victim_set.pods if each in state.ledger.allocations],
                 priority=request.pod.spec.priority,
             )
         )
@@ -210,11 +212,9 @@ class Preemptor:
                     await self._evictor.carry_out(plan)
                 except KubeError as error:
                     state, metadata = self._state, request.pod.metadata
-                    state.reservations.drop(state.reservations.key_for(metadata.uid))
-                    self._blocked[metadata.uid] = (
-                        _PreemptionRequest(request.pod, request.needs),
-                        _RETRY_ANYWAY,
-                    )
+                    state.reservations.drop(state.reservations.find(metadata.uid))
+                    request.made_s = self._now_s()
+                    self._blocked[metadata.uid] = request, _RETRY_ANYWAY
                     message = f"Could not make room on {plan.room.node}: {error}"
                     await record_event(
                         self._client, "Pod", metadata, "PreemptionFailed", message, warning=True

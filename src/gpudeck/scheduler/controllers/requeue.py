@@ -1,4 +1,4 @@
-"""Wakes waiting pods when the ledger has room for them, and no more of them than fit.
+"""Requeues waiting pods when the ledger has room for them, and no more of them than fit.
 
 kube-scheduler retries a pod when it sees another leave. If it sees that before we do, we refuse
 the pod again, and it would then sleep for five minutes.
@@ -7,36 +7,36 @@ the pod again, and it would then sleep for five minutes.
 import asyncio
 import heapq
 import logging
-import time
+from collections.abc import Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
-import msgspec
-
 from gpudeck.cluster.convert import needs_of
-from gpudeck.cluster.refusals import Refusal
+from gpudeck.cluster.refusals import Unschedulable
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.isolation import isolated
 from gpudeck.kube.objects import Node, Pod
-from gpudeck.kube.selectors import obstacle
+from gpudeck.kube.selectors import node_rules, obstacle
 from gpudeck.model.errors import InputError
+from gpudeck.model.reasons import Reason
 from gpudeck.placement.effort import UNITS_PER_POD, Effort
 from gpudeck.placement.engine import Placement
-from gpudeck.placement.policies import PodNeeds
-from gpudeck.placement.reasons import refusals
+from gpudeck.placement.needs import PodNeeds
+from gpudeck.placement.reasons import Refusal
+from gpudeck.placement.transaction import Transaction
 from gpudeck.scheduler.touch import AT_ONCE, touch
 from gpudeck.serving.loops import Pacer
 
 log = logging.getLogger(__name__)
 
 _PAUSE_SECONDS = 0.2
-# A woken pod counts as having its room for this long. kube-scheduler may turn it away by itself.
+# A requeued pod counts as having its room for this long, since kube-scheduler may reject it itself.
 _REQUEUED_SECONDS = 2.0
-# We may hear of a node before kube-scheduler does, or before we hear that a pod was turned away.
+# A changed node is looked at twice, since we may see the change before kube-scheduler does.
 _SECOND_OFFER_SECONDS = 5.0
 
 
@@ -52,7 +52,7 @@ class _Shape(NamedTuple):
 class _Waiter:
     pod: Pod
     shape: _Shape
-    reasons: frozenset[str]
+    reasons: Set[Reason]
 
 
 class Requeuer:
@@ -62,43 +62,44 @@ class Requeuer:
         self._waiters: dict[str, _Waiter] = {}
         self._by_shape: dict[_Shape, dict[str, _Waiter]] = {}
         self._requeued: dict[str, tuple[_Waiter, float]] = {}
-        """Those that have not come back to filter yet, each with the time that it was woken."""
+        """Those that have not come back to filter yet, each with the time that it was requeued."""
         self._openings = state.ledger.openings
         self._host_changes = state.ledger.host_changes
         self._due = asyncio.Event()
         self._due_again: list[Node] = []
         self._forced: set[str] = set()
         state.nodes.changed.clear()
+        state.changed.subscribe(self._on_change)
+        state.stopped_waiting.subscribe(self.forget)
 
-    def add(self, pod: Pod, needs: PodNeeds, refusal: Refusal) -> None:
-        self._put(_Waiter(pod, _Shape(needs, refusal.nodes), refusal.distinct_reasons))
+    def add(self, pod: Pod, needs: PodNeeds, refused: Unschedulable) -> None:
+        self._put(_Waiter(pod, _Shape(needs, refused.nodes), refused.refusal.counts.keys()))
+        if refused.is_cut_short:
+            # The search goes on in this loop, where it delays no other pod.
+            self._due.set()
 
-    def discard(self, uid: str) -> None:
+    def forget(self, uid: str) -> None:
         self._requeued.pop(uid, None)
         if waiter := self._waiters.pop(uid, None):
             del (alike := self._by_shape[waiter.shape])[uid]
             if not alike:
                 del self._by_shape[waiter.shape]
 
-    def call(self, uid: str) -> None:
-        """Wakes a pod whatever the ledger says."""
+    def requeue(self, uid: str) -> None:
+        """Has kube-scheduler try the pod again, whether or not it fits."""
         self._forced.add(uid)
         self._due.set()
 
-    def notice(self) -> None:
+    def _on_change(self) -> None:
         if self._state.ledger.openings != self._openings or self._state.nodes.changed:
             self._due.set()
-
-    def search_on(self) -> None:
-        """For a pod whose search was cut short. It goes on here, where it holds nobody up."""
-        self._due.set()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as touches:
             while True:
                 await self._due.wait()
                 self._due.clear()
-                with isolated("waking pods"):
+                with isolated("requeueing pods"):
                     for pod in await self._choose():
                         touches.create_task(self._touch(pod))
                 await asyncio.sleep(_PAUSE_SECONDS)
@@ -108,20 +109,20 @@ class Requeuer:
         await self._offer_changed_nodes(pacer)
         with_room = self._as_many_as_fit(await self._shapes_that_fit(pacer))
         for waiter in with_room:
-            self.discard(waiter.pod.metadata.uid)
-            self._requeued[waiter.pod.metadata.uid] = waiter, time.monotonic()
+            self.forget(waiter.pod.metadata.uid)
+            self._requeued[waiter.pod.metadata.uid] = waiter, self._state.clock.monotonic_s()
         unbound = self._state.pods.unbound
         forced = [self._forced.pop() for _ in range(min(AT_ONCE, len(self._forced)))]
         others = [] if with_room else [each.pod for each in await self._with_stale_reasons(pacer)]
         others += [unbound[uid] for uid in forced if uid in unbound]
         for pod in others:
-            self.discard(pod.metadata.uid)
+            self.forget(pod.metadata.uid)
         if others or self._requeued or self._forced:
             self._due.set()
         return [*(each.pod for each in with_room), *others]
 
     def _put(self, waiter: _Waiter) -> None:
-        self.discard(uid := waiter.pod.metadata.uid)
+        self.forget(uid := waiter.pod.metadata.uid)
         self._waiters[uid] = self._by_shape.setdefault(waiter.shape, {})[uid] = waiter
 
     async def _offer_changed_nodes(self, pacer: Pacer) -> None:
@@ -147,9 +148,7 @@ class Requeuer:
         pods = {uid: pod for uid, pod in state.pods.unbound.items() if pod.why_unscheduled}
         for uid, pod in (pods | {uid: each.pod for uid, each in self._waiters.items()}).items():
             await pacer.pause_if_due()
-            spec = pod.spec
-            key = msgspec.json.encode((spec.node_selector, spec.affinity, spec.tolerations))
-            if key not in eligible_for:
+            if (key := node_rules(pod.spec)) not in eligible_for:
                 eligible_for[key] = await _eligible_nodes(pod, changed, pacer)
             eligible = eligible_for[key]
             if waiter := self._waiters.get(uid):
@@ -176,12 +175,12 @@ class Requeuer:
                 if self._place(shape, effort := Effort()):
                     fitting.append(shape)
                 elif effort.is_spent:
-                    self.search_on()
+                    self._due.set()
         return fitting
 
     def _as_many_as_fit(self, shapes: list[_Shape]) -> list[_Waiter]:
-        """Each takes its room on trial, after those that were woken before and are on their way."""
-        now_s, ledger = time.monotonic(), self._state.ledger
+        """Each is placed on trial, after the pods that are requeued already."""
+        now_s, ledger = self._state.clock.monotonic_s(), self._state.ledger
         self._requeued = {
             uid: each for uid, each in self._requeued.items() if now_s - each[1] < _REQUEUED_SECONDS
         }
@@ -189,39 +188,32 @@ class Requeuer:
             waiter
             for shape in shapes
             for waiter in heapq.nsmallest(
-                AT_ONCE, self._by_shape.get(shape, {}).values(), key=_turn
+                AT_ONCE, self._by_shape.get(shape, {}).values(), key=_queue_order
             )
         ]
         if not queue:
             return []
-        keys, chosen, full = list[str](), list[_Waiter](), set[_Shape]()
-        effort, openings = Effort(2 * UNITS_PER_POD), ledger.openings
-        try:
-            for waiter in [
-                *(each for each, _ in self._requeued.values()),
-                *sorted(queue, key=_turn),
-            ]:
+        chosen, full, effort = list[_Waiter](), set[_Shape](), Effort(2 * UNITS_PER_POD)
+        earlier = [waiter for waiter, _ in self._requeued.values()]
+        with Transaction(ledger) as transaction:
+            for waiter in earlier + sorted(queue, key=_queue_order):
                 if waiter.shape in full:
                     continue
                 if (placement := self._place(waiter.shape, effort)) is None:
                     full.add(waiter.shape)
                 else:
-                    keys.append(f"woken/{waiter.pod.metadata.uid}")
-                    ledger.put(keys[-1], placement.allocation)
-                    chosen += [waiter] * (waiter.pod.metadata.uid not in self._requeued)
+                    transaction.add(placement.allocation)
+                    if waiter.pod.metadata.uid not in self._requeued:
+                        chosen.append(waiter)
                 if len(chosen) == AT_ONCE or effort.is_spent:
                     break
-        finally:
-            for key in keys:
-                ledger.release(key)
-            self._openings += ledger.openings - openings
         return chosen
 
     def _place(self, shape: _Shape, effort: Effort) -> Placement | None:
         needs, table = shape.needs, self._state.ledger.table
         if not table.has_gap_for(max(ask.memory_mib for ask in needs.request.asks)):
             return None
-        roomy = table.with_room_for(needs.cpu_milli, needs.memory_mib)
+        roomy = table.with_room_for(needs)
         return self._state.engine.place(needs, table.mask_of(shape.nodes) & roomy, effort)
 
     async def _with_stale_reasons(self, pacer: Pacer) -> list[_Waiter]:
@@ -232,7 +224,7 @@ class Requeuer:
         for shape in list(self._by_shape):
             await pacer.pause_if_due()
             with isolated("finding a waiting pod's reason"):
-                true = set(refusals(ledger, shape.needs.request, shape.nodes).values())
+                true = Refusal(ledger, shape.needs.request, shape.nodes).counts.keys()
                 stale += (
                     each for each in self._by_shape.get(shape, {}).values() if each.reasons != true
                 )
@@ -245,12 +237,12 @@ class Requeuer:
         try:
             await touch(self._client, pod)
         except KubeError as error:
-            log.warning("cannot wake %s: %s", pod.path, error)
+            log.warning("cannot requeue %s: %s", pod.path, error)
             await asyncio.sleep(1)
-            self.call(pod.metadata.uid)
+            self.requeue(pod.metadata.uid)
 
 
-def _turn(waiter: _Waiter) -> tuple[int, str]:
+def _queue_order(waiter: _Waiter) -> tuple[int, str]:
     return -waiter.pod.spec.priority, waiter.pod.metadata.creation_timestamp or ""
 
 

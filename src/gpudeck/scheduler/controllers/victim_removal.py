@@ -4,13 +4,14 @@ from collections import Counter
 from typing import NamedTuple
 
 from gpudeck.cluster.state import ClusterState
-from gpudeck.kube.budgets import SEVERAL, Budget, budget_path
+from gpudeck.kube.budgets import SEVERAL, Budget
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.events import record_event
 from gpudeck.kube.evictions import evict, preempt
 from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Pod
+from gpudeck.kube.paths import BUDGETS, path_to
 from gpudeck.placement.engine import Placement
 from gpudeck.scheduler import metrics
 
@@ -39,13 +40,13 @@ class Evictor:
             await self._check_budgets(plan.victims)
         try:
             for victim in plan.victims:
-                if not (self._term.holds() and self._state.reservations.key_for(pod.metadata.uid)):
+                if not (self._term.holds() and self._state.reservations.find(pod.metadata.uid)):
                     return
                 await self._remove(plan, victim, dry_run=False)
                 gone.append(victim)
                 metrics.EVICTIONS.labels("preempted").inc()
         finally:
-            # Afterwards, to leave others the least time to use up a budget.
+            # The Events come last, so that others have less time to use up a budget.
             message = (
                 f"Preempted by {pod.full_name}, of priority {pod.spec.priority}, which needs its "
                 f"room on {where}."
@@ -63,7 +64,7 @@ class Evictor:
         wanted = Counter(self._state.budgets.covering(each.metadata) for each in victims)
         for name, pods in wanted.items():
             if pods > 1 and name not in ("", SEVERAL):
-                budget = await self._client.find(budget_path(name), Budget)
+                budget = await self._client.find(path_to(BUDGETS, *name.split("/")), Budget)
                 if budget and budget.allowed < pods:
                     raise KubeError(f"the disruption budget {name} does not let {pods} pods go")
 

@@ -1,0 +1,113 @@
+"""The Python API. The commands of the same names print what these functions return."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gpudeck.cluster import snapshot
+from gpudeck.kube.client import Client
+from gpudeck.kube.credentials import Kubeconfig
+from gpudeck.kube.errors import KubeError
+from gpudeck.model.errors import Error, InputError
+from gpudeck.operations.documents import Source, documents_in, read_cluster
+from gpudeck.operations.explain import Explanation, explain_live
+from gpudeck.operations.plan import Plan, plan_manifests
+from gpudeck.operations.status import Status, live_status
+
+T = TypeVar("T")
+
+
+def plan(
+    manifests: Source,
+    *,
+    cluster: str | PathLike[str] | Mapping[str, Any] | None = None,
+    namespace: str | None = None,
+    more: bool = False,
+    kubeconfig: str | PathLike[str] | None = None,
+    context: str | None = None,
+) -> Plan:
+    """Where pods would go. Nothing is changed.
+
+    Args:
+        manifests: A file, a folder, a parsed object, or a list of those.
+        cluster: A cluster file or its parsed content, instead of the live cluster.
+        namespace: For pods that name none.
+        more: With `cluster`, also count how many more would fit, as is always done without it.
+    """
+
+    async def live(client: Client) -> tuple[snapshot.Snapshot, str]:
+        usual = (await client.credentials.current()).namespace
+        return await snapshot.of_live_cluster(client), usual
+
+    if not (documents := list(documents_in(manifests, "manifests"))):
+        named = ", ".join(map(str, manifests)) if isinstance(manifests, list) else manifests
+        raise InputError(f"{named or 'manifests'}: there is no Kubernetes object in it")
+    if cluster is None:
+        start, usual = _with_client(live, kubeconfig, context)
+    else:
+        start, usual = snapshot.of_cluster_file(read_cluster(cluster)), "default"
+    return plan_manifests(start, documents, namespace or usual, more=more or cluster is None)
+
+
+def status(
+    node: str | None = None,
+    *,
+    namespace: str | None = None,
+    kubeconfig: str | PathLike[str] | None = None,
+    context: str | None = None,
+) -> Status:
+    """Each card, the pods on it, and what is free.
+
+    Args:
+        node: Only this node.
+        namespace: Name only this namespace's pods. All pods are still counted.
+    """
+    return _with_client(lambda client: live_status(client, node, namespace), kubeconfig, context)
+
+
+def explain(
+    pod: str,
+    *,
+    namespace: str | None = None,
+    kubeconfig: str | PathLike[str] | None = None,
+    context: str | None = None,
+) -> Explanation:
+    """Why a pod waits and what would make it fit, or which cards it has.
+
+    Args:
+        pod: Its name, or NAMESPACE/NAME.
+        namespace: Its namespace, instead of the context's.
+    """
+    return _with_client(lambda client: explain_live(client, pod, namespace), kubeconfig, context)
+
+
+def _with_client(
+    work: Callable[[Client], Awaitable[T]],
+    kubeconfig: str | PathLike[str] | None,
+    context: str | None,
+) -> T:
+    async def connected() -> T:
+        try:
+            async with Client(
+                Kubeconfig(Path(kubeconfig) if kubeconfig else None, context)
+            ) as client:
+                return await work(client)
+        except KubeError as error:
+            raise Error(str(error)) from error
+
+    if not _is_in_event_loop():
+        return asyncio.run(connected())
+    # A notebook's own loop is running in this thread, and a thread can run only one.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, connected()).result()
+
+
+def _is_in_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

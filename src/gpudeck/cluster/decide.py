@@ -1,0 +1,134 @@
+"""Where a pod goes. The scheduler and every command follow these rules.
+
+Nothing here awaits or changes the ledger, so a caller can hold a placement before anything else
+takes its room.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import NamedTuple, Protocol
+
+from gpudeck.cluster.refusals import Unschedulable
+from gpudeck.cluster.state import ClusterState
+from gpudeck.kube.objects import Pod, Toleration
+from gpudeck.kube.selectors import has_soft_preferences, tolerates
+from gpudeck.model.reasons import Reason, ReasonCode
+from gpudeck.placement.effort import Effort
+from gpudeck.placement.engine import Placement
+from gpudeck.placement.needs import PodNeeds
+from gpudeck.placement.reasons import Refusal
+from gpudeck.placement.reservations import Reservation
+from gpudeck.placement.table import Bools, Table
+
+BEING_MOVED = Reason(
+    ReasonCode.BEING_MOVED, "gpudeck defrag is moving the pod, and its predecessor has not gone yet"
+)
+
+
+class Candidates(Protocol):
+    """The nodes that pass kube-scheduler's filters, and so suit a pod in all but their cards."""
+
+    @property
+    def names(self) -> Sequence[str]: ...
+
+    def mask(self, table: Table) -> Bools: ...
+
+    def surely_has(self, node: str) -> bool:
+        """A quick check, which may miss a node that is there."""
+
+
+class Shortlist(NamedTuple):
+    """The nodes that the pod fits. kube-scheduler's scores choose among them."""
+
+    nodes: list[str]
+
+
+Decision = Placement | Shortlist | Unschedulable | Reason
+"""A bare reason holds for every node, and more room would not help."""
+
+
+def decide(state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidates) -> Decision:
+    effort, tolerations = Effort(), pod.spec.tolerations
+    cached = state.refusals.get(needs)
+    with state.reservations.lifted(pod.metadata.uid, needs.workload) as reservation:
+        # 1. A pod takes the room that is reserved for it. A replacement waits for that room.
+        if reservation:
+            is_candidate = reservation.allocation.node in candidates.names
+            if is_candidate and (placement := _in_reservation(state, needs, reservation)):
+                return placement
+            # The old pod's CPU or ports may be all that keeps it off the planned node.
+            if reservation.workload and state.reservations.awaits_anyone(reservation):
+                return BEING_MOVED
+
+        # 2. If a pod like it was refused and nothing has changed since, so is this one.
+        elif cached and cached.nodes == frozenset(candidates.names):
+            return cached
+
+        # 3. Only kube-scheduler can weigh soft preferences, so it is given every node that fits.
+        if has_soft_preferences(pod.spec):
+            mask = candidates.mask(state.ledger.table)
+            if nodes := state.engine.fitting_nodes(needs, mask, effort):
+                return Shortlist(nodes)
+
+        # 4. Any other pod gets the best cards by its policy.
+        elif placement := _shortcut(state, needs, candidates, effort) or best_placement(
+            state, needs, tolerations, candidates.mask(state.ledger.table), effort
+        ):
+            return placement
+
+        # 5. It waits, with a reason for each node.
+        return state.refusals.refuse(needs, candidates.names)._replace(is_cut_short=effort.is_spent)
+
+
+def decide_on(state: ClusterState, pod: Pod, needs: PodNeeds, node: str) -> Placement | Reason:
+    """The cards on a node that has been chosen already."""
+    with state.reservations.lifted(pod.metadata.uid, needs.workload) as reservation:
+        if reservation and reservation.allocation.node == node:
+            placement = _in_reservation(state, needs, reservation)
+        else:
+            placement = None
+        placement = placement or state.engine.place(needs, state.ledger.table.mask_of([node]))
+        return placement or next(iter(Refusal(state.ledger, needs.request, [node]).counts))
+
+
+def best_placement(
+    state: ClusterState,
+    needs: PodNeeds,
+    tolerations: Sequence[Toleration],
+    nodes: Bools,
+    effort: Effort | None = None,
+) -> Placement | None:
+    """Nodes with a PreferNoSchedule taint come last.
+
+    kube-scheduler would see to that when it scores, but it scores nothing if only one node passes.
+    """
+    if state.nodes.soft_taints:
+        is_tolerated = cache(partial(tolerates, tolerations))
+        tainted = state.nodes.soft_taints.items()
+        avoided = [node for node, taints in tainted if not all(map(is_tolerated, taints))]
+        others = nodes & ~state.ledger.table.mask_of(avoided)
+        if avoided and (placement := state.engine.place(needs, others, effort)):
+            return placement
+    return state.engine.place(needs, nodes, effort)
+
+
+def _shortcut(
+    state: ClusterState, needs: PodNeeds, candidates: Candidates, effort: Effort
+) -> Placement | None:
+    """The cluster's best node is usually a candidate, and then the others need not be decoded."""
+    table = state.ledger.table
+    best = state.engine.cheapest_node(needs, table.with_room_for(needs))
+    if best is None or best in state.nodes.soft_taints or not candidates.surely_has(best):
+        return None
+    return state.engine.place(needs, table.mask_of([best]), effort)
+
+
+def _in_reservation(
+    state: ClusterState, needs: PodNeeds, reservation: Reservation
+) -> Placement | None:
+    reserved = reservation.allocation
+    uuids = frozenset(str(charge.card).lower() for charge in reserved.charges)
+    request = replace(needs.request, choice=replace(needs.request.choice, cards=uuids))
+    node = state.ledger.table.mask_of([reserved.node])
+    return state.engine.place(replace(needs, request=request), node)

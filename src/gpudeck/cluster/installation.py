@@ -1,0 +1,49 @@
+"""The objects by which commands find an installed gpudeck."""
+
+from dataclasses import dataclass
+from http import HTTPStatus
+
+import msgspec
+
+from gpudeck.cluster import heartbeats
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import ApiError
+from gpudeck.kube.leases import Lease
+from gpudeck.kube.objects import ConfigMap
+from gpudeck.kube.paths import CONFIG_MAPS, LEASES, path_to
+from gpudeck.model.errors import InputError
+from gpudeck.model.settings import Settings
+
+SETTINGS_PATH = path_to(CONFIG_MAPS, "kube-public", "gpudeck")
+LEASE_NAME = "gpudeck-scheduler"
+KUBE_SCHEDULER_LEASE_NAME = "gpudeck-kube-scheduler"
+PEER_URL_ANNOTATION = "gpudeck.io/peer-url"
+# On the Lease, for `doctor`: why its holder does not serve. Empty if it does.
+NOT_SERVING_ANNOTATION = "gpudeck.io/not-serving"
+
+
+@dataclass(frozen=True)
+class Installed:
+    namespace: str
+    settings: Settings
+
+    @property
+    def heartbeats(self) -> tuple[str, type[Lease], dict[str, str]]:
+        """What to list."""
+        return path_to(LEASES, self.namespace), Lease, heartbeats.QUERY
+
+
+async def find_installation(client: Client) -> Installed | None:
+    try:
+        published = await client.get(SETTINGS_PATH, ConfigMap)
+        written = msgspec.json.decode(published.data.get("settings.json", "{}"), type=dict)
+    except ApiError as error:
+        # The right to read it is installed with it.
+        if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+            return None
+        raise
+    except msgspec.DecodeError as error:
+        raise InputError(f"the ConfigMap kube-public/gpudeck is damaged: {error}") from None
+    # The installation may be newer than this command.
+    settings = Settings.from_mapping(written, ignore_unknown=True)
+    return Installed(published.data.get("namespace", "gpudeck"), settings)

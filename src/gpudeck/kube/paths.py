@@ -1,0 +1,35 @@
+"""Where the API server keeps each resource. A constant is the collection in all namespaces."""
+
+from urllib.parse import quote
+
+CONFIG_MAPS = "/api/v1/configmaps"
+EVENTS = "/api/v1/events"
+NODES = "/api/v1/nodes"
+PODS = "/api/v1/pods"
+QUOTAS = "/api/v1/resourcequotas"
+REPLICATION_CONTROLLERS = "/api/v1/replicationcontrollers"
+SECRETS = "/api/v1/secrets"
+SERVICE_ACCOUNTS = "/api/v1/serviceaccounts"
+DAEMON_SETS = "/apis/apps/v1/daemonsets"
+REPLICA_SETS = "/apis/apps/v1/replicasets"
+STATEFUL_SETS = "/apis/apps/v1/statefulsets"
+MUTATING_WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
+ADMISSION_POLICIES = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies"
+ADMISSION_BINDINGS = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings"
+ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+BUDGETS = "/apis/policy/v1/poddisruptionbudgets"
+LEASES = "/apis/coordination.k8s.io/v1/leases"
+RUNTIME_CLASSES = "/apis/node.k8s.io/v1/runtimeclasses"
+DRA_GROUP = "/apis/resource.k8s.io"
+NVIDIA_CLUSTER_POLICIES = "/apis/nvidia.com/v1/clusterpolicies"
+
+
+def collection(api_version: str, plural: str) -> str:
+    return f"/{'apis' if '/' in api_version else 'api'}/{api_version}/{plural}"
+
+
+def path_to(resource: str, namespace: str = "", name: str = "") -> str:
+    """Names are escaped, so one that a person typed cannot be read as more of the URL."""
+    group, _, plural = resource.rpartition("/")
+    scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
+    return f"{group}{scope}/{plural}/{quote(name, safe='')}".removesuffix("/")

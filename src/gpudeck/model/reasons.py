@@ -1,0 +1,36 @@
+"""Why a node does not take a pod. Programs go by the code, since a message may be reworded."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class ReasonCode(StrEnum):
+    # The pod
+    LEFT_TO_ANOTHER_SYSTEM = "LeftToAnotherSystem"
+    UNDELIVERABLE = "Undeliverable"
+    BEING_MOVED = "BeingMoved"
+    # kube-scheduler's own checks
+    NODE_EXCLUDED = "NodeExcluded"
+    NODE_FULL = "NodeFull"
+    # The node
+    NODE_UNREADABLE = "NodeUnreadable"
+    NODE_NOT_SELECTED = "NodeNotSelected"
+    NODE_NOT_SET_UP = "NodeNotSetUp"
+    RIVAL_PLUGIN = "RivalPlugin"
+    AGENT_SILENT = "AgentSilent"
+    # Its cards
+    NO_CARDS = "NoCards"
+    NO_ALLOWED_CARD = "NoAllowedCard"
+    CARDS_TOO_SMALL = "CardsTooSmall"
+    TOO_FEW_CARDS = "TooFewCards"
+    CARDS_OUT_OF_SERVICE = "CardsOutOfService"
+    FOREIGN_PROCESSES = "ForeignProcesses"
+    NO_IDLE_CARD = "NoIdleCard"
+    INSUFFICIENT_MEMORY = "InsufficientMemory"
+    INSUFFICIENT_COMPUTE = "InsufficientCompute"
+    CONTAINERS_DO_NOT_FIT_TOGETHER = "ContainersDoNotFitTogether"
+
+
+class Reason(NamedTuple):
+    code: ReasonCode
+    message: str

@@ -1,0 +1,44 @@
+"""Removes what an uninstalled gpudeck has left in the cluster."""
+
+from collections.abc import Awaitable
+
+from gpudeck.cluster import heartbeats
+from gpudeck.cluster.installation import KUBE_SCHEDULER_LEASE_NAME, LEASE_NAME, find_installation
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import ApiError
+from gpudeck.kube.objects import Object
+from gpudeck.kube.paths import LEASES, NODES, path_to
+from gpudeck.kube.watching import list_all
+from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION
+from gpudeck.model.cards import CORDON_ANNOTATION, INVENTORY_ANNOTATION
+from gpudeck.model.errors import InputError
+from gpudeck.model.expectations import EXPECTED_ANNOTATION
+
+
+async def clean_up(client: Client, namespace: str) -> list[str]:
+    """Returns the nodes that had annotations."""
+    if await find_installation(client):
+        raise InputError("gpudeck is still installed; run helm uninstall, which does this too")
+    ours = dict.fromkeys(
+        (INVENTORY_ANNOTATION, CORDON_ANNOTATION, ADOPTIONS_ANNOTATION, EXPECTED_ANNOTATION)
+    )
+    nodes = [
+        node.metadata.name
+        for node in await list_all(client, NODES, Object)
+        if ours.keys() & node.metadata.annotations.keys()
+    ]
+    for node in nodes:
+        patch = {"metadata": {"annotations": ours}}
+        await _unless_gone(client.patch(f"{NODES}/{node}/status", patch))
+    await client.call("DELETE", path_to(LEASES, namespace), query=heartbeats.QUERY)
+    for name in (LEASE_NAME, KUBE_SCHEDULER_LEASE_NAME):
+        await _unless_gone(client.call("DELETE", path_to(LEASES, namespace, name)))
+    return nodes
+
+
+async def _unless_gone(call: Awaitable[object]) -> None:
+    try:
+        await call
+    except ApiError as error:
+        if not error.is_not_found:
+            raise

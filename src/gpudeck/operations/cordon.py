@@ -1,0 +1,55 @@
+"""Keeps new pods off single cards, by an annotation on their node."""
+
+from collections.abc import Sequence
+
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import ApiError
+from gpudeck.kube.objects import Object
+from gpudeck.kube.paths import NODES, path_to
+from gpudeck.model.cards import (
+    CORDON_ANNOTATION,
+    INVENTORY_ANNOTATION,
+    Card,
+    Inventory,
+    cordoned_uuids,
+)
+from gpudeck.model.errors import InputError, UnreadableRecord, quoted
+
+_ATTEMPTS = 5
+
+
+async def set_cordoned(
+    client: Client, node: str, names: Sequence[str], *, cordoned: bool
+) -> list[Card]:
+    """`names` are host indexes or UUIDs."""
+    path = path_to(NODES, name=node)
+    for attempt in range(1, _ATTEMPTS + 1):
+        metadata = (await client.get(path, Object)).metadata
+        try:
+            known = Inventory.decode(metadata.annotations[INVENTORY_ANNOTATION]).cards
+        except (KeyError, UnreadableRecord):
+            raise InputError(f"node {node} has no cards that gpudeck knows of") from None
+        cards = [_find(known, name, node) for name in names]
+        # By UUID, so that the cordon follows the card if its index changes.
+        uuids, before = {card.uuid for card in cards}, cordoned_uuids(metadata.annotations)
+        written = ",".join(sorted(before | uuids if cordoned else before - uuids)) or None
+        patch = {
+            "resourceVersion": metadata.resource_version,
+            "annotations": {CORDON_ANNOTATION: written},
+        }
+        try:
+            await client.patch(path, {"metadata": patch})
+            break
+        except ApiError as error:
+            if not error.is_conflict or attempt == _ATTEMPTS:
+                raise
+    return cards
+
+
+def _find(cards: tuple[Card, ...], name: str, node: str) -> Card:
+    # A card that vanished may have left its index to the one that replaced it.
+    for card in sorted(cards, key=lambda card: bool(card.fault)):
+        if name.strip().lower() in (str(card.index), card.uuid.lower()):
+            return card
+    indexes = ", ".join(str(index) for index in sorted({card.index for card in cards})) or "none"
+    raise InputError(f"node {node} has no card {quoted(name)}; it has {indexes}")

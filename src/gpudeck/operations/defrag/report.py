@@ -1,0 +1,51 @@
+"""A plan of moves, as `gpudeck defrag -o json` prints it."""
+
+import msgspec
+
+from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.operations.defrag.planner import Stage
+from gpudeck.placement.allocations import Allocation
+
+
+class Spot(msgspec.Struct):
+    node: str
+    cards: list[int]
+
+    def __str__(self) -> str:
+        return f"{self.node} card {', '.join(map(str, self.cards))}"
+
+
+class PlannedMove(msgspec.Struct):
+    namespace: str
+    name: str
+    source: Spot = msgspec.field(name="from")
+    target: Spot = msgspec.field(name="to")
+
+
+class PlannedGain(msgspec.Struct):
+    moves: list[PlannedMove]
+    room: Spot
+    pod: str | None
+    """The waiting pod that then fits there. None if a whole card is freed."""
+
+    def __str__(self) -> str:
+        return f"{self.pod} fits on {self.room}" if self.pod else f"{self.room} is wholly free"
+
+
+def described(now: Snapshot, stage: Stage) -> PlannedGain:
+    def spot(allocation: Allocation) -> Spot:
+        host = now.state.ledger.hosts[allocation.node]
+        uuids = {each.card for each in allocation.charges}
+        return Spot(
+            allocation.node, sorted(card.index for card in host.cards if card.uuid in uuids)
+        )
+
+    moves = []
+    for move in stage.gain.moves:
+        pod = now.state.pods.occupants[move.uid].metadata
+        moves.append(
+            PlannedMove(pod.namespace, pod.name, spot(move.source), spot(move.target.allocation))
+        )
+    return PlannedGain(
+        moves, spot(stage.gain.room.allocation), stage.waiter.full_name if stage.waiter else None
+    )

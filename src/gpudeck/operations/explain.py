@@ -1,0 +1,101 @@
+"""Where a pod is and which cards it has, or else why it waits."""
+
+import msgspec
+from msgspec import field
+
+from gpudeck.cluster.snapshot import Snapshot, of_live_cluster
+from gpudeck.kube.client import Client
+from gpudeck.kube.objects import Pod
+from gpudeck.kube.paths import PODS, path_to
+from gpudeck.model.errors import InputError, UnreadableRecord, quoted
+from gpudeck.model.grants import GRANT_ANNOTATION, Grant
+from gpudeck.model.quantities import format_mib
+from gpudeck.model.usage import Protection
+from gpudeck.operations.diagnosis import Diagnosis, diagnose
+
+
+class Device(msgspec.Struct, rename="camel", kw_only=True):
+    container: str
+    cuda_device: int
+    index: int
+    uuid: str
+    model: str | None
+    memory_mib: int = field(name="memoryMiB")
+    compute_percent: int
+    whole: bool
+    used_mib: int | None = field(name="usedMiB")
+    protection: Protection | None
+    caveat: str | None
+
+
+class Explanation(msgspec.Struct, rename="camel"):
+    namespace: str
+    name: str
+    node: str | None
+    summary: str
+    devices: list[Device] = []
+    waiting: Diagnosis | None = None
+
+
+async def explain_live(client: Client, pod: str, namespace: str | None) -> Explanation:
+    prefix, _, name = pod.rpartition("/")
+    if prefix not in ("", "pod", "pods", "po"):
+        namespace = prefix
+    namespace = namespace or (await client.credentials.current()).namespace
+    found = await client.find(path_to(PODS, namespace, name), Pod) if name.strip(".") else None
+    if found is None:
+        raise InputError(f"the namespace {quoted(namespace)} has no pod {quoted(name)}")
+    now = await of_live_cluster(client, with_budgets=True)
+    # It may have been placed while the cluster was being read.
+    latest = next((each for each in now.pods if each.metadata.uid == found.metadata.uid), found)
+    return explanation_of(now, latest)
+
+
+def explanation_of(now: Snapshot, pod: Pod) -> Explanation:
+    names, node = (pod.metadata.namespace, pod.metadata.name), pod.spec.node_name
+    if pod.is_finished:
+        return Explanation(*names, node or None, "has finished, and holds nothing")
+    if not node:
+        diagnosis = diagnose(now, pod)
+        return Explanation(*names, None, f"waits: {diagnosis.cause}", waiting=diagnosis)
+    try:
+        grant = Grant.decode(pod.metadata.annotations.get(GRANT_ANNOTATION, ""))
+    except UnreadableRecord:
+        return Explanation(*names, node, f"is on {node}, {_without_grant(now, pod)}")
+    host, usage = now.state.ledger.hosts.get(node), now.usage.get(node)
+    models = {card.uuid: card.model for card in host.cards} if host else {}
+    seen = (
+        {(each.pod, each.container, each.uuid): each for each in usage.containers} if usage else {}
+    )
+    devices = []
+    for container, shares in grant.containers.items():
+        for number, share in enumerate(shares):
+            use = seen.get((pod.metadata.uid, container, share.uuid))
+            devices.append(
+                Device(
+                    container=container,
+                    cuda_device=number,
+                    index=share.index,
+                    uuid=share.uuid,
+                    model=models.get(share.uuid),
+                    memory_mib=share.memory_mib,
+                    compute_percent=share.compute_percent,
+                    whole=share.whole,
+                    used_mib=use.used_mib if use else None,
+                    protection=use.protection if use else None,
+                    caveat=use.caveat or None if use else None,
+                )
+            )
+    refusal = f", whose runtime refuses to start it: {pod.start_error}" if pod.start_error else ""
+    return Explanation(*names, node, f"is on {node}{refusal}", devices)
+
+
+def _without_grant(now: Snapshot, pod: Pod) -> str:
+    if problem := now.why_unknown(pod):
+        return f"and its cards are not known, since {problem}"
+    allocation = now.state.ledger.allocations_on(pod.spec.node_name).get(pod.metadata.uid)
+    held = [
+        f"{'all' if each.whole else format_mib(each.memory_mib)} of card {each.card}"
+        for each in (allocation.charges if allocation else ())
+    ]
+    return f"where another system gave it {', '.join(held)}" if held else "and holds no card"

@@ -1,0 +1,162 @@
+"""Where pods would go, by the scheduler's own rules over a snapshot."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from gpudeck.admission.mutation import privilege_warnings
+from gpudeck.admission.tolerations import with_tolerations
+from gpudeck.cluster.convert import needs_of
+from gpudeck.cluster.decide import Shortlist, best_placement, decide, decide_on
+from gpudeck.cluster.feasibility import FeasibleNodes, KubeFilters
+from gpudeck.cluster.refusals import Unschedulable
+from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.delivery.interface import delivery_of
+from gpudeck.dialects.parse import why_left_alone
+from gpudeck.kube.objects import Pod
+from gpudeck.kube.selectors import unchecked
+from gpudeck.model.grants import Grant
+from gpudeck.model.reasons import Reason, ReasonCode
+from gpudeck.operations.documents import Document, located
+from gpudeck.operations.manifests import pods_of
+from gpudeck.placement.allocations import Allocation
+from gpudeck.placement.engine import Placement
+from gpudeck.placement.needs import PodNeeds
+from gpudeck.placement.reasons import codes_of, summary
+from gpudeck.placement.transaction import Transaction
+
+_MOST_MORE = 1000
+_WORKLOADS_COUNTED = 10
+_NEVER_CHECKED = (
+    "quotas",
+    "other pods' anti-affinity",
+    "other resources than CPU, memory and cards",
+)
+
+
+class PlannedPod(msgspec.Struct, rename="camel", omit_defaults=True):
+    namespace: str
+    name: str
+    node: str | None
+    grant: Grant | None
+    reason: str | None
+    reason_codes: list[ReasonCode] = []
+    chosen_by_scores: bool = False
+    """Whether kube-scheduler's scores choose among several nodes, of which `node` is one."""
+
+
+class More(msgspec.Struct, rename="camel"):
+    namespace: str
+    name: str
+    count: int
+    at_least: bool
+
+
+class Plan(msgspec.Struct, rename="camel", omit_defaults=True):
+    pods: list[PlannedPod]
+    more: list[More] | None = None
+    """How many more of each workload would fit, each by itself, after all of `pods`."""
+    not_checked: list[str] | None = None
+    warnings: list[str] = []
+
+
+def plan_manifests(
+    start: Snapshot, documents: Sequence[Document], namespace: str, *, more: bool
+) -> Plan:
+    planner, pods, planned, warnings = Planner(start), [], [], []
+    for written in pods_of(documents, namespace=namespace, nodes=start.nodes):
+        with located(f"{written.place}: pod {written.pod.metadata.name}"):
+            pods.append(with_tolerations(written.pod, start.settings))
+            planned.append(planner.place(pods[-1]))
+        if planned[-1].grant:
+            warnings += [f"{written.place}: {each}" for each in privilege_warnings(written.pod)]
+    plan = Plan(planned, warnings=list(dict.fromkeys(warnings)))
+    if more:
+        workloads = {
+            (each.namespace, pod.controller.name if pod.controller else each.name): pod
+            for pod, each in zip(pods, planned, strict=True)
+            if each.grant
+        }
+        first = list(workloads.items())[:_WORKLOADS_COUNTED]
+        counts = ((names, planner.count_more(pod, most=_MOST_MORE)) for names, pod in first)
+        plan.more = [More(*names, count, count == _MOST_MORE) for names, count in counts]
+        asked = dict.fromkeys(name for pod in pods for name in unchecked(pod.spec))
+        plan.not_checked = [*asked, *_NEVER_CHECKED]
+    return plan
+
+
+class Planner:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._state = snapshot.state
+        self._filters = KubeFilters(snapshot)
+
+    def place(self, pod: Pod) -> PlannedPod:
+        """A pod that fits takes its room from those that follow."""
+        state, settings = self._state, self._state.settings
+        if why := why_left_alone(pod.metadata.annotations, pod.containers, settings):
+            return _waiting(pod, Counter([Reason(ReasonCode.LEFT_TO_ANOTHER_SYSTEM, why)]))
+        needs = needs_of(pod, settings)
+        candidates = self._filters.feasible(pod, needs)
+        if not needs.request.asks:
+            return self._place_without_cards(pod, needs, candidates)
+        # With no webhook, the scheduler gets the pod just as it is written.
+        if not settings.webhook and (
+            why := delivery_of(settings).pod_problem(pod, needs.request, settings)
+        ):
+            return _waiting(pod, Counter([Reason(ReasonCode.UNDELIVERABLE, why)]))
+
+        state.learner.see(pod)
+        state.learner.learn_now()
+        decision, choices = decide(state, pod, needs, candidates), 1
+        if isinstance(decision, Shortlist):
+            # kube-scheduler's choice cannot be foreseen, so the plan goes on with gpudeck's own.
+            choices, fitting = len(decision.nodes), state.ledger.table.mask_of(decision.nodes)
+            best = best_placement(state, needs, pod.spec.tolerations, fitting)
+            decision = best or decide_on(state, pod, needs, decision.nodes[0])
+        match decision:
+            case Placement():
+                return self._placed(pod, decision.allocation, decision.grant, choices)
+            case Unschedulable():
+                return _waiting(pod, self._filtered_out(pod, needs) + decision.refusal.counts)
+            case Reason():
+                return _waiting(pod, Counter([decision]))
+
+    def count_more(self, pod: Pod, *, most: int) -> int:
+        """How many more of it would fit. It takes no room."""
+        needs, tolerations = needs_of(pod, self._state.settings), pod.spec.tolerations
+        with Transaction(self._state.ledger) as transaction:
+            for count in range(most):
+                nodes = self._filters.feasible(pod, needs).nodes
+                if (placement := best_placement(self._state, needs, tolerations, nodes)) is None:
+                    return count
+                transaction.add(placement.allocation)
+        return most
+
+    def _place_without_cards(
+        self, pod: Pod, needs: PodNeeds, candidates: FeasibleNodes
+    ) -> PlannedPod:
+        """On the emptiest node, which is roughly what the default scheduler chooses."""
+        table, nodes = self._state.ledger.table, candidates.nodes
+        if not nodes.any():
+            return _waiting(pod, self._filtered_out(pod, needs))
+        column = np.lexsort((table.name_ranks, -table.free_pods, -table.free_cpu_milli, ~nodes))[0]
+        return self._placed(pod, needs.on(table.names[column]), None, int(nodes.sum()))
+
+    def _filtered_out(self, pod: Pod, needs: PodNeeds) -> Counter[Reason]:
+        return Counter(self._filters.why_not(pod, needs).values())
+
+    def _placed(
+        self, pod: Pod, allocation: Allocation, grant: Grant | None, choices: int
+    ) -> PlannedPod:
+        with Transaction(self._state.ledger) as transaction:
+            transaction.add(allocation)
+            transaction.commit()
+        names = pod.metadata.namespace, pod.metadata.name
+        return PlannedPod(*names, allocation.node, grant, None, chosen_by_scores=choices > 1)
+
+
+def _waiting(pod: Pod, reasons: Counter[Reason]) -> PlannedPod:
+    names = pod.metadata.namespace, pod.metadata.name
+    return PlannedPod(*names, None, None, summary(reasons), codes_of(reasons))

@@ -1,0 +1,31 @@
+"""The ledger's entries, and the keys that it files them under."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpudeck.model.grants import Charge
+
+
+@dataclass(frozen=True, slots=True)
+class Allocation:
+    """What one pod or one reservation takes from one node."""
+
+    node: str
+    charges: tuple[Charge, ...] = ()
+    cpu_milli: int = 0
+    memory_mib: int = 0
+    namespace: str = ""
+    workload: str = ""
+    priority: int = 0
+    pod_slots: int = 1
+    """How much it counts against the node's limit on pods."""
+
+
+class Reserved(NamedTuple):
+    """The key of room that is set aside, which no pod has been granted."""
+
+    owner: str
+
+
+Key = str | Reserved
+"""A string is a pod's UID."""

@@ -1,0 +1,38 @@
+"""What a replica runs while it leads: the extender and the controllers, over one state."""
+
+import asyncio
+
+from gpudeck.cluster.state import ClusterState
+from gpudeck.kube.client import Client
+from gpudeck.kube.leases import Term
+from gpudeck.scheduler.binding import Binder
+from gpudeck.scheduler.controllers.eviction import run_evictions
+from gpudeck.scheduler.controllers.preemption import Preemptor
+from gpudeck.scheduler.controllers.requeue import Requeuer
+from gpudeck.scheduler.controllers.reservations import run_reservations
+from gpudeck.scheduler.extender import Extender
+
+
+class Leader:
+    def __init__(self, state: ClusterState, client: Client, term: Term) -> None:
+        self.state = state
+        self._client = client
+        self._binder = Binder(state, client, term)
+        self._requeuer = Requeuer(state, client)
+        self._preemptor = Preemptor(state, client, term, self._requeuer.requeue)
+        self.extender = Extender(state, self._binder, self._requeuer, self._preemptor)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._requeuer.run())
+            tasks.create_task(self._preemptor.run())
+            tasks.create_task(run_reservations(self.state, self._requeuer.requeue))
+            tasks.create_task(run_evictions(self.state, self._client))
+            tasks.create_task(self.state.learner.run())
+            tasks.create_task(self._binder.resolve_unconfirmed())
+            while True:
+                await asyncio.sleep(1)
+                now_s = self.state.clock.monotonic_s()
+                self._binder.expire(now_s=now_s)
+                self.state.heartbeats.expire(now_s=now_s)
+                self.state.changed.emit()

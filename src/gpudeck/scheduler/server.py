@@ -1,0 +1,152 @@
+"""One replica: the extender and the webhook, in one process."""
+
+import asyncio
+import secrets
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+from aiohttp import web
+
+from gpudeck.admission import extender_keys, webhook
+from gpudeck.admission.rotation import CertificateRotator, Rotation
+from gpudeck.clock import Clock
+from gpudeck.cluster.installation import LEASE_NAME, NOT_SERVING_ANNOTATION, PEER_URL_ANNOTATION
+from gpudeck.compat import routes as gpushare_routes
+from gpudeck.kube.client import Client
+from gpudeck.kube.leases import Election
+from gpudeck.model.settings import Settings
+from gpudeck.scheduler import metrics
+from gpudeck.scheduler.leadership import Leadership
+from gpudeck.scheduler.routes import Routes
+from gpudeck.serving.http import listening, metrics_route, probe
+from gpudeck.serving.loops import loop_in_thread
+
+# How long the webhook's thread waits for the interpreter while placement has it.
+_THREAD_SWITCH_SECONDS = 0.001
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplicaOptions:
+    namespace: str = "gpudeck"
+    """Where gpudeck's Lease and Secret are."""
+    identity: str = ""
+    """Its name in the election, which no other live process may have. Random by default."""
+    address: str = "127.0.0.1"
+    """Where the webhook and the status listen, and where other replicas find this one."""
+    extender_port: int = 8765
+    """For kube-scheduler, always on loopback."""
+    extender_keys: Path | None = None
+    """A folder with the key that kube-scheduler has to show, where others share the loopback."""
+    webhook_port: int = 8443
+    """For the API server and the other replicas, over TLS."""
+    status_port: int = 8080
+    """For probes and metrics."""
+    gpushare_port: int = 12345
+    """For gpushare's routes, if they are served. Whoever can reach it can bind pods."""
+    webhook_host: str = ""
+    """The name in the certificate. By default that of the Service gpudeck."""
+    image: str = "gpudeck"
+    """The image that brings the limiter into pods."""
+    lease_seconds: int = 15
+    """How long a standby waits for a silent leader."""
+    drain_seconds: float = 0.0
+    """How long the webhook goes on answering after SIGTERM."""
+    certificate_seconds: int = 90 * 24 * 3600
+    """The life of a certificate that gpudeck issues."""
+    certificate_secret: str = ""
+    """Take certificates from this Secret, as cert-manager writes it, instead of issuing them."""
+
+
+async def serve_replica(
+    replica: ReplicaOptions, settings: Settings, connect: Callable[[], Client]
+) -> None:
+    """Placement runs on this event loop. The webhook, the lease and the probes get their own."""
+    sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
+    async with AsyncExitStack() as stack:
+        client = await stack.enter_async_context(connect())
+        await client.credentials.current()
+        side = await stack.enter_async_context(loop_in_thread("admission"))
+        side_stack = AsyncExitStack()
+        stack.push_async_callback(lambda: side.run(side_stack.aclose()))
+        side_client = await side.run(_open_client(connect, side_stack))
+        rotation = Rotation(
+            hosts=[replica.webhook_host or f"gpudeck.{replica.namespace}.svc"],
+            lifetime_s=replica.certificate_seconds,
+            issuer_secret=replica.certificate_secret,
+            period_s=min(5.0, replica.certificate_seconds / 30),
+        )
+        rotator = CertificateRotator(side_client, replica.namespace, rotation)
+        host = f"[{replica.address}]" if ":" in replica.address else replica.address
+        election = Election(
+            side_client,
+            clock := Clock(),
+            namespace=replica.namespace,
+            name=LEASE_NAME,
+            identity=replica.identity or f"{socket.gethostname()}_{secrets.token_hex(4)}",
+            duration_s=replica.lease_seconds,
+            annotations=lambda: {
+                PEER_URL_ANNOTATION: f"https://{host}:{replica.webhook_port}",
+                NOT_SERVING_ANNOTATION: leadership.why_not_serving,
+            },
+        )
+        leadership: Leadership = Leadership(
+            client, replica.namespace, settings, election, side, clock
+        )
+        routes = Routes(
+            leadership, rotator, await stack.enter_async_context(aiohttp.ClientSession())
+        )
+        draining = asyncio.Event()
+        for listener in (
+            listening(
+                webhook.routes(settings, image=replica.image) + routes.for_peers(),
+                replica.address,
+                replica.webhook_port,
+                tls=rotator.server_tls,
+                draining=draining,
+            ),
+            listening(_status_routes(leadership, rotator), replica.address, replica.status_port),
+        ):
+            await side.run(side_stack.enter_async_context(listener))
+        tls = extender_keys.server_tls(replica.extender_keys) if replica.extender_keys else None
+        await stack.enter_async_context(
+            listening(
+                routes.for_kube_scheduler(), extender_keys.ADDRESS, replica.extender_port, tls=tls
+            )
+        )
+        if settings.gpushare_routes:
+            theirs = routes.for_kube_scheduler(gpushare_routes.PREFIX)
+            theirs += gpushare_routes.inspection(client)
+            await stack.enter_async_context(
+                listening(theirs, replica.address, replica.gpushare_port)
+            )
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(side.run(rotator.run()))
+                tasks.create_task(leadership.run())
+        except asyncio.CancelledError:
+            # The lease is given up by now, but the Service may still send pods to this webhook.
+            draining.set()
+            await asyncio.sleep(replica.drain_seconds)
+            raise
+
+
+async def _open_client(connect: Callable[[], Client], stack: AsyncExitStack) -> Client:
+    """A client belongs to the event loop that makes it."""
+    return await stack.enter_async_context(connect())
+
+
+def _status_routes(leadership: Leadership, rotator: CertificateRotator) -> list[web.RouteDef]:
+    metrics.REGISTRY.register(
+        metrics.ClusterMetrics(lambda: each.state if (each := leadership.leader) else None)
+    )
+    return [
+        metrics_route(metrics.REGISTRY),
+        probe("/healthz", lambda: not leadership.is_stalled),
+        probe("/readyz", lambda: rotator.ready.is_set() and not leadership.why_not_serving),
+        probe("/leading", lambda: leadership.leader is not None),
+    ]
