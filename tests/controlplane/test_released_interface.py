@@ -28,8 +28,15 @@ from tests.waiting import eventually
 
 GPU_NODE = node("gpu", cards(count=12))
 OPTIONS = {
-    "models": "T4", "not-models": "A10", "prefer-models": "T4", "cards": "0", "not-cards": "1",
-    "split": "1", "same-card": "true", "policy": "pack", "movable": "true",
+    "models": "T4",
+    "not-models": "A10",
+    "prefer-models": "T4",
+    "cards": "0",
+    "not-cards": "1",
+    "split": "1",
+    "same-card": "true",
+    "policy": "pack",
+    "movable": "true",
 }
 RUNNING = [
     pod("native", {MEMORY: "1Gi", COMPUTE: 10}, options=OPTIONS),
