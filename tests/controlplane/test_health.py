@@ -139,7 +139,7 @@ async def test_doctors_command_for_stale_capacity_mends_it(lab):
 
 
 @pytest.mark.settings(runtimeClassName="absent", nodeSelector={"gpus": "deck"})
-async def test_doctor_reports_each_broken_part_with_its_mend(lab):
+async def test_doctor_reports_each_broken_part_with_its_fix(lab):
     await lab.add_nodes(node("no-agent", labels={"gpus": "deck"}), node("not-ours"))
     await lab.kubectl(
         "create", "quota", "gpus", "--hard=requests.gpudeck.io/memory=8Gi,requests.gpudeck.io/gpu=0"
@@ -156,4 +156,4 @@ async def test_doctor_reports_each_broken_part_with_its_mend(lab):
         "requests.gpudeck.io/memory-percent, requests.aliyun.com/gpu-mem"
         in failed["quotas"][0]["mend"]
     )
-    assert "Mend: create it with the handler" in (await lab.gpudeck("doctor")).out
+    assert "Fix: create it with the handler" in (await lab.gpudeck("doctor")).out

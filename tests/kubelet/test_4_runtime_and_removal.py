@@ -18,7 +18,7 @@ async def test_doctor_names_the_missing_runtime(lab):
     assert "set runtimeClassName" in finding["mend"]
 
 
-async def test_where_nvidias_runtime_is_the_default_doctor_says_so_and_hide_cards_mends_it(lab):
+async def test_where_nvidias_runtime_is_the_default_doctor_says_so_and_hide_cards_fixes_it(lab):
     site = lab.site
     site.machine.pull_plug()
     await site.machine.boot(default_runtime="nvidia")
