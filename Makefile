@@ -52,10 +52,11 @@ format: $(INSTALLED)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-# The kubelet's gRPC stubs. A test fails if they are stale.
+# The kubelet's gRPC stubs and the docs' table of keys. Tests fail if they are stale.
 generate: $(INSTALLED)
 	$(BIN)/python -m grpc_tools.protoc -Isrc --python_out=src --pyi_out=src --grpc_python_out=src \
 		src/gpudeck/agent/kubelet/api/*.proto
+	$(BIN)/python -m tests.unit.key_table
 
 # Needs uv.
 lock:

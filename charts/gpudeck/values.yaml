@@ -6,6 +6,11 @@ gpushareUnit: GiB
 volcanoMemoryFactor: 1
 # MiB in one unit of nvidia.com/gpumem.
 hamiMemoryFactor: 1
+# Your own names for HAMi's or vgpu's resources, as in {nvidia.com/vgpu: nvidia.com/gpu}.
+resourceAliases: {}
+# How a pod that names no policy gets its node, and its cards there: pack, binpack or spread.
+nodePolicy: pack
+cardPolicy: pack
 # Also place pods that ask only for nvidia.com/gpu, as whole cards.
 takeNvidiaGpu: false
 # Also place pods that name a Volcano PodGroup or queue, one pod at a time.

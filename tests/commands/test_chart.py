@@ -78,13 +78,22 @@ async def test_the_charts_defaults_are_the_programs(rendered):
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["version"] == __version__
 
 
-@pytest.mark.parametrize("dialects", [[], ["volcano"], list(Settings().dialects)])
-async def test_the_chart_knows_the_names_that_the_dialects_do(rendered, dialects):
-    objects = await rendered(dialects=dialects)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"dialects": [], "takeNvidiaGpu": True},
+        {"dialects": ["volcano"], "resourceAliases": {"nvidia.com/vgpu": "nvidia.com/gpu"}},
+        {"resourceAliases": {"nvidia.com/vgpu": "nvidia.com/gpu"}},
+        {"resourceAliases": {"nvidia.com/gpu": "volcano.sh/vgpu-number"}},
+        {},
+    ],
+)
+async def test_the_chart_knows_the_names_that_the_dialects_do(rendered, settings):
+    objects = await rendered(**settings)
     config = yaml.safe_load(
         objects["ConfigMap", "gpudeck", "gpudeck"]["data"]["kube-scheduler.yaml"]
     )
-    accepted = accepted_resources(Settings(dialects=tuple(dialects)))
+    accepted = accepted_resources(Settings.from_mapping(settings))
     assert [each["name"] for each in config["extenders"][0]["managedResources"]] == [
         "gpudeck.io/slot",
         *accepted,

@@ -74,5 +74,6 @@ def test_beyond_a_limit_comes_one_line_that_names_it(tmp_path, case):
 
 
 def test_a_pod_at_the_limit_of_cards_is_placed(tmp_path):
-    crowd = pod("a", *(container(f"c{n}", "1Mi") for n in range(512)))
-    assert plan(tmp_path, pods=json.dumps(crowd)).returncode == 0
+    crowd = pod("a", *(container(f"c{n}", "2Mi") for n in range(256)), options={"split": "2"})
+    cluster = {"nodes": [node("gpu", cards(count=2))]}
+    assert plan(tmp_path, pods=json.dumps(crowd), cluster=json.dumps(cluster)).returncode == 0

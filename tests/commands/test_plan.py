@@ -76,7 +76,7 @@ def test_workloads_become_their_pods_and_other_kinds_are_skipped(plan):
             **workload("CronJob", "batch/v1"),
             "spec": {"jobTemplate": {"spec": job["spec"] | {"completions": 1}}},
         },
-        {**job, "apiVersion": "batch.volcano.sh/v1alpha1"},
+        {"apiVersion": "example.com/v1", "kind": "Job", "metadata": {"name": "anothers"}},
     ]
     status, pods = plan(yaml.safe_dump_all(documents))
     assert status == 0

@@ -230,6 +230,16 @@ def test_each_move_fits_before_its_pod_leaves_and_the_gain_is_real(goal):
             "it needs 12 GiB, and only 6 GiB are free",
             "Allow the model A10",
         ),
+        (
+            pod("", {"nvidia.com/gpumem": 20000}, options={"split": "2", "not-models": "A10"}),
+            "no single card is large enough",
+            "Allow the model A10",
+        ),
+        (
+            pod("", "1Gi", options={"card-policy": "mutex", "models": "T4"}),
+            "no card is",
+            "Let it join a card that is in use",
+        ),
         (pod("", {GPUSHARE_MEMORY: 4096}), "no single card is large enough", "Check the unit"),
         (
             pod("", 1, nodeSelector={"zone": "a"}),
@@ -250,6 +260,33 @@ def test_explain_offers_what_would_really_help(waiter, cause, remedy):
     told = diagnose(world.now, world.create("waiter", waiter))
     assert told.cause.startswith(cause)
     assert [each for each in told.remedies if each.startswith(remedy)]
+
+
+@pytest.mark.parametrize(
+    ("limits", "remedies"),
+    [
+        (
+            {"nvidia.com/gpumem": 20001},
+            [
+                "Ask for at most 16,000 MiB",
+                "If it can use 2 cards, set nvidia.com/gpu: 2 and nvidia.com/gpumem: 10001",
+            ],
+        ),
+        ({GPUSHARE_MEMORY: 20}, ["Ask for at most 15 GiB"]),
+    ],
+)
+def test_a_remedy_is_one_that_the_pods_dialect_can_write(limits, remedies):
+    world = World([node("a", cards("16000Mi", 2))])
+    assert diagnose(world.now, world.create("waiter", pod("", limits))).remedies == remedies
+
+
+def test_a_mutex_preemptors_card_is_reserved_whole():
+    world = World([node("a", cards())])
+    world.add(world.create("small-0", pod("", "1Gi")))
+    waiter = world.create("waiter", pod("", "1Gi", options={"card-policy": "mutex"}))
+    found, _ = cheapest_victim_set(world, waiter, {"odd": 99})
+    assert found.victims == ("small-0",)
+    assert [each.whole for each in found.placement.allocation.charges] == [True]
 
 
 def test_an_expectation_is_kept_for_as_long_as_the_node_asks_for_it():

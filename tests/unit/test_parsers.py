@@ -21,9 +21,10 @@ from gpudeck.admission.certificates import Keyring
 from gpudeck.admission.mutation import hide_cards, prepare_pod
 from gpudeck.agent.hardware.source import SourceError
 from gpudeck.agent.kubelet.checkpoint import read_checkpoint
-from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.cluster.snapshot import Snapshot, of_cluster_file
 from gpudeck.dialects import gpushare
 from gpudeck.dialects.charges import as_delivered, read_charges
+from gpudeck.dialects.old_config import ConfigSource
 from gpudeck.dialects.parse import DIALECTS
 from gpudeck.kube.objects import Node, Pod, Quota
 from gpudeck.model import quantities
@@ -36,12 +37,14 @@ from gpudeck.model.grants import Grant
 from gpudeck.model.settings import Settings
 from gpudeck.model.usage import Usage
 from gpudeck.operations.documents import Document, read_documents
-from gpudeck.operations.manifests import pods_of
+from gpudeck.operations.manifests import read_manifests
 from gpudeck.operations.migrate import plan_migration
+from gpudeck.operations.plan import plan_manifests
 from gpudeck.operations.status import brief
 from gpudeck.replay.traces import parse_nodes, parse_pods
 from gpudeck.scheduler.protocol import BindingArgs, ExtenderArgs, PreemptionArgs
-from tests.builders import cards, container, deployment, node, planner, pod, sidecar, slim
+from tests.builders import cards, container, deployment, node, pod, sidecar, slim
+from tests.commands.test_plan_workloads import WORKLOADS
 from tests.unit.test_stored_formats import GRANT_V1, RELEASED
 
 AWKWARD = [
@@ -166,13 +169,14 @@ def test_a_yaml_file(text, encoding):
             outcome(parse_cluster, document.content)
 
 
-@given(spoilt({"kind": "List", "items": [deployment(POD, 2), ADMITTED]}))
+@given(spoilt({"kind": "List", "items": [deployment(POD, 2), ADMITTED]}) | spoilt(WORKLOADS))
 def test_a_manifest(document):
-    planning = planner(node("gpu", cards(count=4), labels={"n": "4"}))
-    written = outcome(lambda: pods_of([Document(document, "file")], namespace="default", nodes=[]))
-    for each in (written or [])[:3]:
-        if planned := outcome(planning.place, each.pod):
-            assert bool(planned.node) != bool(planned.reason)
+    cluster = parse_cluster({"nodes": [node("gpu", cards(count=4), labels={"n": "4"})]})
+    documents = [Document(document, "file")]
+    found = outcome(read_manifests, documents, of_cluster_file(cluster), "default")
+    if found and len(found.pods) < 100:
+        plan = outcome(lambda: plan_manifests(of_cluster_file(cluster), documents, "a", more=False))
+        assert all(bool(each.node) != bool(each.reason) for each in (plan.pods if plan else ()))
 
 
 @given(spoilt(POD, only_text=True) | spoilt(ADMITTED))
@@ -228,6 +232,10 @@ OLD_NODE = {
         }
     },
 }
+OLD_CONFIG = """# --gpu-memory-factor=10 GPU_MEMORY_FACTOR=10 --gpu-scheduler-policy=spread
+nvidia: {memoryFactor: 2, resourceCountName: nvidia.com/vgpu, runtimeClassName: nvidia}
+nodeconfig: [{name: old, devicememoryscaling: 1.8, filterdevices: {index: [0]}}]
+"""
 OLD_QUOTA = {"spec": {"hard": {"requests.nvidia.com/gpumem": "4k", "nvidia.com/gpucores": "50"}}}
 
 
@@ -235,13 +243,17 @@ OLD_QUOTA = {"spec": {"hard": {"requests.nvidia.com/gpumem": "4k", "nvidia.com/g
     spoilt(
         [OLD_NODE, OLD_QUOTA, POD | {"spec": POD["spec"] | {"nodeName": "old"}}], only_text=True
     ),
-    spoilt_text("--gpu-memory-factor=10 GPU_MEMORY_FACTOR=10\nmemoryFactor: 2"),
+    spoilt_text(OLD_CONFIG),
 )
 def test_a_cluster_that_is_to_be_migrated(objects, configuration):
     old, quota, running = map(msgspec.convert, objects, (Node, Quota, Pod))
     now = Snapshot(Settings(), [old], [running])
-    if migration := outcome(plan_migration, now, [quota], [configuration]):
-        assert Settings.from_mapping(migration.values).delivery == "device-plugin"
+    if migration := outcome(
+        plan_migration, now, [quota], [ConfigSource("hami-device", configuration)]
+    ):
+        assert (
+            Settings.from_mapping(migration.values, ignore_unknown=True).delivery == "device-plugin"
+        )
         for added in migration.quotas.values():
             assert all(outcome(quantities.parse, each) is not None for each in added.values())
 

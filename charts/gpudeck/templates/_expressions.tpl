@@ -15,14 +15,20 @@ object.metadata.?annotations.orValue({})
 
 {{/* A copied grant or a misspelt key. A pod that is valid as it stands has neither. */}}
 {{- define "gpudeck.cel.hasStrayAnnotation" -}}
-{{ include "gpudeck.cel.annotations" . }}.exists(key, key.startsWith("env.gpudeck.io/") || key.lowerAscii().startsWith("gpudeck.io/") && !(key.substring(11) in ["models", "not-models", "prefer-models", "cards", "not-cards", "split", "same-card", "policy", "movable"]))
+{{ include "gpudeck.cel.annotations" . }}.exists(key, key.startsWith("env.gpudeck.io/") || key.lowerAscii().startsWith("gpudeck.io/") && !(key.substring(11) in ["models", "not-models", "prefer-models", "cards", "not-cards", "split", "same-card", "policy", "node-policy", "card-policy", "movable"]))
 {{- end }}
 
+{{/* Whether `name` is under another GPU system's prefix. */}}
+{{- define "gpudeck.cel.isForeignName" -}}
+(name.matches("^(nvidia[.]com|volcano[.]sh|aliyun[.]com|hami[.]io)/") || name in {{ keys (.Values.resourceAliases | default dict) | sortAlpha | toJson }})
+{{- end }}
+
+{{/* Volcano cannot place a pod that has gpudeck's own resources. */}}
 {{- define "gpudeck.cel.staysWithVolcano" -}}
 {{- if .Values.takeVolcanoGangs -}}
 false
 {{- else -}}
-{{ include "gpudeck.cel.annotations" . }}.exists(key, key in ["scheduling.k8s.io/group-name", "scheduling.volcano.sh/group-name", "scheduling.volcano.sh/queue-name", "volcano.sh/queue-name"])
+({{ include "gpudeck.cel.annotations" . }}.exists(key, key in ["scheduling.k8s.io/group-name", "scheduling.volcano.sh/group-name", "scheduling.volcano.sh/queue-name", "volcano.sh/queue-name"]) && !{{ include "gpudeck.cel.containers" . }}.exists(c, dyn(c).?resources.?limits.orValue({}).exists(name, name.startsWith("gpudeck.io/"))))
 {{- end }}
 {{- end }}
 

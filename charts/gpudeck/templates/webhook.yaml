@@ -40,6 +40,39 @@ webhooks:
     reinvocationPolicy: IfNeeded
     sideEffects: None
     admissionReviewVersions: [v1]
+  # It only warns, of pods that look like GPU pods but that nothing may place. So it fails open.
+  - name: advice.gpudeck.io
+    clientConfig:
+      service: {namespace: {{ .Release.Namespace | quote }}, name: gpudeck, path: /advise}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+    namespaceSelector: {{ toJson .Values.namespaceSelector }}
+    matchConditions:
+      - name: is-not-gpudecks
+        expression: |-
+          !{{ include "gpudeck.cel.namesResource" . }}
+      - name: mentions-a-gpu
+        expression: |-
+          {{ include "gpudeck.cel.containers" . }}.exists(c, c.?resources.?limits.orValue({}).exists(name, {{ include "gpudeck.cel.isForeignName" . }})) ||
+          [{{ include "gpudeck.cel.annotations" . }}, object.metadata.?labels.orValue({})].exists(keys, keys.exists(name, name.contains("gpu") && {{ include "gpudeck.cel.isForeignName" . }}))
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    sideEffects: None
+    admissionReviewVersions: [v1]
+  # Applying a manifest again would undo the first webhook's changes, which the API server refuses.
+  - name: reapply.gpudeck.io
+    clientConfig:
+      service: {namespace: {{ .Release.Namespace | quote }}, name: gpudeck, path: /reapply}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods]}
+    matchConditions:
+      - name: changes-the-spec-of-a-gpudeck-pod
+        expression: |-
+          oldObject.spec.schedulerName == {{ .Values.schedulerName | quote }} && object.spec != oldObject.spec
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    sideEffects: None
+    admissionReviewVersions: [v1]
   - name: debug.gpudeck.io
     rules:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/ephemeralcontainers]}

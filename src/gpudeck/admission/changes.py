@@ -22,11 +22,11 @@ class Changes:
         if annotations is None:
             self.set("/metadata/annotations", {key: value})
         elif annotations.get(key) != value:
-            self.set(_annotation_path(key), value)
+            self.set(pointer("metadata", "annotations", key), value)
 
     def remove_annotation(self, key: str) -> None:
-        self.remove(_annotation_path(key))
+        self.remove(pointer("metadata", "annotations", key))
 
 
-def _annotation_path(key: str) -> str:
-    return "/metadata/annotations/" + key.replace("~", "~0").replace("/", "~1")
+def pointer(*keys: str) -> str:
+    return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in keys)

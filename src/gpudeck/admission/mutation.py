@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from gpudeck.admission.changes import Changes, Json
+from gpudeck.admission.ownership import disown_changed_fields
 from gpudeck.admission.preloading import preload
 from gpudeck.admission.shape import checked_pod
 from gpudeck.admission.tolerations import missing_keys
@@ -23,7 +24,13 @@ from gpudeck.delivery.variables import (
     variable_names,
 )
 from gpudeck.dialects import native
-from gpudeck.dialects.parse import DIALECTS, accepted_dialects, read_request, why_left_alone
+from gpudeck.dialects.advice import warnings_for
+from gpudeck.dialects.parse import (
+    DIALECTS,
+    per_card_resources,
+    read_request,
+    why_left_alone,
+)
 from gpudeck.dialects.runtime import NO_DEVICES, VISIBLE_DEVICES
 from gpudeck.dialects.translation import NOTE_ANNOTATION, native_totals, write_notes
 from gpudeck.kube.objects import Pod, PodSpec
@@ -49,18 +56,20 @@ _FIXED = {name: {"name": name, "value": value} for name, value in FIXED_VARIABLE
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
-def prepare_pod(written: Json, settings: Settings, *, image: str = "gpudeck") -> Changes:
+def prepare_pod(
+    written: Json, settings: Settings, *, image: str = "gpudeck", offered: Set[str] = frozenset()
+) -> Changes:
     """Raises InputError for a request that makes no sense. `image` brings the limiter."""
     pod, changes = checked_pod(written), Changes()
     if not pod.spec.containers:
         raise msgspec.ValidationError("it has no containers")
-    if reason := why_left_alone(pod.metadata.annotations, pod.containers, settings):
-        changes.warnings.append(reason)
-        return changes
+    if why_left_alone(pod.metadata.annotations, pod.containers, settings):
+        return Changes([], _warnings(pod, settings, offered))
     request = read_request(pod.metadata.annotations, pod.containers, settings)
     check_room_for_grant(pod.metadata.annotations, request)
     asks = {ask.container: ask for ask in request.asks}
     namespace = pod.metadata.namespace
+    changes.warnings += _warnings(pod, settings, offered)
     _strip_grant(pod, settings, changes)
     for group in ("initContainers", "containers"):
         for position, container in enumerate(written["spec"].get(group, [])):
@@ -73,14 +82,25 @@ def prepare_pod(written: Json, settings: Settings, *, image: str = "gpudeck") ->
     if translated := [ask for ask in request.asks if DIALECTS[ask.dialect].IS_PER_CARD]:
         changes.annotate(written, NOTE_ANNOTATION, write_notes(translated))
     if asks:
-        changes.warnings += privilege_warnings(pod)
+        changes.warnings += _privilege_warnings(pod)
         _route(pod.spec, settings, changes)
         if pod.spec.node_name:
             _turn_node_name_into_affinity(written["spec"], changes)
+    disown_changed_fields(written, changes)
     has_limiter = settings.enforcement == "limiter" and settings.enforces(namespace)
     limited = {name for name, ask in asks.items() if has_limiter and needs_limit(ask)}
     preload(written["spec"], limited, image, changes)
     return changes
+
+
+def advise(written: Json, settings: Settings, *, offered: Set[str]) -> Changes:
+    """Only warnings. `offered` are the resources that other plugins serve."""
+    return Changes([], _warnings(checked_pod(written), settings, offered))
+
+
+def _warnings(pod: Pod, settings: Settings, offered: Set[str]) -> list[str]:
+    metadata = pod.metadata
+    return warnings_for(metadata.annotations, metadata.labels, pod.containers, settings, offered)
 
 
 def hide_cards(written: Json, earlier: Json | None) -> Changes:
@@ -101,7 +121,7 @@ def hide_cards(written: Json, earlier: Json | None) -> Changes:
     return changes
 
 
-def privilege_warnings(pod: Pod) -> list[str]:
+def _privilege_warnings(pod: Pod) -> list[str]:
     """For a GPU pod."""
     return [
         f"container {each.name} is privileged, so it sees every card of its node, and CUDA's "
@@ -115,8 +135,7 @@ def _rewrite_resources(
     path: str, container: Json, ask: Ask | None, settings: Settings, changes: Changes
 ) -> None:
     resources = container.get("resources", {})
-    per_card = (dialect for dialect in accepted_dialects(settings) if dialect.IS_PER_CARD)
-    dropped = {name for dialect in per_card for name in dialect.RESOURCES}
+    dropped = per_card_resources(settings)
     added: Json = {}
     if ask and DIALECTS[ask.dialect].IS_PER_CARD and not dropped.isdisjoint(resources["limits"]):
         added |= native_totals(ask)
@@ -157,14 +176,18 @@ def _wire(path: str, container: Json, wiring: _Wiring, changes: Changes) -> None
         changes.set(f"{path}/env", wiring.variables + kept)
 
 
+def reserved_variables(ask: Ask) -> set[str]:
+    """Those that a GPU container may not set itself."""
+    return {*variable_names(ask), *FIXED_VARIABLES, *DRIVER_VARIABLES}
+
+
 def _wiring(ask: Ask, settings: Settings, namespace: str) -> _Wiring:
     names = variable_names(ask)
-    reserved = {*names, *FIXED_VARIABLES, *DRIVER_VARIABLES}
     if settings.has_driver_limit(namespace) and needs_limit(ask):
         names += DRIVER_VARIABLES
     in_pod = delivery_of(settings).variables_in_pod((*names, *FIXED_VARIABLES))
     variables = [_FIXED.get(name) or _from_grant(ask.container, name) for name in in_pod]
-    return _Wiring(variables, reserved, "it gets its own grant")
+    return _Wiring(variables, reserved_variables(ask), "it gets its own grant")
 
 
 def _from_grant(container: str, name: str) -> Json:
@@ -205,6 +228,15 @@ def _route(spec: PodSpec, settings: Settings, changes: Changes) -> None:
 
 def _turn_node_name_into_affinity(spec: Json, changes: Changes) -> None:
     """A pod with a node name would skip the scheduler, and so the ledger."""
+    changes.set("/spec/affinity", pinned_affinity(spec))
+    changes.remove("/spec/nodeName")
+    changes.warnings.append(
+        f"nodeName became an affinity for {spec['nodeName']}, so that gpudeck can choose the cards"
+    )
+
+
+def pinned_affinity(spec: Json) -> Json:
+    """The pod's affinity, narrowed to the node that it names."""
     pin = {"key": "metadata.name", "operator": "In", "values": [spec["nodeName"]]}
     affinity = spec.get("affinity", {})
     node_affinity = affinity.get("nodeAffinity", {})
@@ -217,8 +249,4 @@ def _turn_node_name_into_affinity(spec: Json, changes: Changes) -> None:
         for term in node_affinity.get(_REQUIRED, {}).get("nodeSelectorTerms") or [{}]
     ]
     node_affinity = {**node_affinity, _REQUIRED: {"nodeSelectorTerms": terms}}
-    changes.set("/spec/affinity", {**affinity, "nodeAffinity": node_affinity})
-    changes.remove("/spec/nodeName")
-    changes.warnings.append(
-        f"nodeName became an affinity for {spec['nodeName']}, so that gpudeck can choose the cards"
-    )
+    return {**affinity, "nodeAffinity": node_affinity}

@@ -1,6 +1,6 @@
 """The webhook's HTTP routes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import partial
 from http import HTTPStatus
 from typing import Any
@@ -9,7 +9,8 @@ import msgspec
 from aiohttp import web
 
 from gpudeck.admission.changes import Changes, Json
-from gpudeck.admission.mutation import hide_cards, prepare_pod
+from gpudeck.admission.mutation import advise, hide_cards, prepare_pod
+from gpudeck.admission.reapplying import keep_rewritten_fields
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
 
@@ -27,16 +28,21 @@ class _Review(msgspec.Struct):
     request: _Question
 
 
-def routes(settings: Settings, *, image: str) -> list[web.RouteDef]:
-    return [
-        web.post(
-            "/mutate",
-            partial(_review, lambda asked: prepare_pod(asked.object, settings, image=image)),
+def routes(
+    settings: Settings, *, image: str, offered: Callable[[], Set[str]]
+) -> list[web.RouteDef]:
+    """`offered` gives the resources that other plugins serve."""
+    reviews: dict[str, Callable[[_Question], Changes]] = {
+        "/mutate": lambda asked: prepare_pod(
+            asked.object, settings, image=image, offered=offered()
         ),
-        web.post(
-            "/hide", partial(_review, lambda asked: hide_cards(asked.object, asked.old_object))
+        "/advise": lambda asked: advise(asked.object, settings, offered=offered()),
+        "/reapply": lambda asked: keep_rewritten_fields(
+            asked.object, asked.old_object or {}, settings
         ),
-    ]
+        "/hide": lambda asked: hide_cards(asked.object, asked.old_object),
+    }
+    return [web.post(path, partial(_review, decide)) for path, decide in reviews.items()]
 
 
 async def _review(decide: Callable[[_Question], Changes], request: web.Request) -> web.Response:

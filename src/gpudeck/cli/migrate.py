@@ -50,6 +50,8 @@ def _show(migration: Migration, *, named: int | None) -> None:
         most=named,
     )
     section("Units", migration.units)
+    section("Carried over", migration.carried_over)
+    section("Not carried over", migration.lost)
     section("Chart values", yaml.safe_dump(migration.values, sort_keys=False).splitlines())
     section(
         "Quotas to extend",
@@ -59,6 +61,7 @@ def _show(migration: Migration, *, named: int | None) -> None:
             for name, added in migration.quotas.items()
         ),
     )
+    section("Cards to keep out of use", migration.cordons)
     for title, steps in (("Steps", migration.steps), ("The way back", migration.way_back)):
         section(title, (f"{number}. {step}" for number, step in enumerate(steps, 1)))
     section("Pods to drain before going back", migration.drain_before_going_back, most=named)

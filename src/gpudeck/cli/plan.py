@@ -26,7 +26,7 @@ def plan(
     output_format: Output = None,
     connection: Connection = AS_KUBECTL,
 ) -> int:
-    """Show where pods would go, and change nothing. The status is 3 if any does not fit.
+    """Show where pods would go, and change nothing. The status is 3 unless all are known to fit.
 
     Args:
         files: A manifest, a folder of them, or - for standard input. May be repeated.
@@ -35,13 +35,18 @@ def plan(
         namespace: For pods that name none.
     """
     result = api.plan(files, cluster=cluster, more=more, namespace=namespace, **asdict(connection))
-    for warning in result.warnings:
+    for warning in (*result.warnings, *result.skipped):
         output.warn(warning)
     if not output.dumped(result, output_format):
         _show(result.pods, wide=output_format == "wide")
         if result.not_checked and result.pods:
             _show_outlook(result.more or [], result.not_checked)
-    return 0 if all(each.node for each in result.pods) else _DOES_NOT_FIT_STATUS
+        if result.skipped:
+            objects = counted(len(result.skipped), "object")
+            output.show(output.plain(f"{objects} with GPU resources could not be planned.", "red"))
+    return (
+        0 if all(each.node for each in result.pods) and not result.skipped else _DOES_NOT_FIT_STATUS
+    )
 
 
 def describe_grant(grant: Grant | None, *, wide: bool = False) -> str:

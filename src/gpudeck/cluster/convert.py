@@ -5,14 +5,21 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from gpudeck.delivery.interface import check_deliverable, delivery_of
+from gpudeck.dialects.advice import is_foreign
 from gpudeck.dialects.charges import PodCharges, read_charges, unknown_charges
 from gpudeck.dialects.parse import read_request
-from gpudeck.dialects.rivals import names_any_card, rival_resources, stale_resources
+from gpudeck.dialects.rivals import (
+    cordoned_cards,
+    is_offered,
+    names_any_card,
+    rival_resources,
+    stale_resources,
+)
 from gpudeck.kube.objects import Metadata, Node, Object, Pod, PodSpec, PodStatus, Resources
 from gpudeck.kube.selectors import has_labels
 from gpudeck.model import quantities
 from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION, Adoptions
-from gpudeck.model.cards import INVENTORY_ANNOTATION, Card, Inventory, cordoned_uuids
+from gpudeck.model.cards import INVENTORY_ANNOTATION, Card, Inventory
 from gpudeck.model.errors import InputError, UnreadableRecord
 from gpudeck.model.expectations import EXPECTED_ANNOTATION, Expectation, Expectations
 from gpudeck.model.faults import CORDONED
@@ -49,9 +56,9 @@ def host_of(node: Node, settings: Settings) -> Host:
     except UnreadableRecord as error:
         closed: Reason | None = Reason(ReasonCode.NODE_UNREADABLE, str(error))
     else:
-        cordoned = cordoned_uuids(annotations)
+        cordoned = cordoned_cards(annotations)
         cards = tuple(
-            card.failed(CORDONED) if card.uuid in cordoned and not card.fault else card
+            card.failed(CORDONED) if card.is_among(cordoned) and not card.fault else card
             for card in inventory.cards
         )
         closed = _why_closed(node, inventory, settings)
@@ -79,7 +86,7 @@ def _why_closed(node: Node, inventory: Inventory, settings: Settings) -> Reason 
         return Reason(ReasonCode.NODE_UNREADABLE, message)
     if not has_labels(node.metadata.labels, settings.node_selector):
         return Reason(ReasonCode.NODE_NOT_SELECTED, "node is outside gpudeck's nodeSelector")
-    if rivals := rival_resources(allocatable, inventory):
+    if rivals := rival_resources(allocatable, inventory, settings):
         message = f"another plugin hands out the node's cards as {rivals[0]}"
         return Reason(ReasonCode.RIVAL_PLUGIN, message)
     if message := delivery_of(settings).node_problem(allocatable, inventory, settings):
@@ -93,7 +100,7 @@ def _why_closed(node: Node, inventory: Inventory, settings: Settings) -> Reason 
 def may_be_ours(pod: Pod, settings: Settings) -> bool:
     """Whether some kube-scheduler may bring this pod to the extender."""
     is_named = pod.spec.scheduler_name == settings.scheduler_name
-    return is_named or (settings.gpushare_routes and names_any_card(pod.containers))
+    return is_named or (settings.gpushare_routes and names_any_card(pod.containers, settings))
 
 
 def needs_of(pod: Pod, settings: Settings) -> PodNeeds:
@@ -177,3 +184,11 @@ def workload_of(pod: Pod) -> str:
         name = owner.name.removesuffix(f"-{pod.metadata.labels.get('pod-template-hash')}")
         return sys.intern(f"{pod.metadata.namespace}/{owner.kind}/{name}")
     return ""
+
+
+def offered_by_others(node: Node, settings: Settings) -> frozenset[str]:
+    """The resources of other systems that the node has room for."""
+    allocatable = node.status.allocatable
+    return frozenset(
+        name for name in allocatable if is_foreign(name, settings) and is_offered(allocatable, name)
+    )

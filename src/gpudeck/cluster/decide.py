@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from gpudeck.cluster.refusals import Unschedulable
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.objects import Pod, Toleration
@@ -21,6 +23,7 @@ from gpudeck.placement.reasons import Refusal
 from gpudeck.placement.reservations import Reservation
 from gpudeck.placement.table import Bools, Table
 
+_TOP_SCORE = 10
 BEING_MOVED = Reason(
     ReasonCode.BEING_MOVED, "gpudeck defrag is moving the pod, and its predecessor has not gone yet"
 )
@@ -79,6 +82,16 @@ def decide(state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidate
 
         # 5. It waits, with a reason for each node.
         return state.refusals.refuse(needs, candidates.names)._replace(is_cut_short=effort.is_spent)
+
+
+def scores(state: ClusterState, needs: PodNeeds, nodes: Bools) -> dict[str, int]:
+    """From 0 to 10, for a shortlist. By rank, since costs can be orders of magnitude apart."""
+    costs = state.engine.costs(needs, nodes)
+    fitting = np.isfinite(costs)
+    distinct, ranks = np.unique(costs[fitting], return_inverse=True)
+    last = max(1, distinct.size - 1)
+    points = _TOP_SCORE * (last - ranks) // last
+    return dict(zip(state.ledger.table.names_of(fitting), points.tolist(), strict=True))
 
 
 def decide_on(state: ClusterState, pod: Pod, needs: PodNeeds, node: str) -> Placement | Reason:

@@ -1,12 +1,15 @@
-"""Stands in for kube-scheduler's own filters, for the commands that have no kube-scheduler."""
+"""Stands in for kube-scheduler's filters and scores, for the commands."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
+
+import numpy as np
 
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.kube.objects import Pod
-from gpudeck.kube.selectors import node_rules, obstacle
+from gpudeck.kube.selectors import node_rules, obstacle, preference_for, soft_taints_against
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.table import Bools, Table
@@ -39,7 +42,8 @@ class FeasibleNodes:
 class KubeFilters:
     def __init__(self, snapshot: Snapshot) -> None:
         self._ledger = snapshot.state.ledger
-        self._nodes = snapshot.nodes
+        self._nodes = {node.metadata.name: node for node in snapshot.nodes}
+        self._preferences: dict[bytes, dict[str, tuple[int, int]]] = {}
         self._eligibility: dict[bytes, tuple[Bools, dict[str, Reason]]] = {}
 
     def eligible(self, pod: Pod) -> Bools:
@@ -59,10 +63,25 @@ class KubeFilters:
             reasons |= dict.fromkeys(table.names_of(eligible & short), _SHORTAGES[resource])
         return reasons
 
+    def likely_choice(self, pod: Pod, nodes: Sequence[str], own: Mapping[str, int]) -> list[str]:
+        """The best by node affinity, taints and our `own` scores, at kube-scheduler's weights.
+
+        It also scores affinity between pods, topology spread and images, which are left out.
+        """
+        if (key := node_rules(pod.spec)) not in self._preferences:
+            self._preferences[key] = {
+                name: (preference_for(pod.spec, node), soft_taints_against(pod.spec, node))
+                for name, node in self._nodes.items()
+            }
+        liked, tainted = np.array([self._preferences[key][name] for name in nodes], float).T
+        totals = 200 * liked / max(1, liked.max()) - 300 * tainted / max(1, tainted.max())
+        totals += [10 * own.get(name, 0) for name in nodes]
+        return list(compress(nodes, totals == totals.max()))
+
     def _eligibility_of(self, pod: Pod) -> tuple[Bools, dict[str, Reason]]:
         key = node_rules(pod.spec)
         if key not in self._eligibility:
-            found = {node.metadata.name: obstacle(pod.spec, node) for node in self._nodes}
+            found = {name: obstacle(pod.spec, node) for name, node in self._nodes.items()}
             self._eligibility[key] = (
                 self._ledger.table.mask_of(name for name, why in found.items() if not why),
                 {name: Reason(ReasonCode.NODE_EXCLUDED, why) for name, why in found.items() if why},

@@ -20,6 +20,8 @@ KUBE_SCHEDULER_LEASE_NAME = "gpudeck-kube-scheduler"
 PEER_URL_ANNOTATION = "gpudeck.io/peer-url"
 # On the Lease, for `doctor`: why its holder does not serve. Empty if it does.
 NOT_SERVING_ANNOTATION = "gpudeck.io/not-serving"
+# On the Lease, for every replica's webhook: the other systems' resources that some node offers.
+OFFERED_ANNOTATION = "gpudeck.io/offered-by-others"
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from gpudeck.clock import Clock
 from gpudeck.cluster.convert import charges_of
 from gpudeck.cluster.installation import find_installation
 from gpudeck.cluster.state import ClusterState
+from gpudeck.dialects import hami
+from gpudeck.dialects.parse import asks_only_for_nvidia_gpu
 from gpudeck.kube.budgets import Budget
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
@@ -62,6 +64,19 @@ class Snapshot:
                 if not self.state.is_silent(node := lease.spec.holder_identity):
                     usage[node] = Usage.decode(lease.metadata.annotations.get(USAGE_ANNOTATION, ""))
         return usage
+
+    def is_stranded(self, pod: Pod) -> bool:
+        """Whether it waits for nvidia.com/gpu, with no node or no scheduler to give it that."""
+        if pod.spec.node_name or pod.spec.scheduling_gates or self.settings.take_nvidia_gpu:
+            return False
+        is_unserved = hami.CARDS not in self.state.nodes.offered
+        is_untried = not pod.why_unscheduled and pod.spec.scheduler_name not in (
+            "",
+            "default-scheduler",
+        )
+        return (is_unserved or is_untried) and asks_only_for_nvidia_gpu(
+            pod.containers, self.settings
+        )
 
     def is_corrected(self, pod: Pod) -> bool:
         """Whether its kubelet's record stands in place of its annotations."""

@@ -13,6 +13,7 @@ from gpudeck.cluster.convert import (
     host_of,
     may_be_ours,
     occupant_of,
+    offered_by_others,
 )
 from gpudeck.cluster.heartbeats import Heartbeats
 from gpudeck.cluster.learning import Learner
@@ -84,6 +85,10 @@ class _Nodes:
         """Those that may suit other pods than before. The requeue controller empties it."""
         self.expected: dict[str, tuple[Expectation, ...]] = {}
         """Only for the nodes that have any."""
+        self.offered: Set[str] = frozenset()
+        """The resources of other systems that any node has room for."""
+        self._offers: dict[str, frozenset[str]] = {}
+        self._nodes_offering = Counter[str]()
         self._state = state
         self._known: dict[str, tuple[Node, Host]] = {}
 
@@ -95,6 +100,7 @@ class _Nodes:
         self.expected.pop(name, None)
         if expected := expectations_of(item):
             self.expected[name] = expected
+        self._set_offer(name, offered_by_others(item, self._state.settings))
         node = Node(Metadata(name, uid=metadata.uid, labels=metadata.labels), item.spec)
         known = node, host_of(item, self._state.settings)
         if self._known.get(name) != known:
@@ -121,7 +127,17 @@ class _Nodes:
     def _remove(self, name: str) -> None:
         for by_name in (self._known, self.changed, self.soft_taints, self.expected):
             by_name.pop(name, None)
+        self._set_offer(name, frozenset())
         self._state.ledger.remove_host(name)
+
+    def _set_offer(self, name: str, resources: frozenset[str]) -> None:
+        if (before := self._offers.pop(name, frozenset())) != resources:
+            self._nodes_offering += Counter(resources)
+            self._nodes_offering -= Counter(before)
+            # Replaced and never changed, since the webhook's thread reads it.
+            self.offered = frozenset(self._nodes_offering)
+        if resources:
+            self._offers[name] = resources
 
 
 class _Pods:
@@ -142,7 +158,7 @@ class _Pods:
         if (
             is_new
             and (item.spec.node_name or may_be_ours(item, state.settings))
-            and names_any_card(item.containers)
+            and names_any_card(item.containers, state.settings)
         ):
             state.learner.see(item)
         if item.is_finished:

@@ -10,7 +10,7 @@ from itertools import chain
 
 from gpudeck.dialects import gpushare, native, volcano
 from gpudeck.dialects.parse import resources_at_the_node
-from gpudeck.dialects.rivals import GPU_RESOURCES
+from gpudeck.dialects.rivals import gpu_resources
 from gpudeck.model.cards import Card
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
@@ -60,7 +60,7 @@ def listing(
         {
             name: sorted(ids)
             for name, ids in held.items()
-            if name in GPU_RESOURCES and name not in serves
+            if name in gpu_resources(settings) and name not in serves
         },
     )
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpudeck.dialects import per_card
-from gpudeck.dialects.parse import DIALECTS, read_any_request
+from gpudeck.dialects.parse import DIALECTS, read_any_request, resources_of
 from gpudeck.dialects.rivals import TIME_SLICED, names_any_card
 from gpudeck.dialects.runtime import VISIBLE_DEVICES, unqualified
 from gpudeck.model.cards import Card
@@ -34,11 +34,13 @@ def read_charges(
             return PodCharges(Grant.decode(annotations[GRANT_ANNOTATION]).charges_of(containers))
         except UnreadableRecord as error:
             problem = str(error)
-    if not names_any_card(containers):
+    if not names_any_card(containers, settings):
         return PodCharges()
     for dialect in DIALECTS.values():
         # A pod's annotations are its owner's to write, so they count only beside that resource.
-        is_requested = any(name in each.limits for each in containers for name in dialect.RESOURCES)
+        is_requested = any(
+            name in each.limits for each in containers for name in resources_of(dialect, settings)
+        )
         if is_requested and (charges := dialect.recorded(annotations, containers, settings)):
             return PodCharges(charges)
     try:

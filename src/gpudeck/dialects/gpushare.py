@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
+from gpudeck.dialects.keys import ForeignKey, honoured, placement_records
 from gpudeck.dialects.vocabulary import (
     Amount,
     Outcome,
@@ -37,6 +38,11 @@ UNHEALTHY_PREFIX = "unhealthy-gpu-"
 NAME = "gpushare"
 RESOURCES: tuple[str, ...] = (MEMORY, COUNT)
 ANNOTATIONS: tuple[str, ...] = (INDEX, POD_UNITS, CARD_UNITS, ASSIGNED, ASSUME_TIME, ALLOCATION)
+KEYS: Sequence[ForeignKey] = (
+    *honoured("resource", "is a share of one card, in gpushareUnit", MEMORY),
+    *honoured("resource", "is whole cards, or beside a share nothing more", COUNT),
+    *placement_records(*ANNOTATIONS),
+)
 IS_PER_CARD = False
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from gpudeck.dialects import per_card
+from gpudeck.dialects.keys import ForeignKey, honoured, placement_records, records, warned
 from gpudeck.dialects.vocabulary import Amount, Outcome
 from gpudeck.model.grants import Charge, Grant
 from gpudeck.model.lifetimes import Container
@@ -14,7 +15,6 @@ CARDS = "nvidia.com/gpu"
 MEMORY = "nvidia.com/gpumem"
 PERCENT = "nvidia.com/gpumem-percentage"
 CORES = "nvidia.com/gpucores"
-# HAMi does not use it for placement either.
 PRIORITY = "nvidia.com/priority"
 
 RECORD = "hami.io/vgpu-devices-allocated"
@@ -22,21 +22,88 @@ MODELS = "nvidia.com/use-gputype"
 NOT_MODELS = "nvidia.com/nouse-gputype"
 UUIDS = "nvidia.com/use-gpuuuid"
 NOT_UUIDS = "nvidia.com/nouse-gpuuuid"
-POLICIES = ("hami.io/gpu-scheduler-policy", "hami.io/node-scheduler-policy")
-MODE = "nvidia.com/vgpu-mode"
+NODE_POLICY_KEY = ForeignKey(
+    "hami.io/node-scheduler-policy",
+    "pod annotation",
+    "warned",
+    "chooses the node",
+    ("binpack", "spread"),
+)
+CARD_POLICY_KEY = ForeignKey(
+    "hami.io/gpu-scheduler-policy",
+    "pod annotation",
+    "warned",
+    "chooses the cards",
+    ("binpack", "spread", "numa", "topology-aware", "mutex"),
+    is_list=True,
+)
+CORDON = "hami.io/device-cordon"
+REGISTER = "hami.io/node-nvidia-register"
+MODE_KEY = per_card.mode_key("nvidia.com/vgpu-mode")
+NAMES = per_card.Names(CARDS, MEMORY, PERCENT, CORES)
 
 NAME = "hami"
 RESOURCES: tuple[str, ...] = (CARDS, MEMORY, PERCENT, CORES, PRIORITY)
 ANNOTATIONS: tuple[str, ...] = (RECORD, "hami.io/vgpu-devices-to-allocate", "hami.io/vgpu-node")
+KEYS: Sequence[ForeignKey] = (
+    *honoured("resource", "is the number of cards; alone, it needs takeNvidiaGpu", CARDS),
+    *honoured("resource", "is MiB of each card, times hamiMemoryFactor", MEMORY),
+    *honoured("resource", f"is a part of each card, unless {MEMORY} is set", PERCENT),
+    *honoured("resource", "is reserved, not capped; 100 keeps other pods off the card", CORES),
+    *warned("resource", "has no effect, since gpudeck suspends no process; remove it", PRIORITY),
+    *warned(
+        "resource",
+        "is NVIDIA's plugin's to serve; ask for a share by memory instead",
+        "nvidia.com/mig-*",
+        "nvidia.com/gpu.shared",
+    ),
+    *honoured("pod annotation", "is a list of parts of models' names", MODELS, NOT_MODELS),
+    *honoured("pod annotation", "is a list of UUIDs", UUIDS, NOT_UUIDS),
+    NODE_POLICY_KEY,
+    CARD_POLICY_KEY,
+    MODE_KEY,
+    *warned(
+        "pod annotation",
+        "has no effect: one NUMA node is always preferred, and never required; to be sure, list "
+        "the cards in gpudeck.io/cards",
+        "nvidia.com/numa-bind",
+    ),
+    *warned(
+        "pod annotation",
+        "has no effect, and the three weights are equal; remove it",
+        "hami.io/device-scoring-weights",
+    ),
+    *warned(
+        "pod annotation or label",
+        "does not keep the pod from gpudeck; use the setting namespaceSelector",
+        "hami.io/webhook",
+    ),
+    *placement_records(RECORD),
+    *records("pod annotation or label", *ANNOTATIONS[1:]),
+    *records("pod annotation", "hami.io/vgpu-time", "hami.io/bind-time", "hami.io/bind-phase"),
+    *records("pod annotation", "hami.io/vgpu-mig-allocations"),
+    *honoured("node annotation", "keeps new pods off these cards", CORDON),
+    *honoured("node annotation", "tells migrate that HAMi runs the node", REGISTER),
+    *records(
+        "node annotation",
+        "hami.io/node-nvidia-score",
+        "hami.io/node-handshake",
+        "hami.io/mutex.lock",
+    ),
+)
 IS_PER_CARD = True
 
 variable_names = per_card.variable_names
 variables = per_card.variables
 
 
+def unit_mib(settings: Settings) -> int:
+    return settings.hami_memory_factor
+
+
 def amounts(limits: Mapping[str, Quantity], settings: Settings) -> list[Amount]:
-    names = (CARDS, MEMORY, PERCENT, CORES)
-    return per_card.amounts(limits, names, unit_mib=settings.hami_memory_factor, percent_wins=False)
+    names = NAMES.as_written(limits, settings)
+    return per_card.amounts(limits, names, unit_mib=unit_mib(settings), percent_wins=False)
 
 
 def annotations(asks: Sequence[Ask], outcome: Outcome) -> dict[str, str]:

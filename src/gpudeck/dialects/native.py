@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from gpudeck.dialects.keys import ForeignKey
 from gpudeck.dialects.vocabulary import Amount, Outcome, card_count, whole_number
 from gpudeck.model import quantities
 from gpudeck.model.cards import MAX_CARDS_PER_NODE
@@ -23,9 +24,14 @@ SLOT = "gpudeck.io/slot"
 NAME = "native"
 RESOURCES: tuple[str, ...] = (MEMORY, MEMORY_PERCENT, GPU, COMPUTE)
 ANNOTATIONS: tuple[str, ...] = ()
+KEYS: Sequence[ForeignKey] = ()
 IS_PER_CARD = False
 
 _MAX_MEMORY_MIB = 16 << 20
+
+
+def unit_mib(settings: Settings) -> int:
+    return 1
 
 
 def amounts(limits: Mapping[str, Quantity], settings: Settings) -> list[Amount]:

@@ -3,14 +3,16 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import get_args
 
 from gpudeck.dialects import hami, native, per_card, vgpu
+from gpudeck.dialects.policies import CARD_POLICY, NODE_POLICY, POLICY, read_policy
 from gpudeck.dialects.translation import NOTE_ANNOTATION
+from gpudeck.dialects.vocabulary import word
 from gpudeck.model.cards import MAX_CARDS_PER_NODE, model_words
 from gpudeck.model.errors import InputError, quoted, suggestion
 from gpudeck.model.grants import GRANT_ANNOTATION
-from gpudeck.model.requests import CardChoice, PolicyName
+from gpudeck.model.requests import CardChoice, NodeThenCard, PolicyName
+from gpudeck.model.settings import Settings
 
 MODELS = "gpudeck.io/models"
 NOT_MODELS = "gpudeck.io/not-models"
@@ -19,12 +21,14 @@ CARDS = "gpudeck.io/cards"
 NOT_CARDS = "gpudeck.io/not-cards"
 SPLIT = "gpudeck.io/split"
 SAME_CARD = "gpudeck.io/same-card"
-POLICY = "gpudeck.io/policy"
 MOVABLE = "gpudeck.io/movable"
 USER_ANNOTATIONS = (
     *(MODELS, NOT_MODELS, PREFER_MODELS, CARDS, NOT_CARDS),
-    *(SPLIT, SAME_CARD, POLICY, MOVABLE),
+    *(SPLIT, SAME_CARD, POLICY, NODE_POLICY, CARD_POLICY, MOVABLE),
 )
+# Of several that a pod has, the first counts.
+CARDS_KEYS = (CARDS, hami.UUIDS, vgpu.UUIDS)
+_NOT_CARDS_KEYS = (NOT_CARDS, hami.NOT_UUIDS, vgpu.NOT_UUIDS)
 # A pod that autoscalers are told to leave alone is not to be moved either.
 _STAYS_PUT = (
     ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"),
@@ -44,10 +48,13 @@ class Options:
     choice: CardChoice
     split: int
     same_card: bool
-    policy: PolicyName
+    policy: PolicyName | NodeThenCard
+    wants_idle: bool
+    cards_key: str
+    """The annotation that `choice.cards` comes from."""
 
 
-def read_options(annotations: Mapping[str, str]) -> Options:
+def read_options(annotations: Mapping[str, str], settings: Settings) -> Options:
     for key in annotations:
         if key in native.RESOURCES:
             raise InputError(f"{key} is a resource; move it to a container's resources.limits")
@@ -58,36 +65,33 @@ def read_options(annotations: Mapping[str, str]) -> Options:
         ):
             nearest = suggestion(key, USER_ANNOTATIONS, prefix=native.PREFIX)
             raise InputError(f"{quoted(key)} is no annotation of gpudeck; {nearest}")
-    for key in (hami.MODE, vgpu.MODE):
-        per_card.refuse_other_modes(annotations, key)
-    spreads = _word(annotations, POLICY, get_args(PolicyName)) == "spread"
-    if POLICY not in annotations:
-        spreads = any(annotations.get(key) == "spread" for key in (*hami.POLICIES, vgpu.POLICY))
-    policy: PolicyName = "spread" if spreads else "pack"
-    same_card = _word(annotations, SAME_CARD, ("false", "true")) == "true"
+    for mode in (hami.MODE_KEY, vgpu.MODE_KEY):
+        per_card.refuse_other_modes(annotations, mode)
+    same_card = word(annotations, SAME_CARD, ("false", "true")) == "true"
     is_movable(annotations)  # So that a wrong word is refused at creation.
-    return Options(_choice(annotations), _split(annotations), same_card, policy)
+    cards_key = next((key for key in CARDS_KEYS if _entries(annotations, key)), CARDS)
+    choice, (policy, wants_idle) = (
+        _choice(annotations, cards_key),
+        read_policy(annotations, settings),
+    )
+    return Options(choice, _split(annotations), same_card, policy, wants_idle, cards_key)
 
 
 def is_movable(annotations: Mapping[str, str]) -> bool:
-    return _word(annotations, MOVABLE, ("true", "false")) == "true" and not any(
+    return word(annotations, MOVABLE, ("true", "false")) == "true" and not any(
         annotations.get(key) == value for key, value in _STAYS_PUT
     )
 
 
-def _choice(annotations: Mapping[str, str]) -> CardChoice:
+def _choice(annotations: Mapping[str, str], cards_key: str) -> CardChoice:
     choice = CardChoice(
         models=_entries(annotations, MODELS),
         not_models=_entries(annotations, NOT_MODELS),
         prefer_models=_entries(annotations, PREFER_MODELS),
         model_parts=_entries(annotations, hami.MODELS),
         not_model_parts=_entries(annotations, hami.NOT_MODELS),
-        cards=_cards(annotations, CARDS)
-        or _cards(annotations, hami.UUIDS)
-        or _cards(annotations, vgpu.UUIDS),
-        not_cards=frozenset().union(
-            *(_cards(annotations, key) for key in (NOT_CARDS, hami.NOT_UUIDS, vgpu.NOT_UUIDS))
-        ),
+        cards=_cards(annotations, cards_key),
+        not_cards=frozenset().union(*(_cards(annotations, key) for key in _NOT_CARDS_KEYS)),
     )
     ruled_out = [set(model_words(name)) for name in choice.not_models]
     for key, names in ((MODELS, choice.models), (PREFER_MODELS, choice.prefer_models)):
@@ -96,8 +100,11 @@ def _choice(annotations: Mapping[str, str]) -> CardChoice:
                 raise InputError(
                     f"{quoted(name)} is in {key}, but {NOT_MODELS} rules it out; drop one"
                 )
-    if both := choice.cards & choice.not_cards:
-        raise InputError(f"card {min(map(str, both))} is in both {CARDS} and {NOT_CARDS}; drop one")
+    for key in _NOT_CARDS_KEYS if choice.cards else ():
+        if both := choice.cards & _cards(annotations, key):
+            raise InputError(
+                f"card {min(map(str, both))} is in both {cards_key} and {key}; drop one"
+            )
     return choice
 
 
@@ -132,11 +139,3 @@ def _split(annotations: Mapping[str, str]) -> int:
             f"{SPLIT}: {quoted(written)} is no number of cards; write 1 to {MAX_CARDS_PER_NODE}"
         )
     return int(written)
-
-
-def _word(annotations: Mapping[str, str], key: str, words: tuple[str, ...]) -> str:
-    """The first of `words` is the default."""
-    word = annotations.get(key, words[0]).strip().lower()
-    if word not in words:
-        raise InputError(f"{key}: {quoted(word)} is not known; {suggestion(word, words)}")
-    return word

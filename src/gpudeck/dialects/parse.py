@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import get_args
 
 from gpudeck.dialects import gpushare, hami, native, vgpu, volcano
-from gpudeck.dialects.options import CARDS, SAME_CARD, SPLIT, Options, read_options
+from gpudeck.dialects.options import SAME_CARD, SPLIT, Options, read_options
+from gpudeck.dialects.per_card import Names
 from gpudeck.dialects.translation import Note, read_notes
 from gpudeck.dialects.vocabulary import Amount, Dialect
 from gpudeck.model.errors import InputError
@@ -15,38 +16,93 @@ from gpudeck.model.settings import DialectName, Settings
 
 _ALL: tuple[Dialect, ...] = (native, gpushare, volcano, hami, vgpu)
 DIALECTS = {dialect.NAME: dialect for dialect in _ALL}
+TAKE_NVIDIA_GPU = "set takeNvidiaGpu to have it place such pods on whole cards"
+
+
+_PER_CARD_NAMES = {hami.NAME: hami.NAMES, vgpu.NAME: vgpu.NAMES}
 
 
 def accepted_dialects(settings: Settings) -> list[Dialect]:
-    return [each for each in _ALL if each is native or each.NAME in settings.dialects]
+    """HAMi's also reads nvidia.com/gpu alone, which `accepted_resources` may limit it to."""
+    names = {native.NAME, *settings.dialects, *([hami.NAME] * settings.take_nvidia_gpu)}
+    return [each for each in _ALL if each.NAME in names]
+
+
+def resources_of(dialect: Dialect, settings: Settings) -> Sequence[str]:
+    """With the operator's own names for them."""
+    if not settings.resource_aliases:
+        return dialect.RESOURCES
+    names = dict.fromkeys((*dialect.RESOURCES, *settings.resource_aliases))
+    return [name for name in names if settings.usual_name(name) in dialect.RESOURCES]
 
 
 def accepted_resources(settings: Settings) -> list[str]:
     """Those that make a pod gpudeck's."""
-    names = (name for dialect in accepted_dialects(settings) for name in dialect.RESOURCES)
-    return [name for name in names if name != hami.CARDS or settings.take_nvidia_gpu]
+    spoken = (each for each in _ALL if each is native or each.NAME in settings.dialects)
+    names = (name for each in spoken for name in resources_of(each, settings))
+    plain = [] if hami.CARDS in settings.resource_aliases else [hami.CARDS]
+    return [name for name in names if name not in plain] + plain * settings.take_nvidia_gpu
+
+
+def per_card_resources(settings: Settings) -> set[str]:
+    """Those that the webhook replaces with native totals."""
+    replaced = (each for each in accepted_dialects(settings) if each.IS_PER_CARD)
+    return {name for each in replaced for name in resources_of(each, settings)}
+
+
+def per_card_names(dialect: str, settings: Settings) -> Names | None:
+    names = _PER_CARD_NAMES.get(dialect)
+    return names and names.as_written({}, settings)
+
+
+def amounts_of(container: Container, settings: Settings) -> list[tuple[Dialect, Amount]]:
+    amounts, limits = [], container.limits
+    for dialect in accepted_dialects(settings):
+        names = resources_of(dialect, settings)
+        # The native dialect also looks for misspellings of its names.
+        if dialect is native or not limits.keys().isdisjoint(names):
+            own = (
+                limits
+                if dialect is native
+                else {name: limits[name] for name in names if name in limits}
+            )
+            amounts += [(dialect, each) for each in dialect.amounts(own, settings)]
+    return amounts
 
 
 def resources_at_the_node(settings: Settings) -> list[str]:
     """Those that are still in a pod after the webhook."""
     kept = (dialect for dialect in accepted_dialects(settings) if not dialect.IS_PER_CARD)
-    return [name for dialect in kept for name in dialect.RESOURCES]
+    return [name for dialect in kept for name in resources_of(dialect, settings)]
 
 
 def why_left_alone(
     annotations: Mapping[str, str], containers: Sequence[Container], settings: Settings
 ) -> str:
     """Empty unless the pod is another system's."""
+    named = {resource for container in containers for resource in container.limits}
+    if any(name.startswith(native.PREFIX) for name in named):
+        return ""
     if volcano.keeps(annotations, settings):
         return "the pod names a gang or a queue, so gpudeck leaves it to Volcano"
-    named = {resource for container in containers for resource in container.limits}
-    is_ours = any(name.startswith(native.PREFIX) for name in named) or not named.isdisjoint(
-        accepted_resources(settings)
+    accepted = named.intersection(accepted_resources(settings))
+    theirs = sorted(
+        {name for each in _ALL for name in resources_of(each, settings)} & named - accepted
     )
-    theirs = sorted(name for dialect in _ALL for name in dialect.RESOURCES if name in named)
-    return (
-        f"gpudeck is set to leave {theirs[0]} to another system" if theirs and not is_ours else ""
+    # Beside amounts that gpudeck does not accept, nvidia.com/gpu does not mean whole cards.
+    if not theirs or accepted - {hami.CARDS}:
+        return ""
+    advice = (
+        TAKE_NVIDIA_GPU if theirs == [hami.CARDS] else "add its dialect to the setting dialects"
     )
+    return f"gpudeck is set to leave {theirs[-1]} to another system; {advice}"
+
+
+def asks_only_for_nvidia_gpu(containers: Sequence[Container], settings: Settings) -> bool:
+    """Whether the pod is gpudeck's if and only if takeNvidiaGpu is set."""
+    known = {name for each in _ALL for name in resources_of(each, settings)}
+    named = {name for each in containers for name in each.limits if name in known}
+    return named == {hami.CARDS} and hami.CARDS not in settings.resource_aliases
 
 
 def read_any_request(containers: Sequence[Container], settings: Settings) -> Request:
@@ -58,17 +114,12 @@ def read_request(
     annotations: Mapping[str, str], containers: Sequence[Container], settings: Settings
 ) -> Request:
     """`containers` is in start order. A pod that wants no card gives a Request with no asks."""
-    options, notes = read_options(annotations), read_notes(annotations)
+    options, notes = read_options(annotations, settings), read_notes(annotations)
     asks, asking, hints = [], [], []
     for container in containers:
         try:
-            amounts = [
-                (dialect, amount)
-                for dialect in accepted_dialects(settings)
-                if dialect is native or not container.limits.keys().isdisjoint(dialect.RESOURCES)
-                for amount in dialect.amounts(container.limits, settings)
-            ]
-            if amounts:
+            if amounts := amounts_of(container, settings):
+                _refuse_mixed_words(amounts, settings)
                 asks.append(_ask(container.name, amounts, options, notes.get(container.name)))
                 asking.append(container)
         except InputError as error:
@@ -87,6 +138,24 @@ def read_request(
         _refuse_contradictions(asks, stages, options)
     hint = max(hints, key=lambda each: each.smaller_mib, default=None)
     return Request(tuple(asks), stages, options.choice, options.policy, hint)
+
+
+def _refuse_mixed_words(amounts: list[tuple[Dialect, Amount]], settings: Settings) -> None:
+    """A per-card system's count or cores, beside another system's memory."""
+    for dialect, own in amounts:
+        if (own.is_implied or own.kind == "cards") and (
+            names := per_card_names(dialect.NAME, settings)
+        ):
+            for other_dialect, other in amounts:
+                if other_dialect is not dialect and other.kind in ("memory_mib", "memory_percent"):
+                    wanted = names.memory if other.kind == "memory_mib" else names.percent
+                    advice = f", or write the memory as {wanted}" * (
+                        dialect.NAME in settings.dialects
+                    )
+                    raise InputError(
+                        f"{own.resource} and {other.resource} are two systems' words; drop "
+                        f"{own.resource}{advice}"
+                    )
 
 
 def _ask(
@@ -131,6 +200,7 @@ def _ask(
         alone=dialect.IS_PER_CARD and compute_percent == 100,
         tied=size.tied or options.same_card,
         dialect=dialect.NAME,
+        wants_idle=options.wants_idle,
     )
 
 
@@ -163,7 +233,9 @@ def _refuse_contradictions(asks: list[Ask], stages: Stages, options: Options) ->
             raise InputError(f"{resource} adds up to {total} on the one card; lower it to 100")
     listed, needed = len(options.choice.cards), _cards_at_once(asks, stages)
     if 0 < listed < needed:
-        raise InputError(f"the pod needs {needed} cards, but {CARDS} allows {listed}; list more")
+        raise InputError(
+            f"the pod needs {needed} cards, but {options.cards_key} allows {listed}; list more"
+        )
 
 
 def _cards_at_once(asks: list[Ask], stages: Stages) -> int:

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+from gpudeck.dialects.keys import ForeignKey
 from gpudeck.dialects.vocabulary import Amount, Outcome, card_count, memory_units, whole_number
 from gpudeck.model.errors import InputError, quoted
 from gpudeck.model.grants import Charge, Grant, Share
 from gpudeck.model.quantities import Quantity
 from gpudeck.model.requests import MAX_CARDS_ASKED, Ask
+from gpudeck.model.settings import Settings
 
 MEMORY_LIMIT = "CUDA_DEVICE_MEMORY_LIMIT_"
 COMPUTE_LIMIT = "CUDA_DEVICE_SM_LIMIT"
@@ -16,14 +19,48 @@ COMPUTE_LIMIT = "CUDA_DEVICE_SM_LIMIT"
 _RECORDED_CARD = re.compile(r"([^,\[]+)(?:\[[^,]*)?,[^,]*,([0-9]{1,9}),([0-9]{1,3})")
 
 
+class Names(NamedTuple):
+    cards: str
+    memory: str
+    percent: str
+    cores: str
+
+    def as_written(self, limits: Mapping[str, Quantity], settings: Settings) -> "Names":
+        """The name that a container has for each, or else the one that this cluster uses."""
+        names = []
+        for usual in self if settings.resource_aliases else ():
+            known = [
+                each
+                for each in (*settings.resource_aliases, usual)
+                if settings.usual_name(each) == usual
+            ]
+            if len(written := [each for each in dict.fromkeys(known) if each in limits]) > 1:
+                raise InputError(f"{written[0]} and {written[1]} say the same thing; keep one")
+            names.append([*written, *known, usual][0])
+        return Names(*names) if names else self
+
+
+def mode_key(name: str) -> ForeignKey:
+    note = "may not ask for MIG or MPS; drop it for a plain share"
+    return ForeignKey(name, "pod annotation", "refused", note, ("hami-core",), is_list=True)
+
+
+def refuse_other_modes(annotations: Mapping[str, str], key: ForeignKey) -> None:
+    """A list names the modes that the pod accepts."""
+    if key.name in annotations and not set(key.entries(annotations)) & set(key.words):
+        mode = quoted(annotations[key.name])
+        raise InputError(
+            f"{key.name}: gpudeck has no mode {mode}; drop the annotation for a plain share"
+        )
+
+
 def amounts(
     limits: Mapping[str, Quantity],
-    names: tuple[str, str, str, str],
+    names: Names,
     *,
     unit_mib: int,
     percent_wins: bool,
 ) -> list[Amount]:
-    """`names` are the resources for cards, memory, a percentage of memory, and cores."""
     cards_name, memory_name, percent_name, cores_name = names
     units = memory_units(limits, memory_name, unit_mib=unit_mib)
     percent = whole_number(limits, percent_name, most=100, unit="percent")
@@ -34,10 +71,12 @@ def amounts(
     cards = count[0].value if count else 1
     if units and not (percent and percent_wins):
         size = Amount(memory_name, "memory_mib", units * unit_mib, cards=cards)
-    elif percent or cores < 100:
-        size = Amount(percent_name, "memory_percent", percent or 100, cards=cards)
+    elif percent:
+        size = Amount(percent_name, "memory_percent", percent, cards=cards)
+    elif cores < 100:
+        size = Amount(cores_name, "memory_percent", 100, cards=cards, is_implied=True)
     else:
-        return [Amount(cards_name, "cards", cards)]
+        return count or [Amount(cores_name, "cards", 1, is_implied=True)]
     return [size, Amount(cores_name, "compute_percent", cores, cards=cards)] if cores else [size]
 
 
@@ -51,13 +90,6 @@ def variables(ask: Ask, outcome: Outcome) -> Sequence[object]:
         100 if ask.whole else ask.compute_percent,
         *(f"{share.memory_mib}m" for share in shares),
     )
-
-
-def refuse_other_modes(annotations: Mapping[str, str], key: str) -> None:
-    if (mode := annotations.get(key, "hami-core")) != "hami-core":
-        raise InputError(
-            f"{key}: gpudeck has no mode {quoted(mode)}; drop the annotation for a plain share"
-        )
 
 
 def parse_segments(segments: Sequence[str], *, unit_mib: int) -> list[tuple[Share, ...]] | None:

@@ -1,11 +1,11 @@
 """Other systems that hand out the same cards."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 from gpudeck.dialects import gpushare, hami, native, vgpu, volcano
 from gpudeck.dialects.parse import DIALECTS, resources_at_the_node
 from gpudeck.model import quantities
-from gpudeck.model.cards import Inventory
+from gpudeck.model.cards import CORDON_ANNOTATION, Inventory
 from gpudeck.model.lifetimes import Container
 from gpudeck.model.quantities import Quantity
 from gpudeck.model.settings import Settings
@@ -21,9 +21,10 @@ PLUGIN_RESOURCES = (
     TIME_SLICED,
     vgpu.CARDS,
 )
-GPU_RESOURCES = frozenset(
+_GPU_RESOURCES = frozenset(
     {TIME_SLICED, *(name for each in DIALECTS.values() for name in each.RESOURCES)}
 )
+CORDON_KEYS = (CORDON_ANNOTATION, hami.CORDON)
 # How their sockets in the kubelet's folder begin.
 PLUGIN_SOCKETS = ("aliyungpushare", "volcano", "nvidia-gpu")
 
@@ -36,19 +37,30 @@ GPU_NODE_LABELS = (
 )
 
 
-def names_any_card(containers: Sequence[Container]) -> bool:
+def gpu_resources(settings: Settings) -> Set[str]:
+    return (
+        _GPU_RESOURCES.union(settings.resource_aliases)
+        if settings.resource_aliases
+        else _GPU_RESOURCES
+    )
+
+
+def names_any_card(containers: Sequence[Container], settings: Settings) -> bool:
     """Whether any system's GPU resource is named. It saves parsing most pods' requests."""
-    return any(not GPU_RESOURCES.isdisjoint(container.limits) for container in containers)
+    names = gpu_resources(settings)
+    return any(not names.isdisjoint(container.limits) for container in containers)
 
 
-def rival_resources(allocatable: Mapping[str, Quantity], inventory: Inventory) -> list[str]:
+def rival_resources(
+    allocatable: Mapping[str, Quantity], inventory: Inventory, settings: Settings
+) -> list[str]:
     """What the node offers, other than through gpudeck's own plugin."""
     ours = {*inventory.serves, *inventory.keeps}
     # Beside their memory, both older plugins write a plain count of cards into the node.
     counts = {gpushare.COUNT, volcano.NUMBER} if inventory.serves else set()
     offered = (
         name
-        for name in (*PLUGIN_RESOURCES, gpushare.COUNT, native.SLOT)
+        for name in (*PLUGIN_RESOURCES, gpushare.COUNT, native.SLOT, *settings.resource_aliases)
         if is_offered(allocatable, name)
     )
     return [name for name in offered if name not in ours | counts]
@@ -68,3 +80,8 @@ def stale_resources(
 
 def is_offered(allocatable: Mapping[str, Quantity], resource: str) -> bool:
     return quantities.parse(allocatable.get(resource, 0)) > 0
+
+
+def cordoned_cards(annotations: Mapping[str, str], keys: Sequence[str] = CORDON_KEYS) -> set[str]:
+    """The UUIDs and host indexes that a node's annotations keep new pods off."""
+    return {name for key in keys for name in annotations.get(key, "").replace(",", " ").split()}

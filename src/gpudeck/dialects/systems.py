@@ -16,7 +16,6 @@ _FACTOR_FLAG = re.compile(
     r"(?:gpu-memory-factor|GPU_MEMORY_FACTOR|gpuMemoryFactor)[=: ]+([0-9]{1,4})\b"
 )
 _HAMI_FACTOR = re.compile(r"\bmemoryFactor: +([0-9]{1,4})\b")
-CONFIG_MAP_NAMES = re.compile(r"hami.*device|volcano-vgpu-device-config")
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,8 @@ SYSTEMS = (
         node_lock="gpu",
         counts_our_pods=True,
     ),
-    System(vgpu.NAME, "Volcano's vgpu", (vgpu.CARDS,), "volcano.sh/node-vgpu-register", "hamivgpu"),
-    System(hami.NAME, "HAMi", (), "hami.io/node-nvidia-register", "hami.io/mutex.lock"),
+    System(vgpu.NAME, "Volcano's vgpu", (vgpu.CARDS,), vgpu.REGISTER, "hamivgpu"),
+    System(hami.NAME, "HAMi", (), hami.REGISTER, "hami.io/mutex.lock"),
 )
 
 
@@ -97,7 +96,7 @@ def converted_quota(hard: Mapping[str, Quantity], settings: Settings) -> dict[st
     }
     added = {}
     for key, limit in hard.items():
-        resource = key.removeprefix("requests.").removeprefix("limits.")
+        resource = settings.usual_name(key.removeprefix("requests.").removeprefix("limits."))
         number = int(quantities.parse(limit))
         if resource in units_mib:
             added[f"requests.{native.MEMORY}"] = f"{number * units_mib[resource]}Mi"

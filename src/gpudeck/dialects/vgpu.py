@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from gpudeck.dialects import per_card
+from gpudeck.dialects import hami, per_card
+from gpudeck.dialects.keys import ForeignKey, honoured, placement_records, records
 from gpudeck.dialects.vocabulary import Amount, Outcome
 from gpudeck.model.grants import Charge
 from gpudeck.model.lifetimes import Container
@@ -19,22 +20,55 @@ RECORD = "volcano.sh/vgpu-ids-new"
 UUIDS = "volcano.sh/vgpu-use-gpuuuid"
 NOT_UUIDS = "volcano.sh/vgpu-nouse-gpuuuid"
 POLICY = "volcano.sh/vgpu-podgroup-policy"
-MODE = "volcano.sh/vgpu-mode"
+MODE_KEY = per_card.mode_key("volcano.sh/vgpu-mode")
+REGISTER = "volcano.sh/node-vgpu-register"
+NAMES = per_card.Names(CARDS, MEMORY, PERCENT, CORES)
 
 NAME = "vgpu"
 RESOURCES: tuple[str, ...] = (CARDS, MEMORY, PERCENT, CORES)
 ANNOTATIONS: tuple[str, ...] = (RECORD, "volcano.sh/devices-to-allocate", "volcano.sh/vgpu-node")
+KEYS: Sequence[ForeignKey] = (
+    *honoured("resource", "is the number of cards", CARDS),
+    *honoured(
+        "resource",
+        f"is MiB of each card, times volcanoMemoryFactor, unless {PERCENT} is set",
+        MEMORY,
+    ),
+    *honoured("resource", "is a part of each card", PERCENT),
+    *honoured("resource", "is reserved, not capped; 100 keeps other pods off the card", CORES),
+    *honoured(
+        "pod annotation", "is a list of parts of models' names", hami.MODELS, hami.NOT_MODELS
+    ),
+    *honoured("pod annotation", "is a list of UUIDs", UUIDS, NOT_UUIDS),
+    ForeignKey(
+        POLICY,
+        "pod annotation",
+        "warned",
+        "keeps replicas on different cards if it can",
+        ("spread",),
+    ),
+    MODE_KEY,
+    *placement_records(RECORD),
+    *records("pod annotation", *ANNOTATIONS[1:]),
+    *records(
+        "pod annotation", "volcano.sh/vgpu-time", "volcano.sh/bind-time", "volcano.sh/bind-phase"
+    ),
+    *honoured("node annotation", "tells migrate that vgpu runs the node", REGISTER),
+    *records("node annotation", "volcano.sh/node-vgpu-handshake", "hamivgpu"),
+)
 IS_PER_CARD = True
 
 variable_names = per_card.variable_names
 variables = per_card.variables
 
 
+def unit_mib(settings: Settings) -> int:
+    return settings.volcano_memory_factor
+
+
 def amounts(limits: Mapping[str, Quantity], settings: Settings) -> list[Amount]:
-    names = (CARDS, MEMORY, PERCENT, CORES)
-    return per_card.amounts(
-        limits, names, unit_mib=settings.volcano_memory_factor, percent_wins=True
-    )
+    names = NAMES.as_written(limits, settings)
+    return per_card.amounts(limits, names, unit_mib=unit_mib(settings), percent_wins=True)
 
 
 def annotations(asks: Sequence[Ask], outcome: Outcome) -> dict[str, str]:

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from gpudeck.dialects.keys import ForeignKey
 from gpudeck.model import quantities
 from gpudeck.model.cards import MAX_CARDS_PER_NODE, Card
-from gpudeck.model.errors import InputError
+from gpudeck.model.errors import InputError, quoted, suggestion
 from gpudeck.model.grants import Charge, Grant
 from gpudeck.model.lifetimes import Container, peak_of
 from gpudeck.model.quantities import Quantity
@@ -28,6 +29,8 @@ class Amount:
     cards: int = 0
     """Set if `value` is for each of this many cards, and not a total."""
     unit_hint: UnitHint | None = None
+    is_implied: bool = False
+    """Whether the pod wrote no such amount, and `resource` is only the one that implies it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +55,12 @@ class Dialect(Protocol):
     RESOURCES: tuple[str, ...]
     ANNOTATIONS: tuple[str, ...]
     """What `annotations` may write. They are stripped from new pods."""
+    KEYS: Sequence[ForeignKey]
+    """Every key that its system reads."""
     IS_PER_CARD: bool
     """If so, the webhook replaces its resources by native totals, and no kubelet sees them."""
+
+    def unit_mib(self, settings: Settings) -> int: ...
 
     def amounts(self, limits: Mapping[str, Quantity], settings: Settings) -> list[Amount]: ...
 
@@ -116,3 +123,11 @@ def parse_indexes(text: str) -> list[int]:
 def peak_units(containers: Sequence[Container], resource: str) -> int:
     units = {each.name: int(quantities.parse(each.limits.get(resource, 0))) for each in containers}
     return min(_MAX_UNITS, peak_of(containers, units))
+
+
+def word(annotations: Mapping[str, str], key: str, words: tuple[str, ...]) -> str:
+    """An annotation that is one of `words`, of which the first is the default."""
+    written = annotations.get(key, words[0]).strip().lower()
+    if written not in words:
+        raise InputError(f"{key}: {quoted(written)} is not known; {suggestion(written, words)}")
+    return written

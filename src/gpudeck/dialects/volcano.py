@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from gpudeck.dialects.keys import ForeignKey, honoured, placement_records, records, warned
 from gpudeck.dialects.vocabulary import (
     Amount,
     Outcome,
@@ -30,15 +31,70 @@ GANG_ANNOTATIONS = (
     "volcano.sh/queue-name",
 )
 
+
+def _named(names: str) -> list[str]:
+    return [f"volcano.sh/{name}" for name in names.split()]
+
+
 NAME = "volcano"
 RESOURCES: tuple[str, ...] = (MEMORY, NUMBER)
 ANNOTATIONS: tuple[str, ...] = (INDEXES, PREDICATE_TIME, ASSIGNED)
+KEYS: Sequence[ForeignKey] = (
+    *honoured("resource", "is a share of one card, in MiB times volcanoMemoryFactor", MEMORY),
+    *honoured("resource", "is whole cards", NUMBER),
+    *placement_records(*ANNOTATIONS),
+    *warned(
+        "pod annotation or label",
+        "leaves a pod to Volcano, unless takeVolcanoGangs is set or the pod has gpudeck's own "
+        "resources; gpudeck then places it by itself, with no gang or queue",
+        *GANG_ANNOTATIONS,
+    ),
+    *warned(
+        "pod annotation",
+        "has no effect, since gpudeck has no gangs or queues; remove it",
+        *(f"scheduling.volcano.sh/{name}" for name in ("group-min-*", "queue-allocation-gate")),
+    ),
+    *warned(
+        "pod annotation or label",
+        "has no effect; use a PriorityClass and a PodDisruptionBudget",
+        *_named("preemptable cooldown-time revocable-zone jdb-* task-priority sla-waiting-time"),
+    ),
+    *warned(
+        "pod annotation",
+        "has no effect; use affinity, or gpudeck.io/node-policy and gpudeck.io/card-policy",
+        *_named("resource-strategy-* task-topology* network-topology-* numa-topology-policy"),
+        *_named("resource-group"),
+    ),
+    *honoured(
+        "pod annotation or label",
+        "is left for Volcano's controllers or its node agent, which still read it",
+        *_named("job-* task-spec task-index template-uid partition-id createdBy*"),
+        *_named("forward-cluster burst-name silo-resource cronjob-scheduled-timestamp"),
+        *_named("qos-level enable-quota-burst quota-burst-time network-bandwidth-rate colocation*"),
+    ),
+    *records("pod annotation", *_named("topology-decision scheduling-priority*")),
+    *warned(
+        "node annotation",
+        "is not read, since the agent checks the cards itself; use gpudeck cordon to keep one out",
+        "volcano.sh/gpu-unhealthy-ids",
+    ),
+    *warned(
+        "node annotation",
+        "has no effect on gpudeck's pods, which get only what the node has",
+        *_named("oversubscription* evicting-* offline-job-evicting colocation*"),
+    ),
+    *records("node annotation", "gpu", "volcano.sh/mutex.lock"),
+)
 IS_PER_CARD = False
 
 
 def keeps(annotations: Mapping[str, str], settings: Settings) -> bool:
     """Whether the pod stays with Volcano, because it relies on a gang or a queue."""
     return not settings.take_volcano_gangs and any(key in annotations for key in GANG_ANNOTATIONS)
+
+
+def unit_mib(settings: Settings) -> int:
+    return settings.volcano_memory_factor
 
 
 def amounts(limits: Mapping[str, Quantity], settings: Settings) -> list[Amount]:

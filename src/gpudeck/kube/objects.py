@@ -140,9 +140,14 @@ _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
 
+class PreferredTerm(Slim):
+    weight: int = 0
+    preference: NodeTerm = field(default_factory=NodeTerm)
+
+
 class NodeAffinity(Slim):
     required: NodeTerms | None = field(name=_REQUIRED, default=None)
-    preferred: tuple[Slim, ...] = field(name=_PREFERRED, default=())
+    preferred: tuple[PreferredTerm, ...] = field(name=_PREFERRED, default=())
 
 
 class PodAffinity(Slim):

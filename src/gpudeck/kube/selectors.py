@@ -77,6 +77,16 @@ def has_soft_preferences(spec: PodSpec) -> bool:
     )
 
 
+def preference_for(spec: PodSpec, node: Node) -> int:
+    terms = spec.affinity.node_affinity.preferred if spec.affinity else ()
+    return sum(term.weight for term in terms if _matches(term.preference, node))
+
+
+def soft_taints_against(spec: PodSpec, node: Node) -> int:
+    soft = (each for each in node.spec.taints if each.effect == "PreferNoSchedule")
+    return sum(not tolerates(spec.tolerations, each) for each in soft)
+
+
 def node_rules(spec: PodSpec) -> bytes:
     """Equal for pods that `obstacle` keeps off the same nodes."""
     return msgspec.json.encode(

@@ -1,7 +1,7 @@
 """Cards, and the inventory in which a node publishes them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Set
 from functools import lru_cache
 from typing import Annotated, Self
 
@@ -12,7 +12,7 @@ from gpudeck.model import records
 from gpudeck.model.faults import VANISHED, Fault, FaultCode
 
 INVENTORY_ANNOTATION = "gpudeck.io/inventory"
-# Written by operators, not by the agent: a comma list of UUIDs.
+# Written by operators, not by the agent: a comma list of UUIDs or host indexes.
 CORDON_ANNOTATION = "gpudeck.io/cordoned-cards"
 HEARTBEAT_LABEL = "gpudeck.io/heartbeat"
 MAX_CARDS_PER_NODE = 64
@@ -40,6 +40,9 @@ class Card(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     xid: int | None = None
     """The Xid that it is in quarantine for. `fault` may name something that came after."""
     fault_code: FaultCode | None = None
+
+    def is_among(self, names: Set[str]) -> bool:
+        return self.uuid in names or str(self.index) in names
 
     def failed(self, fault: Fault) -> Self:
         return replace(self, fault=fault.message, fault_code=fault.code)
@@ -106,10 +109,6 @@ def _with_fault_code(card: Card) -> Card:
 
 def heartbeat_name(node: str) -> str:
     return f"agent-{node}"
-
-
-def cordoned_uuids(annotations: Mapping[str, str]) -> set[str]:
-    return set(annotations.get(CORDON_ANNOTATION, "").replace(",", " ").split())
 
 
 def model_words(name: str) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """What a pod asks for, whichever vocabulary it was written in."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gpudeck.model.cards import model_matches
 from gpudeck.model.lifetimes import Stages
@@ -11,6 +11,17 @@ PolicyName = Literal["pack", "spread"]
 MAX_CARDS_ASKED = 512
 # Each is a stage of the pod's life, in which every other container has to be weighed again.
 MAX_INIT_CONTAINERS_ASKING = 32
+
+
+class NodeThenCard(NamedTuple):
+    """A policy of two choices: the fullest or the emptiest node, and likewise its cards."""
+
+    spreads_nodes: bool
+    spreads_cards: bool
+    numa: Literal["", "first", "last"] = ""
+    """Whether a card's NUMA node is compared before how full it is, or after."""
+    spares_links: bool = False
+    """Whether a container with one card avoids those that have NVLink peers."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +38,8 @@ class Ask:
     alone: bool = False
     """A share that no other pod may sit beside."""
     dialect: str = "native"
+    wants_idle: bool = False
+    """A share that starts on a card which nobody uses. Others may join it later."""
 
     @property
     def whole(self) -> bool:
@@ -83,5 +96,5 @@ class Request:
     asks: tuple[Ask, ...]
     stages: Stages
     choice: CardChoice = CardChoice()
-    policy: PolicyName = "pack"
+    policy: PolicyName | NodeThenCard = "pack"
     unit_hint: UnitHint | None = None

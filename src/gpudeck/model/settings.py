@@ -11,6 +11,22 @@ from gpudeck.model.errors import InputError, quoted, suggestion
 from gpudeck.model.taints import check_key
 
 DialectName = Literal["native", "gpushare", "volcano", "hami", "vgpu"]
+LevelPolicy = Literal["pack", "binpack", "spread"]
+RenamableResource = Literal[
+    "nvidia.com/gpu",
+    "nvidia.com/gpumem",
+    "nvidia.com/gpumem-percentage",
+    "nvidia.com/gpucores",
+    "nvidia.com/priority",
+    "volcano.sh/vgpu-number",
+    "volcano.sh/vgpu-memory",
+    "volcano.sh/vgpu-memory-percentage",
+    "volcano.sh/vgpu-cores",
+]
+_EXTENDED_RESOURCE = re.compile(
+    r"(?!gpudeck\.io/|.*kubernetes\.io/)[a-z0-9]([-a-z0-9.]*[a-z0-9])?/[A-Za-z0-9]([-\w.]*[A-Za-z0-9])?",
+    re.ASCII,
+)
 
 # While an older system runs beside gpudeck, this keeps its pods off the nodes that have moved.
 NODE_TAINT = "gpudeck.io/node"
@@ -26,6 +42,12 @@ class Settings:
     """MiB in one unit of Volcano's memory resources."""
     hami_memory_factor: int = 1
     """MiB in one unit of HAMi's memory resource."""
+    resource_aliases: dict[str, RenamableResource] = field(default_factory=dict)
+    """Your own names for HAMi's or vgpu's resources, each with the name that it stands for."""
+    node_policy: LevelPolicy = "pack"
+    """How a pod that names no policy gets its node."""
+    card_policy: LevelPolicy = "pack"
+    """How it gets its cards on that node."""
     take_nvidia_gpu: bool = False
     """Also place pods that ask only for NVIDIA's own resource, as whole cards."""
     take_volcano_gangs: bool = False
@@ -76,9 +98,20 @@ class Settings:
             raise InputError("the limiter reaches pods through the webhook, so it needs that")
         if not self.webhook and self.tolerated_taints:
             raise InputError("toleratedTaints reach pods through the webhook, so they need that")
+        if not self.webhook and self.resource_aliases:
+            raise InputError("resourceAliases are translated by the webhook, so they need that")
+        for alias in self.resource_aliases:
+            if not is_resource_alias(alias):
+                raise InputError(
+                    f"resourceAliases: {quoted(alias)} is no name for another system's resource; "
+                    "write one such as nvidia.com/vgpu"
+                )
         for key in self.tolerated_taints:
             check_key(key)
         return self
+
+    def usual_name(self, resource: str) -> str:
+        return self.resource_aliases.get(resource, resource)
 
     def enforces(self, namespace: str) -> bool:
         return self.enforcement != "none" and namespace not in self.unenforced_namespaces
@@ -115,13 +148,17 @@ class Settings:
         return {_camel_case(each.name): getattr(self, each.name) for each in fields(self)}
 
 
+def is_resource_alias(name: str) -> bool:
+    return len(name) <= 253 and _EXTENDED_RESOURCE.fullmatch(name) is not None
+
+
 def _camel_case(name: str) -> str:
     return re.sub(r"_(.)", lambda letter: letter[1].upper(), name)
 
 
 def _allowed(kind: Any) -> str:
     described = msgspec.inspect.type_info(kind)
-    described = getattr(described, "item_type", described)
+    described = getattr(described, "item_type", getattr(described, "value_type", described))
     if isinstance(described, msgspec.inspect.LiteralType):
         return f"; use {' or '.join(map(str, described.values))}"
     return ""

@@ -2,17 +2,12 @@
 
 from collections.abc import Sequence
 
+from gpudeck.dialects.rivals import CORDON_KEYS, cordoned_cards
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.objects import Object
 from gpudeck.kube.paths import NODES, path_to
-from gpudeck.model.cards import (
-    CORDON_ANNOTATION,
-    INVENTORY_ANNOTATION,
-    Card,
-    Inventory,
-    cordoned_uuids,
-)
+from gpudeck.model.cards import CORDON_ANNOTATION, INVENTORY_ANNOTATION, Card, Inventory
 from gpudeck.model.errors import InputError, UnreadableRecord, quoted
 
 _ATTEMPTS = 5
@@ -30,13 +25,15 @@ async def set_cordoned(
         except (KeyError, UnreadableRecord):
             raise InputError(f"node {node} has no cards that gpudeck knows of") from None
         cards = [_find(known, name, node) for name in names]
-        # By UUID, so that the cordon follows the card if its index changes.
-        uuids, before = {card.uuid for card in cards}, cordoned_uuids(metadata.annotations)
-        written = ",".join(sorted(before | uuids if cordoned else before - uuids)) or None
-        patch = {
-            "resourceVersion": metadata.resource_version,
-            "annotations": {CORDON_ANNOTATION: written},
-        }
+        lists = {key: cordoned_cards(metadata.annotations, [key]) for key in CORDON_KEYS}
+        if cordoned:
+            # By UUID, so that the cordon follows the card if its index changes.
+            lists = {CORDON_ANNOTATION: lists[CORDON_ANNOTATION] | {card.uuid for card in cards}}
+        else:
+            freed = {name for card in cards for name in (card.uuid, str(card.index))}
+            lists = {key: listed - freed for key, listed in lists.items()}
+        written = {key: ",".join(sorted(listed)) or None for key, listed in lists.items()}
+        patch = {"resourceVersion": metadata.resource_version, "annotations": written}
         try:
             await client.patch(path, {"metadata": patch})
             break

@@ -17,7 +17,9 @@ from gpudeck.cluster.feasibility import KubeFilters
 from gpudeck.cluster.preemption import breaking_budgets, may_preempt, outranks_anyone, victim_rules
 from gpudeck.cluster.refusals import Unschedulable
 from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.dialects import hami
 from gpudeck.dialects.options import SPLIT
+from gpudeck.dialects.parse import DIALECTS, per_card_names
 from gpudeck.kube.objects import Pod
 from gpudeck.model.errors import InputError
 from gpudeck.model.quantities import format_mib
@@ -57,6 +59,13 @@ class Diagnosis(msgspec.Struct, rename="camel"):
 
 def diagnose(now: Snapshot, pod: Pod) -> Diagnosis:
     passed_on = Diagnosis(brief(pod.why_unscheduled) or "no scheduler has tried it yet")
+    if now.is_stranded(pod):
+        cause = (
+            f"it asks only for {hami.CARDS}, which gpudeck leaves to other plugins, and nothing "
+            "places it"
+        )
+        remedy = "Have the operator set takeNvidiaGpu, and create the pod again"
+        return Diagnosis(cause, [], [remedy], [ReasonCode.LEFT_TO_ANOTHER_SYSTEM])
     if pod.spec.scheduling_gates or not may_be_ours(pod, now.settings):
         return passed_on
     try:
@@ -156,23 +165,38 @@ class _Case:
         hint = request.unit_hint
         if hint and not self._large.any() and fits(replace(ask, memory_mib=hint.smaller_mib)):
             yield f"Check the unit: {hint.advice}"
-        if memory_mib := largest(ask.memory_mib, lambda size: replace(ask, memory_mib=size)):
+        # A dialect can ask only for whole numbers of its unit.
+        unit_mib = DIALECTS[ask.dialect].unit_mib(self._now.settings)
+        if units := largest(
+            ask.memory_mib // unit_mib, lambda n: replace(ask, memory_mib=n * unit_mib)
+        ):
             each = f" on each of its {ask.cards} cards" if ask.cards > 1 else ""
-            yield f"Ask for at most {format_mib(memory_mib)}{each}{whose}"
+            yield f"Ask for at most {format_mib(units * unit_mib)}{each}{whose}"
         if percent := largest(ask.memory_percent, lambda size: replace(ask, memory_percent=size)):
             yield f"Ask for at most {percent}% of a card{whose}"
         if percent := largest(ask.compute_percent, lambda size: replace(ask, compute_percent=size)):
             yield f"Ask for at most {percent}% compute{whose}"
-        gap_mib = int((self._ledger.table.free_mib * self._open).max())
+        gap_mib = int((self._ledger.table.free_mib * self._open).max()) // unit_mib * unit_mib
         if ask.whole and (cards := largest(ask.cards, lambda size: replace(ask, cards=size))):
             yield f"Ask for {counted(cards, 'card')}{whose}"
         elif ask.whole and gap_mib and fits(replace(ask, cards=1, memory_mib=gap_mib)):
             yield f"Ask for a share of at most {format_mib(gap_mib)}{whose}"
         if len(request.asks) == ask.cards == 1 and ask.memory_mib and not ask.tied:
             for count in range(2, len(self._open) + 1):
-                if fits(replace(ask, cards=count, memory_mib=-(-ask.memory_mib // count))):
-                    yield f'If it can use {count} cards, set {SPLIT}: "{count}"'
+                names = per_card_names(ask.dialect, self._now.settings)
+                step_mib = unit_mib if names else 1
+                steps = -(-ask.memory_mib // (count * step_mib))
+                if fits(replace(ask, cards=count, memory_mib=steps * step_mib)):
+                    words = (
+                        f"{names.cards}: {count} and {names.memory}: {steps}"
+                        if names
+                        else f'{SPLIT}: "{count}"'
+                    )
+                    yield f"If it can use {count} cards, set {words}"
                     break
+        shared = tuple(replace(each, wants_idle=False) for each in request.asks)
+        if ask.wants_idle and self.place(replace(request, asks=shared)):
+            yield "Let it join a card that is in use, by taking mutex out of its card policy"
 
     def _other_cards(self) -> Iterator[str]:
         choice = self._request.choice

@@ -1,28 +1,31 @@
 """The pods that manifests would create."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
-from gpudeck.kube.objects import Metadata, Node, Object, Owner, Pod, PodSpec, Slim
+from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.dialects.advice import find_key
+from gpudeck.dialects.options import USER_ANNOTATIONS
+from gpudeck.kube.objects import Metadata, Node, Object, Owner, Pod
 from gpudeck.kube.selectors import obstacle
 from gpudeck.model.errors import InputError, quoted
+from gpudeck.model.settings import Settings
 from gpudeck.operations.documents import Document, located
+from gpudeck.operations.workloads import WORKLOADS, Json, Replicas, converted
 
 MAX_PODS = 200_000
-_WORKLOADS = (
-    "Deployment",
-    "ReplicaSet",
-    "StatefulSet",
-    "ReplicationController",
-    "DaemonSet",
-    "Job",
-    "CronJob",
+
+
+# They name resources, but no pod comes of them.
+_MAKING_NO_PODS = ("ResourceQuota", "LimitRange", "Node", "ConfigMap")
+_GPU_RESOURCE = re.compile(
+    r"(?:nvidia\.com|volcano\.sh|aliyun\.com)/(?:v?gpu|mig-)[-\w]*|gpudeck\.io/(?:memory|gpu|compute)[-\w]*"
 )
 
 
@@ -30,40 +33,91 @@ _WORKLOADS = (
 class WrittenPod:
     pod: Pod
     place: str
+    template: Json
+    """As the webhook would get it. Replicas share one."""
 
 
-class _JobTemplate(Slim):
-    spec: "_WorkloadSpec"
+@dataclass
+class Manifests:
+    pods: list[WrittenPod] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    """The objects that mention a GPU resource, and whose pods are not known."""
+    warnings: list[str] = field(default_factory=list)
 
 
-class _WorkloadSpec(Slim):
-    template: Pod | None = None
-    job_template: _JobTemplate | None = None
-    replicas: int = 1
-    parallelism: int = 1
-    completions: int | None = None
-
-
-class _Workload(Object):
-    spec: _WorkloadSpec = msgspec.field(default_factory=_WorkloadSpec)
-
-
-def pods_of(
-    documents: Iterable[Document], *, namespace: str, nodes: Sequence[Node]
-) -> list[WrittenPod]:
-    pods: list[WrittenPod] = []
+def read_manifests(documents: Iterable[Document], start: Snapshot, namespace: str) -> Manifests:
+    found = Manifests()
     for document in documents:
         for place, written in _objects(document.content, document.place):
             with located(place):
-                for pod in _pods(written, namespace, nodes):
-                    pods.append(WrittenPod(pod, place))
-                    if len(pods) > MAX_PODS:
-                        raise InputError(f"the manifests come to more than {MAX_PODS:,} pods")
-    return pods
+                _add(found, place, written, start, namespace)
+    return found
+
+
+def _add(found: Manifests, place: str, written: Json, start: Snapshot, namespace: str) -> None:
+    kind = _group_of(written), written["kind"]
+    if kind == ("", "Pod"):
+        replicas = [Replicas(written := _without_nulls(written), 1)]
+    elif kind in WORKLOADS:
+        written = _without_nulls(written)
+        replicas = list(WORKLOADS[kind](converted(written.get("spec", {}), dict)))
+        found.warnings += (f"{place}: {each}" for each in _misplaced_annotations(written, replicas))
+    else:
+        replicas = []
+    for each in replicas:
+        for pod in _pods(written, each, namespace, start.nodes):
+            found.pods.append(WrittenPod(pod, place, each.template or {}))
+            if len(found.pods) > MAX_PODS:
+                raise InputError(f"the manifests come to more than {MAX_PODS:,} pods")
+    if not replicas and (resource := _mentioned(written, start.settings)):
+        name = (
+            metadata.get("name", "")
+            if isinstance(metadata := written.get("metadata"), dict)
+            else ""
+        )
+        line = (
+            f"{place}: the {quoted(kind[1])[1:-1]} {quoted(name)} mentions {resource}, and was "
+            "skipped"
+        )
+        (found.warnings if kind[1] in _MAKING_NO_PODS else found.skipped).append(line)
+
+
+def _mentioned(value: object, settings: Settings) -> str:
+    """The first GPU resource in any key or text. Some kinds keep a pod's spec in a string."""
+    if isinstance(value, str):
+        match = _GPU_RESOURCE.search(value)
+        return (
+            match[0][:80]
+            if match
+            else next((each for each in settings.resource_aliases if each in value), "")
+        )
+    inner = (
+        [*value, *value.values()]
+        if isinstance(value, dict)
+        else value
+        if isinstance(value, list)
+        else ()
+    )
+    return next(filter(None, (_mentioned(each, settings) for each in inner)), "")
+
+
+def _misplaced_annotations(workload: Json, replicas: Sequence[Replicas]) -> Iterator[str]:
+    on_pods = {
+        key
+        for each in replicas
+        for key in converted(each.template or {}, Object).metadata.annotations
+    }
+    for name in converted(workload, Object).metadata.annotations:
+        key = find_key(name, "pod annotation")
+        if name not in on_pods and (name in USER_ANNOTATIONS or (key and "label" not in key.place)):
+            yield (
+                f"{name} has no effect on the {workload['kind']} itself; move it to its pod "
+                "template"
+            )
 
 
 def _objects(content: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each Pod and workload, also from inside Lists."""
+    """Each object, also from inside Lists."""
     if isinstance(content, list):
         content = {"kind": "List", "items": content}
     if not isinstance(content, dict):
@@ -79,57 +133,47 @@ def _objects(content: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]]:
             is_bare = isinstance(item, dict) and kind != "List"
             implied = {"kind": kind.removesuffix("List"), **item} if is_bare else item
             yield from _objects(implied, f"{place}: items[{position}]")
-    elif kind in ("Pod", *_WORKLOADS):
-        if _is_built_in(content):
-            yield place, _without_nulls(content)
-    elif _is_built_in(content) or not (kind.isascii() and kind.isalnum()):
+        return
+    group = _group_of(content)
+    is_known = (group, kind) in (("", "Pod"), *WORKLOADS)
+    if not is_known and (not group or not (kind.isascii() and kind.isalnum())):
         # Skipping a misspelt Pod would quietly leave it out of the plan.
-        known = {each.lower(): each for each in ("Pod", *_WORKLOADS)}
+        known = {each.lower(): each for own, each in (("", "Pod"), *WORKLOADS) if not own}
         folded = unicodedata.normalize("NFKC", kind).lower()
         if nearest := get_close_matches(folded[:100], known, n=1, cutoff=0.85):
             raise InputError(f"{place}: the kind {quoted(kind)} is written {known[nearest[0]]}")
+    yield place, content
 
 
-def _is_built_in(content: dict[str, Any]) -> bool:
-    """Other projects have kinds of the same names, such as Volcano's Job."""
+def _group_of(content: Json) -> str:
+    """Empty for the built-in groups. Other projects have kinds of the same names."""
     group = str(content.get("apiVersion") or "v1").rpartition("/")[0]
-    return group in ("", "apps", "batch", "extensions")
+    return "" if group in ("apps", "batch", "extensions") else group
 
 
-def _pods(written: dict[str, Any], default_namespace: str, nodes: Sequence[Node]) -> Iterator[Pod]:
-    kind = written["kind"]
-    own = _converted(written, Object).metadata
-    name = own.name or written.get("metadata", {}).get("generateName")
-    if not name:
+def _pods(
+    written: Json, replicas: Replicas, namespace: str, nodes: Sequence[Node]
+) -> Iterator[Pod]:
+    kind, own = written["kind"], converted(written, Object).metadata
+    if not (name := str(own.name or written.get("metadata", {}).get("generateName") or "")):
         raise InputError(f"the {kind} has no metadata.name")
-    namespace = own.namespace or default_namespace
-    if kind == "Pod":
-        yield _fresh(_checked(_converted(written, Pod)), str(name), namespace, own.owner_references)
-        return
-    spec = _converted(written, _Workload).spec
-    spec = spec.job_template.spec if spec.job_template else spec
-    if spec.template is None:
+    if replicas.template is None:
         raise InputError(f"the {kind} {name} has no pod template")
-    template, owners = _checked(spec.template), (Owner(kind, str(name), controller=True),)
-    for number, pod_spec in enumerate(_replicas(kind, spec, template.spec, nodes)):
-        yield _fresh(replace(template, spec=pod_spec), f"{name}-{number}", namespace, owners)
-
-
-def _replicas(kind: str, spec: _WorkloadSpec, pod: PodSpec, nodes: Sequence[Node]) -> list[PodSpec]:
-    if kind == "DaemonSet":
-        return [
-            replace(pod, node_name=node.metadata.name) for node in nodes if not obstacle(pod, node)
-        ]
-    count = spec.replicas
-    if kind.endswith("Job"):
-        count = (
-            spec.parallelism
-            if spec.completions is None
-            else min(spec.parallelism, spec.completions)
-        )
-    if not 0 <= count <= MAX_PODS:
-        raise InputError(f"the {kind} asks for {count:,} pods; write 0 to {MAX_PODS:,}")
-    return [pod] * count
+    template, namespace = _checked(converted(replicas.template, Pod)), own.namespace or namespace
+    if kind == "Pod":
+        yield _fresh(template, name, namespace, own.owner_references)
+        return
+    if replicas.pods is None:
+        suiting = (node.metadata.name for node in nodes if not obstacle(template.spec, node))
+        specs = [replace(template.spec, node_name=node) for node in suiting]
+    elif 0 <= replicas.pods <= MAX_PODS:
+        specs = [template.spec] * replicas.pods
+    else:
+        raise InputError(f"the {kind} asks for {replicas.pods:,} pods; write 0 to {MAX_PODS:,}")
+    name = f"{name}-{replicas.role}" if replicas.role else name
+    owners = (Owner(kind, name, controller=True),)
+    for number, spec in enumerate(specs):
+        yield _fresh(replace(template, spec=spec), f"{name}-{number}", namespace, owners)
 
 
 def _fresh(pod: Pod, name: str, namespace: str, owners: tuple[Owner, ...]) -> Pod:
@@ -160,14 +204,6 @@ def _checked(pod: Pod) -> Pod:
                     f"container {container.name}: Kubernetes wants {resource} under limits"
                 )
     return pod
-
-
-def _converted(written: dict[str, Any], kind: type[Any]) -> Any:
-    try:
-        return msgspec.convert(written, kind)
-    except msgspec.ValidationError as error:
-        hint = "; put the value in quotes" if str(error).startswith("Expected `str`") else ""
-        raise InputError(f"{str(error).replace('$.', '')}{hint}") from None
 
 
 def _without_nulls(value: Any) -> Any:

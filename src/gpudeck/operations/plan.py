@@ -6,21 +6,23 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from gpudeck.admission.mutation import privilege_warnings
+from gpudeck.admission.mutation import advise, prepare_pod
 from gpudeck.admission.tolerations import with_tolerations
 from gpudeck.cluster.convert import needs_of
-from gpudeck.cluster.decide import Shortlist, best_placement, decide, decide_on
+from gpudeck.cluster.decide import Shortlist, best_placement, decide, decide_on, scores
 from gpudeck.cluster.feasibility import FeasibleNodes, KubeFilters
 from gpudeck.cluster.refusals import Unschedulable
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.delivery.interface import delivery_of
+from gpudeck.dialects.advice import is_ours, unserved_resources
 from gpudeck.dialects.parse import why_left_alone
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.selectors import unchecked
+from gpudeck.model.errors import InputError
 from gpudeck.model.grants import Grant
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.operations.documents import Document, located
-from gpudeck.operations.manifests import pods_of
+from gpudeck.operations.manifests import WrittenPod, read_manifests
 from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.needs import PodNeeds
@@ -60,19 +62,24 @@ class Plan(msgspec.Struct, rename="camel", omit_defaults=True):
     """How many more of each workload would fit, each by itself, after all of `pods`."""
     not_checked: list[str] | None = None
     warnings: list[str] = []
+    skipped: list[str] = []
+    """The objects that mention a GPU resource, and whose pods are missing from the plan."""
 
 
 def plan_manifests(
     start: Snapshot, documents: Sequence[Document], namespace: str, *, more: bool
 ) -> Plan:
-    planner, pods, planned, warnings = Planner(start), [], [], []
-    for written in pods_of(documents, namespace=namespace, nodes=start.nodes):
+    manifests = read_manifests(documents, start, namespace)
+    planner, pods, planned, warnings = Planner(start), [], [], manifests.warnings
+    template = None
+    for written in manifests.pods:
         with located(f"{written.place}: pod {written.pod.metadata.name}"):
+            if written.template is not template:
+                template = written.template
+                warnings += (f"{written.place}: {each}" for each in _warnings(written, start))
             pods.append(with_tolerations(written.pod, start.settings))
             planned.append(planner.place(pods[-1]))
-        if planned[-1].grant:
-            warnings += [f"{written.place}: {each}" for each in privilege_warnings(written.pod)]
-    plan = Plan(planned, warnings=list(dict.fromkeys(warnings)))
+    plan = Plan(planned, warnings=list(dict.fromkeys(warnings)), skipped=manifests.skipped)
     if more:
         workloads = {
             (each.namespace, pod.controller.name if pod.controller else each.name): pod
@@ -87,6 +94,20 @@ def plan_manifests(
     return plan
 
 
+def _warnings(written: WrittenPod, start: Snapshot) -> list[str]:
+    """What the webhooks would say. One that rewrites the pod is called only for gpudeck's."""
+    review = prepare_pod if is_ours(written.pod.containers, start.settings) else advise
+    metadata = {**written.template.get("metadata", {}), "namespace": written.pod.metadata.namespace}
+    try:
+        return review(
+            written.template | {"metadata": metadata},
+            start.settings,
+            offered=start.state.nodes.offered,
+        ).warnings
+    except msgspec.ValidationError as error:
+        raise InputError(str(error).replace("$.", "spec.")) from None
+
+
 class Planner:
     def __init__(self, snapshot: Snapshot) -> None:
         self._state = snapshot.state
@@ -99,6 +120,9 @@ class Planner:
             return _waiting(pod, Counter([Reason(ReasonCode.LEFT_TO_ANOTHER_SYSTEM, why)]))
         needs = needs_of(pod, settings)
         candidates = self._filters.feasible(pod, needs)
+        if lacking := self._lacking_resource(pod, needs):
+            why = f"no node that could take it offers {lacking}"
+            return _waiting(pod, Counter([Reason(ReasonCode.NODE_FULL, why)]))
         if not needs.request.asks:
             return self._place_without_cards(pod, needs, candidates)
         # With no webhook, the scheduler gets the pod just as it is written.
@@ -111,10 +135,14 @@ class Planner:
         state.learner.learn_now()
         decision, choices = decide(state, pod, needs, candidates), 1
         if isinstance(decision, Shortlist):
-            # kube-scheduler's choice cannot be foreseen, so the plan goes on with gpudeck's own.
-            choices, fitting = len(decision.nodes), state.ledger.table.mask_of(decision.nodes)
-            best = best_placement(state, needs, pod.spec.tolerations, fitting)
-            decision = best or decide_on(state, pod, needs, decision.nodes[0])
+            choices = len(decision.nodes)
+            likely = self._filters.likely_choice(
+                pod,
+                decision.nodes,
+                scores(state, needs, state.ledger.table.mask_of(decision.nodes)),
+            )
+            best = state.engine.place(needs, state.ledger.table.mask_of(likely))
+            decision = best or decide_on(state, pod, needs, likely[0])
         match decision:
             case Placement():
                 return self._placed(pod, decision.allocation, decision.grant, choices)
@@ -133,6 +161,14 @@ class Planner:
                     return count
                 transaction.add(placement.allocation)
         return most
+
+    def _lacking_resource(self, pod: Pod, needs: PodNeeds) -> str:
+        """A GPU resource that gpudeck does not read, such as a misspelt or a renamed one."""
+        for name in unserved_resources(pod.containers, self._state.settings):
+            is_for_gpus = "gpu" in name or "/mig-" in name
+            if is_for_gpus and (needs.request.asks or name not in self._state.nodes.offered):
+                return name
+        return ""
 
     def _place_without_cards(
         self, pod: Pod, needs: PodNeeds, candidates: FeasibleNodes

@@ -105,7 +105,7 @@ def status_of(snapshot: Snapshot, *, namespace: str | None = None) -> Status:
     ours = {node.name for node in nodes}
     waiting, unknown = [], []
     for pod in named.values():
-        if not pod.spec.node_name and names_any_card(pod.containers):
+        if not pod.spec.node_name and names_any_card(pod.containers, snapshot.settings):
             waiting.append(_note(pod, pod.why_unscheduled or "not tried yet"))
         elif pod.spec.node_name in ours and (problem := snapshot.why_unknown(pod)):
             unknown.append(_note(pod, problem))

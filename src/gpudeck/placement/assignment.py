@@ -92,7 +92,9 @@ def _option(part: Part, position: int, card: Card, cost: float, *, alone: bool) 
     for stage in part.stages:
         alive = [share for container, share in shares.items() if container in stage]
         memory_mib = (
-            card.offered_mib if alone and alive else sum(share.memory_mib for share in alive)
+            card.offered_mib
+            if (alone or part.wants_idle) and alive
+            else sum(share.memory_mib for share in alive)
         )
         load.append((memory_mib, sum(share.compute_percent for share in alive)))
     return _Option(position, float(cost), shares, tuple(load))

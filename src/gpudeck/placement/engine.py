@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpudeck.model.grants import Grant
+from gpudeck.model.requests import NodeThenCard
 from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.assignment import assign
 from gpudeck.placement.bounds import may_fit, surely_fit
@@ -18,7 +19,8 @@ from gpudeck.placement.effort import Effort
 from gpudeck.placement.fit import Fit, allowed_cards, fit_part, parts_of
 from gpudeck.placement.ledger import Ledger
 from gpudeck.placement.needs import PodNeeds
-from gpudeck.placement.policies import BestFit, Policy, Spread
+from gpudeck.placement.policies import BestFit, Policy, Spread, TwoLevel
+from gpudeck.placement.scarcity import Scarcity, smallest_idle_mib
 from gpudeck.placement.table import Bools, Cards, Floats, Ints
 from gpudeck.placement.topology import keep_together
 
@@ -31,7 +33,7 @@ _NODES_AT_ONCE = 512
 # Parts times nodes. A pod of up to four parts is priced on every node of any cluster.
 _MOST_PRICES = 20_000
 _PARTS_ALWAYS_PRICED = 4
-_LOOK_UNITS = 30
+_EVALUATION_UNITS = 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +57,9 @@ class _Memo:
         """Infinite where the pod is known not to fit."""
         self.is_sure: Bools = np.zeros(columns, np.bool_)
         """Where it is known to fit."""
+        self.idle_mib: Floats = np.full(columns, np.inf)
+        self.taken_mib: Floats = np.zeros(columns)
+        """These two are what `Scarcity` needs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +78,7 @@ class Engine:
     def __init__(self, ledger: Ledger, pack: Policy | None = None) -> None:
         self.ledger = ledger
         self._policies: dict[str, Policy] = {"pack": pack or BestFit(), "spread": Spread()}
+        self._scarcity = Scarcity(ledger)
         self._memos: OrderedDict[Hashable, _Memo] = OrderedDict()
 
     def place(
@@ -108,7 +114,7 @@ class Engine:
             if effort.is_spent:
                 break
             self._search(needs, memo, column, effort)
-        return np.where(memo.is_sure & nodes & np.isfinite(costs), memo.costs, np.inf)
+        return np.where(memo.is_sure & np.isfinite(memo.costs), costs, np.inf)
 
     def fitting_nodes(
         self, needs: PodNeeds, nodes: Bools, effort: Effort | None = None
@@ -129,7 +135,7 @@ class Engine:
         if not needs.request.asks:
             return Grant.of({})
         evaluation = self._evaluate(needs, np.array([column]))
-        effort.used += _LOOK_UNITS * (1 + len(evaluation.fits))
+        effort.used += _EVALUATION_UNITS * (1 + len(evaluation.fits))
         costs = [
             own + preferred
             for own, preferred in zip(evaluation.costs, evaluation.preferences, strict=True)
@@ -143,7 +149,7 @@ class Engine:
 
     def _priced(self, needs: PodNeeds, nodes: Bools) -> tuple[_Memo, Floats]:
         """The shape's memo, brought up to date, and its costs within the mask."""
-        table, policy = self.ledger.table, self._policies[needs.request.policy]
+        table, policy = self.ledger.table, self._policy_of(needs)
         workload = needs.workload if needs.request.policy == "spread" else ""
         shape = needs.request, needs.cpu_milli, needs.memory_mib, workload
         memo = self._memos.pop(shape, None)
@@ -164,9 +170,13 @@ class Engine:
                 memo.costs[changed] = np.inf
                 changed = changed[table.free_mib.max(axis=0)[changed] > 0]
             for start in range(0, changed.size, _NODES_AT_ONCE):
-                some = changed[start : start + _NODES_AT_ONCE]
-                memo.costs[some], memo.is_sure[some] = self._price(needs, policy, some)
-        return memo, np.where(nodes, memo.costs, np.inf)
+                self._price(needs, memo, changed[start : start + _NODES_AT_ONCE])
+        costs = np.where(nodes, memo.costs, np.inf)
+        return memo, self._scarcity.added_to(costs, memo.idle_mib, memo.taken_mib)
+
+    def _policy_of(self, needs: PodNeeds) -> Policy:
+        policy = needs.request.policy
+        return TwoLevel(policy) if isinstance(policy, NodeThenCard) else self._policies[policy]
 
     def _shortlist(self, needs: PodNeeds, nodes: Bools) -> Bools:
         """Pricing takes a pass for each part, so a pod of many looks only at the emptiest nodes."""
@@ -179,8 +189,8 @@ class Engine:
         shortlist[emptiest[:most]] = True
         return shortlist & nodes
 
-    def _price(self, needs: PodNeeds, policy: Policy, columns: Ints) -> tuple[Floats, Bools]:
-        """Each node's cost, and whether the pod is sure to fit there if that is finite."""
+    def _price(self, needs: PodNeeds, memo: _Memo, columns: Ints) -> None:
+        """Brings these columns of the memo up to date."""
         evaluation = self._evaluate(needs, columns)
         taken_mib = np.zeros_like(evaluation.cards.free_mib)
         of_cards = np.zeros(columns.size)
@@ -191,7 +201,8 @@ class Engine:
             evaluation.fits, evaluation.costs, evaluation.preferences, strict=True
         ):
             if fit.part.cards > len(costs):
-                return np.full(columns.size, np.inf), is_sure
+                memo.costs[columns] = np.inf
+                return
             if fit.part.cards == 1:
                 chosen = (costs + preferences).argmin(axis=0)[None], nodes
             else:
@@ -202,14 +213,18 @@ class Engine:
         if len(evaluation.fits) > 1:
             of_preferences[~may_fit(evaluation.cards, evaluation.fits)] = np.inf
             is_sure = surely_fit(evaluation.cards, evaluation.fits)
-        taken_mib = np.minimum(taken_mib, evaluation.cards.free_mib)
-        return policy.node_costs(
-            evaluation.cards, needs, taken_mib, of_cards
-        ) + of_preferences, is_sure
+        cards = evaluation.cards
+        taken_mib = np.minimum(taken_mib, cards.free_mib)
+        of_nodes = self._policy_of(needs).node_costs(cards, needs, taken_mib, of_cards)
+        memo.costs[columns], memo.is_sure[columns] = of_nodes + of_preferences, is_sure
+        # Under `pack`, filling a large card that is already in use spoils nothing.
+        spoilt = (taken_mib > 0) & (cards.idle if needs.request.policy == "pack" else True)
+        memo.taken_mib[columns] = (cards.usable_mib * spoilt).max(axis=0)
+        memo.idle_mib[columns] = smallest_idle_mib(cards, evaluation.fits)
 
     def _evaluate(self, needs: PodNeeds, columns: Ints) -> _Evaluation:
         table, request = self.ledger.table, needs.request
-        cards, policy = table.only(columns), self._policies[request.policy]
+        cards, policy = table.only(columns), self._policy_of(needs)
         open_cards = cards.in_service
         if request.choice.is_narrow:
             open_cards &= allowed_cards(table, request.choice, columns)

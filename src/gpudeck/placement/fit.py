@@ -20,6 +20,7 @@ class Part:
         self.stages = stages
         self.cards = asks[0].cards
         self.whole = any(ask.whole or ask.alone for ask in asks)
+        self.wants_idle = any(ask.wants_idle for ask in asks)
         self.compute_percent = peak({ask.container: ask.compute_percent for ask in asks}, stages)
         self.memory_mib = peak({ask.container: ask.memory_mib for ask in asks}, stages)
         self.memory_percent = peak({ask.container: ask.memory_percent for ask in asks}, stages)
@@ -83,8 +84,10 @@ def fit_part(cards: Cards, part: Part, open_cards: Bools) -> Fit:
         shares = wanted_mib <= cards.free_mib
         if compute_percent := part.compute_percent:
             shares &= compute_percent <= cards.free_compute
-        fits |= shares
-    return Fit(part, fits & open_cards, np.where(alone, cards.offered_mib, wanted_mib), alone)
+        fits |= shares & cards.idle if part.wants_idle else shares
+    # No two containers of a pod may count on the same idle card.
+    taken_mib = np.where(alone | part.wants_idle, cards.offered_mib, wanted_mib)
+    return Fit(part, fits & open_cards, taken_mib, alone)
 
 
 def _named(table: Table, names: frozenset[int | str]) -> Bools:

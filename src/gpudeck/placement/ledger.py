@@ -94,6 +94,7 @@ class Ledger:
         self._hosts.pop(node, None)
         self.closed.pop(node, None)
         self._stale.add(node)
+        self.host_changes += 1
 
     def put(self, key: Key, allocation: Allocation | None) -> None:
         """None removes the entry."""

@@ -108,7 +108,7 @@ def _conditions(table: Table, part: Part, cards: Bools) -> Iterator[tuple[Bools,
     fits, size = fit_part(table, part, cards).fits, _size(part)
     too_few = "no card" if part.cards == 1 else f"fewer than {part.cards} cards"
     are, have = ("is", "has") if part.cards == 1 else ("are", "have")
-    if part.whole:
+    if part.whole or part.wants_idle:
         unheld = table.free_mib == table.offered_mib
         yield unheld, ReasonCode.NO_IDLE_CARD, f"{too_few} {are} wholly free"
         message = "processes outside gpudeck are using the cards that no pod holds"

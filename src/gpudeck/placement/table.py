@@ -15,7 +15,7 @@ Bools = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 T = TypeVar("T")
 
-_CARD_FIELDS = 14
+_CARD_FIELDS = 15
 _NODE_FIELDS = 4
 
 
@@ -88,7 +88,8 @@ class Cards:
         """What is offered, plus the driver's reserve."""
         self.free_mib: Ints = cards[9]
         self.free_compute: Ints = cards[10]
-        self._flags: tuple[Ints, ...] = tuple(cards[11:])
+        self.pods: Ints = cards[11]
+        self._flags: tuple[Ints, ...] = tuple(cards[12:])
         self.free_cpu_milli: Ints = nodes[0]
         self.free_host_mib: Ints = nodes[1]
         self.free_pods: Ints = nodes[2]
@@ -161,6 +162,7 @@ class Table(Cards):
                 card.memory_mib - card.foreign_mib,
                 use.free_mib(card),
                 100 - use.compute_percent,
+                use.pods,
                 True,
                 not (closed or card.fault),
                 use.leaves_idle(card),

@@ -152,6 +152,10 @@ class VictimSearch:
             elif not likely:
                 # Nobody is evicted merely because there was no time to spare them.
                 return None
+        if any(part.wants_idle for part in self._parts):
+            # A pod that joined the card in the meantime would make the evictions useless.
+            charges = tuple(each._replace(whole=True) for each in placement.allocation.charges)
+            placement = Placement(placement.grant, self._needs.on(host.name, charges))
         return VictimSet(tuple(sorted(pool, key=str)), cost_of(pool.values()), placement)
 
     def _pool(
@@ -230,7 +234,7 @@ class VictimSearch:
 
 def _spare_beside(part: Part, left_mib: int) -> Amount:
     """What other pods may take of a card on which the part leaves this much."""
-    memory_mib = 0 if part.whole else max(0, left_mib)
+    memory_mib = 0 if part.whole or part.wants_idle else max(0, left_mib)
     # A part that asks for no compute fits beside any amount of it.
     return Amount(memory_mib, 100 - part.compute_percent if part.compute_percent else 1 << 30)
 

@@ -1,11 +1,10 @@
 """The extender's four verbs. It turns each call into a decision, and the decision into a reply."""
 
 import logging
-
-import numpy as np
+from itertools import starmap
 
 from gpudeck.cluster.convert import checked_needs
-from gpudeck.cluster.decide import Shortlist, decide
+from gpudeck.cluster.decide import Shortlist, decide, scores
 from gpudeck.cluster.refusals import Unschedulable
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.errors import KubeError
@@ -27,8 +26,6 @@ from gpudeck.scheduler.protocol import (
 )
 
 log = logging.getLogger(__name__)
-
-_TOP_SCORE = 10
 
 
 class Extender:
@@ -68,18 +65,12 @@ class Extender:
                 return args.failing(dict.fromkeys(args.names, message))
 
     def prioritize(self, args: ExtenderArgs) -> list[HostPriority]:
-        """By rank, since costs of different kinds are orders of magnitude apart."""
         try:
             needs = checked_needs(args.pod, self._state.settings)
         except InputError:
             return []
-        table = self._state.ledger.table
-        costs = self._state.engine.costs(needs, args.mask(table))
-        fitting = np.isfinite(costs)
-        distinct, ranks = np.unique(costs[fitting], return_inverse=True)
-        last = max(1, distinct.size - 1)
-        scores = _TOP_SCORE * (last - ranks) // last
-        return list(map(HostPriority, table.names_of(fitting), scores.tolist()))
+        by_node = scores(self._state, needs, args.mask(self._state.ledger.table))
+        return list(starmap(HostPriority, by_node.items()))
 
     async def preempt(self, args: PreemptionArgs) -> PreemptionResult:
         try:

@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import math
+from collections.abc import Set
 
 from gpudeck.clock import Clock
 from gpudeck.cluster import heartbeats
 from gpudeck.cluster.convert import may_be_ours
-from gpudeck.cluster.installation import PEER_URL_ANNOTATION
+from gpudeck.cluster.installation import OFFERED_ANNOTATION, PEER_URL_ANNOTATION
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.backoff import Backoff
 from gpudeck.kube.budgets import Budget
@@ -56,6 +57,13 @@ class Leadership:
     def leader_url(self) -> str | None:
         """Where another replica that leads can be reached."""
         return self._election.leader_annotations.get(PEER_URL_ANNOTATION)
+
+    @property
+    def offered(self) -> Set[str]:
+        """The other systems' resources that some node offers, as the leader knows them."""
+        if leader := self.leader:
+            return leader.state.nodes.offered
+        return set(self._election.leader_annotations.get(OFFERED_ANNOTATION, "").split())
 
     @property
     def is_stalled(self) -> bool:

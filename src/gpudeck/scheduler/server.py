@@ -15,7 +15,12 @@ from aiohttp import web
 from gpudeck.admission import extender_keys, webhook
 from gpudeck.admission.rotation import CertificateRotator, Rotation
 from gpudeck.clock import Clock
-from gpudeck.cluster.installation import LEASE_NAME, NOT_SERVING_ANNOTATION, PEER_URL_ANNOTATION
+from gpudeck.cluster.installation import (
+    LEASE_NAME,
+    NOT_SERVING_ANNOTATION,
+    OFFERED_ANNOTATION,
+    PEER_URL_ANNOTATION,
+)
 from gpudeck.compat import routes as gpushare_routes
 from gpudeck.kube.client import Client
 from gpudeck.kube.leases import Election
@@ -28,6 +33,8 @@ from gpudeck.serving.loops import loop_in_thread
 
 # How long the webhook's thread waits for the interpreter while placement has it.
 _THREAD_SWITCH_SECONDS = 0.001
+# A node can list any number of resources, and the Lease's annotations are limited in size.
+_MOST_OFFERED = 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +99,7 @@ async def serve_replica(
             annotations=lambda: {
                 PEER_URL_ANNOTATION: f"https://{host}:{replica.webhook_port}",
                 NOT_SERVING_ANNOTATION: leadership.why_not_serving,
+                OFFERED_ANNOTATION: " ".join(sorted(leadership.offered)[:_MOST_OFFERED]),
             },
         )
         leadership: Leadership = Leadership(
@@ -103,7 +111,8 @@ async def serve_replica(
         draining = asyncio.Event()
         for listener in (
             listening(
-                webhook.routes(settings, image=replica.image) + routes.for_peers(),
+                webhook.routes(settings, image=replica.image, offered=lambda: leadership.offered)
+                + routes.for_peers(),
                 replica.address,
                 replica.webhook_port,
                 tls=rotator.server_tls,

@@ -1,13 +1,14 @@
 """Which nodes are certain to take a pod. defrag has to know that before it evicts one."""
 
 from collections import Counter
+from collections.abc import Set
 from functools import cached_property
 
 from msgspec.structs import replace
 
 from gpudeck.cluster.feasibility import KubeFilters
 from gpudeck.cluster.snapshot import Snapshot
-from gpudeck.dialects.rivals import GPU_RESOURCES
+from gpudeck.dialects.rivals import gpu_resources
 from gpudeck.kube.affinity import Neighbours, affinity_terms
 from gpudeck.kube.fit_errors import nodes_by_message
 from gpudeck.kube.objects import Pod
@@ -17,13 +18,12 @@ from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.reasons import Refusal
 from gpudeck.placement.table import Bools
 
-_IN_THE_LEDGER = {"cpu", "memory", *GPU_RESOURCES}
-
 
 class Suitability:
     def __init__(self, snapshot: Snapshot) -> None:
         self._filters = KubeFilters(snapshot)
         self._snapshot = snapshot
+        self._in_the_ledger = {"cpu", "memory", *gpu_resources(snapshot.settings)}
         self._ledger = snapshot.state.ledger
         self.neighbours = Neighbours(snapshot.nodes, snapshot.pods)
 
@@ -50,7 +50,7 @@ class Suitability:
         return sum(reported[message] for message in ours) >= len(names)
 
     def _short_of_others(self, pod: Pod) -> set[str]:
-        if not (wanted := _other_needs(pod)):
+        if not (wanted := _other_needs(pod, self._in_the_ledger)):
             return set()
         return {
             name
@@ -71,15 +71,15 @@ class Suitability:
         }
         for pod in self._snapshot.pods:
             if pod.spec.node_name in free:
-                free[pod.spec.node_name].subtract(_other_needs(pod))
+                free[pod.spec.node_name].subtract(_other_needs(pod, self._in_the_ledger))
         return free
 
 
-def _other_needs(pod: Pod) -> Counter[str]:
+def _other_needs(pod: Pod, in_the_ledger: Set[str]) -> Counter[str]:
     """Such as huge pages and RDMA devices, as if all of its containers ran at once."""
     needs = Counter[str]()
     for container in pod.containers:
         for name, amount in (container.limits | container.resources.requests).items():
-            if name not in _IN_THE_LEDGER:
+            if name not in in_the_ledger:
                 needs[name] += int(quantities.parse(amount))
     return +needs

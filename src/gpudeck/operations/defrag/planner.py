@@ -140,6 +140,9 @@ class DefragPlanner:
         pod = self.movable[uid]
         if self._snapshot.why_unknown(pod) or (needs := self._needs(pod)) is None:
             return None
+        # If its move failed, it could not go back to a card that others have joined since.
+        if any(ask.wants_idle for ask in needs.request.asks):
+            return None
         return self._on(self._suitability.destinations(pod, pod.spec.node_name), pod, needs)
 
     def _on(self, nodes: Bools, pod: Pod, needs: PodNeeds) -> MovablePod:

@@ -79,7 +79,9 @@ async def agents(context: Context) -> AsyncIterator[Finding]:
 
 async def rival_plugins(context: Context) -> AsyncIterator[Finding]:
     for node in with_cards(context):
-        for resource in rival_resources(node.status.allocatable, inventory_of(node)):
+        for resource in rival_resources(
+            node.status.allocatable, inventory_of(node), context.now.settings
+        ):
             yield Finding(
                 f"another plugin hands out the cards as {resource}, so gpudeck declines the node",
                 "stop that plugin there, or leave the node to it with gpudeck's nodeSelector",

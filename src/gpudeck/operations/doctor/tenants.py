@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 
 from gpudeck.cluster.convert import charges_of, may_be_ours, needs_of
-from gpudeck.dialects import native
+from gpudeck.dialects import hami, native
 from gpudeck.dialects.parse import resources_at_the_node, why_left_alone
-from gpudeck.dialects.rivals import GPU_RESOURCES
+from gpudeck.dialects.rivals import gpu_resources
 from gpudeck.kube.objects import Pod, Quota
 from gpudeck.kube.paths import QUOTAS
 from gpudeck.kube.watching import list_all
@@ -32,6 +32,15 @@ async def grants(context: Context) -> AsyncIterator[Finding]:
                 "the kubelet gave it other cards than its annotations say, and is believed",
                 "delete the pod before handing its node back, since the old system would not",
                 name,
+            )
+        elif context.now.is_stranded(pod):
+            yield Finding(
+                f"it asks only for {hami.CARDS}, which gpudeck leaves to other plugins, and "
+                "nothing places it",
+                "set takeNvidiaGpu=true, and create the pod again",
+                name,
+                # An autoscaler may be about to add a node for it.
+                is_warning=True,
             )
         elif not pod.spec.node_name and _missed_the_webhook(pod, settings):
             yield Finding(
@@ -64,7 +73,9 @@ async def quotas(context: Context) -> AsyncIterator[Finding]:
     ]
     for namespace, keys in sorted(covered.items()):
         limits_gpus = any(
-            key.removeprefix("requests.").removeprefix("limits.") in GPU_RESOURCES for key in keys
+            key.removeprefix("requests.").removeprefix("limits.")
+            in gpu_resources(context.now.settings)
+            for key in keys
         )
         if limits_gpus and (
             missing := [f"requests.{name}" for name in accepted if f"requests.{name}" not in keys]

@@ -1,0 +1,198 @@
+"""Warnings about whatever in a pod that gpudeck would otherwise ignore in silence."""
+
+from collections.abc import Iterator, Mapping, Sequence, Set
+from difflib import get_close_matches
+from itertools import islice
+
+from gpudeck.dialects import hami, vgpu, volcano
+from gpudeck.dialects.keys import ForeignKey
+from gpudeck.dialects.options import CARDS_KEYS, SPLIT, USER_ANNOTATIONS
+from gpudeck.dialects.parse import (
+    DIALECTS,
+    TAKE_NVIDIA_GPU,
+    accepted_dialects,
+    accepted_resources,
+    amounts_of,
+    asks_only_for_nvidia_gpu,
+    per_card_names,
+    resources_of,
+    why_left_alone,
+)
+from gpudeck.dialects.policies import CARD_POLICY, NODE_POLICY, POLICY
+from gpudeck.dialects.rivals import gpu_resources
+from gpudeck.model import quantities
+from gpudeck.model.errors import quoted, suggestion
+from gpudeck.model.lifetimes import Container
+from gpudeck.model.settings import Settings
+
+_RESOURCE_PREFIXES = ("nvidia.com/", "volcano.sh/", "aliyun.com/", "hami.io/")
+_ANNOTATION_PREFIXES = (*_RESOURCE_PREFIXES, "scheduling.volcano.sh/", "ALIYUN_COM_GPU_")
+_KEYS = [key for dialect in DIALECTS.values() for key in dialect.KEYS]
+_MOST_WARNINGS = 20
+# Each key, with those that a pod may have instead of it.
+_OVERRIDDEN_BY = {
+    hami.NODE_POLICY_KEY.name: (POLICY, NODE_POLICY),
+    hami.CARD_POLICY_KEY.name: (POLICY, CARD_POLICY),
+    vgpu.POLICY: (
+        POLICY,
+        NODE_POLICY,
+        CARD_POLICY,
+        hami.NODE_POLICY_KEY.name,
+        hami.CARD_POLICY_KEY.name,
+    ),
+    **{key: CARDS_KEYS[:position] for position, key in enumerate(CARDS_KEYS)},
+}
+
+
+def find_key(name: str, place: str) -> ForeignKey | None:
+    """`place` is `resource`, `pod annotation`, `label` or `node annotation`."""
+    return next((key for key in _KEYS if place in key.place and key.matches(name)), None)
+
+
+def unserved_resources(containers: Sequence[Container], settings: Settings) -> list[str]:
+    """Those under other systems' prefixes that gpudeck does not read, so a node must list them."""
+    foreign = dict.fromkeys(
+        name
+        for each in containers
+        for name, amount in each.limits.items()
+        if is_foreign(name, settings) and quantities.parse(amount)
+    )
+    if not (foreign and is_ours(containers, settings)):
+        return list(foreign)
+    read = {name for each in accepted_dialects(settings) for name in resources_of(each, settings)}
+    return [name for name in foreign if name not in read]
+
+
+def is_foreign(resource: str, settings: Settings) -> bool:
+    return resource.startswith(_RESOURCE_PREFIXES) or resource in settings.resource_aliases
+
+
+def warnings_for(
+    annotations: Mapping[str, str],
+    labels: Mapping[str, str],
+    containers: Sequence[Container],
+    settings: Settings,
+    offered: Set[str],
+) -> list[str]:
+    """`offered` are the resources that other plugins serve. Their pods are none of our business."""
+    is_taken = is_ours(containers, settings)
+    if volcano.keeps(annotations, settings) and why_left_alone(annotations, containers, settings):
+        return []
+    unserved = unserved_resources(containers, settings)
+    # gpudeck's own nodes have no other GPU plugin, though they may have one for their network.
+    stranded = [name for name in unserved if name not in offered or (is_taken and "gpu" in name)]
+    if unserved and not (stranded or is_taken):
+        return []
+
+    def warnings() -> Iterator[str]:
+        yield from (_about_resource(name, containers, settings) for name in stranded)
+        yield from _about_metadata(
+            annotations, labels, settings, has_cards=is_taken or bool(stranded)
+        )
+        for container in containers if is_taken else ():
+            for warning in _about_amounts(container, annotations, settings):
+                yield f"container {container.name}: {warning}"
+
+    return list(islice(warnings(), _MOST_WARNINGS))
+
+
+def is_ours(containers: Sequence[Container], settings: Settings) -> bool:
+    accepted = set(accepted_resources(settings))
+    names_ours = any(not accepted.isdisjoint(each.limits) for each in containers)
+    return names_ours and not why_left_alone({}, containers, settings)
+
+
+def _about_resource(name: str, containers: Sequence[Container], settings: Settings) -> str:
+    waits = "the pod will wait for a node that offers it"
+    if name == hami.CARDS and asks_only_for_nvidia_gpu(containers, settings):
+        return f"no node offers {name}, and gpudeck leaves it to other plugins; {TAKE_NVIDIA_GPU}"
+    for dialect in DIALECTS.values():
+        if name in resources_of(dialect, settings):
+            return (
+                f"{name} is not accepted here, and {waits}; add {dialect.NAME} to the setting "
+                "dialects"
+            )
+    if key := find_key(name, "resource"):
+        return f"{name} {key.note}"
+    if find_key(name, "pod annotation"):
+        return f"{name} is an annotation; move it to the pod's metadata.annotations"
+    names = [each for dialect in DIALECTS.values() for each in dialect.RESOURCES]
+    return (
+        f"{quoted(name)} is not known, so {waits}; {_nearest(name, names)}if it is a renamed "
+        "resource, set resourceAliases"
+    )
+
+
+def _about_metadata(
+    annotations: Mapping[str, str],
+    labels: Mapping[str, str],
+    settings: Settings,
+    *,
+    has_cards: bool,
+) -> Iterator[str]:
+    for name in dict.fromkeys([*annotations, *labels]):
+        written = annotations if name in annotations else labels
+        if name in gpu_resources(settings):
+            # A pod is often labelled with the name of a resource, as in `nvidia.com/gpu: "true"`.
+            if name in annotations or labels[name][:1].isdecimal():
+                yield f"{name} is a resource; move it to a container's resources.limits"
+        elif not has_cards:
+            continue
+        elif key := find_key(name, "pod annotation" if name in annotations else "label"):
+            yield from _about_key(name, key, written)
+        elif name not in annotations:
+            if find_key(name, "pod annotation") or name in USER_ANNOTATIONS:
+                yield f"{name} is an annotation; move it from the pod's labels"
+        elif name.startswith(_ANNOTATION_PREFIXES):
+            if find_key(name, "node annotation"):
+                yield f"{name} belongs on a node, and has no effect on a pod; remove it"
+            else:
+                names = [key.name for key in _KEYS if "node" not in key.place and not key.is_record]
+                yield (
+                    f"{quoted(name)} is not known, and has no effect; "
+                    f"{_nearest(name, names)}remove it"
+                )
+
+
+def _about_key(name: str, key: ForeignKey, written: Mapping[str, str]) -> Iterator[str]:
+    if winner := next((each for each in _OVERRIDDEN_BY.get(name, ()) if each in written), None):
+        yield f"{name} has no effect beside {winner}; keep one"
+    elif key.answer == "warned" and key.objects_to(written):
+        wrong = [each for each in key.entries(written) if each not in key.words]
+        if wrong and key.words:
+            yield (
+                f"{name}: {quoted(wrong[0])} is not known, and has no effect; "
+                f"{suggestion(wrong[0], key.words)}"
+            )
+        else:
+            yield f"{name} {key.note}"
+
+
+def _about_amounts(
+    container: Container, annotations: Mapping[str, str], settings: Settings
+) -> Iterator[str]:
+    """The container's request has been read without an error."""
+    amounts = amounts_of(container, settings)
+    used = {amount.resource for _, amount in amounts}
+    for name, written in container.limits.items():
+        usual = settings.usual_name(name)
+        if usual == hami.PRIORITY and (key := find_key(usual, "resource")):
+            yield f"{name} {key.note}"
+        elif usual in (hami.MEMORY, hami.PERCENT, vgpu.MEMORY, vgpu.PERCENT):
+            is_read = name in accepted_resources(settings)
+            if is_read and name not in used and quantities.parse(written):
+                why = f"beside {amounts[0][1].resource}" if amounts else "on 0 cards"
+                yield f"{name} has no effect {why}; remove it"
+    for dialect, amount in amounts[:1] if SPLIT in annotations else ():
+        if amount.cards and (names := per_card_names(dialect.NAME, settings)):
+            yield (
+                f"{SPLIT} has no effect, since {amount.resource} is for each card; set the number "
+                f"of cards in {names.cards}"
+            )
+
+
+def _nearest(name: str, names: Sequence[str]) -> str:
+    """Only what follows the slash is compared, so that a wrong prefix is found too."""
+    by_tail = {each.rpartition("/")[2]: each for each in names}
+    nearest = get_close_matches(name.rpartition("/")[2].lower()[:100], by_tail, n=1, cutoff=0.7)
+    return f"did you mean {by_tail[nearest[0]]}? Otherwise, " if nearest else ""

@@ -1,0 +1,213 @@
+"""The pod templates of each kind of workload, and how many pods its controller makes of each."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from gpudeck.dialects import volcano
+from gpudeck.kube.objects import Slim
+from gpudeck.model.errors import InputError
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+
+class Replicas(NamedTuple):
+    template: Json | None
+    pods: int | None
+    """None for one on each node."""
+    role: str = ""
+    """Goes into the pods' names, in a workload that has several templates."""
+
+
+class _Replicated(Slim):
+    name: str = ""
+    template: Json | None = None
+    replicas: int = 1
+
+
+class _Job(Slim):
+    template: Json | None = None
+    parallelism: int = 1
+    completions: int | None = None
+
+
+class _JobTemplate(Slim):
+    spec: _Job = msgspec.field(default_factory=_Job)
+
+
+class _CronJob(Slim):
+    job_template: _JobTemplate = msgspec.field(default_factory=_JobTemplate)
+
+
+class _ReplicatedJob(Slim):
+    name: str = ""
+    replicas: int = 1
+    template: _JobTemplate = msgspec.field(default_factory=_JobTemplate)
+
+
+class _JobSet(Slim):
+    replicated_jobs: list[_ReplicatedJob]
+
+
+class _VolcanoTask(_Replicated):
+    replicas: int = 0
+
+
+class _VolcanoJob(Slim):
+    tasks: tuple[_VolcanoTask, ...] = ()
+
+
+class _LeaderAndWorkers(Slim):
+    worker_template: Json
+    leader_template: Json | None = None
+    size: int = 1
+
+
+class _LeaderWorkerSet(Slim):
+    leader_worker_template: _LeaderAndWorkers
+    replicas: int = 1
+
+
+class _RayGroup(Slim):
+    template: Json | None = None
+    group_name: str = "worker"
+    replicas: int = 0
+    min_replicas: int = 0
+    max_replicas: int = (1 << 31) - 1
+    num_of_hosts: int = 1
+    suspend: bool = False
+
+
+class _RayCluster(Slim):
+    head_group_spec: _RayGroup
+    worker_group_specs: tuple[_RayGroup, ...] = ()
+
+
+class _RayOwner(Slim):
+    ray_cluster_spec: _RayCluster | None = None
+    ray_cluster_config: _RayCluster | None = None
+
+
+class _Trainer(Slim):
+    num_nodes: int = 1
+    resources_per_node: Json | None = None
+
+
+class _TrainJob(Slim):
+    trainer: _Trainer = msgspec.field(default_factory=_Trainer)
+
+
+def _replicated(spec: Json) -> Iterator[Replicas]:
+    workload = converted(spec, _Replicated)
+    yield Replicas(workload.template, workload.replicas)
+
+
+def _daemon_set(spec: Json) -> Iterator[Replicas]:
+    yield Replicas(converted(spec, _Replicated).template, None)
+
+
+def _job(spec: Json) -> Iterator[Replicas]:
+    yield _at_once(converted(spec, _Job))
+
+
+def _cron_job(spec: Json) -> Iterator[Replicas]:
+    yield _at_once(converted(spec, _CronJob).job_template.spec)
+
+
+def _job_set(spec: Json) -> Iterator[Replicas]:
+    for each in converted(spec, _JobSet).replicated_jobs:
+        yield _at_once(each.template.spec, jobs=each.replicas, role=each.name)
+
+
+def _at_once(job: _Job, *, jobs: int = 1, role: str = "") -> Replicas:
+    pods = job.parallelism if job.completions is None else min(job.parallelism, job.completions)
+    return Replicas(job.template, _product(jobs, pods), role)
+
+
+def _volcano_job(spec: Json) -> Iterator[Replicas]:
+    """Its controller puts each pod in the job's PodGroup."""
+    for task in converted(spec, _VolcanoJob).tasks:
+        if template := task.template:
+            metadata = converted(template.get("metadata", {}), dict)
+            annotations = converted(metadata.get("annotations", {}), dict)
+            annotations = annotations | {volcano.GANG_ANNOTATIONS[0]: "job"}
+            template = template | {"metadata": metadata | {"annotations": annotations}}
+        yield Replicas(template, task.replicas, task.name)
+
+
+def _leader_worker_set(spec: Json) -> Iterator[Replicas]:
+    workload = converted(spec, _LeaderWorkerSet)
+    group = workload.leader_worker_template
+    yield Replicas(group.leader_template or group.worker_template, workload.replicas, "leader")
+    yield Replicas(group.worker_template, _product(workload.replicas, group.size - 1), "worker")
+
+
+def _kubeflow_job(spec: Json) -> Iterator[Replicas]:
+    """Each framework has its own field, such as `pytorchReplicaSpecs`."""
+    for roles in (each for field, each in spec.items() if str(field).endswith("ReplicaSpecs")):
+        for role, each in converted(roles, dict[str, _Replicated]).items():
+            yield Replicas(each.template, each.replicas, role.lower())
+
+
+def _train_job(spec: Json) -> Iterator[Replicas]:
+    """The rest of its pods' spec is in a TrainingRuntime."""
+    trainer = converted(spec, _TrainJob).trainer
+    if trainer.resources_per_node:
+        container = {"name": "node", "resources": trainer.resources_per_node}
+        yield Replicas({"spec": {"containers": [container]}}, trainer.num_nodes, "node")
+
+
+def _ray_cluster(spec: Json) -> Iterator[Replicas]:
+    yield from _ray_groups(converted(spec, _RayCluster))
+
+
+def _ray_owner(spec: Json) -> Iterator[Replicas]:
+    """A RayJob may instead select a cluster that exists."""
+    owner = converted(spec, _RayOwner)
+    if cluster := owner.ray_cluster_spec or owner.ray_cluster_config:
+        yield from _ray_groups(cluster)
+
+
+def _ray_groups(cluster: _RayCluster) -> Iterator[Replicas]:
+    yield Replicas(cluster.head_group_spec.template, 1, "head")
+    for group in cluster.worker_group_specs:
+        replicas = min(max(group.replicas, group.min_replicas), group.max_replicas)
+        count = 0 if group.suspend else _product(replicas, group.num_of_hosts)
+        yield Replicas(group.template, count, group.group_name)
+
+
+def _product(first: int, second: int) -> int:
+    """Negative if either is, so that two wrong counts do not make a right one."""
+    return min(first, second) if min(first, second) < 0 else first * second
+
+
+def converted(written: object, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(written, kind)
+    except msgspec.ValidationError as error:
+        hint = "; put the value in quotes" if str(error).startswith("Expected `str`") else ""
+        raise InputError(f"{str(error).replace('$.', '')}{hint}") from None
+
+
+_KUBEFLOW_JOBS = ("PyTorchJob", "TFJob", "MPIJob", "XGBoostJob", "PaddleJob", "JAXJob", "MXJob")
+# By API group and kind. The group of every built-in kind is written as "".
+WORKLOADS: dict[tuple[str, str], Callable[[Json], Iterator[Replicas]]] = {
+    ("", "Deployment"): _replicated,
+    ("", "ReplicaSet"): _replicated,
+    ("", "StatefulSet"): _replicated,
+    ("", "ReplicationController"): _replicated,
+    ("", "DaemonSet"): _daemon_set,
+    ("", "Job"): _job,
+    ("", "CronJob"): _cron_job,
+    ("batch.volcano.sh", "Job"): _volcano_job,
+    ("leaderworkerset.x-k8s.io", "LeaderWorkerSet"): _leader_worker_set,
+    ("jobset.x-k8s.io", "JobSet"): _job_set,
+    **{("kubeflow.org", kind): _kubeflow_job for kind in _KUBEFLOW_JOBS},
+    ("kubeflow.org", "Notebook"): _replicated,
+    ("trainer.kubeflow.org", "TrainJob"): _train_job,
+    ("ray.io", "RayCluster"): _ray_cluster,
+    ("ray.io", "RayJob"): _ray_owner,
+    ("ray.io", "RayService"): _ray_owner,
+}
