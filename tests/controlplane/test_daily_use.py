@@ -17,11 +17,20 @@ AFFINITY = {
 }
 
 
+def filled(value):
+    """Without the builders' empty fields, over which two managers conflict in any object."""
+    if isinstance(value, dict):
+        inner = {key: filled(each) for key, each in value.items()}
+        return {key: each for key, each in inner.items() if each not in ({}, [])}
+    return list(map(filled, value)) if isinstance(value, list) else value
+
+
 def manifests(prefix):
     both = container("main", HAMI | {"cpu": 1}, env=OWN_VARIABLES)
     return [
         pod(f"{prefix}-hami", HAMI, schedulerName="default-scheduler"),
-        pod(f"{prefix}-volcano", {"volcano.sh/gpu-memory": 2500}, schedulerName="volcano"),
+        # In any pod, a server-side apply takes a bare number for a change of the stored string.
+        pod(f"{prefix}-volcano", {"volcano.sh/gpu-memory": "2500"}, schedulerName="volcano"),
         pod(
             f"{prefix}-renamed",
             {"nvidia.com/vgpu": 1, "nvidia.com/gpumem": 700, "nvidia.com/gpucores": 10},
@@ -40,11 +49,13 @@ def manifests(prefix):
 
 
 @pytest.mark.settings(
-    toleratedTaints=["pool"], resourceAliases={"nvidia.com/vgpu": "nvidia.com/gpu"}
+    toleratedTaints=["pool"],
+    resourceAliases={"nvidia.com/vgpu": "nvidia.com/gpu"},
+    enforcement="limiter",
 )
 async def test_an_unchanged_manifest_is_applied_again_and_a_changed_amount_is_not(lab):
     async def kubectl(verb, *flags, items):
-        listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
+        listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": filled(items)})
         return await lab.kubectl(verb, "-f", "-", *flags, stdin=listed)
 
     await lab.add_nodes(node("gpu", cards(count=2)))
@@ -60,7 +71,7 @@ async def test_an_unchanged_manifest_is_applied_again_and_a_changed_amount_is_no
         ("apply", ("--server-side", "--field-manager=other"), by_server),
     ):
         ran = await kubectl(verb, *flags, items=items)
-        assert ran.status == 0, (verb, flags, ran)
+        assert ran.status == 0, f"{verb} {flags}: {ran.out} {ran.err}"
     assert {each.name: each["spec"] for each in await lab.pods()} == specs
 
     more = pod("client-hami", HAMI | {"nvidia.com/gpumem": 9000})
