@@ -14,7 +14,7 @@ from gpudeck.admission.mutation import prepare_pod
 from gpudeck.cluster import state as cluster_state
 from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.snapshot import Snapshot, of_cluster_file
-from gpudeck.kube.budgets import Budget
+from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.isolation import decode_object
 from gpudeck.kube.leases import Lease, Term
 from gpudeck.kube.objects import Node, Pod
@@ -62,13 +62,15 @@ def test_every_object_is_read_whole_and_an_ordinary_pod_is_still_placed(seed):
         snapshot_of(node("gpu", cards(count=4)), node("spare", cards())).nodes
         + [stored(awkward.any_node(chance, name), Node) for name in names[:2]],
         [stored(chance.choice([admitted(each), each]), Pod) for each in written],
-        budgets=[stored(awkward.any_budget(chance, f"b-{n}"), Budget) for n in range(2)],
+        budgets=[stored(awkward.any_budget(chance, f"b-{n}"), DisruptionBudget) for n in range(2)],
     )
     state = now.state
     now.heartbeats = [stored(awkward.any_lease(chance, name, names), Lease) for name in names]
     for lease in now.heartbeats:
         state.heartbeats.put(lease)
-    assert not any(each.metadata.read_error for each in (*now.nodes, *now.pods, *now.budgets))
+    assert not any(
+        each.metadata.read_error for each in (*now.nodes, *now.pods, *now.disruption_budgets)
+    )
 
     reconcile_reservations(state)
     extender = Leader(state, None, Term(lambda: True)).extender

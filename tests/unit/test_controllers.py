@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gpudeck.admission.mutation import prepare_pod
 from gpudeck.cluster.snapshot import of_cluster_file
 from gpudeck.cluster.state import ClusterState
-from gpudeck.kube.budgets import Budget
+from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.leases import Term
 from gpudeck.model.clusters import parse_cluster
@@ -74,7 +74,7 @@ class World:
     def set_budget(self, name, allowed):
         written = budget(name) | {"status": {"disruptionsAllowed": allowed}}
         written["metadata"]["namespace"] = "default"
-        self.state.budgets.put(msgspec.convert(written, Budget))
+        self.state.disruption_budgets.put(msgspec.convert(written, DisruptionBudget))
 
     async def touched_within(self, seconds):
         self.touched.clear()

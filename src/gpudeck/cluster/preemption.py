@@ -51,13 +51,13 @@ def victim_rules(state: ClusterState, pod: Pod) -> VictimRules:
         # The pod could not run without one that it has to be near.
         if requires_affinity_to(pod.spec, other.metadata.labels):
             return None
-        return Evictable(other.spec.priority, state.budgets.covering(other.metadata))
+        return Evictable(other.spec.priority, state.disruption_budgets.covering(other.metadata))
 
     def is_leaving(uid: Key) -> bool:
         due = (other := state.pods.occupants.get(uid)) and other.metadata.deletion_timestamp
         return bool(due and now < datetime.fromisoformat(due) + OVERDUE)
 
-    allowed = state.budgets.allowed
+    allowed = state.disruption_budgets.allowed
     left = {key: allowed[key] - pods for key, pods in promised(state).items()}
     return VictimRules(evictable, ChainMap(left, allowed), is_leaving)
 
@@ -66,7 +66,9 @@ def promised(state: ClusterState) -> Counter[str]:
     """By disruption budget, the victims that are chosen already but not yet evicted."""
     uids = {uid for each in state.reservations.of_preemptors for uid in each.awaited}
     victims = (pod for uid in uids if (pod := state.pods.occupants.get(uid)) and not pod.is_leaving)
-    return Counter(filter(None, (state.budgets.covering(pod.metadata) for pod in victims)))
+    return Counter(
+        filter(None, (state.disruption_budgets.covering(pod.metadata) for pod in victims))
+    )
 
 
 def breaking_budgets(rules: VictimRules) -> VictimRules:

@@ -14,13 +14,13 @@ from gpudeck.cluster.installation import find_installation
 from gpudeck.cluster.state import ClusterState
 from gpudeck.dialects import hami
 from gpudeck.dialects.parse import asks_only_for_nvidia_gpu
-from gpudeck.kube.budgets import Budget
 from gpudeck.kube.client import Client
+from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.isolation import put_or_outline
 from gpudeck.kube.leases import Lease
 from gpudeck.kube.objects import UNFINISHED, Metadata, Node, NodeSpec, NodeStatus, Pod, Taint
-from gpudeck.kube.paths import BUDGETS, NODES, PODS
+from gpudeck.kube.paths import DISRUPTION_BUDGETS, NODES, PODS
 from gpudeck.kube.watching import list_all
 from gpudeck.model.cards import INVENTORY_ANNOTATION, Inventory
 from gpudeck.model.clusters import Cluster
@@ -41,7 +41,7 @@ class Snapshot:
     """Those that have not finished, by namespace and name."""
     heartbeats: list[Lease] | None = None
     """None if they cannot be read. Every agent is then taken to be alive."""
-    budgets: Sequence[Budget] = ()
+    disruption_budgets: Sequence[DisruptionBudget] = ()
 
     @cached_property
     def state(self) -> ClusterState:
@@ -50,8 +50,8 @@ class Snapshot:
             put_or_outline(state.heartbeats.put, lease)
         self.nodes[:] = [put_or_outline(state.nodes.put, node) for node in self.nodes]
         self.pods[:] = [put_or_outline(state.pods.put, pod) for pod in self.pods]
-        for budget in self.budgets:
-            put_or_outline(state.budgets.put, budget)
+        for budget in self.disruption_budgets:
+            put_or_outline(state.disruption_budgets.put, budget)
         state.learner.end_of_list()
         return state
 
@@ -106,7 +106,9 @@ async def of_live_cluster(client: Client, *, with_budgets: bool = False) -> Snap
         by_name(nodes),
         by_name(pods),
         await if_allowed(list_all(client, *installed.heartbeats)) if installed else None,
-        await if_allowed(list_all(client, BUDGETS, Budget)) or () if with_budgets else (),
+        await if_allowed(list_all(client, DISRUPTION_BUDGETS, DisruptionBudget)) or ()
+        if with_budgets
+        else (),
     )
 
 

@@ -19,7 +19,7 @@ from gpudeck.cluster.heartbeats import Heartbeats
 from gpudeck.cluster.learning import Learner
 from gpudeck.cluster.refusals import RefusalCache
 from gpudeck.dialects.rivals import names_any_card
-from gpudeck.kube.budgets import Budgets
+from gpudeck.kube.disruption_budgets import DisruptionBudgets
 from gpudeck.kube.objects import Metadata, Node, Pod, Taint
 from gpudeck.model.expectations import Expectation
 from gpudeck.model.reasons import Reason, ReasonCode
@@ -48,7 +48,7 @@ class Event(Generic[P]):
 
 
 class ClusterState:
-    """`nodes`, `pods`, `budgets` and `heartbeats` each observe one watch."""
+    """Each kind of object has an observer here, which one watch feeds."""
 
     def __init__(
         self, settings: Settings, clock: Clock, *, checks_heartbeats: bool = False
@@ -57,7 +57,7 @@ class ClusterState:
         self.clock = clock
         self.nodes = _Nodes(self)
         self.pods = _Pods(self)
-        self.budgets = Budgets()
+        self.disruption_budgets = DisruptionBudgets()
         self.heartbeats = Heartbeats(clock, self.nodes.review)
         self._checks_heartbeats = checks_heartbeats
 

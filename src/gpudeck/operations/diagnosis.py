@@ -231,7 +231,9 @@ class _Case:
             yield f"Wait: room is being made for it on {victim_set.placement.node}"
         elif breaking:
             victims = [state.pods.occupants[uid] for uid in breaking.pods]
-            budgets = sorted({state.budgets.covering(each.metadata) for each in victims} - {""})
+            budgets = sorted(
+                {state.disruption_budgets.covering(each.metadata) for each in victims} - {""}
+            )
             yield (
                 f"Ease the disruption budget {listed(budgets)}, which keeps it from preempting "
                 f"{listed([each.full_name for each in victims])}"

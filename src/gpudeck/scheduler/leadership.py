@@ -11,12 +11,12 @@ from gpudeck.cluster.convert import may_be_ours
 from gpudeck.cluster.installation import OFFERED_ANNOTATION, PEER_URL_ANNOTATION
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.backoff import Backoff
-from gpudeck.kube.budgets import Budget
 from gpudeck.kube.client import Client
+from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.leases import Election, Lease, Term
 from gpudeck.kube.objects import UNFINISHED, Node, Pod
-from gpudeck.kube.paths import BUDGETS, LEASES, NODES, PODS, path_to
+from gpudeck.kube.paths import DISRUPTION_BUDGETS, LEASES, NODES, PODS, path_to
 from gpudeck.kube.watching import Watch, list_all
 from gpudeck.model.settings import Settings
 from gpudeck.scheduler.leader import Leader
@@ -108,7 +108,7 @@ class Leadership:
         state = ClusterState(self._settings, self._clock, checks_heartbeats=True)
         watches = (
             Watch(self._client, NODES, Node, state.nodes),
-            Watch(self._client, BUDGETS, Budget, state.budgets),
+            Watch(self._client, DISRUPTION_BUDGETS, DisruptionBudget, state.disruption_budgets),
             Watch(self._client, PODS, Pod, state.pods, UNFINISHED),
             Watch(
                 self._client,

@@ -121,7 +121,7 @@ class DefragPlanner:
         return needs if needs.request.asks else None
 
     def _may_move(self, pod: Pod) -> bool:
-        budgets = self._snapshot.state.budgets
+        budgets = self._snapshot.state.disruption_budgets
         try:
             return (
                 GRANT_ANNOTATION in pod.metadata.annotations

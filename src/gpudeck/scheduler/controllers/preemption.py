@@ -109,7 +109,10 @@ class Preemptor:
     async def _serve_requests(self) -> None:
         state, now_s = self._state, self._now_s()
         for uid, (request, generation) in list(self._blocked.items()):
-            if generation != state.budgets.generation and now_s - request.made_s > _RETRY_SECONDS:
+            if (
+                generation != state.disruption_budgets.generation
+                and now_s - request.made_s > _RETRY_SECONDS
+            ):
                 del self._blocked[uid]
                 self._requeue(uid)
         failed_shapes: dict[Hashable, int] = {}
@@ -139,7 +142,7 @@ class Preemptor:
         state, uid = self._state, request.pod.metadata.uid
         rules = victim_rules(state, request.pod)
         # Another preemptor may yet give up its part of a budget, which no watch would show.
-        generation = _RETRY_ANYWAY if promised(state) else state.budgets.generation
+        generation = _RETRY_ANYWAY if promised(state) else state.disruption_budgets.generation
         best, is_own = await self._cheapest(request, rules, theirs, within_budgets=True)
         breaks_budgets = not best and state.settings.disruption_budgets == "best-effort"
         if breaks_budgets:

@@ -4,14 +4,14 @@ from collections import Counter
 from typing import NamedTuple
 
 from gpudeck.cluster.state import ClusterState
-from gpudeck.kube.budgets import SEVERAL, Budget
 from gpudeck.kube.client import Client
+from gpudeck.kube.disruption_budgets import SEVERAL, DisruptionBudget
 from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.events import record_event
 from gpudeck.kube.evictions import evict, preempt
 from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Pod
-from gpudeck.kube.paths import BUDGETS, path_to
+from gpudeck.kube.paths import DISRUPTION_BUDGETS, path_to
 from gpudeck.placement.engine import Placement
 from gpudeck.scheduler import metrics
 
@@ -61,10 +61,12 @@ class Evictor:
 
     async def _check_budgets(self, victims: list[Pod]) -> None:
         """A dry run shows that a budget lets one pod go, but not that it lets them all go."""
-        wanted = Counter(self._state.budgets.covering(each.metadata) for each in victims)
+        wanted = Counter(self._state.disruption_budgets.covering(each.metadata) for each in victims)
         for name, pods in wanted.items():
             if pods > 1 and name not in ("", SEVERAL):
-                budget = await self._client.find(path_to(BUDGETS, *name.split("/")), Budget)
+                budget = await self._client.find(
+                    path_to(DISRUPTION_BUDGETS, *name.split("/")), DisruptionBudget
+                )
                 if budget and budget.allowed < pods:
                     raise KubeError(f"the disruption budget {name} does not let {pods} pods go")
 

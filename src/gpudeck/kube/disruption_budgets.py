@@ -21,7 +21,7 @@ class _Status(Slim):
     disruptions_allowed: int = 0
 
 
-class Budget(Object):
+class DisruptionBudget(Object):
     spec: _Spec = field(default_factory=_Spec)
     status: _Status = field(default_factory=_Status)
 
@@ -32,7 +32,7 @@ class Budget(Object):
         return self.status.disruptions_allowed if is_current else 0
 
 
-class Budgets:
+class DisruptionBudgets:
     """An observer of them all."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class Budgets:
         """By full name, how many more pods each lets go."""
         self.generation = 0
         """Goes up whenever a budget allows more than it did."""
-        self._by_namespace: defaultdict[str, dict[str, Budget]] = defaultdict(dict)
+        self._by_namespace: defaultdict[str, dict[str, DisruptionBudget]] = defaultdict(dict)
 
     def covering(self, pod: Metadata) -> str:
         """A key of `allowed`, or nothing."""
@@ -48,12 +48,12 @@ class Budgets:
         keys = [key for key, each in budgets.items() if selects(each.spec.selector, pod.labels)]
         return SEVERAL if len(keys) > 1 else "".join(keys)
 
-    def put(self, item: Budget) -> None:
+    def put(self, item: DisruptionBudget) -> None:
         self.generation += item.allowed > self.allowed.get(item.full_name, 0)
         self._by_namespace[item.metadata.namespace][item.full_name] = item
         self.allowed[item.full_name] = item.allowed
 
-    def delete(self, item: Budget) -> None:
+    def delete(self, item: DisruptionBudget) -> None:
         self._by_namespace[item.metadata.namespace].pop(item.full_name, None)
         self.allowed.pop(item.full_name, None)
         self.generation += 1
