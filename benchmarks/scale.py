@@ -4,10 +4,12 @@ A stand-in API server feeds it, since etcd would need far longer to fill than th
 Filter is timed from outside, over HTTP, with every node offered, as kube-scheduler calls it.
 
     python -m benchmarks.scale
+    python -m benchmarks.scale --nodes 5000 --teams 0 200
 """
 
 import argparse
 import asyncio
+import itertools
 import json
 import os
 import random
@@ -36,11 +38,13 @@ from gpudeck.kube.objects import Pod
 from gpudeck.model.cards import INVENTORY_ANNOTATION, Card, Inventory
 from gpudeck.model.grants import Grant, Share
 from gpudeck.model.settings import Settings
+from gpudeck.model.usage import USAGE_ANNOTATION
 from gpudeck.sandbox.processes import free_ports
 from gpudeck.serving.http import listening
 
 Json = dict[str, Any]
 _PODS_PER_NODE = 20
+_NAMESPACES = 200
 _PAGE = 500
 _FILTERS = 3000
 _AS_IN_A_POD = """
@@ -56,6 +60,7 @@ _BALLAST = [{"manager": "kubelet", "fieldsV1": {f"f:field-{n}": {".": {}} for n 
 
 def admitted(number: int, chance: random.Random, limits: dict[str, str] | None = None) -> Json:
     pod = workload.pod(number, chance, limits)
+    pod["metadata"]["namespace"] = f"team-{number % _NAMESPACES}"
     pod["metadata"] |= {"uid": f"{number:036d}", "resourceVersion": "1", "managedFields": _BALLAST}
     for change in prepare_pod(pod, Settings()).patch:
         target = pod["spec"]["containers"][0] if change["path"].endswith("/env") else pod["spec"]
@@ -63,7 +68,21 @@ def admitted(number: int, chance: random.Random, limits: dict[str, str] | None =
     return pod
 
 
-def cluster(nodes: int) -> dict[str, list[bytes]]:
+def team(number: int, nodes: int) -> Json:
+    """It borrows from the start, and has room for every pod that is to come."""
+    cards = 8 * nodes / _NAMESPACES
+    budgets = [
+        {"models": ["H100"], "guaranteed": {"memory": "200Gi"}},
+        {"models": ["A100"], "guaranteed": {"cards": cards / 5}, "limit": {"cards": 4 * cards}},
+    ]
+    name = f"team-{number}"
+    return {
+        "metadata": {"name": name, "uid": name, "resourceVersion": "1"},
+        "spec": {"namespaces": [name], "budgets": budgets, "idle": {"after": "4h"}},
+    }
+
+
+def cluster(nodes: int, teams: int) -> dict[str, list[bytes]]:
     """Each node has eight cards and twenty pods, at random on the cards that fit them."""
     chance = random.Random(0)
     listed: dict[str, list[bytes]] = {
@@ -72,6 +91,9 @@ def cluster(nodes: int) -> dict[str, list[bytes]]:
         "leases": [],
         "configmaps": [],
         "poddisruptionbudgets": [],
+        "namespaces": [],
+        "resourcequotas": [],
+        "teams": [msgspec.json.encode(team(number, nodes)) for number in range(teams)],
     }
     for number in range(nodes):
         name, size_mib = f"node-{number:05d}", chance.choice((40960, 81920, 81920))
@@ -91,7 +113,7 @@ def cluster(nodes: int) -> dict[str, list[bytes]]:
             "renewTime": micro_time(datetime.now(UTC)),
         }
         listed["nodes"].append(msgspec.json.encode(node))
-        listed["leases"].append(msgspec.json.encode({"metadata": metadata, "spec": beat}))
+        containers = []
         free_mib = dict.fromkeys(cards, size_mib - 512)
         for _ in range(_PODS_PER_NODE):
             gib = chance.choice((2, 4, 6, 10, 14))
@@ -111,6 +133,12 @@ def cluster(nodes: int) -> dict[str, list[bytes]]:
                 "pod-template-hash": "7d89f",
             }
             listed["pods"].append(msgspec.json.encode(pod))
+            reading = {"usedMiB": gib << 9, "utilisationPercent": 20, "protection": "watchdog"}
+            share = {"uuid": card.uuid, "pod": pod["metadata"]["uid"], "shareMiB": gib << 10}
+            containers.append({"container": "main", **share, **reading})
+        usage = {USAGE_ANNOTATION: json.dumps({"v": 1, "containers": containers})}
+        lease = {"metadata": metadata | {"annotations": usage}, "spec": beat}
+        listed["leases"].append(msgspec.json.encode(lease))
     return listed
 
 
@@ -161,8 +189,8 @@ async def exchange(
     return await reader.readexactly(int(head.split(b"content-length:")[1].split()[0]))
 
 
-async def measure(nodes: int, folder: Path) -> str:
-    api = ApiServer(cluster(nodes))
+async def measure(nodes: int, teams: int, folder: Path) -> str:
+    api = ApiServer(cluster(nodes, teams))
     api_port, extender, webhook, status = free_ports(4)
     pair = issue(["127.0.0.1"], now=datetime.now(UTC), lifetime=timedelta(hours=1))
     for name, content in (("ca.crt", pair.authority), ("key", pair.key), ("token", b"token")):
@@ -209,7 +237,8 @@ async def measure(nodes: int, folder: Path) -> str:
             await server.wait()
         agent_peaks = [await agent_peak_mib(folder, each) for each in ("env", "device-plugin")]
     return (
-        f"{nodes:,} nodes, {nodes * _PODS_PER_NODE:,} pods: ready in {ready_s:.1f} s, "
+        f"{nodes:,} nodes, {nodes * _PODS_PER_NODE:,} pods, {teams} teams: ready in {ready_s:.1f} "
+        "s, "
         f"{peak} MiB at most; "
         f"filter takes {statistics.median(times_ms):.2f} ms at the median, "
         f"{statistics.quantiles(times_ms, n=100)[98]:.2f} ms at p99. "
@@ -269,7 +298,7 @@ async def time_filters(
         times_ms.append(1000 * (time.perf_counter() - started_s))
         order = {
             "PodName": pod["metadata"]["name"],
-            "PodNamespace": "default",
+            "PodNamespace": pod["metadata"]["namespace"],
             "PodUID": pod["metadata"]["uid"],
             "Node": node,
         }
@@ -308,9 +337,11 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--nodes", type=int, nargs="+", default=[500, 5000])
-    for nodes in parser.parse_args().nodes:
+    parser.add_argument("--teams", type=int, nargs="+", default=[0], choices=[0, _NAMESPACES])
+    arguments = parser.parse_args()
+    for nodes, teams in itertools.product(arguments.nodes, arguments.teams):
         with tempfile.TemporaryDirectory() as folder:
-            print(asyncio.run(measure(nodes, Path(folder))), flush=True)
+            print(asyncio.run(measure(nodes, teams, Path(folder))), flush=True)
 
 
 if __name__ == "__main__":

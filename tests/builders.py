@@ -65,6 +65,33 @@ def budget(app, **spec):
     }
 
 
+def team(name, *budgets, namespaces=None, **spec):
+    """Its namespace is its name, unless it names or selects others."""
+    if "namespaceSelector" not in spec:
+        spec["namespaces"] = namespaces or [name]
+    spec["budgets"] = list(budgets)
+    return {"apiVersion": "gpudeck.io/v1", "kind": "Team", "metadata": {"name": name}, "spec": spec}
+
+
+def allowing(guaranteed, limit=None, *, models=()):
+    """A team's budget. A number is of cards, and a string of memory."""
+    amounts = {"guaranteed": guaranteed, "limit": limit}
+    return {"models": list(models)} | {
+        key: {"memory" if isinstance(each, str) else "cards": each}
+        for key, each in amounts.items()
+        if each is not None
+    }
+
+
+def quota(hard, name="gpus", **spec):
+    spec = {"hard": hard, **spec}
+    return {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": name}, "spec": spec}
+
+
+def within(namespace, manifest):
+    return manifest | {"metadata": manifest["metadata"] | {"namespace": namespace}}
+
+
 def cards(memory="16Gi", count=1, model="Tesla T4", **fields):
     return {"model": model, "memory": memory, "count": count, **fields}
 

@@ -123,6 +123,11 @@ class Lab:
         ]
         await asyncio.gather(*(self.client.create(collection_of(each), each) for each in placed))
 
+    async def apply(self, *manifests):
+        """In order, and where they say."""
+        for each in manifests:
+            await apply(self.client, each)
+
     async def refusal(self, manifest):
         try:
             await self.create(manifest)

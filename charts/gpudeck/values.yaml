@@ -35,8 +35,10 @@ toleratedTaints: []
 hideCards: false
 # What becomes of a controller's pod when its card has vanished: report or evict.
 lostCardPolicy: report
-# Evict pods of lower priority to make room on a card.
+# Evict pods of lower priority, and pods on borrowed room, to make room on a card.
 preemption: true
+# protected, or borrow: a team may then reclaim its guarantee from pods of no team.
+teamless: protected
 # strict, or best-effort: preemption may then break a disruption budget where nothing else makes
 # room, as Kubernetes' own does.
 disruptionBudgets: strict

@@ -4,14 +4,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Explanation", "Plan", "Status", "__version__", "explain", "plan", "status"]
+__all__ = [
+    "Error",
+    "Explanation",
+    "Plan",
+    "Status",
+    "TeamList",
+    "__version__",
+    "explain",
+    "plan",
+    "status",
+    "teams",
+]
 
 if TYPE_CHECKING:
-    from gpudeck.api import explain, plan, status
+    from gpudeck.api import explain, plan, status, teams
     from gpudeck.model.errors import Error
     from gpudeck.operations.explain import Explanation
     from gpudeck.operations.plan import Plan
     from gpudeck.operations.status import Status
+    from gpudeck.operations.teams import TeamList
 else:
     # Loaded on first use, so that the agent and the limiter do not import numpy.
     def __getattr__(name: str) -> object:

@@ -16,6 +16,7 @@ from gpudeck.operations.documents import Source, documents_in, read_cluster
 from gpudeck.operations.explain import Explanation, explain_live
 from gpudeck.operations.plan import Plan, plan_manifests
 from gpudeck.operations.status import Status, live_status
+from gpudeck.operations.teams import TeamList, live_teams
 
 T = TypeVar("T")
 
@@ -66,6 +67,22 @@ def status(
         namespace: Name only this namespace's pods. All pods are still counted.
     """
     return _with_client(lambda client: live_status(client, node, namespace), kubeconfig, context)
+
+
+def teams(
+    name: str | None = None,
+    *,
+    namespace: str | None = None,
+    kubeconfig: str | PathLike[str] | None = None,
+    context: str | None = None,
+) -> TeamList:
+    """Each team's guarantees, use, borrowing and waiting pods.
+
+    Args:
+        name: Only this team.
+        namespace: Only this namespace's team.
+    """
+    return _with_client(lambda client: live_teams(client, name, namespace), kubeconfig, context)
 
 
 def explain(

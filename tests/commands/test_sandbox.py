@@ -85,5 +85,7 @@ async def test_the_demo_runs_from_a_wheel_built_from_the_source_distribution(tmp
         "no card is wholly free",
         "VOLCANO_GPU_ALLOCATED=1",
         "GPUDECK_CARD_INDEXES=3,7",
+        "speech/serve (whole)",
+        "team speech would pass its limit of 2 cards",
     ):
         assert shown in ran.out

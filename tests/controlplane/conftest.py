@@ -11,6 +11,7 @@ from gpudeck.model.settings import Settings
 from gpudeck.sandbox.running import sandbox
 from tests.controlplane.relay import Relay
 from tests.lab import Lab
+from tests.waiting import eventually
 
 _numbers = itertools.count()
 
@@ -22,6 +23,26 @@ class SimulatedLab(Lab):
         self.relay = relay
         self.scheduler = box.installation.scheduler
         self._nodes = []
+        self._neighbours = []
+
+    async def neighbour(self, **labels):
+        """Another namespace."""
+        self._neighbours.append(Lab(self.plane, self.client, f"lab-{next(_numbers)}"))
+        await self._neighbours[-1].open(**labels)
+        return self._neighbours[-1]
+
+    async def set_team(self, written):
+        """Returns its status, once the scheduler has seen it."""
+        await self.apply(written)
+
+        async def look():
+            live = await self.get(f"/apis/gpudeck.io/v1/teams/{written['metadata']['name']}")
+            assert (
+                live.get("status", {}).get("observedGeneration") == live["metadata"]["generation"]
+            )
+            return live["status"]
+
+        return await eventually(look)
 
     async def add_nodes(self, *nodes):
         simulated = parse_cluster({"nodes": list(nodes)}).nodes
@@ -47,6 +68,9 @@ class SimulatedLab(Lab):
         self.relay.reset()
         if self.scheduler.process.pid is None:
             await self.start_scheduler()
+        await self.client.call("DELETE", "/apis/gpudeck.io/v1/teams")
+        for each in self._neighbours:
+            await each.close(gracePeriodSeconds=0)
         await super().close(gracePeriodSeconds=0)
         await asyncio.gather(*map(self.box.nodes.remove, self._nodes))
 

@@ -13,7 +13,7 @@ import yaml
 
 from gpudeck.sandbox.installation import CHART
 from gpudeck.sandbox.processes import Process, free_ports
-from tests.builders import cards, node, pod
+from tests.builders import allowing, cards, node, pod, team
 from tests.lab import granted_mib, run
 from tests.requirements import require
 from tests.waiting import eventually
@@ -77,6 +77,7 @@ async def query(lab, tmp_path):
 
 async def test_after_random_churn_the_command_the_metrics_and_the_pods_agree(lab, query):
     chance, alive = random.Random(14), []
+    await lab.set_team(team("vision", allowing(1, 9), namespaces=[lab.namespace]))
     for number in range(30):
         if alive and chance.random() < 0.35:
             await lab.delete(alive.pop(chance.randrange(len(alive))))
@@ -133,6 +134,8 @@ async def test_promtool_accepts_the_rules_and_each_fires_when_it_should(tmp_path
         "gpudeck_card_offered_bytes": ("9+0x60", "9+0x60"),
         "gpudeck_card_granted_bytes": ("9+0x60", "10+0x60"),
         "gpudeck_container_over_share": ("0+0x60", "1+0x60"),
+        "gpudeck_team_problems": ("0+0x60", "1+0x60"),
+        "gpudeck_team_waiting_within_guarantee_pods": ("0+0x60", "1+0x60"),
     }
     rules = len(yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"])
     firing = 'count(ALERTS{alertstate="firing"}) or vector(0)'

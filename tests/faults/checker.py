@@ -1,7 +1,8 @@
 """Judges a run by the API server's own history of the pods. It imports nothing of gpudeck's."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
+from fractions import Fraction
 from typing import NamedTuple
 
 import aiohttp
@@ -50,8 +51,12 @@ def _peak(pod, amounts):
 
 
 class Checker:
-    def __init__(self, cards):
-        """`cards` is by UUID."""
+    def __init__(self, cards, limits=None):
+        """`cards` is by UUID. `limits` gives a team's namespace its unit, cards or MiB, and limit."""
+        self.fullest = Counter()
+        """By namespace, the largest part of its limit that it has used."""
+        self._limits = limits or {}
+        self._spent = defaultdict(dict)
         self.violations = []
         self.versions = 0
         self.grants = {}
@@ -69,6 +74,7 @@ class Checker:
             self._report(pod, "its grant changed")
         for holders in self._holders.values():
             holders.pop(uid, None)
+        self._spent[pod["metadata"].get("namespace")].pop(uid, None)
         if NEEDS not in notes or not (node or GRANT in notes):
             return
         if not (node and GRANT in notes):
@@ -86,7 +92,10 @@ class Checker:
             node, offered_mib = self._cards[uuid]
             held = self._holders[uuid].values()
             is_free = sum(each[0] for each in held) + mib <= offered_mib if mib else not held
-            roomy[node] += is_free and node.startswith(named.get("pool", ""))
+            is_affordable = (
+                self._part_of_limit(pod, count * self._cost(pod, mib or offered_mib, uuid)) <= 1
+            )
+            roomy[node] += is_free and is_affordable and node.startswith(named.get("pool", ""))
         return max(roomy.values(), default=0) >= count
 
     def _follow_awkward(self, change, pod):
@@ -120,6 +129,24 @@ class Checker:
             holders[pod["metadata"]["uid"]] = mib, pod["metadata"]["name"]
             if sum(each[0] for each in holders.values()) > card.offered_mib:
                 self._report(pod, f"{uuid} is overbooked by {sorted(holders.values())}")
+            spent, uid = (
+                self._spent[namespace := pod["metadata"]["namespace"]],
+                pod["metadata"]["uid"],
+            )
+            spent[uid] = spent.get(uid, 0) + self._cost(pod, mib, uuid)
+            self.fullest[namespace] = max(
+                self.fullest[namespace], part := self._part_of_limit(pod, 0)
+            )
+            if part > 1:
+                self._report(pod, f"its team is at {float(part):.0%} of its limit")
+
+    def _cost(self, pod, mib, uuid):
+        unit, _ = self._limits.get(pod["metadata"]["namespace"], ("MiB", None))
+        return Fraction(mib, self._cards[uuid].offered_mib) if unit == "cards" else mib
+
+    def _part_of_limit(self, pod, more):
+        _, limit = self._limits.get(namespace := pod["metadata"]["namespace"], ("MiB", None))
+        return Fraction(sum(self._spent[namespace].values()) + more, limit) if limit else 0
 
     def _report(self, pod, what):
         own = pod["metadata"]

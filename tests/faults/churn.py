@@ -12,6 +12,7 @@ from tests.faults.checker import NEEDS
 from tests.waiting import eventually
 
 PODS = "/api/v1/namespaces/default/pods"
+ALL_PODS = "/api/v1/pods"
 _ZONE = {"matchExpressions": [{"key": "zone", "operator": "Exists"}]}
 _SOFT = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1, "preference": _ZONE}]}
 _TIED = {"same-card": "true"}
@@ -60,13 +61,13 @@ def needing(manifest, name, cards, mib, *, pool="gpu"):
 
 
 class Churn:
-    def __init__(self, client, chance):
+    def __init__(self, client, chance, namespaces):
         self.created = 0
         self.refusals = []
         self.pods = Everything()
-        self.watch = Watch(client, PODS, Pod, self.pods)
+        self.watch = Watch(client, ALL_PODS, Pod, self.pods)
         self._client, self._chance = client, chance
-        self._attempts = 0
+        self._namespaces, self._attempts = namespaces, 0
 
     def named(self, name):
         return next((each for each in self.pods.items.values() if each.metadata.name == name), None)
@@ -89,7 +90,8 @@ class Churn:
             manifest, *needs = self._chance.choice(_SHAPES)
             try:
                 pod = needing(manifest, f"pod-{self._attempts}", *needs)
-                await self._client.create(PODS, pod, timeout_s=3)
+                path = PODS.replace("default", self._chance.choice(self._namespaces))
+                await self._client.create(path, pod, timeout_s=3)
                 self.created += 1
             except KubeError as error:
                 self.refusals.append(str(error))

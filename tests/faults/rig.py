@@ -13,9 +13,10 @@ from gpudeck.model.clusters import Cluster, parse_cluster
 from gpudeck.sandbox.installation import Replica
 from gpudeck.sandbox.processes import Process, free_ports
 from gpudeck.sandbox.running import sandbox
-from tests.builders import cards, node
+from tests.builders import allowing, cards, node, team
 from tests.controlplane.relay import Relay
 from tests.faults.checker import Card
+from tests.lab import Lab
 from tests.waiting import eventually
 
 # Its agent is a process of its own. The others' are tasks, whose cards can be made to fail.
@@ -55,6 +56,9 @@ class Rig:
             for card in each.cards
         }
         self.pods = []
+        # Each team is held to about a quarter of the cluster, and asks for a third.
+        quarter = len(self.cards) // 4
+        self.limits = {"red": ("cards", quarter), "blue": ("MiB", quarter * 20 * 1024)}
 
     async def leader(self):
         async def look():
@@ -173,5 +177,9 @@ async def fault_rig(folder, *, nodes, lease_seconds=None, waiters=1500):
         stack.push_async_callback(rig.agent.stop)
         kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
         await apply(box.client, kind | {"metadata": {"name": "high"}, "value": 100})
+        for name, (unit, limit) in rig.limits.items():
+            amounts = (each if unit == "cards" else f"{each}Mi" for each in (limit * 2 // 3, limit))
+            await Lab(box.plane, box.client, name).open()
+            await apply(box.client, team(name, allowing(*amounts)))
         await rig.leader()
         yield rig

@@ -15,7 +15,7 @@ from gpudeck.sandbox.controlplane import answers
 from tests.builders import pod
 from tests.faults import crowding, faults
 from tests.faults.checker import Checker, history
-from tests.faults.churn import PODS, Churn, needing, surely
+from tests.faults.churn import ALL_PODS, PODS, Churn, needing, surely
 from tests.waiting import eventually
 
 
@@ -27,6 +27,8 @@ class Outcome:
     faults: Counter = field(default_factory=Counter)
     violations: list = field(default_factory=list)
     upgrade_refusals: list = field(default_factory=list)
+    fullest: dict = field(default_factory=dict)
+    """By team, the largest part of its limit that it used."""
     takeovers_s: list = field(default_factory=list)
     reuses_s: list = field(default_factory=list)
     memory_mib: list = field(default_factory=list)
@@ -37,7 +39,7 @@ class Run:
     def __init__(self, rig, seed):
         self.outcome = Outcome()
         self._rig, self._chance = rig, random.Random(seed)
-        self._churn = Churn(rig.client, random.Random(seed))
+        self._churn = Churn(rig.client, random.Random(seed), ["default", *rig.limits])
         self._laps = itertools.count()
         self._holder = None
 
@@ -144,8 +146,8 @@ class Run:
     async def _is_at_rest(self):
         """Every card is back, no pod that fits is waiting, and no hold is left."""
         rig = self._rig
-        pods = json.loads(await rig.client.call("GET", PODS))["items"]
-        checker = Checker(rig.cards)
+        pods = json.loads(await rig.client.call("GET", ALL_PODS))["items"]
+        checker = Checker(rig.cards, rig.limits)
         for each in pods:
             checker.see("ADDED", each)
         waiting = (each for each in pods if "nodeName" not in each["spec"])
@@ -154,7 +156,7 @@ class Run:
         return True
 
     async def _judge(self, start):
-        rig, checker = self._rig, Checker(self._rig.cards)
+        rig, checker = self._rig, Checker(self._rig.cards, self._rig.limits)
         await rig.client.create(PODS, pod("the-end"))
         for each in rig.pods:
             await each.stop()
@@ -170,4 +172,5 @@ class Run:
                     f"{process.name}: {text[text.index('Traceback') :][:2000]}"
                 )
         self.outcome.pods, self.outcome.bound = self._churn.created, len(checker.grants)
+        self.outcome.fullest = {name: float(checker.fullest[name]) for name in rig.limits}
         self.outcome.versions, self.outcome.violations = checker.versions, checker.violations

@@ -1,9 +1,11 @@
 """`make faults` is the long run."""
 
+import json
+
 import pytest
 
 from tests.faults import crowding, faults
-from tests.faults.checker import AWKWARD, Checker
+from tests.faults.checker import AWKWARD, GRANT, NEEDS, Card, Checker
 from tests.faults.rig import fault_rig
 from tests.faults.running import Run
 
@@ -17,6 +19,30 @@ async def test_every_promise_holds_through_an_upgrade_and_each_kind_of_fault(tmp
     assert (outcome.violations, outcome.upgrade_refusals) == ([], [])
     assert len(outcome.faults) == kinds
     assert outcome.versions > outcome.bound > 100
+    assert min(outcome.fullest.values()) > 0.9
+
+
+@pytest.mark.parametrize(("limit", "is_passed"), [(("cards", 1), False), (("MiB", 999), True)])
+def test_the_checker_finds_a_limit_that_is_passed(limit, is_passed):
+    checker = Checker({"GPU-0": Card("gpu", 1000)}, {"red": limit})
+    for name in ("first", "second"):
+        notes = {
+            NEEDS: "[1, 500]",
+            GRANT: json.dumps({"containers": {"main": [{"uuid": "GPU-0", "memoryMiB": 500}]}}),
+            "env.gpudeck.io/main.NVIDIA_VISIBLE_DEVICES": "GPU-0",
+        }
+        metadata = {
+            "name": name,
+            "uid": name,
+            "namespace": "red",
+            "resourceVersion": "1",
+            "annotations": notes,
+        }
+        spec = {"nodeName": "gpu", "containers": [{"name": "main"}]}
+        checker.see("ADDED", {"metadata": metadata, "spec": spec, "status": {"phase": "Running"}})
+    assert (
+        checker.violations == ["second at version 1: its team is at 100% of its limit"] * is_passed
+    )
 
 
 @pytest.mark.parametrize("is_placed", [True, False])

@@ -33,7 +33,7 @@ class World:
         self.state.nodes.put(self.node)
         self.pods, self.touched, self.evicted, self.protected = {}, [], [], set()
         self.is_leading = True
-        self.leader = Leader(self.state, self, Term(lambda: self.is_leading))
+        self.leader = Leader(self.state, self, Term(lambda: self.is_leading, self.state.clock.now))
         self.task = asyncio.create_task(self.leader.run())
 
     async def patch(self, path, patch, **_):

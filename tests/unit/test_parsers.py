@@ -26,7 +26,8 @@ from gpudeck.dialects import gpushare
 from gpudeck.dialects.charges import as_delivered, read_charges
 from gpudeck.dialects.old_config import ConfigSource
 from gpudeck.dialects.parse import DIALECTS
-from gpudeck.kube.objects import Node, Pod, Quota
+from gpudeck.kube.objects import Node, Pod
+from gpudeck.kube.quotas import Quota
 from gpudeck.model import quantities
 from gpudeck.model.adoptions import Adoptions
 from gpudeck.model.cards import Card, Inventory

@@ -40,7 +40,11 @@ def on_cards(host_cards, manifest, *charges):
     written = slim(manifest)
     request = read_request(written.metadata.annotations, written.containers, Settings())
     placement = Engine(ledger).place(PodNeeds(request), ledger.table.mask_of(["n"]))
-    return shares(placement.grant) if placement else Refusal(ledger, request, ["n"]).messages["n"]
+    return (
+        shares(placement.grant)
+        if placement
+        else Refusal(ledger, PodNeeds(request), ["n"]).messages["n"]
+    )
 
 
 def test_pack_fills_the_tightest_card_in_use_before_it_opens_another():

@@ -45,3 +45,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.pod }} uses more GPU memory than its share."
+      - alert: GpudeckTeamHasProblems
+        expr: max by (team) (gpudeck_team_problems) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Team {{ $labels.team }} does not fit the cluster or the other teams. Run gpudeck teams.
+      - alert: GpudeckTeamWaitsWithinGuarantee
+        expr: max by (team) (gpudeck_team_waiting_within_guarantee_pods) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Pods of team {{ $labels.team }} wait, though its guarantee has room. Run gpudeck explain.

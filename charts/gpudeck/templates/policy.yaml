@@ -124,6 +124,12 @@ spec:
       expression: object.metadata.?annotations.orValue({})
     - name: before
       expression: oldObject.metadata.?annotations.orValue({})
+    - name: labels
+      expression: object.metadata.?labels.orValue({})
+    - name: oldLabels
+      expression: oldObject.metadata.?labels.orValue({})
+    - name: ownLabels
+      expression: '["gpudeck.io/model", "gpudeck.io/card-memory-mib"]'
   validations:
     - expression: |-
         request.kind.kind == "Node"
@@ -133,9 +139,10 @@ spec:
     - expression: |-
         request.kind.kind != "Node" ||
         variables.now.status == variables.was.status &&
-        variables.now.metadata.?labels == variables.was.metadata.?labels &&
+        variables.labels.all(key, key in variables.ownLabels || variables.oldLabels[?key] == variables.labels[?key]) &&
+        variables.oldLabels.all(key, key in variables.ownLabels || key in variables.labels) &&
         variables.now.metadata.?finalizers == variables.was.metadata.?finalizers &&
         variables.now.metadata.?ownerReferences == variables.was.metadata.?ownerReferences &&
         variables.after.all(key, key in ["gpudeck.io/inventory", "gpudeck.io/adopted"] || variables.before[?key] == variables.after[?key]) &&
         variables.before.all(key, key in ["gpudeck.io/inventory", "gpudeck.io/adopted"] || key in variables.after)
-      message: an agent changes only gpudeck.io/inventory and gpudeck.io/adopted
+      message: an agent changes only gpudeck.io/inventory and gpudeck.io/adopted, and the labels of its cards

@@ -4,11 +4,13 @@
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
 - {apiGroups: [""], resources: [events], verbs: [create]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch]}
-{{- if eq (toString .Values.disruptionBudgets) "best-effort" }}
-- {apiGroups: [""], resources: [pods], verbs: [delete]}
-{{- end }}
-{{- if or (ne (toString .Values.preemption) "false") (has "evict" (list .Values.lostCardPolicy .Values.overSharePolicy)) }}
+- {apiGroups: [""], resources: [namespaces, resourcequotas], verbs: [list, watch]}
+- {apiGroups: [gpudeck.io], resources: [teams], verbs: [list, watch]}
+- {apiGroups: [gpudeck.io], resources: [teams/status], verbs: [patch]}
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+{{- if ne (toString .Values.preemption) "false" }}
+{{- /* To get past a borrower's disruption budget. */}}
+- {apiGroups: [""], resources: [pods], verbs: [delete]}
 {{- end }}
 - apiGroups: [admissionregistration.k8s.io]
   resources: [mutatingwebhookconfigurations]

@@ -1,6 +1,6 @@
 """The webhook's HTTP routes."""
 
-from collections.abc import Callable, Set
+from collections.abc import Awaitable, Callable, Set
 from functools import partial
 from http import HTTPStatus
 from typing import Any
@@ -10,7 +10,9 @@ from aiohttp import web
 
 from gpudeck.admission.changes import Changes, Json
 from gpudeck.admission.mutation import advise, hide_cards, prepare_pod
+from gpudeck.admission.quotas import check_quotas
 from gpudeck.admission.reapplying import keep_rewritten_fields
+from gpudeck.kube.client import Client
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
 
@@ -29,27 +31,35 @@ class _Review(msgspec.Struct):
 
 
 def routes(
-    settings: Settings, *, image: str, offered: Callable[[], Set[str]]
+    client: Client, settings: Settings, *, image: str, offered: Callable[[], Set[str]]
 ) -> list[web.RouteDef]:
     """`offered` gives the resources that other plugins serve."""
-    reviews: dict[str, Callable[[_Question], Changes]] = {
-        "/mutate": lambda asked: prepare_pod(
-            asked.object, settings, image=image, offered=offered()
-        ),
-        "/advise": lambda asked: advise(asked.object, settings, offered=offered()),
-        "/reapply": lambda asked: keep_rewritten_fields(
-            asked.object, asked.old_object or {}, settings
-        ),
-        "/hide": lambda asked: hide_cards(asked.object, asked.old_object),
-    }
+
+    async def mutate(asked: _Question) -> Changes:
+        changes = prepare_pod(asked.object, settings, image=image, offered=offered())
+        await check_quotas(client, asked.object, settings)
+        return changes
+
+    async def warn(asked: _Question) -> Changes:
+        return advise(asked.object, settings, offered=offered())
+
+    async def reapply(asked: _Question) -> Changes:
+        return keep_rewritten_fields(asked.object, asked.old_object or {}, settings)
+
+    async def hide(asked: _Question) -> Changes:
+        return hide_cards(asked.object, asked.old_object)
+
+    reviews = {"/mutate": mutate, "/advise": warn, "/reapply": reapply, "/hide": hide}
     return [web.post(path, partial(_review, decide)) for path, decide in reviews.items()]
 
 
-async def _review(decide: Callable[[_Question], Changes], request: web.Request) -> web.Response:
+async def _review(
+    decide: Callable[[_Question], Awaitable[Changes]], request: web.Request
+) -> web.Response:
     body = await request.clone(client_max_size=MAX_REVIEW_BYTES).read()
     try:
         question = msgspec.json.decode(body, type=_Review).request
-        response = _allowed(decide(question))
+        response = _allowed(await decide(question))
     except InputError as error:
         response = {
             "allowed": False,

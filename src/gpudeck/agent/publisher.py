@@ -17,6 +17,7 @@ from gpudeck.agent.hardware.health import Health
 from gpudeck.agent.hardware.polling import Poller
 from gpudeck.agent.hardware.source import CardSource, Reading
 from gpudeck.agent.heartbeat import send_heartbeat
+from gpudeck.agent.idleness import Idleness, telling_cards
 from gpudeck.agent.tenants import Tenants
 from gpudeck.agent.watchdog import Evidence, Watchdog
 from gpudeck.dialects import gpushare
@@ -26,7 +27,7 @@ from gpudeck.kube.objects import UNFINISHED, ConfigMap, Metadata, Object, Pod
 from gpudeck.kube.paths import CONFIG_MAPS, NODES, PODS, path_to
 from gpudeck.kube.watching import Latest, Watch
 from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION
-from gpudeck.model.cards import INVENTORY_ANNOTATION, Inventory
+from gpudeck.model.cards import INVENTORY_ANNOTATION, NODE_LABELS, Inventory, node_labels
 from gpudeck.model.errors import InputError, UnreadableRecord
 from gpudeck.model.faults import Fault, FaultCode
 from gpudeck.model.settings import Settings
@@ -73,6 +74,7 @@ class Publisher:
         self.inventory = Inventory.of(())
         self.tenants = Tenants(config.settings)
         self.watchdog = Watchdog(config.settings)
+        self._idleness = Idleness(longest_gap_s=max(5.0, 2 * config.period_s))
         self._client = client
         self._source = source
         self._config = config
@@ -167,7 +169,10 @@ class Publisher:
             await announce(self._client, node, before, inventory, self.tenants)
         await self._watch_shares(poll.readings, cgroups)
         if inventory.cards:
-            config, usage = self._config, self.watchdog.usage
+            config = self._config
+            usage = replace(
+                self.watchdog.usage, idle_seconds=self._idle_seconds(poll.readings, cgroups)
+            )
             await send_heartbeat(
                 self._client, config.namespace, node, usage, lasts_s=config.silence_s
             )
@@ -176,11 +181,16 @@ class Publisher:
     async def _write(self, node: Metadata, inventory: Inventory, adopted: str | None) -> bool:
         """Both at once, so that no card is offered before its adopted pods are counted."""
         wanted = {INVENTORY_ANNOTATION: inventory.encode(), ADOPTIONS_ANNOTATION: adopted}
-        if all(node.annotations.get(key) == value for key, value in wanted.items()):
+        labels = dict.fromkeys(NODE_LABELS) | node_labels(inventory.cards)
+        if all(
+            present.get(key) == value
+            for present, own in ((node.annotations, wanted), (node.labels, labels))
+            for key, value in own.items()
+        ):
             return False
         # Through the status, so that the agent needs no right to change a node's spec.
         await self._client.patch(
-            f"{NODES}/{node.name}/status", {"metadata": {"annotations": wanted}}
+            f"{NODES}/{node.name}/status", {"metadata": {"annotations": wanted, "labels": labels}}
         )
         return True
 
@@ -215,6 +225,18 @@ class Publisher:
         self.watchdog.check(cards, Evidence(cgroups, limited, limits_mib))
         for allowance, used_mib in self.watchdog.newly_over:
             await announce_excess(self._client, allowance, used_mib)
+
+    def _idle_seconds(
+        self, readings: Sequence[Reading], cgroups: Mapping[int, str]
+    ) -> dict[str, int]:
+        telling = telling_cards(readings, cgroups)
+        unsure = {
+            each.pod.metadata.uid
+            for card in self.inventory.cards
+            for each in self.tenants.on(card.uuid)
+            if card.uuid not in telling or each.pod.status.phase != "Running"
+        }
+        return self._idleness.check(self.watchdog.usage, unsure, now_s=time.monotonic())
 
     def _foreign_mib(self, reading: Reading, cgroups: Mapping[int, str]) -> int:
         tenants = self.tenants.on(reading.uuid)

@@ -37,9 +37,13 @@ async def _run(directory: Path) -> None:
         for number, (path, cluster) in enumerate(examples.items(), 1):
             title, story = introduction(path / "pods.yaml")
             output.show(Text(), Text(f"{number}. {title}", "bold"), Text(story), Text())
-            now = await run_example(box, path, cluster)
-            show_report(status_of(now))
-            _show_variables(now.pods)
+            is_first = True
+            async for now in run_example(box, path, cluster):
+                if not is_first:
+                    output.show(Text(), Text("And then:"), Text())
+                show_report(status_of(now))
+                _show_variables(now.pods)
+                is_first = False
     output.show(
         Text(), Text(f"To try your own pods: gpudeck sandbox {path / 'cluster.yaml'} --dir DIR")
     )

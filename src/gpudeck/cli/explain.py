@@ -9,6 +9,7 @@ from gpudeck import api
 from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, Connection, Namespace, Output
 from gpudeck.cli.status import short_name
+from gpudeck.cli.teams import show_teams
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.wording import listed
 from gpudeck.operations.explain import Device, Explanation
@@ -52,6 +53,9 @@ def show_explanation(explanation: Explanation, *, wide: bool = False) -> None:
         )
         caveats = {each.container: each.caveat for each in explanation.devices if each.caveat}
         output.show(*(output.plain(f"{name}: {why}.", "yellow") for name, why in caveats.items()))
+    if explanation.team:
+        output.show(Text())
+        show_teams([explanation.team])
     if explanation.waiting and explanation.waiting.nearest:
         rows = []
         for each in explanation.waiting.nearest:

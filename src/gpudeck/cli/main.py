@@ -19,6 +19,8 @@ _COMMANDS = {
     "sandbox": "Run a real control plane with gpudeck and simulated nodes.",
     "status": "Show each card, the pods on it, and what is free.",
     "top": "Show granted beside used memory, for each pod and card.",
+    "teams": "Show each team's guarantees, use, borrowing and waiting pods.",
+    "usage": "Report card-hours, granted and used, from Prometheus.",
     "explain": "Say why a pod waits and what would help, or which cards it has.",
     "dashboard": "Serve a live page of the cards, on this machine.",
     "defrag": "Find few moves that free whole cards or fit the waiting pods.",

@@ -53,8 +53,10 @@ def _show(migration: Migration, *, named: int | None) -> None:
     section("Carried over", migration.carried_over)
     section("Not carried over", migration.lost)
     section("Chart values", yaml.safe_dump(migration.values, sort_keys=False).splitlines())
+    teams = yaml.safe_dump_all(migration.teams, sort_keys=False, default_flow_style=None)
+    section("Teams, which hold a namespace to its quota in every dialect", teams.splitlines())
     section(
-        "Quotas to extend",
+        "Without Teams, quotas to extend to gpudeck's own names",
         (
             f"kubectl patch quota -n {name.replace('/', ' ')} "
             f"-p '{json.dumps({'spec': {'hard': added}})}'"

@@ -26,6 +26,11 @@ def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
+def as_cell(text: str) -> str:
+    """For CSV. A spreadsheet would run a cell that starts like a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+
+
 def show(*lines: RenderableType) -> None:
     console = Console(width=None if sys.stdout.isatty() else _PIPE_COLUMNS)
     for line in lines:

@@ -80,7 +80,7 @@ def _show(planned: list[PlannedPod], *, wide: bool) -> None:
             f"{each.node}*" if each.chosen_by_scores else each.node or "-",
             output.plain(f"waits: {each.reason}", "yellow")
             if each.reason
-            else describe_grant(each.grant, wide=wide),
+            else describe_grant(each.grant, wide=wide) + ", borrowed" * each.borrows,
         )
         for each in planned
     ]

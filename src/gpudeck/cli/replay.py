@@ -111,13 +111,10 @@ def _placements(arrivals: Sequence[Arrival], run: Run) -> str:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(("name", "node", "cards"))
     for arrival, node, cards in zip(arrivals, run.nodes, run.cards, strict=True):
-        writer.writerow((_as_text(arrival.pod.name), _as_text(node), "|".join(map(str, cards))))
+        writer.writerow(
+            (output.as_cell(arrival.pod.name), output.as_cell(node), "|".join(map(str, cards)))
+        )
     return text.getvalue()
-
-
-def _as_text(name: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{name}" if name.startswith(("=", "+", "-", "@")) else name
 
 
 def _write(path: Path, text: str) -> None:

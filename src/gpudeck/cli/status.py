@@ -9,6 +9,7 @@ from rich.text import Text
 from gpudeck import api
 from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, AllNamespaces, Connection, Namespace, Output
+from gpudeck.cli.teams import show_teams
 from gpudeck.model.quantities import format_mib
 from gpudeck.operations.status import CardReport, Note, PodOnCard, Status, brief
 
@@ -58,6 +59,9 @@ def show_report(report: Status, *, wide: bool = False) -> None:
     output.show(
         Text(f"Free whole cards: {report.free_whole_cards:,}. Largest free share: {largest}.")
     )
+    if report.teams:
+        output.show(Text())
+        show_teams(report.teams)
     _show_notes("WAITING", report.waiting)
     _show_notes("NOT HELD TO ITS SHARE", _caveats(report))
     _show_notes("ON AN UNKNOWN CARD", report.unknown)

@@ -7,7 +7,8 @@ from rich.text import Text
 from gpudeck import api
 from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, AllNamespaces, Connection, Namespace, Output
-from gpudeck.operations.top import Use, uses_of
+from gpudeck.model.durations import format_seconds, to_seconds
+from gpudeck.operations.top import PodTop, Use, uses_of
 
 
 def top(
@@ -16,6 +17,7 @@ def top(
     *,
     namespace: Namespace = None,
     all_namespaces: AllNamespaces = False,
+    idle_for: str | None = None,
     output_format: Output = None,
     connection: Connection = AS_KUBECTL,
 ) -> None:
@@ -25,22 +27,36 @@ def top(
         node: Only this node.
         namespace: Only this namespace's pods, and their cards.
         all_namespaces: The pods of every namespace, which is the default.
+        idle_for: Only the pods that have computed nothing for this long, such as 4h.
     """
     namespace = None if all_namespaces else namespace
-    pods, cards = uses_of(api.status(node, namespace=namespace, **asdict(connection)))
+    idle_for_s = None if idle_for is None else to_seconds(idle_for)
+    pods, cards = uses_of(
+        api.status(node, namespace=namespace, **asdict(connection)), idle_for_s=idle_for_s
+    )
     if output.dumped({"pods": pods, "cards": cards}, output_format):
         return
     if not pods:
-        output.show(output.plain("No pod holds a card."))
+        output.show(
+            output.plain(
+                f"No pod is known to be idle for {idle_for}."
+                if idle_for
+                else "No pod holds a card."
+            )
+        )
     else:
         figures = ("GRANTED MiB", "USED MiB", "BUSY")
-        of_pods = [(f"{each.namespace}/{each.name}", *_cells(each)) for each in pods]
+        of_pods = [(f"{each.namespace}/{each.name}", *_cells(each), _idle(each)) for each in pods]
         of_cards = [(*_cells(each), each.model) for each in cards]
         output.show(
-            output.table(("POD", "NODE", "CARD", *figures), of_pods),
+            output.table(("POD", "NODE", "CARD", *figures, "IDLE FOR"), of_pods),
             Text(),
             output.table(("NODE", "CARD", *figures, "MODEL"), of_cards),
         )
+
+
+def _idle(pod: PodTop) -> str:
+    return "-" if pod.idle_seconds is None else format_seconds(pod.idle_seconds)
 
 
 def _cells(use: Use) -> tuple[str | Text, ...]:

@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 
 from gpudeck.delivery.interface import check_deliverable, delivery_of
 from gpudeck.dialects.advice import is_foreign
 from gpudeck.dialects.charges import PodCharges, read_charges, unknown_charges
-from gpudeck.dialects.parse import read_request
+from gpudeck.dialects.parse import read_any_request, read_request
+from gpudeck.dialects.quotas import quota_amounts
 from gpudeck.dialects.rivals import (
     cordoned_cards,
     is_offered,
@@ -15,7 +17,9 @@ from gpudeck.dialects.rivals import (
     rival_resources,
     stale_resources,
 )
+from gpudeck.dialects.translation import NOTE_ANNOTATION
 from gpudeck.kube.objects import Metadata, Node, Object, Pod, PodSpec, PodStatus, Resources
+from gpudeck.kube.quotas import scopes_of
 from gpudeck.kube.selectors import has_labels
 from gpudeck.model import quantities
 from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION, Adoptions
@@ -23,10 +27,12 @@ from gpudeck.model.cards import INVENTORY_ANNOTATION, Card, Inventory
 from gpudeck.model.errors import InputError, UnreadableRecord
 from gpudeck.model.expectations import EXPECTED_ANNOTATION, Expectation, Expectations
 from gpudeck.model.faults import CORDONED
-from gpudeck.model.grants import Charge
+from gpudeck.model.grants import GRANT_ANNOTATION, Charge
 from gpudeck.model.lifetimes import peak_of
 from gpudeck.model.quantities import Quantity
+from gpudeck.model.quotas import QuotaUse
 from gpudeck.model.reasons import Reason, ReasonCode
+from gpudeck.model.requests import Request
 from gpudeck.model.settings import Settings
 from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.ledger import Host
@@ -105,7 +111,8 @@ def may_be_ours(pod: Pod, settings: Settings) -> bool:
 
 def needs_of(pod: Pod, settings: Settings) -> PodNeeds:
     request = read_request(pod.metadata.annotations, pod.containers, settings)
-    return PodNeeds(request, *_host_needs(pod), pod.metadata.namespace, workload_of(pod))
+    names = pod.metadata.namespace, workload_of(pod)
+    return PodNeeds(request, *_host_needs(pod), *names, _quota_use(pod, request, settings))
 
 
 def checked_needs(pod: Pod, settings: Settings) -> PodNeeds:
@@ -123,12 +130,38 @@ def charges_of(pod: Pod, settings: Settings) -> PodCharges:
     return read_charges(pod.metadata.annotations, pod.containers, settings)
 
 
-def allocation_of(pod: Pod, held: PodCharges) -> Allocation:
+def allocation_of(pod: Pod, settings: Settings) -> Allocation:
     """For a pod that is bound."""
-    node, namespace = sys.intern(pod.spec.node_name), sys.intern(pod.metadata.namespace)
+    charges, annotations = charges_of(pod, settings).charges, pod.metadata.annotations
+    is_granted, quota_use = GRANT_ANNOTATION in annotations, None
+    if charges and (NOTE_ANNOTATION in annotations or not is_granted):
+        with suppress(InputError):
+            request = read_any_request(
+                pod.containers, settings, note=annotations.get(NOTE_ANNOTATION)
+            )
+            quota_use = _quota_use(pod, request, settings)
     return Allocation(
-        node, held.charges, *_host_needs(pod), namespace, workload_of(pod), pod.spec.priority
+        sys.intern(pod.spec.node_name),
+        charges,
+        *_host_needs(pod),
+        sys.intern(pod.metadata.namespace),
+        workload_of(pod),
+        pod.spec.priority,
+        is_granted=is_granted,
+        quota_use=quota_use,
     )
+
+
+def _quota_use(pod: Pod, request: Request, settings: Settings) -> QuotaUse | None:
+    if not (amounts := quota_amounts(request, settings)):
+        return None
+    return _shared(QuotaUse(tuple(amounts.items()), tuple(scopes_of(pod.spec).items())))
+
+
+@lru_cache(maxsize=1024)
+def _shared(use: QuotaUse) -> QuotaUse:
+    """Replicas then keep one copy between them."""
+    return use
 
 
 def occupant_of(pod: Pod) -> Pod:

@@ -11,6 +11,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from gpudeck.cluster.budgets import capped
+from gpudeck.cluster.lending import FOR_ANOTHER_TEAM, in_turn, kept_for_reclaims
 from gpudeck.cluster.refusals import Unschedulable
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.objects import Pod, Toleration
@@ -52,10 +54,12 @@ Decision = Placement | Shortlist | Unschedulable | Reason
 
 
 def decide(state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidates) -> Decision:
-    effort, tolerations = Effort(), pod.spec.tolerations
-    cached = state.refusals.get(needs)
+    effort = Effort()
     with state.reservations.lifted(pod.metadata.uid, needs.workload) as reservation:
-        # 1. A pod takes the room that is reserved for it. A replacement waits for that room.
+        # 1. Its team's limits and its namespace's quotas cap what it may take.
+        needs = capped(state, needs)
+
+        # 2. A pod takes the room that is reserved for it. A replacement waits for that room.
         if reservation:
             is_candidate = reservation.allocation.node in candidates.names
             if is_candidate and (placement := _in_reservation(state, needs, reservation)):
@@ -64,29 +68,40 @@ def decide(state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidate
             if reservation.workload and state.reservations.awaits_anyone(reservation):
                 return BEING_MOVED
 
-        # 2. If a pod like it was refused and nothing has changed since, so is this one.
-        elif cached and cached.nodes == frozenset(candidates.names):
+        # 3. If a pod like it was refused and nothing has changed since, so is this one.
+        elif (cached := state.refusals.get(needs)) and cached.nodes == frozenset(candidates.names):
             return cached
 
-        # 3. Only kube-scheduler can weigh soft preferences, so it is given every node that fits.
-        if has_soft_preferences(pod.spec):
-            mask = candidates.mask(state.ledger.table)
-            if nodes := state.engine.fitting_nodes(needs, mask, effort):
-                return Shortlist(nodes)
+        # 4. It gets the best cards by its policy. If it fits nowhere, it waits, with a reason for
+        # each node.
+        kept = kept_for_reclaims(state, needs)
 
-        # 4. Any other pod gets the best cards by its policy.
-        elif placement := _shortcut(state, needs, candidates, effort) or best_placement(
-            state, needs, tolerations, candidates.mask(state.ledger.table), effort
-        ):
-            return placement
+        @cache
+        def nodes() -> Bools:
+            return candidates.mask(state.ledger.table) & ~state.ledger.table.mask_of(kept)
 
-        # 5. It waits, with a reason for each node.
-        return state.refusals.refuse(needs, candidates.names)._replace(is_cut_short=effort.is_spent)
+        def place() -> Placement | None:
+            return best_placement(state, needs, pod.spec.tolerations, nodes(), effort)
+
+        best = _shortcut(state, needs, candidates, effort) or place()
+        if best is None and not kept:
+            refused = state.refusals.refuse(needs, candidates.names)
+            return refused._replace(is_cut_short=effort.is_spent)
+
+        # 5. A pod that would borrow gets only what the teams ahead of it leave.
+        if best is None or (placement := in_turn(state, needs, best, place)) is None:
+            refusal = Refusal(state.ledger, needs, candidates.names, FOR_ANOTHER_TEAM)
+            return Unschedulable(frozenset(candidates.names), refusal, is_yielding=best is not None)
+
+        # 6. Only kube-scheduler can weigh soft preferences, so it is given every node that fits.
+        if has_soft_preferences(pod.spec) and placement is best:
+            return Shortlist(state.engine.fitting_nodes(needs, nodes(), effort) or [best.node])
+        return placement
 
 
 def scores(state: ClusterState, needs: PodNeeds, nodes: Bools) -> dict[str, int]:
     """From 0 to 10, for a shortlist. By rank, since costs can be orders of magnitude apart."""
-    costs = state.engine.costs(needs, nodes)
+    costs = state.engine.costs(capped(state, needs), nodes)
     fitting = np.isfinite(costs)
     distinct, ranks = np.unique(costs[fitting], return_inverse=True)
     last = max(1, distinct.size - 1)
@@ -97,12 +112,13 @@ def scores(state: ClusterState, needs: PodNeeds, nodes: Bools) -> dict[str, int]
 def decide_on(state: ClusterState, pod: Pod, needs: PodNeeds, node: str) -> Placement | Reason:
     """The cards on a node that has been chosen already."""
     with state.reservations.lifted(pod.metadata.uid, needs.workload) as reservation:
+        needs = capped(state, needs)
         if reservation and reservation.allocation.node == node:
             placement = _in_reservation(state, needs, reservation)
         else:
             placement = None
         placement = placement or state.engine.place(needs, state.ledger.table.mask_of([node]))
-        return placement or next(iter(Refusal(state.ledger, needs.request, [node]).counts))
+        return placement or next(iter(Refusal(state.ledger, needs, [node]).counts))
 
 
 def best_placement(

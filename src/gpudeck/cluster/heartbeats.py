@@ -1,12 +1,14 @@
 """Which agents are alive. A node whose agent is silent may have cards that nobody is checking."""
 
 from collections.abc import Callable, Set
+from contextlib import suppress
 from dataclasses import dataclass
 
 from gpudeck.clock import Clock
 from gpudeck.kube.leases import Lease
 from gpudeck.model.cards import HEARTBEAT_LABEL
-from gpudeck.model.usage import OVER_SHARE_ANNOTATION
+from gpudeck.model.errors import UnreadableRecord
+from gpudeck.model.usage import OVER_SHARE_ANNOTATION, USAGE_ANNOTATION, Usage
 
 QUERY = {"labelSelector": HEARTBEAT_LABEL}
 # A heartbeat that is listed, and not seen to arrive, is dated by another machine's clock.
@@ -19,6 +21,7 @@ class _Beat:
     version: str
     lapses_s: float
     over_share: str
+    usage: str
 
 
 class Heartbeats:
@@ -38,6 +41,12 @@ class Heartbeats:
         beats = ((node, self._beats[node]) for node in self._alive)
         return [(node, beat.over_share.split(",")) for node, beat in beats if beat.over_share]
 
+    def usage(self, node: str) -> Usage | None:
+        """None unless its agent is alive, and has reported it."""
+        with suppress(UnreadableRecord):
+            return Usage.decode(self._beats[node].usage) if self.is_alive(node) else None
+        return None
+
     def put(self, item: Lease) -> None:
         node, version = item.spec.holder_identity, item.metadata.resource_version
         known, now_s = self._beats.get(node), self._clock.monotonic_s()
@@ -49,6 +58,7 @@ class Heartbeats:
             version,
             now_s + item.spec.lease_duration_seconds - age_s,
             item.metadata.annotations.get(OVER_SHARE_ANNOTATION, ""),
+            item.metadata.annotations.get(USAGE_ANNOTATION, ""),
         )
         self._mark(node, alive=self._beats[node].lapses_s > now_s)
 

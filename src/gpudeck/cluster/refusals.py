@@ -20,6 +20,8 @@ class Unschedulable(NamedTuple):
     refusal: Refusal
     is_cut_short: bool = False
     """Whether the search ran out of effort, so that a longer one may yet find room."""
+    is_yielding: bool = False
+    """Whether there is room, which another team's pods get first."""
 
 
 class RefusalCache:
@@ -41,6 +43,6 @@ class RefusalCache:
         # Most waiting pods have the same candidates. Sharing one set of them saves memory.
         if (candidates := frozenset(nodes)) != self._last_nodes:
             self._last_nodes = candidates
-        refusal = Refusal(self._ledger, needs.request, nodes)
+        refusal = Refusal(self._ledger, needs, nodes)
         self._by_shape[needs] = Unschedulable(self._last_nodes, refusal)
         return self._by_shape[needs]

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from http import HTTPStatus
@@ -12,6 +11,7 @@ from gpudeck.clock import Clock
 from gpudeck.cluster.convert import charges_of
 from gpudeck.cluster.installation import find_installation
 from gpudeck.cluster.state import ClusterState
+from gpudeck.cluster.team_objects import TeamObject
 from gpudeck.dialects import hami
 from gpudeck.dialects.parse import asks_only_for_nvidia_gpu
 from gpudeck.kube.client import Client
@@ -19,14 +19,23 @@ from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.isolation import put_or_outline
 from gpudeck.kube.leases import Lease
-from gpudeck.kube.objects import UNFINISHED, Metadata, Node, NodeSpec, NodeStatus, Pod, Taint
-from gpudeck.kube.paths import DISRUPTION_BUDGETS, NODES, PODS
+from gpudeck.kube.objects import (
+    UNFINISHED,
+    Metadata,
+    Node,
+    NodeSpec,
+    NodeStatus,
+    Object,
+    Pod,
+    Taint,
+)
+from gpudeck.kube.paths import DISRUPTION_BUDGETS, NAMESPACES, NODES, PODS, QUOTAS, TEAMS
+from gpudeck.kube.quotas import Quota
 from gpudeck.kube.watching import list_all
-from gpudeck.model.cards import INVENTORY_ANNOTATION, Inventory
+from gpudeck.model.cards import INVENTORY_ANNOTATION, Inventory, node_labels
 from gpudeck.model.clusters import Cluster
-from gpudeck.model.errors import UnreadableRecord
 from gpudeck.model.settings import Settings
-from gpudeck.model.usage import USAGE_ANNOTATION, Usage
+from gpudeck.model.usage import Usage
 
 T = TypeVar("T")
 Named = TypeVar("Named", Node, Pod)
@@ -42,6 +51,10 @@ class Snapshot:
     heartbeats: list[Lease] | None = None
     """None if they cannot be read. Every agent is then taken to be alive."""
     disruption_budgets: Sequence[DisruptionBudget] = ()
+    teams: Sequence[TeamObject] | None = ()
+    """None if they, or the namespaces that they select, cannot be read."""
+    namespaces: Sequence[Object] = ()
+    quotas: Sequence[Quota] = ()
 
     @cached_property
     def state(self) -> ClusterState:
@@ -52,18 +65,20 @@ class Snapshot:
         self.pods[:] = [put_or_outline(state.pods.put, pod) for pod in self.pods]
         for budget in self.disruption_budgets:
             put_or_outline(state.disruption_budgets.put, budget)
+        for namespace in self.namespaces:
+            state.teams.namespaces.put(namespace)
+        for team in self.teams or ():
+            put_or_outline(state.teams.put, team)
+        for quota in self.quotas:
+            put_or_outline(state.quotas.put, quota)
         state.learner.end_of_list()
         return state
 
     @cached_property
     def usage(self) -> dict[str, Usage]:
         """By node, for those whose agent is alive and has reported it."""
-        usage = {}
-        for lease in self.heartbeats or ():
-            with suppress(UnreadableRecord):
-                if not self.state.is_silent(node := lease.spec.holder_identity):
-                    usage[node] = Usage.decode(lease.metadata.annotations.get(USAGE_ANNOTATION, ""))
-        return usage
+        nodes = (lease.spec.holder_identity for lease in self.heartbeats or ())
+        return {node: usage for node in nodes if (usage := self.state.heartbeats.usage(node))}
 
     def is_stranded(self, pod: Pod) -> bool:
         """Whether it waits for nvidia.com/gpu, with no node or no scheduler to give it that."""
@@ -109,7 +124,22 @@ async def of_live_cluster(client: Client, *, with_budgets: bool = False) -> Snap
         await if_allowed(list_all(client, DISRUPTION_BUDGETS, DisruptionBudget)) or ()
         if with_budgets
         else (),
+        *await _teams_and_namespaces(client),
+        await if_allowed(list_all(client, QUOTAS, Quota)) or (),
     )
+
+
+async def _teams_and_namespaces(client: Client) -> tuple[list[TeamObject] | None, list[Object]]:
+    try:
+        teams = await if_allowed(list_all(client, TEAMS, TeamObject))
+    except ApiError as error:
+        if not error.is_not_found:
+            raise
+        teams = []
+    namespaces = await if_allowed(list_all(client, NAMESPACES, Object))
+    if namespaces is None and any(each.spec.namespace_selector for each in teams or ()):
+        return None, []
+    return teams, namespaces or []
 
 
 def by_name(objects: Iterable[Named]) -> list[Named]:
@@ -130,7 +160,7 @@ def of_cluster_file(cluster: Cluster) -> Snapshot:
         Node(
             Metadata(
                 node.name,
-                labels=node.all_labels,
+                labels={**node.all_labels, **node_labels(node.cards)},
                 annotations={INVENTORY_ANNOTATION: Inventory.of(node.cards).encode()},
             ),
             spec=NodeSpec(taints=tuple(Taint(**taint._asdict()) for taint in node.taints)),

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Generic, ParamSpec
 
 from gpudeck.clock import Clock
+from gpudeck.cluster.contenders import Contenders
 from gpudeck.cluster.convert import (
     allocation_of,
-    charges_of,
     expectations_of,
     host_of,
     may_be_ours,
@@ -17,10 +17,13 @@ from gpudeck.cluster.convert import (
 )
 from gpudeck.cluster.heartbeats import Heartbeats
 from gpudeck.cluster.learning import Learner
+from gpudeck.cluster.quotas import Quotas
 from gpudeck.cluster.refusals import RefusalCache
+from gpudeck.cluster.teams import Teams
 from gpudeck.dialects.rivals import names_any_card
+from gpudeck.kube.affinity import anti_affinity_terms
 from gpudeck.kube.disruption_budgets import DisruptionBudgets
-from gpudeck.kube.objects import Metadata, Node, Pod, Taint
+from gpudeck.kube.objects import Metadata, Node, Pod, PodSpec, Taint
 from gpudeck.model.expectations import Expectation
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.model.settings import Settings
@@ -67,14 +70,26 @@ class ClusterState:
         self.refusals = RefusalCache(self.ledger)
         self.learner = Learner(self.ledger, settings)
         self.engine = Engine(self.ledger, self.learner.pack)
+        self.teams = Teams(self._limits_changed)
+        self.quotas = Quotas(self.ledger, settings, self._limits_changed)
+        self.contenders = Contenders()
+        self.limit_changes = 0
+        """Goes up whenever a team, a namespace's team or a quota changes."""
 
         self.changed = Event[[]]()
         """The ledger or a node may have changed."""
         self.stopped_waiting = Event[[str]]()
         """The pod of this UID is bound or gone."""
+        self.refused = Event[[Pod]]()
+        """kube-scheduler has found no node for the pod, perhaps without calling the extender."""
 
     def is_silent(self, node: str) -> bool:
         return self._checks_heartbeats and not self.heartbeats.is_alive(node)
+
+    def _limits_changed(self) -> None:
+        self.limit_changes += 1
+        self.ledger.openings += 1
+        self.changed.emit()
 
 
 class _Nodes:
@@ -106,6 +121,10 @@ class _Nodes:
         if self._known.get(name) != known:
             self._known[name] = known
             self.review(name)
+
+    def get(self, name: str) -> Node:
+        """Only its name, labels and spec."""
+        return self._known[name][0]
 
     def review(self, name: str) -> None:
         if name in self._known:
@@ -146,8 +165,12 @@ class _Pods:
         """The pods that wait for this scheduler, by UID."""
         self.occupants: dict[Key, Pod] = {}
         """Those that hold cards, cut down to what preemption needs."""
-        self.priorities = Counter[int]()
-        """Of the occupants."""
+        self.priorities: dict[int, Counter[str]] = {}
+        """The number of occupants of each priority, by namespace."""
+        self.leaving: set[Key] = set()
+        """The occupants that are being deleted."""
+        self.repelling: dict[Key, Pod] = {}
+        """The bound pods that have a required anti-affinity, cut down to that."""
         self._state = state
 
     def put(self, item: Pod) -> None:
@@ -165,16 +188,20 @@ class _Pods:
             self.delete(item)
         elif item.spec.node_name:
             self._stop_waiting(uid)
-            allocation = allocation_of(item, charges_of(item, state.settings))
+            allocation = allocation_of(item, state.settings)
             state.holds.saw_bound(uid, allocation)
             # Evicting a mirror pod would not stop the static pod that it shows.
             if allocation.charges and not item.is_mirror:
-                self.priorities[allocation.priority] += uid not in self.occupants
-                self.occupants[uid] = occupant_of(item)
+                self._occupy(item)
+            if anti_affinity_terms(item):
+                metadata = Metadata(namespace=item.metadata.namespace)
+                self.repelling[uid] = Pod(metadata, PodSpec(affinity=item.spec.affinity))
         else:
             if may_be_ours(item, state.settings):
                 self.unbound[uid] = item
             state.holds.saw_unbound(uid, version=item.metadata.version)
+            if uid in self.unbound and item.why_unscheduled:
+                state.refused.emit(item)
         state.changed.emit()
 
     def delete(self, item: Pod) -> None:
@@ -186,7 +213,7 @@ class _Pods:
     def keep_only(self, uids: Set[str], *, version: int) -> None:
         for uid in self.unbound.keys() - uids:
             self._stop_waiting(uid)
-        for key in self.occupants.keys() - uids:
+        for key in (self.occupants.keys() | self.repelling.keys()) - uids:
             self._vacate(key)
         self._state.holds.saw_only(uids, version=version)
         self._state.learner.end_of_list()
@@ -199,10 +226,25 @@ class _Pods:
 
     def _stop_waiting(self, uid: str) -> None:
         self.unbound.pop(uid, None)
+        self._state.contenders.remove(uid)
         self._state.reservations.drop(self._state.reservations.find(uid))
         self._state.stopped_waiting.emit(uid)
 
+    def _occupy(self, pod: Pod) -> None:
+        if (uid := pod.metadata.uid) not in self.occupants:
+            self.priorities.setdefault(pod.spec.priority, Counter())[pod.metadata.namespace] += 1
+        self.occupants[uid] = occupant_of(pod)
+        if pod.is_leaving:
+            self.leaving.add(uid)
+
     def _vacate(self, uid: Key) -> None:
+        self.leaving.discard(uid)
+        self.repelling.pop(uid, None)
         if occupant := self.occupants.pop(uid, None):
-            self.priorities -= Counter([occupant.spec.priority])
+            by_namespace = self.priorities[occupant.spec.priority]
+            by_namespace[namespace := occupant.metadata.namespace] -= 1
+            if not by_namespace[namespace]:
+                del by_namespace[namespace]
+            if not by_namespace:
+                del self.priorities[occupant.spec.priority]
             self._state.learner.pack.demand.left += 1

@@ -7,7 +7,7 @@ from typing import get_args
 from gpudeck.dialects import gpushare, hami, native, vgpu, volcano
 from gpudeck.dialects.options import SAME_CARD, SPLIT, Options, read_options
 from gpudeck.dialects.per_card import Names
-from gpudeck.dialects.translation import Note, read_notes
+from gpudeck.dialects.translation import NOTE_ANNOTATION, Note, read_notes
 from gpudeck.dialects.vocabulary import Amount, Dialect
 from gpudeck.model.errors import InputError
 from gpudeck.model.lifetimes import Container, Stages, peak, stages_of
@@ -105,9 +105,12 @@ def asks_only_for_nvidia_gpu(containers: Sequence[Container], settings: Settings
     return named == {hami.CARDS} and hami.CARDS not in settings.resource_aliases
 
 
-def read_any_request(containers: Sequence[Container], settings: Settings) -> Request:
+def read_any_request(
+    containers: Sequence[Container], settings: Settings, *, note: str | None = None
+) -> Request:
     """For a pod that is already placed, by any system. With no options, amounts are totals."""
-    return read_request({}, containers, replace(settings, dialects=get_args(DialectName)))
+    annotations = {NOTE_ANNOTATION: note} if note else {}
+    return read_request(annotations, containers, replace(settings, dialects=get_args(DialectName)))
 
 
 def read_request(

@@ -22,7 +22,7 @@ async def preempt(client: Client, pod: Pod, *, dry_run: bool = False) -> None:
             "type": "DisruptionTarget",
             "status": "True",
             "reason": "PreemptionByScheduler",
-            "message": "gpudeck is making room for a pod of higher priority",
+            "message": "gpudeck is making room for another pod",
             "lastTransitionTime": timestamp(),
         }
         patch = {"metadata": {"uid": pod.metadata.uid}, "status": {"conditions": [condition]}}

@@ -17,3 +17,9 @@ def nodes_by_message(message: str) -> Counter[str]:
         (each.partition(" ") for each in re.split(r", (?=\d+ )", listing[1])) if listing else ()
     )
     return Counter({text: int(count) for count, _, text in counts})
+
+
+def lacks_only_host_room(message: str) -> bool:
+    """Whether some node is short of CPU, memory or pod slots, and none of any other resource."""
+    short = set(re.findall(r"\d (?:Insufficient|Too many) ([^\s,]*[^\s,.])", message))
+    return bool(short) and short <= {"cpu", "memory", "pods"}

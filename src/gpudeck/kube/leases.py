@@ -43,6 +43,10 @@ class Term:
     """One unbroken period of leading. Once it has lapsed, it never holds again."""
 
     holds: Callable[[], bool]
+    renewal: Callable[[], datetime]
+    """The time that this leader last wrote on the Lease."""
+    previous_renewal: datetime | None = None
+    """The last of the term before, if there was one."""
 
 
 class Election:
@@ -73,12 +77,18 @@ class Election:
         self._seen_s = 0.0
         self._valid_until_s = 0.0
         self._term = 0
+        self._renewal = clock.now()
+        self._previous_renewal: datetime | None = None
 
     async def win(self) -> Term:
         while not await self._attempt():
             await asyncio.sleep(self._period_s)
         self._term = term = self._term + 1
-        return Term(lambda: self._term == term and self._clock.monotonic_s() < self._valid_until_s)
+        return Term(
+            lambda: self._term == term and self._clock.monotonic_s() < self._valid_until_s,
+            lambda: self._renewal,
+            self._previous_renewal,
+        )
 
     async def keep(self, term: Term) -> None:
         """Renews until the term lapses."""
@@ -114,20 +124,21 @@ class Election:
             ):
                 return False
             self.leader_annotations = {}
-            await self._write(lease, self._claim(lease))
+            await self._write(lease, self._claim(lease, now := self._clock.now()))
         except KubeError as error:
             if not (isinstance(error, ApiError) and error.is_conflict):
                 log.warning("lease %s: %s", self._name, error)
             return False
+        self._renewal, self._previous_renewal = now, lease.spec.renew_time if lease else None
         if term is None or term.holds():
             self._valid_until_s = started_s + self._duration_s * 2 / 3
         return True
 
-    def _claim(self, lease: Lease | None) -> dict[str, object]:
+    def _claim(self, lease: Lease | None, now: datetime) -> dict[str, object]:
         spec: dict[str, object] = {
             "holderIdentity": self._identity,
             "leaseDurationSeconds": self._duration_s,
-            "renewTime": micro_time(self._clock.now()),
+            "renewTime": micro_time(now),
         }
         if lease is None or lease.spec.holder_identity != self._identity:
             spec["acquireTime"] = spec["renewTime"]

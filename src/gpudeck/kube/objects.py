@@ -185,6 +185,8 @@ class PodSpec(Slim):
     scheduler_name: str = ""
     runtime_class_name: str = ""
     priority: int = 0
+    priority_class_name: str = ""
+    active_deadline_seconds: int | None = None
     preemption_policy: str = ""
     termination_grace_period_seconds: int = 30
     scheduling_gates: tuple[Slim, ...] = ()
@@ -332,11 +334,3 @@ class ConfigMap(Object):
 
 class Secret(Object):
     data: dict[str, bytes] = {}
-
-
-class QuotaSpec(Slim):
-    hard: dict[str, Quantity] = {}
-
-
-class Quota(Object):
-    spec: QuotaSpec = field(default_factory=QuotaSpec)

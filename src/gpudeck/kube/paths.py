@@ -4,6 +4,7 @@ from urllib.parse import quote
 
 CONFIG_MAPS = "/api/v1/configmaps"
 EVENTS = "/api/v1/events"
+NAMESPACES = "/api/v1/namespaces"
 NODES = "/api/v1/nodes"
 PODS = "/api/v1/pods"
 QUOTAS = "/api/v1/resourcequotas"
@@ -22,6 +23,7 @@ DISRUPTION_BUDGETS = "/apis/policy/v1/poddisruptionbudgets"
 LEASES = "/apis/coordination.k8s.io/v1/leases"
 RUNTIME_CLASSES = "/apis/node.k8s.io/v1/runtimeclasses"
 DRA_GROUP = "/apis/resource.k8s.io"
+TEAMS = "/apis/gpudeck.io/v1/teams"
 NVIDIA_CLUSTER_POLICIES = "/apis/nvidia.com/v1/clusterpolicies"
 
 

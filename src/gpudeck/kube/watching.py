@@ -107,7 +107,11 @@ class Watch(Generic[T]):
         kind: type[T],
         observer: Observer[T],
         query: Query | None = None,
+        *,
+        is_custom: bool = False,
     ) -> None:
+        """A custom resource that is not installed has no objects, until it is."""
+        self._is_custom = is_custom
         self.synced = asyncio.Event()
         """Set once the observer has had its first complete list."""
         self.failure = ""
@@ -127,6 +131,11 @@ class Watch(Generic[T]):
                     await self._list()
                 await self._watch()
             except KubeError as error:
+                if self._is_custom and isinstance(error, ApiError) and error.is_not_found:
+                    self._version = ""
+                    self.synced.set()
+                    await asyncio.sleep(1)
+                    continue
                 log.warning("watching %s: %s", self._path, error)
                 self.failure = str(error)
                 if isinstance(error, ApiError) and error.is_history_lost:

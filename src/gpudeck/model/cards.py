@@ -1,7 +1,7 @@
 """Cards, and the inventory in which a node publishes them."""
 
 import re
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from functools import lru_cache
 from typing import Annotated, Self
 
@@ -15,6 +15,9 @@ INVENTORY_ANNOTATION = "gpudeck.io/inventory"
 # Written by operators, not by the agent: a comma list of UUIDs or host indexes.
 CORDON_ANNOTATION = "gpudeck.io/cordoned-cards"
 HEARTBEAT_LABEL = "gpudeck.io/heartbeat"
+MODEL_LABEL = "gpudeck.io/model"
+CARD_MEMORY_LABEL = "gpudeck.io/card-memory-mib"
+NODE_LABELS = (MODEL_LABEL, CARD_MEMORY_LABEL)
 MAX_CARDS_PER_NODE = 64
 
 
@@ -105,6 +108,17 @@ def _with_fault_code(card: Card) -> Card:
     return card.failed(
         VANISHED if card.fault == VANISHED.message else Fault(FaultCode.OTHER, card.fault)
     )
+
+
+def node_labels(cards: Sequence[Card]) -> dict[str, str]:
+    """For node selectors, and so for Kueue's flavors: the model, and the smallest card's size."""
+    if not cards:
+        return {}
+    names = {re.sub(r"[^A-Za-z0-9._]+", "-", card.model)[:63].strip("-._") for card in cards}
+    return {
+        MODEL_LABEL: names.pop() if len(names) == 1 else "mixed",
+        CARD_MEMORY_LABEL: str(min(card.memory_mib for card in cards)),
+    }
 
 
 def heartbeat_name(node: str) -> str:

@@ -9,6 +9,11 @@ class ReasonCode(StrEnum):
     LEFT_TO_ANOTHER_SYSTEM = "LeftToAnotherSystem"
     UNDELIVERABLE = "Undeliverable"
     BEING_MOVED = "BeingMoved"
+    # Its team and its namespace
+    OVER_TEAM_LIMIT = "OverTeamLimit"
+    NO_TEAM_BUDGET = "NoTeamBudget"
+    OVER_QUOTA = "OverQuota"
+    ROOM_FOR_ANOTHER_TEAM = "RoomForAnotherTeam"
     # kube-scheduler's own checks
     NODE_EXCLUDED = "NodeExcluded"
     NODE_FULL = "NodeFull"

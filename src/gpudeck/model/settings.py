@@ -71,7 +71,9 @@ class Settings:
     lost_card_policy: Literal["report", "evict"] = "report"
     """What becomes of a controller's pod when its card has vanished."""
     preemption: bool = True
-    """Evict pods of lower priority to make room on a card."""
+    """Evict pods of lower priority, and pods on borrowed room, to make room on a card."""
+    teamless: Literal["protected", "borrow"] = "protected"
+    """Whether a team may reclaim its guarantee from pods of no team."""
     disruption_budgets: Literal["strict", "best-effort"] = "strict"
     """Whether preemption may break a disruption budget, where nothing else makes room."""
     enforcement: Literal["watchdog", "limiter", "none"] = "watchdog"

@@ -44,6 +44,8 @@ class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
     cards: tuple[CardUsage, ...] = ()
     containers: tuple[ContainerUsage, ...] = ()
     caveat: str = ""
+    idle_seconds: dict[str, int] = field(name="idleSeconds", default_factory=dict)
+    """By UID, how long each pod has been seen to compute nothing. The others are left out."""
 
     @classmethod
     def decode(cls, text: str) -> Self:

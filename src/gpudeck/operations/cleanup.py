@@ -10,7 +10,7 @@ from gpudeck.kube.objects import Object
 from gpudeck.kube.paths import LEASES, NODES, path_to
 from gpudeck.kube.watching import list_all
 from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION
-from gpudeck.model.cards import CORDON_ANNOTATION, INVENTORY_ANNOTATION
+from gpudeck.model.cards import CORDON_ANNOTATION, INVENTORY_ANNOTATION, NODE_LABELS
 from gpudeck.model.errors import InputError
 from gpudeck.model.expectations import EXPECTED_ANNOTATION
 
@@ -28,7 +28,7 @@ async def clean_up(client: Client, namespace: str) -> list[str]:
         if ours.keys() & node.metadata.annotations.keys()
     ]
     for node in nodes:
-        patch = {"metadata": {"annotations": ours}}
+        patch = {"metadata": {"annotations": ours, "labels": dict.fromkeys(NODE_LABELS)}}
         await _unless_gone(client.patch(f"{NODES}/{node}/status", patch))
     await client.call("DELETE", path_to(LEASES, namespace), query=heartbeats.QUERY)
     for name in (LEASE_NAME, KUBE_SCHEDULER_LEASE_NAME):

@@ -11,10 +11,19 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
+from gpudeck.cluster.budgets import Account, capped
 from gpudeck.cluster.convert import may_be_ours, needs_of
 from gpudeck.cluster.decide import best_placement, decide
 from gpudeck.cluster.feasibility import KubeFilters
-from gpudeck.cluster.preemption import breaking_budgets, may_preempt, outranks_anyone, victim_rules
+from gpudeck.cluster.preemption import (
+    Attempt,
+    attempts,
+    by_priority,
+    by_reclaim,
+    first_to_succeed,
+    may_preempt,
+    outranks_anyone,
+)
 from gpudeck.cluster.refusals import Unschedulable
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.dialects import hami
@@ -25,17 +34,19 @@ from gpudeck.model.errors import InputError
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.reasons import ReasonCode
 from gpudeck.model.requests import Ask, CardChoice, Request
+from gpudeck.model.teams import CARD, Unit, format_amount
 from gpudeck.model.wording import counted, listed
 from gpudeck.operations.defrag.planner import DefragPlanner
 from gpudeck.operations.defrag.report import described
 from gpudeck.operations.status import PodOnCard, brief, node_report
 from gpudeck.placement.allocations import Key
+from gpudeck.placement.caps import tight_caps
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.fit import allowed_cards, parts_of
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.reasons import Refusal, codes_of, summary
-from gpudeck.placement.victims import VictimRules, VictimSearch, VictimSet
+from gpudeck.placement.victims import VictimSearch, VictimSet
 
 _CARDS_SHOWN = 5
 _MOST_MOVES = 8
@@ -86,7 +97,7 @@ class _Case:
     """A pod that passes kube-scheduler's filters on some nodes, and may not fit their cards."""
 
     def __init__(self, now: Snapshot, pod: Pod, needs: PodNeeds) -> None:
-        self._now, self._pod, self._needs = now, pod, needs
+        self._now, self._pod, self._needs = now, pod, capped(now.state, needs)
         self._ledger, self._request = now.state.ledger, needs.request
         self._filters = KubeFilters(now)
         self.candidates = self._filters.feasible(pod, needs)
@@ -102,6 +113,12 @@ class _Case:
 
     def cause(self) -> str:
         table, part = self._ledger.table, self._part
+        nodes = table.names_of(self._feasible & table.present.any(axis=0)) or table.names_of(
+            self._feasible
+        )
+        reasons = Refusal(self._ledger, self._needs, nodes).counts
+        if capping := [each.reason for each in self._needs.caps if each.reason in reasons]:
+            return summary(Counter({each: reasons[each] for each in (*capping, *reasons)}))
         if (self._large.sum(axis=0) >= part.cards).any():
             free_mib = table.free_mib * self._open
             free, gap_mib = format_mib(int(free_mib.sum())), int(free_mib.max())
@@ -120,10 +137,7 @@ class _Case:
                     f"{free} are free, but the largest gap on one card is {format_mib(gap_mib)}, "
                     f"and it needs {format_mib(part.memory_mib)}"
                 )
-        nodes = table.names_of(self._feasible & table.present.any(axis=0)) or table.names_of(
-            self._feasible
-        )
-        return summary(Refusal(self._ledger, self._request, nodes).counts)
+        return summary(reasons)
 
     def nearest(self) -> list[NearCard]:
         table = self._ledger.table
@@ -140,6 +154,7 @@ class _Case:
         return cards
 
     def remedies(self) -> Iterator[str]:
+        yield from self._higher_limits()
         yield from self._other_sizes()
         yield from self._other_cards()
         yield from self._other_nodes()
@@ -149,6 +164,34 @@ class _Case:
             gain = described(self._now, stage)
             moves = [f"{each.namespace}/{each.name} to {each.target}" for each in gain.moves]
             yield f"Move {listed(moves)}, as `gpudeck defrag` would"
+
+    def _higher_limits(self) -> Iterator[str]:
+        state, caps = self._now.state, self._needs.caps
+        team = state.teams.of(self._needs.namespace)
+        for cap in tight_caps(self._ledger, self._needs):
+            others = replace(
+                self._needs, caps=tuple(each for each in caps if each.reason != cap.reason)
+            )
+            found = best_placement(state, others, self._pod.spec.tolerations, self._feasible)
+            if found and team and cap.reason.code == ReasonCode.OVER_TEAM_LIMIT:
+                for position, excess in (
+                    Account(state, team).passed_by(found.allocation, "limit").items()
+                ):
+                    budget = team.budgets[position]
+                    # Rounded up to what is shown, so that the figure is enough.
+                    excess += -excess % (CARD // 1000) if budget.unit == Unit.CARDS else 0
+                    yield (
+                        f"Free {format_amount(excess, budget.unit)} of {budget.title} in team "
+                        f"{team.name}, or have its limit raised by that"
+                    )
+            elif found and team and cap.reason.code == ReasonCode.NO_TEAM_BUDGET:
+                models = {model for model, _ in self._ledger.held("", found.allocation)}
+                yield (
+                    f"Have team {team.name} given a budget for "
+                    f"{listed(sorted(models & cap.models))}"
+                )
+            elif found and cap.reason.code == ReasonCode.OVER_QUOTA:
+                yield "End other pods of its namespace, or have the quota raised"
 
     def _other_sizes(self) -> Iterator[str]:
         request = self._request
@@ -215,22 +258,23 @@ class _Case:
             yield f"Its cards are free on {counted(count, 'other node')}, but that {reason.message}"
 
     def _preemption(self) -> Iterator[str]:
-        state, pod = self._now.state, self._pod
-        if not outranks_anyone(state, pod):
+        state, pod, needs = self._now.state, self._pod, self._needs
+        nodes = {*self.candidates.names}
+        reclaim = by_reclaim(state, pod, needs, nodes)
+        if not (reclaim or outranks_anyone(state, pod)):
             return
         if not may_preempt(state, pod):
             why = "it has preemptionPolicy: Never" if state.settings.preemption else "that is off"
-            yield f"It does not preempt pods of lower priority, since {why}"
+            whom = "borrowers" if reclaim else "pods of lower priority"
+            yield f"It does not preempt {whom}, since {why}"
             return
-        rules = victim_rules(state, pod)
-        victim_set = self._victim_set(rules)
-        breaking = None if victim_set else self._victim_set(breaking_budgets(rules))
-        if state.settings.disruption_budgets == "best-effort":
-            victim_set = victim_set or breaking
-        if victim_set:
-            yield f"Wait: room is being made for it on {victim_set.placement.node}"
-        elif breaking:
-            victims = [state.pods.occupants[uid] for uid in breaking.pods]
+        for attempt in attempts(state, pod, needs, nodes):
+            if found := self._victim_set(attempt):
+                how = "reclaimed from borrowers" if attempt.is_reclaim else "made"
+                yield f"Wait: room is being {how} for it on {found.placement.node}"
+                return
+        if found := self._victim_set(by_priority(state, pod, needs, nodes).breaking_budgets()):
+            victims = [state.pods.occupants[uid] for uid in found.pods]
             budgets = sorted(
                 {state.disruption_budgets.covering(each.metadata) for each in victims} - {""}
             )
@@ -238,8 +282,15 @@ class _Case:
                 f"Ease the disruption budget {listed(budgets)}, which keeps it from preempting "
                 f"{listed([each.full_name for each in victims])}"
             )
+        elif reclaim:
+            yield (
+                "It is within its team's guarantee, but no borrowers' pods would make room for it "
+                "and leave their own teams' guarantees met"
+            )
 
-    def _victim_set(self, rules: VictimRules) -> VictimSet | None:
-        search = VictimSearch(self._ledger, self._needs, rules, Effort(UNITS_PER_PREEMPTION))
-        search.consider(self._ledger.table.names_of(self._feasible))
-        return next(search.victim_sets(), None)
+    def _victim_set(self, attempt: Attempt) -> VictimSet | None:
+        search = VictimSearch(
+            self._ledger, attempt.needs, attempt.rules, Effort(UNITS_PER_PREEMPTION)
+        )
+        search.consider(sorted(attempt.nodes))
+        return first_to_succeed(self._now.state, attempt, search)

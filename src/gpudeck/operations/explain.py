@@ -4,6 +4,7 @@ import msgspec
 from msgspec import field
 
 from gpudeck.cluster.snapshot import Snapshot, of_live_cluster
+from gpudeck.cluster.team_reports import TeamReport, team_reports
 from gpudeck.kube.client import Client
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.paths import PODS, path_to
@@ -35,6 +36,7 @@ class Explanation(msgspec.Struct, rename="camel"):
     summary: str
     devices: list[Device] = []
     waiting: Diagnosis | None = None
+    team: TeamReport | None = None
 
 
 async def explain_live(client: Client, pod: str, namespace: str | None) -> Explanation:
@@ -52,6 +54,14 @@ async def explain_live(client: Client, pod: str, namespace: str | None) -> Expla
 
 
 def explanation_of(now: Snapshot, pod: Pod) -> Explanation:
+    # First, since a diagnosis may write a plan of moves to the ledger.
+    teams = (each for each in team_reports(now.state) if pod.metadata.namespace in each.namespaces)
+    team, explanation = next(teams, None), _explanation(now, pod)
+    explanation.team = team
+    return explanation
+
+
+def _explanation(now: Snapshot, pod: Pod) -> Explanation:
     names, node = (pod.metadata.namespace, pod.metadata.name), pod.spec.node_name
     if pod.is_finished:
         return Explanation(*names, node or None, "has finished, and holds nothing")

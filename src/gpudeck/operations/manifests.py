@@ -10,12 +10,16 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.cluster.team_objects import API_VERSION, TeamObject, refuse_unknown_fields, team_of
 from gpudeck.dialects.advice import find_key
 from gpudeck.dialects.options import USER_ANNOTATIONS
+from gpudeck.dialects.quotas import held_keys
 from gpudeck.kube.objects import Metadata, Node, Object, Owner, Pod
+from gpudeck.kube.quotas import Quota
 from gpudeck.kube.selectors import obstacle
 from gpudeck.model.errors import InputError, quoted
 from gpudeck.model.settings import Settings
+from gpudeck.model.wording import listed
 from gpudeck.operations.documents import Document, located
 from gpudeck.operations.workloads import WORKLOADS, Json, Replicas, converted
 
@@ -23,7 +27,8 @@ MAX_PODS = 200_000
 
 
 # They name resources, but no pod comes of them.
-_MAKING_NO_PODS = ("ResourceQuota", "LimitRange", "Node", "ConfigMap")
+_MAKING_NO_PODS = ("LimitRange", "Node", "ConfigMap")
+_LIMITS = (("gpudeck.io", "Team"), ("", "Namespace"), ("", "ResourceQuota"))
 _GPU_RESOURCE = re.compile(
     r"(?:nvidia\.com|volcano\.sh|aliyun\.com)/(?:v?gpu|mig-)[-\w]*|gpudeck\.io/(?:memory|gpu|compute)[-\w]*"
 )
@@ -43,6 +48,9 @@ class Manifests:
     skipped: list[str] = field(default_factory=list)
     """The objects that mention a GPU resource, and whose pods are not known."""
     warnings: list[str] = field(default_factory=list)
+    teams: list[TeamObject] = field(default_factory=list)
+    namespaces: list[Object] = field(default_factory=list)
+    quotas: list[Quota] = field(default_factory=list)
 
 
 def read_manifests(documents: Iterable[Document], start: Snapshot, namespace: str) -> Manifests:
@@ -50,7 +58,8 @@ def read_manifests(documents: Iterable[Document], start: Snapshot, namespace: st
     for document in documents:
         for place, written in _objects(document.content, document.place):
             with located(place):
-                _add(found, place, written, start, namespace)
+                add = _add_limit if (_group_of(written), written["kind"]) in _LIMITS else _add
+                add(found, place, written, start, namespace)
     return found
 
 
@@ -80,6 +89,36 @@ def _add(found: Manifests, place: str, written: Json, start: Snapshot, namespace
             "skipped"
         )
         (found.warnings if kind[1] in _MAKING_NO_PODS else found.skipped).append(line)
+
+
+def _add_limit(
+    found: Manifests, place: str, written: Json, start: Snapshot, namespace: str
+) -> None:
+    named = converted(written := _without_nulls(written), Object)
+    if not named.metadata.name:
+        raise InputError(f"the {written['kind']} has no metadata.name")
+    if written["kind"] == "Team":
+        team = converted(written, TeamObject)
+        # As the API server would.
+        refuse_unknown_fields(written.get("spec", {}), team.spec, "spec")
+        team_of(team)
+        found.teams.append(team)
+    elif written["kind"] == "ResourceQuota":
+        quota = converted(written, Quota)
+        quota.metadata.namespace = quota.metadata.namespace or namespace
+        found.quotas.append(quota)
+        found.warnings += (f"{place}: {each}" for each in _unchecked_keys(quota, start.settings))
+    else:
+        found.namespaces.append(named)
+
+
+def _unchecked_keys(quota: Quota, settings: Settings) -> Iterator[str]:
+    held = {each.written for each in held_keys(quota.spec.hard, settings).values()}
+    if others := [key for key in quota.spec.hard if key not in held and _mentioned(key, settings)]:
+        yield (
+            f"the quota {quoted(quota.metadata.name)} has {listed(others)}, which plan does not "
+            "check"
+        )
 
 
 def _mentioned(value: object, settings: Settings) -> str:
@@ -135,6 +174,11 @@ def _objects(content: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]]:
             yield from _objects(implied, f"{place}: items[{position}]")
         return
     group = _group_of(content)
+    if (group == "gpudeck.io" or (kind, group) == ("Team", "")) and (
+        content.get("apiVersion"),
+        kind,
+    ) != (API_VERSION, "Team"):
+        raise InputError(f"{place}: a team has apiVersion: {API_VERSION} and kind: Team")
     is_known = (group, kind) in (("", "Pod"), *WORKLOADS)
     if not is_known and (not group or not (kind.isascii() and kind.isalnum())):
         # Skipping a misspelt Pod would quietly leave it out of the plan.

@@ -17,13 +17,15 @@ from gpudeck.dialects.parse import asks_only_for_nvidia_gpu
 from gpudeck.dialects.rivals import cordoned_cards, names_any_card
 from gpudeck.dialects.systems import System
 from gpudeck.kube.client import Client
-from gpudeck.kube.objects import ConfigMap, Object, Pod, Quota
+from gpudeck.kube.objects import ConfigMap, Object, Pod
 from gpudeck.kube.paths import CONFIG_MAPS, DAEMON_SETS, DEPLOYMENTS, QUOTAS
+from gpudeck.kube.quotas import Quota
 from gpudeck.kube.watching import list_all, pages
 from gpudeck.model.cards import CORDON_ANNOTATION
 from gpudeck.model.grants import GRANT_ANNOTATION
 from gpudeck.model.settings import NODE_TAINT, Settings
 from gpudeck.model.wording import listed
+from gpudeck.operations.quota_teams import teams_for
 
 NODE_LABEL = "gpudeck.io/enabled"
 NAMESPACE_LABEL = "gpudeck.io/enabled"
@@ -52,6 +54,8 @@ class Migration(msgspec.Struct, rename="camel"):
     """The old configuration, and the keys of pods and nodes, that gpudeck will not act on."""
     cordons: list[str]
     """Commands that keep excluded cards out of use. They go before the node is adopted."""
+    teams: list[dict[str, Any]]
+    """The Teams that hold each namespace to its quota in every dialect."""
 
 
 class _Workload(Object):
@@ -154,6 +158,7 @@ def plan_migration(
         carried_over=[*dict.fromkeys(config.carried), *_honoured_cordons(now)],
         lost=list(dict.fromkeys(config.lost)),
         cordons=_cordons(now, config),
+        teams=teams_for(quotas, settings),
         blocks_env_delivery=[
             *(f"pod {pod.full_name} holds a plugin's devices" for pod in holders),
             *(f"node {name} lists a plugin's capacity" for name in listed),
@@ -276,7 +281,7 @@ def _steps(present: Sequence[System]) -> list[str]:
         + (f" Clear its lock: kubectl annotate node NODE {locks}" if locks else ""),
         "Run the node's command under the cards to keep out of use, if it has one.",
         f"Have gpudeck adopt the node: kubectl label node NODE {NODE_LABEL}=true",
-        f"Move a namespace, quota first: kubectl label namespace NAME {NAMESPACE_LABEL}=true",
+        f"Move a namespace, its Team first: kubectl label namespace NAME {NAMESPACE_LABEL}=true",
         "Run gpudeck doctor, and repeat for the other nodes and namespaces.",
         "Remove the old scheduler or extender and its webhook, and then the taints.",
     ]

@@ -8,21 +8,25 @@ import numpy as np
 
 from gpudeck.admission.mutation import advise, prepare_pod
 from gpudeck.admission.tolerations import with_tolerations
+from gpudeck.cluster.budgets import Account, borrower_of, capped
 from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.decide import Shortlist, best_placement, decide, decide_on, scores
 from gpudeck.cluster.feasibility import FeasibleNodes, KubeFilters
+from gpudeck.cluster.preemption import by_reclaim, may_preempt
 from gpudeck.cluster.refusals import Unschedulable
 from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.cluster.state import ClusterState
+from gpudeck.cluster.team_reports import team_reports
 from gpudeck.delivery.interface import delivery_of
 from gpudeck.dialects.advice import is_ours, unserved_resources
 from gpudeck.dialects.parse import why_left_alone
-from gpudeck.kube.objects import Pod
+from gpudeck.kube.objects import Metadata, Object, Pod
 from gpudeck.kube.selectors import unchecked
 from gpudeck.model.errors import InputError
 from gpudeck.model.grants import Grant
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.operations.documents import Document, located
-from gpudeck.operations.manifests import WrittenPod, read_manifests
+from gpudeck.operations.manifests import Manifests, WrittenPod, read_manifests
 from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.needs import PodNeeds
@@ -30,9 +34,10 @@ from gpudeck.placement.reasons import codes_of, summary
 from gpudeck.placement.transaction import Transaction
 
 _MOST_MORE = 1000
+_MAY_RECLAIM = "it is within its team's guarantee, so it may reclaim borrowed room"
 _WORKLOADS_COUNTED = 10
 _NEVER_CHECKED = (
-    "quotas",
+    "the quotas that Kubernetes counts",
     "other pods' anti-affinity",
     "other resources than CPU, memory and cards",
 )
@@ -47,6 +52,9 @@ class PlannedPod(msgspec.Struct, rename="camel", omit_defaults=True):
     reason_codes: list[ReasonCode] = []
     chosen_by_scores: bool = False
     """Whether kube-scheduler's scores choose among several nodes, of which `node` is one."""
+    team: str | None = None
+    borrows: bool = False
+    """Whether it takes its team past a guarantee, so that another team could reclaim the room."""
 
 
 class More(msgspec.Struct, rename="camel"):
@@ -70,6 +78,7 @@ def plan_manifests(
     start: Snapshot, documents: Sequence[Document], namespace: str, *, more: bool
 ) -> Plan:
     manifests = read_manifests(documents, start, namespace)
+    _apply_limits(start.state, manifests)
     planner, pods, planned, warnings = Planner(start), [], [], manifests.warnings
     template = None
     for written in manifests.pods:
@@ -90,8 +99,30 @@ def plan_manifests(
         counts = ((names, planner.count_more(pod, most=_MOST_MORE)) for names, pod in first)
         plan.more = [More(*names, count, count == _MOST_MORE) for names, count in counts]
         asked = dict.fromkeys(name for pod in pods for name in unchecked(pod.spec))
-        plan.not_checked = [*asked, *_NEVER_CHECKED]
+        plan.not_checked = [
+            *asked,
+            *["teams, which you may not list"] * (start.teams is None),
+            *_NEVER_CHECKED,
+        ]
     return plan
+
+
+def _apply_limits(state: ClusterState, manifests: Manifests) -> None:
+    """The manifests' teams, namespaces and quotas hold for all of their pods."""
+    unknown = {
+        each.pod.metadata.namespace for each in manifests.pods
+    } - state.teams.namespaces.known.keys()
+    for namespace in (*(Object(Metadata(name)) for name in unknown), *manifests.namespaces):
+        state.teams.namespaces.put(namespace)
+    for team in manifests.teams:
+        if live := state.teams.objects.get(team.metadata.name):
+            team.metadata.creation_timestamp = live.metadata.creation_timestamp
+        state.teams.put(team)
+    for quota in manifests.quotas:
+        state.quotas.put(quota)
+    names = {each.metadata.name for each in manifests.teams}
+    for report in (each for each in team_reports(state) if each.name in names):
+        manifests.warnings += (f"team {report.name}: {each.message}" for each in report.problems)
 
 
 def _warnings(written: WrittenPod, start: Snapshot) -> list[str]:
@@ -115,6 +146,11 @@ class Planner:
 
     def place(self, pod: Pod) -> PlannedPod:
         """A pod that fits takes its room from those that follow."""
+        planned, team = self._place(pod), self._state.teams.of(pod.metadata.namespace)
+        planned.team = team.name if team else None
+        return planned
+
+    def _place(self, pod: Pod) -> PlannedPod:
         state, settings = self._state, self._state.settings
         if why := why_left_alone(pod.metadata.annotations, pod.containers, settings):
             return _waiting(pod, Counter([Reason(ReasonCode.LEFT_TO_ANOTHER_SYSTEM, why)]))
@@ -141,13 +177,16 @@ class Planner:
                 decision.nodes,
                 scores(state, needs, state.ledger.table.mask_of(decision.nodes)),
             )
-            best = state.engine.place(needs, state.ledger.table.mask_of(likely))
+            best = state.engine.place(capped(state, needs), state.ledger.table.mask_of(likely))
             decision = best or decide_on(state, pod, needs, likely[0])
         match decision:
             case Placement():
                 return self._placed(pod, decision.allocation, decision.grant, choices)
             case Unschedulable():
-                return _waiting(pod, self._filtered_out(pod, needs) + decision.refusal.counts)
+                waiting = _waiting(pod, self._filtered_out(pod, needs) + decision.refusal.counts)
+                if may_preempt(state, pod) and by_reclaim(state, pod, needs, set()):
+                    waiting.reason = f"{waiting.reason}; {_MAY_RECLAIM}"
+                return waiting
             case Reason():
                 return _waiting(pod, Counter([decision]))
 
@@ -157,6 +196,7 @@ class Planner:
         with Transaction(self._state.ledger) as transaction:
             for count in range(most):
                 nodes = self._filters.feasible(pod, needs).nodes
+                needs = capped(self._state, needs)
                 if (placement := best_placement(self._state, needs, tolerations, nodes)) is None:
                     return count
                 transaction.add(placement.allocation)
@@ -186,11 +226,15 @@ class Planner:
     def _placed(
         self, pod: Pod, allocation: Allocation, grant: Grant | None, choices: int
     ) -> PlannedPod:
+        team = borrower_of(self._state, allocation.namespace)
+        borrows = bool(team and Account(self._state, team).passed_by(allocation, "guaranteed"))
         with Transaction(self._state.ledger) as transaction:
             transaction.add(allocation)
             transaction.commit()
         names = pod.metadata.namespace, pod.metadata.name
-        return PlannedPod(*names, allocation.node, grant, None, chosen_by_scores=choices > 1)
+        return PlannedPod(
+            *names, allocation.node, grant, None, chosen_by_scores=choices > 1, borrows=borrows
+        )
 
 
 def _waiting(pod: Pod, reasons: Counter[Reason]) -> PlannedPod:

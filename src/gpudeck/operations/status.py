@@ -8,6 +8,7 @@ import msgspec
 from msgspec import field
 
 from gpudeck.cluster.snapshot import Snapshot, of_live_cluster
+from gpudeck.cluster.team_reports import TeamReport, team_reports
 from gpudeck.dialects.rivals import names_any_card
 from gpudeck.kube.client import Client
 from gpudeck.kube.fit_errors import nodes_by_message, without_preemption
@@ -37,6 +38,9 @@ class PodOnCard(_Record):
     """The weakest of its containers'. None if the node's agent is silent."""
     caveat: str | None
     over_share: bool
+    team: str | None = None
+    idle_seconds: int | None = None
+    """How long the pod has computed nothing. None if it is busy, or that is not known."""
 
 
 class CardReport(_Record):
@@ -77,18 +81,19 @@ class Status(_Record):
     waiting: list[Note]
     unknown: list[Note]
     """Bound pods whose cards are not known."""
+    teams: list[TeamReport] = []
 
 
 async def live_status(client: Client, node: str | None, namespace: str | None) -> Status:
     now = await of_live_cluster(client)
-    if node:
-        now.nodes = [each for each in now.nodes if each.metadata.name == node]
-        if not now.nodes:
-            raise InputError(f"the cluster has no node {quoted(node)}")
-    return status_of(now, namespace=namespace)
+    if node and not any(each.metadata.name == node for each in now.nodes):
+        raise InputError(f"the cluster has no node {quoted(node)}")
+    return status_of(now, node=node, namespace=namespace)
 
 
-def status_of(snapshot: Snapshot, *, namespace: str | None = None) -> Status:
+def status_of(
+    snapshot: Snapshot, *, node: str | None = None, namespace: str | None = None
+) -> Status:
     """`namespace` limits which pods are named. Every pod is counted."""
     ledger = snapshot.state.ledger
     named: dict[Key, Pod] = {
@@ -99,10 +104,10 @@ def status_of(snapshot: Snapshot, *, namespace: str | None = None) -> Status:
     nodes = [
         node_report(snapshot, host, named)
         for host in ledger.hosts.values()
-        if host.cards or host.closed
+        if (host.cards or host.closed) and node in (None, "", host.name)
     ]
-    cards = [card for node in nodes for card in node.cards]
-    ours = {node.name for node in nodes}
+    cards = [card for each in nodes for card in each.cards]
+    ours = {each.name for each in nodes}
     waiting, unknown = [], []
     for pod in named.values():
         if not pod.spec.node_name and names_any_card(pod.containers, snapshot.settings):
@@ -115,6 +120,9 @@ def status_of(snapshot: Snapshot, *, namespace: str | None = None) -> Status:
         nodes=nodes,
         waiting=waiting,
         unknown=unknown,
+        teams=[
+            each for each in team_reports(snapshot.state) if namespace in (None, *each.namespaces)
+        ],
     )
 
 
@@ -133,9 +141,12 @@ def node_report(snapshot: Snapshot, host: Host, named: Mapping[Key, Pod]) -> Nod
                 unseen: Protection | None = "watchdog" if usage else None
                 if charge.whole or not snapshot.settings.enforces(pod.namespace):
                     unseen = "whole" if charge.whole else "none"
-                holders[position].append(
-                    _holder(pod, charge, card, of_pods[uid, card.uuid], unseen)
+                holder = _holder(pod, charge, card, of_pods[uid, card.uuid], unseen)
+                holder.team = (
+                    team.name if (team := snapshot.state.teams.of(pod.namespace)) else None
                 )
+                holder.idle_seconds = usage.idle_seconds.get(pod.uid) if usage else None
+                holders[position].append(holder)
     cards = []
     for card, use, pods in zip(host.cards, ledger.uses(host.name), holders, strict=True):
         in_service = not (host.closed or card.fault)

@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import field
 
-from gpudeck.operations.status import Status
+from gpudeck.operations.status import PodOnCard, Status
 
 
 class Use(msgspec.Struct, rename="camel", kw_only=True):
@@ -22,12 +22,21 @@ class CardTop(Use, kw_only=True):
 class PodTop(Use, kw_only=True):
     namespace: str
     name: str
+    team: str | None
+    idle_seconds: int | None
 
 
-def uses_of(report: Status) -> tuple[list[PodTop], list[CardTop]]:
+def uses_of(report: Status, *, idle_for_s: int | None = None) -> tuple[list[PodTop], list[CardTop]]:
+    """With `idle_for_s`, only the pods that have been idle for that long, and their cards."""
+
+    def is_shown(pod: PodOnCard) -> bool:
+        return idle_for_s is None or (
+            pod.idle_seconds is not None and pod.idle_seconds >= idle_for_s
+        )
+
     pods, cards = [], []
     for node in report.nodes:
-        for card in (each for each in node.cards if each.pods):
+        for card in (each for each in node.cards if any(map(is_shown, each.pods))):
             cards.append(
                 CardTop(
                     node=node.name,
@@ -43,13 +52,15 @@ def uses_of(report: Status) -> tuple[list[PodTop], list[CardTop]]:
                 PodTop(
                     namespace=each.namespace,
                     name=each.name,
+                    team=each.team,
+                    idle_seconds=each.idle_seconds,
                     node=node.name,
                     card=card.index,
                     granted_mib=each.memory_mib,
                     used_mib=each.used_mib,
                     utilisation_percent=each.utilisation_percent,
                 )
-                for each in card.pods
+                for each in filter(is_shown, card.pods)
             ]
     pods.sort(key=lambda each: (each.used_mib is None, (each.used_mib or 0) - each.granted_mib))
     return pods, cards

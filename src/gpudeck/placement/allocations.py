@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpudeck.model.grants import Charge
+from gpudeck.model.quotas import QuotaUse
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,9 @@ class Allocation:
     priority: int = 0
     pod_slots: int = 1
     """How much it counts against the node's limit on pods."""
+    is_granted: bool = True
+    """False for a pod that another system placed."""
+    quota_use: QuotaUse | None = None
 
 
 class Reserved(NamedTuple):

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpudeck.model.cards import Card
-from gpudeck.model.grants import Grant, Share
+from gpudeck.model.grants import Charge, Grant, Share
 from gpudeck.model.lifetimes import peak
+from gpudeck.model.teams import Held
 from gpudeck.placement.effort import Effort
 from gpudeck.placement.fit import Fit, Part, share_mib
+from gpudeck.placement.needs import Cap
 from gpudeck.placement.table import Cards, Floats
 
 # In units of effort. Backtracking gets some 500 steps on a node, and real pods need a few dozen.
@@ -29,21 +31,30 @@ class _Option:
     shares: dict[str, Share]
     load: tuple[tuple[int, int], ...]
     """Its memory and compute in each of the pod's stages."""
+    granted_mib: tuple[int, ...]
+    """In each stage. Less than its load if it keeps other pods off the card."""
+    alone: bool
 
 
 def assign(
-    node: Cards, cards: Sequence[Card], fits: Sequence[Fit], costs: Sequence[Floats], effort: Effort
+    node: Cards,
+    cards: Sequence[Card],
+    fits: Sequence[Fit],
+    costs: Sequence[Floats],
+    effort: Effort,
+    *,
+    caps: Sequence[Cap] = (),
 ) -> Grant | None:
     """The arrays are those of one node."""
-    parts = []
+    parts, is_simple = [], len(fits) == 1 and not caps
     for fit, cost in zip(fits, costs, strict=True):
         ranked = [
             (each, position) for position, each in enumerate(cost[:, 0].tolist()) if each < np.inf
         ]
         if len(ranked) < fit.part.cards:
             return None
-        # A part with no other beside it simply takes its cheapest cards.
-        ranked = sorted(ranked)[: fit.part.cards if len(fits) == 1 else None]
+        # A part with no other beside it and no cap simply takes its cheapest cards.
+        ranked = sorted(ranked)[: fit.part.cards if is_simple else None]
         options = [
             _option(fit.part, position, cards[position], each, alone=bool(fit.alone[position, 0]))
             for each, position in ranked
@@ -51,13 +62,15 @@ def assign(
         effort.used += len(options) * (_OPTION_UNITS + len(fit.part.stages))
         parts.append((fit.part.cards, options))
     chosen: list[_Option] | None = parts[0][1]
-    if len(parts) > 1:
+    if not is_simple:
         # The largest first: they have the fewest ways to fit.
         parts.sort(key=lambda part: -part[0] * max(mib for mib, _ in part[1][0].load))
         room = list(
             zip(node.free_mib[:, 0].tolist(), node.free_compute[:, 0].tolist(), strict=True)
         )
-        search = _Search(parts, room, stages=len(fits[0].part.stages))
+        search = _Search(
+            parts, room[: len(cards)], _Tally(caps, cards), stages=len(fits[0].part.stages)
+        )
         chosen = search.run()
         effort.used += search.steps * search.units_per_step
     if chosen is None:
@@ -88,32 +101,81 @@ def _option(part: Part, position: int, card: Card, cost: float, *, alone: bool) 
         )
         for ask in part.asks
     }
-    load = []
+    load, granted_mib = [], []
     for stage in part.stages:
         alive = [share for container, share in shares.items() if container in stage]
-        memory_mib = (
-            card.offered_mib
-            if (alone or part.wants_idle) and alive
-            else sum(share.memory_mib for share in alive)
-        )
+        granted_mib.append(sum(share.memory_mib for share in alive))
+        memory_mib = card.offered_mib if (alone or part.wants_idle) and alive else granted_mib[-1]
         load.append((memory_mib, sum(share.compute_percent for share in alive)))
-    return _Option(position, float(cost), shares, tuple(load))
+    return _Option(position, float(cost), shares, tuple(load), tuple(granted_mib), alone)
+
+
+class _Tally:
+    """What the options that are chosen so far cost under the pod's caps."""
+
+    def __init__(self, caps: Sequence[Cap], cards: Sequence[Card]) -> None:
+        self._caps = caps
+        self._cards = cards
+        self._options: list[list[_Option]] = [[] for _ in cards]
+        self._held = [Held()] * len(cards)
+
+    def kind_of(self, position: int) -> object:
+        card = self._cards[position]
+        return (card.model, card.usable_mib) if self._caps else None
+
+    def add(self, option: _Option) -> bool:
+        """Whether they are still within the caps."""
+        if not self._caps:
+            return True
+        self._options[option.position].append(option)
+        self._sum(option.position)
+        held = list(zip(self._cards, self._held, strict=True))
+        return all(
+            sum(each[cap.unit] for card, each in held if card.model in cap.models)
+            <= max(0, cap.left)
+            for cap in self._caps
+        )
+
+    def remove(self, option: _Option) -> None:
+        if self._caps:
+            self._options[option.position].pop()
+            self._sum(option.position)
+
+    def _sum(self, position: int) -> None:
+        options = self._options[position]
+        memory_mib = zip(*(each.granted_mib for each in options), strict=True)
+        loads = zip(*(each.load for each in options), strict=True)
+        charge = Charge(
+            None,
+            max(map(sum, memory_mib), default=0),
+            max((sum(compute for _, compute in stage) for stage in loads), default=0),
+            any(each.alone for each in options),
+        )
+        self._held[position] = Held.of(charge, self._cards[position].usable_mib)
 
 
 class _Search:
     def __init__(
-        self, parts: list[tuple[int, list[_Option]]], room: list[tuple[int, int]], *, stages: int
+        self,
+        parts: list[tuple[int, list[_Option]]],
+        room: list[tuple[int, int]],
+        tally: _Tally,
+        *,
+        stages: int,
     ) -> None:
         self._picks = [
             (number, options) for number, (cards, options) in enumerate(parts) for _ in range(cards)
         ]
         self._room = room
+        self._tally = tally
         self._loads: list[tuple[tuple[int, int], ...]] = [((0, 0),) * stages for _ in room]
         self._chosen: list[tuple[int, _Option]] = []
         self.steps, self.units_per_step = 0, len(room) * stages
         self._most_steps = len(self._picks) + _BACKTRACKING_UNITS // self.units_per_step
         # Cards that every part sees alike are interchangeable, and only one of them is tried.
-        self._kinds: list[tuple[object, ...]] = [(each,) for each in room]
+        self._kinds: list[tuple[object, ...]] = [
+            (each, tally.kind_of(position)) for position, each in enumerate(room)
+        ]
         for number, (_, options) in enumerate(parts):
             for option in options:
                 self._kinds[option.position] += (number, option.load)
@@ -142,8 +204,9 @@ class _Search:
             self.steps += 1
             self._loads[position] = after
             self._chosen.append((number, option))
-            if self._extend():
+            if self._tally.add(option) and self._extend():
                 return True
+            self._tally.remove(option)
             self._chosen.pop()
             self._loads[position] = before
         return False

@@ -17,12 +17,7 @@ _NO_FIT_MIB = 1 << 50
 def may_fit(cards: Cards, fits: Sequence[Fit]) -> Bools:
     """False for the nodes on which the parts cannot fit, by their total size or their number."""
     possible = np.ones(cards.free_mib.shape[1], np.bool_)
-    # These all run at the same time, and each keeps one size for as long as it does.
-    lasting = [
-        fit
-        for fit in fits
-        if len(fit.part.asks) == 1 and fit.part.asks[0].container in fit.part.stages[-1]
-    ]
+    lasting = [fit for fit in fits if fit.part.is_lasting]
     if not lasting:
         return possible
     least_mib = sum(

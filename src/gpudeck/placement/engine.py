@@ -6,7 +6,7 @@ are remembered, and only the nodes that have changed are priced again.
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from gpudeck.model.requests import NodeThenCard
 from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.assignment import assign
 from gpudeck.placement.bounds import may_fit, surely_fit
+from gpudeck.placement.caps import Spending, affordable, tight_caps
 from gpudeck.placement.effort import Effort
 from gpudeck.placement.fit import Fit, allowed_cards, fit_part, parts_of
 from gpudeck.placement.ledger import Ledger
@@ -72,6 +73,7 @@ class _Evaluation:
     """The policy's, for each part."""
     preferences: list[Floats]
     """What the pod's own preferences add, and infinity where the part does not fit."""
+    spendings: list[Spending]
 
 
 class Engine:
@@ -89,7 +91,7 @@ class Engine:
         Once the effort is spent, only nodes that are sure to have room are tried. A node that was
         searched in vain is remembered, so another call goes on where this one stopped.
         """
-        effort = effort or Effort()
+        effort, needs = effort or Effort(), self._tightened(needs)
         memo, costs = self._priced(needs, nodes)
         for column in self._cheapest_first(costs):
             if effort.is_spent and not memo.is_sure[column]:
@@ -103,12 +105,12 @@ class Engine:
 
     def cheapest_node(self, needs: PodNeeds, nodes: Bools) -> str | None:
         """The first that `place` would try."""
-        column = next(self._cheapest_first(self._priced(needs, nodes)[1]), None)
+        column = next(self._cheapest_first(self._priced(self._tightened(needs), nodes)[1]), None)
         return None if column is None else self.ledger.table.names[column]
 
     def costs(self, needs: PodNeeds, nodes: Bools, effort: Effort | None = None) -> Floats:
         """By column, and finite for the nodes of a mask that the pod is found to fit."""
-        effort = effort or Effort()
+        effort, needs = effort or Effort(), self._tightened(needs)
         memo, costs = self._priced(needs, nodes)
         for column in self._cheapest_first(np.where(memo.is_sure, np.inf, costs)):
             if effort.is_spent:
@@ -120,6 +122,9 @@ class Engine:
         self, needs: PodNeeds, nodes: Bools, effort: Effort | None = None
     ) -> list[str]:
         return self.ledger.table.names_of(np.isfinite(self.costs(needs, nodes, effort)))
+
+    def _tightened(self, needs: PodNeeds) -> PodNeeds:
+        return replace(needs, caps=tight_caps(self.ledger, needs)) if needs.caps else needs
 
     def _cheapest_first(self, costs: Floats) -> Iterator[int]:
         ranks, lowest = self.ledger.table.name_ranks, costs.min(initial=np.inf)
@@ -141,7 +146,9 @@ class Engine:
             for own, preferred in zip(evaluation.costs, evaluation.preferences, strict=True)
         ]
         cards = self.ledger.hosts[self.ledger.table.names[column]].cards
-        if grant := assign(evaluation.cards, cards, evaluation.fits, costs, effort):
+        if grant := assign(
+            evaluation.cards, cards, evaluation.fits, costs, effort, caps=needs.caps
+        ):
             memo.is_sure[column] = True
         else:
             memo.costs[column] = np.inf
@@ -151,7 +158,8 @@ class Engine:
         """The shape's memo, brought up to date, and its costs within the mask."""
         table, policy = self.ledger.table, self._policy_of(needs)
         workload = needs.workload if needs.request.policy == "spread" else ""
-        shape = needs.request, needs.cpu_milli, needs.memory_mib, workload
+        caps = frozenset((each.unit, each.left, each.models) for each in needs.caps)
+        shape = needs.request, needs.cpu_milli, needs.memory_mib, workload, caps
         memo = self._memos.pop(shape, None)
         if (
             memo is None
@@ -213,6 +221,12 @@ class Engine:
         if len(evaluation.fits) > 1:
             of_preferences[~may_fit(evaluation.cards, evaluation.fits)] = np.inf
             is_sure = surely_fit(evaluation.cards, evaluation.fits)
+        parts = parts_of(needs.request)
+        for spending in evaluation.spendings if sum(part.cards for part in parts) > 1 else ():
+            passed = spending.is_passed_on(parts, [fit.fits for fit in evaluation.fits])
+            of_preferences[passed] = np.inf
+            if spending.cap.left >= 0:
+                is_sure &= ~spending.covered.any(axis=0)
         cards = evaluation.cards
         taken_mib = np.minimum(taken_mib, cards.free_mib)
         of_nodes = self._policy_of(needs).node_costs(cards, needs, taken_mib, of_cards)
@@ -228,9 +242,12 @@ class Engine:
         open_cards = cards.in_service
         if request.choice.is_narrow:
             open_cards &= allowed_cards(table, request.choice, columns)
-        evaluation = _Evaluation(
-            cards, [fit_part(cards, part, open_cards) for part in parts_of(request)], [], []
-        )
+        spendings = [Spending(cap, cards, table.models) for cap in needs.caps]
+        fits = [
+            fit_part(cards, part, affordable(open_cards, part, spendings))
+            for part in parts_of(request)
+        ]
+        evaluation = _Evaluation(cards, fits, [], [], spendings)
         preferred = self._preference_costs(needs, cards, columns)
         for fit in evaluation.fits:
             costs = policy.card_costs(cards, needs, fit)

@@ -25,6 +25,8 @@ class Part:
         self.memory_mib = peak({ask.container: ask.memory_mib for ask in asks}, stages)
         self.memory_percent = peak({ask.container: ask.memory_percent for ask in asks}, stages)
         self.size = self.whole, self.memory_mib, self.memory_percent, self.compute_percent
+        self.is_lasting = len(asks) == 1 and asks[0].container in stages[-1]
+        """All such parts run at the same time, and each keeps one size for as long as it does."""
 
     def wanted_mib(self, usable_mib: Ints) -> Ints | int:
         """The most that its shares want at once, on cards of these sizes."""

@@ -5,7 +5,7 @@ the hold ends only on proof: a definite refusal, or the pod seen bound, gone, or
 version that the Binding's precondition no longer matches.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from gpudeck.placement.allocations import Allocation
@@ -29,6 +29,9 @@ class Holds:
 
     def __len__(self) -> int:
         return len(self._holds)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._holds)
 
     def __contains__(self, uid: str) -> bool:
         return uid in self._holds

@@ -1,14 +1,25 @@
 """Who holds what. A node's totals are summed afresh from its allocations, so they cannot drift."""
 
-from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from gpudeck.model.cards import Card
 from gpudeck.model.grants import Charge
 from gpudeck.model.reasons import Reason
+from gpudeck.model.teams import Held
 from gpudeck.placement.allocations import Allocation, Key
+from gpudeck.placement.holdings import Holdings, held_by
 from gpudeck.placement.table import CardUse, HostRoom, NodeKind, Table
+
+
+class CardKind(NamedTuple):
+    """A share costs a team the same on all cards of one kind."""
+
+    model: str
+    usable_mib: int
+    offered_mib: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +41,10 @@ class Host:
         cards = tuple((card.model, card.usable_mib) for card in self.cards)
         # Machines of one type differ by a few MiB, and should still be one kind.
         return NodeKind(cards, self.cpu_milli, -(-self.memory_mib // 1024) * 1024)
+
+    def corrected(self, key: Key, allocation: Allocation) -> Allocation:
+        charges = self.corrections.get(key)
+        return allocation if charges is None else replace(allocation, charges=charges)
 
     def capacity_mib(self, allocation: Allocation) -> int:
         """How much of the cards it takes. Half a card's compute counts as half its memory."""
@@ -53,6 +68,9 @@ class Ledger:
         self._by_workload: defaultdict[str, dict[Key, Allocation]] = defaultdict(dict)
         self._table = Table()
         self._stale: set[str] = set()
+        self._holdings: Holdings | None = None
+        self.cards_by_kind = Counter[CardKind]()
+        self.card_kinds: frozenset[CardKind] = frozenset()
         self.closed: dict[str, Reason] = {}
         """Why each node that takes no new pods does not."""
         self.openings = 0
@@ -71,17 +89,14 @@ class Ledger:
         allocations, host = self._by_node.get(node, {}), self._hosts.get(node)
         if host is None or not host.corrections:
             return allocations
-        return {
-            key: replace(each, charges=host.corrections.get(key, each.charges))
-            for key, each in allocations.items()
-        }
+        return {key: host.corrected(key, each) for key, each in allocations.items()}
 
     def allocations_of(self, workload: str) -> Mapping[Key, Allocation]:
         return self._by_workload.get(workload, {})
 
     def put_host(self, host: Host) -> None:
         if self._hosts.get(host.name) != host:
-            self._hosts[host.name] = host
+            self._set_host(host.name, host)
             self.closed.pop(host.name, None)
             if host.closed:
                 self.closed[host.name] = host.closed
@@ -91,7 +106,7 @@ class Ledger:
 
     def remove_host(self, node: str) -> None:
         """Its allocations stay, since pods may outlive their Node, and it may come back."""
-        self._hosts.pop(node, None)
+        self._set_host(node, None)
         self.closed.pop(node, None)
         self._stale.add(node)
         self.host_changes += 1
@@ -116,11 +131,13 @@ class Ledger:
                 if not index[name]:
                     del index[name]
             self._stale.add(before.node)
+            self._count(key, before, -1)
         if allocation:
             self._allocations[key] = self._by_node[allocation.node][key] = allocation
             if allocation.workload and allocation.charges:
                 self._by_workload[allocation.workload][key] = allocation
             self._stale.add(allocation.node)
+            self._count(key, allocation, 1)
         return before
 
     def is_sound(self, allocation: Allocation) -> bool:
@@ -172,3 +189,43 @@ class Ledger:
                 self._table.erase(node)
         self._stale.clear()
         return self._table
+
+    @property
+    def holdings(self) -> Holdings:
+        """Summed when it is first asked for, and kept up to date from then on."""
+        if self._holdings is None:
+            self._holdings = Holdings()
+            for key, allocation in self._allocations.items():
+                self._count(key, allocation, 1)
+        return self._holdings
+
+    def held(self, key: Key, allocation: Allocation) -> Iterator[tuple[str, Held]]:
+        """The model and the cost of each of its charges."""
+        return held_by(*self._with_cards(key, allocation))
+
+    def _with_cards(self, key: Key, allocation: Allocation) -> tuple[Allocation, Sequence[Card]]:
+        host = self._hosts.get(allocation.node)
+        return (host.corrected(key, allocation), host.cards) if host else (allocation, ())
+
+    def _count(self, key: Key, allocation: Allocation, times: int) -> None:
+        if self._holdings is not None and allocation.charges:
+            self._holdings.count(*self._with_cards(key, allocation), times)
+
+    def _set_host(self, node: str, host: Host | None) -> None:
+        self._count_node(node, -1)
+        if host:
+            self._hosts[node] = host
+        else:
+            self._hosts.pop(node, None)
+        self._count_node(node, 1)
+        if self.card_kinds != self.cards_by_kind.keys():
+            self.card_kinds = frozenset(self.cards_by_kind)
+
+    def _count_node(self, node: str, times: int) -> None:
+        for key, allocation in self._by_node.get(node, {}).items():
+            self._count(key, allocation, times)
+        for card in self._hosts[node].cards if node in self._hosts else ():
+            kind = CardKind(card.model, card.usable_mib, card.offered_mib)
+            self.cards_by_kind[kind] += times
+            if not self.cards_by_kind[kind]:
+                del self.cards_by_kind[kind]

@@ -107,7 +107,7 @@ class Mover:
             )
             return Evictable() if has_a_chance else None
 
-        rules = VictimRules(evictable, budgets={}, weighs_capacity=False)
+        rules = VictimRules(evictable, allowed={}, weighs_capacity=False)
         search = VictimSearch(self._ledger, needs, rules, effort)
         search.consider(sorted(self._ledger.table.names_of(nodes)))
         return search

@@ -1,10 +1,24 @@
 """A pod, as placement sees it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gpudeck.model.grants import Charge
+from gpudeck.model.quotas import QuotaUse
+from gpudeck.model.reasons import Reason
 from gpudeck.model.requests import Request
+from gpudeck.model.teams import Unit
 from gpudeck.placement.allocations import Allocation
+
+
+class Cap(NamedTuple):
+    """What a team's budget or a quota leaves to one pod."""
+
+    unit: Unit
+    left: int
+    models: frozenset[str]
+    """Those whose cards count against it."""
+    reason: Reason
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,8 +29,12 @@ class PodNeeds:
     namespace: str = ""
     workload: str = ""
     """The same for all replicas of one workload."""
+    quota_use: QuotaUse | None = None
+    caps: tuple[Cap, ...] = ()
+    """They hold only until the ledger changes."""
 
     def on(self, node: str, charges: tuple[Charge, ...] = ()) -> Allocation:
+        on_host = self.cpu_milli, self.memory_mib
         return Allocation(
-            node, charges, self.cpu_milli, self.memory_mib, self.namespace, self.workload
+            node, charges, *on_host, self.namespace, self.workload, quota_use=self.quota_use
         )

@@ -4,8 +4,9 @@ No reason holds a figure that changes as pods come and go. kube-scheduler writes
 to the pod, takes that write for a change, and tries the pod again, without end.
 """
 
+import heapq
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -14,22 +15,37 @@ from gpudeck.model.quantities import format_mib
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.model.requests import Request
 from gpudeck.model.wording import counted
+from gpudeck.placement.caps import Spending, affordable, tight_caps
 from gpudeck.placement.fit import Part, allowed_cards, fit_part, parts_of
 from gpudeck.placement.ledger import Ledger
+from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.table import Bools, Table
 
 NO_CARDS = Reason(ReasonCode.NO_CARDS, "node has no cards that gpudeck knows of")
+_NOT_TOGETHER = Reason(
+    ReasonCode.CONTAINERS_DO_NOT_FIT_TOGETHER, "the pod's containers each fit, but not all together"
+)
 _MODELS_NAMED = 12
 _REASONS_NAMED = 8
 _SIZES_EXAMINED = 8
+_PARTS_COSTED = 16
 
 
 class Refusal:
     """The first obstacle on each of some nodes, none of which the request fits."""
 
-    def __init__(self, ledger: Ledger, request: Request, nodes: Collection[str]) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        needs: PodNeeds,
+        nodes: Collection[str],
+        otherwise: Reason = _NOT_TOGETHER,
+    ) -> None:
+        """`otherwise` is for the nodes on which nothing else is in the way."""
         table = ledger.table
-        obstacles = list(_obstacles(table, request))
+        spendings = [Spending(cap, table, table.models) for cap in tight_caps(ledger, needs)]
+        obstacles = list(_obstacles(table, needs.request, spendings))
+        obstacles.append((np.ones(len(table.names), np.bool_), *otherwise))
         reasons = [NO_CARDS, *(Reason(code, message) for _, code, message in obstacles)]
         first = 1 + np.array([where for where, _, _ in obstacles]).argmax(axis=0)
         # The last is for a node that the table does not know, whose column is -1.
@@ -73,7 +89,9 @@ def in_one_line(nodes_by_message: Counter[str]) -> str:
     return "; ".join(f"{message} ({counted(nodes, 'node')})" for message, nodes in counts)
 
 
-def _obstacles(table: Table, request: Request) -> Iterator[tuple[Bools, ReasonCode, str]]:
+def _obstacles(
+    table: Table, request: Request, spendings: Sequence[Spending]
+) -> Iterator[tuple[Bools, ReasonCode, str]]:
     """Masks over the nodes, from the most lasting cause to the most temporary."""
     everywhere = np.ones(len(table.names), np.bool_)
     allowed, code = allowed_cards(table, request.choice), ReasonCode.NO_ALLOWED_CARD
@@ -94,12 +112,36 @@ def _obstacles(table: Table, request: Request) -> Iterator[tuple[Bools, ReasonCo
         message = f"node has fewer than {part.cards} cards that suit the pod"
         yield cards.sum(axis=0) < part.cards, ReasonCode.TOO_FEW_CARDS, message
 
+    # Parts of one size each cost their own, so none is left out for being like another.
+    costly = heapq.nlargest(
+        _PARTS_COSTED if spendings else 0, parts_of(request), key=lambda each: each.size
+    )
+    usable = [allowed & (part.wanted_mib(table.usable_mib) <= table.total_mib) for part in costly]
+    yield from _over_caps(spendings, costly, usable)
     for part, cards in zip(parts, large, strict=True):
         working = cards & table.in_service
         for enough, code, message in _conditions(table, part, working):
             yield (working & enough).sum(axis=0) < part.cards, code, message
-    message = "the pod's containers each fit, but not all together"
-    yield everywhere, ReasonCode.CONTAINERS_DO_NOT_FIT_TOGETHER, message
+    roomy = [
+        fit_part(table, part, cards & table.in_service).fits
+        for part, cards in zip(costly, usable, strict=True)
+    ]
+    yield from _over_caps(spendings, costly, roomy)
+    # No bound shows it, but a cap is the likely cause wherever it may have cut the search.
+    for each in spendings if sum(part.cards for part in costly) > 1 else ():
+        yield (each.covered & np.any(roomy, axis=0)).any(axis=0), *each.cap.reason
+
+
+def _over_caps(
+    spendings: Sequence[Spending], parts: Sequence[Part], usable: Sequence[Bools]
+) -> Iterator[tuple[Bools, ReasonCode, str]]:
+    for spending in spendings:
+        is_over = spending.is_passed_on(parts, usable)
+        # Several caps may each close some of a node's cards, and leave too few between them.
+        for part, cards in zip(parts, usable, strict=True) if len(spendings) > 1 else ():
+            has_too_few = affordable(cards, part, spendings).sum(axis=0) < part.cards
+            is_over |= has_too_few & (cards & ~spending.affords(part)).any(axis=0)
+        yield is_over, *spending.cap.reason
 
 
 def _conditions(table: Table, part: Part, cards: Bools) -> Iterator[tuple[Bools, ReasonCode, str]]:

@@ -33,7 +33,8 @@ class Reservation:
 @dataclass(kw_only=True)
 class PreemptorReservation(Reservation):
     priority: int
-    """A preemptor of a higher priority may take the room."""
+    """A preemptor of the same team and a higher priority may take the room."""
+    is_reclaim: bool = False
 
 
 class DefragReservation(Reservation):

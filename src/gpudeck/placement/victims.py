@@ -6,7 +6,7 @@ of the node, so a victim set that is returned really makes room.
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpudeck.placement.allocations import Allocation, Key
+from gpudeck.placement.caps import Spending, affordable, tight_caps
 from gpudeck.placement.effort import Effort
 from gpudeck.placement.engine import Engine, Placement
 from gpudeck.placement.fit import Part, allowed_cards, parts_of
@@ -32,17 +33,30 @@ class Evictable(NamedTuple):
     priority: int = 0
     budget: str = ""
     """The disruption budget that it counts against."""
+    borrowed: tuple[tuple[Hashable, int], ...] = ()
+    """What it takes from each surplus, if it may go only as a borrower."""
+    extra_mib: int = 0
+    """Added to its capacity, to make it a dearer victim."""
+
+    @property
+    def draws(self) -> tuple[tuple[Hashable, int], ...]:
+        return (*self.borrowed, (self.budget, 1)) if self.budget else self.borrowed
 
 
 @dataclass(frozen=True)
 class VictimRules:
     evictable: Callable[[Key], Evictable | None]
     """None for a pod or a reservation that has to stay."""
-    budgets: Mapping[str, int]
-    """How many more pods each lets go."""
+    allowed: Mapping[Hashable, int]
+    """How many more pods each disruption budget lets go, and how much each surplus is."""
     is_leaving: Callable[[Key], bool] = lambda key: False
     weighs_capacity: bool = True
     """Whether larger victims cost more. If not, only their number counts."""
+    frees_host: bool = False
+    """Whether they also have to leave the pod its CPU and memory. If not, the node has those."""
+
+    def allows(self, drawn: Mapping[Hashable, int]) -> bool:
+        return all(amount <= self.allowed.get(key, amount) for key, amount in drawn.items())
 
 
 @dataclass(frozen=True)
@@ -77,23 +91,32 @@ class VictimSearch:
         self._parts = parts_of(needs.request)
         self._options: list[_Option] = []
         self._order = count()
+        self._known: dict[Key, Evictable | None] = {}
+        """For the node in hand."""
 
     def consider(self, nodes: Iterable[str]) -> None:
         table = self._ledger.table
         columns = np.array([table.columns[each] for each in nodes if each in table.columns], int)
         usable = allowed_cards(table, self._needs.request.choice, columns)
         usable &= table.in_service[:, columns]
+        caps = tight_caps(self._ledger, self._needs)
+        spendings = [Spending(cap, table.only(columns), table.models) for cap in caps]
         parts = heapq.nlargest(_PARTS_RANKED, self._parts, key=lambda part: part.size)
         wanted = [
             np.broadcast_to(part.wanted_mib(table.usable_mib[:, columns]), usable.shape)
             for part in parts
         ]
-        suits = [usable & (each <= table.nominal_mib[:, columns]) for each in wanted]
+        suits = [
+            affordable(usable, part, spendings) & (each <= table.nominal_mib[:, columns])
+            for part, each in zip(parts, wanted, strict=True)
+        ]
         has_cards = [
             suit.sum(axis=0) >= part.cards for part, suit in zip(parts, suits, strict=True)
         ]
+        short = ~table.with_room_for(self._needs) & self._rules.frees_host
+        has_cards += [~each.is_passed_on(parts, suits) for each in spendings]
         for at in np.flatnonzero(np.all(has_cards, axis=0)).tolist():
-            host = self._ledger.hosts[table.names[columns[at]]]
+            host, self._known = self._ledger.hosts[table.names[columns[at]]], {}
             occupants, by_part = self._occupants(host), []
             for part, wanted_mib, suit in zip(parts, wanted, suits, strict=True):
                 by_card = {}
@@ -103,7 +126,7 @@ class VictimSearch:
                     if victims is not None:
                         by_card[position] = victims
                 by_part.append(by_card)
-            self._add_options(host.name, parts, by_part)
+            self._add_options(host.name, parts, by_part, is_short=bool(short[columns[at]]))
 
     def victim_sets(self) -> Iterator[VictimSet]:
         """The cheapest first, for as long as the effort lasts."""
@@ -121,6 +144,7 @@ class VictimSearch:
         if (host := self._ledger.hosts.get(option.node)) is None:
             return None
         allocations, trial = self._ledger.allocations_on(host.name), Ledger()
+        self._known = {}
         pool = self._pool(host, allocations, option)
         trial.put_host(host)
         for key, allocation in allocations.items():
@@ -134,7 +158,12 @@ class VictimSearch:
             with Transaction(trial) as transaction:
                 for key in spared:
                     transaction.put(key, allocations[key])
-                if found := engine.place(self._needs, here, self._effort):
+                nodes = (
+                    here & trial.table.with_room_for(self._needs)
+                    if self._rules.frees_host
+                    else here
+                )
+                if found := engine.place(self._needs, nodes, self._effort):
                     transaction.commit()
                     for key in spared:
                         del pool[key]
@@ -171,28 +200,30 @@ class VictimSearch:
             and not self._rules.is_leaving(key)
             and (pod := self._evictable(key))
         }
-        budgets = self._rules.budgets
-        likely = Counter(there[key].budget for key in option.likely if key in there)
-        first = (
-            option.likely if all(n <= budgets.get(name, n) for name, n in likely.items()) else ()
-        )
-        pool, spent = {}, Counter[str]()
+        likely = option.likely & there.keys()
+        first = likely if self._rules.allows(_drawn(there[key] for key in likely)) else ()
+        pool, drawn = {}, Counter[Hashable]()
         for key in sorted(
             there, key=lambda key: (key not in first, -_size(allocations[key]), str(key))
         ):
-            spent[budget := there[key].budget] += 1
-            if not budget or spent[budget] <= budgets[budget]:
-                pool[key] = self._loss(host, allocations[key], there[key])
+            if self._rules.allows(after := drawn + _drawn([there[key]])):
+                pool[key], drawn = self._loss(host, allocations[key], there[key]), after
         return pool
 
     def _evictable(self, key: Key) -> Evictable | None:
-        pod = self._rules.evictable(key)
-        return None if pod is None or self._rules.budgets.get(pod.budget, 1) < 1 else pod
+        if key not in self._known:
+            pod = self._rules.evictable(key)
+            self._known[key] = pod if pod and self._rules.allows(dict(pod.draws)) else None
+        return self._known[key]
 
     def _loss(self, host: Host, allocation: Allocation, pod: Evictable) -> Loss:
-        return Loss(
-            pod.priority, host.capacity_mib(allocation) if self._rules.weighs_capacity else 0
-        )
+        capacity_mib = host.capacity_mib(allocation) if self._rules.weighs_capacity else 0
+        return Loss(pod.priority, capacity_mib + pod.extra_mib)
+
+    def _rank(self, victims: Mapping[Key, Loss]) -> tuple[bool, Cost]:
+        """Victims that may not all go come last."""
+        drawn = _drawn(filter(None, map(self._evictable, victims)))
+        return not self._rules.allows(drawn), cost_of(victims.values())
 
     def _occupants(self, host: Host) -> list[list[Occupant]]:
         """Of each card."""
@@ -209,22 +240,31 @@ class VictimSearch:
         return occupants
 
     def _add_options(
-        self, node: str, parts: Sequence[Part], by_part: list[dict[int, dict[Key, Loss]]]
+        self,
+        node: str,
+        parts: Sequence[Part],
+        by_part: list[dict[int, dict[Key, Loss]]],
+        *,
+        is_short: bool,
     ) -> None:
         if any(len(by_card) < part.cards for part, by_card in zip(parts, by_part, strict=True)):
             return
+        every = set(range(len(self._ledger.hosts[node].cards)))
         if [part.cards for part in parts] == [1]:
-            options = [(victims, {position}) for position, victims in by_part[0].items()]
+            # A pod on any card may be the one that has the CPU.
+            options = [
+                (victims, every if is_short else {position})
+                for position, victims in by_part[0].items()
+            ]
         else:
             # Each next card is the one that adds least, since one victim may free several.
             victims, chosen = dict[Key, Loss](), set[int]()
             for part, by_card in zip(parts, by_part, strict=True):
                 left = dict(by_card)
                 for _ in range(part.cards):
-                    position = min(left, key=lambda each: cost_of((victims | left[each]).values()))
+                    position = min(left, key=lambda each: self._rank(victims | left[each]))
                     victims |= left.pop(position)
                     chosen.add(position)
-            every = set(range(len(self._ledger.hosts[node].cards)))
             options = [(victims, chosen), (victims, every)]
         for victims, positions in options:
             cost = cost_of(victims.values())
@@ -241,3 +281,10 @@ def _spare_beside(part: Part, left_mib: int) -> Amount:
 
 def _size(allocation: Allocation) -> int:
     return sum(charge.memory_mib for charge in allocation.charges)
+
+
+def _drawn(victims: Iterable[Evictable]) -> Counter[Hashable]:
+    drawn = Counter[Hashable]()
+    for victim in victims:
+        drawn.update(dict(victim.draws))
+    return drawn

@@ -1,38 +1,51 @@
 """Runs the examples of `gpudeck demo` in a sandbox."""
 
 import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from gpudeck.cluster.snapshot import Snapshot, of_live_cluster
 from gpudeck.cluster.state import AGENT_IS_SILENT
-from gpudeck.kube.apply import apply, collection_of
+from gpudeck.cluster.team_objects import TeamObject
+from gpudeck.cluster.team_reports import team_reports
+from gpudeck.kube.apply import apply
 from gpudeck.kube.client import Client
 from gpudeck.kube.fit_errors import nodes_by_message
 from gpudeck.kube.objects import Pod
-from gpudeck.kube.paths import PODS, path_to
+from gpudeck.kube.paths import PODS, SERVICE_ACCOUNTS, TEAMS, path_to
 from gpudeck.kube.watching import list_all
 from gpudeck.model.clusters import Cluster
 from gpudeck.operations.documents import read_documents
 from gpudeck.placement.reasons import NO_CARDS
+from gpudeck.sandbox.controlplane import answers
 from gpudeck.sandbox.errors import SandboxError
 from gpudeck.sandbox.running import Sandbox
 
 EXAMPLES = Path(__file__).parent / "examples"
-_PODS = path_to(PODS, "default")
 _WAIT_SECONDS = 60
 
 
-async def run_example(box: Sandbox, folder: Path, cluster: Cluster) -> Snapshot:
-    """The cluster once the example's pods have settled. The sandbox is left empty again."""
+async def run_example(box: Sandbox, folder: Path, cluster: Cluster) -> AsyncIterator[Snapshot]:
+    """The cluster after each pod that the example marks, and at the end. It is left empty again."""
     await box.installation.change_settings(cluster.settings)
     await asyncio.gather(*map(box.nodes.add, cluster.nodes))
     manifests = [document.content for document in read_documents(str(folder / "pods.yaml"))]
-    await _submit(box.client, manifests)
-    now = await of_live_cluster(box.client)
-    await _clear(box.client, manifests)
+    # One at a time: each pod runs, or has been told why not, before the next is created.
+    for manifest in manifests:
+        metadata = manifest["metadata"]
+        if manifest["kind"] == "Pod":
+            metadata.setdefault("namespace", "default")
+        await apply(box.client, manifest)
+        await _until(partial(_is_settled, box.client, manifest))
+        if manifest is manifests[-1] or "demo-shows-status" in metadata.get("labels", {}):
+            yield await of_live_cluster(box.client)
+    for namespace in {each["metadata"].get("namespace") for each in manifests} - {None}:
+        await box.client.call("DELETE", path_to(PODS, namespace))
+    await box.client.call("DELETE", TEAMS)
+    await _until(partial(_is_empty, box.client))
     await asyncio.gather(*(box.nodes.remove(node.name) for node in cluster.nodes))
-    return now
 
 
 def introduction(manifest: Path) -> tuple[str, str]:
@@ -43,30 +56,31 @@ def introduction(manifest: Path) -> tuple[str, str]:
     return title, " ".join(story)
 
 
-async def _submit(client: Client, manifests: list[dict[str, Any]]) -> None:
-    """One at a time: each pod runs, or has been told why not, before the next is created."""
-    for count, manifest in enumerate(manifests, 1):
-        manifest["metadata"]["namespace"] = "default"
-        await apply(client, manifest)
-        await _until_settled(client, count)
-
-
-async def _clear(client: Client, manifests: list[dict[str, Any]]) -> None:
-    for manifest in manifests:
-        await client.call("DELETE", f"{collection_of(manifest)}/{manifest['metadata']['name']}")
-    await _until_settled(client, 0)
-
-
-async def _until_settled(client: Client, count: int) -> None:
+async def _until(condition: Callable[[], Awaitable[bool]]) -> None:
     for _ in range(_WAIT_SECONDS * 10):
-        pods = await list_all(client, _PODS, Pod)
-        if len(pods) == count and all(map(_is_settled, pods)):
+        if await condition():
             return
         await asyncio.sleep(0.1)
-    raise SandboxError(f"the pods did not settle in {_WAIT_SECONDS} s")
+    raise SandboxError(f"the example did not settle in {_WAIT_SECONDS} s")
 
 
-def _is_settled(pod: Pod) -> bool:
+async def _is_empty(client: Client) -> bool:
+    return not await list_all(client, PODS, Pod)
+
+
+async def _is_settled(client: Client, manifest: dict[str, Any]) -> bool:
+    name = manifest["metadata"]["name"]
+    if manifest["kind"] == "Namespace":
+        return await answers(client, path_to(SERVICE_ACCOUNTS, name, "default"))
+    if manifest["kind"] == "Team":
+        return bool((await client.get(path_to(TEAMS, name=name), TeamObject)).status)
+    now = await of_live_cluster(client)
+    # Room is on its way to a pod that waits within its team's guarantee.
+    is_owed = any(each.waiting_within_guarantee for each in team_reports(now.state))
+    return not is_owed and all(map(_has_an_answer, now.pods))
+
+
+def _has_an_answer(pod: Pod) -> bool:
     reasons = nodes_by_message(pod.why_unscheduled)
     # The scheduler may be asked before it has heard of the new node.
     is_early = NO_CARDS.message in reasons or AGENT_IS_SILENT.message in reasons

@@ -13,7 +13,7 @@ from gpudeck.kube.apply import Json, apply
 from gpudeck.kube.client import Client
 from gpudeck.kube.credentials import Access
 from gpudeck.kube.errors import ApiError
-from gpudeck.kube.paths import PODS, SERVICE_ACCOUNTS, path_to
+from gpudeck.kube.paths import PODS, SERVICE_ACCOUNTS, TEAMS, path_to
 from gpudeck.model.settings import Settings
 from gpudeck.sandbox.controlplane import ControlPlane, answers
 from gpudeck.sandbox.errors import SandboxError
@@ -138,6 +138,7 @@ class Installation:
 
     async def until_ready(self) -> None:
         await self.scheduler.until_leading()
+        await self.scheduler.process.until(lambda: answers(self._client, TEAMS))
         await self.scheduler.process.until(self._webhook_is_called)
 
     async def stop(self) -> None:

@@ -59,7 +59,8 @@ class Extender:
                 return args.passing(nodes)
             case Unschedulable() as unschedulable:
                 self._requeuer.add(pod, needs, unschedulable)
-                self._preemptor.consider(pod, needs, unschedulable.nodes)
+                if not unschedulable.is_yielding:
+                    self._preemptor.consider(pod, needs, unschedulable.nodes)
                 return args.failing(unschedulable.refusal.messages)
             case Reason(message=message):
                 return args.failing(dict.fromkeys(args.names, message))

@@ -6,10 +6,13 @@ from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.client import Client
 from gpudeck.kube.leases import Term
 from gpudeck.scheduler.binding import Binder
+from gpudeck.scheduler.controllers.billing import Billing
 from gpudeck.scheduler.controllers.eviction import run_evictions
+from gpudeck.scheduler.controllers.idle import IdleWatcher
 from gpudeck.scheduler.controllers.preemption import Preemptor
 from gpudeck.scheduler.controllers.requeue import Requeuer
 from gpudeck.scheduler.controllers.reservations import run_reservations
+from gpudeck.scheduler.controllers.team_status import TeamStatusWriter
 from gpudeck.scheduler.extender import Extender
 
 
@@ -21,6 +24,8 @@ class Leader:
         self._requeuer = Requeuer(state, client)
         self._preemptor = Preemptor(state, client, term, self._requeuer.requeue)
         self.extender = Extender(state, self._binder, self._requeuer, self._preemptor)
+        self.team_status = TeamStatusWriter(state, client)
+        self._billing = Billing(state, term)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -28,6 +33,9 @@ class Leader:
             tasks.create_task(self._preemptor.run())
             tasks.create_task(run_reservations(self.state, self._requeuer.requeue))
             tasks.create_task(run_evictions(self.state, self._client))
+            tasks.create_task(self.team_status.run())
+            tasks.create_task(IdleWatcher(self.state, self._client).run())
+            tasks.create_task(self._billing.run())
             tasks.create_task(self.state.learner.run())
             tasks.create_task(self._binder.resolve_unconfirmed())
             while True:
@@ -35,4 +43,5 @@ class Leader:
                 now_s = self.state.clock.monotonic_s()
                 self._binder.expire(now_s=now_s)
                 self.state.heartbeats.expire(now_s=now_s)
+                self.state.contenders.expire(now_s=now_s)
                 self.state.changed.emit()

@@ -10,13 +10,24 @@ from gpudeck.cluster import heartbeats
 from gpudeck.cluster.convert import may_be_ours
 from gpudeck.cluster.installation import OFFERED_ANNOTATION, PEER_URL_ANNOTATION
 from gpudeck.cluster.state import ClusterState
+from gpudeck.cluster.team_objects import TeamObject
 from gpudeck.kube.backoff import Backoff
 from gpudeck.kube.client import Client
 from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.leases import Election, Lease, Term
-from gpudeck.kube.objects import UNFINISHED, Node, Pod
-from gpudeck.kube.paths import DISRUPTION_BUDGETS, LEASES, NODES, PODS, path_to
+from gpudeck.kube.objects import UNFINISHED, Node, Object, Pod
+from gpudeck.kube.paths import (
+    DISRUPTION_BUDGETS,
+    LEASES,
+    NAMESPACES,
+    NODES,
+    PODS,
+    QUOTAS,
+    TEAMS,
+    path_to,
+)
+from gpudeck.kube.quotas import Quota
 from gpudeck.kube.watching import Watch, list_all
 from gpudeck.model.settings import Settings
 from gpudeck.scheduler.leader import Leader
@@ -109,6 +120,9 @@ class Leadership:
         watches = (
             Watch(self._client, NODES, Node, state.nodes),
             Watch(self._client, DISRUPTION_BUDGETS, DisruptionBudget, state.disruption_budgets),
+            Watch(self._client, TEAMS, TeamObject, state.teams, is_custom=True),
+            Watch(self._client, NAMESPACES, Object, state.teams.namespaces),
+            Watch(self._client, QUOTAS, Quota, state.quotas),
             Watch(self._client, PODS, Pod, state.pods, UNFINISHED),
             Watch(
                 self._client,

@@ -1,15 +1,16 @@
 """The scheduler's metrics. Those of single cards and pods come from the agents."""
 
 from collections import Counter as Tally
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 
 import numpy as np
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from gpudeck.cluster.state import ClusterState
+from gpudeck.cluster.team_reports import TeamReport
 from gpudeck.model.quantities import MIB
 
 REGISTRY = CollectorRegistry()
@@ -22,9 +23,21 @@ FILTER_SECONDS = Histogram(
 BINDINGS = Counter("gpudeck_bindings", "Attempts to bind a pod.", ["result"], registry=REGISTRY)
 PREEMPTIONS = Counter("gpudeck_preemptions", "Times that room was made.", registry=REGISTRY)
 EVICTIONS = Counter("gpudeck_evictions", "Pods that gpudeck evicted.", ["cause"], registry=REGISTRY)
+GRANTED_CARD_SECONDS, USED_CARD_SECONDS = (
+    Counter(
+        f"gpudeck_{name}_card_seconds", meaning, ["namespace", "team", "model"], registry=REGISTRY
+    )
+    for name, meaning in (
+        ("granted", "The cards that bound pods hold, over time."),
+        ("used", "What they really use of those, in memory or in busy time, whichever is more."),
+    )
+)
+Gauge(
+    "gpudeck_start_time_seconds", "When this replica's counters began.", registry=REGISTRY
+).set_to_current_time()
 for _result in ("bound", "failed"):
     BINDINGS.labels(_result)
-for _cause in ("preempted", "over-share", "lost-card"):
+for _cause in ("preempted", "reclaimed", "idle", "over-share", "lost-card"):
     EVICTIONS.labels(_cause)
 
 
@@ -38,6 +51,51 @@ class ClusterMetrics(Collector):
         if state:
             yield from _cards(state)
             yield from _waiting(state)
+
+
+class TeamMetrics(Collector):
+    def __init__(self, reports: Callable[[], Sequence[TeamReport]]) -> None:
+        self._reports = reports
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        teams = self._reports()
+        for figure, meaning in (
+            ("guaranteed", "What a budget guarantees."),
+            ("limit", "The most that a budget allows."),
+            ("used", "What the team holds of a budget."),
+            ("borrowed", "What it holds above the guarantee."),
+        ):
+            for unit, suffix, scale in (("cards", "cards", 1), ("MiB", "bytes", MIB)):
+                family = GaugeMetricFamily(
+                    f"gpudeck_team_{figure}_{suffix}", meaning, labels=["team", "budget"]
+                )
+                # Two budgets may name the same models, and a series may appear only once.
+                amounts = {
+                    (team.name, each.title): getattr(each, figure)
+                    for team in teams
+                    for each in reversed(team.budgets)
+                    if each.unit == unit
+                }
+                for labels, amount in amounts.items():
+                    family.add_metric(labels, amount * scale)
+                yield family
+        for name, meaning, values in (
+            (
+                "waiting_pods",
+                "The team's pods that have no node.",
+                [each.waiting_pods for each in teams],
+            ),
+            (
+                "waiting_within_guarantee_pods",
+                "Those of them that its guarantee has room for.",
+                [each.waiting_within_guarantee for each in teams],
+            ),
+            ("problems", "What is wrong with the Team.", [len(each.problems) for each in teams]),
+        ):
+            family = GaugeMetricFamily(f"gpudeck_team_{name}", meaning, labels=["team"])
+            for team, value in zip(teams, values, strict=True):
+                family.add_metric([team.name], value)
+            yield family
 
 
 def _cards(state: ClusterState) -> Iterator[GaugeMetricFamily]:

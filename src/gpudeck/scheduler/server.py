@@ -111,7 +111,9 @@ async def serve_replica(
         draining = asyncio.Event()
         for listener in (
             listening(
-                webhook.routes(settings, image=replica.image, offered=lambda: leadership.offered)
+                webhook.routes(
+                    side_client, settings, image=replica.image, offered=lambda: leadership.offered
+                )
                 + routes.for_peers(),
                 replica.address,
                 replica.webhook_port,
@@ -152,6 +154,9 @@ async def _open_client(connect: Callable[[], Client], stack: AsyncExitStack) -> 
 def _status_routes(leadership: Leadership, rotator: CertificateRotator) -> list[web.RouteDef]:
     metrics.REGISTRY.register(
         metrics.ClusterMetrics(lambda: each.state if (each := leadership.leader) else None)
+    )
+    metrics.REGISTRY.register(
+        metrics.TeamMetrics(lambda: each.team_status.reports if (each := leadership.leader) else ())
     )
     return [
         metrics_route(metrics.REGISTRY),

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
+from gpudeck.cluster.budgets import capped
 from gpudeck.cluster.feasibility import KubeFilters
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.dialects.rivals import gpu_resources
@@ -45,7 +46,10 @@ class Suitability:
     def waits_only_for_cards(self, pod: Pod, needs: PodNeeds, nodes: Bools) -> bool:
         """Whether kube-scheduler last reported only gpudeck's own reasons for all these nodes."""
         names = self._ledger.table.names_of(nodes & self._ledger.table.with_room_for(needs))
-        ours = {each.message for each in Refusal(self._ledger, needs.request, names).counts}
+        ours = {
+            each.message
+            for each in Refusal(self._ledger, capped(self._snapshot.state, needs), names).counts
+        }
         reported = nodes_by_message(pod.why_unscheduled)
         return sum(reported[message] for message in ours) >= len(names)
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Literal
 
+from gpudeck.cluster.budgets import capped
 from gpudeck.cluster.convert import may_be_ours, needs_of
 from gpudeck.cluster.decide import best_placement
 from gpudeck.cluster.snapshot import Snapshot
@@ -17,9 +18,12 @@ from gpudeck.model.wording import counted, listed
 from gpudeck.operations.defrag.destinations import Suitability
 from gpudeck.operations.defrag.replacement import CONTROLLERS
 from gpudeck.placement.allocations import Key
+from gpudeck.placement.effort import Effort
+from gpudeck.placement.engine import Placement
 from gpudeck.placement.moves import Gain, MovablePod, Move, Mover
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.table import Bools
+from gpudeck.placement.transaction import Transaction
 
 Goal = Literal["waiting", "cards"]
 
@@ -146,8 +150,18 @@ class DefragPlanner:
         return self._on(self._suitability.destinations(pod, pod.spec.node_name), pod, needs)
 
     def _on(self, nodes: Bools, pod: Pod, needs: PodNeeds) -> MovablePod:
-        place = partial(best_placement, self._snapshot.state, needs, pod.spec.tolerations)
-        return MovablePod(needs, nodes, place)
+        state = self._snapshot.state
+
+        def within_limits() -> PodNeeds:
+            """A pod that moves gives up what it holds first."""
+            with Transaction(state.ledger) as transaction:
+                transaction.release(pod.metadata.uid)
+                return capped(state, needs)
+
+        def place(among: Bools, effort: Effort) -> Placement | None:
+            return best_placement(state, within_limits(), pod.spec.tolerations, among, effort)
+
+        return MovablePod(within_limits(), nodes, place)
 
 
 def _shape(pod: Pod, needs: PodNeeds) -> Hashable:

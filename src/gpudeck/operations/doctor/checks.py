@@ -10,7 +10,15 @@ from gpudeck.cluster.snapshot import of_live_cluster
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
 from gpudeck.model.errors import InputError
-from gpudeck.operations.doctor import control, neighbours, nodes, runtime, tenant_path, tenants
+from gpudeck.operations.doctor import (
+    control,
+    limits,
+    neighbours,
+    nodes,
+    runtime,
+    tenant_path,
+    tenants,
+)
 from gpudeck.operations.doctor.findings import Context, Finding, NotChecked
 
 _CHECKS: dict[str, Callable[[Context], AsyncIterator[Finding]]] = {
@@ -23,7 +31,8 @@ _CHECKS: dict[str, Callable[[Context], AsyncIterator[Finding]]] = {
     "rival plugins": nodes.rival_plugins,
     "stale capacity": nodes.stale_capacity,
     "grants": tenants.grants,
-    "quotas": tenants.quotas,
+    "quotas": limits.quotas,
+    "teams": limits.teams,
     "containers": runtime.containers,
     "nri mode": neighbours.nri_mode,
     "dra driver": neighbours.dra_driver,

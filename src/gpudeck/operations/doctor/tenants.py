@@ -1,15 +1,11 @@
-"""Pods and quotas."""
+"""Tenants' pods."""
 
-from collections import defaultdict
 from collections.abc import AsyncIterator
 
 from gpudeck.cluster.convert import charges_of, may_be_ours, needs_of
 from gpudeck.dialects import hami, native
-from gpudeck.dialects.parse import resources_at_the_node, why_left_alone
-from gpudeck.dialects.rivals import gpu_resources
-from gpudeck.kube.objects import Pod, Quota
-from gpudeck.kube.paths import QUOTAS
-from gpudeck.kube.watching import list_all
+from gpudeck.dialects.parse import why_left_alone
+from gpudeck.kube.objects import Pod
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
 from gpudeck.operations.doctor.findings import Context, Finding
@@ -61,27 +57,3 @@ def _missed_the_webhook(pod: Pod, settings: Settings) -> bool:
         return True
     # Outside the selector, another system's words are that system's business.
     return any(ask.dialect == native.NAME or not settings.namespace_selector for ask in asks)
-
-
-async def quotas(context: Context) -> AsyncIterator[Finding]:
-    """A quota counts each resource name by itself, so any name that it omits is a way around it."""
-    covered: defaultdict[str, set[str]] = defaultdict(set)
-    for quota in await list_all(context.client, QUOTAS, Quota):
-        covered[quota.metadata.namespace].update(quota.spec.hard)
-    accepted = [
-        name for name in resources_at_the_node(context.now.settings) if name != native.COMPUTE
-    ]
-    for namespace, keys in sorted(covered.items()):
-        limits_gpus = any(
-            key.removeprefix("requests.").removeprefix("limits.")
-            in gpu_resources(context.now.settings)
-            for key in keys
-        )
-        if limits_gpus and (
-            missing := [f"requests.{name}" for name in accepted if f"requests.{name}" not in keys]
-        ):
-            yield Finding(
-                "a quota limits some GPU resource names, and pods can use the others freely",
-                f"add these to it, as 0 if they are not to be used: {', '.join(missing)}",
-                namespace,
-            )

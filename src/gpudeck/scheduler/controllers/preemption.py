@@ -2,30 +2,37 @@
 
 import asyncio
 from collections.abc import Callable, Hashable, Set
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 
-import msgspec
-
+from gpudeck.cluster.convert import checked_needs
 from gpudeck.cluster.preemption import (
     OVERDUE,
-    breaking_budgets,
+    Attempt,
+    attempts,
+    awaited,
     corrected,
+    first_to_succeed,
     may_preempt,
     outranks_anyone,
     promised,
-    victim_rules,
 )
+from gpudeck.cluster.reclaim import Borrowers, within_guarantee
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.events import record_event
+from gpudeck.kube.fit_errors import lacks_only_host_room
 from gpudeck.kube.isolation import isolated
 from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Pod
+from gpudeck.kube.selectors import node_rules, unchecked
+from gpudeck.model.errors import InputError
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.reservations import DefragReservation, PreemptorReservation
-from gpudeck.placement.victims import VictimRules, VictimSearch, VictimSet
+from gpudeck.placement.victims import VictimSearch, VictimSet
 from gpudeck.scheduler import metrics
 from gpudeck.scheduler.controllers.victim_removal import Evictor, PreemptionPlan
 from gpudeck.scheduler.protocol import PreemptionArgs
@@ -34,9 +41,10 @@ from gpudeck.serving.loops import Pacer
 # kube-scheduler's own candidates, if it has any, follow a refusal within this time.
 _GATHER_SECONDS = 0.25
 _RETRY_SECONDS = 5.0
+_RETRY_PERIOD_SECONDS = 0.5
 _NODES_BETWEEN_PAUSES = 50
 _USUAL_GRACE_SECONDS = 30
-# Never equals a real generation of the budgets, so the pod is retried without waiting for one.
+# Never equals a real outlook, so the pod is retried without waiting for that to change.
 _RETRY_ANYWAY = -1
 
 
@@ -51,7 +59,8 @@ class _PreemptionRequest:
     @property
     def shape(self) -> Hashable:
         spec = self.pod.spec
-        return self.needs, self.nodes, spec.priority, msgspec.json.encode(spec.affinity)
+        rules = node_rules(spec), *unchecked(spec), lacks_only_host_room(self.pod.why_unscheduled)
+        return self.needs, self.nodes, spec.priority, spec.preemption_policy, rules
 
 
 class Preemptor:
@@ -63,15 +72,20 @@ class Preemptor:
         self._client = client
         self._evictor = Evictor(state, client, term)
         self._requests: dict[str, _PreemptionRequest] = {}
-        self._blocked: dict[str, tuple[_PreemptionRequest, int]] = {}
-        """Pods for which no victims were found, each with the budgets' generation at that time."""
+        self._blocked: dict[str, tuple[_PreemptionRequest, Hashable]] = {}
+        """Pods for which no victims were found, each with its `_outlook` at that time."""
         self._deciding = asyncio.Lock()
         self._plans: asyncio.Queue[tuple[_PreemptionRequest, PreemptionPlan]] = asyncio.Queue()
+        self._limit_changes = -1
         state.stopped_waiting.subscribe(self.forget)
+        state.refused.subscribe(self._consider_short_of_host_room)
 
     def consider(self, pod: Pod, needs: PodNeeds, nodes: frozenset[str]) -> None:
         """For a pod that filter has just refused."""
-        if self._should_preempt(pod) and outranks_anyone(self._state, pod):
+        state = self._state
+        if self._should_preempt(pod) and (
+            outranks_anyone(state, pod) or within_guarantee(state, needs)
+        ):
             self._requests[pod.metadata.uid] = _PreemptionRequest(pod, needs, self._now_s(), nodes)
 
     def forget(self, uid: str) -> None:
@@ -90,12 +104,53 @@ class Preemptor:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._carry_out_plans())
+            tasks.create_task(self._retry_blocked())
             while True:
                 await asyncio.sleep(_GATHER_SECONDS / 2)
                 await self._serve_requests()
 
     def _now_s(self) -> float:
         return self._state.clock.monotonic_s()
+
+    def _consider_short_of_host_room(self, pod: Pod) -> None:
+        state, uid = self._state, pod.metadata.uid
+        if (
+            state.teams.of(pod.metadata.namespace)
+            and may_preempt(state, pod)
+            and not (uid in self._requests or uid in state.holds or state.reservations.find(uid))
+            and lacks_only_host_room(pod.why_unscheduled)
+        ):
+            with suppress(InputError):
+                if within_guarantee(state, needs := checked_needs(pod, state.settings)):
+                    self._requests[uid] = _PreemptionRequest(pod, needs, self._now_s())
+
+    def _outlook(self, needs: PodNeeds, borrowers: Callable[[], Borrowers]) -> Hashable:
+        """It changes when victims might be found where none were."""
+        state = self._state
+        may_reclaim = within_guarantee(state, needs)
+        return state.disruption_budgets.generation, may_reclaim and (
+            state.limit_changes,
+            borrowers().names,
+        )
+
+    async def _retry_blocked(self) -> None:
+        state, pacer = self._state, Pacer()
+        while True:
+            if self._limit_changes != state.limit_changes:
+                self._limit_changes = state.limit_changes
+                for pod in list(state.pods.unbound.values()) if state.teams.by_name else ():
+                    await pacer.pause_if_due()
+                    with isolated(f"making room for {pod.full_name}"):
+                        self._consider_short_of_host_room(pod)
+            outlook = cache(partial(self._outlook, borrowers=cache(partial(Borrowers, state))))
+            with isolated("retrying preemptions"):
+                for uid, (request, earlier) in list(self._blocked.items()):
+                    if self._now_s() - request.made_s > _RETRY_SECONDS and earlier != outlook(
+                        request.needs
+                    ):
+                        del self._blocked[uid]
+                        self._requeue(uid)
+            await asyncio.sleep(_RETRY_PERIOD_SECONDS)
 
     def _should_preempt(self, pod: Pod, *, is_kubernetes_own: bool = False) -> bool:
         """Not while it still waits for earlier victims to go."""
@@ -107,15 +162,8 @@ class Preemptor:
         return is_kubernetes_own or may_preempt(self._state, pod)
 
     async def _serve_requests(self) -> None:
-        state, now_s = self._state, self._now_s()
-        for uid, (request, generation) in list(self._blocked.items()):
-            if (
-                generation != state.disruption_budgets.generation
-                and now_s - request.made_s > _RETRY_SECONDS
-            ):
-                del self._blocked[uid]
-                self._requeue(uid)
-        failed_shapes: dict[Hashable, int] = {}
+        now_s = self._now_s()
+        failed_shapes: dict[Hashable, Hashable] = {}
         pacer = Pacer()
         for request in sorted(self._requests.values(), key=lambda each: -each.pod.spec.priority):
             await pacer.pause_if_due()
@@ -127,6 +175,7 @@ class Preemptor:
                 ):
                     continue
                 del self._requests[uid]
+                request.pod = self._state.pods.newest(request.pod)
                 # The replicas of one workload would each search the whole cluster in vain.
                 if request.shape in failed_shapes:
                     self._blocked[uid] = request, failed_shapes[request.shape]
@@ -140,14 +189,17 @@ class Preemptor:
         self, request: _PreemptionRequest, theirs: PreemptionArgs | None
     ) -> dict[str, list[str]]:
         state, uid = self._state, request.pod.metadata.uid
-        rules = victim_rules(state, request.pod)
-        # Another preemptor may yet give up its part of a budget, which no watch would show.
-        generation = _RETRY_ANYWAY if promised(state) else state.disruption_budgets.generation
-        best, is_own = await self._cheapest(request, rules, theirs, within_budgets=True)
-        breaks_budgets = not best and state.settings.disruption_budgets == "best-effort"
-        if breaks_budgets:
-            rules = breaking_budgets(rules)
-            best, is_own = await self._cheapest(request, rules, theirs, within_budgets=False)
+        borrowers = cache(partial(Borrowers, state))
+        # Another preemptor may yet give up its part of a budget, which no watch would show. And a
+        # borrower that is being bound can be evicted in a moment.
+        is_unsettled = promised(state) or (
+            within_guarantee(state, request.needs) and borrowers().is_unsettled
+        )
+        outlook = _RETRY_ANYWAY if is_unsettled else self._outlook(request.needs, borrowers)
+        for attempt in attempts(state, request.pod, request.needs, request.nodes):
+            best, is_own = await self._cheapest(attempt, None if attempt.is_reclaim else theirs)
+            if best:
+                break
         if state.holds.is_settling(uid) or uid in state.holds:
             return {}
         if not (theirs or uid in state.pods.unbound):
@@ -155,39 +207,45 @@ class Preemptor:
             self._blocked[uid] = request, _RETRY_ANYWAY
             return {}
         if best is None:
-            self._blocked[uid] = request, generation
+            self._blocked[uid] = request, outlook
             return {}
         evicted = best.pods
         known = [state.pods.occupants[each] for each in evicted if each in state.pods.occupants]
-        self._reserve(request, best, known)
+        self._reserve(request, attempt, best, known)
         metrics.PREEMPTIONS.inc()
-        plan = PreemptionPlan(request.pod, best.placement, known if is_own else [], breaks_budgets)
+        team = state.teams.of(request.needs.namespace) if attempt.is_reclaim else None
+        plan = PreemptionPlan(
+            request.pod,
+            best.placement,
+            known if is_own else [],
+            attempt.breaks_budgets,
+            team.name if team else "",
+        )
         self._plans.put_nowait((request, plan))
         return {} if is_own or not evicted else {best.placement.node: evicted}
 
     async def _cheapest(
-        self,
-        request: _PreemptionRequest,
-        rules: VictimRules,
-        theirs: PreemptionArgs | None,
-        *,
-        within_budgets: bool,
+        self, attempt: Attempt, theirs: PreemptionArgs | None
     ) -> tuple[VictimSet | None, bool]:
         """Also says whether gpudeck found it, as against adding to kube-scheduler's victims."""
         state, effort, pacer = self._state, Effort(UNITS_PER_PREEMPTION), Pacer()
-        search = VictimSearch(state.ledger, request.needs, rules, effort)
-        nodes = sorted(request.nodes)
+        search = VictimSearch(state.ledger, attempt.needs, attempt.rules, effort)
+        nodes = sorted(attempt.nodes)
         for start in range(0, len(nodes), _NODES_BETWEEN_PAUSES):
             search.consider(nodes[start : start + _NODES_BETWEEN_PAUSES])
             await pacer.pause_if_due()
-        own = next(search.victim_sets(), None)
-        picked = theirs.picked(within_budgets=within_budgets) if theirs else {}
-        others = (corrected(state, request.needs, rules, *each, effort) for each in picked.items())
+        own = first_to_succeed(state, attempt, search)
+        picked = theirs.picked(within_budgets=not attempt.breaks_budgets) if theirs else {}
+        others = (corrected(state, attempt, *each, effort) for each in picked.items())
         best = min(filter(None, (own, *others)), key=lambda each: each.cost, default=None)
         return best, best is own
 
     def _reserve(
-        self, request: _PreemptionRequest, victim_set: VictimSet, victims: list[Pod]
+        self,
+        request: _PreemptionRequest,
+        attempt: Attempt,
+        victim_set: VictimSet,
+        victims: list[Pod],
     ) -> None:
         state = self._state
         for key in victim_set.victims:
@@ -201,8 +259,9 @@ class Preemptor:
                 allocation=victim_set.placement.allocation,
                 pod=request.pod.metadata.uid,
                 expires_s=self._now_s() + lasts_s,
-                awaited=[each for each in victim_set.pods if each in state.ledger.allocations],
+                awaited=awaited(state, attempt, victim_set),
                 priority=request.pod.spec.priority,
+                is_reclaim=attempt.is_reclaim,
             )
         )
 

@@ -7,13 +7,17 @@ the pod again, and it would then sleep for five minutes.
 import asyncio
 import heapq
 import logging
-from collections.abc import Set
+from collections import defaultdict
+from collections.abc import Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
+from itertools import chain
 
+from gpudeck.cluster.budgets import capped
+from gpudeck.cluster.contenders import Shape
 from gpudeck.cluster.convert import needs_of
+from gpudeck.cluster.lending import place_waiting, turn_of
 from gpudeck.cluster.refusals import Unschedulable
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.client import Client
@@ -24,7 +28,6 @@ from gpudeck.kube.selectors import node_rules, obstacle
 from gpudeck.model.errors import InputError
 from gpudeck.model.reasons import Reason
 from gpudeck.placement.effort import UNITS_PER_POD, Effort
-from gpudeck.placement.engine import Placement
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.reasons import Refusal
 from gpudeck.placement.transaction import Transaction
@@ -36,23 +39,18 @@ log = logging.getLogger(__name__)
 _PAUSE_SECONDS = 0.2
 # A requeued pod counts as having its room for this long, since kube-scheduler may reject it itself.
 _REQUEUED_SECONDS = 2.0
+# Borrowers leave it that room for this long, since it may be far down kube-scheduler's queue.
+_CLAIM_SECONDS = 10.0
 # A changed node is looked at twice, since we may see the change before kube-scheduler does.
 _SECOND_OFFER_SECONDS = 5.0
-
-
-class _Shape(NamedTuple):
-    """Waiters of one shape fit or do not fit alike, so each shape is tried once."""
-
-    needs: PodNeeds
-    nodes: frozenset[str]
-    """Those that kube-scheduler offered, and those that have become eligible since."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Waiter:
     pod: Pod
-    shape: _Shape
+    shape: Shape
     reasons: Set[Reason]
+    """Empty if kube-scheduler has only refused it itself."""
 
 
 class Requeuer:
@@ -60,11 +58,11 @@ class Requeuer:
         self._state = state
         self._client = client
         self._waiters: dict[str, _Waiter] = {}
-        self._by_shape: dict[_Shape, dict[str, _Waiter]] = {}
+        self._by_shape: dict[Shape, dict[str, _Waiter]] = {}
         self._requeued: dict[str, tuple[_Waiter, float]] = {}
         """Those that have not come back to filter yet, each with the time that it was requeued."""
         self._openings = state.ledger.openings
-        self._host_changes = state.ledger.host_changes
+        self._changes = state.ledger.host_changes, state.limit_changes
         self._due = asyncio.Event()
         self._due_again: list[Node] = []
         self._forced: set[str] = set()
@@ -73,13 +71,14 @@ class Requeuer:
         state.stopped_waiting.subscribe(self.forget)
 
     def add(self, pod: Pod, needs: PodNeeds, refused: Unschedulable) -> None:
-        self._put(_Waiter(pod, _Shape(needs, refused.nodes), refused.refusal.counts.keys()))
-        if refused.is_cut_short:
+        self._put(_Waiter(pod, Shape(needs, refused.nodes), refused.refusal.counts.keys()))
+        if refused.is_cut_short or refused.is_yielding:
             # The search goes on in this loop, where it delays no other pod.
             self._due.set()
 
     def forget(self, uid: str) -> None:
         self._requeued.pop(uid, None)
+        self._state.contenders.remove(uid)
         if waiter := self._waiters.pop(uid, None):
             del (alike := self._by_shape[waiter.shape])[uid]
             if not alike:
@@ -109,8 +108,10 @@ class Requeuer:
         await self._offer_changed_nodes(pacer)
         with_room = self._as_many_as_fit(await self._shapes_that_fit(pacer))
         for waiter in with_room:
-            self.forget(waiter.pod.metadata.uid)
-            self._requeued[waiter.pod.metadata.uid] = waiter, self._state.clock.monotonic_s()
+            self.forget(uid := waiter.pod.metadata.uid)
+            self._requeued[uid] = waiter, (now_s := self._state.clock.monotonic_s())
+            if waiter.reasons:
+                self._state.contenders.put(uid, waiter.shape, lapses_s=now_s + _CLAIM_SECONDS)
         unbound = self._state.pods.unbound
         forced = [self._forced.pop() for _ in range(min(AT_ONCE, len(self._forced)))]
         others = [] if with_room else [each.pod for each in await self._with_stale_reasons(pacer)]
@@ -124,6 +125,8 @@ class Requeuer:
     def _put(self, waiter: _Waiter) -> None:
         self.forget(uid := waiter.pod.metadata.uid)
         self._waiters[uid] = self._by_shape.setdefault(waiter.shape, {})[uid] = waiter
+        if waiter.reasons:
+            self._state.contenders.put(uid, waiter.shape)
 
     async def _offer_changed_nodes(self, pacer: Pacer) -> None:
         """Before 1.32, kube-scheduler ignores a node's change for pods whose resources it lacks.
@@ -161,26 +164,26 @@ class Requeuer:
             ):
                 with isolated(f"offering nodes to {pod.full_name}"), suppress(InputError):
                     if (needs := needs_of(pod, state.settings)).request.asks:
-                        self._put(_Waiter(pod, _Shape(needs, eligible), frozenset()))
+                        self._put(_Waiter(pod, Shape(needs, eligible), frozenset()))
 
     def _offer_again(self, nodes: list[Node]) -> None:
         self._due_again += nodes
         self._due.set()
 
-    async def _shapes_that_fit(self, pacer: Pacer) -> list[_Shape]:
+    async def _shapes_that_fit(self, pacer: Pacer) -> list[Shape]:
         fitting = []
         for shape in list(self._by_shape):
             await pacer.pause_if_due()
             with isolated("placing a waiting pod"):
-                if self._place(shape, effort := Effort()):
+                if place_waiting(self._state, shape, effort := Effort()):
                     fitting.append(shape)
                 elif effort.is_spent:
                     self._due.set()
         return fitting
 
-    def _as_many_as_fit(self, shapes: list[_Shape]) -> list[_Waiter]:
+    def _as_many_as_fit(self, shapes: list[Shape]) -> list[_Waiter]:
         """Each is placed on trial, after the pods that are requeued already."""
-        now_s, ledger = self._state.clock.monotonic_s(), self._state.ledger
+        now_s = self._state.clock.monotonic_s()
         self._requeued = {
             uid: each for uid, each in self._requeued.items() if now_s - each[1] < _REQUEUED_SECONDS
         }
@@ -193,13 +196,13 @@ class Requeuer:
         ]
         if not queue:
             return []
-        chosen, full, effort = list[_Waiter](), set[_Shape](), Effort(2 * UNITS_PER_POD)
+        chosen, full, effort = list[_Waiter](), set[Shape](), Effort(2 * UNITS_PER_POD)
         earlier = [waiter for waiter, _ in self._requeued.values()]
-        with Transaction(ledger) as transaction:
-            for waiter in earlier + sorted(queue, key=_queue_order):
+        with Transaction(self._state.ledger) as transaction:
+            for waiter in chain(earlier, self._in_turns(queue, full)):
                 if waiter.shape in full:
                     continue
-                if (placement := self._place(waiter.shape, effort)) is None:
+                if (placement := place_waiting(self._state, waiter.shape, effort)) is None:
                     full.add(waiter.shape)
                 else:
                     transaction.add(placement.allocation)
@@ -209,28 +212,41 @@ class Requeuer:
                     break
         return chosen
 
-    def _place(self, shape: _Shape, effort: Effort) -> Placement | None:
-        needs, table = shape.needs, self._state.ledger.table
-        if not table.has_gap_for(max(ask.memory_mib for ask in needs.request.asks)):
-            return None
-        roomy = table.with_room_for(needs)
-        return self._state.engine.place(needs, table.mask_of(shape.nodes) & roomy, effort)
+    def _in_turns(self, waiters: list[_Waiter], full: Set[Shape]) -> Iterator[_Waiter]:
+        """From the team with the best claim at that moment, its pod that is first in the queue."""
+        by_team = defaultdict(list)
+        for waiter in sorted(waiters, key=_queue_order)[::-1]:
+            by_team[self._state.teams.of(waiter.shape.needs.namespace)].append(waiter)
+
+        def entry(number: int) -> tuple[object, tuple[int, str], int]:
+            first = queues[number][-1]
+            return turn_of(self._state, first.shape.needs), _queue_order(first), number
+
+        queues = list(by_team.values())
+        heap = sorted(map(entry, range(len(queues))))
+        while heap:
+            queue = queues[number := heapq.heappop(heap)[-1]]
+            yield queue.pop()
+            while queue and queue[-1].shape in full:
+                queue.pop()
+            if queue:
+                heapq.heappush(heap, entry(number))
 
     async def _with_stale_reasons(self, pacer: Pacer) -> list[_Waiter]:
-        """Those whose reason is no longer the true one, since a node or a card has changed."""
+        """Those whose reason is no longer true, since a node, a card or a limit has changed."""
         ledger, stale = self._state.ledger, list[_Waiter]()
-        if (host_changes := ledger.host_changes) == self._host_changes:
+        if (changes := (ledger.host_changes, self._state.limit_changes)) == self._changes:
             return []
         for shape in list(self._by_shape):
             await pacer.pause_if_due()
             with isolated("finding a waiting pod's reason"):
-                true = Refusal(ledger, shape.needs.request, shape.nodes).counts.keys()
+                true = Refusal(ledger, capped(self._state, shape.needs), shape.nodes).counts.keys()
                 stale += (
                     each for each in self._by_shape.get(shape, {}).values() if each.reasons != true
                 )
             if len(stale) > AT_ONCE:
                 return stale[:AT_ONCE]
-        self._host_changes = host_changes
+        self._changes = changes
         return stale
 
     async def _touch(self, pod: Pod) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 
 from gpudeck.cluster.convert import workload_of
 from gpudeck.cluster.state import ClusterState
@@ -42,17 +43,18 @@ def reconcile_reservations(state: ClusterState) -> list[str]:
 def _follow_expectations(state: ClusterState) -> None:
     now, now_s = state.clock.now(), state.clock.monotonic_s()
     asked = {
-        (each.pod, each.workload, Allocation(node, each.charges, pod_slots=0)): (
-            now_s + (each.until - now).total_seconds()
-        )
+        (each.pod, each.workload, node, each.charges): (now_s + (each.until - now).total_seconds())
         for node, expected in state.nodes.expected.items()
         for each in expected
         if each.until > now and (each.workload or not each.pod or each.pod in state.pods.unbound)
     }
     for known in state.reservations.by_key.values():
         if isinstance(known, DefragReservation):
-            known.expires_s = asked.pop((known.pod, known.workload, known.allocation), 0)
-    for (pod, workload, allocation), expires_s in asked.items():
+            known.expires_s = asked.pop(
+                (known.pod, known.workload, known.allocation.node, known.allocation.charges), 0
+            )
+    for (pod, workload, node, charges), expires_s in asked.items():
+        allocation = _charged_to(state, pod, workload, Allocation(node, charges, pod_slots=0))
         awaited = [pod] if workload else []
         state.reservations.add(
             DefragReservation(
@@ -63,3 +65,11 @@ def _follow_expectations(state: ClusterState) -> None:
                 workload=workload,
             )
         )
+
+
+def _charged_to(state: ClusterState, uid: str, workload: str, room: Allocation) -> Allocation:
+    """To the pod's team and quotas, so that no other pod takes its place within their limits."""
+    if old := state.ledger.allocations.get(uid):
+        return replace(room, namespace=old.namespace, quota_use=old.quota_use)
+    waiter = state.pods.unbound.get(uid)
+    return replace(room, namespace=waiter.metadata.namespace if waiter else workload.split("/")[0])

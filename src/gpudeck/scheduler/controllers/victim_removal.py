@@ -22,6 +22,8 @@ class PreemptionPlan(NamedTuple):
     victims: list[Pod]
     """None of those that kube-scheduler removes itself."""
     breaks_budgets: bool
+    reclaiming_team: str
+    """Empty if the victims go by priority."""
 
 
 class Evictor:
@@ -44,17 +46,23 @@ class Evictor:
                     return
                 await self._remove(plan, victim, dry_run=False)
                 gone.append(victim)
-                metrics.EVICTIONS.labels("preempted").inc()
+                metrics.EVICTIONS.labels("reclaimed" if plan.reclaiming_team else "preempted").inc()
         finally:
             # The Events come last, so that others have less time to use up a budget.
             message = (
-                f"Preempted by {pod.full_name}, of priority {pod.spec.priority}, which needs its "
-                f"room on {where}."
+                f"Preempted by {pod.full_name}, of priority {pod.spec.priority}, which needs room "
+                f"on {where}."
             )
+            if plan.reclaiming_team:
+                message = (
+                    f"It ran on borrowed room, and team {plan.reclaiming_team} needs {where} back "
+                    "for its guarantee."
+                )
             if plan.breaks_budgets:
                 message += " No room could be made within the disruption budgets."
+            reason = "Reclaimed" if plan.reclaiming_team else "Preempted"
             for victim in gone:
-                await record_event(self._client, "Pod", victim.metadata, "Preempted", message)
+                await record_event(self._client, "Pod", victim.metadata, reason, message)
         names = ", ".join(each.full_name for each in gone) or "other pods"
         message = f"Room on {where} is kept for it, and it waits for {names} to go."
         await record_event(self._client, "Pod", pod.metadata, "Preempting", message)

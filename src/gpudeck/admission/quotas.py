@@ -1,0 +1,53 @@
+"""Refuses a pod that a quota could never hold, where Kubernetes no longer sees its resources.
+
+What other pods use is in the leader's ledger. The scheduler counts that, and has the pod wait.
+"""
+
+import asyncio
+import logging
+
+from gpudeck.admission.changes import Json
+from gpudeck.admission.shape import checked_pod
+from gpudeck.dialects.parse import read_request, why_left_alone
+from gpudeck.dialects.quotas import held_keys, quota_amounts
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import KubeError
+from gpudeck.kube.paths import QUOTAS, path_to
+from gpudeck.kube.quotas import Quota, scopes_of
+from gpudeck.kube.watching import list_all
+from gpudeck.model.errors import InputError
+from gpudeck.model.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_TIMEOUT_SECONDS = 2.0
+
+
+async def check_quotas(client: Client, written: Json, settings: Settings) -> None:
+    pod = checked_pod(written)
+    annotations, namespace = pod.metadata.annotations, pod.metadata.namespace
+    if not namespace or why_left_alone(annotations, pod.containers, settings):
+        return
+    if not (
+        amounts := quota_amounts(read_request(annotations, pod.containers, settings), settings)
+    ):
+        return
+    try:
+        # Read afresh, since a quota is often applied together with its pods.
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
+            quotas = await list_all(client, path_to(QUOTAS, namespace), Quota)
+    except (KubeError, TimeoutError) as error:
+        log.warning("cannot read the quotas of %s: %r", namespace, error)
+        return
+    for quota in (each for each in quotas if each.counts(scopes_of(pod.spec))):
+        held = held_keys(quota.spec.hard, settings)
+        over = {key: hard for key, hard in held.items() if amounts.get(key, 0) > hard.amount}
+        if over:
+            requested = (
+                f"{hard.written}={hard.in_units(amounts[key])}" for key, hard in over.items()
+            )
+            limited = (f"{hard.written}={hard.in_units(hard.amount)}" for hard in over.values())
+            raise InputError(
+                f"exceeded quota: {quota.metadata.name}, requested: {','.join(requested)}, "
+                f"limited: {','.join(limited)}"
+            )

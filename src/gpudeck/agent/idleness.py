@@ -1,0 +1,40 @@
+"""How long each pod has computed nothing. Whatever is not known to be idle starts the count again.
+
+The count lives in the agent's memory, so a restart can only make it shorter.
+"""
+
+from collections.abc import Iterable, Mapping, Set
+
+from gpudeck.agent.hardware.source import Reading
+from gpudeck.model.usage import Usage
+
+
+class Idleness:
+    def __init__(self, *, longest_gap_s: float) -> None:
+        """A pod may have been busy unseen, if two checks are further apart than `longest_gap_s`."""
+        self._longest_gap_s = longest_gap_s
+        self._checked_s = 0.0
+        self._since_s: dict[str, float] = {}
+
+    def check(self, usage: Usage, unsure: Set[str], *, now_s: float) -> dict[str, int]:
+        """By UID. `unsure` are the pods whose readings prove nothing."""
+        earlier = self._since_s if now_s - self._checked_s <= self._longest_gap_s else {}
+        busy = {each.pod for each in usage.containers if each.utilisation_percent != 0}
+        idle = {each.pod for each in usage.containers} - busy - unsure
+        self._checked_s, self._since_s = (
+            now_s,
+            {uid: earlier.get(uid, now_s) for uid in sorted(idle)},
+        )
+        return {uid: int(now_s - since_s) for uid, since_s in self._since_s.items()}
+
+
+def telling_cards(readings: Iterable[Reading], cgroups: Mapping[int, str]) -> set[str]:
+    """The UUIDs of the cards on which all work can be traced to a process and its cgroup."""
+    telling = set()
+    for reading in readings:
+        if reading.processes is not None:
+            working = [each for each in reading.processes if each.utilisation_percent != 0]
+            is_explained = working or not reading.utilisation_percent
+            if is_explained and all(cgroups.get(each.pid) for each in working):
+                telling.add(reading.uuid)
+    return telling

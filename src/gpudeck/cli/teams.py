@@ -1,0 +1,51 @@
+"""`gpudeck teams`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from gpudeck import api
+from gpudeck.cli import output
+from gpudeck.cli.options import AS_KUBECTL, AllNamespaces, Connection, Namespace, Output
+from gpudeck.cluster.team_reports import TeamReport
+
+
+def teams(
+    name: str | None = None,
+    /,
+    *,
+    namespace: Namespace = None,
+    all_namespaces: AllNamespaces = False,
+    output_format: Output = None,
+    connection: Connection = AS_KUBECTL,
+) -> None:
+    """Show each budget's guarantee, use, borrowing and waiting pods.
+
+    Args:
+        name: Only this team.
+        namespace: Only this namespace's team.
+        all_namespaces: Every team, which is the default.
+    """
+    found = api.teams(name, namespace=None if all_namespaces else namespace, **asdict(connection))
+    if output.dumped(found, output_format):
+        return
+    if found.teams:
+        show_teams(found.teams, wide=output_format == "wide")
+    else:
+        output.show(output.plain("There are no teams."))
+
+
+def show_teams(reports: Sequence[TeamReport], *, wide: bool = False) -> None:
+    rows = []
+    for team in reports:
+        extra = [str(team.weight), ",".join(team.namespaces)] if wide else []
+        for each in team.budgets:
+            amounts = map(each.format, (each.guaranteed, each.limit, each.used, each.borrowed))
+            rows.append([team.name, each.title, *amounts, str(each.waiting_pods), *extra])
+        if not team.budgets:
+            rows.append([team.name, "none", *"----", str(team.waiting_pods), *extra])
+    headings = ["TEAM", "BUDGET", "GUARANTEED", "LIMIT", "USED", "BORROWED", "WAITING"]
+    output.show(output.table(headings + ["WEIGHT", "NAMESPACES"] * wide, rows))
+    for team in reports:
+        output.show(
+            *(output.plain(f"{team.name}: {each.message}.", "yellow") for each in team.problems)
+        )

@@ -1,0 +1,97 @@
+"""`gpudeck usage`."""
+
+import csv
+import sys
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Literal, get_args
+
+from cyclopts import Parameter
+
+from gpudeck.cli import output
+from gpudeck.model.durations import to_seconds
+from gpudeck.model.errors import InputError, quoted, suggestion
+from gpudeck.operations.prometheus import connect
+from gpudeck.operations.usage import Key, UsageReport, usage_report
+
+_LONGEST = timedelta(days=3660)
+
+
+async def usage(
+    *,
+    prometheus: str,
+    since: str = "30d",
+    until: str = "0s",
+    by: str = "team,model",
+    token: Annotated[str, Parameter(env_var="GPUDECK_PROMETHEUS_TOKEN", show_default=False)] = "",
+    output_format: Annotated[
+        Literal["json", "yaml", "csv"] | None, Parameter(name=("--output", "-o"))
+    ] = None,
+) -> None:
+    """Report card-hours, granted and used.
+
+    Args:
+        prometheus: The URL of a Prometheus that scrapes every replica of the scheduler.
+        since: How long ago the period starts, such as 30d, or a date or time, in UTC by default.
+        until: The same for its end.
+        by: A comma list of team, namespace and model.
+        token: A bearer token for Prometheus.
+        output_format: The output format.
+    """
+    now, keys = datetime.now(UTC), _keys(by)
+    start, end = _moment(since, now), min(now, _moment(until, now))
+    if start >= end:
+        raise InputError("the period is empty: --since has to be before --until, and before now")
+    async with connect(prometheus, token=token.strip()) as server:
+        report = await usage_report(server, start, end, keys)
+    for note in report.notes:
+        output.warn(note)
+    if output_format == "csv":
+        _write_csv(report, keys)
+    elif not output.dumped(report, output_format):
+        _show(report, keys)
+
+
+def _keys(by: str) -> list[Key]:
+    known: dict[str, Key] = {each: each for each in get_args(Key)}
+    names = dict.fromkeys(each.strip() for each in by.split(","))
+    for name in names:
+        if name not in known:
+            raise InputError(f"--by: there is no key {quoted(name)}; {suggestion(name, known)}")
+    return [known[name] for name in names]
+
+
+def _moment(text: str, now: datetime) -> datetime:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        ago = timedelta(seconds=to_seconds(text))
+    else:
+        ago = now - moment.replace(tzinfo=moment.tzinfo or UTC)
+    if ago > _LONGEST:
+        raise InputError(f"{quoted(text)} is more than ten years ago")
+    return now - max(ago, timedelta())
+
+
+def _write_csv(report: UsageReport, keys: list[Key]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow([*keys, "granted_card_hours", "used_card_hours"])
+    for row in report.rows:
+        names = (output.as_cell(getattr(row, key)) for key in keys)
+        writer.writerow([*names, f"{row.granted_card_hours:.6f}", f"{row.used_card_hours:.6f}"])
+
+
+def _show(report: UsageReport, keys: list[Key]) -> None:
+    period = f"from {report.since:%Y-%m-%d %H:%M} to {report.until:%Y-%m-%d %H:%M} UTC"
+    if not report.rows:
+        output.show(output.plain(f"No card was granted {period}."))
+        return
+    rows = [
+        [
+            *(getattr(row, key) or "-" for key in keys),
+            f"{row.granted_card_hours:,.3f}",
+            f"{row.used_card_hours:,.3f}",
+        ]
+        for row in report.rows
+    ]
+    headings = [*(key.upper() for key in keys), "GRANTED", "USED"]
+    output.show(output.plain(f"Card-hours {period}:"), output.table(headings, rows))

@@ -1,0 +1,190 @@
+"""Each team's figures and problems, for its status, the metrics and the commands."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from fractions import Fraction
+from typing import Literal
+
+import msgspec
+
+from gpudeck.cluster.budgets import Account
+from gpudeck.cluster.convert import needs_of
+from gpudeck.cluster.reclaim import within_guarantee
+from gpudeck.cluster.state import ClusterState
+from gpudeck.kube.objects import Pod
+from gpudeck.model.cards import model_matches
+from gpudeck.model.errors import InputError
+from gpudeck.model.teams import CARD, Budget, Team, Unit, format_amount, in_cards
+from gpudeck.model.wording import counted, listed
+from gpudeck.placement.needs import PodNeeds
+
+
+class BudgetReport(msgspec.Struct, rename="camel", frozen=True):
+    models: tuple[str, ...]
+    """Empty for any model."""
+    unit: Literal["cards", "MiB"]
+    guaranteed: float
+    limit: float
+    used: float
+    borrowed: float
+    waiting_pods: int
+    """Those that could take a card of it. One pod may count under several budgets."""
+
+    @property
+    def title(self) -> str:
+        return " or ".join(self.models) or "any model"
+
+    def format(self, amount: float) -> str:
+        if self.unit == "cards":
+            return format_amount(round(amount * CARD), Unit.CARDS)
+        return format_amount(int(amount), Unit.MEMORY)
+
+
+class Problem(msgspec.Struct, frozen=True):
+    reason: Literal[
+        "Unreadable", "NamespaceInTwoTeams", "GuaranteesBeyondCapacity", "ModelMatchesNoCard"
+    ]
+    message: str
+
+
+class TeamReport(msgspec.Struct, rename="camel", frozen=True):
+    name: str
+    namespaces: list[str]
+    weight: int
+    budgets: list[BudgetReport]
+    waiting_pods: int
+    waiting_within_guarantee: int
+    problems: list[Problem]
+
+
+def team_reports(state: ClusterState) -> Iterator[TeamReport]:
+    """By name. The state may change between one and the next."""
+    if not state.teams.by_name:
+        return
+    problems, waiting = _problems(state), defaultdict(list)
+    for pod in state.pods.unbound.values():
+        if (team := state.teams.of(pod.metadata.namespace)) and not pod.spec.scheduling_gates:
+            waiting[team.name].append(pod)
+    for name in sorted(state.teams.by_name):
+        if team := state.teams.by_name.get(name):
+            yield _report(state, team, _by_needs(state, waiting[name]), problems[name])
+
+
+def _by_needs(state: ClusterState, pods: list[Pod]) -> Counter[PodNeeds]:
+    """The pods of one controller ask for the same, nearly always, so only one of them is read."""
+    alike = defaultdict(list)
+    for pod in pods:
+        alike[pod.metadata.namespace, (pod.controller or pod.metadata).name].append(pod)
+    counts = Counter[PodNeeds]()
+    for replicas in alike.values():
+        with suppress(InputError):
+            counts[needs_of(replicas[0], state.settings)] += len(replicas)
+    return counts
+
+
+def _report(
+    state: ClusterState, team: Team, waiting: Counter[PodNeeds], problems: list[Problem]
+) -> TeamReport:
+    account, budgets = Account(state, team), []
+    for position, budget in enumerate(team.budgets):
+        amounts = (
+            budget.guaranteed,
+            budget.limit,
+            account.used(position),
+            account.borrowed(position),
+        )
+        models = account.models(position)
+        pods = sum(
+            count
+            for needs, count in waiting.items()
+            if any(map(needs.request.choice.allows_model, models))
+        )
+        guaranteed, limit, used, borrowed = (
+            map(in_cards, amounts) if budget.unit == Unit.CARDS else amounts
+        )
+        unit: Literal["cards", "MiB"] = "cards" if budget.unit == Unit.CARDS else "MiB"
+        budgets.append(BudgetReport(budget.models, unit, guaranteed, limit, used, borrowed, pods))
+    # Its pods may have been there before the cards were closed to it.
+    for model, held in sorted(account.outside.items()):
+        if model:
+            used = in_cards(held.nanocards)
+            budgets.append(BudgetReport((model,), "cards", 0, 0, used, used, 0))
+    return TeamReport(
+        team.name,
+        sorted(state.teams.members[team.name]),
+        team.weight,
+        budgets,
+        waiting.total(),
+        sum(count for needs, count in waiting.items() if within_guarantee(state, needs)),
+        problems,
+    )
+
+
+def _problems(state: ClusterState) -> defaultdict[str, list[Problem]]:
+    problems, shared = defaultdict[str, list[Problem]](list), defaultdict(list)
+    for name, error in state.teams.errors.items():
+        problems[name].append(Problem("Unreadable", f"{error}, so every card is closed to it"))
+    for namespace, claims in sorted(state.teams.claims.items()):
+        if len(claims) > 1:
+            shared[tuple(claims)].append(namespace)
+    for names, namespaces in shared.items():
+        message = (
+            f"the teams {listed(names)} all have the namespace {listed(namespaces)}, whose pods "
+            f"count only against {names[0]}"
+        )
+        for name in names:
+            problems[name].append(Problem("NamespaceInTwoTeams", message))
+    for name, problem in (*_beyond_capacity(state), *_unmatched(state)):
+        problems[name].append(problem)
+    return problems
+
+
+def _unmatched(state: ClusterState) -> Iterator[tuple[str, Problem]]:
+    models = sorted({each.model for each in state.ledger.card_kinds})
+    for team in state.teams.by_name.values():
+        for position, budget in enumerate(team.budgets):
+            own = [model for model in models if team.budget_of(model) == position]
+            for wanted in budget.models:
+                if not any(model_matches(wanted, model) for model in models):
+                    message = (
+                        f"no card is of the model {wanted}; the cluster has "
+                        f"{listed(models) or 'none'}"
+                    )
+                    yield team.name, Problem("ModelMatchesNoCard", message)
+            if not own and any(map(budget.matches, models)):
+                message = f"earlier budgets match every card of the budget for {budget.title}"
+                yield team.name, Problem("ModelMatchesNoCard", message)
+
+
+def _beyond_capacity(state: ClusterState) -> Iterator[tuple[str, Problem]]:
+    """Each budget's models, and all models together, have to hold every guarantee within them."""
+    kinds = state.ledger.cards_by_kind
+    everything = frozenset(each.model for each in kinds)
+    by_models: defaultdict[frozenset[str], list[tuple[str, Budget]]] = defaultdict(list)
+    for team in state.teams.by_name.values():
+        for position, budget in enumerate(team.budgets):
+            models = frozenset(each for each in everything if team.budget_of(each) == position)
+            if models and budget.guaranteed:
+                by_models[models].append((team.name, budget))
+    reported = set[str]()
+    for models in sorted(
+        {*by_models, everything} - {frozenset()}, key=lambda each: (len(each), sorted(each))
+    ):
+        within = [each for own, budgets in by_models.items() if own <= models for each in budgets]
+        sizes = [(kind.usable_mib, count) for kind, count in kinds.items() if kind.model in models]
+        cards = sum(count for _, count in sizes)
+        capacity = {
+            Unit.CARDS: cards * CARD,
+            Unit.MEMORY: max(1, sum(mib * count for mib, count in sizes)),
+        }
+        part = sum(Fraction(budget.guaranteed, capacity[budget.unit]) for _, budget in within)
+        message = (
+            f"the teams' guarantees come to {math.ceil(100 * part):,}% of the "
+            f"{counted(cards, 'card')} "
+            f"of {listed(sorted(models))}"
+        )
+        for name in {name for name, _ in within} - reported if part > 1 else ():
+            reported.add(name)
+            yield name, Problem("GuaranteesBeyondCapacity", message)

@@ -1,0 +1,71 @@
+"""ResourceQuota keys on the per-card dialects' resources, with the meanings that they had.
+
+The webhook replaces those resources before Kubernetes counts them, so gpudeck counts them instead.
+Kubernetes added up the `requests.` keys as they were written, which is for one card. HAMi held
+two `limits.` keys itself, over all of a pod's cards.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from gpudeck.dialects import hami
+from gpudeck.dialects.parse import DIALECTS, per_card_names, per_card_resources
+from gpudeck.model import quantities
+from gpudeck.model.lifetimes import peak
+from gpudeck.model.quantities import Quantity
+from gpudeck.model.requests import Ask, Request
+from gpudeck.model.settings import Settings
+
+# In MiB. A percentage or a whole card counts as what it comes to, which only its grant tells.
+GRANTED_MEMORY = f"limits.{hami.MEMORY}"
+_ALL_CORES = f"limits.{hami.CORES}"
+_MOST = 1 << 62
+
+
+class Hard(NamedTuple):
+    written: str
+    """The key, in the operator's own name for the resource."""
+    amount: int
+    per_unit: int = 1
+    """How much of `amount` one unit of the written value is."""
+
+    def in_units(self, amount: int) -> int:
+        return -(-amount // self.per_unit)
+
+
+def held_keys(hard: Mapping[str, Quantity], settings: Settings) -> dict[str, Hard]:
+    """Those of a quota's keys that gpudeck holds, by their usual names."""
+    held, replaced = {}, per_card_resources(settings)
+    # A resource that the operator renamed never had its usual name in a quota.
+    replaced -= {*settings.resource_aliases.values()} - settings.resource_aliases.keys()
+    for written, limit in hard.items():
+        side, _, resource = written.partition(".")
+        key = f"{side}.{settings.usual_name(resource)}"
+        if resource in replaced and (side == "requests" or key in (GRANTED_MEMORY, _ALL_CORES)):
+            per_unit = settings.hami_memory_factor if key == GRANTED_MEMORY else 1
+            amount = min(_MOST, int(quantities.parse(limit)) * per_unit)
+            held[key] = Hard(written, amount, per_unit)
+    return held
+
+
+def quota_amounts(request: Request, settings: Settings) -> dict[str, int]:
+    """By key. For `GRANTED_MEMORY`, the least that the pod can be granted."""
+    by_container = {ask.container: _amounts(ask, settings) for ask in request.asks}
+    keys = dict.fromkeys(key for amounts in by_container.values() for key in amounts)
+    return {
+        key: peak({name: each.get(key, 0) for name, each in by_container.items()}, request.stages)
+        for key in keys
+    }
+
+
+def _amounts(ask: Ask, settings: Settings) -> dict[str, int]:
+    if (names := per_card_names(ask.dialect, settings)) is None:
+        return {}
+    units = ask.memory_mib // DIALECTS[ask.dialect].unit_mib(settings)
+    written = zip(names, (ask.cards, units, ask.memory_percent, ask.compute_percent), strict=True)
+    amounts = {f"requests.{settings.usual_name(name)}": each for name, each in written if each}
+    if ask.dialect == hami.NAME:
+        amounts[GRANTED_MEMORY] = ask.cards * max(1, ask.memory_mib)
+        if cores := 100 if ask.whole else ask.compute_percent:
+            amounts[_ALL_CORES] = ask.cards * cores
+    return amounts

@@ -1,0 +1,92 @@
+"""Teams, their budgets, and what a pod's cards cost in them."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal, NamedTuple
+
+from gpudeck.model.cards import model_matches
+from gpudeck.model.grants import Charge
+from gpudeck.model.quantities import format_mib
+
+# Cards are counted in billionths, so that sums are exact. Costs are rounded down, so that shares
+# which fill one card never come to more than 1.
+CARD = 10**9
+
+
+class Unit(IntEnum):
+    """A position in `Held`."""
+
+    CARDS = 0
+    MEMORY = 1
+    GRANTED = 2
+
+
+class Held(NamedTuple):
+    """What some charges cost, in each unit."""
+
+    nanocards: int = 0
+    memory_mib: int = 0
+    """All of a card's, where other pods are kept off it."""
+    granted_mib: int = 0
+
+    @classmethod
+    def of(cls, charge: Charge, usable_mib: int) -> "Held":
+        if charge.whole:
+            return cls(CARD, usable_mib, charge.memory_mib or usable_mib)
+        of_memory = min(CARD, charge.memory_mib * CARD // max(1, usable_mib))
+        nanocards = max(of_memory, charge.compute_percent * CARD // 100)
+        return cls(nanocards, charge.memory_mib, charge.memory_mib)
+
+    def plus(self, other: "Held", times: int = 1) -> "Held":
+        return Held(
+            self[0] + times * other[0], self[1] + times * other[1], self[2] + times * other[2]
+        )
+
+
+@dataclass(frozen=True)
+class Budget:
+    models: tuple[str, ...]
+    """Empty for any model."""
+    unit: Unit
+    guaranteed: int
+    limit: int
+
+    def matches(self, model: str) -> bool:
+        return not self.models or any(model_matches(each, model) for each in self.models)
+
+    @property
+    def title(self) -> str:
+        return " or ".join(self.models) or "any model"
+
+
+class IdleRule(NamedTuple):
+    after_s: int
+    action: Literal["warn", "evict"]
+
+
+@dataclass(frozen=True)
+class Team:
+    name: str
+    budgets: tuple[Budget, ...]
+    weight: int = 1
+    idle: IdleRule | None = None
+
+    def budget_of(self, model: str) -> int | None:
+        """The position of the first that matches. None if the model is closed to the team."""
+        return next((n for n, each in enumerate(self.budgets) if each.matches(model)), None)
+
+
+# Under `teamless: borrow`, the pods of no team. All that they hold is borrowed.
+TEAMLESS = Team("", (Budget((), Unit.CARDS, 0, 1 << 62),))
+
+
+def in_cards(nanocards: int) -> float:
+    return round(nanocards / CARD, 3)
+
+
+def format_amount(amount: int, unit: Unit) -> str:
+    """`1 card`, `0.25 cards` or `6 GiB`."""
+    if unit != Unit.CARDS:
+        return format_mib(amount)
+    number = f"{in_cards(amount):,.3f}".rstrip("0").removesuffix(".")
+    return f"{number} card{'s' * (number != '1')}"

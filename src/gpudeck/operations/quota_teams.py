@@ -1,0 +1,63 @@
+"""The Teams that are equivalent to a cluster's quotas on GPU resources, for `migrate`."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from gpudeck.cluster.team_objects import API_VERSION
+from gpudeck.dialects import gpushare, hami, native, vgpu, volcano
+from gpudeck.kube.quotas import Quota
+from gpudeck.model import quantities
+from gpudeck.model.quantities import MIB
+from gpudeck.model.settings import Settings
+
+_CARDS = (native.GPU, hami.CARDS, vgpu.CARDS, volcano.NUMBER, gpushare.COUNT)
+_PERCENTS = (
+    native.MEMORY_PERCENT,
+    native.COMPUTE,
+    hami.PERCENT,
+    hami.CORES,
+    vgpu.PERCENT,
+    vgpu.CORES,
+)
+
+
+def teams_for(quotas: Iterable[Quota], settings: Settings) -> list[dict[str, Any]]:
+    """One for each namespace. A quota reserves nothing, but nobody could evict pods within it."""
+    limits = defaultdict[str, dict[str, int]](dict)
+    for quota in (each for each in quotas if not each.is_scoped):
+        own = limits[quota.metadata.namespace]
+        for key, written in quota.spec.hard.items():
+            resource = settings.usual_name(key.removeprefix("requests.").removeprefix("limits."))
+            amount = int(quantities.parse(written))
+            own[resource] = min(amount, own.get(resource, amount))
+    amounts = {namespace: _amount(own, settings) for namespace, own in sorted(limits.items())}
+    return [
+        {
+            "apiVersion": API_VERSION,
+            "kind": "Team",
+            "metadata": {"name": namespace},
+            "spec": {"namespaces": [namespace], "budgets": [{"guaranteed": amount}]},
+        }
+        for namespace, amount in amounts.items()
+        if amount
+    ]
+
+
+def _amount(limits: dict[str, int], settings: Settings) -> dict[str, object]:
+    """A budget has one unit. Memory says most, since a count may be of shares of any size."""
+    units_bytes = {
+        native.MEMORY: 1,
+        hami.MEMORY: MIB * hami.unit_mib(settings),
+        vgpu.MEMORY: MIB * vgpu.unit_mib(settings),
+        volcano.MEMORY: MIB * volcano.unit_mib(settings),
+        gpushare.MEMORY: MIB * gpushare.unit_mib(settings),
+    }
+    # Keys of different dialects mostly restate one another, or close a dialect with 0.
+    if size_bytes := max(limits.get(name, 0) * unit for name, unit in units_bytes.items()):
+        return {"memory": f"{size_bytes // MIB}Mi"}
+    cards = max(limits.get(name, 0) for name in _CARDS)
+    percent = max(limits.get(name, 0) for name in _PERCENTS)
+    if limits.keys().isdisjoint({*units_bytes, *_CARDS, *_PERCENTS}):
+        return {}
+    return {"cards": min(1_000_000, cards or percent / 100)}

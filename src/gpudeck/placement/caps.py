@@ -1,0 +1,128 @@
+"""Which cards a pod can afford under its caps. The costs are those of `Held`, over arrays."""
+
+from collections.abc import Sequence, Set
+from functools import lru_cache
+
+import numpy as np
+
+from gpudeck.model.requests import Request
+from gpudeck.model.teams import CARD, Unit
+from gpudeck.placement.fit import Part, parts_of
+from gpudeck.placement.ledger import CardKind, Ledger
+from gpudeck.placement.needs import Cap, PodNeeds
+from gpudeck.placement.table import Bools, Cards, Ints
+
+# Above the cost of any card, and small enough to be added up over a pod's cards.
+_BEYOND_REACH = 1 << 50
+
+
+def tight_caps(ledger: Ledger, needs: PodNeeds) -> tuple[Cap, ...]:
+    """The caps that could keep the pod off some card.
+
+    What each leaves is rounded down to what the pod could spend. So caps that allow the same cards
+    are equal, and the pods of many teams share the engine's cached costs.
+    """
+    tight = []
+    for cap in needs.caps:
+        costs, count = _possible_costs(needs.request, ledger.card_kinds, cap.unit, cap.models)
+        if costs and count * costs[-1] > cap.left:
+            within = [each for each in costs if each <= cap.left]
+            left = -1 if not within else within[-1] if count == 1 else cap.left
+            tight.append(cap._replace(left=left))
+    return tuple(tight)
+
+
+def could_afford(ledger: Ledger, needs: PodNeeds) -> bool:
+    """False if the caps leave too little for the pod, however idle the cards. Quick, not exact."""
+    request, kinds = needs.request, ledger.card_kinds
+    allowed = frozenset(filter(request.choice.allows_model, {each.model for each in kinds}))
+    cards_by_models: dict[frozenset[str], int] = {}
+    for cap in needs.caps:
+        if models := cap.models & allowed:
+            least = _possible_costs(request, kinds, cap.unit, models)[0][0]
+            cards = max(0, cap.left) // max(1, least)
+            cards_by_models[models] = min(cards, cards_by_models.get(models, cards))
+    wanted = max((ask.cards for ask in request.asks), default=0)
+    if cards_by_models.pop(allowed, wanted) < wanted:
+        return False
+    # The rest are a team's budgets, of which no two have a model in common.
+    is_all_capped = cards_by_models and not allowed.difference(*cards_by_models)
+    return bool(allowed) and not (is_all_capped and sum(cards_by_models.values()) < wanted)
+
+
+class Spending:
+    """One cap, over some nodes' cards."""
+
+    def __init__(self, cap: Cap, cards: Cards, models: Sequence[str]) -> None:
+        """`models` is the table's numbering."""
+        self.cap = cap
+        by_model = np.array([model in cap.models for model in models] or [False])
+        self.covered: Bools = by_model[cards.model_id]
+        self._cards = cards
+
+    def affords(self, part: Part) -> Bools:
+        """By card, for one of the part's cards."""
+        return ~self.covered | (self._costs(part) <= self.cap.left)
+
+    def is_passed_on(self, parts: Sequence[Part], usable: Sequence[Bools]) -> Bools:
+        """By node: whether even the cheapest of each part's `usable` cards cost too much."""
+        least = np.zeros(self.covered.shape[1], np.int64)
+        together = least.copy()
+        for part, cards in zip(parts, usable, strict=True):
+            least = np.maximum(least, self._least(part, cards, self._costs(part)))
+            if len(parts) > 1 and part.is_lasting:
+                # On a shared card, one part's compute may hide behind another's memory.
+                together += self._least(part, cards, self._costs(part, counts_compute=False))
+        return np.maximum(least, together) > max(0, self.cap.left)
+
+    def _costs(self, part: Part, *, counts_compute: bool = True) -> Ints:
+        sizes = self._cards.usable_mib, self._cards.offered_mib
+        return _costs(part, *sizes, self.cap.unit, counts_compute=counts_compute)
+
+    def _least(self, part: Part, usable: Bools, costs: Ints) -> Ints:
+        """0 for a node that has too few such cards, since the cap is not its obstacle."""
+        costs = np.where(usable, costs * self.covered, _BEYOND_REACH)
+        least = (
+            costs.min(axis=0)
+            if part.cards == 1
+            else np.sort(costs, axis=0)[: part.cards].sum(axis=0)
+        )
+        return np.where(usable.sum(axis=0) < part.cards, 0, least)
+
+
+def affordable(cards: Bools, part: Part, spendings: Sequence[Spending]) -> Bools:
+    for spending in spendings:
+        cards = cards & spending.affords(part)
+    return cards
+
+
+def _costs(
+    part: Part, usable_mib: Ints, offered_mib: Ints, unit: Unit, *, counts_compute: bool = True
+) -> Ints:
+    wanted_mib = part.wanted_mib(usable_mib)
+    alone = part.whole | (wanted_mib > offered_mib)
+    if unit == Unit.GRANTED:
+        is_all = any(ask.whole for ask in part.asks)
+        return offered_mib if is_all else np.minimum(wanted_mib, offered_mib)
+    if unit == Unit.MEMORY:
+        return np.where(alone, usable_mib, wanted_mib)
+    of_memory = np.minimum(wanted_mib, usable_mib) * CARD // np.maximum(1, usable_mib)
+    of_compute = part.compute_percent * CARD // 100 if counts_compute else 0
+    return np.where(alone, CARD, np.maximum(of_memory, of_compute))
+
+
+@lru_cache(maxsize=2048)
+def _possible_costs(
+    request: Request, kinds: frozenset[CardKind], unit: Unit, models: Set[str]
+) -> tuple[list[int], int]:
+    """What one of the pod's cards can cost, from the least, and how many cards it has."""
+    sizes_mib = np.array([each[1:] for each in kinds if each.model in models], np.int64)
+    usable_mib, offered_mib = sizes_mib.reshape(-1, 2).T
+    parts = parts_of(request)
+    costs = {
+        each for part in parts for each in _costs(part, usable_mib, offered_mib, unit).tolist()
+    }
+    # Parts that share a card are rounded down together, which can come to a little more.
+    if len(parts) > 1 and costs:
+        costs.add(max(costs) + 1)
+    return sorted(costs), sum(part.cards for part in parts)

@@ -1,0 +1,53 @@
+"""What each namespace holds, as running sums over the ledger's allocations."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from gpudeck.model.cards import Card
+from gpudeck.model.quotas import QuotaUse
+from gpudeck.model.teams import Held
+from gpudeck.placement.allocations import Allocation
+
+# For a grant on a card that no node lists, as while its Node is being created again.
+UNKNOWN_MODEL = ""
+
+
+def held_by(allocation: Allocation, cards: Sequence[Card]) -> Iterator[tuple[str, Held]]:
+    """Each charge's model and cost. `cards` are those of its node."""
+    for charge in allocation.charges:
+        if positions := charge.positions_in(cards):
+            card = cards[positions[0]]
+            yield card.model, Held.of(charge, card.usable_mib)
+        elif allocation.is_granted:
+            # The smallest card that it could be on gives the most that it could cost.
+            yield UNKNOWN_MODEL, Held.of(charge, charge.memory_mib)
+
+
+class Holdings:
+    def __init__(self) -> None:
+        self.by_namespace: dict[str, dict[str, Held]] = {}
+        """And then by model."""
+        self.pods_by_use: defaultdict[str, Counter[QuotaUse]] = defaultdict(Counter)
+        self.granted_mib_by_use: defaultdict[str, Counter[QuotaUse]] = defaultdict(Counter)
+        """These two are by namespace too."""
+
+    def count(self, allocation: Allocation, cards: Sequence[Card], times: int) -> None:
+        """`times` is 1 to add it, and -1 to take it out again."""
+        if not (namespace := allocation.namespace):
+            return
+        by_model = self.by_namespace.setdefault(namespace, {})
+        for model, held in held_by(allocation, cards):
+            by_model[model] = by_model.get(model, Held()).plus(held, times)
+            if not any(by_model[model]):
+                del by_model[model]
+        if not by_model:
+            del self.by_namespace[namespace]
+        if use := allocation.quota_use:
+            granted_mib = sum(each.memory_mib for each in allocation.charges)
+            self.pods_by_use[namespace][use] += times
+            self.granted_mib_by_use[namespace][use] += times * granted_mib
+            if not self.pods_by_use[namespace][use]:
+                for sums in (self.pods_by_use, self.granted_mib_by_use):
+                    del sums[namespace][use]
+                    if not sums[namespace]:
+                        del sums[namespace]

@@ -1,0 +1,110 @@
+"""`gpudeck usage` on a real Prometheus, over a month of made-up samples."""
+
+import csv
+import json
+import shutil
+from datetime import UTC, datetime
+
+import aiohttp
+import pytest
+
+from gpudeck.sandbox.processes import Process, free_ports
+from tests.lab import BIN, run
+from tests.requirements import require
+from tests.waiting import eventually
+
+HOUR = 3600
+START = int(datetime(2024, 3, 1, tzinfo=UTC).timestamp())
+# The replica, and the hours at which it starts, begins to lead, ends leading, and stops. Each
+# leader makes up the time since the one before.
+RUNS = [
+    ("a", -30, -30, 10, 10),
+    ("b", -30, 11, 12, 72),
+    ("a", 10.5, 14, 15, 15),
+    ("a", 16, 40, 72, 72),
+]
+FORMULA = '=T4,"x"'
+
+
+def samples():
+    lines, counted_until = [], -30
+    for replica, starts, leads, ends, stops in RUNS:
+        target = f'job="gpudeck",instance="{replica}"'
+        for hour in (each / 2 for each in range(int(2 * starts) + 1, int(2 * stops) + 1)):
+            at = START + int(hour * HOUR)
+            lines.append(("gpudeck_start_time_seconds", at, target, START + starts * HOUR))
+            seconds = (min(hour, ends) - counted_until) * HOUR
+            for namespace, model, cards in (("x", "H100", 2), ("y", FORMULA, 0.5)) * (
+                hour >= leads
+            ):
+                labels = f'{target},namespace="{namespace}",team="vision",model={json.dumps(model)}'
+                lines.append(("gpudeck_granted_card_seconds_total", at, labels, cards * seconds))
+                lines.append(("gpudeck_used_card_seconds_total", at, labels, cards * seconds / 4))
+        counted_until = ends
+    return "".join(
+        f"{name}{{{labels}}} {value} {at}\n" for name, at, labels, value in sorted(lines)
+    )
+
+
+@pytest.fixture(scope="module")
+async def usage(tmp_path_factory):
+    require(shutil.which("prometheus") and shutil.which("promtool"), "it needs Prometheus")
+    folder, (port,) = tmp_path_factory.mktemp("prometheus"), free_ports(1)
+    (folder / "samples").write_text(f"{samples()}# EOF\n")
+    (folder / "config.yaml").write_text("{}")
+    made = await run(
+        *("promtool", "tsdb", "create-blocks-from", "openmetrics", "--max-block-duration=1000h"),
+        *(folder / "samples", folder / "data"),
+    )
+    assert made.status == 0, made.err
+    flags = f"--config.file={folder}/config.yaml", f"--storage.tsdb.path={folder}/data"
+    server = Process(
+        "prometheus", ["prometheus", *flags, f"--web.listen-address=127.0.0.1:{port}"], logs=folder
+    )
+    server.start()
+
+    async def is_ready():
+        try:
+            async with aiohttp.request("GET", f"http://127.0.0.1:{port}/-/ready") as answer:
+                return answer.ok
+        except aiohttp.ClientError:
+            return False
+
+    async def usage(*flags, url=f"http://127.0.0.1:{port}"):
+        return await run(BIN / "gpudeck", "usage", "--prometheus", url.format(port=port), *flags)
+
+    await eventually(is_ready)
+    yield usage
+    await server.stop()
+
+
+async def test_the_bill_is_exact_across_restarts_gaps_and_two_replicas(usage):
+    period = "--since", "2024-03-01", "--until", "2024-03-03T02:00:00+02:00"
+    report = json.loads((await usage(*period, "--by", "team", "-o", "json")).out)
+    assert report["rows"] == [{"team": "vision", "grantedCardHours": 120, "usedCardHours": 30}]
+    assert list(csv.reader((await usage(*period, "-o", "csv")).out.splitlines())) == [
+        ["team", "model", "granted_card_hours", "used_card_hours"],
+        ["vision", f"'{FORMULA}", "24.000000", "6.000000"],
+        ["vision", "H100", "96.000000", "24.000000"],
+    ]
+    longer = await usage("--since", "2024-02-01", "--until", "2024-03-01", "--by", "namespace")
+    assert longer.out.splitlines()[2].split() == ["x", "60.000", "15.000"]
+    assert "nothing from before 2024-02-28 18:00" in longer.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "url", "complaint"),
+    [
+        (("--by", "teams"), None, "did you mean team?"),
+        (("--since", "month"), None, "such as 90m"),
+        (("--since", "1h", "--until", "2h"), None, "the period is empty"),
+        (("--since", "1h"), None, "no samples from gpudeck's scheduler"),
+        ((), "localhost:9090", "is no URL"),
+        ((), "http://me:secret@127.0.0.1:{port}/elsewhere", "/elsewhere answered 404"),
+    ],
+)
+async def test_a_mistake_gets_one_line_with_no_password(usage, flags, url, complaint):
+    ran = await usage(*flags, **({"url": url} if url else {}))
+    assert (ran.status, len(ran.err.splitlines())) == (1, 1)
+    assert complaint in ran.err
+    assert "secret" not in ran.err

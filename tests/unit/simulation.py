@@ -1,0 +1,177 @@
+"""A leader in virtual time, with just enough of kube-scheduler and the API server around it."""
+
+import asyncio
+import itertools
+import json
+
+import jsonpatch
+import msgspec
+
+from gpudeck.admission.mutation import prepare_pod
+from gpudeck.cluster.convert import needs_of
+from gpudeck.cluster.snapshot import Snapshot, of_cluster_file
+from gpudeck.cluster.state import ClusterState
+from gpudeck.cluster.team_objects import TeamObject
+from gpudeck.kube.disruption_budgets import DisruptionBudget
+from gpudeck.kube.errors import ApiError
+from gpudeck.kube.leases import Term
+from gpudeck.kube.objects import Condition
+from gpudeck.kube.quotas import Quota
+from gpudeck.model.clusters import parse_cluster
+from gpudeck.operations.explain import explanation_of
+from gpudeck.scheduler.leader import Leader
+from gpudeck.scheduler.protocol import BindingArgs, ExtenderArgs
+from tests.builders import budget, slim, within
+from tests.unit.virtual_time import FakeClock
+
+
+class Simulation:
+    """Pods are named NAMESPACE-ANYTHING. It is also the leader's client."""
+
+    def __init__(self, *nodes, **settings):
+        self.start = of_cluster_file(parse_cluster({"nodes": list(nodes), "settings": settings}))
+        self.pods, self.teams, self.quotas, self.budgets = {}, {}, {}, {}
+        self.evicted, self.events, self.touches = [], [], 0
+        self.grace_s = 1
+        self.on_bind = self.on_evict = lambda pod: None
+        self._versions, self._due = itertools.count(1), set()
+        self._leading = None
+        self.lead()
+        self._scheduling = asyncio.create_task(self._schedule())
+
+    def lead(self):
+        """As a new leader, which knows only what the API server has."""
+        if self._leading:
+            self._leading.cancel()
+        self.state = ClusterState(self.start.settings, FakeClock())
+        for observer, objects in (
+            (self.state.pods, self.pods.values()),
+            (self.state.nodes, self.start.nodes),
+            (self.state.teams, self.teams.values()),
+            (self.state.quotas, self.quotas.values()),
+            (self.state.disruption_budgets, self.budgets.values()),
+        ):
+            for each in objects:
+                observer.put(each)
+        self.leader = Leader(self.state, self, Term(lambda: True, self.state.clock.now))
+        self._leading = asyncio.create_task(self.leader.run())
+        self._due |= self.pods.keys()
+
+    def apply(self, *manifests):
+        for written in manifests:
+            name = written["metadata"]["name"]
+            if written["kind"] == "Team":
+                self.teams[name] = msgspec.convert(written, TeamObject)
+                self.state.teams.put(self.teams[name])
+            elif written["kind"] == "ResourceQuota":
+                self.quotas[name] = msgspec.convert(written, Quota)
+                self.state.quotas.put(self.quotas[name])
+            else:
+                written = within(name.partition("-")[0], written)
+                written = jsonpatch.apply_patch(
+                    written, prepare_pod(written, self.start.settings).patch
+                )
+                written["metadata"] |= {
+                    "uid": name,
+                    "creationTimestamp": f"2030-01-01T00:00:00.{next(self._versions):06d}Z",
+                }
+                self.pods[name] = slim(written)
+                self._changed(name)
+                self._due.add(name)
+
+    def protect(self, namespace):
+        written = within(namespace, budget("all")) | {"spec": {"selector": {}}}
+        self.budgets[namespace] = msgspec.convert(written, DisruptionBudget)
+        self.state.disruption_budgets.put(self.budgets[namespace])
+
+    def delete(self, *names):
+        for name in names:
+            if pod := self.pods.pop(name, None):
+                self.state.pods.delete(pod)
+        self._due |= self.pods.keys()
+
+    async def after(self, *manifests, seconds=10):
+        """The pods that then run."""
+        self.apply(*manifests)
+        await asyncio.sleep(seconds)
+        for task in (self._leading, self._scheduling):
+            assert not task.done(), task.result()
+        return {name for name, pod in self.pods.items() if pod.spec.node_name}
+
+    def reason(self, name):
+        return self.pods[name].why_unscheduled
+
+    def explain(self, name):
+        known = list(self.teams.values()), [], list(self.quotas.values())
+        pods, budgets = list(self.pods.values()), list(self.budgets.values())
+        now = Snapshot(self.start.settings, self.start.nodes, pods, None, budgets, *known)
+        return explanation_of(now, self.pods[name])
+
+    async def _schedule(self):
+        while True:
+            await asyncio.sleep(0.5)
+            due, self._due = [self.pods[name] for name in self._due if name in self.pods], set()
+            due.sort(key=lambda pod: (-pod.spec.priority, pod.metadata.creation_timestamp))
+            for pod in (each for each in due if not each.spec.node_name):
+                await self._try(pod)
+
+    async def _try(self, pod):
+        name, settings = pod.metadata.name, self.start.settings
+        free = {host.name: host.cpu_milli for host in self.start.state.ledger.hosts.values()}
+        for each in filter(lambda each: each.spec.node_name, self.pods.values()):
+            free[each.spec.node_name] -= needs_of(each, settings).cpu_milli
+        roomy = [node for node, milli in free.items() if milli >= needs_of(pod, settings).cpu_milli]
+        reasons = ["Insufficient cpu"] * (len(free) - len(roomy))
+        if roomy:
+            result = self.leader.extender.filter(
+                ExtenderArgs(pod, msgspec.Raw(json.dumps(roomy).encode()))
+            )
+            if result.node_names:
+                args = BindingArgs(name, pod.metadata.namespace, name, result.node_names[0])
+                assert not (await self.leader.extender.bind(args)).error
+                return
+            reasons += result.failed_and_unresolvable_nodes.values()
+        counted = ", ".join(f"{reasons.count(each)} {each}" for each in sorted(set(reasons)))
+        if (message := f"0/{len(free)} nodes are available: {counted}.") != pod.why_unscheduled:
+            pod.status.conditions = (Condition("PodScheduled", "False", message),)
+            self._changed(name)
+
+    def _changed(self, name):
+        self.pods[name].metadata.resource_version = str(next(self._versions))
+        self.state.pods.put(self.pods[name])
+
+    def _pod_at(self, path):
+        if (pod := self.pods.get(path.split("/")[6])) is None:
+            raise ApiError(404, "not found")
+        return pod
+
+    async def patch(self, path, patch, **_):
+        if "/teams/" in path:
+            self.teams[path.split("/")[-2]].status = patch["status"]
+            return b""
+        self.touches += 1
+        self._changed((pod := self._pod_at(path)).metadata.name)
+        self._due.add(pod.metadata.name)
+        return msgspec.json.encode(pod)
+
+    async def create(self, path, body, **_):
+        if path.endswith("/events"):
+            self.events.append((body["involvedObject"]["name"], body["reason"], body["message"]))
+        elif path.endswith("/binding"):
+            pod = self._pod_at(path)
+            pod.spec.node_name, pod.status.conditions = body["target"]["name"], ()
+            pod.metadata.annotations |= body["metadata"]["annotations"]
+            self._changed(pod.metadata.name)
+            self.on_bind(pod)
+        elif self._pod_at(path).metadata.namespace in self.budgets:
+            raise ApiError(429, "it would violate the pod's disruption budget")
+        else:
+            await self.call("DELETE", path, body["deleteOptions"])
+
+    async def call(self, method, path, options):
+        if not (pod := self._pod_at(path)).is_leaving and not options["dryRun"]:
+            pod.metadata.deletion_timestamp = "2999-01-01T00:00:00Z"
+            self._changed(pod.metadata.name)
+            self.evicted.append(pod.metadata.name)
+            self.on_evict(pod)
+            asyncio.get_running_loop().call_later(self.grace_s, self.delete, pod.metadata.name)
