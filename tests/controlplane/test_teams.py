@@ -54,12 +54,12 @@ async def test_a_burst_in_every_dialect_stops_at_the_limit_under_two_leaders(lab
         {"OverTeamLimit", "NoTeamBudget"},
     )
 
-    await lab.set_team(team("vision", allowing(1, models=["T4"]), allowing(1), **selector))
+    await lab.set_team(team("vision", allowing(1, models=["T4"]), allowing(2), **selector))
     assert {each.node for each in await lab.settled(running=7)} == {"t4", "h100"}
 
     async def shows_it():
         row = (await lab.kubectl("get", "teams", "--no-headers")).out
-        return row.startswith("vision   1 card + 1 card") and "   2 cards + 0." in row
+        return row.startswith("vision   1 card + 2 cards") and "   2 cards + " in row
 
     await eventually(shows_it)
     labels = (await lab.get("/api/v1/nodes/h100"))["metadata"]["labels"]

@@ -52,7 +52,7 @@ def _peak(pod, amounts):
 
 class Checker:
     def __init__(self, cards, limits=None):
-        """`cards` is by UUID. `limits` gives a team's namespace its unit, cards or MiB, and limit."""
+        """`cards` is by UUID. `limits` is by namespace, each with its unit: cards or MiB."""
         self.fullest = Counter()
         """By namespace, the largest part of its limit that it has used."""
         self._limits = limits or {}
