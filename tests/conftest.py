@@ -21,4 +21,14 @@ def pytest_collection_modifyitems(config, items):
         if _WITH_A_CLUSTER & {item.path.name, item.path.parent.name}:
             item.add_marker(pytest.mark.cluster)
         group = "clusters" if item.get_closest_marker("cluster") else "rest"
-        item.add_marker(pytest.mark.xdist_group(group))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(group))
+    # Each change of settings restarts the scheduler, so tests with the same ones run together.
+    places = [n for n, item in enumerate(items) if item.path.parent.name == "controlplane"]
+    for place, item in zip(places, sorted((items[n] for n in places), key=_settings), strict=True):
+        items[place] = item
+
+
+def _settings(item):
+    marker = item.get_closest_marker("settings")
+    return str(marker.kwargs) if marker else ""

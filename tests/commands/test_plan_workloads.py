@@ -7,7 +7,7 @@ import pytest
 
 import gpudeck
 from gpudeck.cli.main import run
-from tests.builders import cards, deployment, node, pod
+from tests.builders import allowing, cards, deployment, node, pod, quota, team, within
 
 CLUSTER = {"nodes": [node("gpu", cards(count=8), count=4)]}
 GPU, CPU = ({"spec": pod("", limits)["spec"]} for limits in ("1Gi", None))
@@ -110,7 +110,7 @@ def test_a_volcano_jobs_pods_are_in_a_gang(takes_gangs, code):
     [
         (workload("example.com/v1", "Trainer", pod=GPU), 3, True),
         (workload("example.com/v1", "Flow", patch='{"nvidia.com/gpu": 8}'), 3, True),
-        (workload("v1", "ResourceQuota", hard={"requests.gpudeck.io/gpu": 1}), 0, True),
+        (workload("v1", "LimitRange", limits=[{"max": {"gpudeck.io/gpu": 1}}]), 0, True),
         (workload("example.com/v1", "Trainer", pod=CPU), 0, False),
     ],
 )
@@ -141,3 +141,26 @@ def test_preferred_node_affinity_outweighs_packing():
     pods = [pod("first", "1Gi"), pod("picky", "1Gi", affinity={"nodeAffinity": preferred})]
     placed = gpudeck.plan(pods, cluster=cluster).pods
     assert [(each.node, each.chosen_by_scores) for each in placed] == [("a", False), ("b", True)]
+
+
+def test_teams_and_namespaces_hold_for_every_pod_wherever_they_stand():
+    vision = team("vision", allowing(1, 2), namespaceSelector={"matchLabels": {"org": "vision"}})
+    labelled = {"name": "dev", "labels": {"org": "vision"}}
+    manifests = [
+        within("dev", deployment(pod("web", 1), replicas=3)),
+        pod("other", 1),
+        vision,
+        team("huge", allowing(99)),
+        {"apiVersion": "v1", "kind": "Namespace", "metadata": labelled},
+        quota({"requests.gpudeck.io/gpu": 1}),
+    ]
+    result = gpudeck.plan(manifests, cluster={"nodes": [node("gpu", cards(count=4))]}, more=True)
+    assert [(each.team, each.borrows, each.reason_codes) for each in result.pods] == [
+        ("vision", False, []),
+        ("vision", True, []),
+        ("vision", False, ["OverTeamLimit"]),
+        (None, False, []),
+    ]
+    assert [each.count for each in result.more] == [0, 1]
+    assert "requests.gpudeck.io/gpu, which plan does not check" in result.warnings[0]
+    assert "team huge: the teams' guarantees come to 2,500%" in result.warnings[1]

@@ -1,17 +1,13 @@
-"""`gpudeck usage` on a real Prometheus, over a month of made-up samples."""
+"""`gpudeck usage` on a real Prometheus, over some days of made-up samples."""
 
 import csv
 import json
-import shutil
 from datetime import UTC, datetime
 
-import aiohttp
 import pytest
 
-from gpudeck.sandbox.processes import Process, free_ports
 from tests.lab import BIN, run
-from tests.requirements import require
-from tests.waiting import eventually
+from tests.prometheus import prometheus, require_prometheus
 
 HOUR = 3600
 START = int(datetime(2024, 3, 1, tzinfo=UTC).timestamp())
@@ -48,34 +44,21 @@ def samples():
 
 @pytest.fixture(scope="module")
 async def usage(tmp_path_factory):
-    require(shutil.which("prometheus") and shutil.which("promtool"), "it needs Prometheus")
-    folder, (port,) = tmp_path_factory.mktemp("prometheus"), free_ports(1)
+    require_prometheus()
+    folder = tmp_path_factory.mktemp("prometheus")
     (folder / "samples").write_text(f"{samples()}# EOF\n")
-    (folder / "config.yaml").write_text("{}")
     made = await run(
         *("promtool", "tsdb", "create-blocks-from", "openmetrics", "--max-block-duration=1000h"),
         *(folder / "samples", folder / "data"),
     )
     assert made.status == 0, made.err
-    flags = f"--config.file={folder}/config.yaml", f"--storage.tsdb.path={folder}/data"
-    server = Process(
-        "prometheus", ["prometheus", *flags, f"--web.listen-address=127.0.0.1:{port}"], logs=folder
-    )
-    server.start()
+    async with prometheus(folder) as server:
 
-    async def is_ready():
-        try:
-            async with aiohttp.request("GET", f"http://127.0.0.1:{port}/-/ready") as answer:
-                return answer.ok
-        except aiohttp.ClientError:
-            return False
+        async def usage(*flags, url=server.url):
+            url = url.format(port=server.url.rpartition(":")[2])
+            return await run(BIN / "gpudeck", "usage", "--prometheus", url, *flags)
 
-    async def usage(*flags, url=f"http://127.0.0.1:{port}"):
-        return await run(BIN / "gpudeck", "usage", "--prometheus", url.format(port=port), *flags)
-
-    await eventually(is_ready)
-    yield usage
-    await server.stop()
+        yield usage
 
 
 async def test_the_bill_is_exact_across_restarts_gaps_and_two_replicas(usage):

@@ -1,12 +1,18 @@
 import asyncio
+import json
 import os
 import signal
+import time
+from dataclasses import replace
 
 import pytest
 
+from gpudeck.agent.hardware.source import Process
 from gpudeck.sandbox.controlplane import answers
 from gpudeck.sandbox.installation import Replica
-from tests.builders import cards, node, pod
+from tests.builders import allowing, cards, node, pod, team
+from tests.lab import BIN, run
+from tests.prometheus import prometheus
 from tests.waiting import eventually
 
 
@@ -77,3 +83,34 @@ async def test_a_leader_paused_between_choosing_and_binding_cannot_give_the_card
 
 async def someone_is_bound(lab):
     return any(each.node for each in await lab.pods())
+
+
+async def test_the_bill_has_the_time_with_no_leader_and_no_time_twice(lab, start_leader, tmp_path):
+    lab.box.nodes.check_period_s = 0.5
+    await lab.add_nodes(node("gpu", cards()))
+    leader = await start_leader(lease_seconds=7)
+    await lab.set_team(team("vision", allowing(1), namespaces=[lab.namespace]))
+    targets = (each.status.credentials.server for each in (leader, lab.scheduler))
+    async with prometheus(tmp_path, *targets) as server:
+        created_s = time.monotonic()
+        placed = await lab.place(pod("half", "8Gi"))
+        running_s, source = time.monotonic(), lab.box.nodes.sources["gpu"]
+        source.cgroups[1] = f"/kubepods/pod{placed['metadata']['uid']}"
+        source.cards[0] = replace(source.cards[0], processes=(Process(1, 1024, 25),))
+        await eventually(lambda: server.query("gpudeck_used_card_seconds_total > 1"))
+        await leader.process.stop()
+        await lab.scheduler.until_leading()
+        await eventually(
+            lambda: server.query("count(last_over_time(gpudeck_used_card_seconds_total[1h])) == 2")
+        )
+        deleted_s = time.monotonic()
+        await lab.delete("half", gracePeriodSeconds=0)
+        await eventually(lambda: server.query("gpudeck_team_used_cards == 0"))
+        gone_s = time.monotonic()
+        ran = await run(BIN / "gpudeck", "usage", "--prometheus", server.url, "-o", "json")
+    (row,) = json.loads(ran.out)["rows"]
+    assert (row["team"], row["model"]) == ("vision", "Tesla T4")
+    # Counting, renewing and scraping each have a period. The seven leaderless seconds are more.
+    billed_s = row["grantedCardHours"] * 3600 / 0.5
+    assert deleted_s - running_s - 4 < billed_s < gone_s - created_s + 2
+    assert 0.3 < row["usedCardHours"] / row["grantedCardHours"] <= 0.501

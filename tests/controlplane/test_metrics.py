@@ -3,11 +3,9 @@
 import json
 import random
 import re
-import shutil
 import sys
 from collections import Counter
 
-import aiohttp
 import pytest
 import yaml
 
@@ -15,16 +13,11 @@ from gpudeck.sandbox.installation import CHART
 from gpudeck.sandbox.processes import Process, free_ports
 from tests.builders import allowing, cards, node, pod, team
 from tests.lab import granted_mib, run
-from tests.requirements import require
+from tests.prometheus import prometheus, require_prometheus
 from tests.waiting import eventually
 
 ALERTS = CHART / "files" / "alerts.yaml"
 MARKUP = 'T4 "x"\\{y}'
-
-
-@pytest.fixture(autouse=True)
-def programs():
-    require(shutil.which("prometheus") and shutil.which("promtool"), "it needs Prometheus")
 
 
 @pytest.fixture
@@ -34,45 +27,18 @@ async def query(lab, tmp_path):
     lab.box.nodes.stop_agent("gpu")
     (tmp_path / "cluster.json").write_text(json.dumps({"nodes": [described]}))
     access = await lab.box.installation.access_as("gpudeck-agent", node="gpu")
-    agent_port, port = free_ports(2)
-    targets = [f"127.0.0.1:{agent_port}", lab.scheduler.status.credentials.server.split("/")[-1]]
-    config = {
-        "global": {"scrape_interval": "500ms"},
-        "rule_files": [str(ALERTS)],
-        "scrape_configs": [{"job_name": "gpudeck", "static_configs": [{"targets": targets}]}],
-    }
-    (tmp_path / "prometheus.yaml").write_text(yaml.safe_dump(config))
-    commands = {
-        "agent": [
-            *(sys.executable, "-m", "gpudeck", "agent", "--node=gpu", "--check-seconds=0.5"),
-            f"--simulate={tmp_path}/cluster.json",
-            f"--status-port={agent_port}",
-            f"--kubeconfig={lab.plane.write_kubeconfig(tmp_path / 'kubeconfig', access)}",
-        ],
-        "prometheus": [
-            "prometheus",
-            f"--config.file={tmp_path}/prometheus.yaml",
-            f"--storage.tsdb.path={tmp_path}/data",
-            f"--web.listen-address=127.0.0.1:{port}",
-        ],
-    }
-    processes = [Process(name, command, logs=tmp_path) for name, command in commands.items()]
-
-    async def query(expression):
-        url = f"http://127.0.0.1:{port}/api/v1/query"
-        try:
-            async with aiohttp.request("GET", url, params={"query": expression}) as answer:
-                assert answer.status == 200, await answer.text()
-                results = (await answer.json())["data"]["result"]
-        except aiohttp.ClientError as error:
-            raise AssertionError(error) from None
-        return [(each["metric"], float(each["value"][1])) for each in results]
-
-    for process in processes:
-        process.start()
-    yield query
-    for process in processes:
-        await process.stop()
+    (port,) = free_ports(1)
+    command = [
+        *(sys.executable, "-m", "gpudeck", "agent", "--node=gpu", "--check-seconds=0.5"),
+        f"--simulate={tmp_path}/cluster.json",
+        f"--status-port={port}",
+        f"--kubeconfig={lab.plane.write_kubeconfig(tmp_path / 'kubeconfig', access)}",
+    ]
+    targets = f"http://127.0.0.1:{port}", lab.scheduler.status.credentials.server
+    async with prometheus(tmp_path, *targets, rules=[ALERTS]) as server:
+        (agent := Process("agent", command, logs=tmp_path)).start()
+        yield server.query
+        await agent.stop()
 
 
 async def test_after_random_churn_the_command_the_metrics_and_the_pods_agree(lab, query):
@@ -122,6 +88,7 @@ async def test_after_random_churn_the_command_the_metrics_and_the_pods_agree(lab
 
 
 async def test_promtool_accepts_the_rules_and_each_fires_when_it_should(tmp_path):
+    require_prometheus()
     checked = await run("promtool", "check", "rules", ALERTS)
     assert checked.status == 0, checked.out + checked.err
     well_and_ill = {

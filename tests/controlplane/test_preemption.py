@@ -50,7 +50,7 @@ async def test_two_pods_of_one_card_go_and_their_replacements_cannot_take_the_ro
     assert (await lab.running("urgent")).indexes == first.indexes
     await lab.settled(running=3, waiting=3)
     where = f"card {first.indexes[0]} of gpu"
-    news = f"Preempted by {lab.namespace}/urgent, of priority 100, which needs its room on {where}."
+    news = f"Preempted by {lab.namespace}/urgent, of priority 100, which needs room on {where}."
     assert await lab.events("Preempted", lab.namespace) == [news] * 2
     (own,) = await lab.events("Preempting", lab.namespace)
     assert all(each in own for each in (where, first.name, second.name))

@@ -1,6 +1,7 @@
 """One real node serves all of these tests, with the real chart installed by the real helm."""
 
 import asyncio
+import fcntl
 import itertools
 import json
 import os
@@ -231,7 +232,8 @@ async def kubelet_restart(lab):
 
 
 @pytest.fixture(scope="package")
-async def site(tmp_path_factory):
+def image(tmp_path_factory, worker_id):
+    """Built once in a run, by whichever worker asks first."""
     programs = (
         "buildah",
         "mmdebstrap",
@@ -250,6 +252,15 @@ async def site(tmp_path_factory):
         all(map(shutil.which, programs)) and CNI_PLUGINS.is_dir(),
         "a real kubelet needs the packages that .ci/run installs",
     )
+    own = tmp_path_factory.getbasetemp()
+    shared = own if worker_id == "master" else own.parent
+    with (shared / "image.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return images.gpudeck_itself(shared)
+
+
+@pytest.fixture(scope="package")
+async def site(tmp_path_factory, image):
     release = binaries.chosen_release()
     programs = await binaries.control_plane(release)
     home = tmp_path_factory.mktemp("machine")
@@ -261,7 +272,7 @@ async def site(tmp_path_factory):
         images.pause(home, shutil.which("busybox")),
         images.workload(home, shutil.which("busybox")),
         images.kube_scheduler(home, programs / "kube-scheduler", release),
-        images.gpudeck_itself(home),
+        image,
         images.musl(home),
     ]
     # With no kube-proxy, the API server has the Service's address itself, and dials pods directly.

@@ -54,6 +54,8 @@ def kube_scheduler(folder, program, release):
 def gpudeck_itself(folder):
     """`make image`, over a Debian with Python. $GPUDECK_TEST_IMAGE may name an archive."""
     archive = folder / "gpudeck.tar"
+    if archive.exists():
+        return archive
     if given := os.environ.get("GPUDECK_TEST_IMAGE"):
         archive.symlink_to(Path(given).resolve())
         return archive

@@ -1,5 +1,6 @@
 import json
 
+from tests.builders import allowing, team
 from tests.kubelet.conftest import real_pod, restarted
 from tests.kubelet.machine import NODE
 from tests.unit.test_stored_formats import RELEASED
@@ -34,11 +35,13 @@ async def test_where_nvidias_runtime_is_the_default_doctor_says_so_and_hide_card
     assert await lab.findings("hidden cards") == []
 
 
-async def test_uninstalling_leaves_nothing_but_the_grants(lab):
+async def test_uninstalling_leaves_nothing_but_the_grants_and_the_teams(lab):
     site = lab.site
     survivor = await lab.place(real_pod("survivor", "1Gi", options={"cards": "6"}))
     assert (await lab.gpudeck("cordon", NODE, "0")).status == 0
+    await lab.apply(team("kept", allowing(1)))
     await site.helm("uninstall", "gpudeck", "--wait")
+    assert (await lab.kubectl("get", "teams", "--output=name")).out == "team.gpudeck.io/kept\n"
     kinds = (
         "mutatingwebhookconfigurations,validatingadmissionpolicies,"
         "validatingadmissionpolicybindings,clusterroles,clusterrolebindings,roles,rolebindings,"
@@ -47,9 +50,8 @@ async def test_uninstalling_leaves_nothing_but_the_grants(lab):
     listed = await lab.kubectl("get", kinds, "--all-namespaces", "--output=name")
     assert listed.status == 0
     assert [name for name in listed.out.split() if "gpudeck" in name or "/agent-" in name] == []
-    assert "gpudeck" not in json.dumps(
-        (await lab.get(f"/api/v1/nodes/{NODE}"))["metadata"]["annotations"]
-    )
+    metadata = (await lab.get(f"/api/v1/nodes/{NODE}"))["metadata"]
+    assert "gpudeck" not in json.dumps([metadata["annotations"], metadata["labels"]])
     await lab.place(real_pod("ordinary"))
     await site.machine.run("kill", "-KILL", await site.machine.pid_of(survivor))
     await restarted(lab, survivor)

@@ -62,7 +62,9 @@ def test_every_object_is_read_whole_and_an_ordinary_pod_is_still_placed(seed):
         snapshot_of(node("gpu", cards(count=4)), node("spare", cards())).nodes
         + [stored(awkward.any_node(chance, name), Node) for name in names[:2]],
         [stored(chance.choice([admitted(each), each]), Pod) for each in written],
-        budgets=[stored(awkward.any_budget(chance, f"b-{n}"), DisruptionBudget) for n in range(2)],
+        disruption_budgets=[
+            stored(awkward.any_budget(chance, f"b-{n}"), DisruptionBudget) for n in range(2)
+        ],
     )
     state = now.state
     now.heartbeats = [stored(awkward.any_lease(chance, name, names), Lease) for name in names]

@@ -157,7 +157,7 @@ class World:
                 self.api.touch(name)
         self.state = self.rebuilt()
         self.api.events.clear()
-        leader = Leader(self.state, self.api, Term(lambda: True))
+        leader = Leader(self.state, self.api, Term(lambda: True, self.state.clock.now))
         self.extender, self.task = leader.extender, asyncio.create_task(leader.run())
 
     def rebuilt(self):

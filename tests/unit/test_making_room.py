@@ -5,10 +5,12 @@ import random
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 
+import msgspec
 import pytest
 
 from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.snapshot import of_cluster_file
+from gpudeck.cluster.team_objects import TeamObject
 from gpudeck.kube.objects import Condition, Owner
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.expectations import Expectation
@@ -23,11 +25,13 @@ from tests.builders import (
     GPUSHARE_MEMORY,
     MEMORY,
     PERCENT,
+    allowing,
     cards,
     container,
     node,
     pod,
     slim,
+    team,
 )
 
 SHAPES = [
@@ -301,3 +305,15 @@ def test_an_expectation_is_kept_for_as_long_as_the_node_asks_for_it():
     assert idle_while_asking(uuids[0]) == [False, True, True]
     assert idle_while_asking(uuids[1]) == [True, False, True]
     assert idle_while_asking(uuids[1], seconds=-1) == [True, True, True]
+
+
+@pytest.mark.parametrize(("limit", "moves"), [("8Gi", 1), ("7Gi", 0)])
+def test_defrag_moves_a_pod_only_if_its_team_could_start_it_again(limit, moves):
+    world = World([node("a", cards(count=2))])
+    for index in "01":
+        made = world.create(f"pod-{index}", pod("", "4Gi", options={"cards": index}))
+        world.add(made)
+        del made.metadata.annotations["gpudeck.io/cards"]
+    written = team("default", allowing(limit))
+    world.state.teams.put(msgspec.convert(written, TeamObject))
+    assert len(DefragPlanner(world.now).stages("cards", most_moves=9)) == moves

@@ -7,6 +7,7 @@ from fractions import Fraction
 
 import pytest
 
+from gpudeck.kube.objects import Metadata, Object
 from tests import builders as b
 from tests.builders import allowing, cards, container, node, pod, team
 from tests.unit.simulation import Simulation
@@ -333,3 +334,21 @@ async def test_under_random_churn_limits_hold_and_only_borrowers_are_reclaimed(s
         waiting = world.explain(name).waiting
         assert waiting.reason_codes, name
         assert not any(each.startswith("Wait") for each in waiting.remedies), name
+
+
+@in_virtual_time
+async def test_a_team_that_cannot_be_read_closes_every_card_to_itself_alone():
+    world = Simulation(node("gpu", cards(count=2)))
+    teams = team("a", allowing("lots")), team("b", allowing("999999999999999Pi"))
+    assert await world.after(*teams, pod("a-0", 1), pod("b-0", 1)) == {"b-0"}
+    assert world.teams["a"].status["conditions"][0]["reason"] == "Unreadable"
+
+
+@in_virtual_time
+async def test_a_pod_waits_until_its_namespace_is_seen_if_a_selector_could_match_that():
+    world = Simulation(node("gpu", cards()))
+    assert not await world.after(
+        team("a", namespaceSelector={"matchLabels": {"a": "b"}}), pod("new-0", 1)
+    )
+    world.state.teams.namespaces.put(Object(Metadata("new")))
+    assert await world.after(seconds=1) == {"new-0"}
