@@ -153,7 +153,7 @@ async def test_doctor_reports_each_broken_part_with_its_fix(lab):
     assert failed.keys() == {"webhook", "scheduler", "agents", "runtime class", "quotas"}
     assert [each["subject"] for each in failed["agents"]] == ["no-agent", ""]
     assert (
-        "requests.gpudeck.io/memory-percent, requests.aliyun.com/gpu-mem"
-        in failed["quotas"][0]["mend"]
+        "requests.gpudeck.io/memory-percent, requests.gpudeck.io/compute, "
+        "requests.aliyun.com/gpu-mem" in failed["quotas"][0]["mend"]
     )
     assert "Fix: create it with the handler" in (await lab.gpudeck("doctor")).out

@@ -75,7 +75,7 @@ def test_every_object_is_read_whole_and_an_ordinary_pod_is_still_placed(seed):
     )
 
     reconcile_reservations(state)
-    extender = Leader(state, None, Term(lambda: True)).extender
+    extender = Leader(state, None, Term(lambda: True, state.clock.now)).extender
 
     def verdict_on(waiting, nodes):
         offer = msgspec.json.encode({"Pod": waiting, "NodeNames": nodes})

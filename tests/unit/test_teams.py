@@ -71,7 +71,10 @@ async def test_a_team_that_is_out_of_one_model_gets_another_and_none_that_is_clo
     budgets = allowing(1, models=["H100"]), allowing(1, models=["T4"])
     await world.after(team("a", *budgets), *pods("a", 3, options={"prefer-models": "H100"}))
     assert [each.used for each in world.explain("a-2").team.budgets] == [1, 1]
-    assert "would pass its limit of 1 card of H100: it uses 1 card" in world.reason("a-2")
+    assert (
+        "would pass its limit of 1 card of H100: it uses 1 card, and the pod needs 1 card"
+        in world.reason("a-2")
+    )
     assert "Have team a given a budget for NVIDIA L4" in world.explain("a-2").waiting.remedies
     world.delete("a-0", "a-1", "a-2")
     assert await world.after(pod("a-pair", 2)) == ({"a-pair"} if is_mixed else set())

@@ -11,19 +11,10 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from gpudeck.cluster.budgets import Account, capped
+from gpudeck.cluster.budgets import capped
 from gpudeck.cluster.convert import may_be_ours, needs_of
 from gpudeck.cluster.decide import best_placement, decide
 from gpudeck.cluster.feasibility import KubeFilters
-from gpudeck.cluster.preemption import (
-    Attempt,
-    attempts,
-    by_priority,
-    by_reclaim,
-    first_to_succeed,
-    may_preempt,
-    outranks_anyone,
-)
 from gpudeck.cluster.refusals import Unschedulable
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.dialects import hami
@@ -34,19 +25,16 @@ from gpudeck.model.errors import InputError
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.reasons import ReasonCode
 from gpudeck.model.requests import Ask, CardChoice, Request
-from gpudeck.model.teams import CARD, Unit, format_amount
 from gpudeck.model.wording import counted, listed
 from gpudeck.operations.defrag.planner import DefragPlanner
 from gpudeck.operations.defrag.report import described
+from gpudeck.operations.remedies import evictions, higher_limits
 from gpudeck.operations.status import PodOnCard, brief, node_report
 from gpudeck.placement.allocations import Key
-from gpudeck.placement.caps import tight_caps
-from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.fit import allowed_cards, parts_of
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.reasons import Refusal, codes_of, summary
-from gpudeck.placement.victims import VictimSearch, VictimSet
 
 _CARDS_SHOWN = 5
 _MOST_MOVES = 8
@@ -117,8 +105,13 @@ class _Case:
             self._feasible
         )
         reasons = Refusal(self._ledger, self._needs, nodes).counts
-        if capping := [each.reason for each in self._needs.caps if each.reason in reasons]:
-            return summary(Counter({each: reasons[each] for each in (*capping, *reasons)}))
+        codes = {each.reason.code for each in self._needs.caps}
+        if capping := Counter(
+            {each: count for each, count in reasons.items() if each.code in codes}
+        ):
+            return "; on other nodes, ".join(
+                map(summary, filter(None, (capping, reasons - capping)))
+            )
         if (self._large.sum(axis=0) >= part.cards).any():
             free_mib = table.free_mib * self._open
             free, gap_mib = format_mib(int(free_mib.sum())), int(free_mib.max())
@@ -154,44 +147,16 @@ class _Case:
         return cards
 
     def remedies(self) -> Iterator[str]:
-        yield from self._higher_limits()
+        yield from higher_limits(self._now.state, self._pod, self._needs, self._feasible)
         yield from self._other_sizes()
         yield from self._other_cards()
         yield from self._other_nodes()
-        yield from self._preemption()
+        yield from evictions(self._now.state, self._pod, self._needs, {*self.candidates.names})
         # Last, since it writes its plan to the ledger.
         for stage in DefragPlanner(self._now).for_waiters([self._pod], _MOST_MOVES):
             gain = described(self._now, stage)
             moves = [f"{each.namespace}/{each.name} to {each.target}" for each in gain.moves]
             yield f"Move {listed(moves)}, as `gpudeck defrag` would"
-
-    def _higher_limits(self) -> Iterator[str]:
-        state, caps = self._now.state, self._needs.caps
-        team = state.teams.of(self._needs.namespace)
-        for cap in tight_caps(self._ledger, self._needs):
-            others = replace(
-                self._needs, caps=tuple(each for each in caps if each.reason != cap.reason)
-            )
-            found = best_placement(state, others, self._pod.spec.tolerations, self._feasible)
-            if found and team and cap.reason.code == ReasonCode.OVER_TEAM_LIMIT:
-                for position, excess in (
-                    Account(state, team).passed_by(found.allocation, "limit").items()
-                ):
-                    budget = team.budgets[position]
-                    # Rounded up to what is shown, so that the figure is enough.
-                    excess += -excess % (CARD // 1000) if budget.unit == Unit.CARDS else 0
-                    yield (
-                        f"Free {format_amount(excess, budget.unit)} of {budget.title} in team "
-                        f"{team.name}, or have its limit raised by that"
-                    )
-            elif found and team and cap.reason.code == ReasonCode.NO_TEAM_BUDGET:
-                models = {model for model, _ in self._ledger.held("", found.allocation)}
-                yield (
-                    f"Have team {team.name} given a budget for "
-                    f"{listed(sorted(models & cap.models))}"
-                )
-            elif found and cap.reason.code == ReasonCode.OVER_QUOTA:
-                yield "End other pods of its namespace, or have the quota raised"
 
     def _other_sizes(self) -> Iterator[str]:
         request = self._request
@@ -256,41 +221,3 @@ class _Case:
         fitting = self._now.state.engine.fitting_nodes(self._needs, ~self._feasible)
         for reason, count in Counter(why_not[node] for node in fitting).most_common(2):
             yield f"Its cards are free on {counted(count, 'other node')}, but that {reason.message}"
-
-    def _preemption(self) -> Iterator[str]:
-        state, pod, needs = self._now.state, self._pod, self._needs
-        nodes = {*self.candidates.names}
-        reclaim = by_reclaim(state, pod, needs, nodes)
-        if not (reclaim or outranks_anyone(state, pod)):
-            return
-        if not may_preempt(state, pod):
-            why = "it has preemptionPolicy: Never" if state.settings.preemption else "that is off"
-            whom = "borrowers" if reclaim else "pods of lower priority"
-            yield f"It does not preempt {whom}, since {why}"
-            return
-        for attempt in attempts(state, pod, needs, nodes):
-            if found := self._victim_set(attempt):
-                how = "reclaimed from borrowers" if attempt.is_reclaim else "made"
-                yield f"Wait: room is being {how} for it on {found.placement.node}"
-                return
-        if found := self._victim_set(by_priority(state, pod, needs, nodes).breaking_budgets()):
-            victims = [state.pods.occupants[uid] for uid in found.pods]
-            budgets = sorted(
-                {state.disruption_budgets.covering(each.metadata) for each in victims} - {""}
-            )
-            yield (
-                f"Ease the disruption budget {listed(budgets)}, which keeps it from preempting "
-                f"{listed([each.full_name for each in victims])}"
-            )
-        elif reclaim:
-            yield (
-                "It is within its team's guarantee, but no borrowers' pods would make room for it "
-                "and leave their own teams' guarantees met"
-            )
-
-    def _victim_set(self, attempt: Attempt) -> VictimSet | None:
-        search = VictimSearch(
-            self._ledger, attempt.needs, attempt.rules, Effort(UNITS_PER_PREEMPTION)
-        )
-        search.consider(sorted(attempt.nodes))
-        return first_to_succeed(self._now.state, attempt, search)

@@ -5,8 +5,9 @@ from functools import lru_cache
 
 import numpy as np
 
+from gpudeck.model.reasons import ReasonCode
 from gpudeck.model.requests import Request
-from gpudeck.model.teams import CARD, Unit
+from gpudeck.model.teams import CARD, Unit, format_amount
 from gpudeck.placement.fit import Part, parts_of
 from gpudeck.placement.ledger import CardKind, Ledger
 from gpudeck.placement.needs import Cap, PodNeeds
@@ -30,6 +31,18 @@ def tight_caps(ledger: Ledger, needs: PodNeeds) -> tuple[Cap, ...]:
             left = -1 if not within else within[-1] if count == 1 else cap.left
             tight.append(cap._replace(left=left))
     return tuple(tight)
+
+
+def with_need(ledger: Ledger, request: Request, cap: Cap) -> Cap:
+    """Adds what the pod would cost to a team's reason, if its containers are placed as one."""
+    models = frozenset(filter(request.choice.allows_model, cap.models))
+    costs, count = _possible_costs(request, ledger.card_kinds, cap.unit, models)
+    if cap.reason.code != ReasonCode.OVER_TEAM_LIMIT or not costs or len(parts_of(request)) > 1:
+        return cap
+    least = format_amount(costs[0] * count, cap.unit) + " or more" * (len(costs) > 1)
+    return cap._replace(
+        reason=cap.reason._replace(message=f"{cap.reason.message}, and the pod needs {least}")
+    )
 
 
 def could_afford(ledger: Ledger, needs: PodNeeds) -> bool:

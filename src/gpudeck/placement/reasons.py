@@ -15,7 +15,7 @@ from gpudeck.model.quantities import format_mib
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.model.requests import Request
 from gpudeck.model.wording import counted
-from gpudeck.placement.caps import Spending, affordable, tight_caps
+from gpudeck.placement.caps import Spending, affordable, tight_caps, with_need
 from gpudeck.placement.fit import Part, allowed_cards, fit_part, parts_of
 from gpudeck.placement.ledger import Ledger
 from gpudeck.placement.needs import PodNeeds
@@ -43,7 +43,8 @@ class Refusal:
     ) -> None:
         """`otherwise` is for the nodes on which nothing else is in the way."""
         table = ledger.table
-        spendings = [Spending(cap, table, table.models) for cap in tight_caps(ledger, needs)]
+        caps = (with_need(ledger, needs.request, cap) for cap in tight_caps(ledger, needs))
+        spendings = [Spending(cap, table, table.models) for cap in caps]
         obstacles = list(_obstacles(table, needs.request, spendings))
         obstacles.append((np.ones(len(table.names), np.bool_), *otherwise))
         reasons = [NO_CARDS, *(Reason(code, message) for _, code, message in obstacles)]

@@ -11,15 +11,13 @@ from gpudeck.cluster.preemption import (
     OVERDUE,
     Attempt,
     attempts,
-    awaited,
-    corrected,
-    first_to_succeed,
     may_preempt,
     outranks_anyone,
     promised,
 )
 from gpudeck.cluster.reclaim import Borrowers, within_guarantee
 from gpudeck.cluster.state import ClusterState
+from gpudeck.cluster.victim_sets import awaited, corrected, first_to_succeed
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.events import record_event
