@@ -154,6 +154,7 @@ async def test_doctor_reports_each_broken_part_with_its_fix(lab):
     assert [each["subject"] for each in failed["agents"]] == ["no-agent", ""]
     assert (
         "requests.gpudeck.io/memory-percent, requests.gpudeck.io/compute, "
-        "requests.aliyun.com/gpu-mem" in failed["quotas"][0]["mend"]
+        "requests.aliyun.com/gpu-mem"
+        in next(each["mend"] for each in failed["quotas"] if each["subject"] == lab.namespace)
     )
     assert "Fix: create it with the handler" in (await lab.gpudeck("doctor")).out

@@ -67,7 +67,7 @@ async def test_plan_counts_what_more_would_fit_where_the_pod_may_go(lab):
     volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
     written = pod("new", "5Gi", nodeSelector={"zone": "a"}, volumes=volumes)
     shown = (await lab.gpudeck("plan", "-f", "-", stdin=json.dumps(written))).out
-    assert "After that, 5 more of new would fit.\nNot checked: volumes; quotas;" in shown
+    assert "After that, 5 more of new would fit.\nNot checked: volumes; the quotas" in shown
 
 
 async def test_explain_gives_the_gap_and_its_holders_after_the_events_have_gone(lab):
@@ -110,5 +110,7 @@ async def test_plan_reads_what_kubectl_get_prints_as_the_manifest_that_it_came_f
         (await lab.gpudeck("plan", "-f", "-", "-o", "json", "-n", lab.namespace, stdin=each)).out
         for each in (printed, json.dumps(written))
     ]
-    assert plans[0] == plans[1]
-    assert json.loads(plans[0])["pods"][0]["node"] == "gpu"
+    copied, original = map(json.loads, plans)
+    assert "gpudeck.io/grant was dropped" in copied.pop("warnings")[0]
+    assert copied == original
+    assert copied["pods"][0]["node"] == "gpu"

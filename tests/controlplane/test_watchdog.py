@@ -94,7 +94,8 @@ async def test_top_gives_each_pod_its_own_figures_and_never_shows_unknown_as_zer
 
     async def shows(*rows):
         lines = (await lab.gpudeck("top")).out.replace(f"{lab.namespace}/", "").splitlines()
-        assert tuple(" ".join(line.split()) for line in lines[1:3]) == rows
+        # The last column is how long the pod has been idle.
+        assert tuple(" ".join(line.split()[:-1]) for line in lines[1:3]) == rows
         return True
 
     await eventually(lambda: shows("idle gpu 0 8192 0 (0%) 0%", "busy gpu 0 4096 3072 (75%) 90%"))

@@ -51,7 +51,8 @@ VALUES = EXAMPLE | {
     "gpushareUnit": "MiB",
     "image": {"repository": images.GPUDECK},
     "kubeScheduler": {"image": {"repository": images.KUBE_SCHEDULER}},
-    "scheduler": {"nodeSelector": {"kubernetes.io/hostname": NODE}},
+    # One replica halves the time of each upgrade. The first installation has the usual two.
+    "scheduler": {"nodeSelector": {"kubernetes.io/hostname": NODE}, "replicas": 1},
     "imagePullPolicy": "Never",
     "agent": EXAMPLE["agent"] | {"extraArgs": ["--check-seconds=2"]},
 }
@@ -295,7 +296,7 @@ async def site(tmp_path_factory, image):
                 await plane.start(client)
                 await machine.boot(images=archives)
                 await apply(client, NVIDIA_RUNTIME)
-                await site.install()
+                await site.install(scheduler=VALUES["scheduler"] | {"replicas": 2})
                 yield site
             finally:
                 machine.pull_plug()

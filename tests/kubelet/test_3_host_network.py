@@ -10,7 +10,7 @@ PORTS = {"webhook": 18443, "status": 18080, "extender": 18765, "kubeScheduler": 
 
 async def test_on_the_hosts_network_pods_are_placed_and_nobody_else_can_bind(lab):
     site = lab.site
-    own = {"hostNetwork": True, "replicas": 1, "ports": PORTS}
+    own = {"hostNetwork": True, "ports": PORTS}
     await site.install(scheduler=VALUES["scheduler"] | own)
     try:
         (replica,) = await site.own_pods("scheduler")

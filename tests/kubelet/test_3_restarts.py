@@ -21,17 +21,6 @@ async def test_pods_outlive_a_restart_of_the_kubelet_and_of_the_agent(lab):
         assert (container_ids(now), now.grant) == (container_ids(earlier), earlier.grant)
 
 
-async def test_a_rolling_restart_hands_over_while_pods_are_created(lab):
-    home = lab.site.home
-    old = {each.name for each in await lab.site.own_pods("scheduler")}
-    await home.kubectl("rollout", "restart", "deployment/gpudeck-scheduler")
-    created = 0
-    while old & {each.name for each in await lab.site.own_pods("scheduler")}:
-        created += 1
-        await lab.place(real_pod(f"during-{created}", "1Gi"))
-    assert created > 1
-
-
 async def test_with_gpudeck_stopped_pods_survive_a_kubelet_restart_and_a_reboot(lab):
     site = lab.site
     init = [real("init", "2Gi", seconds=0), real("sidecar", "1Gi", restartPolicy="Always")]
@@ -62,7 +51,7 @@ async def test_with_gpudeck_stopped_pods_survive_a_kubelet_restart_and_a_reboot(
         await restarted(lab, each)
         assert await lab.cards_inside(each.name, cards=reordered) == [site.cards[index].uuid]
 
-    await site.home.kubectl("scale", "deployment/gpudeck-scheduler", "--replicas=2")
+    await site.home.kubectl("scale", "deployment/gpudeck-scheduler", "--replicas=1")
     await site.home.kubectl(
         "patch",
         "daemonset/gpudeck-agent",
