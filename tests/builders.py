@@ -44,6 +44,22 @@ def pod(name, *containers, init=(), options=None, annotations=None, labels=None,
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
+def gang(name, pods, *containers, size=None, options=None, **fields):
+    """Pods named NAME-0 and so on, which are all needed unless `size` is less."""
+    own = {"gang": name, "gang-size": str(size or pods), **(options or {})}
+    return [pod(f"{name}-{number}", *containers, options=own, **fields) for number in range(pods)]
+
+
+def pod_group(name, members, *, system="volcano", **spec):
+    group = {"volcano": "volcano.sh/v1beta1", "coscheduling": "x-k8s.io/v1alpha1"}[system]
+    return {
+        "apiVersion": f"scheduling.{group}",
+        "kind": "PodGroup",
+        "metadata": {"name": name},
+        "spec": {"minMember": members, **spec},
+    }
+
+
 def deployment(template, replicas=1):
     name = template["metadata"]["name"]
     metadata = {"labels": {"app": name}, "annotations": template["metadata"]["annotations"]}

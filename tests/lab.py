@@ -105,6 +105,7 @@ class Lab:
     async def close(self, **options):
         await self.client.call("DELETE", f"/apis/apps/v1/namespaces/{self.namespace}/deployments")
         await self.client.call("DELETE", f"/apis/apps/v1/namespaces/{self.namespace}/replicasets")
+        await self.client.call("DELETE", f"/apis/batch/v1/namespaces/{self.namespace}/jobs")
 
         async def is_empty():
             for pod in await self.pods():

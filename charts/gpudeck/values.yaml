@@ -13,8 +13,15 @@ nodePolicy: pack
 cardPolicy: pack
 # Also place pods that ask only for nvidia.com/gpu, as whole cards.
 takeNvidiaGpu: false
-# Also place pods that name a Volcano PodGroup or queue, one pod at a time.
+# Also place GPU pods that name a Volcano PodGroup or queue.
 takeVolcanoGangs: false
+# The systems whose scheduler is gone: volcano, coscheduling. gpudeck places all pods of their
+# PodGroups, with cards or without.
+takePodGroups: []
+# How long a gang's members may take to reach their Bindings, or stay half bound.
+gangTimeoutSeconds: 60
+# How long a pod or a gang may wait before room is gathered for it. 0 turns that off.
+reserveAfterSeconds: 600
 # How a grant reaches its container: env or device-plugin.
 delivery: env
 # How the device plugin names cards to the runtime: envvar, volume-mounts or cdi-cri.

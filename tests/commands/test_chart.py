@@ -94,10 +94,8 @@ async def test_the_chart_knows_the_names_that_the_dialects_do(rendered, settings
         objects["ConfigMap", "gpudeck", "gpudeck"]["data"]["kube-scheduler.yaml"]
     )
     accepted = accepted_resources(Settings.from_mapping(settings))
-    assert [each["name"] for each in config["extenders"][0]["managedResources"]] == [
-        "gpudeck.io/slot",
-        *accepted,
-    ]
+    ignored = config["profiles"][0]["pluginConfig"][0]["args"]["ignoredResources"]
+    assert ignored == ["gpudeck.io/slot", *accepted]
     webhooks = str(objects["MutatingWebhookConfiguration", "gpudeck", None])
     names = (
         *PLUGIN_RESOURCES,

@@ -2,12 +2,16 @@
 
 import asyncio
 import itertools
+import signal
 from dataclasses import replace
 
 import pytest
 
+from gpudeck.kube.apply import apply
 from gpudeck.model.clusters import Cluster, parse_cluster
 from gpudeck.model.settings import Settings
+from gpudeck.sandbox.controlplane import answers
+from gpudeck.sandbox.installation import Replica
 from gpudeck.sandbox.running import sandbox
 from tests.controlplane.relay import Relay
 from tests.lab import Lab
@@ -113,3 +117,34 @@ async def lab(box, relay, request):
     yield lab
     await lab.close()
     assert "Traceback" not in lab.scheduler.process.log.read_text()
+
+
+@pytest.fixture
+async def start_leader(lab):
+    """Another replica leads. The usual one, which kube-scheduler calls, stands by."""
+    leader = Replica(
+        "other-replica", lab.plane.home, lab.client, lab.plane.home / "relayed.kubeconfig"
+    )
+
+    async def start(*, lease_seconds):
+        await lab.scheduler.process.stop(signal.SIGTERM)
+        leader.process.command.append(f"--lease-seconds={lease_seconds}")
+        leader.process.start()
+        await leader.until_leading()
+        lab.scheduler.process.start()
+        await lab.scheduler.process.until(lambda: answers(lab.scheduler.status, "/readyz"))
+        return leader
+
+    yield start
+    await leader.process.stop(signal.SIGTERM)
+    await lab.scheduler.until_leading()
+    assert "Traceback" not in leader.process.log.read_text()
+
+
+@pytest.fixture
+async def priorities(lab):
+    for name, value in {"middle": 10, "high": 100, "top": 1000, "polite": 100}.items():
+        policy = "Never" if name == "polite" else "PreemptLowerPriority"
+        kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
+        written = {"metadata": {"name": name}, "value": value, "preemptionPolicy": policy}
+        await apply(lab.client, kind | written)

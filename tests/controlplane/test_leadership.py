@@ -5,37 +5,12 @@ import signal
 import time
 from dataclasses import replace
 
-import pytest
-
 from gpudeck.agent.hardware.source import Process
 from gpudeck.sandbox.controlplane import answers
-from gpudeck.sandbox.installation import Replica
 from tests.builders import allowing, cards, node, pod, team
 from tests.lab import BIN, run
 from tests.prometheus import prometheus
 from tests.waiting import eventually
-
-
-@pytest.fixture
-async def start_leader(lab):
-    """Another replica leads. The usual one, which kube-scheduler calls, stands by."""
-    leader = Replica(
-        "other-replica", lab.plane.home, lab.client, lab.plane.home / "relayed.kubeconfig"
-    )
-
-    async def start(*, lease_seconds):
-        await lab.scheduler.process.stop(signal.SIGTERM)
-        leader.process.command.append(f"--lease-seconds={lease_seconds}")
-        leader.process.start()
-        await leader.until_leading()
-        lab.scheduler.process.start()
-        await lab.scheduler.process.until(lambda: answers(lab.scheduler.status, "/readyz"))
-        return leader
-
-    yield start
-    await leader.process.stop()
-    await lab.scheduler.until_leading()
-    assert "Traceback" not in leader.process.log.read_text()
 
 
 async def test_a_standby_forwards_and_takes_over_as_soon_as_the_leader_is_told_to_stop(

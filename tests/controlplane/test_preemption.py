@@ -2,20 +2,11 @@ import asyncio
 
 import pytest
 
-from gpudeck.kube.apply import apply
 from tests.builders import MEMORY, budget, cards, deployment, node, pod
 from tests.waiting import eventually
 
 SLOW = {"finalizers": ["example.com/slow"]}
-
-
-@pytest.fixture(autouse=True)
-async def priorities(lab):
-    for name, value in {"middle": 10, "high": 100, "top": 1000, "polite": 100}.items():
-        policy = "Never" if name == "polite" else "PreemptLowerPriority"
-        kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
-        written = {"metadata": {"name": name}, "value": value, "preemptionPolicy": policy}
-        await apply(lab.client, kind | written)
+pytestmark = pytest.mark.usefixtures("priorities")
 
 
 async def names(lab):

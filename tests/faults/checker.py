@@ -12,6 +12,7 @@ GRANT = "gpudeck.io/grant"
 NEEDS = "example.com/needs"
 # A label. While pods that have it are there, an ordinary pod has to be both created and bound.
 AWKWARD = "example.com/awkward"
+GANG, GANG_SIZE = "gpudeck.io/gang", "gpudeck.io/gang-size"
 
 
 class Card(NamedTuple):
@@ -63,10 +64,13 @@ class Checker:
         self._cards = cards
         self._holders = {uuid: {} for uuid in cards}
         self._awkward, self._created_beside = set(), set()
+        self.started_gangs = set()
+        self._gangs, self._sizes = defaultdict(dict), {}
 
     def see(self, change, pod):
         self.versions += 1
         self._follow_awkward(change, pod)
+        self._follow_gang(change, pod)
         uid, notes = pod["metadata"]["uid"], pod["metadata"].get("annotations", {})
         node = pod["spec"].get("nodeName")
         record = node, {key: each for key, each in notes.items() if key == GRANT or "env." in key}
@@ -97,6 +101,27 @@ class Checker:
             )
             roomy[node] += is_free and is_affordable and node.startswith(named.get("pool", ""))
         return max(roomy.values(), default=0) >= count
+
+    def partly_bound_gangs(self):
+        return [
+            name
+            for name, members in self._gangs.items()
+            if 0 < [*members.values()].count("bound") < self._sizes[name]
+        ]
+
+    def _follow_gang(self, change, pod):
+        own = pod["metadata"]
+        if (name := own.get("annotations", {}).get(GANG)) is None:
+            return
+        members, self._sizes[name] = self._gangs[name], int(own["annotations"][GANG_SIZE])
+        is_gone = change == "DELETED" or "deletionTimestamp" in own
+        members[own["uid"]] = (
+            "gone" if is_gone else "bound" if "nodeName" in pod["spec"] else "waits"
+        )
+        if change == "MODIFIED" and "nodeName" in pod["spec"] and len(members) < self._sizes[name]:
+            self._report(pod, "it was bound before all of its gang existed")
+        if [*members.values()].count("bound") == self._sizes[name]:
+            self.started_gangs.add(name)
 
     def _follow_awkward(self, change, pod):
         uid = pod["metadata"]["uid"]

@@ -2,13 +2,15 @@
 
 import asyncio
 import json
+from collections import defaultdict
 from contextlib import suppress
+from functools import partial
 
 from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.watching import Everything, Watch
 from tests import builders as b
-from tests.faults.checker import NEEDS
+from tests.faults.checker import GANG, GANG_SIZE, NEEDS
 from tests.waiting import eventually
 
 PODS = "/api/v1/namespaces/default/pods"
@@ -36,6 +38,14 @@ _SHAPES = [
     (b.pod("", {"nvidia.com/gpu": 2, "nvidia.com/gpumem": 3000}), 2, 3000),
     (b.pod("", {"volcano.sh/vgpu-number": 1, "volcano.sh/vgpu-memory": 8000}), 1, 8000),
 ]
+# The members of each gang, likewise. One without needs wants no card.
+_GANGS = [
+    [(1, 1, 0)] * 2,
+    [("5Gi", 1, 5120)] * 4,
+    [("3Gi", 1, 3072), ("3Gi", 1, 3072), (None,)],
+]
+_GANGS_AT_ONCE = 3
+_GANG_PERIOD_SECONDS = 0.5
 _WAITING = 6
 _PERIOD_SECONDS = 0.04
 
@@ -68,12 +78,51 @@ class Churn:
         self.watch = Watch(client, ALL_PODS, Pod, self.pods)
         self._client, self._chance = client, chance
         self._namespaces, self._attempts = namespaces, 0
+        self._gang_step = None
 
     def named(self, name):
         return next((each for each in self.pods.items.values() if each.metadata.name == name), None)
 
     async def run(self):
-        await asyncio.gather(self._every_period(self._create), self._every_period(self._end))
+        steps = self._every_period(self._create), self._every_period(self._end)
+        await asyncio.gather(*steps, self._turn_gangs_over())
+
+    async def finish(self):
+        """A gang that was half deleted would look like the scheduler's fault."""
+        await self._gang_step
+
+    async def _turn_gangs_over(self):
+        while True:
+            gangs = defaultdict(list)
+            for each in self.pods.items.values():
+                if name := each.metadata.annotations.get(GANG):
+                    gangs[name].append(each)
+            is_full = len(gangs) >= _GANGS_AT_ONCE
+            step = self._end_gang(list(gangs.values())) if is_full else self._create_gang()
+            self._gang_step = asyncio.create_task(step)
+            await asyncio.shield(self._gang_step)
+            await asyncio.sleep(_GANG_PERIOD_SECONDS)
+
+    async def _create_gang(self):
+        self._attempts += 1
+        name, members = f"gang-{self._attempts}", self._chance.choice(_GANGS)
+        path = PODS.replace("default", self._chance.choice(self._namespaces))
+        priority = {"priorityClassName": "high"} if self._chance.random() < 0.3 else {}
+        options = {"gang": name, "gang-size": str(len(members))}
+        for number, (limits, *needs) in enumerate(members):
+            pod = b.pod(f"{name}-{number}", limits, options=options, **priority)
+            pod = needing(pod, f"{name}-{number}", *needs) if needs else pod
+            with suppress(KubeError):
+                await self._client.create(path, pod, timeout_s=3)
+                self.created += 1
+
+    async def _end_gang(self, gangs):
+        """Never one that is partly bound, since that is for the scheduler to mend."""
+        members = self._chance.choice(gangs)
+        bound = sum(bool(each.spec.node_name) and not each.is_leaving for each in members)
+        if bound in (0, int(members[0].metadata.annotations[GANG_SIZE])):
+            for each in members:
+                await surely(partial(self._client.call, "DELETE", each.path, timeout_s=3))
 
     async def _every_period(self, step):
         while True:

@@ -82,7 +82,8 @@ class Rig:
         replica = Replica(name, self.plane.home, self.client, kubeconfig)
         replica.process.command += ["--drain-seconds=1"]
         config = json.loads((self.plane.home / "gpudeck-kube-scheduler.json").read_text())
-        config["extenders"][0]["urlPrefix"] = f"http://127.0.0.1:{replica.extender_port}"
+        for extender in config["extenders"]:
+            extender["urlPrefix"] = f"http://127.0.0.1:{replica.extender_port}"
         if lease_seconds:
             replica.process.command.append(f"--lease-seconds={lease_seconds}")
             times = {"leaseDuration": lease_seconds, "renewDeadline": lease_seconds - 1}

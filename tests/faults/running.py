@@ -14,7 +14,7 @@ from functools import wraps
 from gpudeck.sandbox.controlplane import answers
 from tests.builders import pod
 from tests.faults import crowding, faults
-from tests.faults.checker import Checker, history
+from tests.faults.checker import GANG, Checker, history
 from tests.faults.churn import ALL_PODS, PODS, Churn, needing, surely
 from tests.waiting import eventually
 
@@ -24,6 +24,8 @@ class Outcome:
     pods: int = 0
     bound: int = 0
     versions: int = 0
+    gangs: int = 0
+    """Those that started."""
     faults: Counter = field(default_factory=Counter)
     violations: list = field(default_factory=list)
     upgrade_refusals: list = field(default_factory=list)
@@ -62,6 +64,7 @@ class Run:
                 self.outcome.reuses_s.append(await self._lap())
             await self._note_memory()
             churning.cancel()
+            await churn.finish()
             await eventually(self._is_at_rest)
             watching.cancel()
         await self._judge(start)
@@ -144,13 +147,15 @@ class Run:
         self.outcome.memory_mib.append((round(resident_mib), round(bound)))
 
     async def _is_at_rest(self):
-        """Every card is back, no pod that fits is waiting, and no hold is left."""
+        """Every card is back, no lone pod that fits is waiting, and nothing is half done."""
         rig = self._rig
         pods = json.loads(await rig.client.call("GET", ALL_PODS))["items"]
         checker = Checker(rig.cards, rig.limits)
         for each in pods:
             checker.see("ADDED", each)
-        waiting = (each for each in pods if "nodeName" not in each["spec"])
+        assert checker.partly_bound_gangs() == []
+        alone = (each for each in pods if GANG not in each["metadata"].get("annotations", {}))
+        waiting = (each for each in alone if "nodeName" not in each["spec"])
         assert [each["metadata"]["name"] for each in waiting if checker.fits(each, rig.cards)] == []
         assert [await rig.metric(f"gpudeck_{each}") for each in ("holds", "reservations")] == [0, 0]
         return True
@@ -172,5 +177,7 @@ class Run:
                     f"{process.name}: {text[text.index('Traceback') :][:2000]}"
                 )
         self.outcome.pods, self.outcome.bound = self._churn.created, len(checker.grants)
+        checker.violations += (f"{each} is partly bound" for each in checker.partly_bound_gangs())
+        self.outcome.gangs = len(checker.started_gangs)
         self.outcome.fullest = {name: float(checker.fullest[name]) for name in rig.limits}
         self.outcome.versions, self.outcome.violations = checker.versions, checker.violations

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.faults import crowding, faults
-from tests.faults.checker import AWKWARD, GRANT, NEEDS, Card, Checker
+from tests.faults.checker import AWKWARD, GANG, GANG_SIZE, GRANT, NEEDS, Card, Checker
 from tests.faults.rig import fault_rig
 from tests.faults.running import Run
 
@@ -19,6 +19,7 @@ async def test_every_promise_holds_through_an_upgrade_and_each_kind_of_fault(tmp
     assert (outcome.violations, outcome.upgrade_refusals) == ([], [])
     assert len(outcome.faults) == kinds
     assert outcome.versions > outcome.bound > 100
+    assert outcome.gangs > 0
     assert min(outcome.fullest.values()) > 0.9
 
 
@@ -58,3 +59,18 @@ def test_the_checker_wants_an_ordinary_pod_placed_beside_an_awkward_one(is_place
         checker.grants["plain"] = "gpu", {}
     checker.see("DELETED", awkward)
     assert bool(checker.violations) != is_placed
+
+
+def test_the_checker_finds_a_gang_that_is_bound_early_or_left_partly_bound():
+    def member(name, **spec):
+        notes = {GANG: "job", GANG_SIZE: "2"}
+        metadata = {"name": name, "uid": name, "resourceVersion": "1", "annotations": notes}
+        return {"metadata": metadata, "spec": spec}
+
+    checker = Checker({})
+    checker.see("MODIFIED", member("first", nodeName="gpu"))
+    assert checker.violations == ["first at version 1: it was bound before all of its gang existed"]
+    checker.see("ADDED", member("second"))
+    assert checker.partly_bound_gangs() == ["job"]
+    checker.see("MODIFIED", member("second", nodeName="gpu"))
+    assert (checker.partly_bound_gangs(), checker.started_gangs) == ([], {"job"})

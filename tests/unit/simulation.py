@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+from datetime import timedelta
 
 import jsonpatch
 import msgspec
@@ -16,8 +17,10 @@ from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Condition
+from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
 from gpudeck.model.clusters import parse_cluster
+from gpudeck.model.gathered import Gathered
 from gpudeck.operations.explain import explanation_of
 from gpudeck.scheduler.leader import Leader
 from gpudeck.scheduler.protocol import BindingArgs, ExtenderArgs
@@ -32,9 +35,14 @@ class Simulation:
         self.start = of_cluster_file(parse_cluster({"nodes": list(nodes), "settings": settings}))
         self.pods, self.teams, self.quotas, self.budgets = {}, {}, {}, {}
         self.evicted, self.events, self.touches = [], [], 0
+        self.bind_errors = []
         self.grace_s = 1
         self.on_bind = self.on_evict = lambda pod: None
+        self.groups, self.succeeded = {}, {}
+        self.before_binding = lambda pod, *, dry_run: None
+        self.suits = lambda pod, node: True
         self._versions, self._due = itertools.count(1), set()
+        self._assumed, self._binds = {}, set()
         self._leading = None
         self.lead()
         self._scheduling = asyncio.create_task(self._schedule())
@@ -50,6 +58,8 @@ class Simulation:
             (self.state.teams, self.teams.values()),
             (self.state.quotas, self.quotas.values()),
             (self.state.disruption_budgets, self.budgets.values()),
+            (self.state.gangs.pod_groups["volcano"], self.groups.values()),
+            (self.state.gangs.succeeded, self.succeeded.values()),
         ):
             for each in objects:
                 observer.put(each)
@@ -66,15 +76,16 @@ class Simulation:
             elif written["kind"] == "ResourceQuota":
                 self.quotas[name] = msgspec.convert(written, Quota)
                 self.state.quotas.put(self.quotas[name])
+            elif written["kind"] == "PodGroup":
+                self.groups[name] = msgspec.convert(written, PodGroup)
+                self.state.gangs.pod_groups["volcano"].put(self.groups[name])
             else:
                 written = within(name.partition("-")[0], written)
                 written = jsonpatch.apply_patch(
                     written, prepare_pod(written, self.start.settings).patch
                 )
-                written["metadata"] |= {
-                    "uid": name,
-                    "creationTimestamp": f"2030-01-01T00:00:00.{next(self._versions):06d}Z",
-                }
+                created = self.state.clock.now() + timedelta(microseconds=next(self._versions))
+                written["metadata"] |= {"uid": name, "creationTimestamp": created.isoformat()}
                 self.pods[name] = slim(written)
                 self._changed(name)
                 self._due.add(name)
@@ -90,12 +101,20 @@ class Simulation:
                 self.state.pods.delete(pod)
         self._due |= self.pods.keys()
 
+    def finish(self, *names):
+        for name in names:
+            self.succeeded[name] = self.pods[name]
+            self.state.gangs.succeeded.put(self.pods[name])
+        self.delete(*names)
+
     async def after(self, *manifests, seconds=10):
         """The pods that then run."""
         self.apply(*manifests)
         await asyncio.sleep(seconds)
         for task in (self._leading, self._scheduling):
             assert not task.done(), task.result()
+        for task in filter(asyncio.Task.done, self._binds):
+            task.result()
         return {name for name, pod in self.pods.items() if pod.spec.node_name}
 
     def reason(self, name):
@@ -105,6 +124,8 @@ class Simulation:
         known = list(self.teams.values()), [], list(self.quotas.values())
         pods, budgets = list(self.pods.values()), list(self.budgets.values())
         now = Snapshot(self.start.settings, self.start.nodes, pods, None, budgets, *known)
+        now.pod_groups = {"volcano": list(self.groups.values())}
+        now.gathered = Gathered.decode(text) if (text := self.leader.gathering.record) else None
         return explanation_of(now, self.pods[name])
 
     async def _schedule(self):
@@ -112,29 +133,48 @@ class Simulation:
             await asyncio.sleep(0.5)
             due, self._due = [self.pods[name] for name in self._due if name in self.pods], set()
             due.sort(key=lambda pod: (-pod.spec.priority, pod.metadata.creation_timestamp))
-            for pod in (each for each in due if not each.spec.node_name):
-                await self._try(pod)
+            for pod in due:
+                name = pod.metadata.name
+                if name in self.pods and not (pod.spec.node_name or name in self._assumed):
+                    await self._try(pod)
 
     async def _try(self, pod):
         name, settings = pod.metadata.name, self.start.settings
         free = {host.name: host.cpu_milli for host in self.start.state.ledger.hosts.values()}
-        for each in filter(lambda each: each.spec.node_name, self.pods.values()):
-            free[each.spec.node_name] -= needs_of(each, settings).cpu_milli
+        for other, each in self.pods.items():
+            if node := each.spec.node_name or self._assumed.get(other):
+                free[node] -= needs_of(each, settings).cpu_milli
         roomy = [node for node, milli in free.items() if milli >= needs_of(pod, settings).cpu_milli]
         reasons = ["Insufficient cpu"] * (len(free) - len(roomy))
-        if roomy:
+        reasons += ["node(s) had volume node affinity conflict"] * sum(
+            not self.suits(pod, node) for node in roomy
+        )
+        if roomy := [node for node in roomy if self.suits(pod, node)]:
             result = self.leader.extender.filter(
                 ExtenderArgs(pod, msgspec.Raw(json.dumps(roomy).encode()))
             )
             if result.node_names:
-                args = BindingArgs(name, pod.metadata.namespace, name, result.node_names[0])
-                assert not (await self.leader.extender.bind(args)).error
+                self._assumed[name] = result.node_names[0]
+                self._binds.add(asyncio.create_task(self._bind(pod)))
+                await asyncio.sleep(0)
+                return
+            if result.error:
+                self._due.add(name)
                 return
             reasons += result.failed_and_unresolvable_nodes.values()
         counted = ", ".join(f"{reasons.count(each)} {each}" for each in sorted(set(reasons)))
         if (message := f"0/{len(free)} nodes are available: {counted}.") != pod.why_unscheduled:
             pod.status.conditions = (Condition("PodScheduled", "False", message),)
             self._changed(name)
+
+    async def _bind(self, pod):
+        name = pod.metadata.name
+        args = BindingArgs(name, pod.metadata.namespace, name, self._assumed[name])
+        result = await self.leader.extender.bind(args)
+        del self._assumed[name]
+        if result.error:
+            self.bind_errors.append(result.error)
+            self._due |= self.pods.keys()
 
     def _changed(self, name):
         self.pods[name].metadata.resource_version = str(next(self._versions))
@@ -149,8 +189,12 @@ class Simulation:
         if "/teams/" in path:
             self.teams[path.split("/")[-2]].status = patch["status"]
             return b""
+        if "/podgroups/" in path:
+            self.groups[path.split("/")[-1]].status.phase = patch["status"]["phase"]
+            return b""
         self.touches += 1
-        self._changed((pod := self._pod_at(path)).metadata.name)
+        (pod := self._pod_at(path)).metadata.annotations |= patch["metadata"].get("annotations", {})
+        self._changed(pod.metadata.name)
         self._due.add(pod.metadata.name)
         return msgspec.json.encode(pod)
 
@@ -158,7 +202,9 @@ class Simulation:
         if path.endswith("/events"):
             self.events.append((body["involvedObject"]["name"], body["reason"], body["message"]))
         elif path.endswith("/binding"):
-            pod = self._pod_at(path)
+            self.before_binding(pod := self._pod_at(path), dry_run=False)
+            if body["metadata"]["resourceVersion"] != pod.metadata.resource_version:
+                raise ApiError(409, "the object has been modified")
             pod.spec.node_name, pod.status.conditions = body["target"]["name"], ()
             pod.metadata.annotations |= body["metadata"]["annotations"]
             self._changed(pod.metadata.name)
@@ -168,8 +214,13 @@ class Simulation:
         else:
             await self.call("DELETE", path, body["deleteOptions"])
 
-    async def call(self, method, path, options):
-        if not (pod := self._pod_at(path)).is_leaving and not options["dryRun"]:
+    async def get(self, path, kind):
+        return self._pod_at(path)
+
+    async def call(self, method, path, options, **_):
+        if path.endswith("/binding"):
+            self.before_binding(self._pod_at(path), dry_run=True)
+        elif not (pod := self._pod_at(path)).is_leaving and not options["dryRun"]:
             pod.metadata.deletion_timestamp = "2999-01-01T00:00:00Z"
             self._changed(pod.metadata.name)
             self.evicted.append(pod.metadata.name)

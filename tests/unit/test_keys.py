@@ -124,7 +124,7 @@ def test_a_pod_in_gpudecks_words_is_never_left_to_volcano():
         "p", "1Gi", annotations={"scheduling.k8s.io/group-name": "g"}, schedulerName="volcano"
     )
     assert admitted(gang)["spec"]["schedulerName"] == "gpudeck"
-    assert "with no gang or queue" in warnings(gang)[0]
+    assert warnings(gang) == ["schedulerName volcano was replaced by gpudeck"]
 
 
 @pytest.mark.parametrize(

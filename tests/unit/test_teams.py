@@ -14,12 +14,7 @@ from tests.unit.simulation import Simulation
 from tests.unit.virtual_time import in_virtual_time
 
 H100 = "NVIDIA H100 80GB HBM3"
-
-
-@pytest.fixture(autouse=True)
-def no_failure_is_swallowed(caplog):
-    yield
-    assert [each.exc_text for each in caplog.get_records("call") if each.exc_info] == []
+pytestmark = pytest.mark.usefixtures("no_failure_is_swallowed")
 
 
 def pods(prefix, count, limits=1, **spec):

@@ -15,7 +15,16 @@ object.metadata.?annotations.orValue({})
 
 {{/* A copied grant or a misspelt key. A pod that is valid as it stands has neither. */}}
 {{- define "gpudeck.cel.hasStrayAnnotation" -}}
-{{ include "gpudeck.cel.annotations" . }}.exists(key, key.startsWith("env.gpudeck.io/") || key.lowerAscii().startsWith("gpudeck.io/") && !(key.substring(11) in ["models", "not-models", "prefer-models", "cards", "not-cards", "split", "same-card", "policy", "node-policy", "card-policy", "movable"]))
+{{ include "gpudeck.cel.annotations" . }}.exists(key, key.startsWith("env.gpudeck.io/") || key.lowerAscii().startsWith("gpudeck.io/") && !(key.substring(11) in ["models", "not-models", "prefer-models", "cards", "not-cards", "split", "same-card", "policy", "node-policy", "card-policy", "movable", "gang", "gang-size", "gang-topology"]))
+{{- end }}
+
+{{/* Whether the pod is in a gang of which every member comes to gpudeck, with cards or without. */}}
+{{- define "gpudeck.cel.isInOurGang" -}}
+{{- $taken := .Values.takePodGroups | default list -}}
+{{- $keys := list "gpudeck.io/gang" "gpudeck.io/gang-size" -}}
+{{- if has "volcano" $taken }}{{ $keys = concat $keys (list "scheduling.k8s.io/group-name" "scheduling.volcano.sh/group-name") }}{{ end -}}
+{{ include "gpudeck.cel.annotations" . }}.exists(key, key in {{ toJson $keys }})
+{{- if has "coscheduling" $taken }} || "scheduling.x-k8s.io/pod-group" in object.metadata.?labels.orValue({}){{ end }}
 {{- end }}
 
 {{/* Whether `name` is under another GPU system's prefix. */}}
@@ -25,7 +34,7 @@ object.metadata.?annotations.orValue({})
 
 {{/* Volcano cannot place a pod that has gpudeck's own resources. */}}
 {{- define "gpudeck.cel.staysWithVolcano" -}}
-{{- if .Values.takeVolcanoGangs -}}
+{{- if or .Values.takeVolcanoGangs (has "volcano" (.Values.takePodGroups | default list)) -}}
 false
 {{- else -}}
 ({{ include "gpudeck.cel.annotations" . }}.exists(key, key in ["scheduling.k8s.io/group-name", "scheduling.volcano.sh/group-name", "scheduling.volcano.sh/queue-name", "volcano.sh/queue-name"]) && !{{ include "gpudeck.cel.containers" . }}.exists(c, dyn(c).?resources.?limits.orValue({}).exists(name, name.startsWith("gpudeck.io/"))))

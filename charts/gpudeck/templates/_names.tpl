@@ -16,7 +16,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- else if and (not .Values.webhook) .Values.resourceAliases }}
 {{- fail "resourceAliases are translated by the webhook, so they need that" }}
 {{- end -}}
-{{ pick .Values "dialects" "gpushareUnit" "volcanoMemoryFactor" "hamiMemoryFactor" "resourceAliases" "nodePolicy" "cardPolicy" "takeNvidiaGpu" "takeVolcanoGangs" "delivery" "deviceListStrategy" "webhook" "gpushareRoutes" "schedulerName" "runtimeClassName" "toleratedTaints" "hideCards" "lostCardPolicy" "preemption" "teamless" "disruptionBudgets" "enforcement" "driverLimit" "overSharePolicy" "unenforcedNamespaces" "nodeSelector" "namespaceSelector" | toJson }}
+{{ pick .Values "dialects" "gpushareUnit" "volcanoMemoryFactor" "hamiMemoryFactor" "resourceAliases" "nodePolicy" "cardPolicy" "takeNvidiaGpu" "takeVolcanoGangs" "takePodGroups" "gangTimeoutSeconds" "reserveAfterSeconds" "delivery" "deviceListStrategy" "webhook" "gpushareRoutes" "schedulerName" "runtimeClassName" "toleratedTaints" "hideCards" "lostCardPolicy" "preemption" "teamless" "disruptionBudgets" "enforcement" "driverLimit" "overSharePolicy" "unenforcedNamespaces" "nodeSelector" "namespaceSelector" | toJson }}
 {{- end }}
 
 {{/* The scheduler's ports as JSON. Under --reuse-values, an earlier release's values lack them. */}}

@@ -47,6 +47,10 @@ spec:
     - expression: |-
         !variables.changed.exists(key, key == "gpudeck.io/grant" || key.startsWith("env.gpudeck.io/"))
       message: only gpudeck's scheduler sets gpudeck.io/grant and env.gpudeck.io/ annotations, and they never change
+    {{- /* gpudeck deletes the pods of a gang that these show to be half bound. */}}
+    - expression: |-
+        !variables.changed.exists(key, key in variables.after && key in ["gpudeck.io/gang-attempt", "gpudeck.io/gang-bound"])
+      message: only gpudeck's scheduler sets gpudeck.io/gang-attempt and gpudeck.io/gang-bound
     - expression: |-
         !("gpudeck.io/grant" in variables.before) || !variables.changed.exists(key,
           key.startsWith("ALIYUN_COM_GPU_MEM_") || key in ["volcano.sh/gpu-index", "volcano.sh/gpu-assigned",

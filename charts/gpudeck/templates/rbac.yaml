@@ -8,9 +8,11 @@
 - {apiGroups: [gpudeck.io], resources: [teams], verbs: [list, watch]}
 - {apiGroups: [gpudeck.io], resources: [teams/status], verbs: [patch]}
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
-{{- if ne (toString .Values.preemption) "false" }}
-{{- /* To get past a borrower's disruption budget. */}}
+{{- /* To get past the disruption budget of a borrower, or of a gang that is half bound. */}}
 - {apiGroups: [""], resources: [pods], verbs: [delete]}
+- {apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
+{{- if has "volcano" (.Values.takePodGroups | default list) }}
+- {apiGroups: [scheduling.volcano.sh], resources: [podgroups], verbs: [patch]}
 {{- end }}
 - apiGroups: [admissionregistration.k8s.io]
   resources: [mutatingwebhookconfigurations]

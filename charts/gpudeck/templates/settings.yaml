@@ -1,3 +1,13 @@
+{{- define "gpudeck.extender" -}}
+urlPrefix: {{ .Values.scheduler.hostNetwork | empty | ternary "http" "https" }}://127.0.0.1:{{ (include "gpudeck.ports" . | fromJson).extender }}
+{{- if .Values.scheduler.hostNetwork }}
+enableHTTPS: true
+tlsConfig: {certFile: /extender-keys/tls.crt, keyFile: /extender-keys/tls.key, caFile: /extender-keys/ca.crt}
+{{- end }}
+nodeCacheCapable: true
+# If it were ignorable, a refusal would fall through to the default binder.
+ignorable: false
+{{- end -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -28,26 +38,22 @@ data:
           score:
             # These favour empty nodes, which works against packing.
             disabled: [{name: NodeResourcesFit}, {name: NodeResourcesBalancedAllocation}]
+        pluginConfig:
+          - name: NodeResourcesFit
+            args:
+              ignoredResources: {{ prepend (include "gpudeck.resources" . | fromJsonArray) "gpudeck.io/slot" | toJson }}
+    # Neither names managedResources, since a gang's members that want no card have to come too.
     extenders:
-      - urlPrefix: {{ .Values.scheduler.hostNetwork | empty | ternary "http" "https" }}://127.0.0.1:{{ (include "gpudeck.ports" . | fromJson).extender }}
-        {{- if .Values.scheduler.hostNetwork }}
-        enableHTTPS: true
-        tlsConfig: {certFile: /extender-keys/tls.crt, keyFile: /extender-keys/tls.key, caFile: /extender-keys/ca.crt}
-        {{- end }}
+      - {{- include "gpudeck.extender" . | nindent 8 }}
         filterVerb: filter
         prioritizeVerb: prioritize
         preemptVerb: preempt
-        bindVerb: bind
         weight: 1
-        nodeCacheCapable: true
         httpTimeout: 15s
-        # If it were ignorable, a refusal would fall through to the default binder.
-        ignorable: false
-        managedResources:
-          - {name: gpudeck.io/slot, ignoredByScheduler: true}
-          {{- range include "gpudeck.resources" . | fromJsonArray }}
-          - {name: {{ . }}, ignoredByScheduler: true}
-          {{- end }}
+      # A member waits in bind for the rest of its gang, so that call has a longer timeout.
+      - {{- include "gpudeck.extender" . | nindent 8 }}
+        bindVerb: bind
+        httpTimeout: {{ add 120 (.Values.gangTimeoutSeconds | default 60) }}s
 ---
 # The commands find the installation here, and read pods with the units that it uses.
 apiVersion: v1

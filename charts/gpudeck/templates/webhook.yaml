@@ -26,12 +26,13 @@ webhooks:
     rules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
     namespaceSelector: {{ toJson .Values.namespaceSelector }}
-    # It fails closed, so it is asked only about GPU pods. Others are created while gpudeck is down.
+    # It fails closed, so it is asked only about GPU pods and gangs. Others are created while gpudeck is down.
     matchConditions:
       - name: concerns-gpudeck
         expression: |-
           {{ include "gpudeck.cel.namesResource" . }} ||
-          {{ include "gpudeck.cel.hasStrayAnnotation" . }}
+          {{ include "gpudeck.cel.hasStrayAnnotation" . }} ||
+          {{ include "gpudeck.cel.isInOurGang" . }}
       - name: is-not-anothers
         expression: |-
           !{{ include "gpudeck.cel.isMirror" . }} && !{{ include "gpudeck.cel.staysWithVolcano" . }}

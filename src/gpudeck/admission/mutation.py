@@ -25,6 +25,7 @@ from gpudeck.delivery.variables import (
 )
 from gpudeck.dialects import native
 from gpudeck.dialects.advice import warnings_for
+from gpudeck.dialects.gangs import SIZE, is_routed, read_membership
 from gpudeck.dialects.parse import (
     DIALECTS,
     per_card_resources,
@@ -34,6 +35,7 @@ from gpudeck.dialects.parse import (
 from gpudeck.dialects.runtime import NO_DEVICES, VISIBLE_DEVICES
 from gpudeck.dialects.translation import NOTE_ANNOTATION, native_totals, write_notes
 from gpudeck.kube.objects import Pod, PodSpec
+from gpudeck.kube.selectors import has_soft_preferences
 from gpudeck.model.grants import GRANT_ANNOTATION
 from gpudeck.model.requests import Ask
 from gpudeck.model.settings import Settings
@@ -53,6 +55,10 @@ _HIDING = _Wiring(
     "it asks for no card, so it sees none",
 )
 _FIXED = {name: {"name": name, "value": value} for name, value in FIXED_VARIABLES.items()}
+_NO_PREFERENCES = (
+    "preferred affinity and ScheduleAnyway spread have no effect while a gang starts, since its "
+    "members are placed together; use the required forms or gpudeck.io/gang-topology"
+)
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
@@ -63,9 +69,12 @@ def prepare_pod(
     pod, changes = checked_pod(written), Changes()
     if not pod.spec.containers:
         raise msgspec.ValidationError("it has no containers")
-    if why_left_alone(pod.metadata.annotations, pod.containers, settings):
-        return Changes([], _warnings(pod, settings, offered))
+    own = pod.metadata
+    if why := why_left_alone(own.annotations, pod.containers, settings):
+        ignored = [f"{SIZE} has no effect, since {why}"] * (SIZE in own.annotations)
+        return Changes([], ignored + _warnings(pod, settings, offered))
     request = read_request(pod.metadata.annotations, pod.containers, settings)
+    membership = read_membership(own.namespace, own.annotations, own.labels, pod.controller)
     check_room_for_grant(pod.metadata.annotations, request)
     asks = {ask.container: ask for ask in request.asks}
     namespace = pod.metadata.namespace
@@ -83,6 +92,10 @@ def prepare_pod(
         changes.annotate(written, NOTE_ANNOTATION, write_notes(translated))
     if asks:
         changes.warnings += _privilege_warnings(pod)
+        _suit_gpu_nodes(pod.spec, settings, changes)
+    if membership and has_soft_preferences(pod.spec):
+        changes.warnings.append(_NO_PREFERENCES)
+    if asks or (membership and is_routed(membership, settings)):
         _route(pod.spec, settings, changes)
         if pod.spec.node_name:
             _turn_node_name_into_affinity(written["spec"], changes)
@@ -210,6 +223,9 @@ def _route(spec: PodSpec, settings: Settings, changes: Changes) -> None:
             changes.warnings.append(
                 f"schedulerName {spec.scheduler_name} was replaced by {settings.scheduler_name}"
             )
+
+
+def _suit_gpu_nodes(spec: PodSpec, settings: Settings, changes: Changes) -> None:
     if (keys := missing_keys(spec, settings)) and not spec.tolerations:
         changes.set("/spec/tolerations", [])
     for key in keys:

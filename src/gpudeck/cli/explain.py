@@ -8,7 +8,7 @@ from rich.text import Text
 from gpudeck import api
 from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, Connection, Namespace, Output
-from gpudeck.cli.status import short_name
+from gpudeck.cli.status import short_name, show_gangs
 from gpudeck.cli.teams import show_teams
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.wording import listed
@@ -56,6 +56,9 @@ def show_explanation(explanation: Explanation, *, wide: bool = False) -> None:
     if explanation.team:
         output.show(Text())
         show_teams([explanation.team])
+    if explanation.gang:
+        output.show(Text())
+        show_gangs([explanation.gang])
     if explanation.waiting and explanation.waiting.nearest:
         rows = []
         for each in explanation.waiting.nearest:

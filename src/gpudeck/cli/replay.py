@@ -2,7 +2,9 @@
 
 import csv
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal, get_args
 
@@ -11,14 +13,14 @@ from rich.console import Console
 from rich.progress import Progress
 
 from gpudeck.cli import output
-from gpudeck.cli.options import Output
+from gpudeck.cli.options import POSITIVE, Output
 from gpudeck.model.errors import InputError
 from gpudeck.operations.documents import read_text
 from gpudeck.replay.arrivals import Arrival
-from gpudeck.replay.comparing import Experiment, Protocol, compare
+from gpudeck.replay.comparing import Experiment, Protocol, compare, compare_queues
 from gpudeck.replay.plotting import plot as draw
 from gpudeck.replay.running import PolicyName, Run
-from gpudeck.replay.scoring import Score
+from gpudeck.replay.scoring import QueueScore, Score
 from gpudeck.replay.traces import parse_nodes, parse_pods
 
 # As in the paper.
@@ -33,6 +35,8 @@ def replay(
     seeds: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=1000))] = 1,
     in_order: bool = False,
     departures: bool = False,
+    queue: bool = False,
+    reserve_after: Annotated[float, POSITIVE] = 0.1,
     cpu_pods: Literal["policy", "spread"] = "policy",
     placements: Path | None = None,
     plot: Path | None = None,
@@ -47,12 +51,16 @@ def replay(
         seeds: How many random orders to take the mean of.
         in_order: Take the rows as they stand, with no shuffling or inflating.
         departures: Let pods leave, at an offered load of 100%.
+        queue: With --departures, let pods wait, and compare waits with gathered room and without.
+        reserve_after: With --queue, the wait after which room is gathered, in mean lifetimes.
         cpu_pods: Who places pods that want no card: the policy, or kube-scheduler's spreading.
         placements: Write the first policy's name,node,cards to this file, under the first seed.
         plot: Write allocation against arrivals to this SVG file.
     """
     if in_order and departures:
         raise InputError("--in-order and --departures are different protocols; give one")
+    if queue and (placements or plot or not departures):
+        raise InputError("--queue needs --departures, and writes no --placements or --plot")
     if plot and plot.suffix.lower() != ".svg":
         raise InputError(f"the plot is an SVG file; name it {plot.with_suffix('.svg')}")
     for path in filter(None, (placements, plot)):
@@ -72,10 +80,15 @@ def replay(
     )
     policies = list(dict.fromkeys(policy))
     numbers = range(_FIRST_SEED, _FIRST_SEED + (1 if in_order else seeds))
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Replaying", total=len(policies) * len(numbers))
-        scores, first = compare(experiment, policies, numbers, lambda: progress.advance(task))
+    if queue:
+        with _progress(2 * len(policies) * len(numbers)) as advance:
+            waits = compare_queues(experiment, policies, numbers, reserve_after, advance)
+        result = {"protocol": "queue", "seeds": len(numbers), "policies": waits}
+        if not output.dumped(result, output_format):
+            _show_waits(waits)
+        return
+    with _progress(len(policies) * len(numbers)) as advance:
+        scores, first = compare(experiment, policies, numbers, advance)
     if placements:
         _write(placements, _placements(experiment.arrivals(_FIRST_SEED), first))
     if plot:
@@ -84,6 +97,40 @@ def replay(
         {"protocol": protocol, "seeds": len(numbers), "policies": scores}, output_format
     ):
         _show(scores, protocol)
+
+
+@contextmanager
+def _progress(runs: int) -> Iterator[Callable[[], None]]:
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        yield partial(progress.advance, progress.add_task("Replaying", total=runs))
+
+
+def _show_waits(scores: dict[PolicyName, dict[str, QueueScore]]) -> None:
+    headings = ["POLICY", "GATHERING", "ALLOCATED"]
+    headings += ["LARGE: MEAN", "LONGEST", "NEVER", "SMALL: MEAN", "LONGEST", "NEVER"]
+    rows = [
+        [
+            name,
+            is_on,
+            f"{score.allocated_percent:.2f}%",
+            *(
+                cell
+                for each in (score.large, score.small)
+                for cell in (
+                    f"{each.mean:.3f}",
+                    f"{each.longest:.3f}",
+                    f"{each.never_started_percent:.1f}%",
+                )
+            ),
+        ]
+        for name, ways in scores.items()
+        for is_on, score in zip(("off", "on"), ways.values(), strict=True)
+    ]
+    note = (
+        "Waits are in mean lifetimes. A large pod has several cards. NEVER still wait at the end."
+    )
+    output.show(output.table(headings, rows), output.plain(note, "dim"))
 
 
 def _show(scores: dict[PolicyName, Score], protocol: Protocol) -> None:

@@ -11,6 +11,7 @@ from gpudeck.model.clusters import Cluster
 from gpudeck.model.wording import counted
 from gpudeck.operations.documents import read_cluster
 from gpudeck.sandbox import running
+from gpudeck.sandbox.pod_groups import install_pod_groups
 from gpudeck.serving.loops import run_until_signalled
 
 
@@ -25,7 +26,8 @@ def sandbox(file: str, /, *, directory: Annotated[Path, Parameter(name="--dir")]
 
 
 async def _serve(cluster: Cluster, directory: Path) -> None:
-    async with running.sandbox(cluster, directory):
+    async with running.sandbox(cluster, directory) as box:
+        await install_pod_groups(box.client)
         nodes = counted(len(cluster.nodes), "node")
         cards = counted(sum(len(node.cards) for node in cluster.nodes), "card")
         kubeconfig, programs = (

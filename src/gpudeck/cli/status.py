@@ -11,6 +11,8 @@ from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, AllNamespaces, Connection, Namespace, Output
 from gpudeck.cli.teams import show_teams
 from gpudeck.model.quantities import format_mib
+from gpudeck.model.wording import listed
+from gpudeck.operations.gangs import GangReport
 from gpudeck.operations.status import CardReport, Note, PodOnCard, Status, brief
 
 _BAR_CELLS = 10
@@ -62,9 +64,29 @@ def show_report(report: Status, *, wide: bool = False) -> None:
     if report.teams:
         output.show(Text())
         show_teams(report.teams)
+    if report.gangs:
+        output.show(Text())
+        show_gangs(report.gangs)
+    if each := report.gathering:
+        owner = f"{'the gang ' * each.is_gang}{each.namespace}/{each.name}"
+        cards = listed([f"card {card.index} of {card.node}" for card in each.cards])
+        output.show(Text(), output.plain(f"Room is being gathered for {owner} on {cards}."))
     _show_notes("WAITING", report.waiting)
     _show_notes("NOT HELD TO ITS SHARE", _caveats(report))
     _show_notes("ON AN UNKNOWN CARD", report.unknown)
+
+
+def show_gangs(gangs: list[GangReport]) -> None:
+    rows = [
+        (
+            short_name(each),
+            each.phase,
+            "unknown" if each.minimum is None else f"{each.minimum:,}",
+            *(f"{count:,}" for count in (each.members, each.bound, each.succeeded)),
+        )
+        for each in gangs
+    ]
+    output.show(output.table(("GANG", "PHASE", "MINIMUM", "MEMBERS", "BOUND", "SUCCEEDED"), rows))
 
 
 def _row(card: CardReport, *, wide: bool) -> list[str | Text]:
@@ -123,5 +145,5 @@ def _show_notes(heading: str, notes: list[Note]) -> None:
         output.show(Text(), output.table((heading, "WHY"), rows))
 
 
-def short_name(pod: PodOnCard | Note) -> str:
+def short_name(pod: PodOnCard | Note | GangReport) -> str:
     return pod.name if pod.namespace == "default" else f"{pod.namespace}/{pod.name}"

@@ -35,6 +35,9 @@ class Contenders:
             if not self._counts[shape]:
                 del self._counts[shape]
 
+    def nodes_of(self, uid: str) -> frozenset[str]:
+        return self._shapes[uid].nodes if uid in self._shapes else frozenset()
+
     def expire(self, *, now_s: float) -> None:
         for uid in [uid for uid, lapses_s in self._lapses_s.items() if lapses_s <= now_s]:
             self.remove(uid)

@@ -8,7 +8,8 @@ from functools import lru_cache
 from gpudeck.delivery.interface import check_deliverable, delivery_of
 from gpudeck.dialects.advice import is_foreign
 from gpudeck.dialects.charges import PodCharges, read_charges, unknown_charges
-from gpudeck.dialects.parse import read_any_request, read_request
+from gpudeck.dialects.gangs import read_membership
+from gpudeck.dialects.parse import names_our_resources, read_any_request, read_request
 from gpudeck.dialects.quotas import quota_amounts
 from gpudeck.dialects.rivals import (
     cordoned_cards,
@@ -27,6 +28,7 @@ from gpudeck.model.cards import INVENTORY_ANNOTATION, Card, Inventory
 from gpudeck.model.errors import InputError, UnreadableRecord
 from gpudeck.model.expectations import EXPECTED_ANNOTATION, Expectation, Expectations
 from gpudeck.model.faults import CORDONED
+from gpudeck.model.gangs import Membership
 from gpudeck.model.grants import GRANT_ANNOTATION, Charge
 from gpudeck.model.lifetimes import peak_of
 from gpudeck.model.quantities import Quantity
@@ -40,6 +42,7 @@ from gpudeck.placement.needs import PodNeeds
 
 # Beyond any machine, and far inside the ledger's 64 bits.
 _MAX_AMOUNT = 1 << 44
+_NO_CARDS = Request((), ())
 _NO_STATUS = PodStatus()
 _NO_INVENTORY = Inventory.of(()).encode()
 
@@ -117,11 +120,19 @@ def needs_of(pod: Pod, settings: Settings) -> PodNeeds:
 
 def checked_needs(pod: Pod, settings: Settings) -> PodNeeds:
     """For a pod that has been admitted. Raises InputError if a grant could not reach it."""
+    membership = membership_of(pod)
+    if not names_our_resources(pod.containers, settings):
+        return PodNeeds(_NO_CARDS, *_host_needs(pod), pod.metadata.namespace, workload_of(pod))
     needs = needs_of(pod, settings)
-    if not needs.request.asks:
+    if not (needs.request.asks or membership):
         raise InputError("the pod asks for no card, so it belongs with the default scheduler")
     check_deliverable(pod, needs.request, settings)
     return needs
+
+
+def membership_of(pod: Pod) -> Membership | None:
+    own = pod.metadata
+    return read_membership(own.namespace, own.annotations, own.labels, pod.controller)
 
 
 def charges_of(pod: Pod, settings: Settings) -> PodCharges:
@@ -175,12 +186,16 @@ def occupant_of(pod: Pod) -> Pod:
         labels=labels,
         deletion_timestamp=whole.deletion_timestamp,
     )
-    return Pod(metadata, _bare_spec(pod.spec.priority, grace_s), _NO_STATUS)
+    return Pod(
+        metadata, _bare_spec(pod.spec.priority, grace_s, pod.spec.restart_policy), _NO_STATUS
+    )
 
 
 @lru_cache(maxsize=256)
-def _bare_spec(priority: int, grace_s: int) -> PodSpec:
-    return PodSpec(priority=priority, termination_grace_period_seconds=grace_s)
+def _bare_spec(priority: int, grace_s: int, restart_policy: str) -> PodSpec:
+    return PodSpec(
+        priority=priority, termination_grace_period_seconds=grace_s, restart_policy=restart_policy
+    )
 
 
 def expectations_of(node: Node) -> tuple[Expectation, ...]:

@@ -5,18 +5,20 @@ takes its room.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from gpudeck.cluster.budgets import capped
-from gpudeck.cluster.lending import FOR_ANOTHER_TEAM, in_turn, kept_for_reclaims
+from gpudeck.cluster.domains import domain_of
+from gpudeck.cluster.feasibility import FeasibleNodes
+from gpudeck.cluster.lending import FOR_ANOTHER_TEAM, in_turn, kept_for_others
 from gpudeck.cluster.refusals import Unschedulable
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.objects import Pod, Toleration
 from gpudeck.kube.selectors import has_soft_preferences, tolerates
+from gpudeck.model.grants import Grant
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.placement.effort import Effort
 from gpudeck.placement.engine import Placement
@@ -29,6 +31,8 @@ _TOP_SCORE = 10
 BEING_MOVED = Reason(
     ReasonCode.BEING_MOVED, "gpudeck defrag is moving the pod, and its predecessor has not gone yet"
 )
+_OUTSIDE_DOMAIN = Reason(ReasonCode.NODE_EXCLUDED, "node is outside its gang's topology domain")
+_KEPT = Reason(ReasonCode.ROOM_IS_RESERVED, "the node's CPU or memory is kept for other pods")
 
 
 class Candidates(Protocol):
@@ -54,6 +58,14 @@ Decision = Placement | Shortlist | Unschedulable | Reason
 
 
 def decide(state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidates) -> Decision:
+    # A member that joins a running gang stays in its topology domain.
+    if (domain := domain_of(state, pod)) is not None:
+        table = state.ledger.table
+        candidates = FeasibleNodes(table, candidates.mask(table) & table.mask_of(domain))
+        if not candidates.names:
+            return _OUTSIDE_DOMAIN
+    if not needs.request.asks:
+        return Shortlist(list(candidates.names))
     effort = Effort()
     with state.reservations.lifted(pod.metadata.uid, needs.workload) as reservation:
         # 1. Its team's limits and its namespace's quotas cap what it may take.
@@ -62,7 +74,7 @@ def decide(state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidate
         # 2. A pod takes the room that is reserved for it. A replacement waits for that room.
         if reservation:
             is_candidate = reservation.allocation.node in candidates.names
-            if is_candidate and (placement := _in_reservation(state, needs, reservation)):
+            if is_candidate and (placement := in_reservation(state, needs, reservation)):
                 return placement
             # The old pod's CPU or ports may be all that keeps it off the planned node.
             if reservation.workload and state.reservations.awaits_anyone(reservation):
@@ -74,7 +86,7 @@ def decide(state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidate
 
         # 4. It gets the best cards by its policy. If it fits nowhere, it waits, with a reason for
         # each node.
-        kept = kept_for_reclaims(state, needs)
+        kept = kept_for_others(state, pod, needs)
 
         @cache
         def nodes() -> Bools:
@@ -84,13 +96,14 @@ def decide(state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidate
             return best_placement(state, needs, pod.spec.tolerations, nodes(), effort)
 
         best = _shortcut(state, needs, candidates, effort) or place()
-        if best is None and not kept:
+        if best is None and not _fits_any(state, needs, kept, candidates, effort):
             refused = state.refusals.refuse(needs, candidates.names)
             return refused._replace(is_cut_short=effort.is_spent)
 
         # 5. A pod that would borrow gets only what the teams ahead of it leave.
         if best is None or (placement := in_turn(state, needs, best, place)) is None:
-            refusal = Refusal(state.ledger, needs, candidates.names, FOR_ANOTHER_TEAM)
+            why = FOR_ANOTHER_TEAM if best else _KEPT
+            refusal = Refusal(state.ledger, needs, candidates.names, why)
             return Unschedulable(frozenset(candidates.names), refusal, is_yielding=best is not None)
 
         # 6. Only kube-scheduler can weigh soft preferences, so it is given every node that fits.
@@ -111,10 +124,12 @@ def scores(state: ClusterState, needs: PodNeeds, nodes: Bools) -> dict[str, int]
 
 def decide_on(state: ClusterState, pod: Pod, needs: PodNeeds, node: str) -> Placement | Reason:
     """The cards on a node that has been chosen already."""
+    if not needs.request.asks:
+        return Placement(Grant.of({}), needs.on(node))
     with state.reservations.lifted(pod.metadata.uid, needs.workload) as reservation:
         needs = capped(state, needs)
         if reservation and reservation.allocation.node == node:
-            placement = _in_reservation(state, needs, reservation)
+            placement = in_reservation(state, needs, reservation)
         else:
             placement = None
         placement = placement or state.engine.place(needs, state.ledger.table.mask_of([node]))
@@ -153,11 +168,18 @@ def _shortcut(
     return state.engine.place(needs, table.mask_of([best]), effort)
 
 
-def _in_reservation(
+def _fits_any(
+    state: ClusterState, needs: PodNeeds, nodes: list[str], candidates: Candidates, effort: Effort
+) -> bool:
+    table = state.ledger.table
+    return bool(
+        nodes and state.engine.place(needs, table.mask_of(nodes) & candidates.mask(table), effort)
+    )
+
+
+def in_reservation(
     state: ClusterState, needs: PodNeeds, reservation: Reservation
 ) -> Placement | None:
     reserved = reservation.allocation
-    uuids = frozenset(str(charge.card).lower() for charge in reserved.charges)
-    request = replace(needs.request, choice=replace(needs.request.choice, cards=uuids))
-    node = state.ledger.table.mask_of([reserved.node])
-    return state.engine.place(replace(needs, request=request), node)
+    needs = needs.on_cards(str(charge.card) for charge in reserved.charges)
+    return state.engine.place(needs, state.ledger.table.mask_of([reserved.node]))

@@ -8,11 +8,18 @@ from collections.abc import Callable
 from gpudeck.cluster.budgets import Account, Bound, borrower_of, capped
 from gpudeck.cluster.contenders import Shape
 from gpudeck.cluster.state import ClusterState
+from gpudeck.kube.objects import Pod
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.placement.caps import could_afford
 from gpudeck.placement.effort import Effort
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.needs import PodNeeds
+from gpudeck.placement.reservations import (
+    GangReservation,
+    GatheredReservation,
+    PreemptorReservation,
+    Reservation,
+)
 from gpudeck.placement.transaction import Transaction
 
 FOR_ANOTHER_TEAM = Reason(
@@ -80,17 +87,33 @@ def place_waiting(
     )
 
 
-def kept_for_reclaims(state: ClusterState, needs: PodNeeds) -> list[str]:
-    """The nodes where the pod would take CPU or memory that is kept for another team's pod.
+def gives_way(state: ClusterState, room: GatheredReservation, pod: Pod, needs: PodNeeds) -> bool:
+    """Gathered room is no obstacle to its own waiter, nor to a pod that could evict that."""
+    gang = state.gangs.of(room.pod)
+    if room.pod == pod.metadata.uid or (gang and gang is state.gangs.of(pod.metadata.uid)):
+        return True
+    if state.teams.are_together(room.needs.namespace, needs.namespace):
+        return room.priority < pod.spec.priority
+    is_guaranteed = state.teams.of(needs.namespace) and not turn_of(state, needs)[0]
+    return room.is_borrowed and bool(is_guaranteed)
+
+
+def kept_for_others(state: ClusterState, pod: Pod, needs: PodNeeds) -> list[str]:
+    """The nodes where the pod would take CPU or memory that is kept for a pod still to come.
 
     kube-scheduler knows nothing of reservations, so it offers them all the same.
     """
-    nodes = [
-        each.allocation.node
-        for each in state.reservations.of_preemptors
-        if each.is_reclaim
-        and not state.teams.are_together(each.allocation.namespace, needs.namespace)
-    ]
+
+    def keeps_out(room: Reservation) -> bool:
+        if isinstance(room, PreemptorReservation):
+            if state.teams.are_together(room.allocation.namespace, needs.namespace):
+                return room.is_for_gang and room.priority >= pod.spec.priority
+            return room.is_for_gang or room.is_reclaim
+        if isinstance(room, GatheredReservation):
+            return not gives_way(state, room, pod, needs)
+        return isinstance(room, GangReservation)
+
+    nodes = [each.allocation.node for each in state.reservations.by_key.values() if keeps_out(each)]
     if not nodes:
         return []
     table = state.ledger.table

@@ -8,14 +8,16 @@ from itertools import chain
 from typing import NamedTuple
 
 from gpudeck.cluster.budgets import capped
-from gpudeck.cluster.lending import kept_for_reclaims
+from gpudeck.cluster.domains import domain_of
+from gpudeck.cluster.gang_victims import chosen_victims, with_gangs
+from gpudeck.cluster.lending import gives_way, kept_for_others
 from gpudeck.cluster.reclaim import Borrowers, short_of_host_room, within_guarantee
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.selectors import requires_affinity_to
 from gpudeck.placement.allocations import Key
 from gpudeck.placement.needs import PodNeeds
-from gpudeck.placement.reservations import PreemptorReservation
+from gpudeck.placement.reservations import GatheredReservation, PreemptorReservation
 from gpudeck.placement.victims import Evictable, VictimRules
 
 # A pod that is still there this long after its grace period may never go.
@@ -51,10 +53,11 @@ def may_preempt(state: ClusterState, pod: Pod) -> bool:
 
 def outranks_anyone(state: ClusterState, pod: Pod) -> bool:
     """Priority counts only within a team, and among the pods of no team."""
-    reserved = state.reservations.of_preemptors
+    reserved, gathered = state.reservations.of_preemptors, state.reservations.gathered
     others = chain(
         state.pods.priorities.items(),
         ((each.priority, [each.allocation.namespace]) for each in reserved),
+        ((each.priority, [each.needs.namespace]) for each in gathered),
     )
     return any(
         priority < pod.spec.priority
@@ -76,28 +79,39 @@ def attempts(state: ClusterState, pod: Pod, needs: PodNeeds, nodes: Set[str]) ->
 
 def by_reclaim(state: ClusterState, pod: Pod, needs: PodNeeds, nodes: Set[str]) -> Attempt | None:
     """None unless the pod is within its team's guarantee, and some team borrows."""
-    if not (within := within_guarantee(state, needs)) or not (borrowers := Borrowers(state)).names:
+    if not (within := within_guarantee(state, needs)):
+        return None
+    gathered, borrowers = _gathered_room(state, pod, needs), Borrowers(state)
+    if not (borrowers.names or any(each.pod != pod.metadata.uid for each in gathered.values())):
         return None
 
     def evictable(uid: Key) -> Evictable | None:
+        if uid in gathered:
+            return Evictable(_OF_A_RESERVATION)
         other = _removable(state, pod, uid)
         if other is None or state.teams.are_together(other.metadata.namespace, needs.namespace):
             return None
         return borrowers.evictable(uid, other)
 
     # One victim may free the room of several pods, so those that are chosen already count as gone.
-    chosen, is_leaving = _chosen(state), _is_leaving(state)
+    chosen, is_leaving = chosen_victims(state), _is_leaving(state)
     rules = VictimRules(
         evictable,
         {**_allowed(state), **borrowers.surpluses},
         lambda uid: uid in chosen or is_leaving(uid),
         frees_host=True,
     )
-    return Attempt(within, {*nodes, *short_of_host_room(state, pod, needs)}, rules, is_reclaim=True)
+    short, domain = short_of_host_room(state, pod, needs), domain_of(state, pod)
+    usable = {*nodes, *(short if domain is None else short & domain)}
+    return Attempt(within, usable, with_gangs(state, rules), is_reclaim=True)
 
 
 def by_priority(state: ClusterState, pod: Pod, needs: PodNeeds, nodes: Set[str]) -> Attempt:
+    gathered = _gathered_room(state, pod, needs)
+
     def evictable(uid: Key) -> Evictable | None:
+        if uid in gathered:
+            return Evictable(_OF_A_RESERVATION)
         allocation = state.ledger.allocations.get(uid)
         is_own = allocation and state.teams.are_together(allocation.namespace, needs.namespace)
         if not (is_own and may_preempt(state, pod)):
@@ -113,11 +127,11 @@ def by_priority(state: ClusterState, pod: Pod, needs: PodNeeds, nodes: Set[str])
             return None
         return Evictable(other.spec.priority, state.disruption_budgets.covering(other.metadata))
 
-    rules = VictimRules(evictable, _allowed(state), _is_leaving(state))
+    rules = with_gangs(state, VictimRules(evictable, _allowed(state), _is_leaving(state)))
     outranks = outranks_anyone(state, pod)
     own = own_pods(state, needs) if outranks else ()
     gone = (uid for uid in own if rules.is_leaving(uid) or evictable(uid))
-    usable = {*nodes}.difference(kept_for_reclaims(state, needs)) if outranks else set()
+    usable = {*nodes}.difference(kept_for_others(state, pod, needs)) if outranks else set()
     return Attempt(capped(state, needs, without=gone), usable, rules)
 
 
@@ -129,8 +143,18 @@ def own_pods(state: ClusterState, needs: PodNeeds) -> list[Key]:
     return [uid for uid, each in state.pods.occupants.items() if each.metadata.namespace in members]
 
 
+def _gathered_room(
+    state: ClusterState, pod: Pod, needs: PodNeeds
+) -> dict[Key, GatheredReservation]:
+    """That which the pod may take."""
+    gathered = state.reservations.gathered
+    return {each.key: each for each in gathered if gives_way(state, each, pod, needs)}
+
+
 def _removable(state: ClusterState, pod: Pod, uid: Key) -> Pod | None:
-    other = state.pods.occupants.get(uid)
+    other = state.pods.occupants.get(uid) if uid in state.ledger.allocations else None
+    if (gang := state.gangs.of(uid)) and gang is state.gangs.of(pod.metadata.uid):
+        return None
     # The pod could not run without one that it has to be near.
     if other is None or other.is_leaving or requires_affinity_to(pod.spec, other.metadata.labels):
         return None
@@ -152,13 +176,7 @@ def _allowed(state: ClusterState) -> dict[Hashable, int]:
     return {name: pods - spent[name] for name, pods in state.disruption_budgets.allowed.items()}
 
 
-def _chosen(state: ClusterState) -> set[Key]:
-    """The victims that are chosen already, but not yet evicted."""
-    uids = {uid for each in state.reservations.of_preemptors for uid in each.awaited}
-    return {uid for uid in uids - state.pods.leaving if uid in state.pods.occupants}
-
-
 def promised(state: ClusterState) -> Counter[str]:
     """By disruption budget, the victims that are chosen already."""
-    victims = (state.pods.occupants[uid].metadata for uid in _chosen(state))
+    victims = (state.pods.occupants[uid].metadata for uid in chosen_victims(state))
     return Counter(filter(None, map(state.disruption_budgets.covering, victims)))

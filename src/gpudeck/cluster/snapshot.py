@@ -1,15 +1,17 @@
 """A cluster at one moment, live or from a file, with the ledger that the scheduler would have."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from http import HTTPStatus
 from typing import TypeVar
 
 from gpudeck.clock import Clock
-from gpudeck.cluster.convert import charges_of
-from gpudeck.cluster.installation import find_installation
+from gpudeck.cluster.convert import charges_of, needs_of
+from gpudeck.cluster.gangs import POD_GROUP_PATHS, readable_membership
+from gpudeck.cluster.installation import LEASE_NAME, Installed, find_installation
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_objects import TeamObject
 from gpudeck.dialects import hami
@@ -28,14 +30,29 @@ from gpudeck.kube.objects import (
     Object,
     Pod,
     Taint,
+    succeeded_under,
 )
-from gpudeck.kube.paths import DISRUPTION_BUDGETS, NAMESPACES, NODES, PODS, QUOTAS, TEAMS
+from gpudeck.kube.paths import (
+    DISRUPTION_BUDGETS,
+    LEASES,
+    NAMESPACES,
+    NODES,
+    PODS,
+    QUOTAS,
+    TEAMS,
+    path_to,
+)
+from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
 from gpudeck.kube.watching import list_all
 from gpudeck.model.cards import INVENTORY_ANNOTATION, Inventory, node_labels
 from gpudeck.model.clusters import Cluster
+from gpudeck.model.errors import InputError, UnreadableRecord
+from gpudeck.model.gangs import PodGroupSystem
+from gpudeck.model.gathered import GATHERED_ANNOTATION, Gathered, GatheredRoom
 from gpudeck.model.settings import Settings
 from gpudeck.model.usage import Usage
+from gpudeck.placement.transaction import Transaction
 
 T = TypeVar("T")
 Named = TypeVar("Named", Node, Pod)
@@ -55,6 +72,10 @@ class Snapshot:
     """None if they, or the namespaces that they select, cannot be read."""
     namespaces: Sequence[Object] = ()
     quotas: Sequence[Quota] = ()
+    pod_groups: Mapping[PodGroupSystem, Sequence[PodGroup]] = field(default_factory=dict)
+    """Of the systems whose CRD is installed."""
+    succeeded: Sequence[Pod] = ()
+    gathered: Gathered | None = None
 
     @cached_property
     def state(self) -> ClusterState:
@@ -71,8 +92,27 @@ class Snapshot:
             put_or_outline(state.teams.put, team)
         for quota in self.quotas:
             put_or_outline(state.quotas.put, quota)
+        for system, groups in state.gangs.pod_groups.items():
+            groups.is_installed = system in self.pod_groups
+            for group in self.pod_groups.get(system, ()):
+                groups.put(group)
+        for pod in self.succeeded:
+            state.gangs.succeeded.put(pod)
         state.learner.end_of_list()
         return state
+
+    @cached_property
+    def gathered_rooms(self) -> list[GatheredRoom]:
+        """The leader's record may be a few seconds old, so only those whose pods still wait."""
+        rooms = self.gathered.rooms if self.gathered else ()
+        return [each for each in rooms if each.pod in self.state.pods.unbound]
+
+    def keep_gathered_room(self, transaction: Transaction) -> None:
+        for room in self.gathered_rooms:
+            with suppress(InputError):
+                needs = needs_of(self.state.pods.unbound[room.pod], self.settings)
+                kept = needs.on(room.node, tuple(share.charge for share in room.shares))
+                transaction.add(replace(kept, namespace="", quota_use=None))
 
     @cached_property
     def usage(self) -> dict[str, Usage]:
@@ -126,7 +166,38 @@ async def of_live_cluster(client: Client, *, with_budgets: bool = False) -> Snap
         else (),
         *await _teams_and_namespaces(client),
         await if_allowed(list_all(client, QUOTAS, Quota)) or (),
+        await _pod_groups(client),
+        await _succeeded(client, installed, pods),
+        await _gathered(client, installed),
     )
+
+
+async def _pod_groups(client: Client) -> dict[PodGroupSystem, list[PodGroup]]:
+    by_system = {}
+    for system, path in POD_GROUP_PATHS.items():
+        try:
+            by_system[system] = await list_all(client, path, PodGroup)
+        except ApiError as error:
+            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+                raise
+    return by_system
+
+
+async def _succeeded(client: Client, installed: Installed | None, pods: list[Pod]) -> list[Pod]:
+    """They matter only to gangs, and listing them has the API server read every pod again."""
+    if not (installed and any(map(readable_membership, pods))):
+        return []
+    return await list_all(client, PODS, Pod, succeeded_under(installed.settings.scheduler_name))
+
+
+async def _gathered(client: Client, installed: Installed | None) -> Gathered | None:
+    if not installed:
+        return None
+    lease = await if_allowed(client.find(path_to(LEASES, installed.namespace, LEASE_NAME), Lease))
+    try:
+        return Gathered.decode(lease.metadata.annotations[GATHERED_ANNOTATION]) if lease else None
+    except (KeyError, UnreadableRecord):
+        return None
 
 
 async def _teams_and_namespaces(client: Client) -> tuple[list[TeamObject] | None, list[Object]]:

@@ -1,7 +1,7 @@
 """The cluster as the watches show it. It does no I/O itself."""
 
 from collections import Counter
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
 from dataclasses import replace
 from typing import Generic, ParamSpec
 
@@ -15,6 +15,7 @@ from gpudeck.cluster.convert import (
     occupant_of,
     offered_by_others,
 )
+from gpudeck.cluster.gangs import Gangs
 from gpudeck.cluster.heartbeats import Heartbeats
 from gpudeck.cluster.learning import Learner
 from gpudeck.cluster.quotas import Quotas
@@ -73,6 +74,7 @@ class ClusterState:
         self.teams = Teams(self._limits_changed)
         self.quotas = Quotas(self.ledger, settings, self._limits_changed)
         self.contenders = Contenders()
+        self.gangs = Gangs(settings)
         self.limit_changes = 0
         """Goes up whenever a team, a namespace's team or a quota changes."""
 
@@ -102,6 +104,8 @@ class _Nodes:
         """Only for the nodes that have any."""
         self.offered: Set[str] = frozenset()
         """The resources of other systems that any node has room for."""
+        self.version = 0
+        """Goes up whenever a node may have come to suit other pods."""
         self._offers: dict[str, frozenset[str]] = {}
         self._nodes_offering = Counter[str]()
         self._state = state
@@ -120,7 +124,14 @@ class _Nodes:
         known = node, host_of(item, self._state.settings)
         if self._known.get(name) != known:
             self._known[name] = known
+            self.version += 1
             self.review(name)
+
+    def __iter__(self) -> Iterator[Node]:
+        return (node for node, _ in self._known.values())
+
+    def label(self, name: str, key: str) -> str | None:
+        return self._known[name][0].metadata.labels.get(key) if name in self._known else None
 
     def get(self, name: str) -> Node:
         """Only its name, labels and spec."""
@@ -147,6 +158,7 @@ class _Nodes:
         for by_name in (self._known, self.changed, self.soft_taints, self.expected):
             by_name.pop(name, None)
         self._set_offer(name, frozenset())
+        self.version += 1
         self._state.ledger.remove_host(name)
 
     def _set_offer(self, name: str, resources: frozenset[str]) -> None:
@@ -164,7 +176,7 @@ class _Pods:
         self.unbound: dict[str, Pod] = {}
         """The pods that wait for this scheduler, by UID."""
         self.occupants: dict[Key, Pod] = {}
-        """Those that hold cards, cut down to what preemption needs."""
+        """Those that hold cards or are in a gang, cut down to what preemption needs."""
         self.priorities: dict[int, Counter[str]] = {}
         """The number of occupants of each priority, by namespace."""
         self.leaving: set[Key] = set()
@@ -186,12 +198,15 @@ class _Pods:
             state.learner.see(item)
         if item.is_finished:
             self.delete(item)
-        elif item.spec.node_name:
+            return
+        was_member = state.gangs.of(uid) is not None
+        state.gangs.put(item)
+        if item.spec.node_name:
             self._stop_waiting(uid)
             allocation = allocation_of(item, state.settings)
             state.holds.saw_bound(uid, allocation)
             # Evicting a mirror pod would not stop the static pod that it shows.
-            if allocation.charges and not item.is_mirror:
+            if (allocation.charges or was_member or state.gangs.of(uid)) and not item.is_mirror:
                 self._occupy(item)
             if anti_affinity_terms(item):
                 metadata = Metadata(namespace=item.metadata.namespace)
@@ -207,6 +222,7 @@ class _Pods:
     def delete(self, item: Pod) -> None:
         self._stop_waiting(item.metadata.uid)
         self._vacate(item.metadata.uid)
+        self._state.gangs.remove(item.metadata.uid)
         self._state.holds.saw_gone(item.metadata.uid)
         self._state.changed.emit()
 
@@ -215,6 +231,7 @@ class _Pods:
             self._stop_waiting(uid)
         for key in (self.occupants.keys() | self.repelling.keys()) - uids:
             self._vacate(key)
+        self._state.gangs.keep_only(uids)
         self._state.holds.saw_only(uids, version=version)
         self._state.learner.end_of_list()
         self._state.changed.emit()

@@ -13,6 +13,7 @@ from gpudeck.cluster.budgets import Account
 from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.reclaim import within_guarantee
 from gpudeck.cluster.state import ClusterState
+from gpudeck.dialects.rivals import names_any_card
 from gpudeck.kube.objects import Pod
 from gpudeck.model.cards import model_matches
 from gpudeck.model.errors import InputError
@@ -69,24 +70,30 @@ def team_reports(state: ClusterState) -> Iterator[TeamReport]:
             waiting[team.name].append(pod)
     for name in sorted(state.teams.by_name):
         if team := state.teams.by_name.get(name):
-            yield _report(state, team, _by_needs(state, waiting[name]), problems[name])
+            yield _report(state, team, waiting[name], problems[name])
 
 
 def _by_needs(state: ClusterState, pods: list[Pod]) -> Counter[PodNeeds]:
     """The pods of one controller ask for the same, nearly always, so only one of them is read."""
     alike = defaultdict(list)
     for pod in pods:
-        alike[pod.metadata.namespace, (pod.controller or pod.metadata).name].append(pod)
+        has_cards = names_any_card(pod.containers, state.settings)
+        alike[pod.metadata.namespace, (pod.controller or pod.metadata).name, has_cards].append(pod)
     counts = Counter[PodNeeds]()
     for replicas in alike.values():
         with suppress(InputError):
-            counts[needs_of(replicas[0], state.settings)] += len(replicas)
+            if (needs := needs_of(replicas[0], state.settings)).request.asks:
+                counts[needs] += len(replicas)
     return counts
 
 
 def _report(
-    state: ClusterState, team: Team, waiting: Counter[PodNeeds], problems: list[Problem]
+    state: ClusterState, team: Team, pods: list[Pod], problems: list[Problem]
 ) -> TeamReport:
+    waiting = alone = _by_needs(state, pods)
+    if state.gangs.by_name:
+        # That a member is within the guarantee says nothing of its gang.
+        alone = _by_needs(state, [each for each in pods if not state.gangs.holds_back(each)])
     account, budgets = Account(state, team), []
     for position, budget in enumerate(team.budgets):
         amounts = (
@@ -96,7 +103,7 @@ def _report(
             account.borrowed(position),
         )
         models = account.models(position)
-        pods = sum(
+        wanting = sum(
             count
             for needs, count in waiting.items()
             if any(map(needs.request.choice.allows_model, models))
@@ -105,7 +112,9 @@ def _report(
             map(in_cards, amounts) if budget.unit == Unit.CARDS else amounts
         )
         unit: Literal["cards", "MiB"] = "cards" if budget.unit == Unit.CARDS else "MiB"
-        budgets.append(BudgetReport(budget.models, unit, guaranteed, limit, used, borrowed, pods))
+        budgets.append(
+            BudgetReport(budget.models, unit, guaranteed, limit, used, borrowed, wanting)
+        )
     # Its pods may have been there before the cards were closed to it.
     for model, held in sorted(account.outside.items()):
         if model:
@@ -117,7 +126,7 @@ def _report(
         team.weight,
         budgets,
         waiting.total(),
-        sum(count for needs, count in waiting.items() if within_guarantee(state, needs)),
+        sum(count for needs, count in alone.items() if within_guarantee(state, needs)),
         problems,
     )
 

@@ -1,4 +1,4 @@
-"""Completes a set of victims: for the team's limit, and beside those that kube-scheduler picks."""
+"""Completes a set of victims: for a team's limit, for gangs, and beside kube-scheduler's own."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from gpudeck.cluster.budgets import Account
+from gpudeck.cluster.gang_victims import breaks_a_gang, with_whole_gangs
 from gpudeck.cluster.preemption import Attempt, own_pods
 from gpudeck.cluster.state import ClusterState
 from gpudeck.placement.allocations import Allocation, Key
@@ -19,8 +20,22 @@ _SETS_TRIED = 8
 def first_to_succeed(
     state: ClusterState, attempt: Attempt, search: VictimSearch
 ) -> VictimSet | None:
-    found = islice(search.victim_sets(), _SETS_TRIED)
-    return next(filter(None, (_within_limit(state, attempt, each) for each in found)), None)
+    """Or a later one, if whole gangs make the first dearer than it looked."""
+    best = None
+    for found in islice(search.victim_sets(), _SETS_TRIED):
+        if whole := completed(state, attempt, found):
+            best = min(best or whole, whole, key=lambda each: each.cost)
+            if best.cost <= found.cost:
+                break
+    return best
+
+
+def completed(state: ClusterState, attempt: Attempt, found: VictimSet) -> VictimSet | None:
+    """With all the other pods that would have to go too. None if those may not."""
+    within = _within_limit(state, attempt, found)
+    # A gang that is partly on borrowed room would otherwise keep that from its owner for good.
+    straddles = attempt.is_reclaim and attempt.breaks_budgets
+    return within and with_whole_gangs(state, attempt.rules, within, straddles=straddles)
 
 
 def _within_limit(state: ClusterState, attempt: Attempt, found: VictimSet) -> VictimSet | None:
@@ -28,19 +43,22 @@ def _within_limit(state: ClusterState, attempt: Attempt, found: VictimSet) -> Vi
     if attempt.is_reclaim or (team := state.teams.of(attempt.needs.namespace)) is None:
         return found
     rules, allocations = attempt.rules, state.ledger.allocations
+    if not (account := Account(state, team)).passed_by(found.placement.allocation, "limit"):
+        return found
     own = set(own_pods(state, attempt.needs))
-    account, gone = Account(state, team), {*filter(rules.is_leaving, own), *found.victims}
+    gone = {*filter(rules.is_leaving, own), *found.victims}
     account.discount(gone & (own | state.reservations.by_key.keys()))
     if not (excess := Counter(account.passed_by(found.placement.allocation, "limit"))):
         return found
     pool = {uid: each for uid in own - gone if (each := rules.evictable(uid))}
     frees = {uid: Counter(account.costs(uid, allocations[uid])) for uid in pool}
 
-    def order(uid: Key) -> tuple[int, bool, int, str]:
+    def order(uid: Key) -> tuple[int, int, bool, int, str]:
         """The lowest priority, and then the smallest that is enough alone, or else the largest."""
         is_enough = excess <= frees[uid]
         return (
             pool[uid].priority,
+            pool[uid].others_mib,
             not is_enough,
             frees[uid].total() * (1 if is_enough else -1),
             str(uid),
@@ -129,5 +147,6 @@ def corrected(
         for uid in victims
     )
     found = replace(found, victims=tuple(victims), cost=cost_of(losses))
-    # kube-scheduler evicts on one node only, so the team's limit may call for nobody else.
-    return found if _within_limit(state, attempt, found) == found else None
+    # kube-scheduler evicts on one node only, so neither a limit nor a gang may call for others.
+    is_all = _within_limit(state, attempt, found) == found and not breaks_a_gang(state, victims)
+    return found if is_all else None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gpudeck.dialects import hami, native, per_card, vgpu
+from gpudeck.dialects import gangs, hami, native, per_card, vgpu
 from gpudeck.dialects.policies import CARD_POLICY, NODE_POLICY, POLICY, read_policy
 from gpudeck.dialects.translation import NOTE_ANNOTATION
 from gpudeck.dialects.vocabulary import word
@@ -25,6 +25,7 @@ MOVABLE = "gpudeck.io/movable"
 USER_ANNOTATIONS = (
     *(MODELS, NOT_MODELS, PREFER_MODELS, CARDS, NOT_CARDS),
     *(SPLIT, SAME_CARD, POLICY, NODE_POLICY, CARD_POLICY, MOVABLE),
+    *gangs.USER_ANNOTATIONS,
 )
 # Of several that a pod has, the first counts.
 CARDS_KEYS = (CARDS, hami.UUIDS, vgpu.UUIDS)
@@ -37,7 +38,12 @@ _STAYS_PUT = (
 
 # The scheduler changes this value to requeue a waiting pod, or to void a Binding in flight.
 TOUCH_ANNOTATION = "gpudeck.io/touched"
-OWN_ANNOTATIONS = (GRANT_ANNOTATION, TOUCH_ANNOTATION)
+OWN_ANNOTATIONS = (
+    GRANT_ANNOTATION,
+    TOUCH_ANNOTATION,
+    gangs.ATTEMPT_ANNOTATION,
+    gangs.BOUND_ANNOTATION,
+)
 
 _MAX_ENTRIES = 256
 _UUID = re.compile(r"gpu-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")

@@ -44,6 +44,12 @@ def accepted_resources(settings: Settings) -> list[str]:
     return [name for name in names if name not in plain] + plain * settings.take_nvidia_gpu
 
 
+def names_our_resources(containers: Sequence[Container], settings: Settings) -> bool:
+    named = {name for each in containers for name in each.limits}
+    is_native = any(name.startswith(native.PREFIX) for name in named)
+    return is_native or not named.isdisjoint(accepted_resources(settings))
+
+
 def per_card_resources(settings: Settings) -> set[str]:
     """Those that the webhook replaces with native totals."""
     replaced = (each for each in accepted_dialects(settings) if each.IS_PER_CARD)

@@ -24,12 +24,10 @@ INDEXES = "volcano.sh/gpu-index"
 PREDICATE_TIME = "volcano.sh/predicate-time"
 ASSIGNED = "volcano.sh/gpu-assigned"
 
-GANG_ANNOTATIONS = (
-    "scheduling.k8s.io/group-name",
-    "scheduling.volcano.sh/group-name",
-    "scheduling.volcano.sh/queue-name",
-    "volcano.sh/queue-name",
-)
+GROUP_ANNOTATIONS = ("scheduling.k8s.io/group-name", "scheduling.volcano.sh/group-name")
+_QUEUE_ANNOTATIONS = ("scheduling.volcano.sh/queue-name", "volcano.sh/queue-name")
+GANG_ANNOTATIONS = (*GROUP_ANNOTATIONS, *_QUEUE_ANNOTATIONS)
+TASK = "volcano.sh/task-spec"
 
 
 def _named(names: str) -> list[str]:
@@ -43,16 +41,29 @@ KEYS: Sequence[ForeignKey] = (
     *honoured("resource", "is a share of one card, in MiB times volcanoMemoryFactor", MEMORY),
     *honoured("resource", "is whole cards", NUMBER),
     *placement_records(*ANNOTATIONS),
+    *honoured(
+        "pod annotation",
+        "names the pod's gang. It leaves the pod to Volcano, unless the operator takes those or "
+        "the pod has gpudeck's own resources",
+        *GROUP_ANNOTATIONS,
+    ),
+    *honoured("pod annotation or label", "is the pod's role, for minTaskMember", TASK),
     *warned(
         "pod annotation or label",
-        "leaves a pod to Volcano, unless takeVolcanoGangs is set or the pod has gpudeck's own "
-        "resources; gpudeck then places it by itself, with no gang or queue",
-        *GANG_ANNOTATIONS,
+        "leaves a pod to Volcano, unless the operator takes those or the pod has gpudeck's own "
+        "resources; gpudeck then places it with no queue, by its namespace's Team",
+        *_QUEUE_ANNOTATIONS,
     ),
     *warned(
         "pod annotation",
-        "has no effect, since gpudeck has no gangs or queues; remove it",
-        *(f"scheduling.volcano.sh/{name}" for name in ("group-min-*", "queue-allocation-gate")),
+        "is read by Volcano's controller, for pods that name its scheduler; write "
+        "gpudeck.io/gang-size",
+        "scheduling.volcano.sh/group-min-*",
+    ),
+    *warned(
+        "pod annotation",
+        "has no effect, since gpudeck has no queues; remove it",
+        "scheduling.volcano.sh/queue-allocation-gate",
     ),
     *warned(
         "pod annotation or label",
@@ -68,7 +79,7 @@ KEYS: Sequence[ForeignKey] = (
     *honoured(
         "pod annotation or label",
         "is left for Volcano's controllers or its node agent, which still read it",
-        *_named("job-* task-spec task-index template-uid partition-id createdBy*"),
+        *_named("job-* task-index template-uid partition-id createdBy*"),
         *_named("forward-cluster burst-name silo-resource cronjob-scheduled-timestamp"),
         *_named("qos-level enable-quota-burst quota-burst-time network-bandwidth-rate colocation*"),
     ),
@@ -90,7 +101,7 @@ IS_PER_CARD = False
 
 def keeps(annotations: Mapping[str, str], settings: Settings) -> bool:
     """Whether the pod stays with Volcano, because it relies on a gang or a queue."""
-    return not settings.take_volcano_gangs and any(key in annotations for key in GANG_ANNOTATIONS)
+    return not settings.takes_volcano_pods and any(key in annotations for key in GANG_ANNOTATIONS)
 
 
 def unit_mib(settings: Settings) -> int:

@@ -21,6 +21,23 @@ def may_name(owner: Pod, term: PodTerm, other: Pod) -> bool:
     return is_in_scope and selects(term.label_selector, other.metadata.labels)
 
 
+def repelling_keys(one: Pod, other: Pod) -> Iterator[str]:
+    """The topology keys of which the two may not share a value."""
+    for owner, named in ((one, other), (other, one)):
+        for term in anti_affinity_terms(owner):
+            if may_name(owner, term, named):
+                yield term.topology_key
+
+
+def shares_host_port(one: Pod, other: Pod) -> bool:
+    return not _host_ports(one).isdisjoint(_host_ports(other))
+
+
+def _host_ports(pod: Pod) -> set[tuple[str, int]]:
+    ports = (port for container in pod.containers for port in container.ports)
+    return {(each.protocol, each.host_port) for each in ports if each.host_port}
+
+
 class Neighbours:
     def __init__(self, nodes: Iterable[Node], pods: Iterable[Pod]) -> None:
         self._labels = {node.metadata.name: node.metadata.labels for node in nodes}
@@ -60,7 +77,4 @@ class Neighbours:
         """The topology key and the node of each."""
         for other, node in self._placed if anti_affinity_terms(pod) else self._with_anti_affinity:
             if other.metadata.uid != pod.metadata.uid:
-                for owner, named in ((pod, other), (other, pod)):
-                    for term in anti_affinity_terms(owner):
-                        if may_name(owner, term, named):
-                            yield term.topology_key, node
+                yield from ((key, node) for key in repelling_keys(pod, other))

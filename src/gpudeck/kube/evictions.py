@@ -15,14 +15,14 @@ async def evict(client: Client, pod: Pod, *, dry_run: bool = False) -> None:
     await client.create(f"{pod.path}/eviction", eviction)
 
 
-async def preempt(client: Client, pod: Pod, *, dry_run: bool = False) -> None:
+async def preempt(client: Client, pod: Pod, why: str, *, dry_run: bool = False) -> None:
     """As kube-scheduler does, whatever the budget. A Job's failure policy reads the condition."""
     if not dry_run:
         condition = {
             "type": "DisruptionTarget",
             "status": "True",
             "reason": "PreemptionByScheduler",
-            "message": "gpudeck is making room for another pod",
+            "message": why,
             "lastTransitionTime": timestamp(),
         }
         patch = {"metadata": {"uid": pod.metadata.uid}, "status": {"conditions": [condition]}}

@@ -20,6 +20,10 @@ def timestamp() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
+def succeeded_under(scheduler_name: str) -> dict[str, str]:
+    return {"fieldSelector": f"status.phase=Succeeded,spec.schedulerName={scheduler_name}"}
+
+
 class Slim(msgspec.Struct, rename="camel", gc=False):
     pass
 
@@ -28,6 +32,7 @@ class Owner(Slim):
     kind: str = ""
     name: str = ""
     controller: bool = False
+    uid: str = ""
 
 
 class Metadata(Slim):
@@ -80,6 +85,7 @@ class Resources(Slim):
 
 class Port(Slim):
     host_port: int = 0
+    protocol: str = "TCP"
 
 
 class SecurityContext(Slim):
@@ -188,6 +194,7 @@ class PodSpec(Slim):
     priority_class_name: str = ""
     active_deadline_seconds: int | None = None
     preemption_policy: str = ""
+    restart_policy: str = "Always"
     termination_grace_period_seconds: int = 30
     scheduling_gates: tuple[Slim, ...] = ()
     volumes: tuple[Volume, ...] = ()

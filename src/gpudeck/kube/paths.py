@@ -24,6 +24,8 @@ LEASES = "/apis/coordination.k8s.io/v1/leases"
 RUNTIME_CLASSES = "/apis/node.k8s.io/v1/runtimeclasses"
 DRA_GROUP = "/apis/resource.k8s.io"
 TEAMS = "/apis/gpudeck.io/v1/teams"
+VOLCANO_POD_GROUPS = "/apis/scheduling.volcano.sh/v1beta1/podgroups"
+COSCHEDULING_POD_GROUPS = "/apis/scheduling.x-k8s.io/v1alpha1/podgroups"
 NVIDIA_CLUSTER_POLICIES = "/apis/nvidia.com/v1/clusterpolicies"
 
 

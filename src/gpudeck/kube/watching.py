@@ -7,7 +7,7 @@ observer exactly which objects exist.
 import asyncio
 import logging
 import random
-from collections.abc import AsyncIterator, Set
+from collections.abc import AsyncIterator, Callable, Set
 from http import HTTPStatus
 from typing import Generic, Protocol, TypeVar
 
@@ -108,10 +108,10 @@ class Watch(Generic[T]):
         observer: Observer[T],
         query: Query | None = None,
         *,
-        is_custom: bool = False,
+        if_absent: Callable[[], None] | None = None,
     ) -> None:
-        """A custom resource that is not installed has no objects, until it is."""
-        self._is_custom = is_custom
+        """`if_absent` is for a custom resource. It is called while that is not installed."""
+        self._if_absent = if_absent
         self.synced = asyncio.Event()
         """Set once the observer has had its first complete list."""
         self.failure = ""
@@ -131,7 +131,8 @@ class Watch(Generic[T]):
                     await self._list()
                 await self._watch()
             except KubeError as error:
-                if self._is_custom and isinstance(error, ApiError) and error.is_not_found:
+                if self._if_absent and isinstance(error, ApiError) and error.is_not_found:
+                    self._if_absent()
                     self._version = ""
                     self.synced.set()
                     await asyncio.sleep(1)

@@ -9,11 +9,16 @@ class ReasonCode(StrEnum):
     LEFT_TO_ANOTHER_SYSTEM = "LeftToAnotherSystem"
     UNDELIVERABLE = "Undeliverable"
     BEING_MOVED = "BeingMoved"
+    # Its gang
+    GANG_INCOMPLETE = "GangIncomplete"
+    GANG_DOES_NOT_FIT = "GangDoesNotFit"
+    GANG_STARTING = "GangStarting"
     # Its team and its namespace
     OVER_TEAM_LIMIT = "OverTeamLimit"
     NO_TEAM_BUDGET = "NoTeamBudget"
     OVER_QUOTA = "OverQuota"
     ROOM_FOR_ANOTHER_TEAM = "RoomForAnotherTeam"
+    ROOM_IS_RESERVED = "RoomIsReserved"
     # kube-scheduler's own checks
     NODE_EXCLUDED = "NodeExcluded"
     NODE_FULL = "NodeFull"

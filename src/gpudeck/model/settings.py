@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, get_type_hints
 import msgspec
 
 from gpudeck.model.errors import InputError, quoted, suggestion
+from gpudeck.model.gangs import PodGroupSystem
 from gpudeck.model.taints import check_key
 
 DialectName = Literal["native", "gpushare", "volcano", "hami", "vgpu"]
@@ -51,7 +52,13 @@ class Settings:
     take_nvidia_gpu: bool = False
     """Also place pods that ask only for NVIDIA's own resource, as whole cards."""
     take_volcano_gangs: bool = False
-    """Also place pods that name a Volcano PodGroup or queue, one pod at a time."""
+    """Also place GPU pods that name a Volcano PodGroup or queue."""
+    take_pod_groups: tuple[PodGroupSystem, ...] = ()
+    """The systems whose scheduler is gone. gpudeck places all pods of their PodGroups."""
+    gang_timeout_seconds: int = 60
+    """How long a gang's members may take to reach their Bindings, or stay half bound."""
+    reserve_after_seconds: int = 600
+    """How long a pod or a gang may wait before room is gathered for it. 0 turns that off."""
     delivery: Literal["env", "device-plugin"] = "env"
     """How a grant reaches its container."""
     device_list_strategy: Literal["envvar", "volume-mounts", "cdi-cri"] = "envvar"
@@ -94,6 +101,10 @@ class Settings:
             1 <= each <= 1024 for each in (self.volcano_memory_factor, self.hami_memory_factor)
         ):
             raise InputError("volcanoMemoryFactor and hamiMemoryFactor must be from 1 to 1024")
+        if not 1 <= self.gang_timeout_seconds <= 3600:
+            raise InputError("gangTimeoutSeconds must be from 1 to 3600")
+        if self.reserve_after_seconds < 0:
+            raise InputError("reserveAfterSeconds may not be negative; 0 turns it off")
         if not self.webhook and (self.delivery != "device-plugin" or self.hide_cards):
             raise InputError("with no webhook, delivery must be device-plugin and hideCards false")
         if not self.webhook and self.enforcement == "limiter":
@@ -111,6 +122,10 @@ class Settings:
         for key in self.tolerated_taints:
             check_key(key)
         return self
+
+    @property
+    def takes_volcano_pods(self) -> bool:
+        return self.take_volcano_gangs or "volcano" in self.take_pod_groups
 
     def usual_name(self, resource: str) -> str:
         return self.resource_aliases.get(resource, resource)

@@ -13,8 +13,9 @@ import numpy as np
 
 from gpudeck.cluster.budgets import capped
 from gpudeck.cluster.convert import may_be_ours, needs_of
-from gpudeck.cluster.decide import best_placement, decide
+from gpudeck.cluster.decide import Shortlist, best_placement, decide
 from gpudeck.cluster.feasibility import KubeFilters
+from gpudeck.cluster.gang_plans import plan_gang
 from gpudeck.cluster.refusals import Unschedulable
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.dialects import hami
@@ -28,6 +29,8 @@ from gpudeck.model.requests import Ask, CardChoice, Request
 from gpudeck.model.wording import counted, listed
 from gpudeck.operations.defrag.planner import DefragPlanner
 from gpudeck.operations.defrag.report import described
+from gpudeck.operations.gang_diagnosis import diagnose_gang, live_request
+from gpudeck.operations.gangs import gathering_report
 from gpudeck.operations.remedies import evictions, higher_limits
 from gpudeck.operations.status import PodOnCard, brief, node_report
 from gpudeck.placement.allocations import Key
@@ -35,6 +38,7 @@ from gpudeck.placement.engine import Placement
 from gpudeck.placement.fit import allowed_cards, parts_of
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.reasons import Refusal, codes_of, summary
+from gpudeck.placement.transaction import Transaction
 
 _CARDS_SHOWN = 5
 _MOST_MOVES = 8
@@ -54,9 +58,48 @@ class Diagnosis(msgspec.Struct, rename="camel"):
     remedies: list[str] = []
     reason_codes: list[ReasonCode] = []
     """Empty if the cause is not the cards."""
+    members_that_fit: int | None = None
+    """For a gang that waits: how many of the members that it needs would fit now."""
 
 
 def diagnose(now: Snapshot, pod: Pod) -> Diagnosis:
+    state, uid, gathering = now.state, pod.metadata.uid, gathering_report(now)
+    gang = state.gangs.of(uid)
+    own = {uid, *(gang.waiting if gang else ())}
+    is_own = any(each.pod in own for each in now.gathered_rooms)
+    if gathering and not is_own and _fits(now, pod):
+        with Transaction(state.ledger) as transaction:
+            now.keep_gathered_room(transaction)
+            if not _fits(now, pod):
+                owner = f"{gathering.namespace}/{gathering.name}"
+                cause = (
+                    f"the room that it fits is being gathered for {owner}, which has waited long"
+                )
+                return Diagnosis(cause, reason_codes=[ReasonCode.ROOM_IS_RESERVED])
+    if gang and uid in gang.waiting and state.gangs.holds_back(pod):
+        case = diagnose_gang(state, gang)
+        diagnosis = Diagnosis(case.cause, [], case.remedies, case.codes, case.would_fit)
+    else:
+        diagnosis = _diagnose_alone(now, pod)
+    if gathering and is_own:
+        nodes = listed(sorted({each.node for each in gathering.cards}))
+        diagnosis.remedies.insert(0, f"Wait: room is being gathered for it on {nodes}")
+    return diagnosis
+
+
+def _fits(now: Snapshot, pod: Pod) -> bool:
+    state = now.state
+    if (gang := state.gangs.of(pod.metadata.uid)) and state.gangs.holds_back(pod):
+        return plan_gang(state, live_request(state, gang)).is_whole
+    try:
+        needs = needs_of(pod, now.settings)
+    except InputError:
+        return False
+    decision = decide(state, pod, needs, KubeFilters(state).feasible(pod, needs))
+    return isinstance(decision, Placement | Shortlist)
+
+
+def _diagnose_alone(now: Snapshot, pod: Pod) -> Diagnosis:
     passed_on = Diagnosis(brief(pod.why_unscheduled) or "no scheduler has tried it yet")
     if now.is_stranded(pod):
         cause = (
@@ -87,7 +130,7 @@ class _Case:
     def __init__(self, now: Snapshot, pod: Pod, needs: PodNeeds) -> None:
         self._now, self._pod, self._needs = now, pod, capped(now.state, needs)
         self._ledger, self._request = now.state.ledger, needs.request
-        self._filters = KubeFilters(now)
+        self._filters = KubeFilters(now.state)
         self.candidates = self._filters.feasible(pod, needs)
         self._feasible = self.candidates.nodes
         table = self._ledger.table

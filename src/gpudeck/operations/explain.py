@@ -13,6 +13,7 @@ from gpudeck.model.grants import GRANT_ANNOTATION, Grant
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.usage import Protection
 from gpudeck.operations.diagnosis import Diagnosis, diagnose
+from gpudeck.operations.gangs import GangReport, gang_report
 
 
 class Device(msgspec.Struct, rename="camel", kw_only=True):
@@ -37,6 +38,7 @@ class Explanation(msgspec.Struct, rename="camel"):
     devices: list[Device] = []
     waiting: Diagnosis | None = None
     team: TeamReport | None = None
+    gang: GangReport | None = None
 
 
 async def explain_live(client: Client, pod: str, namespace: str | None) -> Explanation:
@@ -58,6 +60,8 @@ def explanation_of(now: Snapshot, pod: Pod) -> Explanation:
     teams = (each for each in team_reports(now.state) if pod.metadata.namespace in each.namespaces)
     team, explanation = next(teams, None), _explanation(now, pod)
     explanation.team = team
+    if gang := now.state.gangs.of(pod.metadata.uid):
+        explanation.gang = gang_report(now.state, gang)
     return explanation
 
 

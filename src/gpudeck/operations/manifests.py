@@ -9,19 +9,30 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from gpudeck.cluster.gangs import POD_GROUP_PATHS
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.cluster.team_objects import API_VERSION, TeamObject, refuse_unknown_fields, team_of
 from gpudeck.dialects.advice import find_key
 from gpudeck.dialects.options import USER_ANNOTATIONS
 from gpudeck.dialects.quotas import held_keys
 from gpudeck.kube.objects import Metadata, Node, Object, Owner, Pod
+from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
 from gpudeck.kube.selectors import obstacle
 from gpudeck.model.errors import InputError, quoted
+from gpudeck.model.gangs import PodGroupSystem
 from gpudeck.model.settings import Settings
 from gpudeck.model.wording import listed
 from gpudeck.operations.documents import Document, located
-from gpudeck.operations.workloads import WORKLOADS, Json, Replicas, converted
+from gpudeck.operations.workloads import (
+    VOLCANO_JOB,
+    WORKLOADS,
+    Json,
+    Replicas,
+    converted,
+    in_volcano_group,
+    volcano_group,
+)
 
 MAX_PODS = 200_000
 
@@ -29,6 +40,9 @@ MAX_PODS = 200_000
 # They name resources, but no pod comes of them.
 _MAKING_NO_PODS = ("LimitRange", "Node", "ConfigMap")
 _LIMITS = (("gpudeck.io", "Team"), ("", "Namespace"), ("", "ResourceQuota"))
+_POD_GROUPS: dict[tuple[str, str], PodGroupSystem] = {
+    (path.split("/")[2], "PodGroup"): system for system, path in POD_GROUP_PATHS.items()
+}
 _GPU_RESOURCE = re.compile(
     r"(?:nvidia\.com|volcano\.sh|aliyun\.com)/(?:v?gpu|mig-)[-\w]*|gpudeck\.io/(?:memory|gpu|compute)[-\w]*"
 )
@@ -51,6 +65,7 @@ class Manifests:
     teams: list[TeamObject] = field(default_factory=list)
     namespaces: list[Object] = field(default_factory=list)
     quotas: list[Quota] = field(default_factory=list)
+    pod_groups: list[tuple[PodGroupSystem, PodGroup]] = field(default_factory=list)
 
 
 def read_manifests(documents: Iterable[Document], start: Snapshot, namespace: str) -> Manifests:
@@ -58,7 +73,8 @@ def read_manifests(documents: Iterable[Document], start: Snapshot, namespace: st
     for document in documents:
         for place, written in _objects(document.content, document.place):
             with located(place):
-                add = _add_limit if (_group_of(written), written["kind"]) in _LIMITS else _add
+                kind = _group_of(written), written["kind"]
+                add = _add_limit if kind in (*_LIMITS, *_POD_GROUPS) else _add
                 add(found, place, written, start, namespace)
     return found
 
@@ -71,6 +87,12 @@ def _add(found: Manifests, place: str, written: Json, start: Snapshot, namespace
         written = _without_nulls(written)
         replicas = list(WORKLOADS[kind](converted(written.get("spec", {}), dict)))
         found.warnings += (f"{place}: {each}" for each in _misplaced_annotations(written, replicas))
+        if kind == VOLCANO_JOB:
+            own = converted(written, Object).metadata
+            metadata = Metadata(own.name or "job", own.namespace or namespace)
+            group = PodGroup(metadata, volcano_group(written.get("spec", {})))
+            found.pod_groups.append(("volcano", group))
+            replicas = [in_volcano_group(each, metadata.name) for each in replicas]
     else:
         replicas = []
     for each in replicas:
@@ -79,11 +101,7 @@ def _add(found: Manifests, place: str, written: Json, start: Snapshot, namespace
             if len(found.pods) > MAX_PODS:
                 raise InputError(f"the manifests come to more than {MAX_PODS:,} pods")
     if not replicas and (resource := _mentioned(written, start.settings)):
-        name = (
-            metadata.get("name", "")
-            if isinstance(metadata := written.get("metadata"), dict)
-            else ""
-        )
+        name = named.get("name", "") if isinstance(named := written.get("metadata"), dict) else ""
         line = (
             f"{place}: the {quoted(kind[1])[1:-1]} {quoted(name)} mentions {resource}, and was "
             "skipped"
@@ -108,6 +126,13 @@ def _add_limit(
         quota.metadata.namespace = quota.metadata.namespace or namespace
         found.quotas.append(quota)
         found.warnings += (f"{place}: {each}" for each in _unchecked_keys(quota, start.settings))
+    elif system := _POD_GROUPS.get((_group_of(written), written["kind"])):
+        group = converted(written, PodGroup)
+        group.metadata.namespace = group.metadata.namespace or namespace
+        found.pod_groups.append((system, group))
+        found.warnings += (
+            f"{place}: gpudeck does not read {each}" for each in group.ignored_fields
+        )
     else:
         found.namespaces.append(named)
 
@@ -214,10 +239,14 @@ def _pods(
         specs = [template.spec] * replicas.pods
     else:
         raise InputError(f"the {kind} asks for {replicas.pods:,} pods; write 0 to {MAX_PODS:,}")
-    name = f"{name}-{replicas.role}" if replicas.role else name
-    owners = (Owner(kind, name, controller=True),)
+    prefix, each = (
+        f"{name}-{replicas.role}" if replicas.role else name,
+        replicas.pods_per_controller,
+    )
     for number, spec in enumerate(specs):
-        yield _fresh(replace(template, spec=spec), f"{name}-{number}", namespace, owners)
+        # The pods of one role are one workload, and those of one real controller share a UID.
+        owner = Owner(kind, prefix, True, f"{prefix}-{number // each}" if each > 0 else name)
+        yield _fresh(replace(template, spec=spec), f"{prefix}-{number}", namespace, (owner,))
 
 
 def _fresh(pod: Pod, name: str, namespace: str, owners: tuple[Owner, ...]) -> Pod:

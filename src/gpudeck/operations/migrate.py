@@ -287,6 +287,10 @@ def _steps(present: Sequence[System]) -> list[str]:
     ]
 
 
+_VOLCANOS_GANGS = (
+    "Volcano's queues. Pods of its gangs and queues stay with Volcano. Set takeVolcanoGangs to "
+    "move those with GPUs, gangs included, or takePodGroups={volcano} once its scheduler is gone"
+)
 _WAY_BACK = [
     f"Send new pods to the old system again: kubectl label namespace NAME {NAMESPACE_LABEL}-",
     "Run gpudeck migrate again, and delete the pods that it lists for draining.",
@@ -304,7 +308,7 @@ def _not_replaced(now: Snapshot, present: Sequence[System]) -> list[str]:
         is_native = any(native.PREFIX in name for each in pod.containers for name in each.limits)
         is_gang = volcano.keeps(pod.metadata.annotations, Settings()) and not is_native
         if is_gang and names_any_card(pod.containers, now.settings):
-            where["Volcano's gangs and queues, whose pods stay with Volcano"].append(pod.full_name)
+            where[_VOLCANOS_GANGS].append(pod.full_name)
     if capped := [system.title for system in present if not system.counts_our_pods]:
         where["The cap on cores, and that on memory unless enforcement=limiter is set"] = capped
     return [

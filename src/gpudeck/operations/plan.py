@@ -27,6 +27,7 @@ from gpudeck.model.grants import Grant
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.operations.documents import Document, located
 from gpudeck.operations.manifests import Manifests, WrittenPod, read_manifests
+from gpudeck.operations.planned_gangs import PlannedGangs
 from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.needs import PodNeeds
@@ -55,6 +56,7 @@ class PlannedPod(msgspec.Struct, rename="camel", omit_defaults=True):
     team: str | None = None
     borrows: bool = False
     """Whether it takes its team past a guarantee, so that another team could reclaim the room."""
+    gang: str | None = None
 
 
 class More(msgspec.Struct, rename="camel"):
@@ -79,6 +81,9 @@ def plan_manifests(
 ) -> Plan:
     manifests = read_manifests(documents, start, namespace)
     _apply_limits(start.state, manifests)
+    with Transaction(start.state.ledger) as transaction:
+        start.keep_gathered_room(transaction)
+        transaction.commit()
     planner, pods, planned, warnings = Planner(start), [], [], manifests.warnings
     template = None
     for written in manifests.pods:
@@ -86,8 +91,10 @@ def plan_manifests(
             if written.template is not template:
                 template = written.template
                 warnings += (f"{written.place}: {each}" for each in _warnings(written, start))
-            pods.append(with_tolerations(written.pod, start.settings))
-            planned.append(planner.place(pods[-1]))
+            pods.append(planner.gangs.expect(with_tolerations(written.pod, start.settings)))
+    for written, pod in zip(manifests.pods, pods, strict=True):
+        with located(f"{written.place}: pod {pod.metadata.name}"):
+            planned.append(planner.place(pod))
     plan = Plan(planned, warnings=list(dict.fromkeys(warnings)), skipped=manifests.skipped)
     if more:
         workloads = {
@@ -108,7 +115,7 @@ def plan_manifests(
 
 
 def _apply_limits(state: ClusterState, manifests: Manifests) -> None:
-    """The manifests' teams, namespaces and quotas hold for all of their pods."""
+    """The manifests' teams, namespaces, quotas and PodGroups hold for all of their pods."""
     unknown = {
         each.pod.metadata.namespace for each in manifests.pods
     } - state.teams.namespaces.known.keys()
@@ -120,6 +127,9 @@ def _apply_limits(state: ClusterState, manifests: Manifests) -> None:
         state.teams.put(team)
     for quota in manifests.quotas:
         state.quotas.put(quota)
+    for system, group in manifests.pod_groups:
+        state.gangs.pod_groups[system].is_installed = True
+        state.gangs.pod_groups[system].put(group)
     names = {each.metadata.name for each in manifests.teams}
     for report in (each for each in team_reports(state) if each.name in names):
         manifests.warnings += (f"team {report.name}: {each.message}" for each in report.problems)
@@ -128,7 +138,12 @@ def _apply_limits(state: ClusterState, manifests: Manifests) -> None:
 def _warnings(written: WrittenPod, start: Snapshot) -> list[str]:
     """What the webhooks would say. One that rewrites the pod is called only for gpudeck's."""
     review = prepare_pod if is_ours(written.pod.containers, start.settings) else advise
-    metadata = {**written.template.get("metadata", {}), "namespace": written.pod.metadata.namespace}
+    own = written.pod.metadata
+    added = {
+        "namespace": own.namespace,
+        "ownerReferences": msgspec.to_builtins(own.owner_references),
+    }
+    metadata = {**written.template.get("metadata", {}), **added}
     try:
         return review(
             written.template | {"metadata": metadata},
@@ -142,12 +157,24 @@ def _warnings(written: WrittenPod, start: Snapshot) -> list[str]:
 class Planner:
     def __init__(self, snapshot: Snapshot) -> None:
         self._state = snapshot.state
-        self._filters = KubeFilters(snapshot)
+        self._filters = KubeFilters(snapshot.state)
+        self.gangs = PlannedGangs(self._state, self._filters)
+        self._started: dict[str, PlannedPod] = {}
+        """The members that were placed with an earlier one."""
 
     def place(self, pod: Pod) -> PlannedPod:
         """A pod that fits takes its room from those that follow."""
-        planned, team = self._place(pod), self._state.teams.of(pod.metadata.namespace)
+        state, uid = self._state, pod.metadata.uid
+        if isinstance(started := self.gangs.start(pod), Counter):
+            planned = _waiting(pod, started)
+        else:
+            for member, each in started:
+                grant = each.grant if each.allocation.charges else None
+                self._started[member.metadata.uid] = self._placed(member, each.allocation, grant, 1)
+            planned = self._started.pop(uid) if uid in self._started else self._place(pod)
+        team, gang = state.teams.of(pod.metadata.namespace), state.gangs.of(uid)
         planned.team = team.name if team else None
+        planned.gang = gang.name.name if gang else None
         return planned
 
     def _place(self, pod: Pod) -> PlannedPod:
@@ -231,6 +258,7 @@ class Planner:
         with Transaction(self._state.ledger) as transaction:
             transaction.add(allocation)
             transaction.commit()
+        self.gangs.note_node(pod, allocation.node)
         names = pod.metadata.namespace, pod.metadata.name
         return PlannedPod(
             *names, allocation.node, grant, None, chosen_by_scores=choices > 1, borrows=borrows

@@ -17,6 +17,7 @@ from gpudeck.model.cards import Card
 from gpudeck.model.errors import InputError, quoted
 from gpudeck.model.grants import Charge
 from gpudeck.model.usage import CardUsage, ContainerUsage, Protection
+from gpudeck.operations.gangs import GangReport, GatheringReport, gang_reports, gathering_report
 from gpudeck.placement.allocations import Key
 from gpudeck.placement.ledger import Host
 from gpudeck.placement.reasons import in_one_line
@@ -82,6 +83,9 @@ class Status(_Record):
     unknown: list[Note]
     """Bound pods whose cards are not known."""
     teams: list[TeamReport] = []
+    gangs: list[GangReport] = []
+    gathering: GatheringReport | None = None
+    """The pod or gang for which room is being gathered. No new pod gets that room."""
 
 
 async def live_status(client: Client, node: str | None, namespace: str | None) -> Status:
@@ -110,10 +114,14 @@ def status_of(
     ours = {each.name for each in nodes}
     waiting, unknown = [], []
     for pod in named.values():
-        if not pod.spec.node_name and names_any_card(pod.containers, snapshot.settings):
+        is_member = snapshot.state.gangs.of(pod.metadata.uid) is not None
+        if not pod.spec.node_name and (
+            is_member or names_any_card(pod.containers, snapshot.settings)
+        ):
             waiting.append(_note(pod, pod.why_unscheduled or "not tried yet"))
         elif pod.spec.node_name in ours and (problem := snapshot.why_unknown(pod)):
             unknown.append(_note(pod, problem))
+    gathering = gathering_report(snapshot)
     return Status(
         free_whole_cards=sum(card.idle for card in cards),
         largest_free_share_mib=max((card.free_mib for card in cards), default=0),
@@ -123,6 +131,10 @@ def status_of(
         teams=[
             each for each in team_reports(snapshot.state) if namespace in (None, *each.namespaces)
         ],
+        gangs=[
+            each for each in gang_reports(snapshot.state) if namespace in (None, each.namespace)
+        ],
+        gathering=gathering if gathering and namespace in (None, gathering.namespace) else None,
     )
 
 

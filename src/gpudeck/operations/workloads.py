@@ -7,6 +7,7 @@ import msgspec
 
 from gpudeck.dialects import volcano
 from gpudeck.kube.objects import Slim
+from gpudeck.kube.pod_groups import PodGroupSpec
 from gpudeck.model.errors import InputError
 
 T = TypeVar("T")
@@ -19,6 +20,8 @@ class Replicas(NamedTuple):
     """None for one on each node."""
     role: str = ""
     """Goes into the pods' names, in a workload that has several templates."""
+    pods_per_controller: int = 0
+    """If set, the workload makes a controller of its own for each so many of these pods."""
 
 
 class _Replicated(Slim):
@@ -53,9 +56,11 @@ class _JobSet(Slim):
 
 class _VolcanoTask(_Replicated):
     replicas: int = 0
+    min_available: int | None = None
 
 
 class _VolcanoJob(Slim):
+    min_available: int = 0
     tasks: tuple[_VolcanoTask, ...] = ()
 
 
@@ -118,30 +123,49 @@ def _cron_job(spec: Json) -> Iterator[Replicas]:
 
 def _job_set(spec: Json) -> Iterator[Replicas]:
     for each in converted(spec, _JobSet).replicated_jobs:
-        yield _at_once(each.template.spec, jobs=each.replicas, role=each.name)
+        one = _at_once(each.template.spec)
+        yield Replicas(
+            one.template, _product(each.replicas, one.pods or 0), each.name, one.pods or 0
+        )
 
 
-def _at_once(job: _Job, *, jobs: int = 1, role: str = "") -> Replicas:
+def _at_once(job: _Job) -> Replicas:
     pods = job.parallelism if job.completions is None else min(job.parallelism, job.completions)
-    return Replicas(job.template, _product(jobs, pods), role)
+    return Replicas(job.template, pods)
 
 
 def _volcano_job(spec: Json) -> Iterator[Replicas]:
-    """Its controller puts each pod in the job's PodGroup."""
     for task in converted(spec, _VolcanoJob).tasks:
-        if template := task.template:
-            metadata = converted(template.get("metadata", {}), dict)
-            annotations = converted(metadata.get("annotations", {}), dict)
-            annotations = annotations | {volcano.GANG_ANNOTATIONS[0]: "job"}
-            template = template | {"metadata": metadata | {"annotations": annotations}}
-        yield Replicas(template, task.replicas, task.name)
+        yield Replicas(task.template, task.replicas, task.name)
+
+
+def volcano_group(spec: Json) -> PodGroupSpec:
+    """The PodGroup that a Volcano Job's controller makes, with the defaults of its webhook."""
+    job = converted(spec, _VolcanoJob)
+    least = [
+        each.replicas if each.min_available is None else each.min_available for each in job.tasks
+    ]
+    by_task = {each.name: pods for each, pods in zip(job.tasks, least, strict=True) if each.name}
+    return PodGroupSpec(job.min_available or sum(least), by_task)
+
+
+def in_volcano_group(replicas: Replicas, name: str) -> Replicas:
+    if not (template := replicas.template):
+        return replicas
+    metadata = converted(template.get("metadata", {}), dict)
+    added = {volcano.GROUP_ANNOTATIONS[0]: name, volcano.TASK: replicas.role}
+    annotations = converted(metadata.get("annotations", {}), dict) | added
+    return replicas._replace(
+        template=template | {"metadata": metadata | {"annotations": annotations}}
+    )
 
 
 def _leader_worker_set(spec: Json) -> Iterator[Replicas]:
     workload = converted(spec, _LeaderWorkerSet)
     group = workload.leader_worker_template
     yield Replicas(group.leader_template or group.worker_template, workload.replicas, "leader")
-    yield Replicas(group.worker_template, _product(workload.replicas, group.size - 1), "worker")
+    workers = group.size - 1
+    yield Replicas(group.worker_template, _product(workload.replicas, workers), "worker", workers)
 
 
 def _kubeflow_job(spec: Json) -> Iterator[Replicas]:
@@ -191,6 +215,7 @@ def converted(written: object, kind: type[T]) -> T:
         raise InputError(f"{str(error).replace('$.', '')}{hint}") from None
 
 
+VOLCANO_JOB = "batch.volcano.sh", "Job"
 _KUBEFLOW_JOBS = ("PyTorchJob", "TFJob", "MPIJob", "XGBoostJob", "PaddleJob", "JAXJob", "MXJob")
 # By API group and kind. The group of every built-in kind is written as "".
 WORKLOADS: dict[tuple[str, str], Callable[[Json], Iterator[Replicas]]] = {
@@ -201,7 +226,7 @@ WORKLOADS: dict[tuple[str, str], Callable[[Json], Iterator[Replicas]]] = {
     ("", "DaemonSet"): _daemon_set,
     ("", "Job"): _job,
     ("", "CronJob"): _cron_job,
-    ("batch.volcano.sh", "Job"): _volcano_job,
+    VOLCANO_JOB: _volcano_job,
     ("leaderworkerset.x-k8s.io", "LeaderWorkerSet"): _leader_worker_set,
     ("jobset.x-k8s.io", "JobSet"): _job_set,
     **{("kubeflow.org", kind): _kubeflow_job for kind in _KUBEFLOW_JOBS},

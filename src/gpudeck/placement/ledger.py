@@ -75,6 +75,8 @@ class Ledger:
         """Why each node that takes no new pods does not."""
         self.openings = 0
         """Goes up whenever a card may have gained room."""
+        self.releases = 0
+        """Goes up whenever a pod without cards has left, and so may have freed CPU or memory."""
         self.host_changes = 0
 
     @property
@@ -114,8 +116,9 @@ class Ledger:
     def put(self, key: Key, allocation: Allocation | None) -> None:
         """None removes the entry."""
         before = self.swap(key, allocation)
-        if before and before.charges and before != allocation:
-            self.openings += 1
+        if before and before != allocation:
+            self.openings += bool(before.charges)
+            self.releases += not before.charges
 
     def release(self, key: Key) -> None:
         self.put(key, None)
@@ -143,7 +146,7 @@ class Ledger:
     def is_sound(self, allocation: Allocation) -> bool:
         """For an entry of the ledger: whether its cards are in service and not overbooked."""
         host = self._hosts.get(allocation.node)
-        if host is None or host.closed:
+        if host is None or (host.closed and allocation.charges):
             return False
         sound = {
             card.uuid

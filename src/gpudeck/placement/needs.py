@@ -1,6 +1,7 @@
 """A pod, as placement sees it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpudeck.model.grants import Charge
@@ -32,6 +33,11 @@ class PodNeeds:
     quota_use: QuotaUse | None = None
     caps: tuple[Cap, ...] = ()
     """They hold only until the ledger changes."""
+
+    def on_cards(self, uuids: Iterable[str]) -> "PodNeeds":
+        """The same pod, if it would take only these cards."""
+        choice = replace(self.request.choice, cards=frozenset(each.lower() for each in uuids))
+        return replace(self, request=replace(self.request, choice=choice))
 
     def on(self, node: str, charges: tuple[Charge, ...] = ()) -> Allocation:
         on_host = self.cpu_milli, self.memory_mib

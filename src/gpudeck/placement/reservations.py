@@ -7,9 +7,11 @@ bound: its own pod is placed afresh, with the reservation lifted.
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 from gpudeck.placement.allocations import Allocation, Key, Reserved
 from gpudeck.placement.ledger import Ledger
+from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.transaction import Transaction
 
 
@@ -35,10 +37,28 @@ class PreemptorReservation(Reservation):
     priority: int
     """A preemptor of the same team and a higher priority may take the room."""
     is_reclaim: bool = False
+    is_for_gang: bool = False
+
+
+class GangReservation(Reservation):
+    """It lasts from the moment that all of a gang fits until its member's Binding is sent."""
+
+
+@dataclass(kw_only=True)
+class GatheredReservation(Reservation):
+    """For a pod that has waited long. Nobody is evicted for it, and no team is charged for it."""
+
+    needs: PodNeeds
+    priority: int
+    is_borrowed: bool = True
+    """Whether it is outside any guarantee, so that a team within its own may take the room."""
 
 
 class DefragReservation(Reservation):
     """It lasts for as long as a node's annotation asks for it."""
+
+
+R = TypeVar("R", bound=Reservation)
 
 
 class Reservations:
@@ -52,7 +72,14 @@ class Reservations:
 
     @property
     def of_preemptors(self) -> list[PreemptorReservation]:
-        return [each for each in self._by_key.values() if isinstance(each, PreemptorReservation)]
+        return self.of_kind(PreemptorReservation)
+
+    @property
+    def gathered(self) -> list[GatheredReservation]:
+        return self.of_kind(GatheredReservation)
+
+    def of_kind(self, kind: type[R]) -> list[R]:
+        return [each for each in [*self._by_key.values()] if isinstance(each, kind)]
 
     def find(self, uid: str, workload: str = "") -> Reservation | None:
         found = self._by_key.get(Reserved(uid))
@@ -63,8 +90,13 @@ class Reservations:
         self._ledger.put(reservation.key, reservation.allocation)
 
     def drop(self, reservation: Reservation | None) -> None:
-        if reservation and self._by_key.pop(reservation.key, None):
+        if reservation and self.stands(reservation):
+            del self._by_key[reservation.key]
             self._ledger.release(reservation.key)
+
+    def stands(self, reservation: Reservation) -> bool:
+        """Whether it has been neither dropped nor replaced."""
+        return self._by_key.get(reservation.key) is reservation
 
     def is_ready(self, reservation: Reservation) -> bool:
         """Whether the pods in its way have gone."""

@@ -21,6 +21,7 @@ from gpudeck.placement.fit import Part, allowed_cards, parts_of
 from gpudeck.placement.ledger import Host, Ledger
 from gpudeck.placement.losses import Amount, Cost, Loss, Occupant, cheapest_victims, cost_of
 from gpudeck.placement.needs import PodNeeds
+from gpudeck.placement.table import Bools
 from gpudeck.placement.transaction import Transaction
 
 # The ranking goes by a pod's largest parts. The engine then tries them all.
@@ -37,6 +38,8 @@ class Evictable(NamedTuple):
     """What it takes from each surplus, if it may go only as a borrower."""
     extra_mib: int = 0
     """Added to its capacity, to make it a dearer victim."""
+    others_mib: int = 0
+    """The capacity of the pods that would have to go with it."""
 
     @property
     def draws(self) -> tuple[tuple[Hashable, int], ...]:
@@ -89,6 +92,8 @@ class VictimSearch:
         self._rules = rules
         self._effort = effort
         self._parts = parts_of(needs.request)
+        self.nodes: set[str] = set()
+        """Those on which room might be made."""
         self._options: list[_Option] = []
         self._order = count()
         self._known: dict[Key, Evictable | None] = {}
@@ -138,6 +143,28 @@ class VictimSearch:
             while proven and not (self._options and self._options[0].cost < proven[0][0]):
                 yield heapq.heappop(proven)[2]
         yield from (victim_set for *_, victim_set in sorted(proven))
+
+    def under(self, rules: VictimRules) -> "VictimSearch":
+        """A copy that has considered the same nodes."""
+        search = VictimSearch(self._ledger, self._needs, rules, self._effort)
+        search._options, search._order = [*self._options], self._order
+        return search
+
+    def cheapest(
+        self, nodes: Bools, complete: Callable[[VictimSet], VictimSet | None]
+    ) -> VictimSet | None:
+        """For one of several like pods. An option is kept for the next, while it works."""
+        while self._options and not self._effort.is_spent:
+            option = heapq.heappop(self._options)
+            column = self._ledger.table.columns.get(option.node)
+            if column is not None and nodes[column] and (found := self._try(option)):
+                if (found := complete(found)) is None:
+                    continue
+                is_cheapest = not self._options or found.cost <= self._options[0].cost
+                heapq.heappush(self._options, option._replace(cost=found.cost))
+                if is_cheapest:
+                    return found
+        return None
 
     def _try(self, option: _Option) -> VictimSet | None:
         """Removes every possible victim from the option's cards, then spares all that it can."""
@@ -218,7 +245,7 @@ class VictimSearch:
 
     def _loss(self, host: Host, allocation: Allocation, pod: Evictable) -> Loss:
         capacity_mib = host.capacity_mib(allocation) if self._rules.weighs_capacity else 0
-        return Loss(pod.priority, capacity_mib + pod.extra_mib)
+        return Loss(pod.priority, capacity_mib + pod.extra_mib + pod.others_mib)
 
     def _rank(self, victims: Mapping[Key, Loss]) -> tuple[bool, Cost]:
         """Victims that may not all go come last."""
@@ -249,6 +276,7 @@ class VictimSearch:
     ) -> None:
         if any(len(by_card) < part.cards for part, by_card in zip(parts, by_part, strict=True)):
             return
+        self.nodes.add(node)
         every = set(range(len(self._ledger.hosts[node].cards)))
         if [part.cards for part in parts] == [1]:
             # A pod on any card may be the one that has the CPU.

@@ -4,14 +4,18 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice, product
 from multiprocessing import get_context
-from typing import Literal
+from typing import Literal, TypeVar
 
 from gpudeck.replay import arrivals, running
-from gpudeck.replay.running import PolicyName, Run
-from gpudeck.replay.scoring import Score, mean_of, score
+from gpudeck.replay.queueing import Queue
+from gpudeck.replay.running import PolicyName, ReplayedCluster, Run
+from gpudeck.replay.scoring import QueueScore, Score, mean_of, queue_mean_of, queue_score, score
 from gpudeck.replay.traces import CARD_MILLI, TraceNode, TracePod
 
+T = TypeVar("T")
 Protocol = Literal["paper", "departures", "in-order"]
 
 
@@ -33,16 +37,20 @@ class Experiment:
         return draw(self.pods, self.capacity_milli, seed)
 
     def run(self, policy: PolicyName, seed: int) -> tuple[Score, Run]:
-        coming, shuffle = self.arrivals(seed), None if self.protocol == "in-order" else seed
-        run = running.run(
-            self.nodes,
-            coming,
-            policy,
-            trace=self.pods,
-            seed=shuffle,
-            spreads_cpu_pods=self.spreads_cpu_pods,
-        )
+        coming = self.arrivals(seed)
+        run = running.run(self._cluster(policy, seed), coming)
         return score(coming, run, self.capacity_milli, self.protocol), run
+
+    def run_queue(self, policy: PolicyName, seed: int, reserve_after: float) -> QueueScore:
+        coming = self.arrivals(seed)
+        run = Queue(self._cluster(policy, seed), coming, reserve_after).run()
+        return queue_score(coming, run, self.capacity_milli)
+
+    def _cluster(self, policy: PolicyName, seed: int) -> ReplayedCluster:
+        shuffle, spreads = None if self.protocol == "in-order" else seed, self.spreads_cpu_pods
+        return ReplayedCluster(
+            self.nodes, policy, trace=self.pods, seed=shuffle, spreads_cpu_pods=spreads
+        )
 
 
 def compare(
@@ -52,27 +60,41 @@ def compare(
     on_progress: Callable[[], object],
 ) -> tuple[dict[PolicyName, Score], Run]:
     """Each policy's mean, and the first policy's run under the first seed."""
-    jobs = [(policy, seed) for policy in policies for seed in seeds]
-    if len(jobs) == 1:
-        results = [experiment.run(*jobs[0])]
-    else:
-        # The runs are the parallelism. Threads inside numpy would only fight over the same cores.
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-        pool = ProcessPoolExecutor(
-            min(len(jobs), os.cpu_count() or 1), mp_context=get_context("spawn")
-        )
-        try:
-            futures = [pool.submit(experiment.run, *job) for job in jobs]
-            for future in as_completed(futures):
-                future.result()
-                on_progress()
-        finally:
-            pool.shutdown(cancel_futures=True)
-        results = [future.result() for future in futures]
-    scores = {
-        policy: mean_of(
-            [result[0] for job, result in zip(jobs, results, strict=True) if job[0] == policy]
-        )
-        for policy in policies
+    jobs = [partial(experiment.run, policy, seed) for policy in policies for seed in seeds]
+    results = _all_of(jobs, on_progress)
+    scores = (each for each, _ in results)
+    return {policy: mean_of([*islice(scores, len(seeds))]) for policy in policies}, results[0][1]
+
+
+def compare_queues(
+    experiment: Experiment,
+    policies: Sequence[PolicyName],
+    seeds: Sequence[int],
+    reserve_after: float,
+    on_progress: Callable[[], object],
+) -> dict[PolicyName, dict[str, QueueScore]]:
+    """Each policy's means, without gathering and with it."""
+    ways = {"withoutGathering": 0.0, "withGathering": reserve_after}
+    jobs = product(policies, seeds, ways.values())
+    results = iter(_all_of([partial(experiment.run_queue, *job) for job in jobs], on_progress))
+    by_policy = {policy: [*islice(results, len(ways) * len(seeds))] for policy in policies}
+    return {
+        policy: {way: queue_mean_of(scores[first :: len(ways)]) for first, way in enumerate(ways)}
+        for policy, scores in by_policy.items()
     }
-    return scores, results[0][1]
+
+
+def _all_of(jobs: Sequence[Callable[[], T]], on_progress: Callable[[], object]) -> list[T]:
+    if len(jobs) == 1:
+        return [jobs[0]()]
+    # The runs are the parallelism. Threads inside numpy would only fight over the same cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    pool = ProcessPoolExecutor(min(len(jobs), os.cpu_count() or 1), mp_context=get_context("spawn"))
+    try:
+        futures = [pool.submit(job) for job in jobs]
+        for future in as_completed(futures):
+            future.result()
+            on_progress()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return [future.result() for future in futures]

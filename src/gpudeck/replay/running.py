@@ -2,7 +2,7 @@
 
 import heapq
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal
@@ -19,7 +19,6 @@ from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.engine import Engine
 from gpudeck.placement.ledger import Host
 from gpudeck.placement.needs import PodNeeds
-from gpudeck.placement.pack.policy import Pack
 from gpudeck.placement.policies import BestFit, Policy, Spread
 from gpudeck.placement.table import Bools, Table
 from gpudeck.replay.arrivals import Arrival
@@ -27,6 +26,8 @@ from gpudeck.replay.fgd import Fgd
 from gpudeck.replay.traces import CARD_MILLI, TraceNode, TracePod
 
 PolicyName = Literal["pack", "best-fit", "spread", "fgd"]
+# A trace has no limit on the pods of a node.
+_POD_SLOTS = 1 << 40
 
 
 @dataclass
@@ -38,63 +39,95 @@ class Run:
     cards: list[tuple[int, ...]] = field(default_factory=list)
 
 
-def run(
-    nodes: Sequence[TraceNode],
-    arrivals: Sequence[Arrival],
-    name: PolicyName,
-    *,
-    trace: Sequence[TracePod],
-    seed: int | None,
-    spreads_cpu_pods: bool = False,
-) -> Run:
+class ReplayedCluster:
     """Ties go to the first node, in an order that `seed` shuffles. Only FGD sees the `trace`."""
-    order = list(nodes) if seed is None else random.Random(seed).sample(nodes, len(nodes))
-    state = ClusterState(Settings(), Clock())
-    ledger, learner = state.ledger, state.learner
-    for position, node in enumerate(order):
-        cards = tuple(
-            Card(f"{position}.{index}", index, node.model, CARD_MILLI)
-            for index in range(node.cards)
+
+    def __init__(
+        self,
+        nodes: Sequence[TraceNode],
+        name: PolicyName,
+        *,
+        trace: Sequence[TracePod],
+        seed: int | None,
+        spreads_cpu_pods: bool = False,
+    ) -> None:
+        self.state = state = ClusterState(Settings(), Clock())
+        self.allocated_milli = 0
+        self._order = list(nodes) if seed is None else random.Random(seed).sample(nodes, len(nodes))
+        self._spreads_cpu_pods = spreads_cpu_pods
+        for position, node in enumerate(self._order):
+            cards = tuple(
+                Card(f"{position}.{index}", index, node.model, CARD_MILLI)
+                for index in range(node.cards)
+            )
+            state.ledger.put_host(
+                Host(f"{position:07d}", cards, node.cpu_milli, node.memory_mib, pods=_POD_SLOTS)
+            )
+        policies: dict[str, Policy] = {
+            "pack": state.learner.pack,
+            "best-fit": BestFit(),
+            "spread": Spread(),
+        }
+        self._learns = name == "pack"
+        state.engine = Engine(
+            state.ledger, policies.get(name) or Fgd(trace, state.ledger.table.models)
         )
-        ledger.put_host(
-            Host(f"{position:07d}", cards, node.cpu_milli, node.memory_mib, pods=len(arrivals))
-        )
-    policies: dict[str, Policy] = {"pack": learner.pack, "best-fit": BestFit(), "spread": Spread()}
-    policy = policies.get(name) or Fgd(trace, ledger.table.models)
-    state.engine, result = Engine(ledger, policy), Run()
-    leaving: list[tuple[float, int]] = []
-    allocated_milli = 0
+
+    def observe(self, pod: TracePod) -> None:
+        """Once for each pod, when it arrives."""
+        if self._learns and self._is_the_policys(pod):
+            self.state.learner.pack.demand.observe(needs_of(pod))
+            self.state.learner.learn_now()
+
+    def place(
+        self, number: int, pod: TracePod, among: Iterable[str] | None = None
+    ) -> tuple[str, tuple[int, ...]] | None:
+        """Its node and its cards."""
+        table, needs, indexes = self.state.ledger.table, needs_of(pod), tuple[int, ...]()
+        roomy = table.with_room_for(needs) & (True if among is None else table.mask_of(among))
+        if not self._is_the_policys(pod):
+            allocation = _least_allocated(table, needs, roomy)
+        elif placement := best_placement(self.state, needs, (), roomy):
+            allocation = placement.allocation
+            indexes = tuple(share.index for share in placement.grant.shares)
+        else:
+            allocation = None
+        if allocation is None:
+            return None
+        self.state.ledger.put(str(number), allocation)
+        self.allocated_milli += pod.gpu_milli
+        return self._order[int(allocation.node)].name, indexes
+
+    def remove(self, number: int, pod: TracePod) -> str:
+        """Returns the ledger's name for the node that it leaves."""
+        node = self.state.ledger.allocations[str(number)].node
+        self.state.ledger.release(str(number))
+        self.allocated_milli -= pod.gpu_milli
+        self.state.learner.pack.demand.left += self._is_the_policys(pod)
+        return node
+
+    def _is_the_policys(self, pod: TracePod) -> bool:
+        return bool(pod.cards) or not self._spreads_cpu_pods
+
+
+def run(cluster: ReplayedCluster, arrivals: Sequence[Arrival]) -> Run:
+    result, leaving = Run(), list[tuple[float, int]]()
     for now, arrival in enumerate(arrivals):
         while leaving and leaving[0][0] <= now:
             _, earlier = heapq.heappop(leaving)
-            ledger.release(str(earlier))
-            allocated_milli -= arrivals[earlier].pod.gpu_milli
-            if isinstance(policy, Pack) and (arrivals[earlier].pod.cards or not spreads_cpu_pods):
-                policy.demand.left += 1
-        pod, table = arrival.pod, ledger.table
-        needs = _needs(pod.cpu_milli, pod.memory_mib, pod.cards, pod.card_milli, pod.models)
-        roomy = table.with_room_for(needs)
-        if spreads_cpu_pods and not pod.cards:
-            allocation, indexes = _least_allocated(table, needs, roomy), []
-        else:
-            if isinstance(policy, Pack):
-                policy.demand.observe(needs)
-                learner.learn_now()
-            placement = best_placement(state, needs, (), roomy)
-            allocation = placement.allocation if placement else None
-            indexes = (
-                [share.index for shares in placement.grant.containers.values() for share in shares]
-                if placement
-                else []
-            )
-        if allocation:
-            ledger.put(str(now), allocation)
-            allocated_milli += pod.gpu_milli
+            cluster.remove(earlier, arrivals[earlier].pod)
+        cluster.observe(arrival.pod)
+        if placed := cluster.place(now, arrival.pod):
             heapq.heappush(leaving, (arrival.leaves_at, now))
-        result.allocated_milli.append(allocated_milli)
-        result.nodes.append(order[int(allocation.node)].name if allocation else "")
-        result.cards.append(tuple(indexes))
+        node, indexes = placed or ("", ())
+        result.allocated_milli.append(cluster.allocated_milli)
+        result.nodes.append(node)
+        result.cards.append(indexes)
     return result
+
+
+def needs_of(pod: TracePod) -> PodNeeds:
+    return _needs(pod.cpu_milli, pod.memory_mib, pod.cards, pod.card_milli, pod.models)
 
 
 @lru_cache(maxsize=4096)

@@ -1,11 +1,12 @@
 """What a run comes to, as the paper measures it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 import numpy as np
 
 from gpudeck.replay.arrivals import LIFETIMES, Arrival
+from gpudeck.replay.queueing import QueuedRun
 from gpudeck.replay.running import Run
 
 
@@ -25,6 +26,54 @@ class Score(msgspec.Struct, rename="camel"):
     """Until 100% has arrived. With departures, during the last lifetime. In order, all of them."""
     curve: list[tuple[int, float]]
     """Allocated against arrived."""
+
+
+class Waits(msgspec.Struct, rename="camel"):
+    """In mean lifetimes. A pod that still waits at the end counts with its wait so far."""
+
+    mean: float
+    longest: float
+    never_started_percent: float
+
+
+class QueueScore(msgspec.Struct, rename="camel"):
+    allocated_percent: float
+    """The mean over the last lifetime."""
+    large: Waits
+    """Of the pods with several cards that arrive after the first lifetime."""
+    small: Waits
+    """Of those with one card, or a part of one."""
+
+
+def queue_score(arrivals: Sequence[Arrival], run: QueuedRun, capacity_milli: int) -> QueueScore:
+    end, lifetime = len(arrivals), len(arrivals) // LIFETIMES
+
+    def waits(*, are_large: bool) -> Waits:
+        numbers = [
+            number
+            for number, each in enumerate(arrivals)
+            if number >= lifetime and each.pod.cards and (each.pod.cards > 1) == are_large
+        ]
+        if not numbers:
+            return Waits(0, 0, 0)
+        waited = np.array([run.started_at.get(each, end) - each for each in numbers]) / max(
+            1, lifetime
+        )
+        never = sum(each not in run.started_at for each in numbers)
+        return Waits(float(waited.mean()), float(waited.max()), 100 * never / len(numbers))
+
+    allocated = float(np.mean(run.allocated_milli[-lifetime:])) * 100 / capacity_milli
+    return QueueScore(allocated, waits(are_large=True), waits(are_large=False))
+
+
+def queue_mean_of(scores: Sequence[QueueScore]) -> QueueScore:
+    def waits(several: Iterable[Waits]) -> Waits:
+        return Waits(*np.mean([*map(msgspec.structs.astuple, several)], axis=0).round(4).tolist())
+
+    allocated = round(sum(each.allocated_percent for each in scores) / len(scores), 2)
+    return QueueScore(
+        allocated, waits(each.large for each in scores), waits(each.small for each in scores)
+    )
 
 
 def score(arrivals: Sequence[Arrival], run: Run, capacity_milli: int, protocol: str) -> Score:

@@ -1,11 +1,12 @@
 """Runs the examples of `gpudeck demo` in a sandbox."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from gpudeck.cluster.gang_requests import NO_ROOM, why_incomplete
 from gpudeck.cluster.snapshot import Snapshot, of_live_cluster
 from gpudeck.cluster.state import AGENT_IS_SILENT
 from gpudeck.cluster.team_objects import TeamObject
@@ -77,7 +78,16 @@ async def _is_settled(client: Client, manifest: dict[str, Any]) -> bool:
     now = await of_live_cluster(client)
     # Room is on its way to a pod that waits within its team's guarantee.
     is_owed = any(each.waiting_within_guarantee for each in team_reports(now.state))
-    return not is_owed and all(map(_has_an_answer, now.pods))
+    return not is_owed and all(map(_has_an_answer, now.pods)) and all(_has_settled(now))
+
+
+def _has_settled(now: Snapshot) -> Iterator[bool]:
+    """Whether each member of a gang that has all its members has been told the outcome."""
+    state = now.state
+    for gang in state.gangs.by_name.values():
+        if not why_incomplete(gang, state.gangs.progress(gang)):
+            for uid in gang.waiting:
+                yield NO_ROOM.message in state.pods.unbound[uid].why_unscheduled
 
 
 def _has_an_answer(pod: Pod) -> bool:

@@ -159,7 +159,8 @@ class Installation:
         (self._plane.home / "settings.json").write_text(data["settings.json"])
         config: dict[str, Any] = yaml.safe_load(data["kube-scheduler.yaml"])
         config["clientConnection"]["kubeconfig"] = str(self.kubeconfig)
-        config["extenders"][0]["urlPrefix"] = f"http://127.0.0.1:{self.scheduler.extender_port}"
+        for extender in config["extenders"]:
+            extender["urlPrefix"] = f"http://127.0.0.1:{self.scheduler.extender_port}"
         self._kube_scheduler_config.write_text(json.dumps(config))
 
     async def _webhook_is_called(self) -> bool:

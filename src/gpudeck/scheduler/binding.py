@@ -1,10 +1,12 @@
 """The one write that gives a pod its node and its cards."""
 
 import asyncio
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gpudeck.cluster.convert import checked_needs
 from gpudeck.cluster.decide import decide_on
+from gpudeck.cluster.gang_requests import STARTING
 from gpudeck.cluster.state import ClusterState
 from gpudeck.delivery.variables import binding_annotations, needs_bare_uuids
 from gpudeck.dialects.vocabulary import Outcome
@@ -80,6 +82,8 @@ class Binder:
         if state.holds.is_settling(uid):
             raise InputError(UNCONFIRMED)
         pod = state.pods.newest(pod)
+        if assumed is None and state.gangs.holds_back(pod):
+            raise InputError(STARTING.message)
         needs = (
             assumed.needs if assumed and assumed.pod is pod else checked_needs(pod, state.settings)
         )
@@ -93,7 +97,30 @@ class Binder:
                     raise InputError(decision.message)
                 held = decision
                 state.holds.hold(uid, held.allocation, now_s=state.clock.monotonic_s())
-        await self._send(pod, needs.request, held)
+        await self._send(pod, needs.request, held, {})
+
+    async def rehearse(
+        self, pod: Pod, needs: PodNeeds, placement: Placement, marks: Mapping[str, str]
+    ) -> None:
+        """A dry run, which raises whatever the API server's admission would."""
+        body = self._binding(pod, needs.request, placement, marks, has_version=False)
+        await self._client.call(
+            "POST", f"{pod.path}/binding", body, query={"dryRun": "All"}, timeout_s=_TIMEOUT_SECONDS
+        )
+
+    async def bind_reserved(
+        self, pod: Pod, needs: PodNeeds, placement: Placement, marks: Mapping[str, str]
+    ) -> None:
+        """For a gang's member, whose reservation becomes its hold."""
+        state, uid = self._state, pod.metadata.uid
+        reservation = state.reservations.find(uid)
+        if not (reservation and state.ledger.is_sound(placement.allocation)):
+            raise InputError(f"it has lost its room on {placement.node}")
+        if state.holds.is_settling(uid):
+            raise InputError(UNCONFIRMED)
+        state.reservations.drop(reservation)
+        state.holds.hold(uid, placement.allocation, now_s=state.clock.monotonic_s())
+        await self._send(state.pods.newest(pod), needs.request, placement, marks)
 
     async def _fetch(self, args: BindingArgs) -> Pod:
         pod = await self._client.get(path_to(PODS, args.pod_namespace, args.pod_name), Pod)
@@ -103,13 +130,15 @@ class Binder:
             raise InputError(f"the pod is already bound to {pod.spec.node_name}")
         return pod
 
-    async def _send(self, pod: Pod, request: Request, placement: Placement) -> None:
+    async def _send(
+        self, pod: Pod, request: Request, placement: Placement, marks: Mapping[str, str]
+    ) -> None:
         holds, uid, version = self._state.holds, pod.metadata.uid, pod.metadata.version
         # The version was read before this check. So a new leader's touch of the pod comes later,
         # and makes this Binding's precondition fail.
         if not self._term.holds():
             raise NotLeader("this gpudeck no longer leads")
-        body = self._binding(pod, request, placement)
+        body = self._binding(pod, request, placement, marks)
         holds.sending(uid, version=version)
         try:
             await self._client.create(f"{pod.path}/binding", body, timeout_s=_TIMEOUT_SECONDS)
@@ -133,7 +162,30 @@ class Binder:
             self._state.holds.refused(pod.metadata.uid, version=pod.metadata.version)
             self._state.changed.emit()
 
-    def _binding(self, pod: Pod, request: Request, placement: Placement) -> dict[str, object]:
+    def _binding(
+        self,
+        pod: Pod,
+        request: Request,
+        placement: Placement,
+        marks: Mapping[str, str],
+        *,
+        has_version: bool = True,
+    ) -> dict[str, object]:
+        return {
+            "apiVersion": "v1",
+            "kind": "Binding",
+            "metadata": {
+                "name": pod.metadata.name,
+                "uid": pod.metadata.uid,
+                "resourceVersion": str(pod.metadata.version) if has_version else "",
+                "annotations": {**self._grant(pod, request, placement), **marks},
+            },
+            "target": {"kind": "Node", "name": placement.node},
+        }
+
+    def _grant(self, pod: Pod, request: Request, placement: Placement) -> dict[str, str]:
+        if not request.asks:
+            return {}
         host, settings = self._state.ledger.hosts[placement.node], self._state.settings
         outcome = Outcome(
             request,
@@ -145,14 +197,4 @@ class Binder:
             and settings.has_driver_limit(pod.metadata.namespace),
             cdi=host.uses_cdi and not needs_bare_uuids(pod.containers),
         )
-        return {
-            "apiVersion": "v1",
-            "kind": "Binding",
-            "metadata": {
-                "name": pod.metadata.name,
-                "uid": pod.metadata.uid,
-                "resourceVersion": str(pod.metadata.version),
-                "annotations": binding_annotations(outcome),
-            },
-            "target": {"kind": "Node", "name": placement.node},
-        }
+        return binding_annotations(outcome)

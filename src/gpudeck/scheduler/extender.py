@@ -13,6 +13,7 @@ from gpudeck.model.reasons import Reason
 from gpudeck.placement.engine import Placement
 from gpudeck.scheduler import metrics
 from gpudeck.scheduler.binding import UNCONFIRMED, Binder
+from gpudeck.scheduler.controllers.gangs import GangController
 from gpudeck.scheduler.controllers.preemption import Preemptor
 from gpudeck.scheduler.controllers.requeue import Requeuer
 from gpudeck.scheduler.protocol import (
@@ -30,12 +31,18 @@ log = logging.getLogger(__name__)
 
 class Extender:
     def __init__(
-        self, state: ClusterState, binder: Binder, requeuer: Requeuer, preemptor: Preemptor
+        self,
+        state: ClusterState,
+        binder: Binder,
+        requeuer: Requeuer,
+        preemptor: Preemptor,
+        gangs: GangController,
     ) -> None:
         self._state = state
         self._binder = binder
         self._requeuer = requeuer
         self._preemptor = preemptor
+        self._gangs = gangs
 
     def filter(self, args: ExtenderArgs) -> FilterResult:
         """It never awaits, so nothing can change the ledger between the decision and its hold."""
@@ -50,7 +57,9 @@ class Extender:
         except InputError as error:
             return args.failing(dict.fromkeys(args.names, str(error)))
 
-        match decide(state, pod, needs, args):
+        match self._gangs.filter(pod, needs, args) or decide(state, pod, needs, args):
+            case str(node):
+                return args.passing([node])
             case Placement() as placement:
                 self._binder.assume(pod, needs, placement)
                 return args.passing([placement.node])
@@ -83,7 +92,7 @@ class Extender:
     async def bind(self, args: BindingArgs) -> BindingResult:
         name = f"{args.pod_namespace}/{args.pod_name}"
         try:
-            await self._binder.bind(args)
+            await (self._gangs.bind(args.pod_uid, args.node) or self._binder.bind(args))
         except (InputError, KubeError) as error:
             log.info("did not bind %s: %s", name, error, extra={"pod": name, "node": args.node})
             metrics.BINDINGS.labels("failed").inc()

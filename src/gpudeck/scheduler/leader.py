@@ -8,11 +8,15 @@ from gpudeck.kube.leases import Term
 from gpudeck.scheduler.binding import Binder
 from gpudeck.scheduler.controllers.billing import Billing
 from gpudeck.scheduler.controllers.eviction import run_evictions
+from gpudeck.scheduler.controllers.gangs import GangController
+from gpudeck.scheduler.controllers.gathering import GatheringController
 from gpudeck.scheduler.controllers.idle import IdleWatcher
+from gpudeck.scheduler.controllers.pod_group_status import run_pod_group_status
 from gpudeck.scheduler.controllers.preemption import Preemptor
 from gpudeck.scheduler.controllers.requeue import Requeuer
 from gpudeck.scheduler.controllers.reservations import run_reservations
 from gpudeck.scheduler.controllers.team_status import TeamStatusWriter
+from gpudeck.scheduler.controllers.victim_removal import Evictor
 from gpudeck.scheduler.extender import Extender
 
 
@@ -22,8 +26,11 @@ class Leader:
         self._client = client
         self._binder = Binder(state, client, term)
         self._requeuer = Requeuer(state, client)
-        self._preemptor = Preemptor(state, client, term, self._requeuer.requeue)
-        self.extender = Extender(state, self._binder, self._requeuer, self._preemptor)
+        evictor, requeue = Evictor(state, client, term), self._requeuer.requeue
+        self._preemptor = Preemptor(state, evictor, requeue)
+        self._gangs = GangController(state, client, term, self._binder, evictor, requeue)
+        self.gathering = GatheringController(state, client, self._gangs.unplaced)
+        self.extender = Extender(state, self._binder, self._requeuer, self._preemptor, self._gangs)
         self.team_status = TeamStatusWriter(state, client)
         self._billing = Billing(state, term)
 
@@ -31,6 +38,9 @@ class Leader:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._requeuer.run())
             tasks.create_task(self._preemptor.run())
+            tasks.create_task(self._gangs.run())
+            tasks.create_task(self.gathering.run())
+            tasks.create_task(run_pod_group_status(self.state, self._client))
             tasks.create_task(run_reservations(self.state, self._requeuer.requeue))
             tasks.create_task(run_evictions(self.state, self._client))
             tasks.create_task(self.team_status.run())

@@ -4,10 +4,12 @@ import asyncio
 import logging
 import math
 from collections.abc import Set
+from contextlib import suppress
 
 from gpudeck.clock import Clock
 from gpudeck.cluster import heartbeats
 from gpudeck.cluster.convert import may_be_ours
+from gpudeck.cluster.gangs import POD_GROUP_PATHS
 from gpudeck.cluster.installation import OFFERED_ANNOTATION, PEER_URL_ANNOTATION
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_objects import TeamObject
@@ -16,7 +18,7 @@ from gpudeck.kube.client import Client
 from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.leases import Election, Lease, Term
-from gpudeck.kube.objects import UNFINISHED, Node, Object, Pod
+from gpudeck.kube.objects import UNFINISHED, Node, Object, Pod, succeeded_under
 from gpudeck.kube.paths import (
     DISRUPTION_BUDGETS,
     LEASES,
@@ -27,6 +29,7 @@ from gpudeck.kube.paths import (
     TEAMS,
     path_to,
 )
+from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
 from gpudeck.kube.watching import Watch, list_all
 from gpudeck.model.settings import Settings
@@ -38,6 +41,7 @@ log = logging.getLogger(__name__)
 
 
 _OVERDUE_SECONDS = 15.0
+_POD_GROUPS_SECONDS = 3.0
 
 
 class Leadership:
@@ -75,6 +79,10 @@ class Leadership:
         if leader := self.leader:
             return leader.state.nodes.offered
         return set(self._election.leader_annotations.get(OFFERED_ANNOTATION, "").split())
+
+    @property
+    def gathered(self) -> str:
+        return leader.gathering.record if (leader := self.leader) else ""
 
     @property
     def is_stalled(self) -> bool:
@@ -117,13 +125,20 @@ class Leadership:
         await self._fence()
         self._preparing = "listing the cluster", since_s
         state = ClusterState(self._settings, self._clock, checks_heartbeats=True)
+        succeeded = succeeded_under(self._settings.scheduler_name)
+        of_groups = [
+            Watch(self._client, path, PodGroup, groups, if_absent=groups.not_installed)
+            for system, path in POD_GROUP_PATHS.items()
+            for groups in [state.gangs.pod_groups[system]]
+        ]
         watches = (
             Watch(self._client, NODES, Node, state.nodes),
             Watch(self._client, DISRUPTION_BUDGETS, DisruptionBudget, state.disruption_budgets),
-            Watch(self._client, TEAMS, TeamObject, state.teams, is_custom=True),
+            Watch(self._client, TEAMS, TeamObject, state.teams, if_absent=lambda: None),
             Watch(self._client, NAMESPACES, Object, state.teams.namespaces),
             Watch(self._client, QUOTAS, Quota, state.quotas),
             Watch(self._client, PODS, Pod, state.pods, UNFINISHED),
+            Watch(self._client, PODS, Pod, state.gangs.succeeded, succeeded),
             Watch(
                 self._client,
                 path_to(LEASES, self._namespace),
@@ -136,8 +151,15 @@ class Leadership:
             async with asyncio.TaskGroup() as tasks:
                 for watch in watches:
                     tasks.create_task(watch.run())
+                for of_group in of_groups:
+                    tasks.create_task(of_group.run())
                 for watch in watches:
                     await watch.synced.wait()
+                # Another system's broken CRD keeps only its own gangs waiting.
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_POD_GROUPS_SECONDS):
+                        for of_group in of_groups:
+                            await of_group.synced.wait()
                 self.leader, self._preparing = Leader(state, self._client, term), None
                 log.info(
                     "serving %d nodes and %d pods",

@@ -3,12 +3,14 @@
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
+from typing import get_args
 
 import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from gpudeck.cluster.gangs import Phase
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_reports import TeamReport
 from gpudeck.model.quantities import MIB
@@ -23,6 +25,12 @@ FILTER_SECONDS = Histogram(
 BINDINGS = Counter("gpudeck_bindings", "Attempts to bind a pod.", ["result"], registry=REGISTRY)
 PREEMPTIONS = Counter("gpudeck_preemptions", "Times that room was made.", registry=REGISTRY)
 EVICTIONS = Counter("gpudeck_evictions", "Pods that gpudeck evicted.", ["cause"], registry=REGISTRY)
+GANG_STARTS = Counter(
+    "gpudeck_gang_starts", "Attempts to bind a gang.", ["result"], registry=REGISTRY
+)
+GATHERINGS_GIVEN_UP = Counter(
+    "gpudeck_gatherings_given_up", "Times that gathered room did not drain.", registry=REGISTRY
+)
 GRANTED_CARD_SECONDS, USED_CARD_SECONDS = (
     Counter(
         f"gpudeck_{name}_card_seconds", meaning, ["namespace", "team", "model"], registry=REGISTRY
@@ -37,7 +45,8 @@ Gauge(
 ).set_to_current_time()
 for _result in ("bound", "failed"):
     BINDINGS.labels(_result)
-for _cause in ("preempted", "reclaimed", "idle", "over-share", "lost-card"):
+    GANG_STARTS.labels(_result)
+for _cause in ("preempted", "reclaimed", "idle", "over-share", "lost-card", "half-bound"):
     EVICTIONS.labels(_cause)
 
 
@@ -51,6 +60,7 @@ class ClusterMetrics(Collector):
         if state:
             yield from _cards(state)
             yield from _waiting(state)
+            yield from _gangs(state)
 
 
 class TeamMetrics(Collector):
@@ -131,10 +141,24 @@ def _waiting(state: ClusterState) -> Iterator[GaugeMetricFamily]:
     waiting = [pod for pod in state.pods.unbound.values() if not pod.spec.scheduling_gates]
     oldest = min(filter(None, (pod.metadata.creation_timestamp for pod in waiting)), default=None)
     age_s = (state.clock.now() - datetime.fromisoformat(oldest)).total_seconds() if oldest else 0
+    reserved = len(state.reservations.by_key) - len(state.reservations.gathered)
     for name, meaning, value in (
         ("waiting_pods", "GPU pods that have no node.", len(waiting)),
         ("longest_wait_seconds", "The age of the oldest of them.", max(0, age_s)),
         ("holds", "Pods whose cards are chosen, and that are not seen bound.", len(state.holds)),
-        ("reservations", "Pods for which room is being made.", len(state.reservations.by_key)),
+        ("reservations", "Pods for which room is being made.", reserved),
     ):
         yield GaugeMetricFamily(f"gpudeck_{name}", meaning, value)
+
+
+def _gangs(state: ClusterState) -> Iterator[GaugeMetricFamily]:
+    phases = Tally(state.gangs.progress(each).phase for each in list(state.gangs.by_name.values()))
+    family = GaugeMetricFamily("gpudeck_gangs", "Gangs that have members.", labels=["phase"])
+    for phase in get_args(Phase):
+        family.add_metric([phase], phases[phase])
+    yield family
+    rooms = [each.allocation for each in state.reservations.gathered]
+    cards = {(room.node, charge.card) for room in rooms for charge in room.charges}
+    yield GaugeMetricFamily(
+        "gpudeck_gathered_cards", "Cards on which room is being gathered.", len(cards)
+    )

@@ -29,7 +29,9 @@ from gpudeck.serving.loops import Loop
 
 # A call that comes during a change of leader waits, since an error would cost the pod a backoff.
 _WAIT_SECONDS = 3.0
-_FORWARD_SECONDS = {"filter": 3.0, "prioritize": 3.0, "preempt": 10.0, "bind": 12.0}
+# A bind waits for the rest of its gang, so only the leader's end or its own answer ends it.
+_FORWARD_SECONDS = {"filter": 3.0, "prioritize": 3.0, "preempt": 10.0, "bind": None}
+_LEADER_CHECK_SECONDS = 0.5
 _VERBS = tuple(_FORWARD_SECONDS)
 
 
@@ -91,6 +93,17 @@ class Routes:
         return _json(await _answer(self._leadership.leader.extender, verb, body))
 
     async def _forward(self, verb: str, body: bytes, url: str) -> web.Response | None:
+        """It gives up on a replica that has lost the lease, since that may never answer."""
+        leadership, call = self._leadership, asyncio.create_task(self._call(verb, body, url))
+        try:
+            while leadership.leader is None and leadership.leader_url == url:
+                if (await asyncio.wait([call], timeout=_LEADER_CHECK_SECONDS))[0]:
+                    return call.result()
+            return None
+        finally:
+            call.cancel()
+
+    async def _call(self, verb: str, body: bytes, url: str) -> web.Response | None:
         try:
             async with self._session.post(
                 f"{url}/peer/{verb}",

@@ -24,6 +24,7 @@ from gpudeck.cluster.installation import (
 from gpudeck.compat import routes as gpushare_routes
 from gpudeck.kube.client import Client
 from gpudeck.kube.leases import Election
+from gpudeck.model.gathered import GATHERED_ANNOTATION
 from gpudeck.model.settings import Settings
 from gpudeck.scheduler import metrics
 from gpudeck.scheduler.leadership import Leadership
@@ -100,14 +101,15 @@ async def serve_replica(
                 PEER_URL_ANNOTATION: f"https://{host}:{replica.webhook_port}",
                 NOT_SERVING_ANNOTATION: leadership.why_not_serving,
                 OFFERED_ANNOTATION: " ".join(sorted(leadership.offered)[:_MOST_OFFERED]),
+                GATHERED_ANNOTATION: leadership.gathered,
             },
         )
         leadership: Leadership = Leadership(
             client, replica.namespace, settings, election, side, clock
         )
-        routes = Routes(
-            leadership, rotator, await stack.enter_async_context(aiohttp.ClientSession())
-        )
+        # Each member of a gang keeps a connection to the leader while it waits in bind.
+        session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        routes = Routes(leadership, rotator, await stack.enter_async_context(session))
         draining = asyncio.Event()
         for listener in (
             listening(

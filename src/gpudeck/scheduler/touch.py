@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from http import HTTPStatus
 
 from gpudeck.dialects.options import TOUCH_ANNOTATION
@@ -18,12 +18,13 @@ log = logging.getLogger(__name__)
 AT_ONCE = 16
 
 
-async def touch(client: Client, pod: Pod) -> Pod | None:
+async def touch(client: Client, pod: Pod, annotations: Mapping[str, str] = {}) -> Pod | None:
     """The pod as it is afterwards, or None if it is gone."""
     mark = secrets.token_hex(6)
     try:
         try:
-            return await _patch(client, pod, {"annotations": {TOUCH_ANNOTATION: mark}}, {})
+            written = {TOUCH_ANNOTATION: mark, **annotations}
+            return await _patch(client, pod, {"annotations": written}, {})
         except ApiError as error:
             if error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
                 raise

@@ -22,7 +22,7 @@ from gpudeck.placement.table import Bools
 
 class Suitability:
     def __init__(self, snapshot: Snapshot) -> None:
-        self._filters = KubeFilters(snapshot)
+        self._filters = KubeFilters(snapshot.state)
         self._snapshot = snapshot
         self._in_the_ledger = {"cpu", "memory", *gpu_resources(snapshot.settings)}
         self._ledger = snapshot.state.ledger

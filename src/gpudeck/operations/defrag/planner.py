@@ -111,7 +111,9 @@ class DefragPlanner:
         return self._mover.make_room(waiter, most_moves=most_moves)
 
     def _waiters(self) -> list[Pod]:
-        unbound = self._snapshot.state.pods.unbound.values()
+        state = self._snapshot.state
+        # Room for one member would not start its gang.
+        unbound = (each for each in state.pods.unbound.values() if not state.gangs.holds_back(each))
         return sorted(
             (pod for pod in unbound if not (pod.spec.scheduling_gates or pod.is_leaving)),
             key=lambda pod: (-pod.spec.priority, pod.metadata.creation_timestamp or ""),
@@ -131,6 +133,7 @@ class DefragPlanner:
                 GRANT_ANNOTATION in pod.metadata.annotations
                 and pod.controller is not None
                 and pod.controller.kind in CONTROLLERS
+                and self._snapshot.state.gangs.of(pod.metadata.uid) is None
                 and pod.is_ready
                 and not pod.is_leaving
                 and may_be_ours(pod, self._snapshot.settings)

@@ -12,6 +12,7 @@ from gpudeck.kube.errors import ApiError
 from gpudeck.model.errors import InputError
 from gpudeck.operations.doctor import (
     control,
+    gangs,
     limits,
     neighbours,
     nodes,
@@ -33,6 +34,7 @@ _CHECKS: dict[str, Callable[[Context], AsyncIterator[Finding]]] = {
     "grants": tenants.grants,
     "quotas": limits.quotas,
     "teams": limits.teams,
+    "gangs": gangs.gangs,
     "containers": runtime.containers,
     "nri mode": neighbours.nri_mode,
     "dra driver": neighbours.dra_driver,

@@ -74,7 +74,7 @@ def _nodes_to_probe(context: Context, probe: Pod) -> list[Node]:
     probe.spec.tolerations = (Toleration(operator="Exists"),)
     needs = needs_of(probe, now.settings)
     roomy = set(
-        now.state.engine.fitting_nodes(needs, KubeFilters(now).feasible(probe, needs).nodes)
+        now.state.engine.fitting_nodes(needs, KubeFilters(now.state).feasible(probe, needs).nodes)
     )
     seen, turns = Counter[object](), []
     for node in now.nodes:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from gpudeck.cluster.convert import checked_needs
+from gpudeck.cluster.gang_victims import breaks_a_gang
 from gpudeck.cluster.preemption import (
-    OVERDUE,
     Attempt,
     attempts,
     may_preempt,
@@ -18,21 +18,28 @@ from gpudeck.cluster.preemption import (
 from gpudeck.cluster.reclaim import Borrowers, within_guarantee
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.victim_sets import awaited, corrected, first_to_succeed
-from gpudeck.kube.client import Client
-from gpudeck.kube.errors import KubeError
-from gpudeck.kube.events import record_event
 from gpudeck.kube.fit_errors import lacks_only_host_room
 from gpudeck.kube.isolation import isolated
-from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.selectors import node_rules, unchecked
 from gpudeck.model.errors import InputError
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.placement.needs import PodNeeds
-from gpudeck.placement.reservations import DefragReservation, PreemptorReservation
+from gpudeck.placement.reservations import (
+    DefragReservation,
+    GangReservation,
+    GatheredReservation,
+    PreemptorReservation,
+    Reservation,
+)
 from gpudeck.placement.victims import VictimSearch, VictimSet
 from gpudeck.scheduler import metrics
-from gpudeck.scheduler.controllers.victim_removal import Evictor, PreemptionPlan
+from gpudeck.scheduler.controllers.victim_removal import (
+    Evictor,
+    PreemptionPlan,
+    displace,
+    gone_by_s,
+)
 from gpudeck.scheduler.protocol import PreemptionArgs
 from gpudeck.serving.loops import Pacer
 
@@ -41,7 +48,6 @@ _GATHER_SECONDS = 0.25
 _RETRY_SECONDS = 5.0
 _RETRY_PERIOD_SECONDS = 0.5
 _NODES_BETWEEN_PAUSES = 50
-_USUAL_GRACE_SECONDS = 30
 # Never equals a real outlook, so the pod is retried without waiting for that to change.
 _RETRY_ANYWAY = -1
 
@@ -63,12 +69,11 @@ class _PreemptionRequest:
 
 class Preemptor:
     def __init__(
-        self, state: ClusterState, client: Client, term: Term, requeue: Callable[[str], None]
+        self, state: ClusterState, evictor: Evictor, requeue: Callable[[str], None]
     ) -> None:
         self._requeue = requeue
         self._state = state
-        self._client = client
-        self._evictor = Evictor(state, client, term)
+        self._evictor = evictor
         self._requests: dict[str, _PreemptionRequest] = {}
         self._blocked: dict[str, tuple[_PreemptionRequest, Hashable]] = {}
         """Pods for which no victims were found, each with its `_outlook` at that time."""
@@ -91,7 +96,9 @@ class Preemptor:
         self._blocked.pop(uid, None)
 
     async def correct(self, theirs: PreemptionArgs, needs: PodNeeds) -> dict[str, list[str]]:
-        """The one node on which kube-scheduler may evict, with its victims. Or else none."""
+        """The nodes on which kube-scheduler may evict, each with its victims."""
+        if not needs.request.asks:
+            return self._without_gangs(theirs)
         async with self._deciding:
             if not self._should_preempt(theirs.pod, is_kubernetes_own=True):
                 return {}
@@ -107,6 +114,12 @@ class Preemptor:
                 await asyncio.sleep(_GATHER_SECONDS / 2)
                 await self._serve_requests()
 
+    def _without_gangs(self, theirs: PreemptionArgs) -> dict[str, list[str]]:
+        """A pod that wants no card preempts as it does in Kubernetes, but breaks no gang."""
+        state = self._state
+        picked = {} if state.gangs.holds_back(theirs.pod) else theirs.picked(within_budgets=False)
+        return {node: uids for node, uids in picked.items() if not breaks_a_gang(state, uids)}
+
     def _now_s(self) -> float:
         return self._state.clock.monotonic_s()
 
@@ -115,11 +128,13 @@ class Preemptor:
         if (
             state.teams.of(pod.metadata.namespace)
             and may_preempt(state, pod)
-            and not (uid in self._requests or uid in state.holds or state.reservations.find(uid))
+            and not (uid in self._requests or uid in state.holds or self._made_room(uid))
+            and not state.gangs.holds_back(pod)
             and lacks_only_host_room(pod.why_unscheduled)
         ):
             with suppress(InputError):
-                if within_guarantee(state, needs := checked_needs(pod, state.settings)):
+                needs = checked_needs(pod, state.settings)
+                if needs.request.asks and within_guarantee(state, needs):
                     self._requests[uid] = _PreemptionRequest(pod, needs, self._now_s())
 
     def _outlook(self, needs: PodNeeds, borrowers: Callable[[], Borrowers]) -> Hashable:
@@ -151,13 +166,20 @@ class Preemptor:
             await asyncio.sleep(_RETRY_PERIOD_SECONDS)
 
     def _should_preempt(self, pod: Pod, *, is_kubernetes_own: bool = False) -> bool:
-        """Not while it still waits for earlier victims to go."""
+        """Not while it still waits for earlier victims to go, or for the rest of its gang."""
         reservations = self._state.reservations
-        if own := reservations.find(pod.metadata.uid):
+        if self._state.gangs.holds_back(pod):
+            return False
+        if own := self._made_room(pod.metadata.uid):
             if isinstance(own, DefragReservation) or not reservations.is_ready(own):
                 return False
             reservations.drop(own)
         return is_kubernetes_own or may_preempt(self._state, pod)
+
+    def _made_room(self, uid: str) -> Reservation | None:
+        """Room that is only being gathered may never come, so it is no reason not to preempt."""
+        own = self._state.reservations.find(uid)
+        return None if isinstance(own, GatheredReservation) else own
 
     async def _serve_requests(self) -> None:
         now_s = self._now_s()
@@ -190,8 +212,10 @@ class Preemptor:
         borrowers = cache(partial(Borrowers, state))
         # Another preemptor may yet give up its part of a budget, which no watch would show. And a
         # borrower that is being bound can be evicted in a moment.
-        is_unsettled = promised(state) or (
-            within_guarantee(state, request.needs) and borrowers().is_unsettled
+        is_unsettled = (
+            promised(state)
+            or state.reservations.of_kind(GangReservation)
+            or (within_guarantee(state, request.needs) and borrowers().is_unsettled)
         )
         outlook = _RETRY_ANYWAY if is_unsettled else self._outlook(request.needs, borrowers)
         for attempt in attempts(state, request.pod, request.needs, request.nodes):
@@ -212,9 +236,10 @@ class Preemptor:
         self._reserve(request, attempt, best, known)
         metrics.PREEMPTIONS.inc()
         team = state.teams.of(request.needs.namespace) if attempt.is_reclaim else None
+        indexes = sorted({each.index for each in best.placement.grant.shares})
         plan = PreemptionPlan(
             request.pod,
-            best.placement,
+            f"card {', '.join(map(str, indexes))} of {best.placement.node}",
             known if is_own else [],
             attempt.breaks_budgets,
             team.name if team else "",
@@ -246,17 +271,12 @@ class Preemptor:
         victims: list[Pod],
     ) -> None:
         state = self._state
-        for key in victim_set.victims:
-            if displaced := state.reservations.by_key.get(key):
-                state.reservations.drop(displaced)
-                self._requeue(displaced.pod)
-        graces_s = (each.spec.termination_grace_period_seconds for each in victims)
-        lasts_s = max(graces_s, default=_USUAL_GRACE_SECONDS) + OVERDUE.total_seconds()
+        displace(state, victim_set.victims, self._requeue)
         state.reservations.add(
             PreemptorReservation(
                 allocation=victim_set.placement.allocation,
                 pod=request.pod.metadata.uid,
-                expires_s=self._now_s() + lasts_s,
+                expires_s=gone_by_s(state, victims),
                 awaited=awaited(state, attempt, victim_set),
                 priority=request.pod.spec.priority,
                 is_reclaim=attempt.is_reclaim,
@@ -264,18 +284,9 @@ class Preemptor:
         )
 
     async def _carry_out_plans(self) -> None:
-        """One at a time, so that each finds its budgets as the one before left them."""
         while True:
             request, plan = await self._plans.get()
             with isolated(f"evicting pods for {request.pod.full_name}"):
-                try:
-                    await self._evictor.carry_out(plan)
-                except KubeError as error:
-                    state, metadata = self._state, request.pod.metadata
-                    state.reservations.drop(state.reservations.find(metadata.uid))
+                if not await self._evictor.carry_out(plan):
                     request.made_s = self._now_s()
-                    self._blocked[metadata.uid] = request, _RETRY_ANYWAY
-                    message = f"Could not make room on {plan.room.node}: {error}"
-                    await record_event(
-                        self._client, "Pod", metadata, "PreemptionFailed", message, warning=True
-                    )
+                    self._blocked[request.pod.metadata.uid] = request, _RETRY_ANYWAY

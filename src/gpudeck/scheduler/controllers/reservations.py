@@ -32,12 +32,11 @@ def reconcile_reservations(state: ClusterState) -> list[str]:
         elif not each.is_requeued and state.reservations.is_ready(each):
             each.is_requeued = True
             due.append(each)
-    return [
-        uid
-        for each in due
-        for uid, pod in state.pods.unbound.items()
-        if uid == each.pod or (each.workload and workload_of(pod) == each.workload)
-    ]
+    unbound, workloads = state.pods.unbound, {each.workload for each in due} - {""}
+    replacements = (
+        uid for uid in (unbound if workloads else ()) if workload_of(unbound[uid]) in workloads
+    )
+    return [*(each.pod for each in due if each.pod in unbound), *replacements]
 
 
 def _follow_expectations(state: ClusterState) -> None:

@@ -1,8 +1,12 @@
 """Carries out a preemption, but only once it is known that every victim may go."""
 
+import asyncio
 from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from gpudeck.cluster.gangs import Gang
+from gpudeck.cluster.preemption import OVERDUE
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.client import Client
 from gpudeck.kube.disruption_budgets import SEVERAL, DisruptionBudget
@@ -12,13 +16,16 @@ from gpudeck.kube.evictions import evict, preempt
 from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.paths import DISRUPTION_BUDGETS, path_to
-from gpudeck.placement.engine import Placement
+from gpudeck.model.wording import listed
+from gpudeck.placement.allocations import Key
 from gpudeck.scheduler import metrics
+
+_USUAL_GRACE_SECONDS = 30
 
 
 class PreemptionPlan(NamedTuple):
     pod: Pod
-    room: Placement
+    where: str
     victims: list[Pod]
     """None of those that kube-scheduler removes itself."""
     breaks_budgets: bool
@@ -26,26 +33,62 @@ class PreemptionPlan(NamedTuple):
     """Empty if the victims go by priority."""
 
 
+def displace(state: ClusterState, victims: Iterable[Key], requeue: Callable[[str], None]) -> None:
+    """Drops those victims that are reservations."""
+    for key in victims:
+        if displaced := state.reservations.by_key.get(key):
+            state.reservations.drop(displaced)
+            requeue(displaced.pod)
+
+
+def gone_by_s(state: ClusterState, victims: Iterable[Pod]) -> float:
+    graces_s = (each.spec.termination_grace_period_seconds for each in victims)
+    lasts_s = max(graces_s, default=_USUAL_GRACE_SECONDS) + OVERDUE.total_seconds()
+    return state.clock.monotonic_s() + lasts_s
+
+
 class Evictor:
     def __init__(self, state: ClusterState, client: Client, term: Term) -> None:
         self._state = state
         self._client = client
         self._term = term
+        self._turn = asyncio.Lock()
 
-    async def carry_out(self, plan: PreemptionPlan) -> None:
-        pod, gone = plan.pod, list[Pod]()
-        indexes = sorted({each.index for each in plan.room.grant.shares})
-        where = f"card {', '.join(map(str, indexes))} of {plan.room.node}"
+    async def carry_out(self, plan: PreemptionPlan) -> bool:
+        """One at a time, so that each finds its budgets as the one before left them."""
+        try:
+            async with self._turn:
+                await self._carry_out(plan)
+        except KubeError as error:
+            self._state.reservations.drop(self._state.reservations.find(plan.pod.metadata.uid))
+            message = f"Could not make room on {plan.where}: {error}"
+            await record_event(
+                self._client, "Pod", plan.pod.metadata, "PreemptionFailed", message, warning=True
+            )
+            return False
+        return True
+
+    async def _carry_out(self, plan: PreemptionPlan) -> None:
+        pod, where, gone = plan.pod, plan.where, list[Pod]()
+        gangs = {
+            each.metadata.uid: self._state.gangs.of(each.metadata.uid) for each in plan.victims
+        }
+        broken = set[Gang | None]()
         for victim in plan.victims:
             await self._remove(plan, victim, dry_run=True)
         if not plan.breaks_budgets:
             await self._check_budgets(plan.victims)
         try:
             for victim in plan.victims:
-                if not (self._term.holds() and self._state.reservations.find(pod.metadata.uid)):
-                    return
+                # A gang that has lost a member goes whole, even if its room is no longer wanted.
+                is_wanted = self._state.reservations.find(pod.metadata.uid) or (
+                    gangs[victim.metadata.uid] in broken
+                )
+                if not (self._term.holds() and is_wanted):
+                    continue
                 await self._remove(plan, victim, dry_run=False)
                 gone.append(victim)
+                broken |= {gangs[victim.metadata.uid]} - {None}
                 metrics.EVICTIONS.labels("reclaimed" if plan.reclaiming_team else "preempted").inc()
         finally:
             # The Events come last, so that others have less time to use up a budget.
@@ -63,7 +106,7 @@ class Evictor:
             reason = "Reclaimed" if plan.reclaiming_team else "Preempted"
             for victim in gone:
                 await record_event(self._client, "Pod", victim.metadata, reason, message)
-        names = ", ".join(each.full_name for each in gone) or "other pods"
+        names = listed([each.full_name for each in gone], most=8) or "other pods"
         message = f"Room on {where} is kept for it, and it waits for {names} to go."
         await record_event(self._client, "Pod", pod.metadata, "Preempting", message)
 
@@ -80,7 +123,11 @@ class Evictor:
 
     async def _remove(self, plan: PreemptionPlan, victim: Pod, *, dry_run: bool) -> None:
         try:
-            await (preempt if plan.breaks_budgets else evict)(self._client, victim, dry_run=dry_run)
+            if plan.breaks_budgets:
+                why = "gpudeck is making room for another pod"
+                await preempt(self._client, victim, why, dry_run=dry_run)
+            else:
+                await evict(self._client, victim, dry_run=dry_run)
         except ApiError as error:
             if not error.is_not_found:
                 raise

@@ -1,0 +1,93 @@
+"""How long a large gang takes to start through a standby replica, on a real control plane.
+
+The same pods without the gang's annotations are the baseline. kube-scheduler calls the standby,
+which passes each call on to the leader.
+
+    python -m benchmarks.gangs --members 256
+"""
+
+import argparse
+import asyncio
+import logging
+import signal
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from benchmarks.throughput import Bindings, each_of
+from gpudeck.kube.objects import Object
+from gpudeck.kube.watching import Watch, list_all
+from gpudeck.model.clusters import parse_cluster
+from gpudeck.sandbox.controlplane import answers
+from gpudeck.sandbox.installation import Replica
+from gpudeck.sandbox.running import Sandbox, sandbox
+from tests.builders import cards, gang, node, pod
+
+_PODS = "/api/v1/namespaces/default/pods"
+_CARDS = 8
+
+
+async def lap(box: Sandbox, pods: list[dict[str, Any]]) -> tuple[float, float, float]:
+    """Seconds to the last Binding: from the first pod's creation, the last's, and the first's."""
+    bindings = Bindings(len(pods), [])
+    watch = Watch(box.client, _PODS, Object, bindings, {"fieldSelector": "spec.nodeName!="})
+    watching = asyncio.create_task(watch.run())
+    await watch.synced.wait()
+    began_s = time.perf_counter()
+    await each_of(box.client.create(_PODS, each) for each in pods)
+    created_s = time.perf_counter()
+    await asyncio.wait_for(bindings.done.wait(), 300)
+    watching.cancel()
+    first_s, last_s = bindings.times_s[0], bindings.times_s[-1]
+    while await list_all(box.client, _PODS, Object):
+        await box.client.call("DELETE", _PODS, {"gracePeriodSeconds": 0})
+    await asyncio.sleep(3)
+    return last_s - began_s, last_s - created_s, last_s - first_s
+
+
+async def measure(flags: argparse.Namespace, folder: Path) -> None:
+    nodes = node("gpu", cards(count=_CARDS), count=-(-flags.members // _CARDS) + 8)
+    cluster = parse_cluster({"nodes": [nodes]})
+    async with sandbox(cluster, folder, runs_pods=False, check_period_s=3600) as box:
+        standby = box.installation.scheduler
+        leader = Replica("leader", box.plane.home, box.client, box.installation.kubeconfig)
+        await standby.process.stop(signal.SIGTERM)
+        leader.process.start()
+        try:
+            await leader.until_leading()
+            standby.process.start()
+            await standby.process.until(lambda: answers(standby.status, "/readyz"))
+            ways = {
+                "alone": [pod(f"pod-{number}", 1) for number in range(flags.members)],
+                "as a gang": gang("job", flags.members, 1),
+            }
+            laps = [[await lap(box, pods) for pods in ways.values()] for _ in range(flags.rounds)]
+        finally:
+            await leader.process.stop()
+    for name, own in zip(ways, zip(*laps, strict=True), strict=True):
+        whole_s, after_s, spread_s = map(statistics.median, zip(*own, strict=True))
+        print(
+            f"{flags.members} pods {name}: all bound {whole_s:.1f} s after the first was created, "
+            f"{after_s:.1f} s after the last, and {spread_s:.1f} s after the first was bound"
+        )
+    ratios = (f"{together[0] / alone[0]:.2f}" for alone, together in laps)
+    print(f"The gang's time over that of the pods alone, by round: {', '.join(ratios)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--members", type=int, default=256)
+    parser.add_argument("--rounds", type=int, default=3)
+    logging.disable(logging.WARNING)
+    with tempfile.TemporaryDirectory() as folder:
+        uvloop.run(measure(parser.parse_args(), Path(folder)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""How a pod says that it is in a gang: in gpudeck's words, in Volcano's or in coscheduling's."""
+
+import re
+from collections.abc import Mapping
+from typing import Protocol
+
+from gpudeck.dialects import volcano
+from gpudeck.model.errors import InputError, quoted
+from gpudeck.model.gangs import MAX_GANG_SIZE, GangName, Membership
+from gpudeck.model.settings import Settings
+
+GANG = "gpudeck.io/gang"
+SIZE = "gpudeck.io/gang-size"
+TOPOLOGY = "gpudeck.io/gang-topology"
+USER_ANNOTATIONS = (GANG, SIZE, TOPOLOGY)
+COSCHEDULING_LABEL = "scheduling.x-k8s.io/pod-group"
+
+# Each member gets the first before any is bound, and the second with its Binding. Both name the
+# attempt, so a new leader can tell a gang that is half bound from one that has lost a member.
+ATTEMPT_ANNOTATION = "gpudeck.io/gang-attempt"
+BOUND_ANNOTATION = "gpudeck.io/gang-bound"
+
+_NAME = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
+_LABEL_KEY = re.compile(rf"([a-z0-9]([-a-z0-9.]{{0,251}}[a-z0-9])?/)?{_NAME}", re.ASCII)
+_MAX_NAME_CHARACTERS = 253
+
+
+class Controller(Protocol):
+    @property
+    def kind(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def uid(self) -> str: ...
+
+
+def read_membership(
+    namespace: str,
+    annotations: Mapping[str, str],
+    labels: Mapping[str, str],
+    controller: Controller | None,
+) -> Membership | None:
+    """None for a pod of no gang. gpudeck's own annotations win over a PodGroup."""
+    if SIZE in annotations:
+        gang = _own_gang(namespace, annotations, controller)
+        return Membership(gang, _size(annotations), topology=_topology(annotations))
+    if GANG in annotations:
+        raise InputError(f"{GANG} needs {SIZE}: the number of pods that have to start together")
+    if name := next(filter(None, map(annotations.get, volcano.GROUP_ANNOTATIONS)), ""):
+        role = annotations.get(volcano.TASK) or labels.get(volcano.TASK, "")
+        gang = GangName(namespace, name[:_MAX_NAME_CHARACTERS], "volcano")
+        return Membership(gang, role=role, topology=_topology(annotations))
+    if name := labels.get(COSCHEDULING_LABEL, ""):
+        return Membership(
+            GangName(namespace, name, "coscheduling"), topology=_topology(annotations)
+        )
+    if TOPOLOGY in annotations:
+        raise InputError(f"{TOPOLOGY} is for the pods of a gang; add {SIZE}, or remove it")
+    return None
+
+
+def is_routed(membership: Membership, settings: Settings) -> bool:
+    """Whether a member comes to gpudeck even if it asks for no card."""
+    return not membership.gang.is_pod_group or membership.gang.source in settings.take_pod_groups
+
+
+def _own_gang(
+    namespace: str, annotations: Mapping[str, str], controller: Controller | None
+) -> GangName:
+    if GANG in annotations:
+        if not 0 < len(name := annotations[GANG].strip()) <= _MAX_NAME_CHARACTERS:
+            raise InputError(f"{GANG} has to be a name of 1 to {_MAX_NAME_CHARACTERS} characters")
+        return GangName(namespace, name, "annotation")
+    if controller is None:
+        raise InputError(f"the pod has no controller, so {SIZE} needs {GANG} to name its gang")
+    name = f"{controller.kind.lower()}/{controller.name}"
+    return GangName(namespace, name, "controller", controller.uid)
+
+
+def _size(annotations: Mapping[str, str]) -> int:
+    written = annotations[SIZE].strip()
+    if not re.fullmatch("[0-9]{1,4}", written) or not 1 <= int(written) <= MAX_GANG_SIZE:
+        raise InputError(
+            f"{SIZE}: {quoted(written)} is no number of pods; write 1 to {MAX_GANG_SIZE}"
+        )
+    return int(written)
+
+
+def _topology(annotations: Mapping[str, str]) -> str:
+    written = annotations.get(TOPOLOGY, "").strip()
+    if TOPOLOGY in annotations and not _LABEL_KEY.fullmatch(written):
+        raise InputError(
+            f"{TOPOLOGY}: {quoted(written)} is no key of a node label; write one such as "
+            "topology.kubernetes.io/zone"
+        )
+    return written

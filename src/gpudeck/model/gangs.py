@@ -1,0 +1,52 @@
+"""Gangs: pods that are bound together or not at all."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+# All of a gang is planned at once, and each member keeps a call of kube-scheduler open.
+MAX_GANG_SIZE = 1024
+
+PodGroupSystem = Literal["volcano", "coscheduling"]
+
+
+class GangName(NamedTuple):
+    namespace: str
+    name: str
+    source: Literal["annotation", "controller"] | PodGroupSystem
+    """What the name comes from."""
+    uid: str = ""
+    """The controller's, so that one which is created again has a new gang."""
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def is_pod_group(self) -> bool:
+        return self.source in ("volcano", "coscheduling")
+
+
+class Membership(NamedTuple):
+    """What one pod says about its gang."""
+
+    gang: GangName
+    size: int = 0
+    """0 if a PodGroup has it."""
+    role: str = ""
+    topology: str = ""
+    """A node label, of which all members' nodes have the same value."""
+
+
+class Quorum(NamedTuple):
+    """A number of members, some of which have to be of certain roles."""
+
+    members: int
+    by_role: Mapping[str, int] = {}
+
+    def wants(self, role: str) -> bool:
+        return role in self.by_role or self.members > sum(self.by_role.values())
+
+    def less(self, members: int, by_role: Mapping[str, int]) -> "Quorum":
+        """What is still missing, once these are there."""
+        roles = {role: count - by_role.get(role, 0) for role, count in self.by_role.items()}
+        missing = {role: count for role, count in roles.items() if count > 0}
+        return Quorum(max(self.members - members, sum(missing.values())), missing)
