@@ -132,3 +132,18 @@ def test_a_trace_as_people_save_it_gives_the_same_result(replay, saved):
 )
 def test_a_mistake_is_named(replay, flags, files, message):
     assert message in replay("--policy=pack", *flags, **files)
+
+
+def test_with_a_queue_gathering_shortens_the_waits_of_large_pods(replay):
+    nodes = "sn,cpu_milli,memory_mib,gpu,model\n" + "".join(
+        f"n{n},64000,9999,2,T4\n" for n in range(8)
+    )
+    pods = (
+        "name,cpu_milli,memory_mib,num_gpu,gpu_milli\nlarge,1000,10,2,1000\n"
+        + "small,1000,10,1,250\n" * 30
+    )
+    flags = "--departures", "--queue", "--policy=spread"
+    off, on = replay(*flags, "--seeds=2", nodes=nodes, pods=pods)["spread"].values()
+    assert on["large"]["mean"] < off["large"]["mean"]
+    assert on["small"]["mean"] >= off["small"]["mean"]
+    assert "--queue needs --departures" in replay("--queue")

@@ -87,5 +87,7 @@ async def test_the_demo_runs_from_a_wheel_built_from_the_source_distribution(tmp
         "GPUDECK_CARD_INDEXES=3,7",
         "speech/serve (whole)",
         "team speech would pass its limit of 2 cards",
+        "llama-2 (whole)",
+        "its gang does not fit as a whole",
     ):
         assert shown in ran.out

@@ -20,7 +20,7 @@ from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION
 from gpudeck.model.expectations import EXPECTED_ANNOTATION
 from gpudeck.sandbox.installation import CHART
 from gpudeck.sandbox.processes import Process, free_ports
-from tests.builders import COMPUTE, MEMORY, PERCENT, cards, deployment, node, pod
+from tests.builders import COMPUTE, MEMORY, PERCENT, cards, deployment, gang, node, pod
 from tests.commands.test_replay import NODES, PODS
 from tests.lab import BIN, run
 from tests.unit.test_stored_formats import RELEASED
@@ -50,6 +50,7 @@ RUNNING = [
     pod("hami-percent", {"nvidia.com/gpu": 1, "nvidia.com/gpumem-percentage": 10}),
     pod("vgpu", {f"volcano.sh/vgpu-{key}": 1 for key in ("number", "memory", "cores")}),
     pod("vgpu-percent", {f"volcano.sh/vgpu-{key}": 1 for key in ("number", "memory-percentage")}),
+    *gang("job", 2, "1Gi", options={"gang-topology": "kubernetes.io/hostname"}),
     *(deployment(pod(name, "2Gi", options={"policy": "spread"})) for name in ("one", "other")),
 ]
 
@@ -80,7 +81,7 @@ async def json_keys(lab, folder):
         (folder / name).write_text(text)
     commands = [
         *("status", "top", "defrag", "doctor", "migrate", f"plan -f {folder}/pods.json"),
-        *(f"explain {lab.namespace}/{name}" for name in ("native", "waiter")),
+        *(f"explain {lab.namespace}/{name}" for name in ("native", "job-0", "waiter")),
     ]
     outputs = [(each, await lab.gpudeck(*each.split(), "-o", "json")) for each in commands]
     trace = f"--nodes={folder}/nodes.csv", f"--pods={folder}/pods.csv"

@@ -57,3 +57,8 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Pods of team {{ $labels.team }} wait, though its guarantee has room. Run gpudeck explain.
+      - alert: GpudeckGangsRolledBack
+        expr: sum(increase(gpudeck_evictions_total{cause="half-bound"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A gang could be bound only in part, and was rolled back. Its GangNotStarted Events say why.
