@@ -18,7 +18,7 @@ from tests.waiting import eventually
 PATCHED = """
 from gpudeck.cli.main import main
 from gpudeck.placement import holds
-from gpudeck.scheduler import leadership
+from gpudeck.scheduler import leadership, routes
 async def nothing(*_): pass
 def hold_nothing(self, uid, allocation, *, now_s): self._holds[uid] = holds._Hold(now_s + 10)
 {}
@@ -26,6 +26,8 @@ main()
 """
 WITHOUT_HOLDS = "holds.Holds.hold = hold_nothing"
 WITHOUT_FENCE = "leadership.Leadership._fence = nothing"
+# Told that a bind failed, kube-scheduler writes to the pod, which would do the fence's work.
+NEVER_GIVES_UP = "routes._LEADER_CHECK_SECONDS = 3600"
 
 
 @asynccontextmanager
@@ -63,20 +65,25 @@ async def test_with_no_holds_a_burst_overbooks(lab):
     assert "is overbooked by" in violations[0]
 
 
-async def test_with_no_fence_a_paused_leaders_binding_overbooks(lab):
+@pytest.mark.parametrize("is_fenced", [False, True])
+async def test_a_paused_leaders_binding_overbooks_but_for_the_fence(lab, is_fenced):
     relayed = lab.plane.home / "relayed.kubeconfig"
     old = Replica("unfenced-leader", lab.plane.home, lab.client, relayed)
     old.process.command.append("--lease-seconds=3")
-    paused, resumed = asyncio.Event(), asyncio.Event()
+    paused, resumed, answered = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     async def pause(request, forward):
         if request.path.endswith("/late/binding") and not paused.is_set():
             os.kill(old.process.pid, signal.SIGSTOP)
             paused.set()
             await resumed.wait()
+            answer = await forward()
+            answered.set()
+            return answer
         return await forward()
 
-    async with checked(lab, WITHOUT_FENCE) as violations:
+    patch = NEVER_GIVES_UP if is_fenced else f"{NEVER_GIVES_UP}; {WITHOUT_FENCE}"
+    async with checked(lab, patch) as violations:
         await lab.scheduler.process.stop(signal.SIGTERM)
         old.process.start()
         try:
@@ -89,10 +96,10 @@ async def test_with_no_fence_a_paused_leaders_binding_overbooks(lab):
             await lab.scheduler.until_leading()
             await lab.place(whole("prompt"))
             resumed.set()
-            await lab.settled(running=2)
+            await answered.wait()
         finally:
             await old.process.stop()
-    assert "is overbooked by" in violations[0]
+    assert ["is overbooked by" in each for each in violations[:1]] == ([] if is_fenced else [True])
 
 
 @pytest.mark.parametrize("key", ["gpudeck.io/grant", "env.gpudeck.io/main.NVIDIA_VISIBLE_DEVICES"])

@@ -7,6 +7,7 @@ import pytest
 
 
 @pytest.mark.xdist_group("rest")
+@pytest.mark.timeout(900)
 def test_the_image_runs_gpudeck_and_not_as_root(image):
     with tarfile.open(image) as archive:
         (manifest,) = json.load(archive.extractfile("manifest.json"))

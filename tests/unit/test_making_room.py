@@ -317,3 +317,25 @@ def test_defrag_moves_a_pod_only_if_its_team_could_start_it_again(limit, moves):
     written = team("default", allowing(limit))
     world.state.teams.put(msgspec.convert(written, TeamObject))
     assert len(DefragPlanner(world.now).stages("cards", most_moves=9)) == moves
+
+
+@pytest.mark.parametrize(("options", "moves"), [({}, 1), ({"gang": "job", "gang-size": "2"}, 0)])
+def test_defrag_moves_no_member_of_a_gang(options, moves):
+    world = World([node("a", cards(count=2))])
+    for index in "01":
+        made = world.create(f"pod-{index}", pod("", "4Gi", options={"cards": index} | options))
+        world.add(made)
+        del made.metadata.annotations["gpudeck.io/cards"]
+    assert len(DefragPlanner(world.now).stages("cards", most_moves=9)) == moves
+
+
+@pytest.mark.parametrize(("options", "moves"), [({}, 1), ({"gang": "job", "gang-size": "2"}, 0)])
+def test_defrag_makes_no_room_for_one_member_of_a_gang_that_waits(options, moves):
+    world = World([node("a", cards(count=2))])
+    for index in "01":
+        made = world.create(f"pod-{index}", pod("", "4Gi", options={"cards": index}))
+        world.add(made)
+        del made.metadata.annotations["gpudeck.io/cards"]
+    for name in ("first", "second"):
+        world.add(world.create(name, pod("", 1, options=options)), may_wait=True)
+    assert len(DefragPlanner(world.now).stages("waiting", most_moves=9)) == moves
