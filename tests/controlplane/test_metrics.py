@@ -101,6 +101,7 @@ async def test_promtool_accepts_the_rules_and_each_fires_when_it_should(tmp_path
         "gpudeck_card_offered_bytes": ("9+0x60", "9+0x60"),
         "gpudeck_card_granted_bytes": ("9+0x60", "10+0x60"),
         "gpudeck_container_over_share": ("0+0x60", "1+0x60"),
+        'gpudeck_evictions_total{cause="half-bound"}': ("3+0x60", "3+1x60"),
         "gpudeck_team_problems": ("0+0x60", "1+0x60"),
         "gpudeck_team_waiting_within_guarantee_pods": ("0+0x60", "1+0x60"),
     }

@@ -294,6 +294,51 @@ async def test_a_gang_is_charged_to_its_team_as_a_whole():
     assert await sim.after(team("a", allowing(1, 3))) == names(members)
 
 
+def with_launcher(name, workers, limits=1, **spec):
+    options = {"gang": name, "gang-size": str(workers + 1)}
+    launcher = pod(f"{name}-launcher", options=options, **spec)
+    return [launcher, *gang(name, workers, limits, size=workers + 1, **spec)]
+
+
+@in_virtual_time
+async def test_a_gangs_claim_is_that_of_its_cards_though_a_launcher_came_first():
+    sim = Simulation(gpus(2), preemption=False)
+    await sim.after(team("a", allowing(0, 2)), team("b", allowing(2)), pod("c-hog", 1))
+    await sim.after(*with_launcher("a-job", 2))
+    await sim.after(*(own := with_launcher("b-job", 2)))
+    sim.delete("c-hog")
+    assert await sim.after() == names(own)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@in_virtual_time
+async def test_under_random_churn_with_teams_no_gang_stays_partly_bound(seed):
+    sim, chance = Simulation(gpus(3, 2), reserveAfterSeconds=20), random.Random(seed)
+    sim.apply(team("a", allowing(2, 5)), team("b", allowing(3, 6)))
+    jobs, started = {}, set()
+    for number in range(40):
+        name, spec = f"{chance.choice('abc')}-{number}", {"priority": chance.choice([0, 0, 9])}
+        limits, workers = chance.choice([1, 2, "6Gi", None]), chance.randint(1, 3)
+        jobs[name] = chance.choice(
+            [
+                with_launcher(name, workers, limits, **spec),
+                gang(name, workers + 1, limits, **spec),
+                [pod(name, limits or 1, **spec)],
+            ]
+        )
+        sim.apply(*jobs[name])
+        if len(jobs) > 7:
+            sim.delete(*names(jobs.pop(chance.choice(sorted(jobs)))))
+        if chance.random() < 0.1:
+            sim.lead()
+        await sim.after(seconds=chance.choice([0, 0.6, 15]))
+        if number % 4 == 3:
+            running = await sim.after(seconds=30)
+            started |= running
+            assert not any(set() < each & running < each for each in map(names, jobs.values()))
+    assert any("launcher" in each for each in started)
+
+
 @in_virtual_time
 async def test_a_gang_evicts_nobody_until_there_is_room_for_all_of_it():
     sim = Simulation(gpus(3, cpu=8))

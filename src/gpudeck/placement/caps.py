@@ -48,6 +48,8 @@ def with_need(ledger: Ledger, request: Request, cap: Cap) -> Cap:
 def could_afford(ledger: Ledger, needs: PodNeeds) -> bool:
     """False if the caps leave too little for the pod, however idle the cards. Quick, not exact."""
     request, kinds = needs.request, ledger.card_kinds
+    if not request.asks:
+        return True
     allowed = frozenset(filter(request.choice.allows_model, {each.model for each in kinds}))
     cards_by_models: dict[frozenset[str], int] = {}
     for cap in needs.caps:
@@ -55,7 +57,7 @@ def could_afford(ledger: Ledger, needs: PodNeeds) -> bool:
             least = _possible_costs(request, kinds, cap.unit, models)[0][0]
             cards = max(0, cap.left) // max(1, least)
             cards_by_models[models] = min(cards, cards_by_models.get(models, cards))
-    wanted = max((ask.cards for ask in request.asks), default=0)
+    wanted = max(ask.cards for ask in request.asks)
     if cards_by_models.pop(allowed, wanted) < wanted:
         return False
     # The rest are a team's budgets, of which no two have a model in common.

@@ -171,16 +171,19 @@ class GangController:
         state = self._state
         while state.gangs.changed:
             self._waiting.setdefault(state.gangs.changed.pop(), _Waiting()).outlook = None
+        return sorted(self._waiting, key=self._turn)
 
-        def turn(name: GangName) -> tuple[tuple[bool, float], int, str]:
-            gang = state.gangs.by_name.get(name)
-            if (uid := next(iter(gang.waiting if gang else ()), None)) is None:
-                return (False, 0.0), 0, ""
-            pod, answer = state.pods.unbound[uid], self._answers.get(uid)
-            claim = turn_of(state, answer.needs) if answer else (False, 0.0)
-            return claim, -pod.spec.priority, pod.metadata.creation_timestamp or ""
-
-        return sorted(self._waiting, key=turn)
+    def _turn(self, name: GangName) -> tuple[tuple[bool, float], int, str]:
+        state = self._state
+        with isolated(f"finding the turn of the gang {name}"):
+            if (gang := state.gangs.by_name.get(name)) and gang.waiting:
+                # A launcher borrows nothing, so it says nothing of the gang's claim.
+                answers = filter(None, map(self._answers.get, gang.waiting))
+                needs = next((each.needs for each in answers if each.needs.request.asks), None)
+                claim = turn_of(state, needs) if needs else (False, 0.0)
+                pod = state.pods.unbound[next(iter(gang.waiting))]
+                return claim, -pod.spec.priority, pod.metadata.creation_timestamp or ""
+        return (False, 0.0), 0, ""
 
     async def _reconcile(self, name: GangName, waiting: _Waiting) -> None:
         state, now_s = self._state, self._state.clock.monotonic_s()
