@@ -96,19 +96,19 @@ async def test_a_leader_that_does_not_serve_is_not_ready_and_doctor_says_why(lab
 
 
 async def test_room_for_one_pod_wakes_one_of_many(lab):
-    await lab.add_nodes(node("gpu", cards(count=2)))
-    uuid = (await lab.place(pod("first", 1))).grant["main"][0]["uuid"]
-    await lab.delete("first", gracePeriodSeconds=0)
-    assert (await lab.gpudeck("cordon", "gpu", uuid)).status == 0
+    await lab.add_nodes(node("gpu", cards()))
+    await lab.place(pod("first", 1))
     await lab.create(*(pod(f"waiter-{n}", 1) for n in range(20)))
-    await lab.settled(running=1, waiting=19)
+    await lab.settled(running=1, waiting=20)
     lab.relay.reset()
-    # kube-scheduler does not see that as a reason to try anybody again.
-    assert (await lab.gpudeck("uncordon", "gpu", uuid)).status == 0
-    await lab.settled(running=2, waiting=18)
+    # kube-scheduler then sees the deletion first, and its own retries are all refused.
+    lab.relay.watch_delay_s = 1.5
+    await lab.delete("first", gracePeriodSeconds=0)
+    await lab.settled(running=1, waiting=19)
     await asyncio.sleep(1)
     touched = [path for path in lab.relay.writes_to_pods() if path.endswith("/status")]
-    assert len(touched) == 1
+    # One, unless a late retry of kube-scheduler's takes the room first.
+    assert len(touched) <= 2
 
 
 async def test_a_forged_note_is_charged_for_the_cards_that_it_holds(lab):
