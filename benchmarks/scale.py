@@ -149,16 +149,21 @@ class ApiServer:
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         kind = request.path.rpartition("/")[2]
+        if kind == "podgroups":
+            return web.json_response({"code": 404, "message": "no such resource"}, status=404)
+        selector = request.query.get("fieldSelector", "")
+        # Every pod here is bound and running.
+        selects_none = selector == "spec.nodeName=" or "status.phase=Succeeded" in selector
         if "watch" in request.query:
             response = web.StreamResponse()
             await response.prepare(request)
-            if kind == "pods":
+            if kind == "pods" and not selects_none:
                 self.pod_watch = response
             await asyncio.sleep(3600)
         if request.method != "GET" or kind not in self._listed:
             return web.json_response({"metadata": {"resourceVersion": "1"}})
-        items = [] if request.query.get("fieldSelector") == "spec.nodeName=" else self._listed[kind]
-        if "node-00000" in request.query.get("fieldSelector", ""):
+        items = [] if selects_none else self._listed[kind]
+        if "node-00000" in selector:
             items = items[: {"nodes": 1, "pods": _PODS_PER_NODE}.get(kind, 0)]
         start = int(request.query.get("continue", 0))
         metadata = {
