@@ -204,14 +204,22 @@ def _objects(content: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]]:
         kind,
     ) != (API_VERSION, "Team"):
         raise InputError(f"{place}: a team has apiVersion: {API_VERSION} and kind: Team")
-    is_known = (group, kind) in (("", "Pod"), *WORKLOADS)
-    if not is_known and (not group or not (kind.isascii() and kind.isalnum())):
-        # Skipping a misspelt Pod would quietly leave it out of the plan.
-        known = {each.lower(): each for own, each in (("", "Pod"), *WORKLOADS) if not own}
-        folded = unicodedata.normalize("NFKC", kind).lower()
-        if nearest := get_close_matches(folded[:100], known, n=1, cutoff=0.85):
-            raise InputError(f"{place}: the kind {quoted(kind)} is written {known[nearest[0]]}")
+    _refuse_misspelt(group, kind, place)
     yield place, content
+
+
+def _refuse_misspelt(group: str, kind: str, place: str) -> None:
+    """Skipping a misspelt kind would quietly leave it out of the plan."""
+    read = (("", "Pod"), *WORKLOADS, *_POD_GROUPS)
+    if (group, kind) in read:
+        return
+    is_odd = not (kind.isascii() and kind.isalnum())
+    known = {each.lower(): each for own, each in read if own == group or (is_odd and not own)}
+    folded = unicodedata.normalize("NFKC", kind).lower()
+    # Another project may have a real kind whose name is close to one that is read here.
+    cutoff = 1.0 if group and not is_odd else 0.85
+    if nearest := get_close_matches(folded[:100], known, n=1, cutoff=cutoff):
+        raise InputError(f"{place}: the kind {quoted(kind)} is written {known[nearest[0]]}")
 
 
 def _group_of(content: Json) -> str:
