@@ -44,6 +44,20 @@ def pod(name, *containers, init=(), options=None, annotations=None, labels=None,
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
+def gpus(nodes, each=1, **fields):
+    return node("gpu", cards(count=each), count=nodes, **fields)
+
+
+def names(pods):
+    return {each["metadata"]["name"] for each in pods}
+
+
+def cpus(count, limits=None):
+    main = container("main", limits)
+    main["resources"]["requests"] = {"cpu": count}
+    return main
+
+
 def gang(name, pods, *containers, size=None, options=None, **fields):
     """Pods named NAME-0 and so on, which are all needed unless `size` is less."""
     own = {"gang": name, "gang-size": str(size or pods), **(options or {})}

@@ -9,7 +9,7 @@ from gpudeck.cluster.snapshot import of_live_cluster
 from gpudeck.kube.apply import apply
 from gpudeck.sandbox.controlplane import answers
 from gpudeck.sandbox.pod_groups import definition
-from tests.builders import cards, container, gang, node, pod, pod_group
+from tests.builders import cards, container, cpus, gang, node, pod, pod_group
 from tests.waiting import eventually
 
 # Each change of settings restarts the scheduler, so these tests share theirs.
@@ -29,12 +29,6 @@ def job(name, pods, limits, *, completions=None, options=None):
         "template": {"metadata": template["metadata"], "spec": template["spec"]},
     }
     return {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}, "spec": spec}
-
-
-def cpus(count, limits=None):
-    main = container("main", limits)
-    main["resources"]["requests"] = {"cpu": count}
-    return main
 
 
 def is_binding(request, name=""):
