@@ -102,13 +102,12 @@ async def test_room_for_one_pod_wakes_one_of_many(lab):
     await lab.settled(running=1, waiting=20)
     lab.relay.reset()
     # kube-scheduler then sees the deletion first, and its own retries are all refused.
-    lab.relay.watch_delay_s = 1.5
+    lab.relay.watch_delay_s = 4
     await lab.delete("first", gracePeriodSeconds=0)
     await lab.settled(running=1, waiting=19)
     await asyncio.sleep(1)
     touched = [path for path in lab.relay.writes_to_pods() if path.endswith("/status")]
-    # One, unless a late retry of kube-scheduler's takes the room first.
-    assert len(touched) <= 2
+    assert len(touched) == 1
 
 
 async def test_a_forged_note_is_charged_for_the_cards_that_it_holds(lab):
