@@ -9,7 +9,8 @@ from gpudeck.cluster.snapshot import of_live_cluster
 from gpudeck.kube.apply import apply
 from gpudeck.sandbox.controlplane import answers
 from gpudeck.sandbox.pod_groups import definition
-from tests.builders import cards, container, cpus, gang, node, pod, pod_group
+from tests.builders import budget, cards, container, cpus, deployment, gang, node, pod, pod_group
+from tests.lab import granted_mib
 from tests.waiting import eventually
 
 # Each change of settings restarts the scheduler, so these tests share theirs.
@@ -244,6 +245,33 @@ async def test_a_gang_preempts_only_with_a_whole_plan_and_its_victim_gang_goes_w
     await lab.delete("first")
     await lab.running("large-0")
     assert {each.name for each in await lab.settled(running=4)} == {f"large-{n}" for n in range(4)}
+
+
+@pytest.mark.usefixtures("priorities")
+async def test_a_victim_gang_goes_only_if_its_budget_allows_all_of_it(lab):
+    await lab.add_nodes(node("gpu", cards(count=2)))
+    await lab.create(*gang("low", 2, 1, labels={"app": "low"}), budget("low", minAvailable=1))
+    await lab.settled(running=2)
+    await lab.budget_allows("low", 1)
+    await lab.create(pod("urgent", 1, priorityClassName="high"))
+    await lab.settled(running=2, waiting=1)
+    await asyncio.sleep(1)
+    assert not [path for path in lab.relay.writes_to_pods() if path.endswith("/eviction")]
+    await lab.kubectl("delete", "poddisruptionbudget", "low")
+    await lab.running("urgent")
+    await lab.settled(running=1)
+
+
+async def test_defrag_moves_a_lone_pod_and_not_the_member_of_a_gang(lab):
+    await lab.add_nodes(node("gpu", cards(count=3)))
+    spread = {"policy": "spread"}
+    await lab.create(
+        deployment(pod("member", "2Gi", options=spread | {"gang-size": "2"}), replicas=2),
+        deployment(pod("lone", "2Gi", options=spread)),
+    )
+    assert len(granted_mib(await lab.settled(running=3))) == 3
+    (gain,) = json.loads((await lab.gpudeck("defrag", "-o", "json")).out)["gains"]
+    assert [each["name"].split("-")[0] for each in gain["moves"]] == ["lone"]
 
 
 async def test_150_members_bind_through_a_standby(lab, start_leader):

@@ -121,12 +121,15 @@ class Simulation:
         return self.pods[name].why_unscheduled
 
     def explain(self, name):
+        return explanation_of(self.snapshot(), self.pods[name])
+
+    def snapshot(self):
         known = list(self.teams.values()), [], list(self.quotas.values())
         pods, budgets = list(self.pods.values()), list(self.budgets.values())
         now = Snapshot(self.start.settings, self.start.nodes, pods, None, budgets, *known)
         now.pod_groups = {"volcano": list(self.groups.values())}
         now.gathered = Gathered.decode(text) if (text := self.leader.gathering.record) else None
-        return explanation_of(now, self.pods[name])
+        return now
 
     async def _schedule(self):
         while True:

@@ -2,6 +2,9 @@
 
 import pytest
 
+from gpudeck.operations.documents import Document
+from gpudeck.operations.plan import plan_manifests
+from gpudeck.operations.status import status_of
 from tests.builders import allowing, cards, gang, node, pod, team
 from tests.unit.simulation import Simulation
 from tests.unit.virtual_time import in_virtual_time
@@ -123,3 +126,19 @@ async def test_explain_tells_the_waiter_and_those_behind_it():
     behind = sim.explain("a-small").waiting
     assert "is being gathered for a/a-large" in behind.cause
     assert behind.reason_codes == ["RoomIsReserved"]
+
+
+@in_virtual_time
+async def test_status_names_the_gathered_cards_and_plan_leaves_them_out():
+    sim = await full_of_shares()
+    sim.delete("a-share-0")
+
+    def planned_node():
+        documents = [Document(pod("small", "4Gi"), "small.yaml")]
+        return plan_manifests(sim.snapshot(), documents, "a", more=False).pods[0].node
+
+    assert planned_node() == "gpu"
+    await sim.after(pod("a-large", 2), seconds=65)
+    gathering = status_of(sim.snapshot()).gathering
+    assert (gathering.name, [each.index for each in gathering.cards]) == ("a-large", [0, 1])
+    assert not planned_node()
