@@ -147,7 +147,10 @@ async def served(lab, folder, routes):
 
 async def interface(lab, folder, routes):
     await lab.add_nodes(GPU_NODE)
-    await lab.create(*RUNNING, pod("waiter", 12))
+    await lab.create(*RUNNING)
+    # On an empty node the waiter would fit, and keep all the others out.
+    await lab.settled(running=len(RUNNING))
+    await lab.create(pod("waiter", 12))
     pods = [each for each in await lab.settled(running=len(RUNNING), waiting=1) if each.node]
     assert (await lab.gpudeck("cordon", "gpu", "11")).status == 0
     lease = "/apis/coordination.k8s.io/v1/namespaces/gpudeck/leases/agent-gpu"
