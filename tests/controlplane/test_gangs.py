@@ -102,18 +102,18 @@ async def replaced(lab, name):
 @pytest.mark.parametrize("bound_first", [0, 1], ids=["before", "amid"])
 async def test_a_leader_is_killed_at_the_bindings_and_the_next_completes_the_gang(lab, bound_first):
     await lab.add_nodes(node("gpu", cards(count=3)))
-    sent, killed = [], asyncio.Event()
+    to_lose = [f"job-{n}" for n in range(bound_first, 3)]
+    lost, killed = [], asyncio.Event()
 
     async def lose(request, forward):
-        if is_binding(request) and not killed.is_set():
-            sent.append(request.path)
-            if len(sent) > bound_first:
-                await killed.wait()
-                return web.Response(status=502)
+        if any(is_binding(request, name) for name in to_lose) and not killed.is_set():
+            lost.append(request.path)
+            await killed.wait()
+            return web.Response(status=502)
         return await forward()
 
     async def all_are_sent():
-        return len(sent) == 3 and len(await bound(lab)) == bound_first
+        return len(lost) == len(to_lose) and len(await bound(lab)) == bound_first
 
     lab.relay.intercept = lose
     await lab.create(*gang("job", 3, 1))
@@ -125,6 +125,24 @@ async def test_a_leader_is_killed_at_the_bindings_and_the_next_completes_the_gan
     await lab.start_scheduler()
     await lab.settled(running=3, waiting=bound_first)
     assert await bound(lab) == {"job-0", "job-1", "job-2"}
+
+
+async def test_a_member_that_changes_just_before_its_binding_still_starts_with_the_others(lab):
+    await lab.add_nodes(node("gpu", cards(count=2)))
+    statuses = []
+
+    async def change(request, forward):
+        if not is_binding(request, "job-1"):
+            return await forward()
+        await lab.patch("job-1", {"metadata": {"labels": {"changed": "once"}}})
+        statuses.append((answer := await forward()).status)
+        return answer
+
+    lab.relay.intercept = change
+    await lab.create(*gang("job", 2, 1))
+    await lab.settled(running=2)
+    assert statuses == [409, 201]
+    assert await lab.events("GangNotStarted", lab.namespace) == []
 
 
 @pytest.mark.parametrize("status", [403, 504], ids=["refused", "unanswered"])

@@ -66,16 +66,17 @@ class Binder:
         self._state.holds.expire(now_s=now_s)
 
     async def bind(self, args: BindingArgs) -> None:
-        assumed = self._assumed.pop(args.pod_uid, None)
+        path, uid = path_to(PODS, args.pod_namespace, args.pod_name), args.pod_uid
+        assumed = self._assumed.pop(uid, None)
         try:
             await self._bind(
-                assumed.pod if assumed else await self._fetch(args), args.node, assumed
+                assumed.pod if assumed else await self.fetch(path, uid), args.node, assumed
             )
         except ApiError as error:
             if not error.is_conflict:
                 raise
             # Something changed the pod just now. One more attempt saves it a round of backoff.
-            await self._bind(await self._fetch(args), args.node, None)
+            await self._bind(await self.fetch(path, uid), args.node, None)
 
     async def _bind(self, pod: Pod, node: str, assumed: _Assumed | None) -> None:
         state, uid = self._state, pod.metadata.uid
@@ -122,9 +123,10 @@ class Binder:
         state.holds.hold(uid, placement.allocation, now_s=state.clock.monotonic_s())
         await self._send(state.pods.newest(pod), needs.request, placement, marks)
 
-    async def _fetch(self, args: BindingArgs) -> Pod:
-        pod = await self._client.get(path_to(PODS, args.pod_namespace, args.pod_name), Pod)
-        if pod.metadata.uid != args.pod_uid:
+    async def fetch(self, path: str, uid: str) -> Pod:
+        """The pod as it is now, if it can still be bound."""
+        pod = await self._client.get(path, Pod)
+        if pod.metadata.uid != uid:
             raise InputError("the pod was replaced by another of the same name")
         if pod.spec.node_name:
             raise InputError(f"the pod is already bound to {pod.spec.node_name}")

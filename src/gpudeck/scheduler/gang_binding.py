@@ -20,7 +20,7 @@ from gpudeck.cluster.gangs import Gang
 from gpudeck.cluster.state import ClusterState
 from gpudeck.dialects.gangs import ATTEMPT_ANNOTATION, BOUND_ANNOTATION
 from gpudeck.kube.client import Client
-from gpudeck.kube.errors import KubeError
+from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.objects import Pod
 from gpudeck.model.errors import InputError
 from gpudeck.placement.engine import Placement
@@ -196,6 +196,16 @@ class GangStart:
         await self._binder.rehearse(member.pod, member.needs, member.placement, marks)
 
     async def _send(self, member: _Member) -> None:
+        try:
+            await self._send_once(member)
+        except ApiError as error:
+            if not error.is_conflict:
+                raise
+            # Something changed the pod just now, which is no reason to leave the gang half bound.
+            member.pod = await self._binder.fetch(member.pod.path, member.pod.metadata.uid)
+            await self._send_once(member)
+
+    async def _send_once(self, member: _Member) -> None:
         marks, uid = {BOUND_ANNOTATION: self.attempt}, member.pod.metadata.uid
         try:
             await self._binder.bind_reserved(member.pod, member.needs, member.placement, marks)
