@@ -38,14 +38,17 @@ OPTIONS = {
     "policy": "pack",
     "movable": "true",
 }
-RUNNING = [
+# Each needs card 0 or an empty card, which a pod that is created with it could take.
+PLACED_IN_ORDER = [
     pod("native", {MEMORY: "1Gi", COMPUTE: 10}, options=OPTIONS),
-    pod("percent", {PERCENT: 10}),
     pod("whole", 1),
-    pod("gpushare", {"aliyun.com/gpu-mem": 1}),
     pod("gpushare-whole", {"aliyun.com/gpu-count": 1}),
-    pod("volcano", {"volcano.sh/gpu-memory": 1024}),
     pod("volcano-whole", {"volcano.sh/gpu-number": 1}),
+]
+SHARES = [
+    pod("percent", {PERCENT: 10}),
+    pod("gpushare", {"aliyun.com/gpu-mem": 1}),
+    pod("volcano", {"volcano.sh/gpu-memory": 1024}),
     pod("hami", {"nvidia.com/gpu": 1, "nvidia.com/gpumem": 1024, "nvidia.com/gpucores": 10}),
     pod("hami-percent", {"nvidia.com/gpu": 1, "nvidia.com/gpumem-percentage": 10}),
     pod("vgpu", {f"volcano.sh/vgpu-{key}": 1 for key in ("number", "memory", "cores")}),
@@ -147,11 +150,11 @@ async def served(lab, folder, routes):
 
 async def interface(lab, folder, routes):
     await lab.add_nodes(GPU_NODE)
-    await lab.create(*RUNNING)
-    # On an empty node the waiter would fit, and keep all the others out.
-    await lab.settled(running=len(RUNNING))
-    await lab.create(pod("waiter", 12))
-    pods = [each for each in await lab.settled(running=len(RUNNING), waiting=1) if each.node]
+    for each in PLACED_IN_ORDER:
+        await lab.place(each)
+    await lab.create(*SHARES, pod("waiter", 12))
+    running = len(PLACED_IN_ORDER) + len(SHARES)
+    pods = [each for each in await lab.settled(running=running, waiting=1) if each.node]
     assert (await lab.gpudeck("cordon", "gpu", "11")).status == 0
     lease = "/apis/coordination.k8s.io/v1/namespaces/gpudeck/leases/agent-gpu"
     objects = [*pods, await lab.get("/api/v1/nodes/gpu"), await lab.get(lease)]
