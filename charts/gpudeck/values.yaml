@@ -68,6 +68,11 @@ namespaceSelector: {}
 trustedNamespaces: [gpu-operator]
 # Runtime classes besides runtimeClassName that lead to NVIDIA's runtime.
 otherRuntimeClasses: [nvidia, nvidia-cdi, nvidia-legacy]
+# Groups that may ask the scheduler for its ledger, without other namespaces' names. The commands
+# need that for a user who may read only some namespaces.
+tenantGroups: ["system:authenticated"]
+# Groups that get the read-only ClusterRole gpudeck-viewer, and so see every node, pod and team.
+viewerGroups: []
 
 image:
   repository: gpudeck

@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gpudeck.cluster import snapshot
+from gpudeck.cluster.visible import visible_cluster
 from gpudeck.kube.client import Client
 from gpudeck.kube.credentials import Kubeconfig
 from gpudeck.kube.errors import KubeError
+from gpudeck.kube.listers import Lister
 from gpudeck.model.errors import Error, InputError
 from gpudeck.operations.documents import Source, documents_in, read_cluster
-from gpudeck.operations.explain import Explanation, explain_live
+from gpudeck.operations.explain import Explanation
+from gpudeck.operations.explain_live import explain_live
 from gpudeck.operations.plan import Plan, plan_manifests
 from gpudeck.operations.status import Status, live_status
 from gpudeck.operations.teams import TeamList, live_teams
@@ -41,7 +44,7 @@ def plan(
 
     async def live(client: Client) -> tuple[snapshot.Snapshot, str]:
         usual = (await client.credentials.current()).namespace
-        return await snapshot.of_live_cluster(client), usual
+        return await visible_cluster(Lister(client), namespace), usual
 
     if not (documents := list(documents_in(manifests, "manifests"))):
         named = ", ".join(map(str, manifests)) if isinstance(manifests, list) else manifests
@@ -95,7 +98,7 @@ def explain(
     """Why a pod waits and what would make it fit, or which cards it has.
 
     Args:
-        pod: Its name, or NAMESPACE/NAME.
+        pod: Its name, NAMESPACE/NAME, or a workload such as deployment/NAME.
         namespace: Its namespace, instead of the context's.
     """
     return _with_client(lambda client: explain_live(client, pod, namespace), kubeconfig, context)

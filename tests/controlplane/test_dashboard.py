@@ -8,7 +8,7 @@ import aiohttp
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from gpudeck.web.state import NODES_ON_A_PAGE
+from gpudeck.web.state import ROWS_ON_A_PAGE as NODES_ON_A_PAGE
 from tests.builders import cards, node, pod
 from tests.lab import BIN, Lab
 from tests.requirements import require

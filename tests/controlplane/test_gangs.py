@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from aiohttp import web
 
-from gpudeck.cluster.snapshot import of_live_cluster
+from gpudeck.cluster.listing import of_live_cluster
 from gpudeck.kube.apply import apply
 from gpudeck.sandbox.controlplane import answers
 from gpudeck.sandbox.pod_groups import definition
@@ -344,7 +344,7 @@ async def test_room_is_gathered_for_a_large_pod_and_younger_shares_wait(lab):
     await lab.create(pod("large", 2))
 
     async def is_on_the_lease():
-        return (await of_live_cluster(lab.client)).gathered_rooms
+        return (await of_live_cluster(lab.client)).kept_rooms
 
     await has_event(lab, "GatheringRoom", "on gpu")
     await lab.create(pod("younger", "4Gi"))

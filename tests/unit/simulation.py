@@ -20,7 +20,7 @@ from gpudeck.kube.objects import Condition
 from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
 from gpudeck.model.clusters import parse_cluster
-from gpudeck.model.gathered import Gathered
+from gpudeck.model.kept_room import KeptRooms
 from gpudeck.operations.explain import explanation_of
 from gpudeck.scheduler.leader import Leader
 from gpudeck.scheduler.protocol import BindingArgs, ExtenderArgs
@@ -128,7 +128,9 @@ class Simulation:
         pods, budgets = list(self.pods.values()), list(self.budgets.values())
         now = Snapshot(self.start.settings, self.start.nodes, pods, None, budgets, *known)
         now.pod_groups = {"volcano": list(self.groups.values())}
-        now.gathered = Gathered.decode(text) if (text := self.leader.gathering.record) else None
+        if self.leader.kept_room:
+            kept = KeptRooms.decode(self.leader.kept_room)
+            now.kept = kept.gathered + kept.held
         return now
 
     async def _schedule(self):

@@ -23,10 +23,10 @@ from gpudeck.model.errors import InputError
 from gpudeck.model.grants import Charge
 from gpudeck.model.settings import Settings
 from gpudeck.operations.defrag.planner import DefragPlanner
-from gpudeck.operations.diagnosis import diagnose
+from gpudeck.operations.diagnosis.diagnose import diagnose
 from gpudeck.operations.migrate import plan_migration
 from gpudeck.operations.plan import Planner
-from gpudeck.operations.status import node_report
+from gpudeck.operations.status import status_of
 from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.effort import UNITS_PER_POD, Effort
 from gpudeck.scheduler.controllers.reservations import reconcile_reservations
@@ -84,9 +84,8 @@ def test_every_object_is_read_whole_and_an_ordinary_pod_is_still_placed(seed):
     for waiting in state.pods.unbound.values():
         assert not verdict_on(waiting, names).error
         assert diagnose(now, waiting).cause
-    for host in state.ledger.hosts.values():
-        report = node_report(now, host, {each.metadata.uid: each for each in now.pods})
-        assert len(report.cards) == len(host.cards)
+    for report in status_of(now).nodes:
+        assert len(report.cards) == len(state.ledger.hosts[report.name].cards)
     assert plan_migration(now, [], []).steps
     assert verdict_on(stored(admitted(pod("plain", "1Gi")), Pod), ["spare"]).node_names == ["spare"]
     assert DefragPlanner(now).stages(None, most_moves=2) == []

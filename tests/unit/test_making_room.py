@@ -16,7 +16,7 @@ from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.expectations import Expectation
 from gpudeck.model.grants import Share
 from gpudeck.operations.defrag.planner import DefragPlanner
-from gpudeck.operations.diagnosis import diagnose
+from gpudeck.operations.diagnosis.diagnose import diagnose
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.placement.victims import Evictable, VictimRules, VictimSearch
 from gpudeck.scheduler.controllers.reservations import reconcile_reservations
@@ -248,7 +248,7 @@ def test_each_move_fits_before_its_pod_leaves_and_the_gain_is_real(goal):
         (
             pod("", 1, nodeSelector={"zone": "a"}),
             "6 GiB are free, but no card is wholly free",
-            "Its cards are free on 1 other node, but that node does not match",
+            "Widen its node selector or affinity, for the cards of b",
         ),
     ],
 )

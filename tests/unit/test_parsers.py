@@ -37,11 +37,11 @@ from gpudeck.model.expectations import Expectations
 from gpudeck.model.grants import Grant
 from gpudeck.model.settings import Settings
 from gpudeck.model.usage import Usage
+from gpudeck.operations.diagnosis.findings import brief
 from gpudeck.operations.documents import Document, read_documents
 from gpudeck.operations.manifests import read_manifests
 from gpudeck.operations.migrate import plan_migration
 from gpudeck.operations.plan import plan_manifests
-from gpudeck.operations.status import brief
 from gpudeck.replay.traces import parse_nodes, parse_pods
 from gpudeck.scheduler.protocol import BindingArgs, ExtenderArgs, PreemptionArgs
 from tests.builders import cards, container, deployment, node, pod, sidecar, slim

@@ -4,7 +4,9 @@ from typing import Annotated
 
 from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, POSITIVE, Connection, Namespace, Output
-from gpudeck.cluster import snapshot
+from gpudeck.cluster.listing import of_live_cluster
+from gpudeck.cluster.visible import visible_cluster
+from gpudeck.kube.listers import Lister
 from gpudeck.model.errors import InputError
 from gpudeck.model.wording import counted
 from gpudeck.operations.defrag.checks import checked_plan
@@ -36,7 +38,10 @@ def defrag(
 
     async def work() -> None:
         async with connection.client() as client:
-            now = await snapshot.of_live_cluster(client, with_budgets=True)
+            if apply:
+                now = await of_live_cluster(client)
+            else:
+                now = await visible_cluster(Lister(client), namespace, may_skip_pods=True)
             stages, notes = await checked_plan(client, now, goal, max_moves, namespace)
             gains = [described(now, stage) for stage in stages]
             if not output.dumped({"gains": gains, "notes": notes}, output_format):

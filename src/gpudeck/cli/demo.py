@@ -1,5 +1,7 @@
 """`gpudeck demo`."""
 
+import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -16,9 +18,23 @@ from gpudeck.sandbox import running
 from gpudeck.sandbox.demo import EXAMPLES, introduction, run_example
 from gpudeck.serving.loops import run_until_signalled
 
+_COLUMNS = 100
+_NEXT = """\
+Start a sandbox of your own, and leave it running:
+  echo 'nodes: [{name: gpu, count: 2, cards: [{model: T4, memory: 16Gi, count: 2}]}]' > cluster.yaml
+  gpudeck sandbox cluster.yaml --dir sandbox
+Then, in a second terminal:
+  export KUBECONFIG=$PWD/sandbox/kubeconfig
+  gpudeck plan -f YOUR-PODS.yaml               # where they would go
+  sandbox/bin/kubectl apply -f YOUR-PODS.yaml
+  gpudeck status                               # or: gpudeck explain POD, gpudeck dashboard
+In a checkout, the commands are in .venv/bin. For a real cluster, see docs/installing.md."""
+
 
 def demo() -> None:
     """Start a sandbox, submit example pods, show where they went, and stop."""
+    # It is for reading, so its lines are folded in a pipe and in a wide terminal too.
+    os.environ["COLUMNS"] = str(min(_COLUMNS, shutil.get_terminal_size((_COLUMNS, 0)).columns))
     with tempfile.TemporaryDirectory(prefix="gpudeck-demo-") as directory:
         if run_until_signalled(_run(Path(directory))):
             raise KeyboardInterrupt
@@ -44,9 +60,7 @@ async def _run(directory: Path) -> None:
                 show_report(status_of(now))
                 _show_variables(now.pods)
                 is_first = False
-    output.show(
-        Text(), Text(f"To try your own pods: gpudeck sandbox {path / 'cluster.yaml'} --dir DIR")
-    )
+    output.show(Text(), Text("What to try next", "bold"), Text(_NEXT))
 
 
 def _show_variables(pods: list[Pod]) -> None:

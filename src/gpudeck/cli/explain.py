@@ -7,12 +7,15 @@ from rich.text import Text
 
 from gpudeck import api
 from gpudeck.cli import output
+from gpudeck.cli.cards import unnamed
 from gpudeck.cli.options import AS_KUBECTL, Connection, Namespace, Output
-from gpudeck.cli.status import short_name, show_gangs
+from gpudeck.cli.status import show_gangs
 from gpudeck.cli.teams import show_teams
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.wording import listed
-from gpudeck.operations.explain import Device, Explanation
+from gpudeck.operations.explain import Device, Explanation, WorkloadPod
+
+_MOST_PODS = 20
 
 
 def explain(
@@ -23,10 +26,10 @@ def explain(
     output_format: Output = None,
     connection: Connection = AS_KUBECTL,
 ) -> None:
-    """Say why a pod waits and what would make it fit, or which cards it has.
+    """Say why a pod or a workload waits and what would make it fit, or which cards it has.
 
     Args:
-        pod: Its name, or NAMESPACE/NAME.
+        pod: Its name, NAMESPACE/NAME, or a workload such as deployment/NAME or job/NAME.
         namespace: Its namespace, instead of the context's.
     """
     explanation = api.explain(pod, namespace=namespace, **asdict(connection))
@@ -35,9 +38,11 @@ def explain(
 
 
 def show_explanation(explanation: Explanation, *, wide: bool = False) -> None:
-    output.show(
-        output.plain(f"{explanation.namespace}/{explanation.name} {explanation.summary}.", "bold")
-    )
+    kind = "" if explanation.kind == "Pod" else f"{explanation.kind} "
+    name = f"{kind}{explanation.namespace}/{explanation.name}"
+    output.show(output.plain(f"{name} {explanation.summary.removesuffix('.')}.", "bold"))
+    if explanation.pods:
+        _show_pods(explanation.pods)
     if explanation.devices:
         headings = (
             "CONTAINER",
@@ -63,10 +68,11 @@ def show_explanation(explanation: Explanation, *, wide: bool = False) -> None:
         rows = []
         for each in explanation.waiting.nearest:
             named = [
-                f"{short_name(pod)} ({'whole' if pod.whole else format_mib(pod.memory_mib)})"
+                f"{output.short_name(pod.namespace, pod.name)} "
+                f"({'whole' if pod.whole else format_mib(pod.memory_mib)})"
                 for pod in each.pods
             ]
-            holders = listed(named)
+            holders = listed(named + [unnamed(each.unnamed_pods)] * bool(each.unnamed_pods))
             rows.append(
                 (each.node, str(each.index), format_mib(each.free_mib), holders or "nobody")
             )
@@ -75,6 +81,19 @@ def show_explanation(explanation: Explanation, *, wide: bool = False) -> None:
         output.show(Text(), Text("What would help:", "bold"))
         for remedy in explanation.waiting.remedies:
             output.show(Padding(output.plain(f"{remedy}."), (0, 0, 0, 2), expand=False))
+        if others := explanation.waiting.not_checked:
+            output.show(output.plain(f"Not checked: {'; '.join(others)}.", "dim"))
+
+
+def _show_pods(pods: list[WorkloadPod]) -> None:
+    """Those that wait come first."""
+    rows = [
+        (each.name, each.node or "waits", ", ".join(map(str, each.cards)))
+        for each in sorted(pods, key=lambda each: bool(each.node))[:_MOST_PODS]
+    ]
+    output.show(Text(), output.table(("POD", "NODE", "CARDS"), rows))
+    if len(pods) > _MOST_PODS:
+        output.show(Text(f"And {len(pods) - _MOST_PODS:,} more.", "dim"))
 
 
 def _row(device: Device, *, wide: bool) -> tuple[str, ...]:

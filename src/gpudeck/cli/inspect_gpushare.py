@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from gpudeck.cli.options import Connection
 from gpudeck.cluster import snapshot
+from gpudeck.cluster.listing import of_live_cluster
 from gpudeck.compat.inspect import render
 from gpudeck.kube.errors import KubeError
 from gpudeck.model.errors import InputError
@@ -34,4 +35,4 @@ def main() -> NoReturn:
 
 async def _read(connection: Connection) -> snapshot.Snapshot:
     async with connection.client() as client:
-        return await snapshot.of_live_cluster(client)
+        return await of_live_cluster(client)

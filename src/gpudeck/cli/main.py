@@ -21,7 +21,7 @@ _COMMANDS = {
     "top": "Show granted beside used memory, for each pod and card.",
     "teams": "Show each team's guarantees, use, borrowing and waiting pods.",
     "usage": "Report card-hours, granted and used, from Prometheus.",
-    "explain": "Say why a pod waits and what would help, or which cards it has.",
+    "explain": "Say why a pod or a workload waits and what would help, or where it is.",
     "dashboard": "Serve a live page of the cards, on this machine.",
     "defrag": "Find few moves that free whole cards or fit the waiting pods.",
     "plan": "Show where pods would go, and change nothing.",

@@ -1,14 +1,18 @@
 """Printing. Text from a cluster or a file is never taken for markup or for terminal codes."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
 
 import msgspec
 import yaml
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
+
+from gpudeck.model.durations import format_seconds
 
 # A pipe has no width of its own, and its lines should not be folded.
 _PIPE_COLUMNS = 10_000
@@ -26,13 +30,28 @@ def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
+def age(since: str | None) -> str:
+    if since is None:
+        return "unknown"
+    age_s = (datetime.now(UTC) - datetime.fromisoformat(since)).total_seconds()
+    return format_seconds(max(0, int(age_s)))
+
+
+def short_name(namespace: str, name: str) -> str:
+    return name if namespace == "default" else f"{namespace}/{name}"
+
+
 def as_cell(text: str) -> str:
     """For CSV. A spreadsheet would run a cell that starts like a formula."""
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
+def has_width() -> bool:
+    return sys.stdout.isatty() or os.environ.get("COLUMNS", "").isdecimal()
+
+
 def show(*lines: RenderableType) -> None:
-    console = Console(width=None if sys.stdout.isatty() else _PIPE_COLUMNS)
+    console = Console(width=None if has_width() else _PIPE_COLUMNS)
     for line in lines:
         for segments in console.render_lines(line, pad=False):
             text = Text.assemble(*((segment.text, segment.style or "") for segment in segments))

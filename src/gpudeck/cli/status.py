@@ -1,85 +1,94 @@
 """`gpudeck status`."""
 
-import math
-import sys
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from rich.text import Text
 
 from gpudeck import api
 from gpudeck.cli import output
+from gpudeck.cli.cards import show_node
 from gpudeck.cli.options import AS_KUBECTL, AllNamespaces, Connection, Namespace, Output
+from gpudeck.cli.output import short_name
 from gpudeck.cli.teams import show_teams
-from gpudeck.model.quantities import format_mib
-from gpudeck.model.wording import listed
+from gpudeck.cluster.capacity import Capacity
+from gpudeck.model.quantities import MIB_PER_GIB, format_mib
+from gpudeck.model.wording import counted, listed
 from gpudeck.operations.gangs import GangReport
-from gpudeck.operations.status import CardReport, Note, PodOnCard, Status, brief
+from gpudeck.operations.status import Status
 
-_BAR_CELLS = 10
+# A fleet of more nodes is summed up, and each of its lists is cut to this many rows.
+_MOST_NODES_IN_DETAIL = 10
+_MOST_ROWS = 20
 
 
 def status(
     node: str | None = None,
     /,
     *,
+    details: bool = False,
     namespace: Namespace = None,
     all_namespaces: AllNamespaces = False,
     output_format: Output = None,
     connection: Connection = AS_KUBECTL,
 ) -> None:
-    """Show each card, the pods on it, and what is free.
+    """Show each card, the pods on it, and what is free. A large fleet is summed up by model.
 
     Args:
         node: Only this node.
+        details: Show every card of a large fleet too, as -o wide does.
         namespace: Name only this namespace's pods. All pods are still counted.
-        all_namespaces: Name the pods of every namespace, which is the default.
+        all_namespaces: Name the pods of every namespace that you may read, which is the default.
     """
     report = api.status(node, namespace=None if all_namespaces else namespace, **asdict(connection))
     if not output.dumped(report, output_format):
-        show_report(report, wide=output_format == "wide")
+        wide = output_format == "wide"
+        show_report(report, details=details or wide, wide=wide)
 
 
-def show_report(report: Status, *, wide: bool = False) -> None:
+def show_report(report: Status, *, details: bool = False, wide: bool = False) -> None:
+    is_large = len(report.nodes) > _MOST_NODES_IN_DETAIL
+    most = _MOST_ROWS if is_large and not details else None
     if not report.nodes:
         output.show(output.plain("No node has published any cards. Is gpudeck's agent running?"))
-    for node in report.nodes:
-        closed = output.plain(f"  takes no new pods: {node.closed}" if node.closed else "", "red")
-        closed += output.plain(f"  {node.caveat}" if node.caveat else "", "yellow")
-        headings = [
-            "CARD",
-            "MODEL",
-            "",
-            "GRANTED MiB",
-            *(["COMPUTE", "UUID"] if wide else []),
-            "PODS",
-        ]
-        rows = [_row(card, wide=wide) for card in node.cards]
-        output.show(
-            output.plain(node.name, "bold cyan") + closed, output.table(headings, rows), Text()
-        )
-    largest = format_mib(report.largest_free_share_mib) if report.largest_free_share_mib else "none"
-    output.show(
-        Text(f"Free whole cards: {report.free_whole_cards:,}. Largest free share: {largest}.")
-    )
+    if is_large:
+        _show_models(report)
+    for node in () if most else report.nodes:
+        show_node(node, wide=wide)
+    _show_free(report)
+    if most:
+        _show_rows(("TAKING NO NEW PODS", "WHY"), _unavailable(report), most)
+        _show_rows(("POD", "NODE", "CARD", "GRANTED"), _own_pods(report), most)
     if report.teams:
         output.show(Text())
-        show_teams(report.teams)
+        show_teams(report.teams[:most])
+        _show_rest(len(report.teams), most)
     if report.gangs:
         output.show(Text())
-        show_gangs(report.gangs)
+        show_gangs(report.gangs[:most])
+        _show_rest(len(report.gangs), most)
     if each := report.gathering:
         owner = f"{'the gang ' * each.is_gang}{each.namespace}/{each.name}"
         cards = listed([f"card {card.index} of {card.node}" for card in each.cards])
         output.show(Text(), output.plain(f"Room is being gathered for {owner} on {cards}."))
-    _show_notes("WAITING", report.waiting)
-    _show_notes("NOT HELD TO ITS SHARE", _caveats(report))
-    _show_notes("ON AN UNKNOWN CARD", report.unknown)
+    waiting = [
+        (short_name(pod.namespace, pod.name), output.age(pod.since), pod.cause)
+        for pod in report.waiting
+    ]
+    _show_rows(("WAITING", "FOR", "WHY"), waiting, most)
+    _show_rows(("NOT HELD TO ITS SHARE", "WHY"), _caveats(report), most)
+    unknown = [(short_name(pod.namespace, pod.name), pod.reason) for pod in report.unknown]
+    _show_rows(("ON AN UNKNOWN CARD", "WHY"), unknown, most)
+    if most:
+        hint = "`gpudeck status NODE` shows one node's cards, and --details shows everything."
+        output.show(Text(), Text(hint, "dim"))
 
 
 def show_gangs(gangs: list[GangReport]) -> None:
     rows = [
         (
-            short_name(each),
+            short_name(each.namespace, each.name),
             each.phase,
             "unknown" if each.minimum is None else f"{each.minimum:,}",
             *(f"{count:,}" for count in (each.members, each.bound, each.succeeded)),
@@ -89,61 +98,84 @@ def show_gangs(gangs: list[GangReport]) -> None:
     output.show(output.table(("GANG", "PHASE", "MINIMUM", "MEMBERS", "BOUND", "SUCCEEDED"), rows))
 
 
-def _row(card: CardReport, *, wide: bool) -> list[str | Text]:
-    remarks = [output.plain(_holder(holder)) for holder in card.pods]
-    if card.foreign_mib:
-        remarks.append(
-            output.plain(f"{format_mib(card.foreign_mib)} held outside gpudeck", "yellow")
-        )
-    if card.fault:
-        remarks.append(output.plain(f"out of service: {card.fault}", "red"))
-    return [
-        str(card.index),
-        card.model,
-        _bar(card),
-        f"{card.granted_mib}/{card.memory_mib}",
-        *([f"{card.compute_percent}%", card.uuid] if wide else []),
-        Text("\n" if sys.stdout.isatty() else ", ").join(remarks),
-    ]
+def _show_models(report: Status) -> None:
+    def row(each: Capacity) -> list[str]:
+        counts = each.nodes, each.cards, each.unavailable_cards, each.free_whole_cards
+        return [
+            each.model or "All",
+            *(f"{count:,}" for count in counts),
+            f"{100 * each.granted_mib // max(1, each.memory_mib)}%",
+            f"{each.free_mib // MIB_PER_GIB:,}",
+            _share(each.largest_free_share_mib),
+        ]
 
-
-def _holder(holder: PodOnCard) -> str:
-    if holder.whole:
-        return f"{short_name(holder)} (whole)"
-    protection = {"none": "no limit", None: "limit unknown"}.get(
-        holder.protection, holder.protection
+    headings = (
+        "MODEL",
+        "NODES",
+        "CARDS",
+        "UNAVAILABLE",
+        "IDLE",
+        "GRANTED",
+        "FREE GiB",
+        "LARGEST SHARE",
     )
-    return f"{short_name(holder)} ({format_mib(holder.memory_mib)}, {protection})"
+    rows = [*report.models, report.total] if len(report.models) > 1 else report.models
+    output.show(output.table(headings, map(row, rows)), Text())
 
 
-def _caveats(report: Status) -> list[Note]:
-    notes = {}
+def _show_free(report: Status) -> None:
+    total = report.total
+    line = (
+        f"Free whole cards: {total.free_whole_cards:,}. "
+        f"Largest free share: {_share(total.largest_free_share_mib)}."
+    )
+    if total.kept_mib:
+        line += f" Held or gathered for pods: {format_mib(total.kept_mib)}."
+    output.show(Text(line))
+    if (own_mib := report.largest_share_for_namespace_mib) is not None:
+        why = ", by its team's limit or its quota" * (own_mib < total.largest_free_share_mib)
+        line = f"Largest share that would fit now in {report.namespace}: {_share(own_mib)}{why}."
+        output.show(output.plain(line))
+
+
+def _share(mib: int) -> str:
+    return format_mib(mib) if mib else "none"
+
+
+def _unavailable(report: Status) -> list[tuple[str, str]]:
+    by_reason = defaultdict(list)
+    for node in report.nodes:
+        if node.closed:
+            by_reason[node.closed].append(node.name)
+        for card in (each for each in node.cards if each.fault):
+            by_reason[f"out of service: {card.fault}"].append(f"card {card.index} of {node.name}")
+    return [(listed(names, most=3), reason) for reason, names in by_reason.items()]
+
+
+def _own_pods(report: Status) -> list[tuple[str, ...]]:
+    return sorted(
+        (pod.name, node.name, str(card.index), "whole" if pod.whole else format_mib(pod.memory_mib))
+        for node in (report.nodes if report.namespace else ())
+        for card in node.cards
+        for pod in card.pods
+    )
+
+
+def _caveats(report: Status) -> list[tuple[str, str]]:
+    reasons = {}
     for holder in (each for node in report.nodes for card in node.cards for each in card.pods):
         excess = f"it uses {format_mib(holder.used_mib or 0)}, and is over its share"
         if reason := excess if holder.over_share else holder.caveat:
-            notes[short_name(holder)] = Note(
-                namespace=holder.namespace, name=holder.name, reason=reason
-            )
-    return list(notes.values())
+            reasons[short_name(holder.namespace, holder.name)] = reason
+    return list(reasons.items())
 
 
-def _bar(card: CardReport) -> Text:
-    """Only an empty card has an empty bar, and only a full card a full one."""
-    usable_mib = max(1, card.memory_mib - card.reserved_mib)
-    used_mib = card.granted_mib + card.foreign_mib
-    filled = math.ceil(_BAR_CELLS * used_mib / usable_mib)
-    filled = min(filled, _BAR_CELLS - (used_mib < usable_mib))
-    full, empty = "█░" if "utf" in (sys.stdout.encoding or "").lower() else "#."
-    return Text.assemble(
-        (full * filled, "red" if card.fault else "green"), (empty * (_BAR_CELLS - filled), "dim")
-    )
+def _show_rows(headings: Sequence[str], rows: Sequence[Sequence[str]], most: int | None) -> None:
+    if rows:
+        output.show(Text(), output.table(headings, rows[:most]))
+        _show_rest(len(rows), most)
 
 
-def _show_notes(heading: str, notes: list[Note]) -> None:
-    if notes:
-        rows = [(short_name(note), brief(note.reason)) for note in notes]
-        output.show(Text(), output.table((heading, "WHY"), rows))
-
-
-def short_name(pod: PodOnCard | Note | GangReport) -> str:
-    return pod.name if pod.namespace == "default" else f"{pod.namespace}/{pod.name}"
+def _show_rest(rows: int, most: int | None) -> None:
+    if most and rows > most:
+        output.show(Text(f"And {counted(rows - most, 'more row')}.", "dim"))

@@ -9,6 +9,7 @@ from gpudeck.delivery.interface import check_deliverable, delivery_of
 from gpudeck.dialects.advice import is_foreign
 from gpudeck.dialects.charges import PodCharges, read_charges, unknown_charges
 from gpudeck.dialects.gangs import read_membership
+from gpudeck.dialects.options import is_movable
 from gpudeck.dialects.parse import names_our_resources, read_any_request, read_request
 from gpudeck.dialects.quotas import quota_amounts
 from gpudeck.dialects.rivals import (
@@ -20,6 +21,7 @@ from gpudeck.dialects.rivals import (
 )
 from gpudeck.dialects.translation import NOTE_ANNOTATION
 from gpudeck.kube.objects import Metadata, Node, Object, Pod, PodSpec, PodStatus, Resources
+from gpudeck.kube.paths import REPLICA_CONTROLLERS
 from gpudeck.kube.quotas import scopes_of
 from gpudeck.kube.selectors import has_labels
 from gpudeck.model import quantities
@@ -115,7 +117,7 @@ def may_be_ours(pod: Pod, settings: Settings) -> bool:
 def needs_of(pod: Pod, settings: Settings) -> PodNeeds:
     request = read_request(pod.metadata.annotations, pod.containers, settings)
     names = pod.metadata.namespace, workload_of(pod)
-    return PodNeeds(request, *_host_needs(pod), *names, _quota_use(pod, request, settings))
+    return PodNeeds(request, *_host_needs(pod), *names, quota_use_of(pod, request, settings))
 
 
 def checked_needs(pod: Pod, settings: Settings) -> PodNeeds:
@@ -150,7 +152,7 @@ def allocation_of(pod: Pod, settings: Settings) -> Allocation:
             request = read_any_request(
                 pod.containers, settings, note=annotations.get(NOTE_ANNOTATION)
             )
-            quota_use = _quota_use(pod, request, settings)
+            quota_use = quota_use_of(pod, request, settings)
     return Allocation(
         sys.intern(pod.spec.node_name),
         charges,
@@ -163,7 +165,7 @@ def allocation_of(pod: Pod, settings: Settings) -> Allocation:
     )
 
 
-def _quota_use(pod: Pod, request: Request, settings: Settings) -> QuotaUse | None:
+def quota_use_of(pod: Pod, request: Request, settings: Settings) -> QuotaUse | None:
     if not (amounts := quota_amounts(request, settings)):
         return None
     return _shared(QuotaUse(tuple(amounts.items()), tuple(scopes_of(pod.spec).items())))
@@ -173,6 +175,23 @@ def _quota_use(pod: Pod, request: Request, settings: Settings) -> QuotaUse | Non
 def _shared(use: QuotaUse) -> QuotaUse:
     """Replicas then keep one copy between them."""
     return use
+
+
+def may_move(pod: Pod, settings: Settings) -> bool:
+    """Whether defrag may evict the pod, going by the pod alone."""
+    annotations, owner = pod.metadata.annotations, pod.controller
+    try:
+        return (
+            GRANT_ANNOTATION in annotations
+            and owner is not None
+            and owner.kind in REPLICA_CONTROLLERS
+            and pod.is_ready
+            and not pod.is_leaving
+            and may_be_ours(pod, settings)
+            and is_movable(annotations)
+        )
+    except InputError:
+        return False
 
 
 def occupant_of(pod: Pod) -> Pod:
@@ -186,13 +205,11 @@ def occupant_of(pod: Pod) -> Pod:
         labels=labels,
         deletion_timestamp=whole.deletion_timestamp,
     )
-    return Pod(
-        metadata, _bare_spec(pod.spec.priority, grace_s, pod.spec.restart_policy), _NO_STATUS
-    )
+    return Pod(metadata, bare_spec(pod.spec.priority, grace_s, pod.spec.restart_policy), _NO_STATUS)
 
 
 @lru_cache(maxsize=256)
-def _bare_spec(priority: int, grace_s: int, restart_policy: str) -> PodSpec:
+def bare_spec(priority: int, grace_s: int = 30, restart_policy: str = "Always") -> PodSpec:
     return PodSpec(
         priority=priority, termination_grace_period_seconds=grace_s, restart_policy=restart_policy
     )

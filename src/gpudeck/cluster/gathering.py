@@ -10,7 +10,6 @@ from gpudeck.cluster.gang_plans import GangRequest
 from gpudeck.cluster.gang_room import Room, RoomSearch
 from gpudeck.cluster.preemption import Attempt
 from gpudeck.cluster.state import ClusterState
-from gpudeck.model.gathered import MOST_CARDS_RECORDED, Gathered, GatheredRoom
 from gpudeck.placement.allocations import Key
 from gpudeck.placement.caps import could_afford
 from gpudeck.placement.reservations import DefragReservation, GatheredReservation
@@ -186,17 +185,6 @@ class Gatherer:
         for each in self.current.reservations if self.current else ():
             self._state.reservations.drop(each)
         self.current = None
-
-
-def record_of(state: ClusterState, gathering: Gathering) -> Gathered:
-    rooms, cards = [], 0
-    for each in gathering.reservations:
-        room = each.allocation
-        if (cards := cards + max(1, len(room.charges))) <= MOST_CARDS_RECORDED:
-            indexes = {card.uuid: card.index for card in state.ledger.hosts[room.node].cards}
-            shares = tuple(charge.as_share(indexes) for charge in room.charges)
-            rooms.append(GatheredRoom(each.pod, room.node, shares))
-    return Gathered(1, tuple(rooms))
 
 
 def _shape(request: GangRequest) -> Hashable:

@@ -1,61 +1,32 @@
-"""A cluster at one moment, live or from a file, with the ledger that the scheduler would have."""
+"""A cluster at one moment, with the ledger that the scheduler would have."""
 
-import asyncio
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
-from http import HTTPStatus
-from typing import TypeVar
+from typing import ClassVar
 
 from gpudeck.clock import Clock
-from gpudeck.cluster.convert import charges_of, needs_of
-from gpudeck.cluster.gangs import POD_GROUP_PATHS, readable_membership
-from gpudeck.cluster.installation import LEASE_NAME, Installed, find_installation
+from gpudeck.cluster.convert import charges_of
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_objects import TeamObject
+from gpudeck.cluster.team_reports import TeamReport, team_reports
 from gpudeck.dialects import hami
 from gpudeck.dialects.parse import asks_only_for_nvidia_gpu
-from gpudeck.kube.client import Client
 from gpudeck.kube.disruption_budgets import DisruptionBudget
-from gpudeck.kube.errors import ApiError
 from gpudeck.kube.isolation import put_or_outline
 from gpudeck.kube.leases import Lease
-from gpudeck.kube.objects import (
-    UNFINISHED,
-    Metadata,
-    Node,
-    NodeSpec,
-    NodeStatus,
-    Object,
-    Pod,
-    Taint,
-    succeeded_under,
-)
-from gpudeck.kube.paths import (
-    DISRUPTION_BUDGETS,
-    LEASES,
-    NAMESPACES,
-    NODES,
-    PODS,
-    QUOTAS,
-    TEAMS,
-    path_to,
-)
+from gpudeck.kube.objects import Metadata, Node, NodeSpec, NodeStatus, Object, Pod, Taint
 from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
-from gpudeck.kube.watching import list_all
 from gpudeck.model.cards import INVENTORY_ANNOTATION, Inventory, node_labels
 from gpudeck.model.clusters import Cluster
-from gpudeck.model.errors import InputError, UnreadableRecord
 from gpudeck.model.gangs import PodGroupSystem
-from gpudeck.model.gathered import GATHERED_ANNOTATION, Gathered, GatheredRoom
+from gpudeck.model.kept_room import KeptRoom, Purpose
 from gpudeck.model.settings import Settings
 from gpudeck.model.usage import Usage
+from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.transaction import Transaction
-
-T = TypeVar("T")
-Named = TypeVar("Named", Node, Pod)
 
 
 @dataclass
@@ -75,14 +46,16 @@ class Snapshot:
     pod_groups: Mapping[PodGroupSystem, Sequence[PodGroup]] = field(default_factory=dict)
     """Of the systems whose CRD is installed."""
     succeeded: Sequence[Pod] = ()
-    gathered: Gathered | None = None
+    kept: Sequence[KeptRoom] = ()
+    """As the leader last told it, which may be a few seconds ago."""
+    only_namespace: str | None = None
+    """Set if the user may read no other."""
+    has_digest: ClassVar[bool] = False
+    """If so, the ledger may count pods that are not in `pods`."""
 
     @cached_property
     def state(self) -> ClusterState:
-        state = ClusterState(self.settings, Clock(), checks_heartbeats=self.heartbeats is not None)
-        for lease in self.heartbeats or ():
-            put_or_outline(state.heartbeats.put, lease)
-        self.nodes[:] = [put_or_outline(state.nodes.put, node) for node in self.nodes]
+        state = self._with_nodes()
         self.pods[:] = [put_or_outline(state.pods.put, pod) for pod in self.pods]
         for budget in self.disruption_budgets:
             put_or_outline(state.disruption_budgets.put, budget)
@@ -101,24 +74,55 @@ class Snapshot:
         state.learner.end_of_list()
         return state
 
-    @cached_property
-    def gathered_rooms(self) -> list[GatheredRoom]:
-        """The leader's record may be a few seconds old, so only those whose pods still wait."""
-        rooms = self.gathered.rooms if self.gathered else ()
-        return [each for each in rooms if each.pod in self.state.pods.unbound]
+    def _with_nodes(self) -> ClusterState:
+        state = ClusterState(self.settings, Clock(), checks_heartbeats=self.heartbeats is not None)
+        for lease in self.heartbeats or ():
+            put_or_outline(state.heartbeats.put, lease)
+        self.nodes[:] = [put_or_outline(state.nodes.put, node) for node in self.nodes]
+        return state
 
-    def keep_gathered_room(self, transaction: Transaction) -> None:
-        for room in self.gathered_rooms:
-            with suppress(InputError):
-                needs = needs_of(self.state.pods.unbound[room.pod], self.settings)
-                kept = needs.on(room.node, tuple(share.charge for share in room.shares))
-                transaction.add(replace(kept, namespace="", quota_use=None))
+    def pod(self, uid: Key) -> Pod | None:
+        """None if it is gone, or the user may not read it."""
+        return self._by_uid.get(uid)
+
+    def other_pods_in(self, namespace: str) -> Sequence[Pod]:
+        """Those that are not in `pods`, if the user may read them."""
+        return ()
 
     @cached_property
-    def usage(self) -> dict[str, Usage]:
-        """By node, for those whose agent is alive and has reported it."""
-        nodes = (lease.spec.holder_identity for lease in self.heartbeats or ())
-        return {node: usage for node in nodes if (usage := self.state.heartbeats.usage(node))}
+    def _by_uid(self) -> dict[Key, Pod]:
+        return {pod.metadata.uid: pod for pod in self.pods}
+
+    def team_reports(self) -> list[TeamReport]:
+        """Of the teams that the user may know of."""
+        return list(team_reports(self.state))
+
+    def usage_on(self, node: str) -> Usage | None:
+        """None unless its agent is alive, and has reported it."""
+        return self.state.heartbeats.usage(node)
+
+    @cached_property
+    def kept_rooms(self) -> list[KeptRoom]:
+        now = self.state.clock.now()
+        return [
+            *(each for each in self.kept if each.pod in self.state.pods.unbound),
+            *(
+                KeptRoom(each.pod, node, each.shares, purpose=Purpose.DEFRAG)
+                for node, expected in self.state.nodes.expected.items()
+                for each in expected
+                if each.until > now
+            ),
+        ]
+
+    @contextmanager
+    def keeping_room(self, *, but_for: Collection[str] = ()) -> Iterator[Transaction]:
+        """Has the kept room in the ledger for a while. `but_for` are UIDs."""
+        with Transaction(self.state.ledger) as transaction:
+            for room in (each for each in self.kept_rooms if each.pod not in but_for):
+                charges = tuple(share.charge for share in room.shares)
+                on_host, slots = (room.cpu_milli, room.memory_mib), room.purpose != Purpose.DEFRAG
+                transaction.add(Allocation(room.node, charges, *on_host, pod_slots=int(slots)))
+            yield transaction
 
     def is_stranded(self, pod: Pod) -> bool:
         """Whether it waits for nvidia.com/gpu, with no node or no scheduler to give it that."""
@@ -149,81 +153,6 @@ class Snapshot:
             if isinstance(charge.card, int) and charge.card not in indexes:
                 return f"its annotations name card {charge.card}, which its node does not have"
         return held.problem
-
-
-async def of_live_cluster(client: Client, *, with_budgets: bool = False) -> Snapshot:
-    installed = await find_installation(client)
-    nodes, pods = await asyncio.gather(
-        list_all(client, NODES, Node), list_all(client, PODS, Pod, UNFINISHED)
-    )
-    return Snapshot(
-        installed.settings if installed else Settings(),
-        by_name(nodes),
-        by_name(pods),
-        await if_allowed(list_all(client, *installed.heartbeats)) if installed else None,
-        await if_allowed(list_all(client, DISRUPTION_BUDGETS, DisruptionBudget)) or ()
-        if with_budgets
-        else (),
-        *await _teams_and_namespaces(client),
-        await if_allowed(list_all(client, QUOTAS, Quota)) or (),
-        await _pod_groups(client),
-        await _succeeded(client, installed, pods),
-        await _gathered(client, installed),
-    )
-
-
-async def _pod_groups(client: Client) -> dict[PodGroupSystem, list[PodGroup]]:
-    by_system = {}
-    for system, path in POD_GROUP_PATHS.items():
-        try:
-            by_system[system] = await list_all(client, path, PodGroup)
-        except ApiError as error:
-            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
-                raise
-    return by_system
-
-
-async def _succeeded(client: Client, installed: Installed | None, pods: list[Pod]) -> list[Pod]:
-    """They matter only to gangs, and listing them has the API server read every pod again."""
-    if not (installed and any(map(readable_membership, pods))):
-        return []
-    return await list_all(client, PODS, Pod, succeeded_under(installed.settings.scheduler_name))
-
-
-async def _gathered(client: Client, installed: Installed | None) -> Gathered | None:
-    if not installed:
-        return None
-    lease = await if_allowed(client.find(path_to(LEASES, installed.namespace, LEASE_NAME), Lease))
-    try:
-        return Gathered.decode(lease.metadata.annotations[GATHERED_ANNOTATION]) if lease else None
-    except (KeyError, UnreadableRecord):
-        return None
-
-
-async def _teams_and_namespaces(client: Client) -> tuple[list[TeamObject] | None, list[Object]]:
-    try:
-        teams = await if_allowed(list_all(client, TEAMS, TeamObject))
-    except ApiError as error:
-        if not error.is_not_found:
-            raise
-        teams = []
-    namespaces = await if_allowed(list_all(client, NAMESPACES, Object))
-    if namespaces is None and any(each.spec.namespace_selector for each in teams or ()):
-        return None, []
-    return teams, namespaces or []
-
-
-def by_name(objects: Iterable[Named]) -> list[Named]:
-    return sorted(objects, key=lambda each: (each.metadata.namespace, each.metadata.name))
-
-
-async def if_allowed(reading: Awaitable[T]) -> T | None:
-    try:
-        return await reading
-    except ApiError as error:
-        if error.status == HTTPStatus.FORBIDDEN:
-            return None
-        raise
 
 
 def of_cluster_file(cluster: Cluster) -> Snapshot:

@@ -12,6 +12,7 @@ from gpudeck.cluster.convert import (
     expectations_of,
     host_of,
     may_be_ours,
+    may_move,
     occupant_of,
     offered_by_others,
 )
@@ -25,6 +26,7 @@ from gpudeck.dialects.rivals import names_any_card
 from gpudeck.kube.affinity import anti_affinity_terms
 from gpudeck.kube.disruption_budgets import DisruptionBudgets
 from gpudeck.kube.objects import Metadata, Node, Pod, PodSpec, Taint
+from gpudeck.kube.selectors import outage
 from gpudeck.model.expectations import Expectation
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.model.settings import Settings
@@ -102,6 +104,8 @@ class _Nodes:
         """Those that may suit other pods than before. The requeue controller empties it."""
         self.expected: dict[str, tuple[Expectation, ...]] = {}
         """Only for the nodes that have any."""
+        self.outages: dict[str, str] = {}
+        """Why Kubernetes keeps new pods off a node. Only for the nodes that it does."""
         self.offered: Set[str] = frozenset()
         """The resources of other systems that any node has room for."""
         self.version = 0
@@ -113,19 +117,26 @@ class _Nodes:
 
     def put(self, item: Node) -> None:
         name, metadata = item.metadata.name, item.metadata
-        self.soft_taints.pop(name, None)
-        if soft := [taint for taint in item.spec.taints if taint.effect == "PreferNoSchedule"]:
-            self.soft_taints[name] = soft
         self.expected.pop(name, None)
         if expected := expectations_of(item):
             self.expected[name] = expected
         self._set_offer(name, offered_by_others(item, self._state.settings))
         node = Node(Metadata(name, uid=metadata.uid, labels=metadata.labels), item.spec)
-        known = node, host_of(item, self._state.settings)
-        if self._known.get(name) != known:
-            self._known[name] = known
-            self.version += 1
-            self.review(name)
+        self.put_host(node, host_of(item, self._state.settings))
+
+    def put_host(self, node: Node, host: Host) -> None:
+        """For a node whose annotations have been read already."""
+        if self._known.get(name := host.name) == (node, host):
+            return
+        self._known[name] = node, host
+        self.soft_taints.pop(name, None)
+        if soft := [taint for taint in node.spec.taints if taint.effect == "PreferNoSchedule"]:
+            self.soft_taints[name] = soft
+        self.outages.pop(name, None)
+        if why := outage(node):
+            self.outages[name] = why
+        self.version += 1
+        self.review(name)
 
     def __iter__(self) -> Iterator[Node]:
         return (node for node, _ in self._known.values())
@@ -155,7 +166,7 @@ class _Nodes:
             self._remove(name)
 
     def _remove(self, name: str) -> None:
-        for by_name in (self._known, self.changed, self.soft_taints, self.expected):
+        for by_name in (self._known, self.changed, self.soft_taints, self.expected, self.outages):
             by_name.pop(name, None)
         self._set_offer(name, frozenset())
         self.version += 1
@@ -181,6 +192,8 @@ class _Pods:
         """The number of occupants of each priority, by namespace."""
         self.leaving: set[Key] = set()
         """The occupants that are being deleted."""
+        self.pinned: set[Key] = set()
+        """The occupants that defrag may not move."""
         self.repelling: dict[Key, Pod] = {}
         """The bound pods that have a required anti-affinity, cut down to that."""
         self._state = state
@@ -207,7 +220,8 @@ class _Pods:
             state.holds.saw_bound(uid, allocation)
             # Evicting a mirror pod would not stop the static pod that it shows.
             if (allocation.charges or was_member or state.gangs.of(uid)) and not item.is_mirror:
-                self._occupy(item)
+                is_pinned = not may_move(item, state.settings) or state.gangs.of(uid) is not None
+                self.occupy(occupant_of(item), is_pinned=is_pinned)
             if anti_affinity_terms(item):
                 metadata = Metadata(namespace=item.metadata.namespace)
                 self.repelling[uid] = Pod(metadata, PodSpec(affinity=item.spec.affinity))
@@ -241,21 +255,26 @@ class _Pods:
         known = self.unbound.get(pod.metadata.uid)
         return known if known and known.metadata.version > pod.metadata.version else pod
 
+    def occupy(self, occupant: Pod, *, is_pinned: bool) -> None:
+        uid, priority = occupant.metadata.uid, occupant.spec.priority
+        if uid not in self.occupants:
+            if priority not in self.priorities:
+                self.priorities[priority] = Counter()
+            self.priorities[priority][occupant.metadata.namespace] += 1
+        self.occupants[uid] = occupant
+        (self.pinned.add if is_pinned else self.pinned.discard)(uid)
+        if occupant.is_leaving:
+            self.leaving.add(uid)
+
     def _stop_waiting(self, uid: str) -> None:
         self.unbound.pop(uid, None)
         self._state.contenders.remove(uid)
         self._state.reservations.drop(self._state.reservations.find(uid))
         self._state.stopped_waiting.emit(uid)
 
-    def _occupy(self, pod: Pod) -> None:
-        if (uid := pod.metadata.uid) not in self.occupants:
-            self.priorities.setdefault(pod.spec.priority, Counter())[pod.metadata.namespace] += 1
-        self.occupants[uid] = occupant_of(pod)
-        if pod.is_leaving:
-            self.leaving.add(uid)
-
     def _vacate(self, uid: Key) -> None:
         self.leaving.discard(uid)
+        self.pinned.discard(uid)
         self.repelling.pop(uid, None)
         if occupant := self.occupants.pop(uid, None):
             by_namespace = self.priorities[occupant.spec.priority]

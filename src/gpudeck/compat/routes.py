@@ -7,6 +7,7 @@ from http import HTTPStatus
 from aiohttp import web
 
 from gpudeck.cluster import snapshot
+from gpudeck.cluster.listing import of_live_cluster
 from gpudeck.compat.tables import NodeTable, node_tables
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
@@ -28,7 +29,7 @@ def inspection(client: Client) -> list[web.RouteDef]:
         try:
             async with lock:
                 if latest is None or time.monotonic() - latest[0] > _FRESH_SECONDS:
-                    now = await snapshot.of_live_cluster(client)
+                    now = await of_live_cluster(client)
                     latest = time.monotonic(), now
             tables = node_tables(latest[1], request.match_info.get("node"))
         except (InputError, KubeError) as error:

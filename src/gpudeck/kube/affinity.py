@@ -14,6 +14,11 @@ def anti_affinity_terms(pod: Pod) -> Sequence[PodTerm]:
     return pod.spec.affinity.pod_anti_affinity.required if pod.spec.affinity else ()
 
 
+def repels_other_namespaces(pod: Pod) -> bool:
+    terms = anti_affinity_terms(pod)
+    return any(term.namespaces or term.namespace_selector is not None for term in terms)
+
+
 def may_name(owner: Pod, term: PodTerm, other: Pod) -> bool:
     """Namespaces' labels are not at hand, so a selector of namespaces is taken to match all."""
     namespaces = term.namespaces or (owner.metadata.namespace,)
@@ -44,6 +49,9 @@ class Neighbours:
         self._placed: list[tuple[Pod, str]] = []
         self._with_anti_affinity: list[tuple[Pod, str]] = []
         self._terms_of_others: list[tuple[Pod, PodTerm]] = []
+        self.include(pods)
+
+    def include(self, pods: Iterable[Pod]) -> None:
         for pod in pods:
             self._terms_of_others += ((pod, term) for term in affinity_terms(pod))
             if pod.spec.node_name:

@@ -1,7 +1,7 @@
 """PodDisruptionBudgets."""
 
 from collections import defaultdict
-from collections.abc import Set
+from collections.abc import Iterator, Set
 
 from msgspec import field
 
@@ -40,10 +40,17 @@ class DisruptionBudgets:
         """By full name, how many more pods each lets go."""
         self.generation = 0
         """Goes up whenever a budget allows more than it did."""
+        self.assigned: dict[str, str] = {}
+        """By UID, the answer of `covering` for pods whose labels are not at hand."""
         self._by_namespace: defaultdict[str, dict[str, DisruptionBudget]] = defaultdict(dict)
+
+    def __iter__(self) -> Iterator[DisruptionBudget]:
+        return (each for budgets in self._by_namespace.values() for each in budgets.values())
 
     def covering(self, pod: Metadata) -> str:
         """A key of `allowed`, or nothing."""
+        if pod.uid in self.assigned:
+            return self.assigned[pod.uid]
         budgets = self._by_namespace.get(pod.namespace, {})
         keys = [key for key, each in budgets.items() if selects(each.spec.selector, pod.labels)]
         return SEVERAL if len(keys) > 1 else "".join(keys)

@@ -70,3 +70,10 @@ class ApiError(KubeError):
     @property
     def is_conflict(self) -> bool:
         return self.status == HTTPStatus.CONFLICT
+
+
+def without_admission_prefix(message: str) -> str:
+    """A controller's message on a pod that it could not create, cut down to the cause."""
+    if denial := re.search(r'admission webhook "([^"]+)" denied the request: (.*)', message):
+        return f"the webhook {denial[1]} refuses them: {denial[2]}"
+    return re.sub(r'^(.*?pods "[^"]*" is forbidden|Error creating): ', "", message)

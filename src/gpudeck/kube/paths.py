@@ -10,11 +10,13 @@ PODS = "/api/v1/pods"
 QUOTAS = "/api/v1/resourcequotas"
 REPLICATION_CONTROLLERS = "/api/v1/replicationcontrollers"
 SECRETS = "/api/v1/secrets"
+SERVICES = "/api/v1/services"
 SERVICE_ACCOUNTS = "/api/v1/serviceaccounts"
 DAEMON_SETS = "/apis/apps/v1/daemonsets"
 DEPLOYMENTS = "/apis/apps/v1/deployments"
 REPLICA_SETS = "/apis/apps/v1/replicasets"
 STATEFUL_SETS = "/apis/apps/v1/statefulsets"
+JOBS = "/apis/batch/v1/jobs"
 MUTATING_WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
 ADMISSION_POLICIES = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies"
 ADMISSION_BINDINGS = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings"
@@ -27,6 +29,12 @@ TEAMS = "/apis/gpudeck.io/v1/teams"
 VOLCANO_POD_GROUPS = "/apis/scheduling.volcano.sh/v1beta1/podgroups"
 COSCHEDULING_POD_GROUPS = "/apis/scheduling.x-k8s.io/v1alpha1/podgroups"
 NVIDIA_CLUSTER_POLICIES = "/apis/nvidia.com/v1/clusterpolicies"
+# The controllers that replace an evicted pod, on any node. A Job would count it as a failure.
+REPLICA_CONTROLLERS = {
+    "ReplicaSet": REPLICA_SETS,
+    "StatefulSet": STATEFUL_SETS,
+    "ReplicationController": REPLICATION_CONTROLLERS,
+}
 
 
 def collection(api_version: str, plural: str) -> str:

@@ -24,8 +24,13 @@ class _Spec(Slim):
     scope_selector: _ScopeSelector = field(default_factory=_ScopeSelector)
 
 
+class _Status(Slim):
+    used: dict[str, Quantity] = field(default_factory=dict)
+
+
 class Quota(Object):
     spec: _Spec = field(default_factory=_Spec)
+    status: _Status = field(default_factory=_Status)
 
     @property
     def is_scoped(self) -> bool:

@@ -14,7 +14,16 @@ from gpudeck.kube.objects import (
     Toleration,
 )
 
-_CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
+CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
+# kube-scheduler goes by these taints, and never by the node's conditions that they stand for.
+_OUTAGES = {
+    CORDON.key: "node is cordoned",
+    "node.kubernetes.io/not-ready": "node is not ready",
+    "node.kubernetes.io/unreachable": "node is not ready",
+    "node.kubernetes.io/network-unavailable": "node has no network",
+    "node.kubernetes.io/disk-pressure": "node is short of disk space",
+    "node.kubernetes.io/pid-pressure": "node is short of process IDs",
+}
 
 
 def has_labels(labels: Mapping[str, str], wanted: Mapping[str, str]) -> bool:
@@ -98,17 +107,38 @@ def obstacle(spec: PodSpec, node: Node) -> str:
     """What keeps the pod off the node, by name, labels, affinity and taints. Empty if nothing."""
     if spec.node_name and spec.node_name != node.metadata.name:
         return "node is not the one that the pod names"
-    if node.spec.unschedulable and not tolerates(spec.tolerations, _CORDON):
-        return "node is cordoned"
-    for taint in node.spec.taints:
-        if taint.effect != "PreferNoSchedule" and not tolerates(spec.tolerations, taint):
-            return f"node has the taint {taint.key}, which the pod does not tolerate"
-    required = spec.affinity.node_affinity.required if spec.affinity else None
-    if not has_labels(node.metadata.labels, spec.node_selector) or (
-        required and not any(_matches(term, node) for term in required.node_selector_terms)
-    ):
+    if taints := barring_taints(spec, node):
+        message = f"node has the taint {taints[0].key}, which the pod does not tolerate"
+        return _OUTAGES.get(taints[0].key, message)
+    if not is_selected(spec, node):
         return "node does not match the pod's node selector or affinity"
     return ""
+
+
+def barring_taints(spec: PodSpec, node: Node) -> list[Taint]:
+    """Those that keep the pod out. A cordon counts as its taint."""
+    return [each for each in _hard_taints(node) if not tolerates(spec.tolerations, each)]
+
+
+def is_selected(spec: PodSpec, node: Node) -> bool:
+    required = spec.affinity.node_affinity.required if spec.affinity else None
+    return has_labels(node.metadata.labels, spec.node_selector) and (
+        not required or any(_matches(term, node) for term in required.node_selector_terms)
+    )
+
+
+def outage(node: Node) -> str:
+    """Why Kubernetes itself keeps new pods off the node. Empty if it does not."""
+    return next((_OUTAGES[each.key] for each in _hard_taints(node) if is_outage(each)), "")
+
+
+def is_outage(taint: Taint) -> bool:
+    return taint.key in _OUTAGES
+
+
+def _hard_taints(node: Node) -> list[Taint]:
+    taints = [each for each in node.spec.taints if each.effect != "PreferNoSchedule"]
+    return [CORDON, *taints] if node.spec.unschedulable else taints
 
 
 def _matches(term: NodeTerm, node: Node) -> bool:

@@ -45,6 +45,7 @@ class Observer(Protocol[T_contra]):
 class _PageMetadata(Slim):
     resource_version: str = ""
     next_page: str = msgspec.field(name="continue", default="")
+    remaining_item_count: int = 0
 
 
 class Page(msgspec.Struct, Generic[T]):
@@ -93,6 +94,12 @@ def _decode_page(body: bytes, kind: type[T]) -> Page[T]:
 
 async def list_all(client: Client, path: str, kind: type[T], query: Query | None = None) -> list[T]:
     return [item async for page in pages(client, path, kind, query) for item in page.items]
+
+
+async def count(client: Client, path: str) -> int:
+    """Without reading more than one object."""
+    page = await client.get(path, _RawPage, query={"limit": "1"})
+    return len(page.items) + page.metadata.remaining_item_count
 
 
 async def pods_on(client: Client, node: str) -> list[Pod]:
@@ -195,19 +202,15 @@ class Everything(Generic[T]):
 
     def __init__(self) -> None:
         self.items: dict[str, T] = {}
-        self.changes = 0
 
     def put(self, item: T) -> None:
         self.items[item.metadata.uid] = item
-        self.changes += 1
 
     def delete(self, item: T) -> None:
         self.items.pop(item.metadata.uid, None)
-        self.changes += 1
 
     def keep_only(self, uids: Set[str], *, version: int) -> None:
         self.items = {uid: each for uid, each in self.items.items() if uid in uids}
-        self.changes += 1
 
 
 class Latest(Generic[T]):

@@ -47,7 +47,7 @@ class Charge(NamedTuple):
     def position_in(self, cards: Sequence[NumberedCard]) -> int | None:
         """None if it names none of a node's cards."""
         for position, card in enumerate(cards):
-            if self.card in (card.uuid, card.index):
+            if self.card == card.uuid or self.card == card.index:
                 return position
         return None
 

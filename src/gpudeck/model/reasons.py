@@ -9,6 +9,9 @@ class ReasonCode(StrEnum):
     LEFT_TO_ANOTHER_SYSTEM = "LeftToAnotherSystem"
     UNDELIVERABLE = "Undeliverable"
     BEING_MOVED = "BeingMoved"
+    # Its workload
+    ROLLOUT_IS_STUCK = "RolloutIsStuck"
+    PODS_REFUSED = "PodsRefused"
     # Its gang
     GANG_INCOMPLETE = "GangIncomplete"
     GANG_DOES_NOT_FIT = "GangDoesNotFit"

@@ -3,16 +3,14 @@
 import msgspec
 from msgspec import field
 
-from gpudeck.cluster.snapshot import Snapshot, of_live_cluster
-from gpudeck.cluster.team_reports import TeamReport, team_reports
-from gpudeck.kube.client import Client
+from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.cluster.team_reports import TeamReport
 from gpudeck.kube.objects import Pod
-from gpudeck.kube.paths import PODS, path_to
-from gpudeck.model.errors import InputError, UnreadableRecord, quoted
+from gpudeck.model.errors import UnreadableRecord
 from gpudeck.model.grants import GRANT_ANNOTATION, Grant
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.usage import Protection
-from gpudeck.operations.diagnosis import Diagnosis, diagnose
+from gpudeck.operations.diagnosis.diagnose import Diagnosis, diagnose
 from gpudeck.operations.gangs import GangReport, gang_report
 
 
@@ -30,6 +28,12 @@ class Device(msgspec.Struct, rename="camel", kw_only=True):
     caveat: str | None
 
 
+class WorkloadPod(msgspec.Struct):
+    name: str
+    node: str | None
+    cards: list[int]
+
+
 class Explanation(msgspec.Struct, rename="camel"):
     namespace: str
     name: str
@@ -39,30 +43,25 @@ class Explanation(msgspec.Struct, rename="camel"):
     waiting: Diagnosis | None = None
     team: TeamReport | None = None
     gang: GangReport | None = None
-
-
-async def explain_live(client: Client, pod: str, namespace: str | None) -> Explanation:
-    prefix, _, name = pod.rpartition("/")
-    if prefix not in ("", "pod", "pods", "po"):
-        namespace = prefix
-    namespace = namespace or (await client.credentials.current()).namespace
-    found = await client.find(path_to(PODS, namespace, name), Pod) if name.strip(".") else None
-    if found is None:
-        raise InputError(f"the namespace {quoted(namespace)} has no pod {quoted(name)}")
-    now = await of_live_cluster(client, with_budgets=True)
-    # It may have been placed while the cluster was being read.
-    latest = next((each for each in now.pods if each.metadata.uid == found.metadata.uid), found)
-    return explanation_of(now, latest)
+    waiting_since: str | None = None
+    kind: str = "Pod"
+    pods: list[WorkloadPod] = []
+    """A workload's. `waiting` is then about the one that has waited longest."""
 
 
 def explanation_of(now: Snapshot, pod: Pod) -> Explanation:
-    # First, since a diagnosis may write a plan of moves to the ledger.
-    teams = (each for each in team_reports(now.state) if pod.metadata.namespace in each.namespaces)
-    team, explanation = next(teams, None), _explanation(now, pod)
-    explanation.team = team
+    explanation = _explanation(now, pod)
+    explanation.team = team_of(now, pod.metadata.namespace)
     if gang := now.state.gangs.of(pod.metadata.uid):
         explanation.gang = gang_report(now.state, gang)
+    if explanation.waiting:
+        explanation.waiting_since = pod.metadata.creation_timestamp
     return explanation
+
+
+def team_of(now: Snapshot, namespace: str) -> TeamReport | None:
+    reports = now.team_reports() if now.state.teams.of(namespace) else ()
+    return next((each for each in reports if namespace in each.namespaces), None)
 
 
 def _explanation(now: Snapshot, pod: Pod) -> Explanation:
@@ -76,7 +75,7 @@ def _explanation(now: Snapshot, pod: Pod) -> Explanation:
         grant = Grant.decode(pod.metadata.annotations.get(GRANT_ANNOTATION, ""))
     except UnreadableRecord:
         return Explanation(*names, node, f"is on {node}, {_without_grant(now, pod)}")
-    host, usage = now.state.ledger.hosts.get(node), now.usage.get(node)
+    host, usage = now.state.ledger.hosts.get(node), now.usage_on(node)
     models = {card.uuid: card.model for card in host.cards} if host else {}
     seen = (
         {(each.pod, each.container, each.uuid): each for each in usage.containers} if usage else {}

@@ -7,6 +7,7 @@ import msgspec
 from gpudeck.cluster.gangs import Gang, Phase
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.cluster.state import ClusterState
+from gpudeck.model.kept_room import Purpose
 
 
 class GangReport(msgspec.Struct, rename="camel", kw_only=True):
@@ -58,10 +59,14 @@ def gang_report(state: ClusterState, gang: Gang) -> GangReport:
 
 
 def gathering_report(now: Snapshot) -> GatheringReport | None:
-    if not (rooms := now.gathered_rooms):
+    """None too if the room is for a pod that the user may not read."""
+    rooms = [each for each in now.kept_rooms if each.purpose == Purpose.GATHERING]
+    if not (rooms and (pod := now.pod(rooms[0].pod))):
         return None
-    pod, gang = now.state.pods.unbound[rooms[0].pod].metadata, now.state.gangs.of(rooms[0].pod)
+    gang = now.state.gangs.of(rooms[0].pod)
     is_gang = gang is not None and now.state.gangs.progress(gang).holds_back
     cards = sorted({(room.node, share.index) for room in rooms for share in room.shares})
-    name = gang.name.name if gang and is_gang else pod.name
-    return GatheringReport(pod.namespace, name, is_gang, [GatheredCard(*each) for each in cards])
+    name = gang.name.name if gang and is_gang else pod.metadata.name
+    return GatheringReport(
+        pod.metadata.namespace, name, is_gang, [GatheredCard(*each) for each in cards]
+    )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from gpudeck.cluster.gangs import POD_GROUP_PATHS
@@ -53,7 +54,17 @@ class WrittenPod:
     pod: Pod
     place: str
     template: Json
-    """As the webhook would get it. Replicas share one."""
+    """Replicas share one."""
+
+    @property
+    def as_reviewed(self) -> Json:
+        """As the webhook would get it."""
+        own = self.pod.metadata
+        added = {
+            "namespace": own.namespace,
+            "ownerReferences": msgspec.to_builtins(own.owner_references),
+        }
+        return self.template | {"metadata": {**self.template.get("metadata", {}), **added}}
 
 
 @dataclass

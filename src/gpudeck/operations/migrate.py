@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from gpudeck.cluster.snapshot import Snapshot, if_allowed, of_live_cluster
+from gpudeck.cluster.listing import if_allowed, of_live_cluster
+from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.delivery.interface import delivery_of
 from gpudeck.dialects import hami, native, systems, volcano
 from gpudeck.dialects.advice import find_key

@@ -81,8 +81,7 @@ def plan_manifests(
 ) -> Plan:
     manifests = read_manifests(documents, start, namespace)
     _apply_limits(start.state, manifests)
-    with Transaction(start.state.ledger) as transaction:
-        start.keep_gathered_room(transaction)
+    with start.keeping_room() as transaction:
         transaction.commit()
     planner, pods, planned, warnings = Planner(start), [], [], manifests.warnings
     template = None
@@ -108,7 +107,7 @@ def plan_manifests(
         asked = dict.fromkeys(name for pod in pods for name in unchecked(pod.spec))
         plan.not_checked = [
             *asked,
-            *["teams, which you may not list"] * (start.teams is None),
+            *["teams, which you may not list"] * (start.teams is None and not start.has_digest),
             *_NEVER_CHECKED,
         ]
     return plan
@@ -138,18 +137,9 @@ def _apply_limits(state: ClusterState, manifests: Manifests) -> None:
 def _warnings(written: WrittenPod, start: Snapshot) -> list[str]:
     """What the webhooks would say. One that rewrites the pod is called only for gpudeck's."""
     review = prepare_pod if is_ours(written.pod.containers, start.settings) else advise
-    own = written.pod.metadata
-    added = {
-        "namespace": own.namespace,
-        "ownerReferences": msgspec.to_builtins(own.owner_references),
-    }
-    metadata = {**written.template.get("metadata", {}), **added}
     try:
-        return review(
-            written.template | {"metadata": metadata},
-            start.settings,
-            offered=start.state.nodes.offered,
-        ).warnings
+        offered = start.state.nodes.offered
+        return review(written.as_reviewed, start.settings, offered=offered).warnings
     except msgspec.ValidationError as error:
         raise InputError(str(error).replace("$.", "spec.")) from None
 

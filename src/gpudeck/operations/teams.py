@@ -2,9 +2,10 @@
 
 import msgspec
 
-from gpudeck.cluster.snapshot import of_live_cluster
-from gpudeck.cluster.team_reports import TeamReport, team_reports
+from gpudeck.cluster.team_reports import TeamReport
+from gpudeck.cluster.visible import visible_cluster
 from gpudeck.kube.client import Client
+from gpudeck.kube.listers import Lister
 from gpudeck.model.errors import InputError, quoted
 
 
@@ -13,15 +14,19 @@ class TeamList(msgspec.Struct):
 
 
 async def live_teams(client: Client, name: str | None, namespace: str | None) -> TeamList:
-    now = await of_live_cluster(client)
-    if now.teams is None:
+    now = await visible_cluster(Lister(client), namespace)
+    if now.teams is None and not now.has_digest:
         raise InputError("this takes the right to list teams.gpudeck.io and namespaces")
-    if name and name not in now.state.teams.by_name:
-        raise InputError(f"the cluster has no team {quoted(name)}")
+    reports = now.team_reports()
+    if name and not any(each.name == name for each in reports):
+        where = (
+            f"the namespace {quoted(now.only_namespace)}" if now.only_namespace else "the cluster"
+        )
+        raise InputError(f"{where} has no team {quoted(name)}")
     return TeamList(
         [
             each
-            for each in team_reports(now.state)
+            for each in reports
             if name in (None, "", each.name) and namespace in (None, *each.namespaces)
         ]
     )

@@ -3,7 +3,8 @@
 import msgspec
 from msgspec import field
 
-from gpudeck.operations.status import PodOnCard, Status
+from gpudeck.operations.cards import PodOnCard
+from gpudeck.operations.status import Status
 
 
 class Use(msgspec.Struct, rename="camel", kw_only=True):

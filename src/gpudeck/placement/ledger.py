@@ -155,11 +155,11 @@ class Ledger:
         }
         return all(charge.card in sound for charge in allocation.charges)
 
-    def uses(self, node: str) -> list[CardUse]:
+    def uses(self, node: str, *, without: Container[Key] = ()) -> list[CardUse]:
         host = self._hosts[node]
         sums = [[0, 0, 0, 0] for _ in host.cards]
-        for allocation in self.allocations_on(node).values():
-            for charge in allocation.charges:
+        for key, allocation in self.allocations_on(node).items():
+            for charge in allocation.charges if key not in without else ():
                 for position in charge.positions_in(host.cards):
                     total = sums[position]
                     total[0] += charge.memory_mib

@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
+import numpy as np
+
 from gpudeck.model.grants import Charge
 from gpudeck.model.requests import Ask, Request
-from gpudeck.placement.allocations import Allocation, Key, Reserved
+from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.placement.engine import Placement
+from gpudeck.placement.fit import allowed_cards, parts_of
 from gpudeck.placement.ledger import Ledger
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.table import Bools
@@ -23,6 +26,7 @@ _ANY_WHOLE_CARD = PodNeeds(Request((Ask("any"),), (frozenset({"any"}),)))
 _UNITS_PER_PLAN = 2_000_000
 _UNITS_PER_NODE = 20
 _UNITS_PER_MOVE = 200
+_NODES_PER_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -49,15 +53,22 @@ class Gain:
 
 
 class Mover:
-    """Each gain is committed to the ledger, so the next builds on it. No pod moves twice."""
+    """Each gain is written to the ledger, so the next builds on it. No pod moves twice."""
 
     def __init__(
-        self, ledger: Ledger, movable: Set[str], movable_pod: Callable[[str], MovablePod | None]
+        self,
+        ledger: Ledger,
+        plan: Transaction,
+        movable: Set[Key],
+        movable_pod: Callable[[str], MovablePod | None],
+        most_nodes: int | None = None,
     ) -> None:
         """`movable_pod` is asked only about pods that are worth moving, since it is slow."""
         self._ledger = ledger
+        self._plan = plan
         self._movable = set(movable)
         self._movable_pod = movable_pod
+        self._most_nodes = most_nodes
         self.effort = Effort(_UNITS_PER_PLAN)
 
     def fits(self, pod: MovablePod) -> bool:
@@ -69,32 +80,54 @@ class Mover:
     def make_room(self, waiter: MovablePod, *, most_moves: int) -> Gain | None:
         nodes = waiter.nodes & self._ledger.table.with_room_for(waiter.needs)
         effort = Effort(4 * UNITS_PER_PREEMPTION)
-        victim_sets = self._search(waiter.needs, nodes, effort).victim_sets()
-        few = takewhile(lambda victim_set: len(victim_set.victims) <= most_moves, victim_sets)
-        gain = next(filter(None, (self._carry_out(each, effort) for each in few)), None)
-        self.effort.used += effort.used + _UNITS_PER_NODE * int(nodes.sum())
+        gain = None
+        for batch in self._batches(waiter.needs, nodes):
+            victim_sets = self._search(waiter.needs, batch, effort).victim_sets()
+            few = takewhile(lambda victim_set: len(victim_set.victims) <= most_moves, victim_sets)
+            gain = next(filter(None, (self._carry_out(each, effort) for each in few)), None)
+            self.effort.used += _UNITS_PER_NODE * len(batch)
+            if gain or effort.is_spent:
+                break
+        self.effort.used += effort.used
         return gain
 
     def free_cards(self, *, most_moves: int) -> Iterator[Gain]:
+        table = self._ledger.table
         # Idle cards are reserved, since using one to free another would gain nothing.
-        for host in list(self._ledger.hosts.values()):
-            for card, use in zip(host.cards, self._ledger.uses(host.name), strict=True):
-                if use.leaves_idle(card):
-                    charge = Charge(card.uuid, card.offered_mib, whole=True)
-                    idle = Allocation(host.name, (charge,), pod_slots=0)
-                    self._ledger.put(Reserved(card.uuid), idle)
-        everywhere = self._ledger.table.mask_of(self._ledger.hosts)
+        for position, column in zip(*table.idle.nonzero(), strict=True):
+            host = self._ledger.hosts[table.names[column]]
+            card = host.cards[position]
+            charge = Charge(card.uuid, card.offered_mib, whole=True)
+            self._plan.add(Allocation(host.name, (charge,), pod_slots=0))
         effort = Effort(_UNITS_PER_PLAN // 4)
-        for victim_set in self._search(_ANY_WHOLE_CARD, everywhere, effort).victim_sets():
-            if len(victim_set.victims) > most_moves:
+        for batch in self._batches(_ANY_WHOLE_CARD, table.mask_of(self._ledger.hosts)):
+            for victim_set in self._search(_ANY_WHOLE_CARD, batch, effort).victim_sets():
+                if len(victim_set.victims) > most_moves:
+                    break
+                room = replace(victim_set.placement.allocation, pod_slots=0)
+                placement = replace(victim_set.placement, allocation=room)
+                if gain := self._carry_out(replace(victim_set, placement=placement), effort):
+                    most_moves -= len(gain.moves)
+                    yield gain
+            if not most_moves or effort.is_spent:
                 return
-            room = replace(victim_set.placement.allocation, pod_slots=0)
-            freed = replace(victim_set, placement=replace(victim_set.placement, allocation=room))
-            if gain := self._carry_out(freed, effort):
-                most_moves -= len(gain.moves)
-                yield gain
 
-    def _search(self, needs: PodNeeds, nodes: Bools, effort: Effort) -> VictimSearch:
+    def _batches(self, needs: PodNeeds, nodes: Bools) -> list[list[str]]:
+        """The nodes that lack least come first, so a large cluster is seldom searched whole."""
+        table = self._ledger.table
+        part = max(parts_of(needs.request), key=lambda each: each.size)
+        wanted_mib = part.wanted_mib(table.usable_mib)
+        # A card with nothing free is likely held whole, by a pod that no gap would take.
+        lack = table.pods + (table.free_mib == 0) if part.whole else wanted_mib - table.free_mib
+        suits = allowed_cards(table, needs.request.choice) & (wanted_mib <= table.nominal_mib)
+        lack = np.where(suits & table.in_service, np.maximum(0, lack), np.inf)
+        by_node = np.sort(lack, axis=0)[: part.cards].sum(axis=0)
+        order = np.lexsort((table.name_ranks, by_node))
+        names = [table.names[each] for each in order[(nodes & np.isfinite(by_node))[order]]]
+        names = names[: self._most_nodes]
+        return [names[at : at + _NODES_PER_BATCH] for at in range(0, len(names), _NODES_PER_BATCH)]
+
+    def _search(self, needs: PodNeeds, nodes: list[str], effort: Effort) -> VictimSearch:
         table, allocations = self._ledger.table, self._ledger.allocations
         gap_mib = int((table.free_mib * table.in_service).max(initial=0))
         has_idle = bool((table.idle & table.in_service).any())
@@ -109,7 +142,7 @@ class Mover:
 
         rules = VictimRules(evictable, allowed={}, weighs_capacity=False)
         search = VictimSearch(self._ledger, needs, rules, effort)
-        search.consider(sorted(self._ledger.table.names_of(nodes)))
+        search.consider(sorted(nodes))
         return search
 
     def _carry_out(self, victim_set: VictimSet, effort: Effort) -> Gain | None:
@@ -130,7 +163,7 @@ class Mover:
                 transaction.put(uid, target.allocation)
             if not ledger.is_sound(room.allocation):
                 return None
-            transaction.commit()
+            transaction.commit(into=self._plan)
         self._movable -= sources.keys()
         return Gain(tuple(moves), room)
 

@@ -22,6 +22,7 @@ class Transaction:
     def __exit__(self, *_: object) -> None:
         for key, allocation in self._before.items():
             self._ledger.swap(key, allocation)
+        self._before = {}
 
     def put(self, key: Key, allocation: Allocation | None) -> None:
         self._before.setdefault(key, self._ledger.swap(key, allocation))
@@ -33,6 +34,9 @@ class Transaction:
         """Sets room aside for a pod that has no UID, or for none."""
         self.put(Reserved(str(next(_numbers))), allocation)
 
-    def commit(self) -> None:
+    def commit(self, *, into: "Transaction | None" = None) -> None:
+        """With `into`, its changes are still undone when that one is."""
+        if into:
+            into._before = self._before | into._before
         self._ledger.openings += any(each and each.charges for each in self._before.values())
         self._before = {}

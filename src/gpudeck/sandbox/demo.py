@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from gpudeck.cluster.gang_requests import NO_ROOM, why_incomplete
-from gpudeck.cluster.snapshot import Snapshot, of_live_cluster
+from gpudeck.cluster.listing import of_live_cluster
+from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.cluster.state import AGENT_IS_SILENT
 from gpudeck.cluster.team_objects import TeamObject
 from gpudeck.cluster.team_reports import team_reports
@@ -22,6 +23,7 @@ from gpudeck.operations.documents import read_documents
 from gpudeck.placement.reasons import NO_CARDS
 from gpudeck.sandbox.controlplane import answers
 from gpudeck.sandbox.errors import SandboxError
+from gpudeck.sandbox.installation import NAMESPACE
 from gpudeck.sandbox.running import Sandbox
 
 EXAMPLES = Path(__file__).parent / "examples"
@@ -66,7 +68,7 @@ async def _until(condition: Callable[[], Awaitable[bool]]) -> None:
 
 
 async def _is_empty(client: Client) -> bool:
-    return not await list_all(client, PODS, Pod)
+    return all(each.metadata.namespace == NAMESPACE for each in await list_all(client, PODS, Pod))
 
 
 async def _is_settled(client: Client, manifest: dict[str, Any]) -> bool:

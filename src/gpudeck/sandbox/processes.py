@@ -38,6 +38,8 @@ class Process:
     def __init__(self, name: str, command: Sequence[object], *, logs: Path) -> None:
         self.name = name
         self.command = [str(word) for word in command]
+        self.environment: dict[str, str] = {}
+        """Added to the sandbox's own."""
         self.log = logs / f"{name}.log"
         self._child: subprocess.Popen[bytes] | None = None
         self._keeper: asyncio.Task[None] | None = None
@@ -89,7 +91,7 @@ class Process:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=environment,
+                env=environment | self.environment,
                 # Ctrl-C then reaches only the sandbox, which stops its children in order.
                 start_new_session=True,
                 preexec_fn=dying_with_parent(),

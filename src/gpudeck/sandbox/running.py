@@ -16,6 +16,7 @@ from gpudeck.sandbox.controlplane import ControlPlane
 from gpudeck.sandbox.errors import SandboxError
 from gpudeck.sandbox.installation import Installation
 from gpudeck.sandbox.nodes import Kubelets, Nodes
+from gpudeck.sandbox.pod_network import add_scheduler_pod, tunnel
 
 
 @dataclass
@@ -50,8 +51,11 @@ async def sandbox(
         stack.push_async_callback(installation.stop)
         stack.callback(nodes.stop)
 
+        proxy = await stack.enter_async_context(tunnel(lambda: installation.webhook_port))
+        plane.api_server.environment["HTTPS_PROXY"] = proxy
         await plane.start(client)
         await installation.configure(cluster.settings)
+        await add_scheduler_pod(client, installation.service)
         installation.start()
         if runs_pods:
             stack.callback(asyncio.create_task(Kubelets(client).run()).cancel)

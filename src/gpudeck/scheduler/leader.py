@@ -2,6 +2,7 @@
 
 import asyncio
 
+from gpudeck.cluster.kept_room import record_for_lease
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.client import Client
 from gpudeck.kube.leases import Term
@@ -17,21 +18,25 @@ from gpudeck.scheduler.controllers.requeue import Requeuer
 from gpudeck.scheduler.controllers.reservations import run_reservations
 from gpudeck.scheduler.controllers.team_status import TeamStatusWriter
 from gpudeck.scheduler.controllers.victim_removal import Evictor
+from gpudeck.scheduler.digests import DigestServer
 from gpudeck.scheduler.extender import Extender
 
 
 class Leader:
     def __init__(self, state: ClusterState, client: Client, term: Term) -> None:
         self.state = state
+        self.kept_room = ""
+        """For the Lease, where the commands read it. Another thread reads this."""
         self._client = client
         self._binder = Binder(state, client, term)
         self._requeuer = Requeuer(state, client)
         evictor, requeue = Evictor(state, client, term), self._requeuer.requeue
         self._preemptor = Preemptor(state, evictor, requeue)
         self._gangs = GangController(state, client, term, self._binder, evictor, requeue)
-        self.gathering = GatheringController(state, client, self._gangs.unplaced)
+        self._gathering = GatheringController(state, client, self._gangs.unplaced)
         self.extender = Extender(state, self._binder, self._requeuer, self._preemptor, self._gangs)
         self.team_status = TeamStatusWriter(state, client)
+        self.digests = DigestServer(state, lambda: self.team_status.reports)
         self._billing = Billing(state, term)
 
     async def run(self) -> None:
@@ -39,7 +44,7 @@ class Leader:
             tasks.create_task(self._requeuer.run())
             tasks.create_task(self._preemptor.run())
             tasks.create_task(self._gangs.run())
-            tasks.create_task(self.gathering.run())
+            tasks.create_task(self._gathering.run())
             tasks.create_task(run_pod_group_status(self.state, self._client))
             tasks.create_task(run_reservations(self.state, self._requeuer.requeue))
             tasks.create_task(run_evictions(self.state, self._client))
@@ -55,3 +60,4 @@ class Leader:
                 self.state.heartbeats.expire(now_s=now_s)
                 self.state.contenders.expire(now_s=now_s)
                 self.state.changed.emit()
+                self.kept_room = record_for_lease(self.state)

@@ -81,8 +81,8 @@ class Leadership:
         return set(self._election.leader_annotations.get(OFFERED_ANNOTATION, "").split())
 
     @property
-    def gathered(self) -> str:
-        return leader.gathering.record if (leader := self.leader) else ""
+    def kept_room(self) -> str:
+        return leader.kept_room if (leader := self.leader) else ""
 
     @property
     def is_stalled(self) -> bool:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from typing import get_args
 
-import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from gpudeck.cluster.capacity import FreeRoom
 from gpudeck.cluster.gangs import Phase
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_reports import TeamReport
@@ -109,24 +109,24 @@ class TeamMetrics(Collector):
 
 
 def _cards(state: ClusterState) -> Iterator[GaugeMetricFamily]:
-    table = state.ledger.table
-    working, free_bytes = table.in_service, table.free_mib * table.in_service * MIB
-    for name, meaning, values, combine in (
-        ("cards", "Cards, in service or not.", table.present, np.sum),
-        ("idle_cards", "Cards that a pod could get whole.", table.idle & working, np.sum),
+    by_model = FreeRoom(state).by_model()
+    for name, meaning, figure in (
+        ("cards", "Cards, in service or not.", "cards"),
+        ("unavailable_cards", "Cards that take no new pods.", "unavailable_cards"),
+        ("idle_cards", "Cards that a pod could get whole.", "free_whole_cards"),
+        ("offered_bytes", "Memory of the cards that take new pods.", "offered_mib"),
+        ("kept_bytes", "Memory that is held or gathered for pods.", "kept_mib"),
+        ("free_bytes", "Memory that new pods could get.", "free_mib"),
         (
-            "offered_bytes",
-            "Memory of the cards in service.",
-            table.offered_mib * working * MIB,
-            np.sum,
+            "largest_free_share_bytes",
+            "The most that is free on one card.",
+            "largest_free_share_mib",
         ),
-        ("free_bytes", "Memory that new pods could get.", free_bytes, np.sum),
-        ("largest_free_share_bytes", "The most that is free on one card.", free_bytes, np.max),
     ):
         family = GaugeMetricFamily(f"gpudeck_cluster_{name}", meaning, labels=["model"])
-        for number, model in enumerate(table.models):
-            if (chosen := table.present & (table.model_id == number)).any():
-                family.add_metric([model], int(combine(values[chosen])))
+        scale = MIB if name.endswith("_bytes") else 1
+        for each in by_model:
+            family.add_metric([str(each.model)], getattr(each, figure) * scale)
         yield family
     closed = Tally(each.message for each in state.ledger.closed.values())
     family = GaugeMetricFamily(

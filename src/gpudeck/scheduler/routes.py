@@ -1,4 +1,4 @@
-"""The extender's HTTP routes.
+"""The HTTP routes that the leader answers: the extender's, and the digest's.
 
 Each replica's kube-scheduler calls the extender beside it, over loopback. The two hold separate
 elections, so an extender that does not lead passes the call on to the one that does.
@@ -15,8 +15,10 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
+from gpudeck.cluster import digest
+from gpudeck.model.errors import InputError
 from gpudeck.scheduler import metrics
-from gpudeck.scheduler.extender import Extender
+from gpudeck.scheduler.leader import Leader
 from gpudeck.scheduler.leadership import Leadership
 from gpudeck.scheduler.protocol import (
     BindingArgs,
@@ -30,9 +32,9 @@ from gpudeck.serving.loops import Loop
 # A call that comes during a change of leader waits, since an error would cost the pod a backoff.
 _WAIT_SECONDS = 3.0
 # A bind waits for the rest of its gang, so only the leader's end or its own answer ends it.
-_FORWARD_SECONDS = {"filter": 3.0, "prioritize": 3.0, "preempt": 10.0, "bind": None}
+_FORWARD_SECONDS = {"filter": 3.0, "prioritize": 3.0, "preempt": 10.0, "bind": None, "digest": 20.0}
 _LEADER_CHECK_SECONDS = 0.5
-_VERBS = tuple(_FORWARD_SECONDS)
+_EXTENDER_VERBS = ("filter", "prioritize", "preempt", "bind")
 
 
 class Peers(Protocol):
@@ -58,15 +60,28 @@ class Routes:
     def for_kube_scheduler(self, prefix: str = "") -> list[web.RouteDef]:
         return [
             web.post(f"{prefix}/{verb}", partial(self._from_kube_scheduler, verb))
-            for verb in _VERBS
+            for verb in _EXTENDER_VERBS
         ]
 
     def for_peers(self) -> list[web.RouteDef]:
         """These may be served on another event loop."""
-        return [web.post(f"/peer/{verb}", partial(self._from_peer, verb)) for verb in _VERBS]
+        return [
+            web.post(f"/peer/{verb}", partial(self._from_peer, verb)) for verb in _FORWARD_SECONDS
+        ]
+
+    def for_commands(self) -> list[web.RouteDef]:
+        """These may be served on another event loop."""
+        return [web.get(digest.ROUTE, self._from_command)]
 
     async def _from_kube_scheduler(self, verb: str, request: web.Request) -> web.Response:
-        body, loop = await request.read(), asyncio.get_running_loop()
+        return await self._by_any_leader(verb, await request.read())
+
+    async def _from_command(self, request: web.Request) -> web.Response:
+        namespace_uid = request.query.get("namespace", "").encode(errors="replace")
+        return await self._placement_loop.run(self._by_any_leader("digest", namespace_uid))
+
+    async def _by_any_leader(self, verb: str, body: bytes) -> web.Response:
+        loop = asyncio.get_running_loop()
         deadline_s = loop.time() + _WAIT_SECONDS
         while (leader := self._leadership.leader) is None:
             url = self._leadership.leader_url
@@ -78,7 +93,7 @@ class Routes:
                     f"gpudeck's leading scheduler {'does not answer' if url else 'is starting'}",
                 )
             await asyncio.sleep(0.05)
-        return _json(await _answer(leader.extender, verb, body))
+        return _json(await _answer(leader, verb, body))
 
     async def _from_peer(self, verb: str, request: web.Request) -> web.Response:
         presented = request.headers.get("Authorization", "").encode(errors="replace")
@@ -90,7 +105,7 @@ class Routes:
     async def _as_leader(self, verb: str, body: bytes) -> web.Response:
         if self._leadership.leader is None:
             raise web.HTTPServiceUnavailable(text="this replica does not lead")
-        return _json(await _answer(self._leadership.leader.extender, verb, body))
+        return _json(await _answer(self._leadership.leader, verb, body))
 
     async def _forward(self, verb: str, body: bytes, url: str) -> web.Response | None:
         """It gives up on a replica that has lost the lease, since that may never answer."""
@@ -125,7 +140,13 @@ class Routes:
         return None
 
 
-async def _answer(extender: Extender, verb: str, body: bytes) -> object:
+async def _answer(leader: Leader, verb: str, body: bytes) -> object:
+    extender = leader.extender
+    if verb == "digest":
+        try:
+            return msgspec.Raw(await leader.digests.answer(body.decode()))
+        except InputError as error:
+            raise web.HTTPBadRequest(text=str(error)) from None
     try:
         if verb == "bind":
             return await extender.bind(msgspec.json.decode(body, type=BindingArgs))
@@ -142,8 +163,8 @@ async def _answer(extender: Extender, verb: str, body: bytes) -> object:
 
 def _failure(verb: str, message: str) -> web.Response:
     """With status 200, since kube-scheduler drops the body of any other."""
-    if verb == "preempt":
-        # It has no field for an error, and only an error has the pod tried again.
+    if verb in ("preempt", "digest"):
+        # Preemption has no field for an error, and only an error has the pod tried again.
         return web.Response(status=HTTPStatus.SERVICE_UNAVAILABLE, text=message)
     return _json(
         {"filter": FilterResult(error=message), "bind": BindingResult(message)}.get(verb, [])

@@ -24,7 +24,7 @@ from gpudeck.cluster.installation import (
 from gpudeck.compat import routes as gpushare_routes
 from gpudeck.kube.client import Client
 from gpudeck.kube.leases import Election
-from gpudeck.model.gathered import GATHERED_ANNOTATION
+from gpudeck.model.kept_room import KEPT_ROOM_ANNOTATION
 from gpudeck.model.settings import Settings
 from gpudeck.scheduler import metrics
 from gpudeck.scheduler.leadership import Leadership
@@ -101,7 +101,7 @@ async def serve_replica(
                 PEER_URL_ANNOTATION: f"https://{host}:{replica.webhook_port}",
                 NOT_SERVING_ANNOTATION: leadership.why_not_serving,
                 OFFERED_ANNOTATION: " ".join(sorted(leadership.offered)[:_MOST_OFFERED]),
-                GATHERED_ANNOTATION: leadership.gathered,
+                KEPT_ROOM_ANNOTATION: leadership.kept_room,
             },
         )
         leadership: Leadership = Leadership(
@@ -116,7 +116,8 @@ async def serve_replica(
                 webhook.routes(
                     side_client, settings, image=replica.image, offered=lambda: leadership.offered
                 )
-                + routes.for_peers(),
+                + routes.for_peers()
+                + routes.for_commands(),
                 replica.address,
                 replica.webhook_port,
                 tls=rotator.server_tls,

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from gpudeck.kube.errors import KubeError
-from gpudeck.model.errors import InputError
+from gpudeck.model.errors import Error
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ def run_until_signalled(work: Coroutine[Any, Any, None]) -> bool:
 
     try:
         return uvloop.run(supervise())
-    except* (InputError, KubeError) as group:
+    except* (Error, KubeError) as group:
         # Task groups wrap it, and it is to be shown as one line.
         error: BaseException = group
         while isinstance(error, BaseExceptionGroup):

@@ -1,18 +1,20 @@
-"""The page's files, and its one source of data."""
+"""The page's files, and the data that it asks for."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import partial
 from importlib import resources
 
 import msgspec
 from aiohttp import web
 
+from gpudeck.web.live import LiveCluster
+from gpudeck.web.state import Filters, state_of
+
+_SCRIPTS = ("address", "app", "cards", "details", "dom", "lists")
 _FILES = {
     "/": ("index.html", "text/html"),
-    "/app.js": ("app.js", "text/javascript"),
     "/style.css": ("style.css", "text/css"),
     "/icon.svg": ("icon.svg", "image/svg+xml"),
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in _SCRIPTS},
 }
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
@@ -21,17 +23,12 @@ _HEADERS = {
 }
 
 
-@dataclass(frozen=True)
-class Filters:
-    node: str = ""
-    model: str = ""
-    namespace: str = ""
-    page: int = 0
-
-
-def routes(state: Callable[[Filters], Awaitable[object]]) -> list[web.RouteDef]:
-    files = [web.get(path, partial(_file, *file)) for path, file in _FILES.items()]
-    return [*files, web.get("/state", partial(_state, state))]
+def routes(cluster: LiveCluster) -> list[web.RouteDef]:
+    return [
+        *(web.get(path, partial(_file, *file)) for path, file in _FILES.items()),
+        web.get("/state", partial(_state, cluster)),
+        web.get("/explain", partial(_explain, cluster)),
+    ]
 
 
 async def _file(name: str, content_type: str, request: web.Request) -> web.Response:
@@ -40,15 +37,23 @@ async def _file(name: str, content_type: str, request: web.Request) -> web.Respo
     return web.Response(body=body, content_type=content_type, charset="utf-8", headers=_HEADERS)
 
 
-async def _state(
-    state: Callable[[Filters], Awaitable[object]], request: web.Request
-) -> web.Response:
+async def _state(cluster: LiveCluster, request: web.Request) -> web.Response:
     _check_host(request)
     try:
         filters = msgspec.convert(dict(request.query), Filters, strict=False)
-    except msgspec.ValidationError as error:
-        raise web.HTTPBadRequest(text=f"these are no filters: {error}") from None
-    body = msgspec.json.encode(await state(filters))
+    except msgspec.ValidationError:
+        raise web.HTTPBadRequest(text="the page has to be a whole number") from None
+    return _json(state_of(await cluster.report(), filters, cluster.problem, cluster.age_s))
+
+
+async def _explain(cluster: LiveCluster, request: web.Request) -> web.Response:
+    """Null if the pod is gone."""
+    _check_host(request)
+    return _json(await cluster.explain(request.query.get("pod", "")))
+
+
+def _json(answer: object) -> web.Response:
+    body = msgspec.json.encode(answer)
     return web.Response(body=body, content_type="application/json", headers=_HEADERS)
 
 

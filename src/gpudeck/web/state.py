@@ -1,146 +1,230 @@
-"""What the dashboard shows, kept current by watches."""
+"""What one page shows of a report. A filter chooses what is listed, and never changes a total."""
 
-import asyncio
-import time
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
-import msgspec
+from msgspec import field
 from msgspec.structs import replace
 
-from gpudeck.cluster.installation import find_installation
-from gpudeck.cluster.snapshot import Snapshot, by_name, if_allowed
-from gpudeck.kube.client import Client
-from gpudeck.kube.leases import Lease
-from gpudeck.kube.objects import UNFINISHED, Node, Pod
-from gpudeck.kube.paths import NODES, PODS
-from gpudeck.kube.watching import Everything, Watch
-from gpudeck.model.settings import Settings
-from gpudeck.operations.status import NodeReport, Note, Status, brief, status_of
-from gpudeck.web.routes import Filters
+from gpudeck.cluster.team_reports import TeamReport
+from gpudeck.operations.cards import CardReport, NodeReport, PodOnCard, Record
+from gpudeck.operations.diagnosis.findings import brief
+from gpudeck.operations.gangs import GangReport
+from gpudeck.operations.status import Status, WaitingPod
 
-NODES_ON_A_PAGE = 48
-_WAITING_SHOWN = 50
-# No event shows that an agent has stopped, so the report is rebuilt even if nothing changed.
-_STALE_SECONDS = 10.0
+T = TypeVar("T")
+
+ROWS_ON_A_PAGE = 48
+_WAITERS_NAMED = 5
 
 
-class _Totals(msgspec.Struct, rename="camel"):
+@dataclass(frozen=True)
+class Filters:
+    q: str = ""
+    """Words, each of which is part of a pod's name, workload or namespace."""
+    node: str = ""
+    model: str = ""
+    namespace: str = ""
+    view: str = ""
+    page: int = 0
+    card: str = ""
+    """The UUID of the one that is selected."""
+
+    def finds(self, pod: PodOnCard | WaitingPod) -> bool:
+        text = f"{pod.namespace}/{pod.name} {pod.workload or ''}"
+        words = self.q.lower().split()
+        return self.namespace in ("", pod.namespace) and all(each in text for each in words)
+
+    @property
+    def is_on_pods(self) -> bool:
+        return bool(self.namespace or self.q.strip())
+
+
+class _Totals(Record):
     nodes: int
     cards: int
     idle_cards: int
     sick_cards: int
-    memory_mib: int = msgspec.field(name="memoryMiB")
-    granted_mib: int = msgspec.field(name="grantedMiB")
-    largest_free_mib: int = msgspec.field(name="largestFreeMiB")
+    memory_mib: int = field(name="memoryMiB")
+    granted_mib: int = field(name="grantedMiB")
+    kept_mib: int = field(name="keptMiB")
+    largest_free_mib: int = field(name="largestFreeMiB")
+    largest_for_namespace_mib: int | None = field(name="largestForNamespaceMiB")
     waiting: int
 
 
-class _State(msgspec.Struct, rename="camel"):
+class _Matches(Record):
+    nodes: int
+    cards: int
+    shares: int
+    waiting: int
+
+
+class _Share(Record):
+    node: str
+    card: int
+    uuid: str
+    pod: PodOnCard
+
+
+class _Waiters(Record):
+    count: int
+    first: list[str]
+
+
+class _Team(Record):
+    team: TeamReport
+    amounts: list[list[str]]
+    """Of each budget, in words: its title, guarantee, limit, use and borrowing."""
+    waiters: _Waiters
+
+
+class _Gang(Record):
+    gang: GangReport
+    waiters: _Waiters
+
+
+class State(Record):
+    only_namespace: str | None
     totals: _Totals
+    matches: _Matches
     nodes: list[NodeReport]
-    waiting: list[Note]
+    shares: list[_Share]
+    """Those of the pods that a search finds."""
+    waiting: list[WaitingPod]
+    teams: list[_Team]
+    gangs: list[_Gang]
+    selected: NodeReport | None
+    """The node of the card that is selected, with that card alone."""
     page: int
     pages: int
     models: list[str]
     namespaces: list[str]
     problem: str
+    age_seconds: int
 
 
-class LiveCluster:
-    def __init__(self) -> None:
-        self._nodes, self._pods = Everything[Node](), Everything[Pod]()
-        self._heartbeats: Everything[Lease] | None = None
-        self._settings = Settings()
-        self._watches: list[Watch[Any]] = []
-        self._report: Status | None = None
-        self._reported: tuple[int, float] = (-1, 0.0)
-        self._next_rebuild_s = 0.0
-        self._refresh: asyncio.Task[None] | None = None
-
-    async def start(self, client: Client, tasks: asyncio.TaskGroup) -> None:
-        # A watch would try for ever where a list says what is wrong.
-        for path in (NODES, PODS):
-            await client.call("GET", path, query={"limit": "1"})
-        self._watches = [
-            Watch(client, NODES, Node, self._nodes),
-            Watch(client, PODS, Pod, self._pods, UNFINISHED),
-        ]
-        if installed := await find_installation(client):
-            self._settings = installed.settings
-            path, kind, query = installed.heartbeats
-            if await if_allowed(client.call("GET", path, query={"limit": "1"})):
-                self._heartbeats = Everything()
-                self._watches.append(Watch(client, path, kind, self._heartbeats, query))
-        for watch in self._watches:
-            tasks.create_task(watch.run())
-        for watch in self._watches:
-            await watch.synced.wait()
-        await self._rebuild_report()
-
-    async def state(self, filters: Filters) -> _State:
-        """From the latest report, so that a filter answers at once on a large cluster too."""
-        changes, reported_s = self._reported
-        now_s = time.monotonic()
-        is_due = changes != self._changes() or now_s - reported_s > _STALE_SECONDS
-        if is_due and now_s > self._next_rebuild_s and (not self._refresh or self._refresh.done()):
-            self._refresh = asyncio.create_task(self._rebuild_report())
-            await asyncio.wait([self._refresh], timeout=0.3)
-        assert self._report
-        return _narrowed(self._report, filters, max(each.failure for each in self._watches))
-
-    def _changes(self) -> int:
-        return sum(each.changes for each in (self._nodes, self._pods, self._heartbeats) if each)
-
-    async def _rebuild_report(self) -> None:
-        self._reported = self._changes(), (started_s := time.monotonic())
-        now = Snapshot(
-            self._settings,
-            by_name(self._nodes.items.values()),
-            by_name(self._pods.items.values()),
-            list(self._heartbeats.items.values()) if self._heartbeats else None,
-        )
-        self._report = await asyncio.to_thread(status_of, now)
-        self._next_rebuild_s = 2 * time.monotonic() - started_s
-
-
-def _narrowed(report: Status, filters: Filters, problem: str) -> _State:
-    every_card = [card for node in report.nodes for card in node.cards]
-    nodes = []
-    for node in report.nodes:
-        cards = [
-            card
-            for card in node.cards
-            if filters.model in ("", card.model)
-            and filters.namespace in ("", *(each.namespace for each in card.pods))
-        ]
-        is_shown = cards or not (filters.model or filters.namespace)
-        if is_shown and filters.node.strip().lower() in node.name:
-            nodes.append(replace(node, cards=cards))
-    waiting = [each for each in report.waiting if filters.namespace in ("", each.namespace)]
-    shown = [card for node in nodes for card in node.cards]
-    last_page = max(0, len(nodes) - 1) // NODES_ON_A_PAGE
+def state_of(report: Status, filters: Filters, problem: str, age_s: float) -> State:
+    nodes = list(_matching_nodes(report, filters))
+    waiting = list(filter(filters.finds, report.waiting))
+    shares = [
+        _Share(node=node.name, card=card.index, uuid=card.uuid, pod=pod)
+        for node in (nodes if filters.q.strip() else ())
+        for card in node.cards
+        for pod in filter(filters.finds, card.pods)
+    ]
+    teams, gangs = _teams(report, filters), _gangs(report, filters)
+    longest = {"waiting": len(waiting), "teams": max(len(teams), len(gangs))}.get(
+        filters.view, max(len(nodes), len(shares))
+    )
+    last_page = max(0, longest - 1) // ROWS_ON_A_PAGE
     page = min(max(0, filters.page), last_page)
-    return _State(
-        _Totals(
+    placed = (pod.namespace for node in report.nodes for card in node.cards for pod in card.pods)
+    return State(
+        only_namespace=report.namespace,
+        totals=_totals(report),
+        matches=_Matches(
             nodes=len(nodes),
-            cards=len(shown),
-            idle_cards=sum(card.idle for card in shown),
-            sick_cards=sum(
-                bool(card.fault or node.closed) for node in nodes for card in node.cards
-            ),
-            memory_mib=sum(card.memory_mib - card.reserved_mib for card in shown),
-            granted_mib=sum(card.granted_mib for card in shown),
-            largest_free_mib=max((card.free_mib for card in shown), default=0),
+            cards=sum(len(node.cards) for node in nodes),
+            shares=len(shares),
             waiting=len(waiting),
         ),
-        nodes[page * NODES_ON_A_PAGE :][:NODES_ON_A_PAGE],
-        [replace(each, reason=brief(each.reason)) for each in waiting[:_WAITING_SHOWN]],
-        page,
-        last_page + 1,
-        sorted({card.model for card in every_card}),
-        sorted(
-            {each.namespace for card in every_card for each in card.pods}
-            | {each.namespace for each in report.waiting}
-        ),
-        problem,
+        nodes=_on_page(nodes, page),
+        shares=_on_page(shares, page),
+        waiting=[
+            replace(each, reason=brief(each.reason))
+            for each in _on_page(waiting, page if filters.view == "waiting" else 0)
+        ],
+        teams=_on_page(teams, page),
+        gangs=_on_page(gangs, page),
+        selected=next(_with_card(report, filters.card), None),
+        page=page,
+        pages=last_page + 1,
+        models=[str(each.model) for each in report.models],
+        namespaces=sorted({*placed, *(each.namespace for each in report.waiting)}),
+        problem=problem,
+        age_seconds=int(age_s),
     )
+
+
+def _on_page(items: list[T], page: int) -> list[T]:
+    return items[page * ROWS_ON_A_PAGE :][:ROWS_ON_A_PAGE]
+
+
+def _totals(report: Status) -> _Totals:
+    total = report.total
+    return _Totals(
+        nodes=len(report.nodes),
+        cards=total.cards,
+        idle_cards=total.free_whole_cards,
+        sick_cards=total.unavailable_cards,
+        memory_mib=total.memory_mib,
+        granted_mib=total.granted_mib,
+        kept_mib=total.kept_mib,
+        largest_free_mib=total.largest_free_share_mib,
+        largest_for_namespace_mib=report.largest_share_for_namespace_mib,
+        waiting=len(report.waiting),
+    )
+
+
+def _matching_nodes(report: Status, filters: Filters) -> Iterator[NodeReport]:
+    def matches(card: CardReport) -> bool:
+        has_pod = not filters.is_on_pods or any(map(filters.finds, card.pods))
+        return filters.model in ("", card.model) and has_pod
+
+    part = filters.node.strip().lower()
+    for node in (each for each in report.nodes if part in each.name):
+        cards = list(filter(matches, node.cards))
+        if cards or not (filters.model or filters.is_on_pods):
+            yield replace(node, cards=cards)
+
+
+def _with_card(report: Status, uuid: str) -> Iterator[NodeReport]:
+    for node in report.nodes if uuid else ():
+        yield from (replace(node, cards=[each]) for each in node.cards if each.uuid == uuid)
+
+
+def _teams(report: Status, filters: Filters) -> list[_Team]:
+    waiting = defaultdict(list)
+    for pod in report.waiting:
+        waiting[pod.team].append(pod)
+    return [
+        _Team(
+            team=team,
+            amounts=[
+                [
+                    each.title,
+                    *map(each.format, (each.guaranteed, each.limit, each.used, each.borrowed)),
+                ]
+                for each in team.budgets
+            ],
+            waiters=_waiters(waiting[team.name], team.waiting_pods),
+        )
+        for team in report.teams
+        if _finds_group(filters, team.name, team.namespaces)
+    ]
+
+
+def _gangs(report: Status, filters: Filters) -> list[_Gang]:
+    waiting = defaultdict(list)
+    for pod in report.waiting:
+        waiting[pod.namespace, pod.gang].append(pod)
+    return [
+        _Gang(gang=gang, waiters=_waiters(waiting[gang.namespace, gang.name]))
+        for gang in report.gangs
+        if _finds_group(filters, gang.name, [gang.namespace])
+    ]
+
+
+def _finds_group(filters: Filters, name: str, namespaces: Sequence[str]) -> bool:
+    text = " ".join([name, *namespaces]).lower()
+    words = filters.q.lower().split()
+    return filters.namespace in ("", *namespaces) and all(each in text for each in words)
+
+
+def _waiters(pods: list[WaitingPod], at_least: int = 0) -> _Waiters:
+    """A team's pods may wait in namespaces that the user may not read."""
+    first = [f"{each.namespace}/{each.name}" for each in pods[:_WAITERS_NAMED]]
+    return _Waiters(count=max(len(pods), at_least), first=first)

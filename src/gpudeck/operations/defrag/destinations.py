@@ -10,7 +10,7 @@ from gpudeck.cluster.budgets import capped
 from gpudeck.cluster.feasibility import KubeFilters
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.dialects.rivals import gpu_resources
-from gpudeck.kube.affinity import Neighbours, affinity_terms
+from gpudeck.kube.affinity import Neighbours, affinity_terms, repels_other_namespaces
 from gpudeck.kube.fit_errors import nodes_by_message
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.selectors import has_required_spread, unchecked
@@ -27,10 +27,20 @@ class Suitability:
         self._in_the_ledger = {"cpu", "memory", *gpu_resources(snapshot.settings)}
         self._ledger = snapshot.state.ledger
         self.neighbours = Neighbours(snapshot.nodes, snapshot.pods)
+        self._namespaces_read: set[str] = set()
 
     def nodes_for(self, pod: Pod) -> Bools:
         """In all but CPU, memory and cards. A pod that is bound is taken to have left."""
-        barred = self.neighbours.forbidden_nodes(pod) | self._short_of_others(pod)
+        if (namespace := pod.metadata.namespace) not in self._namespaces_read:
+            self._namespaces_read.add(namespace)
+            self.neighbours.include(self._snapshot.other_pods_in(namespace))
+        # These depend on every pod of a node, and a digest has too little of those.
+        if self._snapshot.has_digest and (
+            repels_other_namespaces(pod) or _other_needs(pod, self._in_the_ledger)
+        ):
+            barred = self._ledger.hosts.keys() - {pod.spec.node_name}
+        else:
+            barred = self.neighbours.forbidden_nodes(pod) | self._short_of_others(pod)
         unbound = Pod(pod.metadata, replace(pod.spec, node_name=""))
         return self._filters.eligible(unbound) & ~self._ledger.table.mask_of(barred)
 

@@ -10,8 +10,8 @@ from datetime import UTC, datetime
 from functools import partial
 from http import HTTPStatus
 
-from gpudeck.cluster import snapshot
 from gpudeck.cluster.convert import charges_of, expectations_of, workload_of
+from gpudeck.cluster.listing import of_live_cluster
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
@@ -80,7 +80,7 @@ class Executor:
 
     async def _check(self, stage: Stage, moves: Sequence[Move]) -> None:
         """Raises unless the rest of the stage can still succeed in the cluster as it is now."""
-        now = await snapshot.of_live_cluster(self._client)
+        now = await of_live_cluster(self._client)
         planner, ledger = DefragPlanner(now), now.state.ledger
         if stage.waiter and stage.waiter.metadata.uid not in now.state.pods.unbound:
             raise InputError(f"stopped: {stage.waiter.full_name} no longer waits; plan again")
@@ -88,7 +88,7 @@ class Executor:
             name = self._old(move).full_name
             if move.uid not in planner.movable:
                 raise InputError(f"stopped: {name} is no longer there to be moved; plan again")
-            if why := await objection(self._client, planner, move, []):
+            if why := await objection(self._client, now, planner, move, []):
                 raise InputError(f"stopped: {name} stays, since {why}; plan again")
         steps: list[tuple[Key, Allocation]] = [(each.uid, each.target.allocation) for each in moves]
         with Transaction(ledger) as transaction:

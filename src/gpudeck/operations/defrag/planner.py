@@ -9,14 +9,11 @@ from gpudeck.cluster.budgets import capped
 from gpudeck.cluster.convert import may_be_ours, needs_of
 from gpudeck.cluster.decide import best_placement
 from gpudeck.cluster.snapshot import Snapshot
-from gpudeck.dialects.options import is_movable
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.selectors import node_rules, unchecked
 from gpudeck.model.errors import InputError
-from gpudeck.model.grants import GRANT_ANNOTATION
 from gpudeck.model.wording import counted, listed
 from gpudeck.operations.defrag.destinations import Suitability
-from gpudeck.operations.defrag.replacement import CONTROLLERS
 from gpudeck.placement.allocations import Key
 from gpudeck.placement.effort import Effort
 from gpudeck.placement.engine import Placement
@@ -36,32 +33,46 @@ class Stage:
 
 
 class DefragPlanner:
-    """It writes its plans to the snapshot's ledger."""
+    """It makes one plan, and leaves the snapshot's ledger as it was."""
 
     def __init__(
-        self, snapshot: Snapshot, *, namespace: str | None = None, staying: Set[Key] = frozenset()
+        self,
+        snapshot: Snapshot,
+        *,
+        namespace: str | None = None,
+        staying: Set[Key] = frozenset(),
+        most_nodes: int | None = None,
     ) -> None:
         self.notes: list[str] = []
         """What it left out, and why."""
-        self._snapshot = snapshot
+        self._snapshot, state = snapshot, snapshot.state
         self._suitability = Suitability(snapshot)
+        budgets, pinned = state.disruption_budgets, state.pods.pinned | staying
         self.movable = {
-            pod.metadata.uid: pod
-            for pod in snapshot.pods
-            if namespace in (None, pod.metadata.namespace)
-            and pod.metadata.uid not in staying
-            and self._may_move(pod)
+            uid
+            for uid, pod in state.pods.occupants.items()
+            if uid not in pinned
+            and namespace in (None, pod.metadata.namespace)
+            and budgets.allowed.get(budgets.covering(pod.metadata), 1) > 0
         }
-        self._mover = Mover(snapshot.state.ledger, self.movable.keys(), cache(self._movable_pod))
+        self._plan = Transaction(state.ledger)
+        self._mover = Mover(
+            state.ledger, self._plan, self.movable, cache(self._movable_pod), most_nodes
+        )
 
     def stages(self, goal: Goal | None, *, most_moves: int) -> list[Stage]:
         """With no goal, waiting pods come first, and cards only if none can be helped."""
-        stages = [] if goal == "cards" else list(self.for_waiters(self._waiters(), most_moves))
+        stages = [] if goal == "cards" else self.stages_for(self._waiters(), most_moves=most_moves)
         if stages or goal == "waiting":
             return stages
-        return [Stage(gain, None) for gain in self._mover.free_cards(most_moves=most_moves)]
+        with self._plan:
+            return [Stage(gain, None) for gain in self._mover.free_cards(most_moves=most_moves)]
 
-    def for_waiters(self, waiters: Sequence[Pod], most_moves: int) -> Iterator[Stage]:
+    def stages_for(self, waiters: Sequence[Pod], *, most_moves: int) -> list[Stage]:
+        with self._plan:
+            return list(self._for_waiters(waiters, most_moves))
+
+    def _for_waiters(self, waiters: Sequence[Pod], most_moves: int) -> Iterator[Stage]:
         passed_over = set[Hashable]()
         for number, pod in enumerate(waiters):
             if not most_moves or self._mover.effort.is_spent:
@@ -84,7 +95,7 @@ class DefragPlanner:
 
     def objection(self, move: Move, replacement: Pod) -> str:
         """Why the move does not suit the pod as it would be created again. Empty if it does."""
-        old, table = self.movable[move.uid], self._snapshot.state.ledger.table
+        old, table = moved_pod(self._snapshot, move), self._snapshot.state.ledger.table
         is_ours = may_be_ours(replacement, self._snapshot.settings)
         if not is_ours or self._needs(replacement) != self._needs(old):
             return "its replacement would ask for something else"
@@ -126,26 +137,9 @@ class DefragPlanner:
             return None
         return needs if needs.request.asks else None
 
-    def _may_move(self, pod: Pod) -> bool:
-        budgets = self._snapshot.state.disruption_budgets
-        try:
-            return (
-                GRANT_ANNOTATION in pod.metadata.annotations
-                and pod.controller is not None
-                and pod.controller.kind in CONTROLLERS
-                and self._snapshot.state.gangs.of(pod.metadata.uid) is None
-                and pod.is_ready
-                and not pod.is_leaving
-                and may_be_ours(pod, self._snapshot.settings)
-                and budgets.allowed.get(budgets.covering(pod.metadata), 1) > 0
-                and is_movable(pod.metadata.annotations)
-            )
-        except InputError:
-            return False
-
     def _movable_pod(self, uid: str) -> MovablePod | None:
-        pod = self.movable[uid]
-        if self._snapshot.why_unknown(pod) or (needs := self._needs(pod)) is None:
+        pod = self._snapshot.pod(uid)
+        if not pod or self._snapshot.why_unknown(pod) or (needs := self._needs(pod)) is None:
             return None
         # If its move failed, it could not go back to a card that others have joined since.
         if any(ask.wants_idle for ask in needs.request.asks):
@@ -165,6 +159,12 @@ class DefragPlanner:
             return best_placement(state, within_limits(), pod.spec.tolerations, among, effort)
 
         return MovablePod(within_limits(), nodes, place)
+
+
+def moved_pod(snapshot: Snapshot, move: Move) -> Pod:
+    pod = snapshot.pod(move.uid)
+    assert pod is not None, "only a pod that has been read is moved"
+    return pod
 
 
 def _shape(pod: Pod, needs: PodNeeds) -> Hashable:

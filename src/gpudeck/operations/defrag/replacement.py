@@ -9,17 +9,11 @@ from msgspec.structs import replace
 from gpudeck.kube.client import Client, decode
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.objects import Object, Pod, Slim
-from gpudeck.kube.paths import PODS, REPLICA_SETS, REPLICATION_CONTROLLERS, STATEFUL_SETS, path_to
+from gpudeck.kube.paths import PODS, REPLICA_CONTROLLERS, path_to
 from gpudeck.kube.selectors import has_labels
 from gpudeck.model import quantities
 from gpudeck.model.errors import InputError
 
-# A Job counts an eviction as a failure, and a DaemonSet's pod can go nowhere else.
-CONTROLLERS = {
-    "ReplicaSet": REPLICA_SETS,
-    "StatefulSet": STATEFUL_SETS,
-    "ReplicationController": REPLICATION_CONTROLLERS,
-}
 _REVISION = "controller-revision-hash"
 _STATEFUL_LABELS = _REVISION, "statefulset.kubernetes.io/pod-name", "apps.kubernetes.io/pod-index"
 
@@ -67,7 +61,7 @@ async def _controller_of(client: Client, pod: Pod) -> _Controller:
     kind, name = pod.controller.kind, pod.controller.name
     try:
         controller = await client.find(
-            path_to(CONTROLLERS[kind], pod.metadata.namespace, name), _Controller
+            path_to(REPLICA_CONTROLLERS[kind], pod.metadata.namespace, name), _Controller
         )
     except ApiError as error:
         if error.status == HTTPStatus.FORBIDDEN:

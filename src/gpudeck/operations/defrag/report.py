@@ -3,7 +3,7 @@
 import msgspec
 
 from gpudeck.cluster.snapshot import Snapshot
-from gpudeck.operations.defrag.planner import Stage
+from gpudeck.operations.defrag.planner import Stage, moved_pod
 from gpudeck.placement.allocations import Allocation
 
 
@@ -42,7 +42,7 @@ def described(now: Snapshot, stage: Stage) -> PlannedGain:
 
     moves = []
     for move in stage.gain.moves:
-        pod = now.state.pods.occupants[move.uid].metadata
+        pod = moved_pod(now, move).metadata
         moves.append(
             PlannedMove(pod.namespace, pod.name, spot(move.source), spot(move.target.allocation))
         )

@@ -6,7 +6,7 @@ from http import HTTPStatus
 from typing import Literal
 
 from gpudeck.cluster.installation import find_installation
-from gpudeck.cluster.snapshot import of_live_cluster
+from gpudeck.cluster.listing import of_live_cluster
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
 from gpudeck.model.errors import InputError

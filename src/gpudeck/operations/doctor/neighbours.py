@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 
 from msgspec import field
 
-from gpudeck.cluster.snapshot import if_allowed
+from gpudeck.cluster.listing import if_allowed
 from gpudeck.dialects import hami
 from gpudeck.kube.objects import Object, Slim
 from gpudeck.kube.paths import CONFIG_MAPS, DRA_GROUP, NVIDIA_CLUSTER_POLICIES, collection, path_to

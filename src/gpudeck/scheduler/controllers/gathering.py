@@ -9,7 +9,7 @@ from functools import partial
 from gpudeck.cluster.convert import checked_needs
 from gpudeck.cluster.domains import domain_of
 from gpudeck.cluster.gang_plans import GangRequest, WaitingMember
-from gpudeck.cluster.gathering import Gatherer, Waiter, record_of
+from gpudeck.cluster.gathering import Gatherer, Waiter
 from gpudeck.cluster.reclaim import short_of_host_room
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.client import Client
@@ -35,8 +35,6 @@ class GatheringController:
         client: Client,
         unplaced_gangs: Callable[[], Iterator[tuple[GangName, GangRequest]]],
     ) -> None:
-        self.record = ""
-        """For the leader's Lease, where the commands read it. Another thread reads this."""
         self._state = state
         self._client = client
         self._unplaced_gangs = unplaced_gangs
@@ -63,7 +61,6 @@ class GatheringController:
         if (current := gatherer.current) is before:
             return
         state.changed.emit()
-        self.record = record_of(state, current).encode() if current else ""
         if current and (pod := state.pods.unbound.get(current.reservations[0].pod)):
             nodes = listed(sorted({each.allocation.node for each in current.reservations}))
             message = f"It has waited long, so no new pod gets the room that it needs on {nodes}."

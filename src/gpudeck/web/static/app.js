@@ -1,179 +1,184 @@
-// Text from the cluster only ever goes into text nodes and attributes, never into markup.
+// Keeps the page current, and turns each click and key into a new address.
+
+import { addressWith, chosen, stateQuery } from "./address.js";
+import { showCards } from "./cards.js";
+import { showCard, showNote, showPod } from "./details.js";
+import { $, count, counted, element, focusLink, link, redraw, size } from "./dom.js";
+import { showLists } from "./lists.js";
 
 const REFRESH_MS = 2000;
-const COLOURS = 8;
+const STATE_TIMEOUT_MS = 4000;
+const EXPLAIN_TIMEOUT_MS = 30000;
+const FILTERS = ["q", "node", "model", "namespace"];
 
-const $ = (selector) => document.querySelector(selector);
 const form = $("#filters");
-const query = new URLSearchParams(location.search);
-let shown = "";
-let latest = 0;
+let latestRequest = 0;
+let readAt = null;
+let explaining = null;
+let opener = null;
+let typingIn = null;
 
-function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  if (className) made.className = className;
-  made.append(...children.filter((child) => child || child === 0));
-  return made;
-}
-
-const count = (number) => number.toLocaleString("en");
-const percent = (part, whole) => `${Math.min(100, (100 * part) / (whole || 1))}%`;
-
-// Rounded down, so that what is shown as free always fits.
-function size(mib) {
-  if (mib < 1024) return `${mib} MiB`;
-  return `${count(Math.floor(mib / 102.4) / 10)} GiB`;
-}
-
-function slice(pod, usableMiB, namespaces) {
-  const used = pod.usedMiB === null ? "unknown" : size(pod.usedMiB);
-  const busy = pod.utilisationPercent === null ? "unknown" : `${pod.utilisationPercent}%`;
-  const made = element("span", `pod colour-${namespaces.indexOf(pod.namespace) % COLOURS}`, pod.name);
-  made.style.width = percent(pod.memoryMiB, usableMiB);
-  made.style.setProperty("--used", percent(pod.usedMiB ?? 0, pod.memoryMiB));
-  made.classList.toggle("over", pod.overShare);
-  made.classList.toggle("other", !["", null, pod.namespace].includes(query.get("namespace")));
-  made.title = [
-    `${pod.namespace}/${pod.name}`,
-    `Granted: ${pod.whole ? "the whole card" : size(pod.memoryMiB)}`,
-    `Used: ${used}${pod.overShare ? ", over its share" : ""}`,
-    `Busy: ${busy}`,
-    ...(pod.whole ? [] : [`Held to it by: ${pod.protection ?? "unknown"}`]),
-  ].join("\n");
-  return made;
-}
-
-function cardRow(card, node, namespaces) {
-  const usableMiB = card.memoryMiB - card.reservedMiB;
-  const bar = element("div", "bar", ...card.pods.map((pod) => slice(pod, usableMiB, namespaces)));
-  if (card.foreignMiB) {
-    const foreign = bar.appendChild(element("span", "foreign"));
-    foreign.style.width = percent(card.foreignMiB, usableMiB);
-    foreign.title = `${size(card.foreignMiB)} held outside gpudeck`;
-  }
-  const isSick = Boolean(card.fault || node.closed);
-  const index = element("span", "index", card.index);
-  index.title = `${card.model}\n${card.uuid}`;
-  return element(
-    "li",
-    isSick ? "card sick" : "card",
-    index,
-    bar,
-    element("span", "free", isSick ? "closed" : card.freeMiB ? `${size(card.freeMiB)} free` : "full"),
-    card.fault && element("span", "fault", `Out of service: ${card.fault}`),
-  );
-}
-
-function nodePanel(node, namespaces) {
-  const rows = node.cards.flatMap((card, position) => {
-    const before = node.cards[position - 1];
-    const isNewKind = before?.model !== card.model || before?.memoryMiB !== card.memoryMiB;
-    const heading = element("li", "model", `${card.model} · ${size(card.memoryMiB)}`);
-    return [isNewKind && heading, cardRow(card, node, namespaces)];
-  });
-  return element(
-    "article",
-    "node",
-    element("h2", "", node.name),
-    node.closed && element("p", "fault", `Takes no new pods: ${node.closed}`),
-    element("ul", "", ...rows),
-  );
-}
-
-function showTotals(totals) {
-  const granted = Math.floor((100 * totals.grantedMiB) / (totals.memoryMiB || 1));
+function showTotals({ totals, onlyNamespace }) {
+  const named = onlyNamespace ? `, with the pods of ${onlyNamespace}` : "";
+  $("#scope").textContent = `The whole cluster${named}`;
+  const share = (mib) => (mib ? size(mib) : "none");
   const figures = [
     ["Nodes", count(totals.nodes)],
     ["Cards", count(totals.cards)],
-    ["Memory granted", `${granted}%`],
+    ["Memory granted", `${Math.floor((100 * totals.grantedMiB) / (totals.memoryMiB || 1))}%`],
     ["Free whole cards", count(totals.idleCards)],
-    ["Largest free share", size(totals.largestFreeMiB)],
-    ["Out of service", count(totals.sickCards), totals.sickCards && "bad"],
-    ["Waiting pods", count(totals.waiting), totals.waiting && "late"],
+    ["Largest free share", share(totals.largestFreeMiB)],
+    onlyNamespace && ["Largest for you", share(totals.largestForNamespaceMiB)],
+    totals.keptMiB && ["Held for pods", size(totals.keptMiB)],
+    ["Unavailable cards", count(totals.sickCards), totals.sickCards && "bad"],
+    [onlyNamespace ? "Your waiting pods" : "Waiting pods", count(totals.waiting), totals.waiting && "late"],
   ];
-  $("#totals").replaceChildren(
-    ...figures.map(([name, value, mood]) =>
-      element("div", mood, element("dt", "", name), element("dd", "", value)),
-    ),
+  redraw($("#totals"), figures.filter(Boolean), ([name, value, mood]) =>
+    element("div", `panel ${mood || ""}`, element("dt", "", name), element("dd", "", value)),
   );
 }
 
-function showWaiting(pods, total) {
-  const name = (pod) => element("strong", "", `${pod.namespace}/${pod.name}`);
-  $("#waiting").hidden = !total;
-  $("#waiting ul").replaceChildren(
-    ...pods.map((pod) => element("li", "", name(pod), element("span", "", pod.reason))),
-  );
-  const more = total > pods.length ? `And ${count(total - pods.length)} more. ` : "";
-  $("#waiting p").textContent = `${more}gpudeck explain POD says what would help.`;
+function describeMatches({ matches, totals, teams, gangs }, view, isFiltered) {
+  if (view === "teams") {
+    const none = isFiltered ? "No team or gang matches." : "There are no teams or gangs.";
+    return teams.length || gangs.length ? "" : none;
+  }
+  const waiting = `${count(matches.waiting)} of ${counted(totals.waiting, "waiting pod")}`;
+  if (view === "waiting") {
+    if (!totals.waiting) return "No pod waits.";
+    return isFiltered ? (matches.waiting ? `Matching: ${waiting}.` : "No waiting pod matches.") : "";
+  }
+  if (!totals.nodes) return "No node has published any cards.";
+  if (!isFiltered) return "";
+  if (!matches.nodes) return matches.waiting ? `No card matches. Matching: ${waiting}.` : "Nothing matches.";
+  return `Matching: ${count(matches.cards)} of ${counted(totals.cards, "card")}, and ${waiting}.`;
 }
 
 // Only when they change, since replacing them closes an open menu.
 function offer(select, values) {
-  const chosen = query.get(select.name) ?? "";
-  const wanted = [...new Set([...values, chosen])].filter(Boolean);
+  const wanted = [...new Set([...values, chosen(select.name)])].filter(Boolean);
   const [all, ...present] = select.options;
   if (wanted.join("\n") !== present.map((option) => option.value).join("\n")) {
     select.replaceChildren(all, ...wanted.map((value) => new Option(value, value)));
   }
-  select.value = chosen;
+  select.value = chosen(select.name);
+}
+
+function showPages({ page, pages }) {
+  $("#pages").hidden = pages === 1;
+  const parts = [page > 0 && ["Previous", page - 1], [`Page ${page + 1} of ${pages}`], page + 1 < pages && ["Next", page + 1]];
+  redraw($("#pages"), parts.filter(Boolean), ([text, to]) =>
+    to === undefined ? element("span", "", text) : link({ page: String(to) }, "button", text),
+  );
 }
 
 function show(state) {
+  const view = ["waiting", "teams"].includes(chosen("view")) ? chosen("view") : "";
+  const views = [["", "Cards"], ["waiting", `Waiting (${count(state.matches.waiting)})`], ["teams", "Teams and gangs"]];
+  const isFiltered = FILTERS.some(chosen);
   offer(form.elements.model, state.models);
   offer(form.elements.namespace, state.namespaces);
-  showTotals(state.totals);
-  showWaiting(state.waiting, state.totals.waiting);
-  const panels = state.nodes.map((node) => nodePanel(node, state.namespaces));
-  const nothing = state.models.length ? "No card matches." : "No node has published any cards.";
-  $("#nodes").replaceChildren(...(panels.length ? panels : [element("p", "quiet", nothing)]));
-  $("#pages").hidden = state.pages === 1;
-  $("#pages span").textContent = `Page ${state.page + 1} of ${state.pages}`;
-  $("#previous").disabled = state.page === 0;
-  $("#next").disabled = state.page === state.pages - 1;
-  $("#previous").onclick = () => turnTo(state.page - 1);
-  $("#next").onclick = () => turnTo(state.page + 1);
+  showTotals(state);
+  redraw($("#views"), views, ([name, text]) => link({ view: name }, "", text));
+  const clear = Object.fromEntries(FILTERS.map((name) => [name, ""]));
+  redraw($("#matches"), [describeMatches(state, view, isFiltered)].filter(Boolean), (text) =>
+    element("span", "", text, " ", isFiltered && link(clear, "", "Clear the filters")),
+  );
+  showLists(state, view);
+  showCards(view ? [] : state.nodes);
+  showPages(state);
+  if (chosen("card") && !chosen("pod")) showCard(state.selected);
 }
 
+// The alert's own words do not change as time passes, or a screen reader would keep repeating them.
 function complain(problem) {
+  document.body.classList.toggle("stale", Boolean(problem));
   $("#problem").hidden = !problem;
-  $("#problem").textContent = problem && `This may be out of date: ${problem}`;
+  const since = readAt ? ` What you see is old: it is from ${new Date(readAt).toLocaleTimeString()}.` : "";
+  const text = problem && problem + since;
+  if ($("#problem").textContent !== text) $("#problem").textContent = text;
+}
+
+async function fetchJson(path, timeoutMs) {
+  const answer = await fetch(path, { signal: AbortSignal.timeout(timeoutMs) });
+  if (!answer.ok) throw new Error(answer.statusText);
+  return answer.json();
+}
+
+async function explain() {
+  const pod = chosen("pod");
+  if (!pod || explaining === pod) return;
+  explaining = pod;
+  const answer = await fetchJson(`explain?${new URLSearchParams({ pod })}`, EXPLAIN_TIMEOUT_MS).catch(() => undefined);
+  if (explaining === pod) explaining = null;
+  if (chosen("pod") !== pod) return;
+  if (answer === undefined) showNote(pod, "Its details cannot be read just now.");
+  else showPod(pod, answer);
 }
 
 async function refresh() {
-  const turn = ++latest;
-  try {
-    const answer = await fetch(`state?${query}`);
-    const text = await answer.text();
-    if (turn !== latest) return;
-    if (!answer.ok) return complain(text);
-    const state = JSON.parse(text);
-    complain(state.problem);
-    if (query + text !== shown) show(state);
-    shown = query + text;
-  } catch {
-    complain("gpudeck dashboard does not answer");
-  }
+  const request = ++latestRequest;
+  const state = await fetchJson(`state?${stateQuery()}`, STATE_TIMEOUT_MS).catch(() => null);
+  if (request !== latestRequest) return;
+  if (!state) return complain("gpudeck dashboard does not answer. Is it still running?");
+  if (!state.problem || !readAt) readAt = Date.now() - 1000 * state.ageSeconds;
+  complain(state.problem);
+  show(state);
+  explain();
 }
 
-function choose(name, value) {
-  query.delete("page");
-  if (value) query.set(name, value);
-  else query.delete(name);
-  history.replaceState(null, "", `?${query}`);
+function followAddress() {
+  for (const input of form.querySelectorAll("input")) {
+    if (input.value !== chosen(input.name)) input.value = chosen(input.name);
+  }
+  const selection = chosen("pod") || chosen("card");
+  const isNew = selection !== ($("#details").dataset.selection ?? "");
+  $("#details").dataset.selection = selection;
+  $("#details").hidden = !selection;
+  if (isNew && selection) {
+    showNote(chosen("pod") || "Card", "Loading…");
+    $("#details-title").focus({ preventScroll: true });
+  } else if (isNew) {
+    focusLink(opener, $("main"));
+  }
   return refresh();
 }
 
-async function turnTo(page) {
-  await choose("page", page);
-  scrollTo(0, 0);
+function go(changes, { replace = false } = {}) {
+  history[replace ? "replaceState" : "pushState"](null, "", addressWith(changes));
+  return followAddress();
 }
 
-form.elements.node.value = query.get("node") ?? "";
-form.addEventListener("input", ({ target }) => choose(target.name, target.value));
-form.addEventListener("submit", (event) => event.preventDefault());
+const close = () => !$("#details").hidden && go({ pod: "" });
 
-(async function keepFresh() {
-  if (!document.hidden || !shown) await refresh();
-  setTimeout(keepFresh, REFRESH_MS);
-})();
+// All that is typed into one field in a row is one step for Back.
+form.addEventListener("input", ({ target }) => {
+  go({ [target.name]: target.value }, { replace: typingIn === target });
+  typingIn = target.type === "search" ? target : null;
+});
+form.addEventListener("focusout", () => (typingIn = null));
+form.addEventListener("submit", (event) => event.preventDefault());
+document.addEventListener("click", async (event) => {
+  const clicked = event.target.closest("a[data-changes]");
+  if (!clicked || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  const changes = JSON.parse(clicked.dataset.changes);
+  if (clicked.closest("main")) opener = clicked.dataset.changes;
+  await go(changes);
+  if ("page" in changes) scrollTo(0, 0);
+});
+document.addEventListener("keydown", ({ key }) => key === "Escape" && close());
+document.addEventListener("visibilitychange", () => document.hidden || refresh());
+$("#details button").addEventListener("click", close);
+addEventListener("popstate", () => {
+  typingIn = null;
+  followAddress();
+});
+// The panel of details stays clear of the alert, however many lines that takes.
+new ResizeObserver(([{ target }]) => document.body.style.setProperty("--alert", `${target.offsetHeight}px`)).observe($("#problem"));
+
+await followAddress();
+for (;;) {
+  await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
+  if (!document.hidden) await refresh();
+}

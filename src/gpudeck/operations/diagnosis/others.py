@@ -1,10 +1,11 @@
 """What others could do for a waiting pod: raise its limits, or give up their room."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 from dataclasses import replace
 
 from gpudeck.cluster.budgets import Account
 from gpudeck.cluster.decide import best_placement
+from gpudeck.cluster.digest import is_alias
 from gpudeck.cluster.preemption import (
     Attempt,
     attempts,
@@ -15,19 +16,23 @@ from gpudeck.cluster.preemption import (
 )
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.victim_sets import first_to_succeed
-from gpudeck.kube.objects import Pod
 from gpudeck.model.reasons import ReasonCode
 from gpudeck.model.teams import CARD, Unit, format_amount
 from gpudeck.model.wording import listed
+from gpudeck.operations.defrag.planner import DefragPlanner
+from gpudeck.operations.defrag.report import described
+from gpudeck.operations.diagnosis.waiter import Waiter
 from gpudeck.placement.caps import tight_caps
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
-from gpudeck.placement.needs import PodNeeds
-from gpudeck.placement.table import Bools
 from gpudeck.placement.victims import VictimSearch, VictimSet
 
+_MOST_MOVES = 8
+# On a larger cluster, moves are sought only on the nodes that lack least.
+_NODES_SEARCHED = 512
 
-def higher_limits(state: ClusterState, pod: Pod, needs: PodNeeds, nodes: Bools) -> Iterator[str]:
-    """`needs` has the pod's caps."""
+
+def higher_limits(waiter: Waiter) -> Iterator[str]:
+    state, pod, needs, nodes = waiter.state, waiter.pod, waiter.needs, waiter.feasible
     team = state.teams.of(needs.namespace)
     for cap in tight_caps(state.ledger, needs):
         others = replace(
@@ -54,7 +59,17 @@ def higher_limits(state: ClusterState, pod: Pod, needs: PodNeeds, nodes: Bools) 
             yield "End other pods of its namespace, or have the quota raised"
 
 
-def evictions(state: ClusterState, pod: Pod, needs: PodNeeds, nodes: Set[str]) -> Iterator[str]:
+def moves(waiter: Waiter) -> Iterator[str]:
+    planner = DefragPlanner(waiter.now, most_nodes=_NODES_SEARCHED)
+    for stage in planner.stages_for([waiter.pod], most_moves=_MOST_MOVES):
+        gain = described(waiter.now, stage)
+        steps = [f"{each.namespace}/{each.name} to {each.target}" for each in gain.moves]
+        yield f"Move {listed(steps, most=_MOST_MOVES)}, as `gpudeck defrag` would"
+
+
+def evictions(waiter: Waiter) -> Iterator[str]:
+    state, pod, needs = waiter.state, waiter.pod, waiter.needs
+    nodes = {*state.ledger.table.names_of(waiter.feasible)}
     reclaim = by_reclaim(state, pod, needs, nodes)
     if not (reclaim or outranks_anyone(state, pod)):
         return
@@ -73,10 +88,14 @@ def evictions(state: ClusterState, pod: Pod, needs: PodNeeds, nodes: Set[str]) -
         budgets = sorted(
             {state.disruption_budgets.covering(each.metadata) for each in victims} - {""}
         )
-        yield (
-            f"Ease the disruption budget {listed(budgets)}, which keeps it from preempting "
-            f"{listed([each.full_name for each in victims])}"
-        )
+        pods = [each.full_name for each in map(waiter.now.pod, found.pods) if each]
+        if len(pods) < len(victims) or any(map(is_alias, budgets)):
+            yield "Have other namespaces ease the disruption budgets that keep it from preempting"
+        else:
+            yield (
+                f"Ease the disruption budget {listed(budgets)}, which keeps it from preempting "
+                f"{listed(pods)}"
+            )
     elif reclaim:
         yield (
             "It is within its team's guarantee, but no borrowers' pods would make room for it "

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
 
 from gpudeck.cluster.convert import checked_needs
 from gpudeck.cluster.feasibility import KubeFilters
@@ -25,21 +25,15 @@ from gpudeck.dialects.gangs import SIZE, TOPOLOGY
 from gpudeck.model.errors import InputError
 from gpudeck.model.reasons import ReasonCode
 from gpudeck.model.wording import counted, listed
-from gpudeck.operations.status import brief
+from gpudeck.operations.diagnosis.findings import Finding, brief
 from gpudeck.placement.reasons import codes_of, summary
 
 
-class GangCase(NamedTuple):
-    cause: str
-    codes: list[ReasonCode]
-    would_fit: int
-    remedies: list[str]
-
-
-def diagnose_gang(state: ClusterState, gang: Gang) -> GangCase:
+def diagnose_gang(state: ClusterState, gang: Gang) -> Finding:
     progress, request = state.gangs.progress(gang), live_request(state, gang)
     plan = plan_gang(state, request, counts=True)
     fitting, needed = len(plan.placements), progress.needed.members
+    found = partial(Finding, members_that_fit=fitting)
     opening = (
         f"its gang {gang.name.name} needs {counted(needed, 'member')} to start together; "
         f"{len(gang.waiting):,} {'waits' if len(gang.waiting) == 1 else 'wait'} here, and "
@@ -48,21 +42,21 @@ def diagnose_gang(state: ClusterState, gang: Gang) -> GangCase:
     if reason := why_incomplete(gang, progress):
         if progress.minimum is None:
             cause = f"its gang's PodGroup {gang.name.name} does not exist"
-            return GangCase(cause, [reason.code], 0, [f"Create the PodGroup {gang.name.name}"])
+            return Finding(cause, [reason.code], [f"Create the PodGroup {gang.name.name}"], (), 0)
         if reason.code != ReasonCode.GANG_INCOMPLETE:
-            return GangCase(reason.message, [reason.code], fitting, [])
-        return GangCase(opening, [reason.code], fitting, list(_more_members(gang, progress)))
+            return found(reason.message, [reason.code])
+        return found(opening, [reason.code], _more_members(gang, progress))
     if not plan.is_whole and plan.blocked:
         cause = f"{opening}. For {plan.blocked.pod.metadata.name}, {summary(plan.reasons)}"
         codes = [*dict.fromkeys([why_unplanned(plan).code, *codes_of(plan.reasons)])]
-        return GangCase(cause, codes, fitting, list(_remedies(state, gang, request, plan)))
+        return found(cause, codes, _remedies(state, gang, request, plan))
     pods = (state.pods.unbound[uid] for uid in gang.waiting)
     for pod in (each for each in pods if is_turned_away(each)):
         if not (plan.is_whole and may_yet_pass(state, gang, pod)):
             cause = f"{opening}. For {pod.metadata.name}, {brief(pod.why_unscheduled)}"
-            return GangCase(cause, [MEMBER_REFUSED.code], fitting, [])
+            return found(cause, [MEMBER_REFUSED.code])
     remedy = "Wait: it is being placed. If that fails, an Event on its first member says why"
-    return GangCase(opening, [STARTING.code], fitting, [remedy])
+    return found(opening, [STARTING.code], [remedy])
 
 
 def live_request(state: ClusterState, gang: Gang) -> GangRequest:

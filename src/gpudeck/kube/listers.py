@@ -1,0 +1,45 @@
+"""Two ways to get all objects of a kind: afresh each time, or from a watch."""
+
+import asyncio
+from typing import Any, TypeVar
+
+from gpudeck.kube.client import Client, Query
+from gpudeck.kube.objects import Object
+from gpudeck.kube.watching import Everything, Watch, count, list_all
+
+T = TypeVar("T", bound=Object)
+
+
+class Lister:
+    def __init__(self, client: Client) -> None:
+        self.client = client
+
+    async def all(self, path: str, kind: type[T], query: Query | None = None) -> list[T]:
+        return await list_all(self.client, path, kind, query)
+
+
+class WatchingLister(Lister):
+    """For a program that asks again and again. The first call for a path starts its watch."""
+
+    def __init__(self, client: Client, tasks: asyncio.TaskGroup) -> None:
+        super().__init__(client)
+        self._tasks = tasks
+        self._watches: dict[tuple[str, str], tuple[Watch[Any], Everything[Any]]] = {}
+
+    @property
+    def is_behind(self) -> bool:
+        return any(watch.failure for watch, _ in self._watches.values())
+
+    async def all(self, path: str, kind: type[T], query: Query | None = None) -> list[T]:
+        if (key := (path, str(query))) not in self._watches:
+            # A watch would try for ever where a list says what is wrong.
+            await count(self.client, path)
+            seen = Everything[T]()
+            watch = Watch(
+                self.client, path, kind, seen, query, if_absent=lambda: seen.items.clear()
+            )
+            self._watches[key] = watch, seen
+            self._tasks.create_task(watch.run())
+        watch, seen = self._watches[key]
+        await watch.synced.wait()
+        return list(seen.items.values())

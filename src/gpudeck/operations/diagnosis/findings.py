@@ -1,0 +1,29 @@
+"""What is found about a waiting pod, before it is worked out in full."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from gpudeck.kube.fit_errors import nodes_by_message, without_preemption
+from gpudeck.kube.objects import Pod
+from gpudeck.model.reasons import ReasonCode
+from gpudeck.placement.reasons import in_one_line
+
+
+class Finding(NamedTuple):
+    cause: str
+    codes: Sequence[ReasonCode] = ()
+    remedies: Iterable[str] = ()
+    """This and `nearest` may be generators, since they cost far more than the cause."""
+    nearest: Iterable[tuple[str, str]] = ()
+    """The node and the UUID of each card that comes closest."""
+    members_that_fit: int | None = None
+
+
+def schedulers_cause(pod: Pod) -> str:
+    return brief(pod.why_unscheduled) or "no scheduler has tried it yet"
+
+
+def brief(message: str) -> str:
+    """kube-scheduler's message on a waiting pod, with the most common reason first."""
+    counts = nodes_by_message(message)
+    return in_one_line(counts) if counts else without_preemption(message)

@@ -1,0 +1,180 @@
+"""Makes the digest when it is asked for. However many ask, it takes a bounded share of time."""
+
+import asyncio
+import math
+import secrets
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from gpudeck.cluster.digest import BoundPod, Digest, DigestNode, DigestTeam, OwnPart, alias_of
+from gpudeck.cluster.kept_room import kept_rooms
+from gpudeck.cluster.state import ClusterState
+from gpudeck.cluster.team_reports import TeamReport
+from gpudeck.kube.affinity import repels_other_namespaces
+from gpudeck.kube.disruption_budgets import SEVERAL
+from gpudeck.model.errors import InputError
+from gpudeck.model.usage import Usage
+from gpudeck.placement.ledger import Host
+from gpudeck.placement.table import Numbering
+from gpudeck.serving.loops import Pacer
+
+# A digest is used again for this many times as long as it took to make.
+_REUSE_FACTOR = 5
+_BYTES_PER_SECOND = 50 << 20
+_IN_TWO_TEAMS = "one of its namespaces is in another team too, and counts only against the first"
+
+
+class _Made(NamedTuple):
+    encoded: bytes
+    nodes_by_namespace: dict[str, set[str]]
+    own_parts: dict[str, bytes]
+
+
+class DigestServer:
+    def __init__(self, state: ClusterState, reports: Callable[[], Sequence[TeamReport]]) -> None:
+        self._state = state
+        self._reports = reports
+        self._turn = asyncio.Lock()
+        self._made = _Made(b"", {}, {})
+        self._lasts_until_s = self._next_answer_s = -math.inf
+
+    async def answer(self, namespace_uid: str) -> bytes:
+        """An encoded `Answer`. Raises InputError if no namespace has the UID."""
+        clock, known = self._state.clock, self._state.teams.namespaces.known
+        async with self._turn:
+            await asyncio.sleep(max(0.0, self._next_answer_s - clock.monotonic_s()))
+            namespace = next((name for name in known if known[name].uid == namespace_uid), None)
+            if namespace is None:
+                raise InputError("gpudeck's scheduler knows no namespace of this UID")
+            if (began_s := clock.monotonic_s()) >= self._lasts_until_s:
+                self._made = await _Maker(self._state).make()
+                ended_s = clock.monotonic_s()
+                self._lasts_until_s = ended_s + _REUSE_FACTOR * (ended_s - began_s)
+            made = self._made
+            if namespace not in made.own_parts:
+                made.own_parts[namespace] = msgspec.json.encode(await self._own_part(namespace))
+            body = b'{"v":1,"digest":%b,"own":%b}' % (made.encoded, made.own_parts[namespace])
+            self._next_answer_s = clock.monotonic_s() + len(body) / _BYTES_PER_SECOND
+            return body
+
+    async def _own_part(self, namespace: str) -> OwnPart:
+        state, usage, pacer = self._state, {}, Pacer()
+        for node in self._made.nodes_by_namespace.get(namespace, ()):
+            if whole := state.heartbeats.usage(node):
+                there = state.ledger.allocations_on(node).items()
+                usage[node] = _only(
+                    whole, {key for key, each in there if each.namespace == namespace}
+                )
+            await pacer.pause_if_due()
+        if (team := state.teams.of(namespace)) is None:
+            return OwnPart(None, {}, usage)
+        reports = (
+            _seen_from(namespace, each) for each in self._reports() if each.name == team.name
+        )
+        alias = alias_of(state.teams.objects[team.name].metadata.uid)
+        return OwnPart(next(reports, None), {alias: team.name}, usage)
+
+
+def _seen_from(namespace: str, report: TeamReport) -> TeamReport:
+    problems = [
+        replace(each, message=_IN_TWO_TEAMS) if each.reason == "NamespaceInTwoTeams" else each
+        for each in report.problems
+    ]
+    return replace(report, namespaces=[namespace], problems=problems)
+
+
+def _only(usage: Usage, pods: set[object]) -> Usage:
+    return replace(
+        usage,
+        containers=tuple(each for each in usage.containers if each.pod in pods),
+        idle_seconds={uid: each for uid, each in usage.idle_seconds.items() if uid in pods},
+    )
+
+
+class _Maker:
+    """The state may change between one node and the next."""
+
+    def __init__(self, state: ClusterState) -> None:
+        self._state = state
+        self._namespaces, self._workloads, self._budgets = (Numbering[str]() for _ in range(3))
+        self._workloads.number("")
+        self._budgets.number("")
+        self._nodes_by_namespace = defaultdict[str, set[str]](set)
+
+    async def make(self) -> _Made:
+        state, pacer, nodes = self._state, Pacer(), []
+        for name in list(state.ledger.hosts):
+            if host := state.ledger.hosts.get(name):
+                # Encoded at once, so that the leader never holds all of it twice as objects.
+                nodes.append(msgspec.Raw(msgspec.json.encode(self._node(host))))
+            await pacer.pause_if_due()
+        budgets = {each.full_name: alias_of(each.metadata.uid) for each in state.disruption_budgets}
+        budgets[SEVERAL] = SEVERAL
+        repelling = filter(repels_other_namespaces, state.pods.repelling.values())
+        digest = Digest(
+            nodes,  # type: ignore[arg-type]
+            list(map(self._alias, self._namespaces)),
+            [self._team(name) for name in state.teams.objects if state.teams.members[name]],
+            [
+                (budgets.get(name, ""), state.disruption_budgets.allowed.get(name, 0))
+                for name in self._budgets
+            ],
+            list(kept_rooms(state)),
+            sorted(state.nodes.offered),
+            sorted({self._alias(each.metadata.namespace) for each in repelling}),
+        )
+        return _Made(msgspec.json.encode(digest), self._nodes_by_namespace, {})
+
+    def _alias(self, namespace: str) -> str:
+        known = self._state.teams.namespaces.known.get(namespace)
+        return alias_of(known.uid if known else secrets.token_hex())
+
+    def _team(self, name: str) -> DigestTeam:
+        teams = self._state.teams
+        written, members = teams.objects[name], tuple(map(self._alias, teams.members[name]))
+        spec = replace(written.spec, namespaces=members, namespace_selector=None)
+        return DigestTeam(alias_of(written.metadata.uid), spec)
+
+    def _node(self, host: Host) -> DigestNode:
+        state, node, pods = self._state, self._state.nodes.get(host.name), []
+        positions: dict[object, int] = {
+            key: position
+            for position, card in enumerate(host.cards)
+            for key in (card.uuid, card.index)
+        }
+        for uid, each in state.ledger.allocations_on(host.name).items():
+            if not isinstance(uid, str) or uid in state.holds:
+                continue
+            # A grant on a card that has vanished takes nothing from the node's other cards.
+            charges = tuple(
+                (positions.get(card), memory_mib, compute_percent, whole)
+                for card, memory_mib, compute_percent, whole in each.charges
+                if card in positions or not isinstance(card, str)
+            )
+            own = occupant.metadata if (occupant := state.pods.occupants.get(uid)) else None
+            if charges:
+                self._nodes_by_namespace[each.namespace].add(host.name)
+            pods.append(
+                BoundPod(
+                    uid,
+                    self._namespaces.number(each.namespace),
+                    self._workloads.number(each.workload),
+                    charges,
+                    each.cpu_milli,
+                    each.memory_mib,
+                    each.priority,
+                    each.is_granted,
+                    own is not None,
+                    uid in state.pods.pinned,
+                    self._budgets.number(state.disruption_budgets.covering(own)) if own else 0,
+                    own.deletion_timestamp if own else None,
+                )
+            )
+        room = host.cpu_milli, host.memory_mib, host.pods
+        return DigestNode(
+            host.name, node.metadata.labels, node.spec, host.cards, *room, host.closed, pods
+        )

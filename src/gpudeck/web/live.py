@@ -1,0 +1,120 @@
+"""The latest report on the cluster, and whether it can still be trusted."""
+
+import asyncio
+import time
+from http import HTTPStatus
+
+from gpudeck.cluster.installation import SETTINGS_PATH
+from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.cluster.visible import visible_cluster
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import ApiError, KubeError
+from gpudeck.kube.isolation import isolated
+from gpudeck.kube.listers import WatchingLister
+from gpudeck.model.errors import Error
+from gpudeck.operations.explain import Explanation, explanation_of
+from gpudeck.operations.status import Status, status_of
+
+_PERIOD_SECONDS = 1.0
+_PROBE_SECONDS = 3.0
+# A report is overdue after this long, and a few times what the last one took.
+_OVERDUE_SECONDS = 5.0
+_NO_ANSWER = "The cluster does not answer."
+
+
+class LiveCluster:
+    def __init__(self, client: Client, tasks: asyncio.TaskGroup, namespace: str | None) -> None:
+        self._client = client
+        self._tasks = tasks
+        self._namespace = namespace
+        self._lister = WatchingLister(client, tasks)
+        self._latest: tuple[Snapshot, Status]
+        self._read_s = self._took_s = 0.0
+        self._probe_problem = self._read_problem = ""
+        self._is_wanted = asyncio.Event()
+        # A diagnosis tries changes on the snapshot's ledger.
+        self._explaining = asyncio.Lock()
+
+    async def start(self) -> None:
+        """Raises if the cluster cannot be read at all."""
+        await self._read()
+        self._tasks.create_task(self._keep_reading())
+        self._tasks.create_task(self._keep_probing())
+
+    async def report(self) -> Status:
+        """The latest. Nothing is worked out while no page is open, so it may wait for a newer."""
+        self._is_wanted.set()
+        deadline_s = time.monotonic() + _PERIOD_SECONDS
+        while self._is_overdue and not self._known_problem and time.monotonic() < deadline_s:
+            await asyncio.sleep(0.05)
+        return self._latest[1]
+
+    async def explain(self, name: str) -> Explanation | None:
+        """`name` has the pod's namespace. None if there is no such pod."""
+        async with self._explaining:
+            now = self._latest[0]
+            pod = next((each for each in now.pods if each.full_name == name), None)
+            return await asyncio.to_thread(explanation_of, now, pod) if pod else None
+
+    @property
+    def age_s(self) -> float:
+        return time.monotonic() - self._read_s
+
+    @property
+    def problem(self) -> str:
+        """Why the report may be old. Empty if it is not."""
+        return self._known_problem or "Newer figures are slow to come." * self._is_overdue
+
+    @property
+    def _known_problem(self) -> str:
+        behind = "The cluster has stopped sending changes." * self._lister.is_behind
+        return self._probe_problem or self._read_problem or behind
+
+    @property
+    def _is_overdue(self) -> bool:
+        return self.age_s > _OVERDUE_SECONDS + 4 * self._took_s
+
+    async def _read(self) -> None:
+        began_s = time.monotonic()
+        now = await visible_cluster(self._lister, self._namespace)
+        working_s = time.monotonic()
+        self._latest = now, await asyncio.to_thread(status_of, now, namespace=self._namespace)
+        self._took_s = time.monotonic() - working_s
+        if not self._lister.is_behind:
+            self._read_s = began_s
+
+    async def _keep_reading(self) -> None:
+        while True:
+            await asyncio.sleep(max(_PERIOD_SECONDS, self._took_s))
+            await self._is_wanted.wait()
+            self._is_wanted.clear()
+            with isolated("reading the cluster"):
+                try:
+                    await self._read()
+                    self._read_problem = ""
+                except (Error, KubeError) as error:
+                    self._read_problem = _in_plain_words(error)
+
+    async def _keep_probing(self) -> None:
+        """A watch that hangs looks like a cluster in which nothing happens."""
+        while True:
+            try:
+                await self._client.call("GET", SETTINGS_PATH, timeout_s=_PROBE_SECONDS)
+                self._probe_problem = ""
+            except KubeError as error:
+                # These are answers too: gpudeck need not be installed.
+                is_answer = isinstance(error, ApiError) and error.status in (403, 404)
+                self._probe_problem = "" if is_answer else _in_plain_words(error)
+            await asyncio.sleep(_PERIOD_SECONDS)
+
+
+def _in_plain_words(error: Error | KubeError) -> str:
+    if isinstance(error, Error):
+        message = str(error)
+        return f"{message if message.startswith('gpudeck') else message[0].upper() + message[1:]}."
+    match error.status if isinstance(error, ApiError) else None:
+        case HTTPStatus.UNAUTHORIZED:
+            return "The cluster no longer accepts your credentials. Log in again."
+        case HTTPStatus.FORBIDDEN:
+            return "You are no longer allowed to read the cluster."
+    return _NO_ANSWER

@@ -1,0 +1,91 @@
+// The panel on the pod or the card that is selected.
+
+import { whyClosed } from "./cards.js";
+import { $, element, facts, fullName, granted, link, podLink, redraw, sentence, size, used, waited } from "./dom.js";
+
+const PROTECTIONS = {
+  none: "Nothing",
+  watchdog: "The watchdog, which reports or evicts",
+  limiter: "The limiter",
+  driver: "The driver",
+};
+
+const list = (items) => element("ul", "items", ...items.map((each) => element("li", "", ...[each].flat())));
+const titled = (title, items) => (items.length ? [element("h3", "", title), list(items)] : []);
+const compute = (share) => share.computePercent && `${share.computePercent}%`;
+const unnamed = (pods) => pods && `${pods} of other namespaces`;
+
+function device(each) {
+  return facts([
+    ["Container", each.container],
+    ["Card", link({ card: each.uuid }, "", `Card ${each.index}, ${each.model ?? "no longer there"}`)],
+    ["Granted", granted(each)],
+    ["Used", used(each)],
+    ["Compute", compute(each)],
+    ["Held to it by", !each.whole && (PROTECTIONS[each.protection] ?? "unknown")],
+    ["Note", each.caveat && sentence(each.caveat)],
+  ]);
+}
+
+function nearCard(card) {
+  const holders = [...card.pods.map((pod) => podLink(fullName(pod))), unnamed(card.unnamedPods)].filter(Boolean);
+  const names = holders.flatMap((each, position) => [position ? ", " : ". Held by ", each]);
+  return [`Card ${card.index} of ${card.node}: ${size(card.freeMiB)} free`, ...names];
+}
+
+function podBody(pod) {
+  if (!pod) return element("p", "", "There is no such pod now. It may have finished.");
+  const { cause, remedies = [], nearest = [], notChecked = [] } = pod.waiting ?? {};
+  return element(
+    "div",
+    "",
+    element("p", "cause", sentence(cause ?? `it ${pod.summary}`)),
+    facts([
+      ["Waiting for", pod.waited],
+      ["Team", pod.team?.name],
+      ["Gang", pod.gang && `${pod.gang.name}, ${pod.gang.phase}`],
+    ]),
+    ...pod.devices.map(device),
+    ...titled("What would help", remedies.map(sentence)),
+    notChecked.length && element("p", "quiet", `Not checked: ${notChecked.join("; ")}.`),
+    ...titled("The nearest cards", nearest.map(nearCard)),
+  );
+}
+
+function cardBody(node) {
+  if (!node) return element("p", "", "The cluster has no such card now.");
+  const [card] = node.cards;
+  const closed = whyClosed(card, node);
+  const pods = card.pods.map((pod) => [podLink(fullName(pod)), `: granted ${granted(pod)}, uses ${used(pod)}`]);
+  const kept = card.kept.map((room) => [
+    `${size(room.memoryMiB)} ${room.purpose === "gathering" ? "gathered" : "held"} for `,
+    room.purpose === "defrag" ? "defrag" : room.pod ? podLink(room.pod) : "another pod",
+  ]);
+  return element(
+    "div",
+    "",
+    closed && element("p", "fault", sentence(closed)),
+    facts([
+      ["Model", card.model],
+      ["UUID", card.uuid],
+      ["Memory", size(card.memoryMiB)],
+      ["Granted", size(card.grantedMiB)],
+      ["Used", size(card.usedMiB)],
+      ["Outside gpudeck", card.foreignMiB && size(card.foreignMiB)],
+      ["Free", closed ? "none" : size(card.freeMiB)],
+      ["Compute granted", compute(card)],
+      ["Busy", card.utilisationPercent === null ? "unknown" : `${card.utilisationPercent}%`],
+    ]),
+    ...titled("Pods", [...pods, unnamed(card.unnamedPods)].filter(Boolean)),
+    ...titled("Room that is kept", kept),
+  );
+}
+
+function show(title, content, draw) {
+  $("#details-title").textContent = title;
+  redraw($("#details-body"), [content], draw);
+}
+
+export const showNote = (title, text) => show(title, text, () => element("p", "quiet", text));
+export const showPod = (name, pod) => show(name, pod && { ...pod, waited: pod.waiting && waited(pod.waitingSince) }, podBody);
+export const showCard = (node) => show(node ? `Card ${node.cards[0].index} of ${node.name}` : "Card", node, cardBody);

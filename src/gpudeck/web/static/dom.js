@@ -1,0 +1,99 @@
+// Text from the cluster only ever goes into text nodes and attributes, never into markup.
+
+import { addressWith, chosen } from "./address.js";
+
+const COLOURS = 12;
+const drawnFrom = new WeakMap();
+
+export const $ = (selector) => document.querySelector(selector);
+
+export function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  if (className) made.className = className;
+  made.append(...children.filter(Boolean));
+  return made;
+}
+
+export function link(changes, className, ...children) {
+  const made = element("a", className, ...children);
+  made.href = addressWith(changes);
+  made.dataset.changes = JSON.stringify(changes);
+  if (Object.entries(changes).every(([name, value]) => chosen(name) === value)) {
+    made.ariaCurrent = "true";
+  }
+  return made;
+}
+
+export const podLink = (name) => link({ pod: name }, "", name);
+export const fullName = (pod) => `${pod.namespace}/${pod.name}`;
+
+// Each cell carries its heading, since a narrow screen shows a row as a list.
+export function table(headings, rows) {
+  const cell = (content, position) => {
+    const made = element("td", "", element("span", "", ...[content].flat()));
+    made.dataset.heading = headings[position];
+    return made;
+  };
+  return element(
+    "table",
+    "",
+    element("thead", "", element("tr", "", ...headings.map((each) => element("th", "", each)))),
+    element("tbody", "", ...rows.map((row) => element("tr", "", ...row.map(cell)))),
+  );
+}
+
+export function facts(pairs) {
+  const known = pairs.filter(([, value]) => value);
+  const items = known.flatMap(([name, value]) => [element("dt", "", name), element("dd", "", value)]);
+  return element("dl", "facts", ...items);
+}
+
+// Draws each item, but keeps the element of one that has not changed, and the focus if it has.
+export function redraw(parent, items, draw) {
+  const focused = parent.contains(document.activeElement) && document.activeElement.dataset.changes;
+  items.forEach((item, position) => {
+    const source = location.search + JSON.stringify(item);
+    const old = parent.children[position];
+    if (old && drawnFrom.get(old) === source) return;
+    const made = draw(item);
+    drawnFrom.set(made, source);
+    if (old) old.replaceWith(made);
+    else parent.append(made);
+  });
+  while (parent.children.length > items.length) parent.lastElementChild.remove();
+  if (focused && !parent.contains(document.activeElement)) focusLink(focused, parent);
+}
+
+export function focusLink(changes, within = document) {
+  const links = [...within.querySelectorAll("a")];
+  links.find((each) => each.dataset.changes === changes)?.focus({ preventScroll: true });
+}
+
+// From the name alone, so that it is the same on every page, for every user.
+export function colourOf(namespace) {
+  const hash = [...namespace].reduce((sum, each) => (sum * 31 + each.codePointAt(0)) % 65521, 0);
+  return `colour-${hash % COLOURS}`;
+}
+
+export const count = (number) => number.toLocaleString("en");
+export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+// Rounded down, so that what is shown as free always fits.
+export function size(mib) {
+  if (mib === null) return "unknown";
+  return mib < 1024 ? `${mib} MiB` : `${count(Math.floor((10 * mib) / 1024) / 10)} GiB`;
+}
+
+export const granted = (share) => `${size(share.memoryMiB)}${share.whole ? ", whole card" : ""}`;
+export const used = (share) => `${size(share.usedMiB)}${share.overShare ? ", over its share" : ""}`;
+
+export function duration(seconds) {
+  const units = [[86400, "day"], [3600, "hour"], [60, "minute"], [1, "second"]];
+  const [length, unit] = units.find(([each]) => seconds >= 2 * each) ?? units.at(-1);
+  return counted(Math.max(0, Math.floor(seconds / length)), unit);
+}
+
+export const waited = (since) => (since ? duration((Date.now() - Date.parse(since)) / 1000) : "unknown");
+
+// gpudeck's own name is never capitalised.
+export const sentence = (text) => text.replace(/^(?!gpudeck)./, (first) => first.toUpperCase()).replace(/\.?$/, ".");
