@@ -40,7 +40,8 @@ def explain(
 def show_explanation(explanation: Explanation, *, wide: bool = False) -> None:
     kind = "" if explanation.kind == "Pod" else f"{explanation.kind} "
     name = f"{kind}{explanation.namespace}/{explanation.name}"
-    output.show(output.plain(f"{name} {explanation.summary.removesuffix('.')}.", "bold"))
+    stop = "" if explanation.summary.endswith((".", "?")) else "."
+    output.show(output.plain(f"{name} {explanation.summary}{stop}", "bold"))
     if explanation.pods:
         _show_pods(explanation.pods)
     if explanation.devices:

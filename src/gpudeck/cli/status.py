@@ -72,11 +72,7 @@ def show_report(report: Status, *, details: bool = False, wide: bool = False) ->
         owner = f"{'the gang ' * each.is_gang}{each.namespace}/{each.name}"
         cards = listed([f"card {card.index} of {card.node}" for card in each.cards])
         output.show(Text(), output.plain(f"Room is being gathered for {owner} on {cards}."))
-    waiting = [
-        (short_name(pod.namespace, pod.name), output.age(pod.since), pod.cause)
-        for pod in report.waiting
-    ]
-    _show_rows(("WAITING", "FOR", "WHY"), waiting, most)
+    _show_rows(("WAITING", "FOR", "WHY"), _waiting(report, is_grouped=not details), most)
     _show_rows(("NOT HELD TO ITS SHARE", "WHY"), _caveats(report), most)
     unknown = [(short_name(pod.namespace, pod.name), pod.reason) for pod in report.unknown]
     _show_rows(("ON AN UNKNOWN CARD", "WHY"), unknown, most)
@@ -133,13 +129,28 @@ def _show_free(report: Status) -> None:
         line += f" Held or gathered for pods: {format_mib(total.kept_mib)}."
     output.show(Text(line))
     if (own_mib := report.largest_share_for_namespace_mib) is not None:
-        why = ", by its team's limit or its quota" * (own_mib < total.largest_free_share_mib)
-        line = f"Largest share that would fit now in {report.namespace}: {_share(own_mib)}{why}."
+        line = f"Largest share that would fit now in {report.namespace}: {_share(own_mib)}."
         output.show(output.plain(line))
 
 
 def _share(mib: int) -> str:
     return format_mib(mib) if mib else "none"
+
+
+def _waiting(report: Status, *, is_grouped: bool) -> list[tuple[str, str, str]]:
+    """The pods of a workload or a gang that wait for one cause may share a row."""
+    alike = defaultdict(list)
+    for pod in report.waiting:
+        owner = (pod.gang or pod.workload) if is_grouped else None
+        alike[pod.namespace, owner or pod.name, pod.cause].append(pod)
+    return [
+        (
+            short_name(first.namespace, first.name) + f" and {len(others):,} more" * bool(others),
+            output.age(first.since),
+            first.cause,
+        )
+        for first, *others in alike.values()
+    ]
 
 
 def _unavailable(report: Status) -> list[tuple[str, str]]:

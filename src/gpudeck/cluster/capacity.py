@@ -86,14 +86,17 @@ class FreeRoom:
             largest_free_share_mib=int(self.free_mib[chosen].max(initial=0)),
         )
 
-    def largest_share_for(self, namespace: str, quotas: Sequence[Quota]) -> int:
+    def largest_share_for(
+        self, namespace: str, quotas: Sequence[Quota], nodes: Iterable[str]
+    ) -> int:
         """In MiB, within its team's limits and its quota of gpudeck's own memory resource."""
-        nodes = self.available.any(axis=0) & (self._table.free_pods > 0)
+        table = self._table
+        among = table.mask_of(nodes) & self.available.any(axis=0) & (table.free_pods > 0)
 
         def is_too_large(memory_mib: int) -> bool:
             request = Request((Ask("main", memory_mib=memory_mib),), (frozenset({"main"}),))
             needs = capped(self._state, PodNeeds(request, namespace=namespace))
-            return self._state.engine.place(needs, nodes) is None
+            return self._state.engine.place(needs, among) is None
 
         left_mib = (
             (quantities.parse(hard) - quantities.parse(each.status.used.get(_MEMORY_QUOTA, 0)))
@@ -102,5 +105,5 @@ class FreeRoom:
             if each.metadata.namespace == namespace and not each.is_scoped
             if (hard := each.spec.hard.get(_MEMORY_QUOTA)) is not None
         )
-        most_mib = min([int(np.max(self.free_mib, initial=0)), *left_mib])
+        most_mib = min([int(np.max(self.free_mib * among, initial=0)), *left_mib])
         return bisect_left(range(1, most_mib + 1), True, key=is_too_large)

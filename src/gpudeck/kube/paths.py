@@ -3,6 +3,7 @@
 from urllib.parse import quote
 
 CONFIG_MAPS = "/api/v1/configmaps"
+ENDPOINTS = "/api/v1/endpoints"
 EVENTS = "/api/v1/events"
 NAMESPACES = "/api/v1/namespaces"
 NODES = "/api/v1/nodes"

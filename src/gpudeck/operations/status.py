@@ -79,7 +79,7 @@ def status_of(now: Snapshot, *, node: str | None = None, namespace: str | None =
         reporter = NodeReporter(now, namespace)
         nodes, free = list(map(reporter.report, hosts.values())), reporter.free
         total, models = free.total(hosts), free.by_model(hosts)
-        own_mib = free.largest_share_for(namespace, now.quotas) if namespace else None
+        own_mib = free.largest_share_for(namespace, now.quotas, hosts) if namespace else None
     named = [pod for pod in now.pods if namespace in (None, pod.metadata.namespace)]
     gathering = gathering_report(now)
     teams = [each for each in now.team_reports() if namespace in (None, *each.namespaces)]

@@ -25,6 +25,13 @@ NO_CARDS = Reason(ReasonCode.NO_CARDS, "node has no cards that gpudeck knows of"
 _NOT_TOGETHER = Reason(
     ReasonCode.CONTAINERS_DO_NOT_FIT_TOGETHER, "the pod's containers each fit, but not all together"
 )
+# From the furthest.
+_MISFITS = (
+    ReasonCode.NO_CARDS,
+    ReasonCode.NO_ALLOWED_CARD,
+    ReasonCode.CARDS_TOO_SMALL,
+    ReasonCode.TOO_FEW_CARDS,
+)
 _MODELS_NAMED = 12
 _REASONS_NAMED = 8
 _SIZES_EXAMINED = 8
@@ -76,6 +83,14 @@ class Refusal:
 def codes_of(counts: Counter[Reason]) -> list[ReasonCode]:
     """The most common first."""
     return list(dict.fromkeys(reason.code for reason, _ in counts.most_common()))
+
+
+def closest(counts: Counter[Reason]) -> Counter[Reason]:
+    """Nodes whose cards could never suit the pod are kept only if there are no others."""
+    for code in _MISFITS:
+        if closer := Counter({each: nodes for each, nodes in counts.items() if each.code != code}):
+            counts = closer
+    return counts
 
 
 def summary(counts: Counter[Reason]) -> str:

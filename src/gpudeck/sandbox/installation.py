@@ -90,6 +90,7 @@ class Installation:
         self.webhook_port = self.scheduler.webhook_port
         """Where the API server is told to call."""
         self.service: Json = {}
+        """As the chart has it."""
         self._kube_scheduler_config = plane.home / "gpudeck-kube-scheduler.json"
         self.kube_scheduler = plane.process(
             "kube-scheduler",
@@ -121,9 +122,8 @@ class Installation:
             elif each["kind"] == "ConfigMap" and "kube-scheduler.yaml" in each["data"]:
                 self._write_configuration(each["data"])
             if each["kind"] == "Service" and each["metadata"]["name"] == "gpudeck":
-                await apply(self._client, each)
                 self.service = each
-            elif each["kind"] not in _LEFT_OUT:
+            if each["kind"] not in _LEFT_OUT:
                 await apply(self._client, each)
         self._plane.write_kubeconfig(self.kubeconfig, await self.access_as("gpudeck-scheduler"))
 

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, closing, suppress
 
 from gpudeck.kube.apply import Json, apply
 from gpudeck.kube.client import Client
-from gpudeck.kube.paths import PODS, path_to
+from gpudeck.kube.paths import ENDPOINTS, PODS, path_to
 
 # From the range set aside for benchmarks, so that it is nobody's.
 _ADDRESS, _PORT = "198.19.0.1", 8443
@@ -35,24 +35,25 @@ async def tunnel(scheduler_port: Callable[[], int]) -> AsyncIterator[str]:
         yield f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
 
 
-async def add_scheduler_pod(client: Client, service: Json) -> None:
-    """No scheduler takes it. Kubernetes' own controller makes it the Service's endpoint."""
+async def add_service(client: Client, service: Json) -> None:
+    """The chart's, with its endpoint written out: controllers pass over a pod that has no node."""
     namespace, name = service["metadata"]["namespace"], "gpudeck-scheduler"
-    ports = [{"name": service["spec"]["ports"][0]["targetPort"], "containerPort": _PORT}]
-    pod = {
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "metadata": {"namespace": namespace, "name": name, "labels": service["spec"]["selector"]},
-        "spec": {
-            "schedulerName": "none",
-            "serviceAccountName": name,
-            "containers": [{"name": "gpudeck", "image": "none", "ports": ports}],
-        },
+    own = {"namespace": namespace, "name": name}
+    spec = {
+        "schedulerName": "none",
+        "serviceAccountName": name,
+        "containers": [{"name": "gpudeck", "image": "none"}],
     }
-    await apply(client, pod)
-    ready = {"type": "Ready", "status": "True"}
-    status = {"phase": "Running", "podIP": _ADDRESS, "conditions": [ready]}
+    await apply(client, {"apiVersion": "v1", "kind": "Pod", "metadata": own, "spec": spec})
+    status = {"phase": "Running", "podIP": _ADDRESS}
     await client.patch(f"{path_to(PODS, namespace, name)}/status", {"status": status})
+    await apply(client, service | {"spec": {"ports": (ports := service["spec"]["ports"])}})
+    subset = {
+        "addresses": [{"ip": _ADDRESS, "targetRef": {"kind": "Pod", **own}}],
+        "ports": [{"name": ports[0]["name"], "port": _PORT}],
+    }
+    endpoints = {"metadata": service["metadata"], "subsets": [subset]}
+    await client.create(path_to(ENDPOINTS, namespace), endpoints)
 
 
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -16,7 +16,7 @@ from gpudeck.sandbox.controlplane import ControlPlane
 from gpudeck.sandbox.errors import SandboxError
 from gpudeck.sandbox.installation import Installation
 from gpudeck.sandbox.nodes import Kubelets, Nodes
-from gpudeck.sandbox.pod_network import add_scheduler_pod, tunnel
+from gpudeck.sandbox.pod_network import add_service, tunnel
 
 
 @dataclass
@@ -55,7 +55,7 @@ async def sandbox(
         plane.api_server.environment["HTTPS_PROXY"] = proxy
         await plane.start(client)
         await installation.configure(cluster.settings)
-        await add_scheduler_pod(client, installation.service)
+        await add_service(client, installation.service)
         installation.start()
         if runs_pods:
             stack.callback(asyncio.create_task(Kubelets(client).run()).cancel)

@@ -113,9 +113,10 @@ def _find(now: Snapshot, pod: Pod) -> Finding:
     if (waiter.suited & waiter.feasible).any():
         ways = (other_sizes, other_cards, other_nodes)
     remedies = (way(waiter) for way in (higher_limits, *ways, evictions, moves))
-    return Finding(
-        lead.cause, [*dict.fromkeys(codes)], chain(lead.remedies, *remedies), waiter.nearest()
-    )
+    # Which cards are nearly free says nothing to a pod that its limits keep off them all.
+    is_capped = {each.reason.code for each in waiter.needs.caps} >= {*codes_of(closest)}
+    nearest = () if is_capped else waiter.nearest()
+    return Finding(lead.cause, [*dict.fromkeys(codes)], chain(lead.remedies, *remedies), nearest)
 
 
 def _with_its_gang(now: Snapshot, pod: Pod) -> set[str]:

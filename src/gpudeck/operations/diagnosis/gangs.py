@@ -26,7 +26,7 @@ from gpudeck.model.errors import InputError
 from gpudeck.model.reasons import ReasonCode
 from gpudeck.model.wording import counted, listed
 from gpudeck.operations.diagnosis.findings import Finding, brief
-from gpudeck.placement.reasons import codes_of, summary
+from gpudeck.placement.reasons import closest, codes_of, summary
 
 
 def diagnose_gang(state: ClusterState, gang: Gang) -> Finding:
@@ -47,7 +47,7 @@ def diagnose_gang(state: ClusterState, gang: Gang) -> Finding:
             return found(reason.message, [reason.code])
         return found(opening, [reason.code], _more_members(gang, progress))
     if not plan.is_whole and plan.blocked:
-        cause = f"{opening}. For {plan.blocked.pod.metadata.name}, {summary(plan.reasons)}"
+        cause = f"{opening}. For {plan.blocked.pod.metadata.name}, {summary(closest(plan.reasons))}"
         codes = [*dict.fromkeys([why_unplanned(plan).code, *codes_of(plan.reasons)])]
         return found(cause, codes, _remedies(state, gang, request, plan))
     pods = (state.pods.unbound[uid] for uid in gang.waiting)

@@ -4,36 +4,29 @@ from collections import Counter
 
 from gpudeck.kube.selectors import is_selected
 from gpudeck.model.quantities import format_mib
-from gpudeck.model.reasons import Reason, ReasonCode
+from gpudeck.model.reasons import Reason
 from gpudeck.model.wording import counted
 from gpudeck.operations.diagnosis.waiter import Waiter
-from gpudeck.placement.reasons import Refusal, summary
+from gpudeck.placement.reasons import Refusal, closest, summary
 from gpudeck.placement.table import Bools
-
-# Of a node that has no cards to suit the pod, from the closest.
-_MISFITS = (ReasonCode.TOO_FEW_CARDS, ReasonCode.CARDS_TOO_SMALL, ReasonCode.NO_ALLOWED_CARD)
 
 
 def closest_obstacle(waiter: Waiter) -> tuple[str, Counter[Reason]]:
     """In words, and the reasons of those nodes."""
     state, table, spec = waiter.state, waiter.state.ledger.table, waiter.pod.spec
-    if (closest := waiter.suited & waiter.feasible).any():
-        reasons = _card_reasons(waiter, closest)
+    if (nodes := waiter.suited & waiter.feasible).any():
+        reasons = _card_reasons(waiter, nodes)
         return _caps(waiter, reasons) or _shortage(waiter) or summary(reasons), reasons
     # A node that the pod's own selector rules out is further than any that it selects.
     selected = table.mask_of(each.metadata.name for each in state.nodes if is_selected(spec, each))
     has_cards, is_closed = table.present.any(axis=0), table.mask_of(state.ledger.closed)
     if not (selected & (has_cards | is_closed)).any():
         selected = waiter.in_domain
-    if (closest := waiter.suited & selected & waiter.in_domain).any():
-        return _barred(waiter, closest)
-    reasons = _card_reasons(waiter, selected)
-    for code in _MISFITS:
-        if misfits := Counter(
-            {each: nodes for each, nodes in reasons.items() if each.code == code}
-        ):
-            closed = _card_reasons(waiter, selected & is_closed & ~has_cards)
-            return _in_turn(misfits, closed), misfits
+    if (nodes := waiter.suited & selected & waiter.in_domain).any():
+        return _barred(waiter, nodes)
+    # A closed node that lists no cards may have some that would suit.
+    reasons = closest(_card_reasons(waiter, selected & ~(is_closed & has_cards)))
+    reasons = reasons or _card_reasons(waiter, selected)
     return summary(reasons), reasons
 
 

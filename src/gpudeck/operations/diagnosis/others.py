@@ -22,6 +22,7 @@ from gpudeck.model.wording import listed
 from gpudeck.operations.defrag.planner import DefragPlanner
 from gpudeck.operations.defrag.report import described
 from gpudeck.operations.diagnosis.waiter import Waiter
+from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.caps import tight_caps
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.placement.victims import VictimSearch, VictimSet
@@ -40,16 +41,7 @@ def higher_limits(waiter: Waiter) -> Iterator[str]:
         )
         found = best_placement(state, others, pod.spec.tolerations, nodes)
         if found and team and cap.reason.code == ReasonCode.OVER_TEAM_LIMIT:
-            for position, excess in (
-                Account(state, team).passed_by(found.allocation, "limit").items()
-            ):
-                budget = team.budgets[position]
-                # Rounded up to what is shown, so that the figure is enough.
-                excess += -excess % (CARD // 1000) if budget.unit == Unit.CARDS else 0
-                yield (
-                    f"Free {format_amount(excess, budget.unit)} of {budget.title} in team "
-                    f"{team.name}, or have its limit raised by that"
-                )
+            yield _higher_limit(Account(state, team), found.allocation)
         elif found and team and cap.reason.code == ReasonCode.NO_TEAM_BUDGET:
             models = {model for model, _ in state.ledger.held("", found.allocation)}
             yield (
@@ -57,6 +49,21 @@ def higher_limits(waiter: Waiter) -> Iterator[str]:
             )
         elif found and cap.reason.code == ReasonCode.OVER_QUOTA:
             yield "End other pods of its namespace, or have the quota raised"
+
+
+def _higher_limit(account: Account, allocation: Allocation) -> str:
+    """Of every budget that it would pass, since raising one of several would not do."""
+    amounts, could_free = [], True
+    for position, excess in account.passed_by(allocation, "limit").items():
+        budget = account.team.budgets[position]
+        could_free &= excess <= account.used(position)
+        # Rounded up to what is shown, so that the figure is enough.
+        shown = excess + (-excess % (CARD // 1000) if budget.unit == Unit.CARDS else 0)
+        amounts.append(f"{format_amount(shown, budget.unit)} of {budget.title}")
+    amount, name = " and ".join(amounts), account.team.name
+    if could_free:
+        return f"Free {amount} in team {name}, or have its limit raised by that"
+    return f"Have the limit of team {name} raised by {amount}"
 
 
 def moves(waiter: Waiter) -> Iterator[str]:

@@ -96,4 +96,4 @@ export function duration(seconds) {
 export const waited = (since) => (since ? duration((Date.now() - Date.parse(since)) / 1000) : "unknown");
 
 // gpudeck's own name is never capitalised.
-export const sentence = (text) => text.replace(/^(?!gpudeck)./, (first) => first.toUpperCase()).replace(/\.?$/, ".");
+export const sentence = (text) => text.replace(/^(?!gpudeck)./, (first) => first.toUpperCase()).replace(/(?<![.?])$/, ".");
