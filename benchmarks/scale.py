@@ -1,4 +1,4 @@
-"""The real `gpudeck scheduler` on a large cluster: time to be ready, memory and filter time.
+"""The real `gpudeck scheduler` on a large cluster: its start, memory, filter and the commands.
 
 A stand-in API server feeds it, since etcd would need far longer to fill than this takes to run.
 Filter is timed from outside, over HTTP, with every node offered, as kube-scheduler calls it.
@@ -27,26 +27,22 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from benchmarks import workload
+from benchmarks.large_cluster import (
+    NAMESPACES,
+    PODS_PER_NODE,
+    TENANT,
+    WAITERS,
+    ApiServer,
+    Json,
+    LargeCluster,
+    admitted,
+)
 from gpudeck.admission.certificates import issue
-from gpudeck.admission.mutation import prepare_pod
-from gpudeck.cluster.convert import needs_of
-from gpudeck.delivery.variables import binding_annotations
-from gpudeck.dialects.vocabulary import Outcome
-from gpudeck.kube.leases import micro_time
-from gpudeck.kube.objects import Pod
-from gpudeck.model.cards import INVENTORY_ANNOTATION, Card, Inventory
-from gpudeck.model.grants import Grant, Share
-from gpudeck.model.settings import Settings
-from gpudeck.model.usage import USAGE_ANNOTATION
 from gpudeck.sandbox.processes import free_ports
 from gpudeck.serving.http import listening
 
-Json = dict[str, Any]
-_PODS_PER_NODE = 20
-_NAMESPACES = 200
-_PAGE = 500
 _FILTERS = 3000
+_DIGEST_EXPIRES_SECONDS = 10
 _AS_IN_A_POD = """
 import pathlib, sys
 from gpudeck.cli.main import main
@@ -54,126 +50,6 @@ from gpudeck.kube import credentials
 credentials.SERVICE_ACCOUNT = pathlib.Path(sys.argv.pop(1))
 main()
 """
-# What the API server and the kubelet add to a real pod, and gpudeck has to read past.
-_BALLAST = [{"manager": "kubelet", "fieldsV1": {f"f:field-{n}": {".": {}} for n in range(100)}}]
-
-
-def admitted(number: int, chance: random.Random, limits: dict[str, str] | None = None) -> Json:
-    pod = workload.pod(number, chance, limits)
-    pod["metadata"]["namespace"] = f"team-{number % _NAMESPACES}"
-    pod["metadata"] |= {"uid": f"{number:036d}", "resourceVersion": "1", "managedFields": _BALLAST}
-    for change in prepare_pod(pod, Settings()).patch:
-        target = pod["spec"]["containers"][0] if change["path"].endswith("/env") else pod["spec"]
-        target[change["path"].rpartition("/")[2]] = change["value"]
-    return pod
-
-
-def team(number: int, nodes: int) -> Json:
-    """It borrows from the start, and has room for every pod that is to come."""
-    cards = 8 * nodes / _NAMESPACES
-    budgets = [
-        {"models": ["H100"], "guaranteed": {"memory": "200Gi"}},
-        {"models": ["A100"], "guaranteed": {"cards": cards / 5}, "limit": {"cards": 4 * cards}},
-    ]
-    name = f"team-{number}"
-    return {
-        "metadata": {"name": name, "uid": name, "resourceVersion": "1"},
-        "spec": {"namespaces": [name], "budgets": budgets, "idle": {"after": "4h"}},
-    }
-
-
-def cluster(nodes: int, teams: int) -> dict[str, list[bytes]]:
-    """Each node has eight cards and twenty pods, at random on the cards that fit them."""
-    chance = random.Random(0)
-    listed: dict[str, list[bytes]] = {
-        "nodes": [],
-        "pods": [],
-        "leases": [],
-        "configmaps": [],
-        "poddisruptionbudgets": [],
-        "namespaces": [],
-        "resourcequotas": [],
-        "teams": [msgspec.json.encode(team(number, nodes)) for number in range(teams)],
-    }
-    for number in range(nodes):
-        name, size_mib = f"node-{number:05d}", chance.choice((40960, 81920, 81920))
-        cards = tuple(
-            Card(f"GPU-{number:027d}-{index:08d}", index, "NVIDIA A100", size_mib, 512)
-            for index in range(8)
-        )
-        metadata = {"name": name, "uid": name, "resourceVersion": "1"}
-        node = {
-            "metadata": metadata
-            | {"annotations": {INVENTORY_ANNOTATION: Inventory.of(cards).encode()}},
-            "status": {"allocatable": {"cpu": "96", "memory": "768Gi", "pods": "110"}},
-        }
-        beat = {
-            "holderIdentity": name,
-            "leaseDurationSeconds": 3600,
-            "renewTime": micro_time(datetime.now(UTC)),
-        }
-        listed["nodes"].append(msgspec.json.encode(node))
-        containers = []
-        free_mib = dict.fromkeys(cards, size_mib - 512)
-        for _ in range(_PODS_PER_NODE):
-            gib = chance.choice((2, 4, 6, 10, 14))
-            pod = admitted(len(listed["pods"]), chance, {"gpudeck.io/memory": f"{gib}Gi"})
-            card = chance.choice([card for card in cards if free_mib[card] >= gib << 10][:5])
-            free_mib[card] -= gib << 10
-            request = needs_of(msgspec.convert(pod, Pod), Settings()).request
-            grant = Grant.of({"main": (Share(card.uuid, card.index, gib << 10),)})
-            pod["metadata"]["annotations"] = binding_annotations(
-                Outcome(request, grant, {}, Settings(), 0)
-            )
-            pod["spec"]["nodeName"] = name
-            app = f"app-{len(listed['pods']) // 10}"
-            pod["metadata"]["labels"] = {
-                "app": app,
-                "team": "research",
-                "pod-template-hash": "7d89f",
-            }
-            listed["pods"].append(msgspec.json.encode(pod))
-            reading = {"usedMiB": gib << 9, "utilisationPercent": 20, "protection": "watchdog"}
-            share = {"uuid": card.uuid, "pod": pod["metadata"]["uid"], "shareMiB": gib << 10}
-            containers.append({"container": "main", **share, **reading})
-        usage = {USAGE_ANNOTATION: json.dumps({"v": 1, "containers": containers})}
-        lease = {"metadata": metadata | {"annotations": usage}, "spec": beat}
-        listed["leases"].append(msgspec.json.encode(lease))
-    return listed
-
-
-class ApiServer:
-    def __init__(self, listed: dict[str, list[bytes]]) -> None:
-        self._listed = listed
-        self.pod_watch: web.StreamResponse | None = None
-
-    async def handle(self, request: web.Request) -> web.StreamResponse:
-        kind = request.path.rpartition("/")[2]
-        if kind == "podgroups":
-            return web.json_response({"code": 404, "message": "no such resource"}, status=404)
-        selector = request.query.get("fieldSelector", "")
-        # Every pod here is bound and running.
-        selects_none = selector == "spec.nodeName=" or "status.phase=Succeeded" in selector
-        if "watch" in request.query:
-            response = web.StreamResponse()
-            await response.prepare(request)
-            if kind == "pods" and not selects_none:
-                self.pod_watch = response
-            await asyncio.sleep(3600)
-        if request.method != "GET" or kind not in self._listed:
-            return web.json_response({"metadata": {"resourceVersion": "1"}})
-        items = [] if selects_none else self._listed[kind]
-        if "node-00000" in selector:
-            items = items[: {"nodes": 1, "pods": _PODS_PER_NODE}.get(kind, 0)]
-        start = int(request.query.get("continue", 0))
-        metadata = {
-            "resourceVersion": "1",
-            "continue": str(start + _PAGE) if start + _PAGE < len(items) else "",
-        }
-        page = b",".join(items[start : start + _PAGE])
-        return web.Response(
-            body=b'{"metadata":%b,"items":[%b]}' % (json.dumps(metadata).encode(), page)
-        )
 
 
 async def call(
@@ -195,8 +71,8 @@ async def exchange(
 
 
 async def measure(nodes: int, teams: int, folder: Path) -> str:
-    api = ApiServer(cluster(nodes, teams))
     api_port, extender, webhook, status = free_ports(4)
+    api = ApiServer(LargeCluster(nodes, teams), webhook)
     pair = issue(["127.0.0.1"], now=datetime.now(UTC), lifetime=timedelta(hours=1))
     for name, content in (("ca.crt", pair.authority), ("key", pair.key), ("token", b"token")):
         (folder / name).write_bytes(content)
@@ -232,6 +108,7 @@ async def measure(nodes: int, teams: int, folder: Path) -> str:
             ready_s = time.perf_counter() - started_s
             # It logs each Binding, and would stop once the pipe was full.
             draining = asyncio.create_task(server.stderr.read())
+            commands_s = await time_commands(folder, api_port)
             stream = await asyncio.open_connection("127.0.0.1", extender)
             times_ms = await time_filters(api, stream, nodes)
             others_ms = await time_other_filters(stream, nodes)
@@ -242,14 +119,49 @@ async def measure(nodes: int, teams: int, folder: Path) -> str:
             await server.wait()
         agent_peaks = [await agent_peak_mib(folder, each) for each in ("env", "device-plugin")]
     return (
-        f"{nodes:,} nodes, {nodes * _PODS_PER_NODE:,} pods, {teams} teams: ready in {ready_s:.1f} "
+        f"{nodes:,} nodes, {nodes * PODS_PER_NODE:,} pods, {teams} teams: ready in {ready_s:.1f} "
         "s, "
         f"{peak} MiB at most; "
         f"filter takes {statistics.median(times_ms):.2f} ms at the median, "
         f"{statistics.quantiles(times_ms, n=100)[98]:.2f} ms at p99. "
         f"At the median: {', '.join(f'{name} {ms:.1f} ms' for name, ms in others_ms.items())}. "
+        f"Commands: {', '.join(f'{name} {each:.1f} s' for name, each in commands_s.items())}. "
         f"An agent takes {agent_peaks[0]} MiB, or {agent_peaks[1]} MiB as a device plugin."
     )
+
+
+async def time_commands(folder: Path, api_port: int) -> dict[str, float]:
+    """Each from its start to its end, with a digest that the leader makes for it."""
+    cluster = {"server": f"https://127.0.0.1:{api_port}", "certificate-authority": "ca.crt"}
+    users = ("admin", TENANT)
+    config = {
+        "clusters": [{"name": "large", "cluster": cluster}],
+        "users": [{"name": each, "user": {"token": each}} for each in users],
+        "contexts": [
+            {"name": each, "context": {"cluster": "large", "user": each}} for each in users
+        ],
+    }
+    (folder / "kubeconfig").write_text(json.dumps(config))
+    commands = [
+        *((f"explain {name} -n {TENANT}", "admin", "What would help") for name in WAITERS),
+        (f"explain six-cards -n {TENANT}", TENANT, "What would help"),
+        ("defrag", "admin", "for 1 more pod"),
+        ("defrag --goal cards", "admin", "more whole cards"),
+    ]
+    times_s = {}
+    for words, user, expected in commands:
+        await asyncio.sleep(_DIGEST_EXPIRES_SECONDS)
+        started_s = time.perf_counter()
+        command = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "gpudeck", *words.split()),
+            *(f"--kubeconfig={folder}/kubeconfig", f"--context={user}"),
+            stdout=subprocess.PIPE,
+        )
+        printed = (await command.communicate())[0].decode()
+        name = words.removesuffix(f" -n {TENANT}") + " as a tenant" * (user == TENANT)
+        times_s[name] = time.perf_counter() - started_s
+        assert expected in printed, printed
+    return times_s
 
 
 def peak_mib(pid: int) -> int:
@@ -342,7 +254,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--nodes", type=int, nargs="+", default=[500, 5000])
-    parser.add_argument("--teams", type=int, nargs="+", default=[0], choices=[0, _NAMESPACES])
+    parser.add_argument("--teams", type=int, nargs="+", default=[0], choices=[0, NAMESPACES])
     arguments = parser.parse_args()
     for nodes, teams in itertools.product(arguments.nodes, arguments.teams):
         with tempfile.TemporaryDirectory() as folder:

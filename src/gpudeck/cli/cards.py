@@ -17,16 +17,17 @@ _BAR_CELLS = 10
 def show_node(node: NodeReport, *, wide: bool) -> None:
     closed = output.plain(f"  takes no new pods: {node.closed}" if node.closed else "", "red")
     closed += output.plain(f"  {node.caveat}" if node.caveat else "", "yellow")
-    headings = ["CARD", "MODEL", "", "GRANTED MiB", *(["COMPUTE", "UUID"] if wide else []), "PODS"]
     rows = [_row(card, is_closed=bool(node.closed), wide=wide) for card in node.cards]
-    output.show(output.plain(node.name, "bold cyan") + closed, output.table(headings, rows), Text())
+    table = output.table(list(rows[0]), (list(each.values()) for each in rows)) if rows else Text()
+    output.show(output.plain(node.name, "bold cyan") + closed, table, Text())
 
 
 def unnamed(pods: int) -> str:
     return f"{counted(pods, 'pod')} of {'another namespace' if pods == 1 else 'other namespaces'}"
 
 
-def _row(card: CardReport, *, is_closed: bool, wide: bool) -> list[str | Text]:
+def _row(card: CardReport, *, is_closed: bool, wide: bool) -> dict[str, str | Text]:
+    """By heading."""
     remarks = [output.plain(_holder(holder)) for holder in card.pods]
     if card.unnamed_pods:
         remarks.append(output.plain(unnamed(card.unnamed_pods), "dim"))
@@ -36,14 +37,21 @@ def _row(card: CardReport, *, is_closed: bool, wide: bool) -> list[str | Text]:
         remarks.append(output.plain(foreign, "yellow"))
     if card.fault:
         remarks.append(output.plain(f"out of service: {card.fault}", "red"))
-    return [
-        str(card.index),
-        card.model,
-        _bar(card, is_closed=is_closed or bool(card.fault)),
-        f"{card.granted_mib}/{card.memory_mib}",
-        *([f"{card.compute_percent}%", card.uuid] if wide else []),
-        Text("\n" if output.has_width() else ", ").join(remarks),
-    ]
+    row: dict[str, str | Text] = {
+        "CARD": str(card.index),
+        "MODEL": card.model,
+        "": _bar(card, is_closed=is_closed or bool(card.fault)),
+        "GRANTED MiB": f"{card.granted_mib}/{card.memory_mib}",
+    }
+    if wide:
+        row["COMPUTE"] = f"{card.compute_percent}%"
+    if not output.has_width():
+        return row | ({"UUID": card.uuid} if wide else {}) | {"PODS": Text(", ").join(remarks)}
+    if not wide:
+        return row | {"PODS": Text("\n").join(remarks)}
+    # A terminal has no room for a column of UUIDs.
+    del row[""]
+    return row | {"UUID AND PODS": Text("\n").join([output.plain(card.uuid, "dim"), *remarks])}
 
 
 def _holder(holder: PodOnCard) -> str:

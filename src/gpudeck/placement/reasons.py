@@ -94,13 +94,13 @@ def closest(counts: Counter[Reason]) -> Counter[Reason]:
 
 
 def summary(counts: Counter[Reason]) -> str:
-    return in_one_line(Counter({reason.message: nodes for reason, nodes in counts.items()}))
+    """The most common first, but the nodes whose cards could never suit the pod last."""
+    ranked = sorted(counts.most_common(), key=lambda each: each[0].code in _MISFITS)
+    return in_one_line([(reason.message, nodes) for reason, nodes in ranked])
 
 
-def in_one_line(nodes_by_message: Counter[str]) -> str:
-    """The most common first."""
-    counts = nodes_by_message.most_common(_REASONS_NAMED)
-    if len(counts) <= 1:
+def in_one_line(nodes_by_message: Sequence[tuple[str, int]]) -> str:
+    if len(counts := nodes_by_message[:_REASONS_NAMED]) <= 1:
         return counts[0][0] if counts else "the cluster has no nodes"
     return "; ".join(f"{message} ({counted(nodes, 'node')})" for message, nodes in counts)
 

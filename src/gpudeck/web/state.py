@@ -108,6 +108,8 @@ class State(Record):
 
 def state_of(report: Status, filters: Filters, problem: str, age_s: float) -> State:
     nodes = list(_matching_nodes(report, filters))
+    if report.namespace:
+        nodes.sort(key=lambda node: not any(card.pods for card in node.cards))
     waiting = list(filter(filters.finds, report.waiting))
     shares = [
         _Share(node=node.name, card=card.index, uuid=card.uuid, pod=pod)

@@ -26,4 +26,4 @@ def schedulers_cause(pod: Pod) -> str:
 def brief(message: str) -> str:
     """kube-scheduler's message on a waiting pod, with the most common reason first."""
     counts = nodes_by_message(message)
-    return in_one_line(counts) if counts else without_preemption(message)
+    return in_one_line(counts.most_common()) if counts else without_preemption(message)

@@ -74,7 +74,7 @@ function showPages({ page, pages }) {
 
 function show(state) {
   const view = ["waiting", "teams"].includes(chosen("view")) ? chosen("view") : "";
-  const views = [["", "Cards"], ["waiting", `Waiting (${count(state.matches.waiting)})`], ["teams", "Teams and gangs"]];
+  const views = [["", "Cards"], ["waiting", "Waiting"], ["teams", "Teams and gangs"]];
   const isFiltered = FILTERS.some(chosen);
   offer(form.elements.model, state.models);
   offer(form.elements.namespace, state.namespaces);

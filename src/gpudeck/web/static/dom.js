@@ -87,13 +87,12 @@ export function size(mib) {
 export const granted = (share) => `${size(share.memoryMiB)}${share.whole ? ", whole card" : ""}`;
 export const used = (share) => `${size(share.usedMiB)}${share.overShare ? ", over its share" : ""}`;
 
-export function duration(seconds) {
-  const units = [[86400, "day"], [3600, "hour"], [60, "minute"], [1, "second"]];
-  const [length, unit] = units.find(([each]) => seconds >= 2 * each) ?? units.at(-1);
-  return counted(Math.max(0, Math.floor(seconds / length)), unit);
+export function waited(since) {
+  const minutes = (Date.now() - Date.parse(since)) / 60_000;
+  const units = [[2 * 1440, 1440, "day"], [120, 60, "hour"], [1, 1, "minute"]];
+  const [, length, unit] = units.find(([from]) => minutes >= from) ?? [];
+  return unit ? counted(Math.floor(minutes / length), unit) : "under a minute";
 }
-
-export const waited = (since) => (since ? duration((Date.now() - Date.parse(since)) / 1000) : "unknown");
 
 // gpudeck's own name is never capitalised.
 export const sentence = (text) => text.replace(/^(?!gpudeck)./, (first) => first.toUpperCase()).replace(/(?<![.?])$/, ".");

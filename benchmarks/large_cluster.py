@@ -1,0 +1,192 @@
+"""A large cluster's objects, and a stand-in API server that serves them from memory."""
+
+import asyncio
+import json
+import random
+from collections import defaultdict
+from datetime import UTC, datetime
+from typing import Any
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from benchmarks import workload
+from gpudeck.admission.mutation import prepare_pod
+from gpudeck.cluster.convert import needs_of
+from gpudeck.delivery.variables import binding_annotations
+from gpudeck.dialects.vocabulary import Outcome
+from gpudeck.kube.leases import micro_time
+from gpudeck.kube.objects import Pod
+from gpudeck.model.cards import INVENTORY_ANNOTATION, Card, Inventory
+from gpudeck.model.grants import Grant, Share
+from gpudeck.model.settings import Settings
+from gpudeck.model.usage import USAGE_ANNOTATION
+
+Json = dict[str, Any]
+PODS_PER_NODE = 20
+NAMESPACES = 200
+# By name, their numbers of whole cards. No node has that many free.
+WAITERS = {"six-cards": 6, "eight-cards": 8}
+TENANT = "team-0"
+"""The namespace of the waiters, and the token of a user who may read only that."""
+_REPLICAS = 10
+# What the API server and the kubelet add to a real pod, and gpudeck has to read past.
+_BALLAST = [{"manager": "kubelet", "fieldsV1": {f"f:field-{n}": {".": {}} for n in range(100)}}]
+
+
+def admitted(number: int, chance: random.Random, limits: dict[str, str] | None = None) -> Json:
+    pod = workload.pod(number, chance, limits)
+    pod["metadata"]["namespace"] = f"team-{number % NAMESPACES}"
+    pod["metadata"] |= {"uid": f"{number:036d}", "resourceVersion": "1", "managedFields": _BALLAST}
+    for change in prepare_pod(pod, Settings()).patch:
+        target = pod["spec"]["containers"][0] if change["path"].endswith("/env") else pod["spec"]
+        target[change["path"].rpartition("/")[2]] = change["value"]
+    return pod
+
+
+def team(number: int, nodes: int) -> Json:
+    """It borrows from the start, and has room for every pod that is to come."""
+    cards = 8 * nodes / NAMESPACES
+    budgets = [
+        {"models": ["H100"], "guaranteed": {"memory": "200Gi"}},
+        {"models": ["A100"], "guaranteed": {"cards": cards / 5}, "limit": {"cards": 4 * cards}},
+    ]
+    name = f"team-{number}"
+    return {
+        "metadata": {"name": name, "uid": name, "resourceVersion": "1"},
+        "spec": {"namespaces": [name], "budgets": budgets, "idle": {"after": "4h"}},
+    }
+
+
+class LargeCluster:
+    """Each node has eight cards and twenty pods, at random on the cards that fit them."""
+
+    def __init__(self, nodes: int, teams: int) -> None:
+        self.listed: defaultdict[tuple[str, str], list[bytes]] = defaultdict(list)
+        """By resource and namespace, which is empty for all."""
+        self.named: dict[tuple[str, str], bytes] = {}
+        """By resource and name."""
+        self._chance, self._pods = random.Random(0), 0
+        for number in range(teams):
+            self._add("teams", team(number, nodes))
+        for name in ("default", *(f"team-{number}" for number in range(NAMESPACES))):
+            self._add("namespaces", {"metadata": {"name": name, "uid": name}})
+        for number in range(nodes):
+            self._add_node(number)
+        for number, (name, cards) in enumerate(WAITERS.items()):
+            pod = admitted(30_000_000 + number, self._chance, {"gpudeck.io/gpu": str(cards)})
+            pod["metadata"] |= {"name": name, "namespace": TENANT}
+            self._add("pods", pod)
+            self.listed["waiters", ""].append(self.named["pods", name])
+
+    def _add(self, resource: str, written: Json) -> None:
+        own = written["metadata"]
+        self.named[resource, own["name"]] = encoded = msgspec.json.encode(written)
+        for namespace in {"", own.get("namespace", "")}:
+            self.listed[resource, namespace].append(encoded)
+
+    def _add_node(self, number: int) -> None:
+        name, size_mib = f"node-{number:05d}", self._chance.choice((40960, 81920, 81920))
+        cards = tuple(
+            Card(f"GPU-{number:027d}-{index:08d}", index, "NVIDIA A100", size_mib, 512)
+            for index in range(8)
+        )
+        metadata = {"name": name, "uid": name, "resourceVersion": "1"}
+        inventory = {INVENTORY_ANNOTATION: Inventory.of(cards).encode()}
+        status = {"allocatable": {"cpu": "96", "memory": "768Gi", "pods": "110"}}
+        self._add("nodes", {"metadata": metadata | {"annotations": inventory}, "status": status})
+        free_mib = dict.fromkeys(cards, size_mib - 512)
+        containers = [self._add_pod(name, free_mib) for _ in range(PODS_PER_NODE)]
+        usage = {USAGE_ANNOTATION: json.dumps({"v": 1, "containers": containers})}
+        beat = {
+            "holderIdentity": name,
+            "leaseDurationSeconds": 3600,
+            "renewTime": micro_time(datetime.now(UTC)),
+        }
+        metadata |= {"namespace": "gpudeck"}
+        self._add("leases", {"metadata": metadata | {"annotations": usage}, "spec": beat})
+
+    def _add_pod(self, node: str, free_mib: dict[Card, int]) -> Json:
+        """Returns the agent's reading of it."""
+        number, self._pods = self._pods, self._pods + 1
+        app = f"app-{number % NAMESPACES}-{number // (NAMESPACES * _REPLICAS)}"
+        alike = random.Random(app)
+        gib = alike.choice((2, 4, 6, 10, 14))
+        pod = admitted(number, alike, {"gpudeck.io/memory": f"{gib}Gi"})
+        own = pod["metadata"]
+        own["labels"] = {"app": app, "team": "research", "pod-template-hash": "7d89f"}
+        own["ownerReferences"] = [{"kind": "ReplicaSet", "name": app, "controller": True}]
+        if ("replicasets", app) not in self.named:
+            template = {"metadata": {"labels": own["labels"]}, "spec": pod["spec"]}
+            self._add("replicasets", {"metadata": {"name": app}, "spec": {"template": template}})
+        card = self._chance.choice([card for card in free_mib if free_mib[card] >= gib << 10][:5])
+        free_mib[card] -= gib << 10
+        request = needs_of(msgspec.convert(pod, Pod), Settings()).request
+        grant = Grant.of({"main": (Share(card.uuid, card.index, gib << 10),)})
+        own["annotations"] = binding_annotations(Outcome(request, grant, {}, Settings(), 0))
+        pod["spec"]["nodeName"] = node
+        pod["status"] = {"conditions": [{"type": "Ready", "status": "True"}]}
+        self._add("pods", pod)
+        reading = {"usedMiB": gib << 9, "utilisationPercent": 20, "protection": "watchdog"}
+        share = {"uuid": card.uuid, "pod": own["uid"], "shareMiB": gib << 10}
+        return {"container": "main", **share, **reading}
+
+
+class ApiServer:
+    def __init__(self, cluster: LargeCluster, webhook_port: int) -> None:
+        self._cluster = cluster
+        self._webhook_port = webhook_port
+        self.pod_watch: web.StreamResponse | None = None
+
+    async def handle(self, request: web.Request) -> web.StreamResponse:
+        if request.path.endswith("/proxy/digest"):
+            url = f"https://127.0.0.1:{self._webhook_port}/digest?{request.query_string}"
+            async with aiohttp.ClientSession() as session, session.get(url, ssl=False) as answer:
+                return web.Response(status=answer.status, body=await answer.read())
+        namespace, resource, name = _parts(request.path)
+        is_tenant = request.headers.get("Authorization") == f"Bearer {TENANT}"
+        if is_tenant and TENANT not in (namespace, name) and namespace != "kube-public":
+            return web.json_response({"code": 403, "message": "forbidden"}, status=403)
+        if resource == "podgroups":
+            return web.json_response({"code": 404, "message": "no such resource"}, status=404)
+        if "dryRun" in request.query:
+            return web.Response(body=await request.read())
+        if request.method != "GET" or name:
+            found = self._cluster.named.get((resource, name))
+            return web.Response(body=found or b'{"metadata":{"resourceVersion":"1"}}')
+        items = self._selected(resource, namespace, request.query.get("fieldSelector", ""))
+        if "watch" in request.query:
+            response = web.StreamResponse()
+            await response.prepare(request)
+            if items is self._cluster.listed["pods", ""]:
+                self.pod_watch = response
+            await asyncio.sleep(3600)
+        start = int(request.query.get("continue", 0))
+        end = min(len(items), start + int(request.query["limit"]))
+        metadata = {
+            "resourceVersion": "1",
+            "continue": str(end) if end < len(items) else "",
+            "remainingItemCount": len(items) - end,
+        }
+        page = b",".join(items[start:end])
+        return web.Response(
+            body=b'{"metadata":%b,"items":[%b]}' % (json.dumps(metadata).encode(), page)
+        )
+
+    def _selected(self, resource: str, namespace: str, selector: str) -> list[bytes]:
+        items = self._cluster.listed[resource, namespace]
+        if "node-00000" in selector:
+            return items[: {"nodes": 1, "pods": PODS_PER_NODE}.get(resource, 0)]
+        if selector.endswith("spec.nodeName="):
+            return self._cluster.listed["waiters", ""]
+        return [] if "status.phase=Succeeded" in selector else items
+
+
+def _parts(path: str) -> tuple[str, str, str]:
+    """Its namespace, resource and name."""
+    words = path.split("/")[3 if path.startswith("/api/") else 4 :]
+    namespace = ""
+    if words[0] == "namespaces" and len(words) > 2:
+        _, namespace, *words = words
+    return namespace, words[0], "".join(words[1:2])
