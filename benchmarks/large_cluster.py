@@ -176,10 +176,12 @@ class ApiServer:
 
     def _selected(self, resource: str, namespace: str, selector: str) -> list[bytes]:
         items = self._cluster.listed[resource, namespace]
-        if "node-00000" in selector:
-            return items[: {"nodes": 1, "pods": PODS_PER_NODE}.get(resource, 0)]
+        if resource == "nodes" and selector:
+            return items[:1]
         if selector.endswith("spec.nodeName="):
             return self._cluster.listed["waiters", ""]
+        if node := selector.partition("spec.nodeName=")[2].partition(",")[0]:
+            return [each for each in items if b'"nodeName":"%b"' % node.encode() in each]
         return [] if "status.phase=Succeeded" in selector else items
 
 

@@ -9,6 +9,7 @@ Filter is timed from outside, over HTTP, with every node offered, as kube-schedu
 
 import argparse
 import asyncio
+import compileall
 import itertools
 import json
 import os
@@ -27,6 +28,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+import gpudeck
 from benchmarks.large_cluster import (
     NAMESPACES,
     PODS_PER_NODE,
@@ -148,6 +150,8 @@ async def time_commands(folder: Path, api_port: int) -> dict[str, float]:
         ("defrag", "admin", "for 1 more pod"),
         ("defrag --goal cards", "admin", "more whole cards"),
     ]
+    # As pip does when it installs a package.
+    compileall.compile_dir(Path(gpudeck.__file__).parent, quiet=1)
     times_s = {}
     for words, user, expected in commands:
         await asyncio.sleep(_DIGEST_EXPIRES_SECONDS)

@@ -78,7 +78,10 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal's encoding lacks is no reason to fail.
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    # Nor is it worth half a second to free them on the way out.
+    gc.freeze()
+    sys.exit(status)
 
 
 def _command_first(arguments: list[str]) -> list[str]:

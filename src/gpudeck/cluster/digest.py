@@ -15,6 +15,7 @@ from gpudeck.cluster.team_reports import TeamReport
 from gpudeck.kube.objects import NodeSpec
 from gpudeck.model.cards import Card
 from gpudeck.model.kept_room import KeptRoom
+from gpudeck.model.teams import Held
 from gpudeck.model.usage import Usage
 
 ROUTE = "/digest"
@@ -38,8 +39,8 @@ class BoundPod(msgspec.Struct, array_like=True, gc=False):
     """A position in `Digest.namespaces`."""
     workload: int
     """The same for the replicas of one workload, and 0 for a pod of none."""
-    charges: tuple[tuple[int | None, int, int, bool], ...]
-    """As a `Charge`, with the card's position on its node. None: any of its cards."""
+    charges: list[tuple[int | None, tuple[int, int, bool]]]
+    """The card's position on its node, or None for any, and the rest of a `Charge`."""
     cpu_milli: int
     memory_mib: int
     priority: int
@@ -79,6 +80,10 @@ class Digest(msgspec.Struct, rename="camel"):
     kept: list[KeptRoom]
     offered: list[str]
     """The resources of other systems that any node has room for."""
+    holdings: dict[str, dict[str, Held]]
+    """By namespace and model."""
+    with_affinity: list[str]
+    """The namespaces with a pod that has to be near others, or away from them."""
     repelling: list[str]
     """The namespaces with a pod whose anti-affinity reaches into others."""
 

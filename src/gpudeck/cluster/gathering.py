@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gpudeck.cluster.budgets import Account, capped
 from gpudeck.cluster.gang_plans import GangRequest

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
 from msgspec.structs import replace
 
@@ -13,7 +13,8 @@ from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_objects import TeamObject
 from gpudeck.cluster.team_reports import TeamReport, team_reports
-from gpudeck.kube.objects import Metadata, Node, Pod, PodStatus
+from gpudeck.kube.affinity import affinity_terms, anti_affinity_terms
+from gpudeck.kube.objects import Metadata, Node, Pod
 from gpudeck.model.grants import Charge
 from gpudeck.model.kept_room import KeptRoom, Purpose
 from gpudeck.model.reasons import Reason, ReasonCode
@@ -21,7 +22,6 @@ from gpudeck.model.usage import Usage
 from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.ledger import Host
 
-_NO_STATUS = PodStatus()
 _CODES = {each.value: each for each in ReasonCode}
 
 
@@ -35,9 +35,10 @@ class PartialSnapshot(Snapshot):
     """By alias, for the objects that the user may read. The others go by their aliases."""
     listed: set[str]
     """The namespaces whose pods are all in `pods`."""
-    list_namespace: Callable[[str], list[Pod]] | None = None
-    """For a user who may read the others. It blocks, and is called at most once for each."""
-    _others: dict[str, list[Pod]] = field(default_factory=dict)
+    list_pods: Callable[[str, str], list[Pod]] | None = None
+    """Those of a namespace on a node, or on any, for a user who may read them. It blocks."""
+    _asked: set[tuple[str, str]] = field(default_factory=set)
+    _by_namespace: dict[str, list[Pod]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         nodes = sorted(self.answer.digest.nodes, key=lambda each: each.name)
@@ -46,19 +47,23 @@ class PartialSnapshot(Snapshot):
 
     def pod(self, uid: Key) -> Pod | None:
         if uid not in self._by_uid and (allocation := self.state.ledger.allocations.get(uid)):
-            self.other_pods_in(allocation.namespace)
+            self._list_once(allocation.namespace, allocation.node)
         return super().pod(uid)
 
-    def other_pods_in(self, namespace: str) -> Sequence[Pod]:
-        if not (self.list_namespace and self._may_read(namespace)) or namespace in self.listed:
-            return ()
-        if namespace not in self._others:
-            pods = self.list_namespace(namespace)
-            self._others[namespace] = [
-                each for each in pods if each.metadata.uid not in self._by_uid
-            ]
-            self._by_uid.update((each.metadata.uid, each) for each in self._others[namespace])
-        return self._others[namespace]
+    def more_neighbours_of(self, pod: Pod) -> Sequence[Pod]:
+        namespace = pod.metadata.namespace
+        has_terms = affinity_terms(pod) or anti_affinity_terms(pod)
+        if has_terms or namespace in map(self._name, self.answer.digest.with_affinity):
+            self._list_once(namespace, "")
+        return self._by_namespace.get(namespace, ())
+
+    def _list_once(self, namespace: str, node: str) -> None:
+        if self.list_pods and namespace in self._unlisted and (namespace, node) not in self._asked:
+            self._asked.add((namespace, node))
+            pods = self.list_pods(namespace, node)
+            self._by_uid.update((each.metadata.uid, each) for each in pods)
+            if not node:
+                self._by_namespace[namespace] = pods
 
     def team_reports(self) -> list[TeamReport]:
         own = self.answer.own.team
@@ -88,36 +93,52 @@ class PartialSnapshot(Snapshot):
                 state.disruption_budgets.allowed[name] = allowed
         for node, each in zip(self.nodes, digest.nodes, strict=True):
             state.nodes.put_host(node, _host_of(each))
-            self._put_pods(state, each, budgets)
+        self._put_pods(state, budgets)
+        if digest.teams:
+            sums = ((self._name(alias), held) for alias, held in digest.holdings.items())
+            state.ledger.adopt_holdings(
+                {name: held for name, held in sums if name not in self.listed}
+            )
         for team in digest.teams if self.teams is None else ():
             spec = replace(team.spec, namespaces=tuple(map(self._name, team.spec.namespaces)))
             state.teams.put(TeamObject(Metadata(self._name(team.alias), uid=team.alias), spec))
         return state
 
-    def _put_pods(self, state: ClusterState, node: DigestNode, budgets: Sequence[str]) -> None:
-        namespaces = self._namespaces
-        uuids: dict[int | None, str] = {at: card.uuid for at, card in enumerate(node.cards)}
-        for each in node.pods:
-            if (namespace := namespaces[each.namespace]) in self.listed:
-                continue
-            allocation = Allocation(
-                node.name,
-                tuple([Charge(uuids.get(charge[0]), *charge[1:]) for charge in each.charges]),
-                each.cpu_milli,
-                each.memory_mib,
-                namespace,
-                f"{namespace}/{each.workload}" if each.workload else "",
-                each.priority,
-                is_granted=each.is_granted,
-            )
-            state.ledger.swap(each.uid, allocation)
-            if each.is_occupant:
-                own = Metadata("", namespace, each.uid, deletion_timestamp=each.deletion_timestamp)
-                is_pinned = each.is_pinned or not self._may_read(namespace)
-                state.pods.occupy(
-                    Pod(own, bare_spec(each.priority), _NO_STATUS), is_pinned=is_pinned
+    def _put_pods(self, state: ClusterState, budgets: Sequence[str]) -> None:
+        namespaces, readable, listed = self._namespaces, self._unlisted, self.listed
+        state.disruption_budgets.assigned = {str(at): name for at, name in enumerate(budgets)}
+
+        @cache
+        def occupant(namespace: str, priority: int, budget: int, deleted: str | None) -> Pod:
+            """Pods that are alike share one. Its UID only leads to their disruption budget."""
+            own = Metadata("", namespace, str(budget), deletion_timestamp=deleted)
+            return Pod(own, bare_spec(priority))
+
+        workload_name = cache(lambda number: f"?{number}" if number else "")
+        for node in self.answer.digest.nodes:
+            uuids: dict[int | None, str] = {at: card.uuid for at, card in enumerate(node.cards)}
+            for pod in node.pods:
+                if (namespace := namespaces[pod.namespace]) in listed:
+                    continue
+                allocation = Allocation(
+                    node.name,
+                    tuple([Charge(uuids.get(at), *rest) for at, rest in pod.charges]),
+                    pod.cpu_milli,
+                    pod.memory_mib,
+                    namespace,
+                    workload_name(pod.workload) if namespace in readable else "",
+                    pod.priority,
+                    is_granted=pod.is_granted,
                 )
-                state.disruption_budgets.assigned[each.uid] = budgets[each.disruption_budget]
+                state.ledger.swap(pod.uid, allocation)
+                if pod.is_occupant:
+                    state.pods.occupy(
+                        pod.uid,
+                        occupant(
+                            namespace, pod.priority, pod.disruption_budget, pod.deletion_timestamp
+                        ),
+                        is_pinned=pod.is_pinned or namespace not in readable,
+                    )
 
     @cached_property
     def _namespaces(self) -> list[str]:
@@ -126,8 +147,11 @@ class PartialSnapshot(Snapshot):
     def _name(self, alias: str) -> str:
         return self.names.get(alias, alias)
 
-    def _may_read(self, namespace: str) -> bool:
-        return bool(self.list_namespace and namespace and not is_alias(namespace))
+    @cached_property
+    def _unlisted(self) -> set[str]:
+        """The namespaces whose pods are read only when they are needed."""
+        readable = (each for each in self._namespaces if self.list_pods and not is_alias(each))
+        return {*readable} - self.listed
 
 
 def _host_of(node: DigestNode) -> Host:

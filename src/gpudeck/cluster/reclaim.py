@@ -101,7 +101,7 @@ def short_of_host_room(state: ClusterState, pod: Pod, needs: PodNeeds) -> set[st
     """
     if not lacks_only_host_room(pod.why_unscheduled) or unchecked(pod.spec):
         return set()
-    others = state.pods.repelling.values()
+    others = state.pods.with_affinity.values()
     if any(may_name(each, term, pod) for each in others for term in anti_affinity_terms(each)):
         return set()
     table = state.ledger.table

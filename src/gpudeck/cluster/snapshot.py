@@ -85,8 +85,8 @@ class Snapshot:
         """None if it is gone, or the user may not read it."""
         return self._by_uid.get(uid)
 
-    def other_pods_in(self, namespace: str) -> Sequence[Pod]:
-        """Those that are not in `pods`, if the user may read them."""
+    def more_neighbours_of(self, pod: Pod) -> Sequence[Pod]:
+        """The pods of its namespace that `pods` lacks, if affinity could tie any of them to it."""
         return ()
 
     @cached_property

@@ -23,7 +23,7 @@ from gpudeck.cluster.quotas import Quotas
 from gpudeck.cluster.refusals import RefusalCache
 from gpudeck.cluster.teams import Teams
 from gpudeck.dialects.rivals import names_any_card
-from gpudeck.kube.affinity import anti_affinity_terms
+from gpudeck.kube.affinity import affinity_terms, anti_affinity_terms
 from gpudeck.kube.disruption_budgets import DisruptionBudgets
 from gpudeck.kube.objects import Metadata, Node, Pod, PodSpec, Taint
 from gpudeck.kube.selectors import outage
@@ -194,8 +194,8 @@ class _Pods:
         """The occupants that are being deleted."""
         self.pinned: set[Key] = set()
         """The occupants that defrag may not move."""
-        self.repelling: dict[Key, Pod] = {}
-        """The bound pods that have a required anti-affinity, cut down to that."""
+        self.with_affinity: dict[Key, Pod] = {}
+        """The bound pods that have to be near others or away from them, cut down to that."""
         self._state = state
 
     def put(self, item: Pod) -> None:
@@ -221,10 +221,10 @@ class _Pods:
             # Evicting a mirror pod would not stop the static pod that it shows.
             if (allocation.charges or was_member or state.gangs.of(uid)) and not item.is_mirror:
                 is_pinned = not may_move(item, state.settings) or state.gangs.of(uid) is not None
-                self.occupy(occupant_of(item), is_pinned=is_pinned)
-            if anti_affinity_terms(item):
+                self.occupy(uid, occupant_of(item), is_pinned=is_pinned)
+            if affinity_terms(item) or anti_affinity_terms(item):
                 metadata = Metadata(namespace=item.metadata.namespace)
-                self.repelling[uid] = Pod(metadata, PodSpec(affinity=item.spec.affinity))
+                self.with_affinity[uid] = Pod(metadata, PodSpec(affinity=item.spec.affinity))
         else:
             if may_be_ours(item, state.settings):
                 self.unbound[uid] = item
@@ -243,7 +243,7 @@ class _Pods:
     def keep_only(self, uids: Set[str], *, version: int) -> None:
         for uid in self.unbound.keys() - uids:
             self._stop_waiting(uid)
-        for key in (self.occupants.keys() | self.repelling.keys()) - uids:
+        for key in (self.occupants.keys() | self.with_affinity.keys()) - uids:
             self._vacate(key)
         self._state.gangs.keep_only(uids)
         self._state.holds.saw_only(uids, version=version)
@@ -255,10 +255,9 @@ class _Pods:
         known = self.unbound.get(pod.metadata.uid)
         return known if known and known.metadata.version > pod.metadata.version else pod
 
-    def occupy(self, occupant: Pod, *, is_pinned: bool) -> None:
-        uid, priority = occupant.metadata.uid, occupant.spec.priority
+    def occupy(self, uid: str, occupant: Pod, *, is_pinned: bool) -> None:
         if uid not in self.occupants:
-            if priority not in self.priorities:
+            if (priority := occupant.spec.priority) not in self.priorities:
                 self.priorities[priority] = Counter()
             self.priorities[priority][occupant.metadata.namespace] += 1
         self.occupants[uid] = occupant
@@ -275,7 +274,7 @@ class _Pods:
     def _vacate(self, uid: Key) -> None:
         self.leaving.discard(uid)
         self.pinned.discard(uid)
-        self.repelling.pop(uid, None)
+        self.with_affinity.pop(uid, None)
         if occupant := self.occupants.pop(uid, None):
             by_namespace = self.priorities[occupant.spec.priority]
             by_namespace[namespace := occupant.metadata.namespace] -= 1

@@ -24,7 +24,7 @@ from gpudeck.kube.credentials import Access
 from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.listers import Lister
-from gpudeck.kube.objects import UNFINISHED, Object, Pod
+from gpudeck.kube.objects import UNFINISHED, Object, Pod, unfinished_on
 from gpudeck.kube.paths import (
     DISRUPTION_BUDGETS,
     NAMESPACES,
@@ -42,7 +42,6 @@ from gpudeck.model.errors import Error, InputError, quoted
 MANY_PODS = 10_000
 # The chart's Role names it in just this way.
 _SERVICE = "https:gpudeck:443"
-_UNBOUND = {"fieldSelector": f"{UNFINISHED['fieldSelector']},spec.nodeName="}
 
 
 class NoDigest(Error):
@@ -113,7 +112,7 @@ async def _of_all_namespaces(
     namespace = next((each for each in namespaces if each.metadata.name == own), namespaces[0])
     answer, pods, heartbeats, budgets, quotas = await asyncio.gather(
         _answer(client, installed, namespace),
-        lister.all(PODS, Pod, _UNBOUND if skips_pods else UNFINISHED),
+        lister.all(PODS, Pod, unfinished_on("") if skips_pods else UNFINISHED),
         if_allowed(lister.all(*installed.heartbeats)),
         _budgets(lister),
         if_allowed(lister.all(QUOTAS, Quota)),
@@ -149,7 +148,7 @@ async def _of_all_namespaces(
         answer=answer,
         names=names,
         listed=listed,
-        list_namespace=partial(_list_blocking, await client.credentials.current()),
+        list_pods=partial(_list_blocking, await client.credentials.current()),
     )
 
 
@@ -180,10 +179,12 @@ def _names(answer: Answer, objects: list[Object]) -> dict[str, str]:
     return names | answer.own.names
 
 
-def _list_blocking(access: Access, namespace: str) -> list[Pod]:
+def _list_blocking(access: Access, namespace: str, node: str) -> list[Pod]:
+    query = unfinished_on(node) if node else UNFINISHED
+
     async def listed() -> list[Pod]:
         async with Client(access) as client:
-            return await list_all(client, path_to(PODS, namespace), Pod, UNFINISHED)
+            return await list_all(client, path_to(PODS, namespace), Pod, query)
 
     # The caller's event loop may be running in this thread, and a thread can run only one.
     with ThreadPoolExecutor(1) as thread:

@@ -51,7 +51,8 @@ class DisruptionBudgets:
         """A key of `allowed`, or nothing."""
         if pod.uid in self.assigned:
             return self.assigned[pod.uid]
-        budgets = self._by_namespace.get(pod.namespace, {})
+        if not (budgets := self._by_namespace.get(pod.namespace)):
+            return ""
         keys = [key for key, each in budgets.items() if selects(each.spec.selector, pod.labels)]
         return SEVERAL if len(keys) > 1 else "".join(keys)
 

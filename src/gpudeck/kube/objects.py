@@ -20,6 +20,11 @@ def timestamp() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
+def unfinished_on(node: str) -> dict[str, str]:
+    """With no node, the pods that are not bound."""
+    return {"fieldSelector": f"{UNFINISHED['fieldSelector']},spec.nodeName={node}"}
+
+
 def succeeded_under(scheduler_name: str) -> dict[str, str]:
     return {"fieldSelector": f"status.phase=Succeeded,spec.schedulerName={scheduler_name}"}
 

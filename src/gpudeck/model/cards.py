@@ -56,7 +56,7 @@ class Card(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
 
     @property
     def offered_mib(self) -> int:
-        return max(0, self.usable_mib - self.foreign_mib)
+        return max(0, self.memory_mib - self.reserved_mib - self.foreign_mib)
 
 
 class Inventory(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -1,14 +1,14 @@
 """The ledger's entries, and the keys that it files them under."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
+
+import msgspec
 
 from gpudeck.model.grants import Charge
 from gpudeck.model.quotas import QuotaUse
 
 
-@dataclass(frozen=True, slots=True)
-class Allocation:
+class Allocation(msgspec.Struct, frozen=True, gc=False):
     """What one pod or one reservation takes from one node."""
 
     node: str

@@ -2,8 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gpudeck.model.cards import Card
 from gpudeck.model.grants import Charge
@@ -12,6 +16,8 @@ from gpudeck.model.teams import Held
 from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.holdings import Holdings, held_by
 from gpudeck.placement.table import CardUse, HostRoom, NodeKind, Table
+
+_KIND_FIELDS = attrgetter("model", "memory_mib", "reserved_mib", "foreign_mib")
 
 
 class CardKind(NamedTuple):
@@ -158,9 +164,10 @@ class Ledger:
     def uses(self, node: str, *, without: Container[Key] = ()) -> list[CardUse]:
         host = self._hosts[node]
         sums = [[0, 0, 0, 0] for _ in host.cards]
+        by_uuid: dict[object, tuple[int]] = {card.uuid: (at,) for at, card in enumerate(host.cards)}
         for key, allocation in self.allocations_on(node).items():
             for charge in allocation.charges if key not in without else ():
-                for position in charge.positions_in(host.cards):
+                for position in by_uuid.get(charge.card) or charge.positions_in(host.cards):
                     total = sums[position]
                     total[0] += charge.memory_mib
                     total[1] += charge.compute_percent
@@ -170,14 +177,13 @@ class Ledger:
 
     def room(self, node: str, *, without: Container[Key] = ()) -> HostRoom:
         host = self._hosts[node]
-        allocations = [
-            each for key, each in self.allocations_on(node).items() if key not in without
-        ]
-        return HostRoom(
-            host.cpu_milli - sum(allocation.cpu_milli for allocation in allocations),
-            host.memory_mib - sum(allocation.memory_mib for allocation in allocations),
-            host.pods - sum(allocation.pod_slots for allocation in allocations),
-        )
+        cpu_milli, memory_mib, pods = host.cpu_milli, host.memory_mib, host.pods
+        for key, each in self.allocations_on(node).items():
+            if key not in without:
+                cpu_milli -= each.cpu_milli
+                memory_mib -= each.memory_mib
+                pods -= each.pod_slots
+        return HostRoom(cpu_milli, memory_mib, pods)
 
     @property
     def table(self) -> Table:
@@ -201,6 +207,11 @@ class Ledger:
             for key, allocation in self._allocations.items():
                 self._count(key, allocation, 1)
         return self._holdings
+
+    def adopt_holdings(self, by_namespace: dict[str, dict[str, Held]]) -> None:
+        """Takes these as the sums over the allocations so far, to save working them out."""
+        self._holdings = Holdings()
+        self._holdings.by_namespace = by_namespace
 
     def held(self, key: Key, allocation: Allocation) -> Iterator[tuple[str, Held]]:
         """The model and the cost of each of its charges."""
@@ -227,8 +238,9 @@ class Ledger:
     def _count_node(self, node: str, times: int) -> None:
         for key, allocation in self._by_node.get(node, {}).items():
             self._count(key, allocation, times)
-        for card in self._hosts[node].cards if node in self._hosts else ():
+        cards = self._hosts[node].cards if node in self._hosts else ()
+        for _, (card, *others) in groupby(cards, _KIND_FIELDS):
             kind = CardKind(card.model, card.usable_mib, card.offered_mib)
-            self.cards_by_kind[kind] += times
+            self.cards_by_kind[kind] += times * (1 + len(others))
             if not self.cards_by_kind[kind]:
                 del self.cards_by_kind[kind]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
+import msgspec
 import numpy as np
 
 from gpudeck.model.grants import Charge
@@ -26,7 +27,7 @@ _ANY_WHOLE_CARD = PodNeeds(Request((Ask("any"),), (frozenset({"any"}),)))
 _UNITS_PER_PLAN = 2_000_000
 _UNITS_PER_NODE = 20
 _UNITS_PER_MOVE = 200
-_NODES_PER_BATCH = 256
+_NODES_PER_BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -92,19 +93,19 @@ class Mover:
         return gain
 
     def free_cards(self, *, most_moves: int) -> Iterator[Gain]:
-        table = self._ledger.table
+        hosts = self._ledger.hosts
         # Idle cards are reserved, since using one to free another would gain nothing.
-        for position, column in zip(*table.idle.nonzero(), strict=True):
-            host = self._ledger.hosts[table.names[column]]
-            card = host.cards[position]
-            charge = Charge(card.uuid, card.offered_mib, whole=True)
-            self._plan.add(Allocation(host.name, (charge,), pod_slots=0))
+        for host in hosts.values():
+            for card, use in zip(host.cards, self._ledger.uses(host.name), strict=True):
+                if use.leaves_idle(card):
+                    charge = Charge(card.uuid, card.offered_mib, whole=True)
+                    self._plan.add(Allocation(host.name, (charge,), pod_slots=0))
         effort = Effort(_UNITS_PER_PLAN // 4)
-        for batch in self._batches(_ANY_WHOLE_CARD, table.mask_of(self._ledger.hosts)):
+        for batch in self._batches(_ANY_WHOLE_CARD, self._ledger.table.mask_of(hosts)):
             for victim_set in self._search(_ANY_WHOLE_CARD, batch, effort).victim_sets():
                 if len(victim_set.victims) > most_moves:
                     break
-                room = replace(victim_set.placement.allocation, pod_slots=0)
+                room = msgspec.structs.replace(victim_set.placement.allocation, pod_slots=0)
                 placement = replace(victim_set.placement, allocation=room)
                 if gain := self._carry_out(replace(victim_set, placement=placement), effort):
                     most_moves -= len(gain.moves)

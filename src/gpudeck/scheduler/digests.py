@@ -4,7 +4,8 @@ import asyncio
 import math
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import count
 from typing import NamedTuple
 
 import msgspec
@@ -16,10 +17,12 @@ from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_reports import TeamReport
 from gpudeck.kube.affinity import repels_other_namespaces
 from gpudeck.kube.disruption_budgets import SEVERAL
+from gpudeck.kube.objects import Pod
 from gpudeck.model.errors import InputError
+from gpudeck.model.teams import Held
 from gpudeck.model.usage import Usage
 from gpudeck.placement.ledger import Host
-from gpudeck.placement.table import Numbering
+from gpudeck.placement.transaction import Transaction
 from gpudeck.serving.loops import Pacer
 
 # A digest is used again for this many times as long as it took to make.
@@ -100,13 +103,16 @@ class _Maker:
 
     def __init__(self, state: ClusterState) -> None:
         self._state = state
-        self._namespaces, self._workloads, self._budgets = (Numbering[str]() for _ in range(3))
-        self._workloads.number("")
-        self._budgets.number("")
+        self._namespaces, self._workloads, self._budgets = (
+            _numbering(),
+            _numbering(""),
+            _numbering(""),
+        )
         self._nodes_by_namespace = defaultdict[str, set[str]](set)
 
     async def make(self) -> _Made:
-        state, pacer, nodes = self._state, Pacer(), []
+        # Somebody is waiting for it, so it rests only for long enough to let other calls in.
+        state, pacer, nodes = self._state, Pacer(rest_factor=0.2), []
         for name in list(state.ledger.hosts):
             if host := state.ledger.hosts.get(name):
                 # Encoded at once, so that the leader never holds all of it twice as objects.
@@ -114,7 +120,7 @@ class _Maker:
             await pacer.pause_if_due()
         budgets = {each.full_name: alias_of(each.metadata.uid) for each in state.disruption_budgets}
         budgets[SEVERAL] = SEVERAL
-        repelling = filter(repels_other_namespaces, state.pods.repelling.values())
+        with_affinity = state.pods.with_affinity.values()
         digest = Digest(
             nodes,  # type: ignore[arg-type]
             list(map(self._alias, self._namespaces)),
@@ -125,9 +131,25 @@ class _Maker:
             ],
             list(kept_rooms(state)),
             sorted(state.nodes.offered),
-            sorted({self._alias(each.metadata.namespace) for each in repelling}),
+            self._holdings(),
+            self._namespaces_of(with_affinity),
+            self._namespaces_of(filter(repels_other_namespaces, with_affinity)),
         )
         return _Made(msgspec.json.encode(digest), self._nodes_by_namespace, {})
+
+    def _holdings(self) -> dict[str, dict[str, Held]]:
+        """Of bound pods, and only where teams need them: the leader keeps them up ever after."""
+        state = self._state
+        if not state.teams.by_name:
+            return {}
+        with Transaction(state.ledger) as transaction:
+            for key in (*state.holds, *state.reservations.by_key):
+                transaction.release(key)
+            by_namespace = state.ledger.holdings.by_namespace
+            return {self._alias(name): dict(held) for name, held in by_namespace.items()}
+
+    def _namespaces_of(self, pods: Iterable[Pod]) -> list[str]:
+        return list(map(self._alias, {each.metadata.namespace for each in pods}))
 
     def _alias(self, namespace: str) -> str:
         known = self._state.teams.namespaces.known.get(namespace)
@@ -140,41 +162,44 @@ class _Maker:
         return DigestTeam(alias_of(written.metadata.uid), spec)
 
     def _node(self, host: Host) -> DigestNode:
-        state, node, pods = self._state, self._state.nodes.get(host.name), []
-        positions: dict[object, int] = {
-            key: position
-            for position, card in enumerate(host.cards)
-            for key in (card.uuid, card.index)
-        }
+        node, room = self._state.nodes.get(host.name), (host.cpu_milli, host.memory_mib, host.pods)
+        labels, pods = node.metadata.labels, list(self._pods_on(host))
+        return DigestNode(host.name, labels, node.spec, host.cards, *room, host.closed, pods)
+
+    def _pods_on(self, host: Host) -> Iterator[BoundPod]:
+        state = self._state
+        occupants, pinned, holds = state.pods.occupants, state.pods.pinned, {*state.holds}
+        positions: dict[object, int] = {card.uuid: at for at, card in enumerate(host.cards)}
+        positions |= {card.index: at for at, card in enumerate(host.cards)}
         for uid, each in state.ledger.allocations_on(host.name).items():
-            if not isinstance(uid, str) or uid in state.holds:
+            if not isinstance(uid, str) or uid in holds:
                 continue
-            # A grant on a card that has vanished takes nothing from the node's other cards.
-            charges = tuple(
-                (positions.get(card), memory_mib, compute_percent, whole)
-                for card, memory_mib, compute_percent, whole in each.charges
-                if card in positions or not isinstance(card, str)
-            )
-            own = occupant.metadata if (occupant := state.pods.occupants.get(uid)) else None
-            if charges:
+            charges = []
+            for charge in each.charges:
+                # A grant on a card that has vanished takes nothing from the node's other cards.
+                if (at := positions.get(charge.card)) is not None or not isinstance(
+                    charge.card, str
+                ):
+                    charges.append((at, charge[1:]))
+            own = occupant.metadata if (occupant := occupants.get(uid)) else None
+            if own:
                 self._nodes_by_namespace[each.namespace].add(host.name)
-            pods.append(
-                BoundPod(
-                    uid,
-                    self._namespaces.number(each.namespace),
-                    self._workloads.number(each.workload),
-                    charges,
-                    each.cpu_milli,
-                    each.memory_mib,
-                    each.priority,
-                    each.is_granted,
-                    own is not None,
-                    uid in state.pods.pinned,
-                    self._budgets.number(state.disruption_budgets.covering(own)) if own else 0,
-                    own.deletion_timestamp if own else None,
-                )
+            yield BoundPod(
+                uid,
+                self._namespaces[each.namespace],
+                self._workloads[each.workload],
+                charges,
+                each.cpu_milli,
+                each.memory_mib,
+                each.priority,
+                each.is_granted,
+                own is not None,
+                uid in pinned,
+                self._budgets[state.disruption_budgets.covering(own)] if own else 0,
+                own.deletion_timestamp if own else None,
             )
-        room = host.cpu_milli, host.memory_mib, host.pods
-        return DigestNode(
-            host.name, node.metadata.labels, node.spec, host.cards, *room, host.closed, pods
-        )
+
+
+def _numbering(*first: str) -> dict[str, int]:
+    """Gives each new key the next number."""
+    return defaultdict(count(len(first)).__next__, {each: n for n, each in enumerate(first)})

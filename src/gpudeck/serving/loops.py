@@ -42,14 +42,15 @@ async def loop_in_thread(name: str) -> AsyncIterator[Loop]:
 
 
 class Pacer:
-    """Keeps a long background job to half of its event loop's time."""
+    """Keeps a long background job to a part of its event loop's time, by default half."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, rest_factor: float = 1.0) -> None:
+        self._rest_factor = rest_factor
         self._since_s = time.perf_counter()
 
     async def pause_if_due(self) -> None:
         if (worked_s := time.perf_counter() - self._since_s) > _SLICE_SECONDS:
-            await asyncio.sleep(min(worked_s, 1.0))
+            await asyncio.sleep(min(self._rest_factor * worked_s, 1.0))
             self._since_s = time.perf_counter()
 
 

@@ -27,13 +27,14 @@ class Suitability:
         self._in_the_ledger = {"cpu", "memory", *gpu_resources(snapshot.settings)}
         self._ledger = snapshot.state.ledger
         self.neighbours = Neighbours(snapshot.nodes, snapshot.pods)
-        self._namespaces_read: set[str] = set()
+        self._included: set[str] = set()
 
     def nodes_for(self, pod: Pod) -> Bools:
         """In all but CPU, memory and cards. A pod that is bound is taken to have left."""
-        if (namespace := pod.metadata.namespace) not in self._namespaces_read:
-            self._namespaces_read.add(namespace)
-            self.neighbours.include(self._snapshot.other_pods_in(namespace))
+        namespace = pod.metadata.namespace
+        if namespace not in self._included and (more := self._snapshot.more_neighbours_of(pod)):
+            self._included.add(namespace)
+            self.neighbours.include(more)
         # These depend on every pod of a node, and a digest has too little of those.
         if self._snapshot.has_digest and (
             repels_other_namespaces(pod) or _other_needs(pod, self._in_the_ledger)

@@ -29,7 +29,7 @@ from gpudeck.placement.victims import VictimSearch, VictimSet
 
 _MOST_MOVES = 8
 # On a larger cluster, moves are sought only on the nodes that lack least.
-_NODES_SEARCHED = 512
+_NODES_SEARCHED = 256
 
 
 def higher_limits(waiter: Waiter) -> Iterator[str]:

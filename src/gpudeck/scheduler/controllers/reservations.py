@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpudeck.cluster.convert import workload_of
 from gpudeck.cluster.state import ClusterState
