@@ -5,7 +5,7 @@ A pod moves only to room that is free while it is still there, so each move is s
 
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import compress, takewhile
 
 import msgspec
 import numpy as np
@@ -70,6 +70,8 @@ class Mover:
         self._movable = set(movable)
         self._movable_pod = movable_pod
         self._most_nodes = most_nodes
+        self._unreserved: Bools | None = None
+        """While it frees cards, the idle ones that it has yet to reserve."""
         self.effort = Effort(_UNITS_PER_PLAN)
 
     def fits(self, pod: MovablePod) -> bool:
@@ -93,15 +95,11 @@ class Mover:
         return gain
 
     def free_cards(self, *, most_moves: int) -> Iterator[Gain]:
-        hosts = self._ledger.hosts
-        # Idle cards are reserved, since using one to free another would gain nothing.
-        for host in hosts.values():
-            for card, use in zip(host.cards, self._ledger.uses(host.name), strict=True):
-                if use.leaves_idle(card):
-                    charge = Charge(card.uuid, card.offered_mib, whole=True)
-                    self._plan.add(Allocation(host.name, (charge,), pod_slots=0))
-        effort = Effort(_UNITS_PER_PLAN // 4)
-        for batch in self._batches(_ANY_WHOLE_CARD, self._ledger.table.mask_of(hosts)):
+        table, effort = self._ledger.table, Effort(_UNITS_PER_PLAN // 4)
+        self._unreserved = table.idle
+        for batch in self._batches(_ANY_WHOLE_CARD, table.mask_of(self._ledger.hosts)):
+            for node in batch:
+                self._reserve_idle_cards(node)
             for victim_set in self._search(_ANY_WHOLE_CARD, batch, effort).victim_sets():
                 if len(victim_set.victims) > most_moves:
                     break
@@ -113,6 +111,23 @@ class Mover:
             if not most_moves or effort.is_spent:
                 return
 
+    def _reserve_idle_cards(self, node: str) -> bool:
+        """Using one to free another would gain nothing. Says whether there were any."""
+        if self._unreserved is None:
+            return False
+        unreserved = self._unreserved[:, self._ledger.table.columns[node]]
+        cards = list(compress(self._ledger.hosts[node].cards, unreserved))
+        unreserved[:] = False
+        for card in cards:
+            charge = Charge(card.uuid, card.offered_mib, whole=True)
+            self._plan.add(Allocation(node, (charge,), pod_slots=0))
+        return bool(cards)
+
+    @property
+    def _usable_cards(self) -> Bools:
+        cards = self._ledger.table.in_service
+        return cards if self._unreserved is None else cards & ~self._unreserved
+
     def _batches(self, needs: PodNeeds, nodes: Bools) -> list[list[str]]:
         """The nodes that lack least come first, so a large cluster is seldom searched whole."""
         table = self._ledger.table
@@ -121,7 +136,7 @@ class Mover:
         # A card with nothing free is likely held whole, by a pod that no gap would take.
         lack = table.pods + (table.free_mib == 0) if part.whole else wanted_mib - table.free_mib
         suits = allowed_cards(table, needs.request.choice) & (wanted_mib <= table.nominal_mib)
-        lack = np.where(suits & table.in_service, np.maximum(0, lack), np.inf)
+        lack = np.where(suits & self._usable_cards, np.maximum(0, lack), np.inf)
         by_node = np.sort(lack, axis=0)[: part.cards].sum(axis=0)
         order = np.lexsort((table.name_ranks, by_node))
         names = [table.names[each] for each in order[(nodes & np.isfinite(by_node))[order]]]
@@ -130,8 +145,8 @@ class Mover:
 
     def _search(self, needs: PodNeeds, nodes: list[str], effort: Effort) -> VictimSearch:
         table, allocations = self._ledger.table, self._ledger.allocations
-        gap_mib = int((table.free_mib * table.in_service).max(initial=0))
-        has_idle = bool((table.idle & table.in_service).any())
+        gap_mib = int((table.free_mib * self._usable_cards).max(initial=0))
+        has_idle = bool((table.idle & self._usable_cards).any())
 
         def evictable(uid: Key) -> Evictable | None:
             has_a_chance = uid in self._movable and all(
@@ -165,7 +180,7 @@ class Mover:
             if not ledger.is_sound(room.allocation):
                 return None
             transaction.commit(into=self._plan)
-        self._movable -= sources.keys()
+        self._movable.difference_update(sources)
         return Gain(tuple(moves), room)
 
     def _destination(self, uid: str, source: Allocation, effort: Effort) -> Placement | None:
@@ -175,5 +190,13 @@ class Mover:
         roomy = table.with_room_for(pod.needs)
         # On its own node it takes back the CPU and memory that it gives up.
         nodes = pod.nodes & (roomy | table.mask_of([source.node]))
-        effort.used += _UNITS_PER_MOVE
-        return pod.place(nodes, effort)
+        if self._unreserved is not None:
+            least_mib = max(1, min(ask.memory_mib for ask in pod.needs.request.asks))
+            nodes &= (table.free_mib * self._usable_cards >= least_mib).any(axis=0)
+        while True:
+            effort.used += _UNITS_PER_MOVE
+            found = pod.place(nodes, effort)
+            if found is None or not self._reserve_idle_cards(found.node):
+                return found
+            if effort.is_spent:
+                return None
