@@ -198,10 +198,40 @@ class Lab:
         )
         return await run(kubectl, *flags, *arguments, stdin=stdin)
 
-    async def gpudeck(self, *arguments, stdin=None):
-        return await run(
-            BIN / "gpudeck", *arguments, f"--kubeconfig={self.plane.kubeconfig}", stdin=stdin
+    async def gpudeck(self, *arguments, stdin=None, kubeconfig=None, env=None):
+        flag = f"--kubeconfig={kubeconfig or self.plane.kubeconfig}"
+        return await run(BIN / "gpudeck", *arguments, flag, stdin=stdin, env=env)
+
+    async def user(self, role, *, everywhere=False):
+        """The kubeconfig of a service account that has this ClusterRole here, and no other."""
+        name, accounts = (
+            f"{role}-{self.namespace}",
+            f"/api/v1/namespaces/{self.namespace}/serviceaccounts",
         )
+        await self.client.create(accounts, {"metadata": {"name": name}})
+        binding = {
+            "apiVersion": "rbac.authorization.k8s.io/v1",
+            "kind": "ClusterRoleBinding" if everywhere else "RoleBinding",
+            "metadata": {"name": name} | ({} if everywhere else {"namespace": self.namespace}),
+            "roleRef": {"kind": "ClusterRole", "name": role},
+            "subjects": [{"kind": "ServiceAccount", "namespace": self.namespace, "name": name}],
+        }
+        await self.apply(binding)
+        token = json.loads(await self.client.create(f"{accounts}/{name}/token", {}))["status"][
+            "token"
+        ]
+        access = self.plane.access(token)
+        await eventually(lambda: answers(self.client.acting_as(access), self.pods_path))
+        path = self.plane.write_kubeconfig(self.plane.home / f"{name}.kubeconfig", access)
+        config = json.loads(path.read_text())
+        config["contexts"][0]["context"]["namespace"] = self.namespace
+        path.write_text(json.dumps(config))
+        return path
+
+    async def ask(self, function, *arguments, kubeconfig=None, **options):
+        """One of the Python API's, which is quicker than a command."""
+        kubeconfig = kubeconfig or self.plane.kubeconfig
+        return await asyncio.to_thread(function, *arguments, kubeconfig=kubeconfig, **options)
 
     async def verdict(self, check, *flags):
         """The status and the findings of one of doctor's checks."""

@@ -191,6 +191,21 @@ async def test_pods_take_the_operators_placement_labels_and_annotations(rendered
     assert "pool" not in objects["ConfigMap", "gpudeck", "gpudeck"]["data"]["settings.json"]
 
 
+@pytest.mark.parametrize(
+    ("values", "bound"),
+    [
+        ({}, {"gpudeck-tenant": ["system:authenticated"]}),
+        ({"tenantGroups": [], "viewerGroups": ["sre: all"]}, {"gpudeck-viewer": ["sre: all"]}),
+    ],
+)
+async def test_the_users_roles_are_bound_to_the_operators_groups(rendered, values, bound):
+    assert bound == {
+        each["metadata"]["name"]: [group["name"] for group in each["subjects"]]
+        for each in (await rendered(**values)).values()
+        if "subjects" in each and each["roleRef"]["name"] in ("gpudeck-tenant", "gpudeck-viewer")
+    }
+
+
 async def test_cert_manager_issues_for_the_services_name(rendered):
     objects = await rendered(certManager={"enabled": True})
     assert objects["Certificate", "gpudeck", "gpudeck"]["spec"]["dnsNames"] == [

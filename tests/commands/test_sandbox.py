@@ -88,6 +88,8 @@ async def test_the_demo_runs_from_a_wheel_built_from_the_source_distribution(tmp
         "speech/serve (whole)",
         "team speech would pass its limit of 2 cards",
         "llama-2 (whole)",
-        "its gang does not fit as a whole",
+        "its gang bert needs 3 members to start together",
+        "What to try next",
     ):
-        assert shown in ran.out
+        assert shown in " ".join(ran.out.split())
+    assert max(len(line) for line in ran.out.splitlines() if str(site) not in line) <= 100

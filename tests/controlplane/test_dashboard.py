@@ -1,44 +1,24 @@
 """The page in real Chromium."""
 
 import asyncio
-import shutil
-from contextlib import asynccontextmanager
+import re
+import signal
+from dataclasses import replace
 
 import aiohttp
 import pytest
-from playwright.async_api import async_playwright, expect
+from aiohttp import web
+from playwright.async_api import expect
 
-from gpudeck.web.state import ROWS_ON_A_PAGE as NODES_ON_A_PAGE
-from tests.builders import cards, node, pod
-from tests.lab import BIN, Lab
-from tests.requirements import require
+import gpudeck
+from gpudeck.web.state import ROWS_ON_A_PAGE
+from tests.builders import allowing, cards, deployment, gang, node, pod, team
+from tests.controlplane.browser import accessibility_faults, browser_page, dashboard
 from tests.waiting import PATIENCE_SECONDS
 
 MARKUP = '<img src=x onerror="document.title=1"><b>T4</b>'
+PHONE = {"viewport": {"width": 360, "height": 640}, "has_touch": True, "is_mobile": True}
 expect.set_options(timeout=PATIENCE_SECONDS * 1000)
-
-
-@asynccontextmanager
-async def dashboard(kubeconfig):
-    process = await asyncio.create_subprocess_exec(
-        *(BIN / "gpudeck", "dashboard", "--port=0", f"--kubeconfig={kubeconfig}"),
-        stdout=asyncio.subprocess.PIPE,
-    )
-    try:
-        yield (await process.stdout.readline()).decode().split()[1]
-    finally:
-        process.terminate()
-        assert await process.wait() == 0
-
-
-@asynccontextmanager
-async def browser_page(**options):
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    require(program, "it needs Chromium")
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=program)
-        yield await browser.new_page(**options)
-        await browser.close()
 
 
 @pytest.fixture
@@ -47,58 +27,181 @@ async def page():
         yield page
 
 
-async def test_it_shows_the_cluster_live_and_keeps_text_as_text(lab, page):
+@pytest.fixture
+async def other(lab):
+    """A Deployment's pod on alpha, another namespace's on beta, and a pod and a gang that wait."""
     await lab.add_nodes(
         node("alpha", cards(count=2, model=MARKUP)), node("beta", cards("24Gi", model="A10"))
     )
-    other = Lab(lab.plane, lab.client, f"{lab.namespace}-other")
-    await other.open()
-    await lab.place(pod("quarter", "4Gi", nodeName="alpha"))
-    await other.place(pod("theirs", 1, nodeName="beta"))
+    other = await lab.neighbour()
+    await lab.set_team(team("ours", allowing("1Gi", "40Gi"), namespaces=[lab.namespace]))
+    await other.place(pod("secret", 1, nodeName="beta"))
+    await lab.create(deployment(pod("web", "4Gi", options={"cards": "0"})))
+    await lab.settled(running=1)
+    await lab.create(pod("waiter", "20Gi"), *gang("job", 2, "1Gi", size=3))
+    await lab.settled(running=1, waiting=3)
+    return other
+
+
+async def test_it_shows_the_cluster_live_and_keeps_text_as_text(lab, other, page):
     fetched, complaints = [], []
     page.on("request", lambda request: fetched.append((request.method, request.url)))
     page.on("pageerror", lambda error: complaints.append(error))
     page.on("console", lambda message: complaints.append(message.text))
-    async with dashboard(lab.plane.kubeconfig) as url:
+    async with dashboard(lab.plane.kubeconfig) as (url, _):
         await page.goto(url)
-        nodes = page.locator(".node h2")
+        nodes, totals = page.locator(".node h2"), page.locator("#totals dd")
         await expect(nodes).to_have_text(["alpha", "beta"])
         await expect(page.locator(".model").first).to_have_text(f"{MARKUP} · 16 GiB")
         parts = "pods => pods.map(each => each.offsetWidth / each.parentNode.offsetWidth)"
-        assert await page.locator(".pod").evaluate_all(parts) == pytest.approx([0.25, 1], abs=0.01)
+        slices = page.locator(".bar .pod")
+        assert await slices.evaluate_all(parts) == pytest.approx([0.25, 1], abs=0.01)
+        await expect(page.locator("#key a")).to_have_text(sorted([lab.namespace, other.namespace]))
+        colour = await slices.last.get_attribute("class")
 
-        await lab.create(pod("waiter", "1Gi", options={"models": "H100"}))
+        await lab.create(pod("choosy", "1Gi", options={"models": "H100"}))
         await lab.gpudeck("cordon", "alpha", "1")
-        await expect(page.locator("#waiting li")).to_contain_text(MARKUP)
-        await expect(page.locator(".sick .fault")).to_have_text("Out of service: cordoned")
+        await expect(page.locator(".closed .fault")).to_have_text("Out of service: cordoned")
+        await expect(page.locator(".closed .name")).to_contain_text("unavailable")
+        await page.get_by_role("link", name="Show all 4").click()
+        await expect(page.get_by_role("row", name="choosy")).to_contain_text(MARKUP)
         assert (await page.locator("img, b").count(), await page.title()) == (0, "gpudeck")
+        await page.go_back()
 
+        whole = ["2", "3", "50%", "0", "12 GiB", "1", "4"]
         await page.get_by_label("Model").select_option(MARKUP)
         await expect(nodes).to_have_text(["alpha"])
         await page.get_by_label("Model").select_option("")
-        await page.get_by_label("Namespace").select_option(other.namespace)
+        await page.get_by_label("Namespace", exact=True).select_option(other.namespace)
         await expect(nodes).to_have_text(["beta"])
         await expect(page.locator("#waiting")).to_be_hidden()
+        await expect(slices).to_have_class([colour])
+        await expect(totals).to_have_text(whole)
         await page.get_by_label("Node", exact=True).fill("ALP")
-        await expect(page.locator("#nodes")).to_have_text("No card matches.")
+        await expect(page.get_by_role("status")).to_contain_text("Nothing matches.")
+        await expect(totals).to_have_text(whole)
+        await page.get_by_role("link", name="Clear the filters").click()
+        await expect(nodes).to_have_text(["alpha", "beta"])
 
-        for scheme, colour in (("dark", "rgb(18, 21, 26)"), ("light", "rgb(245, 246, 248)")):
-            await page.emulate_media(color_scheme=scheme)
-            await expect(page.locator("body")).to_have_css("background-color", colour)
         assert complaints == []
         assert all(method == "GET" and each.startswith(url) for method, each in fetched)
+        assert await accessibility_faults(page) == []
+        assert await page.locator("[title]").count() == 0
         for method, headers, status in (("POST", {}, 405), ("GET", {"Host": "a.example"}, 403)):
-            async with aiohttp.request(method, f"{url}state", headers=headers) as answer:
-                assert answer.status == status
-    await expect(page.get_by_role("alert")).to_contain_text("may be out of date")
-    await other.close(gracePeriodSeconds=0)
+            for route in ("state", "explain"):
+                async with aiohttp.request(method, f"{url}{route}", headers=headers) as answer:
+                    assert answer.status == status
 
 
-async def test_a_large_cluster_comes_in_pages(lab, page):
-    await lab.add_nodes(node("gpu", cards(count=8), count=NODES_ON_A_PAGE + 2))
-    async with dashboard(lab.plane.kubeconfig) as url:
+async def test_a_pod_is_found_and_opened_by_keyboard_and_the_address_holds_it_all(lab, other, page):
+    details = page.locator("#details")
+    async with dashboard(lab.plane.kubeconfig) as (url, _):
+        await page.goto(f"{url}?page=nonsense")
+        await page.keyboard.press("Tab")
+        await page.keyboard.type("Deployment/web")
+        await expect(page.locator("#found td")).to_have_text(
+            [
+                re.compile(f"{lab.namespace}/web-"),
+                "deployment/web",
+                "alpha",
+                "Card 0",
+                "4 GiB",
+                "0 MiB",
+            ]
+        )
+        found = page.locator("#found a").first
+        for _ in range(8):
+            await page.keyboard.press("Tab")
+        await expect(found).to_be_focused()
+        await page.keyboard.press("Enter")
+        await expect(details).to_contain_text("It is on alpha.")
+        await expect(details.get_by_role("heading", level=2)).to_be_focused()
+        assert await accessibility_faults(page) == []
+        shared = page.url
+        await page.keyboard.press("Escape")
+        await expect(details).to_be_hidden()
+        await expect(found).to_be_focused()
+
+        await page.go_back()
+        await expect(details).to_be_visible()
+        await details.get_by_role("link", name="Card 0").click()
+        await expect(details.get_by_role("heading", level=2)).to_have_text("Card 0 of alpha")
+        await expect(details).to_contain_text("Free12 GiB")
+        for _ in range(3):
+            await page.go_back()
+        await expect(page.get_by_role("searchbox").first).to_have_value("")
+        await page.goto(shared)
+        await expect(details).to_contain_text("It is on alpha.")
+        await expect(page.locator(".node h2")).to_have_text(["alpha"])
+        await page.goto(f"{url}?pod=default/gone")
+        await expect(details).to_contain_text("There is no such pod now.")
+
+
+async def test_a_tenant_on_a_phone_learns_what_would_help(lab, other):
+    told = (await lab.ask(gpudeck.explain, f"{lab.namespace}/waiter")).waiting
+    async with browser_page(**PHONE) as page, dashboard(await lab.user("view")) as (url, _):
+        answers = []
+        page.on("response", lambda answer: answers.append(asyncio.create_task(answer.text())))
         await page.goto(url)
-        await expect(page.locator(".node")).to_have_count(NODES_ON_A_PAGE)
-        await page.get_by_role("button", name="Next").click()
+        row = page.locator("#waiting tr", has_text="waiter")
+        await expect(row).to_contain_text(told.cause[1:])
+        await expect(row).to_contain_text("under a minute")
+        await expect(page.locator(".bar .others")).to_have_text("1 other pod")
+        await row.get_by_role("link").tap()
+        remedies = page.locator("#details .items").first.locator("li")
+        await expect(remedies).to_have_text([f"{each}." for each in told.remedies])
+        assert await accessibility_faults(page) == []
+        await page.get_by_role("button", name="Close").tap()
+
+        await page.get_by_role("link", name="Teams and gangs").tap()
+        await expect(page.locator("#teams td")).to_have_text(
+            ["any model", "1 GiB", "40 GiB", "4 GiB", "3 GiB"]
+        )
+        await expect(page.locator("#teams a")).to_have_count(3)
+        await expect(page.locator("#gangs tbody tr")).to_contain_text(
+            f"{lab.namespace}/jobwaiting320"
+        )
+        assert await accessibility_faults(page) == []
+        assert await page.evaluate("document.documentElement.scrollWidth") == 360
+        everything = "".join(await asyncio.gather(*answers))
+        assert "secret" not in everything
+        assert other.namespace not in everything
+
+
+async def test_a_large_cluster_comes_in_pages_and_says_wherever_it_is_scrolled_that_it_is_old(
+    lab, page
+):
+    await lab.add_nodes(node("gpu", cards(count=8), count=ROWS_ON_A_PAGE + 2))
+    relayed = lab.plane.home / "relayed-admin.kubeconfig"
+    lab.plane.write_kubeconfig(relayed, replace(lab.plane.admin, server=lab.relay.url))
+    alert, answering = page.get_by_role("alert"), asyncio.Event()
+
+    async def hang(request, forward):
+        await answering.wait()
+        return await forward()
+
+    async def refuse(request, forward):
+        return web.Response(status=401) if "/configmaps/" in request.path else await forward()
+
+    async with dashboard(relayed) as (url, process):
+        await page.goto(url)
+        await page.get_by_role("link", name="Next").click()
         await expect(page.locator(".node")).to_have_count(2)
-        await expect(page.locator("dd").nth(1)).to_have_text(str(8 * (NODES_ON_A_PAGE + 2)))
+        await expect(page.locator("dd").nth(1)).to_have_text(str(8 * (ROWS_ON_A_PAGE + 2)))
+        await page.go_back()
+        await expect(page.locator(".node")).to_have_count(ROWS_ON_A_PAGE)
+        await page.locator(".node").last.scroll_into_view_if_needed()
+
+        lab.relay.intercept = hang
+        await expect(alert).to_contain_text("The cluster does not answer. What you see is old")
+        await expect(alert).to_be_in_viewport()
+        answering.set()
+        lab.relay.intercept = refuse
+        await expect(alert).to_contain_text("no longer accepts your credentials")
+        lab.relay.intercept = None
+        await expect(alert).to_be_hidden()
+        process.send_signal(signal.SIGSTOP)
+        try:
+            await expect(alert).to_contain_text("gpudeck dashboard does not answer.")
+        finally:
+            process.send_signal(signal.SIGCONT)

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 from aiohttp import web
 
+import gpudeck
 from gpudeck.cluster.listing import of_live_cluster
 from gpudeck.kube.apply import apply
 from gpudeck.sandbox.controlplane import answers
@@ -329,6 +330,8 @@ async def test_pod_groups_are_noticed_when_their_definitions_arrive(lab):
     )
     for name in ("worker", "co-0"):
         await lab.waiting(name, "its gang waits for more members")
+    report = await lab.ask(gpudeck.status, kubeconfig=await lab.user("view"))
+    assert [each.minimum for each in report.gangs if each.name == "job"] == [2, 2]
     await lab.create(pod("launcher", **volcanos), pod("co-1", 1, **labelled))
     await lab.settled(running=5)
     await eventually(lambda: has_phase("Running"))

@@ -94,7 +94,13 @@ async def test_explain_gives_the_gap_and_its_holders_after_the_events_have_gone(
         "  Ask for at most 6 GiB.",
         '  If it can use 2 cards, set gpudeck.io/split: "2".',
     ]
-    assert await explained("hungry") == ["hungry waits: Insufficient cpu."]
+    assert await explained("hungry") == [
+        "hungry waits: the cards of 1 node have room for it, but that node has too little CPU "
+        "free.",
+        "",
+        "What would help:",
+        "  Lower its CPU request to 64000m, for the cards of gpu.",
+    ]
     assert (await explained("pod/second"))[3].split()[:5] == ["main", "0", "1", "10", "GiB"]
     assert await explained("nobody") == [
         f"error: the namespace '{lab.namespace}' has no pod 'nobody'"

@@ -28,6 +28,9 @@ async def test_one_install_leads_to_two_pods_sharing_a_card_in_mib(lab):
     assert "81920/655360" in (await lab.inspect()).out
     node = await lab.get(f"/api/v1/nodes/{NODE}")
     assert not [name for name in node["status"]["capacity"] if "/" in name]
+    # Through the API server's proxy, to the scheduler's real pod.
+    told = await lab.gpudeck("explain", "volcano", kubeconfig=await lab.user("view"))
+    assert f"volcano is on {NODE}." in told.out, told.err
 
 
 async def test_forty_equal_pods_at_once_each_see_their_own_grant(lab):

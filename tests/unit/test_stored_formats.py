@@ -12,6 +12,7 @@ from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.errors import InputError, UnreadableRecord
 from gpudeck.model.expectations import Expectations
 from gpudeck.model.grants import Grant, Share
+from gpudeck.model.kept_room import KeptRoom, KeptRooms
 from gpudeck.model.settings import Settings
 from gpudeck.model.usage import Usage
 from gpudeck.operations.documents import read_cluster
@@ -177,3 +178,13 @@ def test_a_mistake_in_a_cluster_file_is_placed(written, message):
     with pytest.raises(InputError) as raised:
         parse_cluster(written)
     assert message in str(raised.value)
+
+
+def test_gathered_room_is_read_and_written_as_released():
+    shares = '[{"uuid":"GPU-a","index":3,"memoryMiB":4096}]'
+    written = f'{{"v":1,"rooms":[{{"pod":"uid","node":"a","shares":{shares}}}]}}'
+    kept = KeptRooms(1, (KeptRoom("uid", "a", (Share("GPU-a", 3, 4096),)),))
+    assert KeptRooms.decode(written) == kept
+    assert kept.encode() == written
+    # An older command needs the field, also where nothing is gathered.
+    assert json.loads(KeptRooms(1, (), kept.gathered).encode())["rooms"] == []

@@ -61,6 +61,8 @@ async def _run(directory: Path) -> None:
                 _show_variables(now.pods)
                 is_first = False
     output.show(Text(), Text("What to try next", "bold"), Text(_NEXT))
+    # Not folded, so that it can be copied.
+    print(f"The examples above are in:\n  {EXAMPLES}")
 
 
 def _show_variables(pods: list[Pod]) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gpudeck.dialects.options import SPLIT
 from gpudeck.dialects.parse import DIALECTS, per_card_names
+from gpudeck.dialects.policies import read_policy
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.requests import Ask, CardChoice
 from gpudeck.model.wording import counted
@@ -40,9 +41,12 @@ def other_sizes(waiter: Waiter) -> Iterator[str]:
         yield f"Ask for at most {percent}% compute{whose}"
     free_mib = waiter.state.ledger.table.free_mib * waiter.open_cards
     gap_mib = int(free_mib.max(initial=0)) // unit_mib * unit_mib
+    # A mutex policy means nothing to whole cards, and would hold for a share.
+    _, wants_idle = read_policy(waiter.pod.metadata.annotations, settings)
+    share = replace(ask, cards=1, memory_mib=gap_mib, wants_idle=wants_idle)
     if ask.whole and (cards := largest(ask.cards, lambda size: replace(ask, cards=size))):
         yield f"Ask for {counted(cards, 'card')}{whose}"
-    elif ask.whole and gap_mib and fits(replace(ask, cards=1, memory_mib=gap_mib)):
+    elif ask.whole and gap_mib and fits(share):
         yield f"Ask for a share of at most {format_mib(gap_mib)}{whose}"
     if len(request.asks) == ask.cards == 1 and ask.memory_mib and not ask.tied:
         names = per_card_names(ask.dialect, settings)
