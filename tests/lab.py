@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import os
 import re
 import sys
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +32,27 @@ async def run(*command, stdin=None, env=None):
     )
     out, err = await process.communicate(stdin and stdin.encode())
     return Ran(process.returncode, out.decode(), err.decode())
+
+
+async def in_terminal(*command, columns):
+    """The lines that it shows there, without their styles."""
+    ours, theirs = os.openpty()
+    environment = os.environ | {"COLUMNS": str(columns), "TERM": "xterm"}
+    process = await asyncio.create_subprocess_exec(
+        *map(str, command), stdout=theirs, env=environment
+    )
+    os.close(theirs)
+
+    def read():
+        # Linux ends a terminal's output with an error.
+        with suppress(OSError):
+            while chunk := os.read(ours, 1 << 16):
+                yield chunk
+
+    shown = await asyncio.to_thread(b"".join, read())
+    os.close(ours)
+    assert await process.wait() == 0
+    return re.sub(r"\x1b\[[\d;]*m", "", shown.decode()).splitlines()
 
 
 class LivePod(dict):
@@ -198,9 +221,9 @@ class Lab:
         )
         return await run(kubectl, *flags, *arguments, stdin=stdin)
 
-    async def gpudeck(self, *arguments, stdin=None, kubeconfig=None, env=None):
+    async def gpudeck(self, *arguments, stdin=None, kubeconfig=None):
         flag = f"--kubeconfig={kubeconfig or self.plane.kubeconfig}"
-        return await run(BIN / "gpudeck", *arguments, flag, stdin=stdin, env=env)
+        return await run(BIN / "gpudeck", *arguments, flag, stdin=stdin)
 
     async def user(self, role, *, everywhere=False):
         """The kubeconfig of a service account that has this ClusterRole here, and no other."""

@@ -92,7 +92,7 @@ async def test_status_and_explain_return_what_their_commands_print(lab):
 
     async def agree():
         for command, result in (
-            (["status"], gpudeck.status(kubeconfig=kubeconfig)),
+            (["status"], gpudeck.status(namespace=lab.namespace, kubeconfig=kubeconfig)),
             (
                 ["explain", "holder"],
                 gpudeck.explain(f"{lab.namespace}/holder", kubeconfig=kubeconfig),

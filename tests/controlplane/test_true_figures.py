@@ -1,6 +1,6 @@
 """Room that no pod can have is free nowhere: not in `status`, `plan`, the metrics or the page."""
 
-import os
+import re
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import gpudeck
 from tests.builders import cards, node, pod
 from tests.controlplane.browser import dashboard
+from tests.lab import BIN, in_terminal
 from tests.waiting import eventually
 
 
@@ -75,7 +76,8 @@ async def test_a_large_fleet_opens_with_its_models_and_fits_100_columns(lab):
     await lab.waiting("waiter", "untolerated taint")
 
     async def printed(*words):
-        lines = (await lab.gpudeck(*words, env=os.environ | {"COLUMNS": "100"})).out.splitlines()
+        flag = f"--kubeconfig={lab.plane.kubeconfig}"
+        lines = await in_terminal(BIN / "gpudeck", *words, flag, columns=100)
         assert max(map(len, lines)) <= 100
         return lines
 
@@ -88,7 +90,8 @@ async def test_a_large_fleet_opens_with_its_models_and_fits_100_columns(lab):
     ]
     assert "h100-8              node is cordoned" in summary
     assert "h100-0" not in summary
-    assert "h100-0" in await printed("status", "--details")
+    assert "h100-0" in (wide := await printed("status", "-o", "wide"))
+    assert sum(bool(re.search(r"GPU-[-0-9a-f]{36}$", each)) for each in wide) == 20
 
     told = await printed("explain", f"{lab.namespace}/waiter")
     assert "the cards of 2 nodes have room for it, but each has the taint gpu" in told[0]

@@ -149,7 +149,8 @@ class Run:
     async def _is_at_rest(self):
         """Every card is back, no lone pod that fits is waiting, and nothing is half done."""
         rig = self._rig
-        pods = json.loads(await rig.client.call("GET", ALL_PODS))["items"]
+        of_tenants = {"fieldSelector": "metadata.namespace!=gpudeck"}
+        pods = json.loads(await rig.client.call("GET", ALL_PODS, query=of_tenants))["items"]
         checker = Checker(rig.cards, rig.limits)
         for each in pods:
             checker.see("ADDED", each)

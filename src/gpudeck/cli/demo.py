@@ -1,7 +1,5 @@
 """`gpudeck demo`."""
 
-import os
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -33,8 +31,7 @@ In a checkout, the commands are in .venv/bin. For a real cluster, see docs/insta
 
 def demo() -> None:
     """Start a sandbox, submit example pods, show where they went, and stop."""
-    # It is for reading, so its lines are folded in a pipe and in a wide terminal too.
-    os.environ["COLUMNS"] = str(min(_COLUMNS, shutil.get_terminal_size((_COLUMNS, 0)).columns))
+    output.fold_at(_COLUMNS)
     with tempfile.TemporaryDirectory(prefix="gpudeck-demo-") as directory:
         if run_until_signalled(_run(Path(directory))):
             raise KeyboardInterrupt

@@ -1,7 +1,6 @@
 """Printing. Text from a cluster or a file is never taken for markup or for terminal codes."""
 
 import json
-import os
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
@@ -16,6 +15,7 @@ from gpudeck.model.durations import format_seconds
 
 # A pipe has no width of its own, and its lines should not be folded.
 _PIPE_COLUMNS = 10_000
+_most_columns = _PIPE_COLUMNS
 
 
 def printable(text: str) -> str:
@@ -46,12 +46,19 @@ def as_cell(text: str) -> str:
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
+def fold_at(columns: int) -> None:
+    """From now on, in a pipe and in a wider terminal too."""
+    global _most_columns
+    _most_columns = columns
+
+
 def has_width() -> bool:
-    return sys.stdout.isatty() or os.environ.get("COLUMNS", "").isdecimal()
+    return sys.stdout.isatty() or _most_columns < _PIPE_COLUMNS
 
 
 def show(*lines: RenderableType) -> None:
-    console = Console(width=None if has_width() else _PIPE_COLUMNS)
+    console = Console()
+    console.width = min(_most_columns, console.width if sys.stdout.isatty() else _PIPE_COLUMNS)
     for line in lines:
         for segments in console.render_lines(line, pad=False):
             text = Text.assemble(*((segment.text, segment.style or "") for segment in segments))

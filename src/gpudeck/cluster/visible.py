@@ -35,7 +35,7 @@ from gpudeck.kube.paths import (
     path_to,
 )
 from gpudeck.kube.quotas import Quota
-from gpudeck.kube.watching import count, list_all
+from gpudeck.kube.watching import list_all
 from gpudeck.model.errors import Error, InputError, quoted
 
 # Listing more than this takes seconds.
@@ -60,7 +60,7 @@ async def visible_cluster(
         return await listing.of_lists(lister, None)
     pods, nodes, heartbeats, namespaces = await asyncio.gather(
         *(
-            if_allowed(count(client, path))
+            if_allowed(lister.count(path))
             for path in (PODS, NODES, installed.heartbeats[0], NAMESPACES)
         )
     )

@@ -17,6 +17,9 @@ class Lister:
     async def all(self, path: str, kind: type[T], query: Query | None = None) -> list[T]:
         return await list_all(self.client, path, kind, query)
 
+    async def count(self, path: str) -> int:
+        return await count(self.client, path)
+
 
 class WatchingLister(Lister):
     """For a program that asks again and again. The first call for a path starts its watch."""
@@ -24,16 +27,23 @@ class WatchingLister(Lister):
     def __init__(self, client: Client, tasks: asyncio.TaskGroup) -> None:
         super().__init__(client)
         self._tasks = tasks
+        self._counts: dict[str, int] = {}
         self._watches: dict[tuple[str, str], tuple[Watch[Any], Everything[Any]]] = {}
 
     @property
     def is_behind(self) -> bool:
         return any(watch.failure for watch, _ in self._watches.values())
 
+    async def count(self, path: str) -> int:
+        """As it first was, since etcd has to walk every key for it."""
+        if path not in self._counts:
+            self._counts[path] = await super().count(path)
+        return self._counts[path]
+
     async def all(self, path: str, kind: type[T], query: Query | None = None) -> list[T]:
         if (key := (path, str(query))) not in self._watches:
             # A watch would try for ever where a list says what is wrong.
-            await count(self.client, path)
+            await self.count(path)
             seen = Everything[T]()
             watch = Watch(
                 self.client, path, kind, seen, query, if_absent=lambda: seen.items.clear()

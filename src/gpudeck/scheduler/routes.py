@@ -34,6 +34,8 @@ _WAIT_SECONDS = 3.0
 # A bind waits for the rest of its gang, so only the leader's end or its own answer ends it.
 _FORWARD_SECONDS = {"filter": 3.0, "prioritize": 3.0, "preempt": 10.0, "bind": None, "digest": 20.0}
 _LEADER_CHECK_SECONDS = 0.5
+# Each may be megabytes, and stays in memory until its reader has taken it all.
+_DIGESTS_AT_ONCE = 4
 _EXTENDER_VERBS = ("filter", "prioritize", "preempt", "bind")
 
 
@@ -55,6 +57,7 @@ class Routes:
         self._leadership = leadership
         self._peers = peers
         self._session = session
+        self._sending_digests = asyncio.Semaphore(_DIGESTS_AT_ONCE)
         self._placement_loop = Loop(asyncio.get_running_loop())
 
     def for_kube_scheduler(self, prefix: str = "") -> list[web.RouteDef]:
@@ -78,7 +81,17 @@ class Routes:
 
     async def _from_command(self, request: web.Request) -> web.Response:
         namespace_uid = request.query.get("namespace", "").encode(errors="replace")
-        return await self._placement_loop.run(self._by_any_leader("digest", namespace_uid))
+        try:
+            async with asyncio.timeout(_FORWARD_SECONDS["digest"]), self._sending_digests:
+                answering = self._by_any_leader("digest", namespace_uid)
+                await (response := await self._placement_loop.run(answering)).prepare(request)
+                await response.write_eof()
+                return response
+        except (TimeoutError, ConnectionError):
+            # Closing it politely would keep what is unsent in memory.
+            if request.transport:
+                request.transport.abort()
+            raise web.HTTPServiceUnavailable from None
 
     async def _by_any_leader(self, verb: str, body: bytes) -> web.Response:
         loop = asyncio.get_running_loop()

@@ -139,7 +139,7 @@ def _kept_for_others(now: Snapshot, pod: Pod) -> str:
     """For a pod that does not fit beside the kept room: whose it is, if that is all it lacks."""
     own = _with_its_gang(now, pod)
     purposes = {each.purpose for each in now.kept_rooms if each.pod not in own}
-    if not (purposes and _fits(now, pod)):
+    if pod.spec.scheduling_gates or not (purposes and _fits(now, pod)):
         return ""
     if purposes != {Purpose.GATHERING}:
         return "the room that it fits is held for other pods, which are about to start"
