@@ -15,6 +15,8 @@ from tests.waiting import eventually
 
 PODS = "/api/v1/namespaces/default/pods"
 ALL_PODS = "/api/v1/pods"
+# The sandbox has a Pod object that stands for its scheduler.
+OF_TENANTS = {"fieldSelector": "metadata.namespace!=gpudeck"}
 _ZONE = {"matchExpressions": [{"key": "zone", "operator": "Exists"}]}
 _SOFT = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1, "preference": _ZONE}]}
 _TIED = {"same-card": "true"}
@@ -75,7 +77,7 @@ class Churn:
         self.created = 0
         self.refusals = []
         self.pods = Everything()
-        self.watch = Watch(client, ALL_PODS, Pod, self.pods)
+        self.watch = Watch(client, ALL_PODS, Pod, self.pods, OF_TENANTS)
         self._client, self._chance = client, chance
         self._namespaces, self._attempts = namespaces, 0
         self._gang_step = None

@@ -15,7 +15,7 @@ from gpudeck.sandbox.controlplane import answers
 from tests.builders import pod
 from tests.faults import crowding, faults
 from tests.faults.checker import GANG, Checker, history
-from tests.faults.churn import ALL_PODS, PODS, Churn, needing, surely
+from tests.faults.churn import ALL_PODS, OF_TENANTS, PODS, Churn, needing, surely
 from tests.waiting import eventually
 
 
@@ -149,8 +149,7 @@ class Run:
     async def _is_at_rest(self):
         """Every card is back, no lone pod that fits is waiting, and nothing is half done."""
         rig = self._rig
-        of_tenants = {"fieldSelector": "metadata.namespace!=gpudeck"}
-        pods = json.loads(await rig.client.call("GET", ALL_PODS, query=of_tenants))["items"]
+        pods = json.loads(await rig.client.call("GET", ALL_PODS, query=OF_TENANTS))["items"]
         checker = Checker(rig.cards, rig.limits)
         for each in pods:
             checker.see("ADDED", each)
