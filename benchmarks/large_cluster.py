@@ -137,7 +137,16 @@ class ApiServer:
     def __init__(self, cluster: LargeCluster, webhook_port: int) -> None:
         self._cluster = cluster
         self._webhook_port = webhook_port
+        self._watch_ends = asyncio.Event()
         self.pod_watch: web.StreamResponse | None = None
+
+    async def renew_pod_watch(self) -> None:
+        """The scheduler gives up a watch after 100 s, which must not fall among the filters."""
+        self.pod_watch = None
+        self._watch_ends.set()
+        self._watch_ends = asyncio.Event()
+        while self.pod_watch is None:
+            await asyncio.sleep(0.1)
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         if request.path.endswith("/proxy/digest"):
@@ -161,6 +170,8 @@ class ApiServer:
             await response.prepare(request)
             if items is self._cluster.listed["pods", ""]:
                 self.pod_watch = response
+                await self._watch_ends.wait()
+                return response
             await asyncio.sleep(3600)
         start = int(request.query.get("continue", 0))
         end = min(len(items), start + int(request.query["limit"]))

@@ -111,6 +111,7 @@ async def measure(nodes: int, teams: int, folder: Path) -> str:
             # It logs each Binding, and would stop once the pipe was full.
             draining = asyncio.create_task(server.stderr.read())
             commands_s = await time_commands(folder, api_port)
+            await api.renew_pod_watch()
             stream = await asyncio.open_connection("127.0.0.1", extender)
             times_ms = await time_filters(api, stream, nodes)
             others_ms = await time_other_filters(stream, nodes)

@@ -54,6 +54,7 @@ class DigestServer:
             if namespace is None:
                 raise InputError("gpudeck's scheduler knows no namespace of this UID")
             if (began_s := clock.monotonic_s()) >= self._lasts_until_s:
+                self._made = _Made(b"", {}, {})  # So that there are never two in memory.
                 self._made = await _Maker(self._state).make()
                 ended_s = clock.monotonic_s()
                 self._lasts_until_s = ended_s + _REUSE_FACTOR * (ended_s - began_s)

@@ -36,6 +36,7 @@ _FORWARD_SECONDS = {"filter": 3.0, "prioritize": 3.0, "preempt": 10.0, "bind": N
 _LEADER_CHECK_SECONDS = 0.5
 # Each may be megabytes, and stays in memory until its reader has taken it all.
 _DIGESTS_AT_ONCE = 4
+_CHUNK_BYTES = 1 << 17
 _EXTENDER_VERBS = ("filter", "prioritize", "preempt", "bind")
 
 
@@ -79,14 +80,12 @@ class Routes:
     async def _from_kube_scheduler(self, verb: str, request: web.Request) -> web.Response:
         return await self._by_any_leader(verb, await request.read())
 
-    async def _from_command(self, request: web.Request) -> web.Response:
+    async def _from_command(self, request: web.Request) -> web.StreamResponse:
         namespace_uid = request.query.get("namespace", "").encode(errors="replace")
         try:
             async with asyncio.timeout(_FORWARD_SECONDS["digest"]), self._sending_digests:
                 answering = self._by_any_leader("digest", namespace_uid)
-                await (response := await self._placement_loop.run(answering)).prepare(request)
-                await response.write_eof()
-                return response
+                return await _send_in_chunks(request, await self._placement_loop.run(answering))
         except (TimeoutError, ConnectionError):
             # Closing it politely would keep what is unsent in memory.
             if request.transport:
@@ -157,7 +156,7 @@ async def _answer(leader: Leader, verb: str, body: bytes) -> object:
     extender = leader.extender
     if verb == "digest":
         try:
-            return msgspec.Raw(await leader.digests.answer(body.decode()))
+            return await leader.digests.answer(body.decode())
         except InputError as error:
             raise web.HTTPBadRequest(text=str(error)) from None
     try:
@@ -185,4 +184,16 @@ def _failure(verb: str, message: str) -> web.Response:
 
 
 def _json(answer: object) -> web.Response:
-    return web.Response(body=msgspec.json.encode(answer), content_type="application/json")
+    """Bytes are JSON already."""
+    body = answer if isinstance(answer, bytes) else msgspec.json.encode(answer)
+    return web.Response(body=body, content_type="application/json")
+
+
+async def _send_in_chunks(request: web.Request, whole: web.Response) -> web.StreamResponse:
+    """Given all of a large body at once, TLS would hold several more copies of it."""
+    assert isinstance(whole.body, bytes)
+    response = web.StreamResponse(status=whole.status, headers=whole.headers)
+    await response.prepare(request)
+    for at in range(0, len(whole.body), _CHUNK_BYTES):
+        await response.write(whole.body[at : at + _CHUNK_BYTES])
+    return response
