@@ -138,6 +138,7 @@ class ApiServer:
         self._cluster = cluster
         self._webhook_port = webhook_port
         self._watch_ends = asyncio.Event()
+        self.is_hung = False
         self.pod_watch: web.StreamResponse | None = None
 
     async def renew_pod_watch(self) -> None:
@@ -149,6 +150,8 @@ class ApiServer:
             await asyncio.sleep(0.1)
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
+        while self.is_hung:
+            await asyncio.sleep(0.1)
         if request.path.endswith("/proxy/digest"):
             url = f"https://127.0.0.1:{self._webhook_port}/digest?{request.query_string}"
             async with aiohttp.ClientSession() as session, session.get(url, ssl=False) as answer:

@@ -12,21 +12,17 @@ import asyncio
 import compileall
 import itertools
 import json
-import os
 import random
-import ssl
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from aiohttp import web
 
 import gpudeck
 from benchmarks.large_cluster import (
@@ -36,22 +32,13 @@ from benchmarks.large_cluster import (
     WAITERS,
     ApiServer,
     Json,
-    LargeCluster,
     admitted,
 )
-from gpudeck.admission.certificates import issue
+from benchmarks.large_leader import AS_IN_A_POD, leader_over
 from gpudeck.sandbox.processes import free_ports
-from gpudeck.serving.http import listening
 
 _FILTERS = 3000
 _DIGEST_EXPIRES_SECONDS = 10
-_AS_IN_A_POD = """
-import pathlib, sys
-from gpudeck.cli.main import main
-from gpudeck.kube import credentials
-credentials.SERVICE_ACCOUNT = pathlib.Path(sys.argv.pop(1))
-main()
-"""
 
 
 async def call(
@@ -73,57 +60,18 @@ async def exchange(
 
 
 async def measure(nodes: int, teams: int, folder: Path) -> str:
-    api_port, extender, webhook, status = free_ports(4)
-    api = ApiServer(LargeCluster(nodes, teams), webhook)
-    pair = issue(["127.0.0.1"], now=datetime.now(UTC), lifetime=timedelta(hours=1))
-    for name, content in (("ca.crt", pair.authority), ("key", pair.key), ("token", b"token")):
-        (folder / name).write_bytes(content)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(folder / "ca.crt", folder / "key")
-    os.environ |= {
-        "KUBECONFIG": str(folder / "none"),
-        "KUBERNETES_SERVICE_HOST": "127.0.0.1",
-        "KUBERNETES_SERVICE_PORT": str(api_port),
-    }
-    flags = [
-        f"--extender-port={extender}",
-        f"--webhook-port={webhook}",
-        f"--status-port={status}",
-    ]
-    async with listening(
-        [web.route("*", "/{path:.*}", api.handle)], "127.0.0.1", api_port, tls=tls
-    ):
-        started_s = time.perf_counter()
-        server = await asyncio.create_subprocess_exec(
-            sys.executable,
-            "-c",
-            _AS_IN_A_POD,
-            str(folder),
-            "scheduler",
-            *flags,
-            stderr=subprocess.PIPE,
-        )
-        try:
-            assert server.stderr
-            while b" nodes and " not in (line := await server.stderr.readline()):
-                assert line, "the scheduler stopped"
-            ready_s = time.perf_counter() - started_s
-            # It logs each Binding, and would stop once the pipe was full.
-            draining = asyncio.create_task(server.stderr.read())
-            commands_s = await time_commands(folder, api_port)
-            await api.renew_pod_watch()
-            stream = await asyncio.open_connection("127.0.0.1", extender)
-            times_ms = await time_filters(api, stream, nodes)
-            others_ms = await time_other_filters(stream, nodes)
-            peak = peak_mib(server.pid)
-            draining.cancel()
-        finally:
-            server.kill()
-            await server.wait()
+    async with leader_over(nodes, teams, folder) as leader:
+        commands_s = await time_commands(folder)
+        await leader.api.renew_pod_watch()
+        stream = await asyncio.open_connection("127.0.0.1", leader.extender_port)
+        times_ms = await time_filters(leader.api, stream, nodes)
+        others_ms = await time_other_filters(stream, nodes)
+        peak = peak_mib(leader.process.pid)
+        leader.process.kill()
         agent_peaks = [await agent_peak_mib(folder, each) for each in ("env", "device-plugin")]
     return (
-        f"{nodes:,} nodes, {nodes * PODS_PER_NODE:,} pods, {teams} teams: ready in {ready_s:.1f} "
-        "s, "
+        f"{nodes:,} nodes, {nodes * PODS_PER_NODE:,} pods, {teams} teams: "
+        f"ready in {leader.ready_s:.1f} s, "
         f"{peak} MiB at most; "
         f"filter takes {statistics.median(times_ms):.2f} ms at the median, "
         f"{statistics.quantiles(times_ms, n=100)[98]:.2f} ms at p99. "
@@ -133,18 +81,8 @@ async def measure(nodes: int, teams: int, folder: Path) -> str:
     )
 
 
-async def time_commands(folder: Path, api_port: int) -> dict[str, float]:
+async def time_commands(folder: Path) -> dict[str, float]:
     """Each from its start to its end, with a digest that the leader makes for it."""
-    cluster = {"server": f"https://127.0.0.1:{api_port}", "certificate-authority": "ca.crt"}
-    users = ("admin", TENANT)
-    config = {
-        "clusters": [{"name": "large", "cluster": cluster}],
-        "users": [{"name": each, "user": {"token": each}} for each in users],
-        "contexts": [
-            {"name": each, "context": {"cluster": "large", "user": each}} for each in users
-        ],
-    }
-    (folder / "kubeconfig").write_text(json.dumps(config))
     commands = [
         *((f"explain {name} -n {TENANT}", "admin", "What would help") for name in WAITERS),
         (f"explain six-cards -n {TENANT}", TENANT, "What would help"),
@@ -184,7 +122,7 @@ async def agent_peak_mib(folder: Path, delivery: str) -> int:
         *(
             sys.executable,
             "-c",
-            _AS_IN_A_POD,
+            AS_IN_A_POD,
             str(folder),
             "agent",
             "--node=node-00000",
