@@ -54,11 +54,9 @@ def _barred(waiter: Waiter, nodes: Bools) -> tuple[str, Counter[Reason]]:
 def _caps(waiter: Waiter, reasons: Counter[Reason]) -> str:
     codes = {each.reason.code for each in waiter.needs.caps}
     capping = Counter({each: nodes for each, nodes in reasons.items() if each.code in codes})
-    return _in_turn(capping, reasons - capping) if capping else ""
-
-
-def _in_turn(first: Counter[Reason], others: Counter[Reason]) -> str:
-    return "; on other nodes, ".join(map(summary, filter(None, (first, others))))
+    if not capping:
+        return ""
+    return "; on other nodes, ".join(map(summary, filter(None, (capping, reasons - capping))))
 
 
 def _shortage(waiter: Waiter) -> str:
