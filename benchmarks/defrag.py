@@ -7,7 +7,8 @@ import argparse
 import random
 import time
 
-from gpudeck.cluster.snapshot import Snapshot, of_cluster_file
+from gpudeck.cluster.described import of_cluster_file
+from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.kube.objects import Condition, Owner, Pod
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.grants import GRANT_ANNOTATION, Grant, Share

@@ -21,7 +21,9 @@ async def measure(flags: argparse.Namespace, folder: Path) -> int:
     reuses_s, takeovers_s = outcome.reuses_s, outcome.takeovers_s
     refusals = outcome.upgrade_refusals
     print(f"{outcome.pods:,} pods, {outcome.bound:,} bound, {outcome.versions:,} versions checked")
-    print(f"{outcome.gangs:,} gangs started")
+    print(f"{outcome.gangs:,} gangs started, and {outcome.resizes:,} grants changed by a resize")
+    print(f"{outcome.on_slices:,} pods had a MIG slice")
+    print(f"{outcome.added_nodes:,} nodes added, and at most {outcome.most_added_at_once} at once")
     print(f"{outcome.faults.total()} faults: {dict(sorted(outcome.faults.items()))}")
     print(f"Violations: {len(outcome.violations)}", *outcome.violations[:20], sep="\n")
     print(f"Pods refused during the rolling upgrade: {len(refusals)}", *refusals[:5], sep="\n")

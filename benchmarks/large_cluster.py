@@ -160,7 +160,7 @@ class ApiServer:
         is_tenant = request.headers.get("Authorization") == f"Bearer {TENANT}"
         if is_tenant and TENANT not in (namespace, name) and namespace != "kube-public":
             return web.json_response({"code": 403, "message": "forbidden"}, status=403)
-        if resource == "podgroups":
+        if resource == "podgroups" or "resource.k8s.io" in request.path:
             return web.json_response({"code": 404, "message": "no such resource"}, status=404)
         if "dryRun" in request.query:
             return web.Response(body=await request.read())

@@ -2,10 +2,10 @@
 
 import msgspec
 
-from gpudeck.cluster.snapshot import of_cluster_file
+from gpudeck.cluster.described import of_cluster_file
 from gpudeck.kube.objects import Pod
 from gpudeck.model.clusters import parse_cluster
-from gpudeck.operations.plan import Planner
+from gpudeck.operations.planner import Planner
 
 MEMORY = "gpudeck.io/memory"
 PERCENT = "gpudeck.io/memory-percent"
@@ -118,6 +118,21 @@ def quota(hard, name="gpus", **spec):
     return {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": name}, "spec": spec}
 
 
+def claim_template(*selectors, name="gpu", memory=None, config=(), **exactly):
+    request = {"deviceClassName": "gpu.nvidia.com", **exactly}
+    request["selectors"] = [{"cel": {"expression": each}} for each in selectors]
+    request |= {"capacity": {"requests": {"memory": memory}}} if memory else {}
+    devices = {"requests": [{"name": "card", "exactly": request}], "config": list(config)}
+    kind = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaimTemplate"}
+    return kind | {"metadata": {"name": name}, "spec": {"spec": {"devices": devices}}}
+
+
+def claiming(name, limits=None, *, template="gpu", source="resourceClaimTemplateName", **fields):
+    main = container("main", limits)
+    main["resources"]["claims"] = [{"name": "gpu"}]
+    return pod(name, main, resourceClaims=[{"name": "gpu", source: template}], **fields)
+
+
 def within(namespace, manifest):
     return manifest | {"metadata": manifest["metadata"] | {"namespace": namespace}}
 
@@ -126,8 +141,21 @@ def cards(memory="16Gi", count=1, model="Tesla T4", **fields):
     return {"model": model, "memory": memory, "count": count, **fields}
 
 
+def cut(*profiles, count=1):
+    return cards("80Gi", count, "NVIDIA A100", mig=list(profiles))
+
+
+def slices(profile, count=1):
+    return {f"nvidia.com/mig-{profile}": count}
+
+
 def node(name, *kinds, **fields):
     return {"name": name, "cards": list(kinds), **fields}
+
+
+def shape(name="t4", *kinds, most=10, **fields):
+    kinds = list(kinds) or [cards()]
+    return {"name": name, "labels": {"pool": name}, "cards": kinds, "maxNodes": most, **fields}
 
 
 def slim(manifest):

@@ -1,4 +1,4 @@
-# The vocabularies to accept. The native one is always accepted.
+# The vocabularies to accept. The native one is always accepted. mig takes nvidia.com/mig-* pods.
 dialects: [native, gpushare, volcano, hami, vgpu]
 # The unit of aliyun.com/gpu-mem: GiB or MiB.
 gpushareUnit: GiB
@@ -8,6 +8,9 @@ volcanoMemoryFactor: 1
 hamiMemoryFactor: 1
 # Your own names for HAMi's or vgpu's resources, as in {nvidia.com/vgpu: nvidia.com/gpu}.
 resourceAliases: {}
+# The DeviceClasses whose claims gpudeck reads as a dialect, such as gpu.nvidia.com. It takes
+# Kubernetes 1.34. While gpudeck is down, no pod with any claim can then be created.
+deviceClasses: []
 # How a pod that names no policy gets its node, and its cards there: pack, binpack or spread.
 nodePolicy: pack
 cardPolicy: pack
@@ -22,7 +25,7 @@ takePodGroups: []
 gangTimeoutSeconds: 60
 # How long a pod or a gang may wait before room is gathered for it. 0 turns that off.
 reserveAfterSeconds: 600
-# How a grant reaches its container: env or device-plugin.
+# How a grant reaches its container: env, device-plugin or dra.
 delivery: env
 # How the device plugin names cards to the runtime: envvar, volume-mounts or cdi-cri.
 deviceListStrategy: envvar
@@ -62,6 +65,10 @@ unenforcedNamespaces: []
 nodeSelector: {}
 # A label selector for the namespaces whose pods gpudeck takes.
 namespaceSelector: {}
+# The nodes that an autoscaler can add, cheapest first. examples/cluster-autoscaler.yaml has one.
+nodeShapes: []
+# How long a node may take, from being asked for until it takes pods.
+nodeTimeoutSeconds: 900
 
 # Namespaces whose pods may reach cards without a grant, as NVIDIA's own tools do. gpudeck's own
 # namespace and kube-system always may.
@@ -73,6 +80,10 @@ otherRuntimeClasses: [nvidia, nvidia-cdi, nvidia-legacy]
 tenantGroups: ["system:authenticated"]
 # Groups that get the read-only ClusterRole gpudeck-viewer, and so see every node, pod and team.
 viewerGroups: []
+
+defrag:
+  # Above 0, `gpudeck defrag --goal nodes --apply` runs each hour, and moves at most this many pods.
+  movesPerHour: 0
 
 image:
   repository: gpudeck
@@ -113,7 +124,9 @@ kubeScheduler:
 agent:
   # The size of a card that does not report its own, such as 96Gi.
   fallbackMemory: ""
-  # The kubelet's folder, for the device plugin.
+  # Let the agent see MIG slices, which gives it SYS_ADMIN.
+  mig: false
+  # The kubelet's folder, for the device plugin and for dra.
   kubeletDir: /var/lib/kubelet
   # The host's cgroups, for driverLimit.
   cgroupDir: /sys/fs/cgroup

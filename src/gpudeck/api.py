@@ -1,13 +1,14 @@
 """The Python API. The commands of the same names print what these functions return."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
 from gpudeck.cluster import snapshot
+from gpudeck.cluster.described import of_cluster_file
 from gpudeck.cluster.visible import visible_cluster
 from gpudeck.kube.client import Client
 from gpudeck.kube.credentials import Kubeconfig
@@ -25,11 +26,13 @@ T = TypeVar("T")
 
 
 def plan(
-    manifests: Source,
+    manifests: Source = (),
     *,
     cluster: str | PathLike[str] | Mapping[str, Any] | None = None,
     namespace: str | None = None,
     more: bool = False,
+    add_nodes: Sequence[str] = (),
+    without_nodes: Sequence[str] = (),
     kubeconfig: str | PathLike[str] | None = None,
     context: str | None = None,
 ) -> Plan:
@@ -40,20 +43,34 @@ def plan(
         cluster: A cluster file or its parsed content, instead of the live cluster.
         namespace: For pods that name none.
         more: With `cluster`, also count how many more would fit, as is always done without it.
+        add_nodes: Nodes to suppose, each as COUNT:SHAPE-OR-NODE.
+        without_nodes: Nodes to suppose drained. Their pods are placed first.
     """
 
     async def live(client: Client) -> tuple[snapshot.Snapshot, str]:
         usual = (await client.credentials.current()).namespace
         return await visible_cluster(Lister(client), namespace), usual
 
-    if not (documents := list(documents_in(manifests, "manifests"))):
+    if not (documents := list(documents_in(manifests, "manifests"))) and not (
+        without_nodes and not manifests
+    ):
         named = ", ".join(map(str, manifests)) if isinstance(manifests, list) else manifests
         raise InputError(f"{named or 'manifests'}: there is no Kubernetes object in it")
     if cluster is None:
         start, usual = _with_client(live, kubeconfig, context)
     else:
-        start, usual = snapshot.of_cluster_file(read_cluster(cluster)), "default"
-    return plan_manifests(start, documents, namespace or usual, more=more or cluster is None)
+        start, usual = of_cluster_file(read_cluster(cluster)), "default"
+    added, removed = (
+        [each] if isinstance(each, str) else each for each in (add_nodes, without_nodes)
+    )
+    return plan_manifests(
+        start,
+        documents,
+        namespace or usual,
+        more=more or cluster is None,
+        added=added,
+        removed=removed,
+    )
 
 
 def status(

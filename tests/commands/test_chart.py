@@ -4,6 +4,7 @@ import re
 import pytest
 import yaml
 
+import gpudeck
 from gpudeck import __version__
 from gpudeck.dialects import options, volcano
 from gpudeck.dialects.parse import accepted_resources
@@ -12,6 +13,7 @@ from gpudeck.model.settings import Settings
 from gpudeck.sandbox import binaries
 from gpudeck.sandbox.errors import SandboxError
 from gpudeck.sandbox.installation import CHART, render
+from tests.builders import pod, shape
 
 
 @pytest.fixture
@@ -156,6 +158,39 @@ async def test_each_example_renders(rendered, name, runtime_class, hides_cards, 
     assert agent["nodeSelector"].items() > settings.node_selector.items() > {}.items()
 
 
+@pytest.mark.parametrize("name", ["cluster-autoscaler", "karpenter"])
+async def test_each_autoscalers_example_gives_a_shape_that_a_plain_pod_fits(rendered, name):
+    objects = await rendered(*(f"--values={CHART}/examples/{each}.yaml" for each in ("eks", name)))
+    written = json.loads(objects["ConfigMap", "gpudeck", "gpudeck"]["data"]["settings.json"])
+    (needed,) = gpudeck.plan(pod("one", "9Gi"), cluster={"settings": written}).new_nodes
+    assert (needed.shape, needed.count) == ("t4", 1)
+    job = objects["CronJob", "gpudeck-defrag", "gpudeck"]["spec"]["jobTemplate"]["spec"]
+    assert job["template"]["spec"]["containers"][0]["args"][-1] == "--max-moves=10"
+
+
+@pytest.mark.parametrize(
+    "other", [shape(labels={"pool": "b"}), shape("spot", labels={"pool": "t4", "spot": "yes"})]
+)
+async def test_shapes_that_cannot_be_told_apart_are_refused(rendered, other):
+    with pytest.raises(SandboxError, match="labels that tell their nodes apart"):
+        await rendered(nodeShapes=[shape(), other])
+
+
+async def test_only_agent_mig_gives_the_agent_what_it_needs_to_see_slices(rendered):
+    for is_set in (False, True):
+        objects = await rendered(agent={"mig": is_set})
+        spec = objects["DaemonSet", "gpudeck-agent", "gpudeck"]["spec"]["template"]["spec"]
+        (agent,) = spec["containers"]
+        assert ("SYS_ADMIN" in agent["securityContext"]["capabilities"].get("add", [])) == is_set
+        assert ({"name": "NVIDIA_MIG_MONITOR_DEVICES", "value": "all"} in agent["env"]) == is_set
+
+
+async def test_device_classes_are_refused_on_a_release_without_dra(rendered):
+    with pytest.raises(SandboxError, match=r"need DRA, .* and this cluster has v1\.33\.4-eks"):
+        await rendered("--kube-version=v1.33.4-eks-2d5f260", deviceClasses=["gpu.nvidia.com"])
+    assert await rendered("--kube-version=v1.34.1-eks-2d5f260", deviceClasses=["gpu.nvidia.com"])
+
+
 async def test_pods_take_the_operators_placement_labels_and_annotations(rendered):
     required = "requiredDuringSchedulingIgnoredDuringExecution"
     zones = [{"key": "zone", "operator": "In", "values": [zone]} for zone in "ab"]
@@ -221,6 +256,8 @@ async def test_cert_manager_issues_for_the_services_name(rendered):
         ((), {"runtimeClass": "nvidia"}, "runtimeClass"),
         ((), {"schedulerName": 'a" || true'}, "schedulerName"),
         ((), {"toleratedTaints": [""]}, "toleratedTaints"),
+        (("--kube-version=v1.33.4",), {"delivery": "dra"}, "came with Kubernetes 1.34"),
+        (("--kube-version=v1.34.1",), {"delivery": "dra", "driverLimit": True}, "NVIDIA's runtime"),
         ((), {"toleratedTaints": ["sku=gpu:NoSchedule"]}, "toleratedTaints"),
         (("--kube-version=v1.30.9",), {}, "1.31"),
     ],

@@ -7,8 +7,11 @@ from pathlib import Path
 
 import pytest
 
+import gpudeck
+from gpudeck.operations.documents import read_cluster
 from gpudeck.sandbox.demo import EXAMPLES
-from tests.lab import BIN, run
+from gpudeck.sandbox.running import sandbox
+from tests.lab import BIN, Lab, run
 from tests.waiting import eventually
 
 CASE = EXAMPLES / "4-no-modes"
@@ -51,6 +54,16 @@ async def test_a_sandbox_serves_kubectl_and_leaves_no_process(tmp_path, ending):
         return not await processes_under(tmp_path)
 
     await eventually(none_is_left)
+
+
+async def test_a_sandbox_brings_back_an_exported_cluster_and_grows_it(tmp_path):
+    released = Path(__file__).parents[1] / "unit" / "released" / "exported-cluster-v1.yaml"
+    async with sandbox(read_cluster(released), tmp_path) as box:
+        lab = Lab(box.plane, box.client, "vision")
+        assert (await lab.running("chat")).shares == {"main": [(0, 9216)]}
+        assert (await lab.running("waiter")).node == "t4-auto-1"
+        (report,) = (await lab.ask(gpudeck.teams)).teams
+        assert (report.name, report.budgets[0].used) == ("vision", 18 * 1024)
 
 
 async def test_a_sandbox_never_replaces_somebodys_kubeconfig(tmp_path):

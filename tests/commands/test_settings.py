@@ -1,7 +1,10 @@
 """A server's flags and its settings file are checked together."""
 
+import json
+
 import pytest
 
+from tests.builders import shape
 from tests.lab import BIN, run
 
 
@@ -15,3 +18,13 @@ async def test_a_flag_may_rest_on_a_setting_in_the_file(tmp_path, server, delive
     ran = await run(BIN / "gpudeck", *server, *flags)
     assert ran.status == 1
     assert complaint in ran.err
+
+
+@pytest.mark.parametrize(
+    ("written", "complaint"),
+    [(json.dumps(shape()), "no-kubeconfig"), ('[{"name": "t4"}]', "needs cards"), ("t4", "JSON")],
+)
+async def test_shapes_are_json_in_a_flag(tmp_path, written, complaint):
+    flags = "--node-shapes", written, f"--kubeconfig={tmp_path}/no-kubeconfig"
+    ran = await run(BIN / "gpudeck", "scheduler", *flags)
+    assert (ran.status, complaint in ran.err) == (1, True)

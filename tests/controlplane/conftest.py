@@ -77,6 +77,7 @@ class SimulatedLab(Lab):
             await each.close(gracePeriodSeconds=0)
         await super().close(gracePeriodSeconds=0)
         await asyncio.gather(*map(self.box.nodes.remove, self._nodes))
+        self._nodes = []
 
 
 @pytest.fixture(scope="package")
@@ -138,7 +139,7 @@ async def start_leader(lab):
     yield start
     await leader.process.stop(signal.SIGTERM)
     await lab.scheduler.until_leading()
-    assert "Traceback" not in leader.process.log.read_text()
+    assert not leader.process.log.exists() or "Traceback" not in leader.process.log.read_text()
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import yaml
 
 from gpudeck.sandbox.installation import CHART
 from gpudeck.sandbox.processes import Process, free_ports
-from tests.builders import allowing, cards, node, pod, team
+from tests.builders import allowing, cards, node, pod, shape, team
 from tests.lab import granted_mib, run
 from tests.prometheus import prometheus, require_prometheus
 from tests.waiting import eventually
@@ -41,6 +41,8 @@ async def query(lab, tmp_path):
         await agent.stop()
 
 
+# The shape gives its metrics a sample, and is too small for any pod to ask for it.
+@pytest.mark.settings(nodeShapes=[shape("tiny", cards("64Mi"))])
 async def test_after_random_churn_the_command_the_metrics_and_the_pods_agree(lab, query):
     chance, alive = random.Random(14), []
     await lab.set_team(team("vision", allowing(1, 9), namespaces=[lab.namespace]))
@@ -102,6 +104,7 @@ async def test_promtool_accepts_the_rules_and_each_fires_when_it_should(tmp_path
         "gpudeck_card_granted_bytes": ("9+0x60", "10+0x60"),
         "gpudeck_container_over_share": ("0+0x60", "1+0x60"),
         'gpudeck_evictions_total{cause="half-bound"}': ("3+0x60", "3+1x60"),
+        'gpudeck_shape_paused{shape="t4"}': ("0+0x60", "1+0x60"),
         "gpudeck_team_problems": ("0+0x60", "1+0x60"),
         "gpudeck_team_waiting_within_guarantee_pods": ("0+0x60", "1+0x60"),
     }

@@ -179,7 +179,7 @@ async def test_migrate_reads_a_cluster_and_changes_nothing(lab):
     )
     assert await render(lab.plane.programs / "helm", values)
     assert found["quotas"] == {f"{lab.namespace}/gpus": {"requests.gpudeck.io/memory": "6000Mi"}}
-    assert [each[:4] for each in found["notReplaced"]] == ["cGPU", "MIG,", "Volc", "The "]
+    assert [each[:4] for each in found["notReplaced"]] == ["cGPU", "Cutt", "Volc", "The "]
     assert len(found["blocksEnvDelivery"]) == 5
     assert (
         "kubectl annotate node NODE gpu- hami.io/mutex.lock-" in (await lab.gpudeck("migrate")).out

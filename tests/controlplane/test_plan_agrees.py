@@ -8,7 +8,18 @@ import msgspec
 import pytest
 
 import gpudeck
-from tests.builders import COMPUTE, GPUSHARE_MEMORY, MEMORY, PERCENT, cards, container, node, pod
+from tests.builders import (
+    COMPUTE,
+    GPUSHARE_MEMORY,
+    MEMORY,
+    PERCENT,
+    allowing,
+    cards,
+    container,
+    node,
+    pod,
+    team,
+)
 from tests.waiting import eventually
 
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
@@ -46,7 +57,7 @@ def any_pod(chance, name):
 
 
 @pytest.mark.parametrize("seed", range(3))
-async def test_each_pod_gets_the_node_and_the_cards_that_plan_names(lab, seed):
+async def test_each_pod_gets_the_node_and_the_cards_that_plan_names(lab, seed, tmp_path):
     chance, seen = random.Random(seed), Counter()
     await lab.add_nodes(*(any_node(chance, f"gpu-{number}") for number in range(6)))
     # A new leader knows every node, and has no prices from the pods of earlier tests.
@@ -70,6 +81,27 @@ async def test_each_pod_gets_the_node_and_the_cards_that_plan_names(lab, seed):
         assert placed.grant == options.get(placed.node), manifest
         seen["scored" if planned.chosen_by_scores else "certain"] += 1
     assert min(seen[each] for each in ("waits", "scored", "certain")) > 0
+
+    # The same goes for a file of the cluster, with a team, and a node, a card and an agent out.
+    await lab.set_team(team(lab.namespace, allowing(4, 13)))
+    await lab.client.patch("/api/v1/nodes/gpu-0", {"spec": {"unschedulable": True}})
+    assert (await lab.gpudeck("cordon", "gpu-1", "0")).status == 0
+    lab.box.nodes.stop_agent("gpu-2")
+    await lab.client.call(
+        "DELETE", "/apis/coordination.k8s.io/v1/namespaces/gpudeck/leases/agent-gpu-2"
+    )
+    secret = {"env": [{"name": "TOKEN", "value": "hunter2"}]}
+    await lab.create(
+        pod("waiter", container("main", "99Gi", **secret), annotations={"note": "hunter2"})
+    )
+    exported = await lab.gpudeck("export")
+    assert ("waiter" in exported.out, "hunter2" in exported.out) == (True, False), exported.err
+    (file := tmp_path / "cluster.yaml").write_text(exported.out)
+    more = [any_pod(chance, f"more-{number}") for number in range(20)]
+    for changes in ({}, {"without_nodes": ["gpu-3"], "add_nodes": ["2:gpu-0"]}):
+        from_file = gpudeck.plan(more, cluster=file, namespace=lab.namespace, more=True, **changes)
+        assert from_file == gpudeck.plan(more, **live, **changes)
+    assert {bool(each.node) for each in from_file.pods} == {True, False}
 
 
 def on_each_node(manifest, live):

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from gpudeck.agent.hardware.source import Process
-from tests.builders import cards, container, node, pod
+from tests.builders import COMPUTE, MEMORY, cards, container, node, pod
 from tests.waiting import eventually
 
 
@@ -106,3 +106,21 @@ async def test_top_gives_each_pod_its_own_figures_and_never_shows_unknown_as_zer
     )
     told = json.loads((await lab.gpudeck("top", "-o", "json")).out)
     assert [each["usedMiB"] for each in told["pods"] + told["cards"]] == [None, None, 3072]
+
+
+async def test_top_shows_each_containers_use_beside_its_reserved_compute(lab):
+    lab.box.nodes.check_period_s = 0.5
+    await lab.add_nodes(node("gpu", cards()))
+    reserving = container("main", {MEMORY: "2Gi", COMPUTE: 30})
+    pair = await lab.place(pod("pair", reserving, container("other", "1Gi")))
+    run_on_card(lab, (pair, "main", 1024, 45), (pair, "other", 1024, 5))
+
+    async def shows():
+        lines = [" ".join(each.split()) for each in (await lab.gpudeck("top")).out.splitlines()]
+        assert lines[2:4] == [
+            "main gpu 0 2048 1024 (50%) 45% of 30%",
+            "other gpu 0 1024 1024 (100%) 5%",
+        ]
+        return "3072 2048 (67%) 50% of 30%" in lines[1]
+
+    await eventually(shows)

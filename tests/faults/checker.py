@@ -12,12 +12,16 @@ GRANT = "gpudeck.io/grant"
 NEEDS = "example.com/needs"
 # A label. While pods that have it are there, an ordinary pod has to be both created and bound.
 AWKWARD = "example.com/awkward"
+RESIZE = "gpudeck.io/resize"
 GANG, GANG_SIZE = "gpudeck.io/gang", "gpudeck.io/gang-size"
+_MIG = "nvidia.com/mig-"
+_EIGHTHS = {"1g.10gb": 1, "2g.20gb": 2, "3g.40gb": 4}
 
 
 class Card(NamedTuple):
     node: str
     offered_mib: int
+    profile: str = ""
 
 
 async def history(access, *, since, path="/api/v1/pods"):
@@ -51,6 +55,27 @@ def _peak(pod, amounts):
     return max(most, beside + sum(amounts[each["name"]] for each in pod["spec"]["containers"]))
 
 
+def _may_have(pod, card):
+    """A slice goes only to a pod that names its profile, or wants some memory of one card."""
+    count, mib = json.loads(pod["metadata"]["annotations"][NEEDS])
+    limits = pod["spec"]["containers"][0].get("resources", {}).get("limits", {})
+    if named := [name.removeprefix(_MIG) for name in limits if name.startswith(_MIG)]:
+        return named == [card.profile]
+    return not card.profile or (count == 1 and 0 < mib <= card.offered_mib)
+
+
+def _cards_of(record):
+    """All of a grant and its variables that a resize has to leave as it is."""
+    node, notes = record
+    held = json.loads(notes.get(GRANT, '{"containers": {}}'))["containers"]
+    uuids = {name: [share["uuid"] for share in shares] for name, shares in held.items()}
+    return (
+        node,
+        uuids,
+        {key: each for key, each in notes.items() if key.endswith(("DEVICES", "UUIDS"))},
+    )
+
+
 class Checker:
     def __init__(self, cards, limits=None):
         """`cards` is by UUID. `limits` is by namespace, each with its unit: cards or MiB."""
@@ -61,6 +86,8 @@ class Checker:
         self.violations = []
         self.versions = 0
         self.grants = {}
+        self.resizes, self._resizing = 0, set()
+        self.on_slices = set()
         self._cards = cards
         self._holders = {uuid: {} for uuid in cards}
         self._awkward, self._created_beside = set(), set()
@@ -75,7 +102,13 @@ class Checker:
         node = pod["spec"].get("nodeName")
         record = node, {key: each for key, each in notes.items() if key == GRANT or "env." in key}
         if uid in self.grants and self.grants[uid] != record:
-            self._report(pod, "its grant changed")
+            if uid in self._resizing and _cards_of(self.grants[uid]) == _cards_of(record):
+                self.grants[uid] = record
+                self.resizes += 1
+            else:
+                self._report(pod, "its grant changed")
+        is_resizing = RESIZE in notes or "shrinking" in notes.get(GRANT, "")
+        (self._resizing.add if is_resizing else self._resizing.discard)(uid)
         for holders in self._holders.values():
             holders.pop(uid, None)
         self._spent[pod["metadata"].get("namespace")].pop(uid, None)
@@ -93,9 +126,11 @@ class Checker:
         named = pod["spec"].get("nodeSelector", {})
         roomy = Counter()
         for uuid in in_service:
-            node, offered_mib = self._cards[uuid]
+            node, offered_mib, profile = self._cards[uuid]
             held = self._holders[uuid].values()
-            is_free = sum(each[0] for each in held) + mib <= offered_mib if mib else not held
+            has_room = sum(each[0] for each in held) + mib <= offered_mib
+            is_free = has_room if mib and not profile else not held
+            is_free &= _may_have(pod, self._cards[uuid])
             is_affordable = (
                 self._part_of_limit(pod, count * self._cost(pod, mib or offered_mib, uuid)) <= 1
             )
@@ -149,10 +184,17 @@ class Checker:
             own = {name: share for name, share in granted if share["uuid"] == uuid}
             card, holders = self._cards[uuid], self._holders[uuid]
             mib = _peak(pod, Counter({name: share["memoryMiB"] for name, share in own.items()}))
-            if card.node != pod["spec"]["nodeName"] or mib != (needed_mib or card.offered_mib):
+            first = {name: each.get("firstMiB", each["memoryMiB"]) for name, each in own.items()}
+            is_all = not needed_mib or (card.profile and len(own) == 1)
+            is_as_asked = _peak(pod, Counter(first)) == (card.offered_mib if is_all else needed_mib)
+            is_as_asked &= _may_have(pod, card)
+            if card.node != pod["spec"]["nodeName"] or not is_as_asked:
                 self._report(pod, f"it has {mib} MiB of {uuid}, which is not what it asked for")
             holders[pod["metadata"]["uid"]] = mib, pod["metadata"]["name"]
-            if sum(each[0] for each in holders.values()) > card.offered_mib:
+            if card.profile:
+                self.on_slices.add(pod["metadata"]["uid"])
+            is_shared_slice = card.profile and len(holders) > 1
+            if is_shared_slice or sum(each[0] for each in holders.values()) > card.offered_mib:
                 self._report(pod, f"{uuid} is overbooked by {sorted(holders.values())}")
             spent, uid = (
                 self._spent[namespace := pod["metadata"]["namespace"]],
@@ -167,7 +209,9 @@ class Checker:
 
     def _cost(self, pod, mib, uuid):
         unit, _ = self._limits.get(pod["metadata"]["namespace"], ("MiB", None))
-        return Fraction(mib, self._cards[uuid].offered_mib) if unit == "cards" else mib
+        if (card := self._cards[uuid]).profile:
+            return Fraction(_EIGHTHS[card.profile], 8) if unit == "cards" else card.offered_mib
+        return Fraction(mib, card.offered_mib) if unit == "cards" else mib
 
     def _part_of_limit(self, pod, more):
         _, limit = self._limits.get(namespace := pod["metadata"]["namespace"], ("MiB", None))

@@ -10,7 +10,7 @@ from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.watching import Everything, Watch
 from tests import builders as b
-from tests.faults.checker import GANG, GANG_SIZE, NEEDS
+from tests.faults.checker import GANG, GANG_SIZE, NEEDS, RESIZE
 from tests.waiting import eventually
 
 PODS = "/api/v1/namespaces/default/pods"
@@ -33,6 +33,7 @@ _SHAPES = [
     ),
     (b.pod("", 1), 1, 0),
     (b.pod("", 2), 2, 0),
+    (b.pod("", b.slices("1g.10gb")), 1, 0),
     (b.pod("", {b.GPUSHARE_MEMORY: 4}), 1, 4096),
     (b.pod("", {b.GPUSHARE_COUNT: 1}), 1, 0),
     (b.pod("", {b.VOLCANO_MEMORY: 6000}), 1, 6000),
@@ -86,7 +87,7 @@ class Churn:
         return next((each for each in self.pods.items.values() if each.metadata.name == name), None)
 
     async def run(self):
-        steps = self._every_period(self._create), self._every_period(self._end)
+        steps = map(self._every_period, (self._create, self._end, self._resize))
         await asyncio.gather(*steps, self._turn_gangs_over())
 
     async def finish(self):
@@ -146,6 +147,14 @@ class Churn:
                 self.created += 1
             except KubeError as error:
                 self.refusals.append(str(error))
+
+    async def _resize(self, waiting, bound):
+        """Whole cards and splits too, which are refused."""
+        if bound and self._chance.random() < 0.2:
+            asked = {"v": 1, "container": "main", "memoryMiB": self._chance.randint(1, 12) * 1024}
+            patch = {"metadata": {"annotations": {RESIZE: json.dumps(asked)}}}
+            with suppress(KubeError):
+                await self._client.patch(self._chance.choice(bound).path, patch, timeout_s=3)
 
     async def _end(self, waiting, bound):
         if len(waiting) < _WAITING or not bound:

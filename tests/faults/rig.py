@@ -10,10 +10,11 @@ from dataclasses import replace
 from gpudeck.kube.apply import apply
 from gpudeck.kube.errors import KubeError
 from gpudeck.model.clusters import Cluster, parse_cluster
+from gpudeck.model.settings import Settings
 from gpudeck.sandbox.installation import Replica
 from gpudeck.sandbox.processes import Process, free_ports
 from gpudeck.sandbox.running import sandbox
-from tests.builders import allowing, cards, node, team
+from tests.builders import allowing, cards, cut, node, shape, team
 from tests.controlplane.relay import Relay
 from tests.faults.checker import Card
 from tests.lab import Lab
@@ -21,6 +22,16 @@ from tests.waiting import eventually
 
 # Its agent is a process of its own. The others' are tasks, whose cards can be made to fail.
 REAL_AGENTS_NODE = "gpu-a-0"
+MOST_ADDED_NODES = 2
+# Its group would allow far more, so that only gpudeck bounds it.
+_SETTINGS = Settings.from_mapping(
+    {
+        "dialects": [*Settings().dialects, "mig"],
+        "nodeShapes": [
+            shape("gpu-added", labels={"pool": "gpu", "added": "yes"}, most=MOST_ADDED_NODES)
+        ],
+    }
+)
 
 
 async def says_yes(replica, path):
@@ -50,15 +61,21 @@ class Rig:
         self.waiters = waiters
         self.box, self.client, self.plane = box, box.client, box.plane
         self.nodes = {each.name: each for each in parse_cluster(described).nodes}
-        self.cards = {
-            card.uuid: Card(each.name, card.offered_mib)
-            for each in self.nodes.values()
-            for card in each.cards
-        }
+        (self.group,) = box.cloud.groups
+        self.group.max_nodes, self.group.boot_s, self.group.agent_s = 100, 1, 1
+        box.autoscaler.unneeded_s = 2
         self.pods = []
         # Each team is held to about a quarter of the cluster, and asks for a third.
-        quarter = len(self.cards) // 4
+        quarter = sum(not each.profile for each in self.cards().values()) // 4
         self.limits = {"red": ("cards", quarter), "blue": ("MiB", quarter * 20 * 1024)}
+
+    def cards(self, *, of_added_nodes=False):
+        nodes = [*self.nodes.values(), *self.group.launched * of_added_nodes]
+        return {
+            card.uuid: Card(each.name, card.offered_mib, card.profile)
+            for each in nodes
+            for card in each.cards
+        }
 
     async def leader(self):
         async def look():
@@ -147,13 +164,14 @@ async def fault_rig(folder, *, nodes, lease_seconds=None, waiters=1500):
         "nodes": [
             node("gpu-a", cards(count=4, reserved="384Mi"), count=nodes // 2, labels=pool),
             node("gpu-b", cards("24Gi", 2), cards(), count=nodes // 2, labels=pool),
+            node("gpu-c", cut("3g.40gb", "2g.20gb", "1g.10gb", "1g.10gb"), labels=pool),
             node("stopwatch", cards(), labels={"pool": "stopwatch"}),
         ]
     }
     async with AsyncExitStack() as stack:
         flags = ["--etcd-compaction-interval=0"]
         box = await stack.enter_async_context(
-            sandbox(Cluster(()), folder, check_period_s=2, api_flags=flags)
+            sandbox(Cluster((), _SETTINGS), folder, check_period_s=2, api_flags=flags)
         )
         rig, installation = Rig(box, described, waiters), box.installation
         await installation.kube_scheduler.stop(signal.SIGTERM)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import wraps
 
+from gpudeck.kube.errors import KubeError
 from gpudeck.sandbox.controlplane import answers
 from tests.builders import pod
 from tests.faults import crowding, faults
@@ -26,6 +27,10 @@ class Outcome:
     versions: int = 0
     gangs: int = 0
     """Those that started."""
+    resizes: int = 0
+    on_slices: int = 0
+    added_nodes: int = 0
+    most_added_at_once: int = 0
     faults: Counter = field(default_factory=Counter)
     violations: list = field(default_factory=list)
     upgrade_refusals: list = field(default_factory=list)
@@ -52,6 +57,7 @@ class Run:
             watching = tasks.create_task(churn.watch.run())
             await self._lap()
             churning = tasks.create_task(churn.run())
+            draining = tasks.create_task(self._drain_added_nodes())
             await self._upgrade()
             await self._note_memory()
             for kinds in self._schedule(count):
@@ -64,6 +70,7 @@ class Run:
                 self.outcome.reuses_s.append(await self._lap())
             await self._note_memory()
             churning.cancel()
+            draining.cancel()
             await churn.finish()
             await eventually(self._is_at_rest)
             watching.cancel()
@@ -109,6 +116,26 @@ class Run:
         self.outcome.takeovers_s.append(time.monotonic() - started_s)
         await leader.start()
 
+    async def _drain_added_nodes(self):
+        """So that the autoscaler removes them, and gpudeck asks for others, through every fault."""
+        rig, outcome = self._rig, self.outcome
+        while True:
+            await asyncio.sleep(1)
+            outcome.most_added_at_once = max(outcome.most_added_at_once, len(rig.group.members))
+            there = [
+                each
+                for each in self._churn.pods.items.values()
+                if each.spec.node_name in rig.group.members
+            ]
+            if oldest := min((each.spec.node_name for each in there), default=None):
+                with suppress(KubeError):
+                    cordon = {"spec": {"unschedulable": True}}
+                    await rig.client.patch(f"/api/v1/nodes/{oldest}", cordon, timeout_s=3)
+                    # A gang's member goes when the churn ends its gang.
+                    for each in (each for each in there if GANG not in each.metadata.annotations):
+                        if each.spec.node_name == oldest:
+                            await rig.client.call("DELETE", each.path, timeout_s=3)
+
     async def _lap(self, *, is_timed=True):
         """On a card of its own: the time from a pod's deletion until a waiting one has its room."""
         client, name = self._rig.client, f"lap-{next(self._laps)}"
@@ -150,18 +177,25 @@ class Run:
         """Every card is back, no lone pod that fits is waiting, and nothing is half done."""
         rig = self._rig
         pods = json.loads(await rig.client.call("GET", ALL_PODS, query=OF_TENANTS))["items"]
-        checker = Checker(rig.cards, rig.limits)
+        checker = Checker(rig.cards(of_added_nodes=True), rig.limits)
         for each in pods:
             checker.see("ADDED", each)
         assert checker.partly_bound_gangs() == []
         alone = (each for each in pods if GANG not in each["metadata"].get("annotations", {}))
         waiting = (each for each in alone if "nodeName" not in each["spec"])
-        assert [each["metadata"]["name"] for each in waiting if checker.fits(each, rig.cards)] == []
+        assert [
+            each["metadata"]["name"] for each in waiting if checker.fits(each, rig.cards())
+        ] == []
         assert [await rig.metric(f"gpudeck_{each}") for each in ("holds", "reservations")] == [0, 0]
+        placeholders = await rig.client.call(
+            "GET", ALL_PODS, query={"labelSelector": "gpudeck.io/placeholder"}
+        )
+        assert json.loads(placeholders)["items"] == []
         return True
 
     async def _judge(self, start):
-        rig, checker = self._rig, Checker(self._rig.cards, self._rig.limits)
+        rig = self._rig
+        checker = Checker(rig.cards(of_added_nodes=True), rig.limits)
         await rig.client.create(PODS, pod("the-end"))
         for each in rig.pods:
             await each.stop()
@@ -178,6 +212,8 @@ class Run:
                 )
         self.outcome.pods, self.outcome.bound = self._churn.created, len(checker.grants)
         checker.violations += (f"{each} is partly bound" for each in checker.partly_bound_gangs())
+        self.outcome.resizes, self.outcome.on_slices = checker.resizes, len(checker.on_slices)
+        self.outcome.added_nodes = len(rig.group.launched)
         self.outcome.gangs = len(checker.started_gangs)
         self.outcome.fullest = {name: float(checker.fullest[name]) for name in rig.limits}
         self.outcome.versions, self.outcome.violations = checker.versions, checker.violations

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.faults import crowding, faults
-from tests.faults.checker import AWKWARD, GANG, GANG_SIZE, GRANT, NEEDS, Card, Checker
-from tests.faults.rig import fault_rig
+from tests.faults.checker import AWKWARD, GANG, GANG_SIZE, GRANT, NEEDS, RESIZE, Card, Checker
+from tests.faults.rig import MOST_ADDED_NODES, fault_rig
 from tests.faults.running import Run
 
 
@@ -20,6 +20,11 @@ async def test_every_promise_holds_through_an_upgrade_and_each_kind_of_fault(tmp
     assert len(outcome.faults) == kinds
     assert outcome.versions > outcome.bound > 100
     assert outcome.gangs > 0
+    assert outcome.resizes > 0
+    assert outcome.on_slices > 0
+    assert outcome.added_nodes > MOST_ADDED_NODES
+    # A placeholder may outlast its need while the leader is cut off.
+    assert outcome.most_added_at_once <= 2 * MOST_ADDED_NODES
     assert min(outcome.fullest.values()) > 0.9
 
 
@@ -44,6 +49,33 @@ def test_the_checker_finds_a_limit_that_is_passed(limit, is_passed):
     assert (
         checker.violations == ["second at version 1: its team is at 100% of its limit"] * is_passed
     )
+
+
+@pytest.mark.parametrize(
+    ("is_asked", "uuid", "is_allowed"),
+    [(True, "GPU-0", True), (False, "GPU-0", False), (True, "GPU-1", False)],
+)
+def test_the_checker_lets_a_grant_change_only_by_a_resize(is_asked, uuid, is_allowed):
+    def version(more, **share):
+        notes = more | {
+            NEEDS: "[1, 500]",
+            GRANT: json.dumps({"containers": {"main": [share]}}),
+            "env.gpudeck.io/main.NVIDIA_VISIBLE_DEVICES": share["uuid"],
+        }
+        own = {
+            "name": "a",
+            "uid": "a",
+            "namespace": "a",
+            "resourceVersion": "1",
+            "annotations": notes,
+        }
+        spec = {"nodeName": "gpu", "containers": [{"name": "main"}]}
+        return {"metadata": own, "spec": spec, "status": {"phase": "Running"}}
+
+    checker = Checker(dict.fromkeys(["GPU-0", "GPU-1"], Card("gpu", 1000)))
+    checker.see("ADDED", version({RESIZE: "…"} if is_asked else {}, uuid="GPU-0", memoryMiB=500))
+    checker.see("MODIFIED", version({}, uuid=uuid, memoryMiB=800, firstMiB=500))
+    assert checker.violations == ["a at version 1: its grant changed"] * (not is_allowed)
 
 
 @pytest.mark.parametrize("is_placed", [True, False])

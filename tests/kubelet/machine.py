@@ -17,6 +17,7 @@ from pathlib import Path
 
 from gpudeck.sandbox.processes import dying_with_parent
 from tests.kubelet.images import PAUSE
+from tests.kubelet.nvidia_runtime import DRIVER_VARIABLES
 from tests.lab import run
 from tests.waiting import eventually
 
@@ -67,7 +68,7 @@ class Machine:
         self._driver = driver
         self._power = None
         self._entries = {}
-        for folder in ("var-lib", "var-log", "cni", "sysctl"):
+        for folder in ("var-lib", "var-log", "cni", "cdi", "sysctl"):
             (home / folder).mkdir()
         self.set_runtime("cdi")
 
@@ -78,6 +79,28 @@ class Machine:
             json.dumps(config | {"driver": str(self._driver.folder)})
         )
         (self.home / "next.json").replace(self.home / "nvidia-runtime.json")
+
+    def write_cdi_spec(self, cards):
+        """With the names that `nvidia-ctk cdi generate` gives, over the stand-in driver."""
+
+        def mounts(paths):
+            options = {"type": "bind", "options": ["rbind", "ro"]}
+            return [{"containerPath": to, "hostPath": of, **options} for to, of in paths.items()]
+
+        nodes = {each.uuid: {f"/dev/nvidia{n}": "/dev/null"} for n, each in enumerate(cards)}
+        spec = {
+            "cdiVersion": "0.5.0",
+            "kind": "nvidia.com/gpu",
+            "devices": [
+                {"name": name, "containerEdits": {"mounts": mounts(paths)}}
+                for name, paths in nodes.items()
+            ],
+            "containerEdits": {
+                "env": ["NVIDIA_VISIBLE_DEVICES=void", *DRIVER_VARIABLES],
+                "mounts": mounts({"/driver": str(self._driver.folder)}),
+            },
+        }
+        (self.home / "cdi" / "nvidia.json").write_text(json.dumps(spec))
 
     async def boot(self, *, default_runtime="runc", images=()):
         self._configure(default_runtime)
@@ -208,6 +231,8 @@ class Machine:
             sandbox_image = "{PAUSE}"
             restrict_oom_score_adj = true
             disable_apparmor = true
+            enable_cdi = true
+            cdi_spec_dirs = ["{self.home}/cdi"]
             [{cri}.cni]
             bin_dir = "{CNI_PLUGINS}"
             conf_dir = "{self.home}/cni"

@@ -14,6 +14,10 @@ VARIABLE = "NVIDIA_VISIBLE_DEVICES"
 MARKERS = "/var/run/nvidia-container-devices/"
 GENERATED, MANAGEMENT = "runtime.nvidia.com/gpu=", "management.nvidia.com/gpu="
 GPU_IS_LOST = "15"
+DRIVER_VARIABLES = [
+    *("LD_LIBRARY_PATH=/driver", "STANDIN_NVML_STATE=/driver/state"),
+    *("STANDIN_NVML_DEVICES=/dev", "STANDIN_CUDA_STATE=/dev/shm/cuda"),
+]
 
 
 class Refused(Exception):
@@ -118,8 +122,7 @@ def modify(spec, config):
         {"destination": destination, "source": source, "type": "bind", "options": ["rbind", "ro"]}
         for destination, source in mounts.items()
     ]
-    env += ["LD_LIBRARY_PATH=/driver", "STANDIN_NVML_STATE=/driver/state"]
-    env += ["STANDIN_NVML_DEVICES=/dev", "STANDIN_CUDA_STATE=/dev/shm/cuda"]
+    env += DRIVER_VARIABLES
 
 
 def main(config_file, *arguments):

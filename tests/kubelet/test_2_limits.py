@@ -65,6 +65,22 @@ async def test_a_container_is_refused_past_its_share_while_its_neighbour_goes_on
     assert await lab.verdict("gpu pod", "--probe") == ("ok", [])
 
 
+async def test_the_limiter_follows_a_resize_with_no_restart(lab, with_limiter):
+    until_it_fits = (
+        "next(0 for _ in iter(int, 1) if not (__import__('time').sleep(0.2) or take(6144)))"
+    )
+    await lab.create(
+        quick(
+            "notebook",
+            cuda("main", "4Gi", "start() or take(6144)", until_it_fits, "memory()", STAY),
+        )
+    )
+    assert await results(lab, "notebook", 1) == [OUT_OF_MEMORY]
+    ran = await lab.gpudeck("resize", f"{lab.namespace}/notebook", "--memory=8Gi")
+    assert ran.status == 0, ran.err
+    assert await results(lab, "notebook", 3) == [OUT_OF_MEMORY, 0, [1920, 8192]]
+
+
 async def test_every_image_starts_and_status_says_where_the_limiter_works(lab, with_limiter):
     preloaded = "__import__('os').path.exists('/etc/ld.so.preload')"
     await lab.create(

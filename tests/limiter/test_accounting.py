@@ -140,3 +140,16 @@ for version in (None, pynvml.nvmlMemory_v2):
 """
     printed = subprocess.check_output([sys.executable, "-c", program], env=share, text=True)
     assert printed == f"4096 {1024 + CONTEXT_MIB} {3072 - CONTEXT_MIB}\n" * 2
+
+
+def test_a_running_process_follows_its_share_up_at_once_and_down_within_a_second(rig):
+    share = rig.share(2048)
+    tenant, size = rig.start(share), folder_of(share) / "share" / "memory-mib"
+    assert tenant("take(3072)") == OUT_OF_MEMORY
+    size.write_text("8192")
+    assert tenant("take(3072)") == 0
+    size.write_text("1024")
+    assert tenant("__import__('time').sleep(1.1) or take(64)") == OUT_OF_MEMORY
+    assert tenant("memory()") == [0, 1024]
+    size.unlink()
+    assert tenant("take(64)") == OUT_OF_MEMORY

@@ -8,10 +8,13 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7,
-       DRIVER_NOT_LOADED = 9, TIMEOUT = 10, FUNCTION_NOT_FOUND = 13, GPU_IS_LOST = 15, HANGS = -1 };
+enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6,
+       INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9, TIMEOUT = 10, FUNCTION_NOT_FOUND = 13, GPU_IS_LOST = 15, HANGS = -1 };
 #define MIB (1LL << 20)
 #define MOST 64
+#define MOST_SLICES 7
+/* Without the mig/monitor capability, a caller sees the mode and no slices. */
+enum { MIG_OFF, MIG_ON, MIG_HIDDEN };
 
 typedef struct {
     char uuid[64], model[64];
@@ -26,7 +29,7 @@ typedef struct { char legacy_id[16]; unsigned domain, bus, device, id, subsystem
 
 typedef struct {
     int cards, processes, xids;
-    Card card[MOST];
+    Card card[MOST], slice[MOST][MOST_SLICES];
     struct { int card; unsigned pid; long long mib; } process[MOST];
     struct { int card, code; } xid[MOST];
 } State;
@@ -51,6 +54,11 @@ static int load(State *s) {
                            &c->bus, &c->total, &c->reserved, &c->used, &c->mig, &c->error,
                            &c->memory_error, &c->memory_v2_error, &c->linked_bus, &c->recovery,
                            &c->numa_node, c->model) == 13 && has_device(minor++);
+        Card part = {.linked_bus = -1, .numa_node = -1};
+        int parent, number;
+        if (sscanf(line, "slice %d %d %63s %lld %lld %63[^\n]", &parent, &number, part.uuid, &part.total,
+                   &part.used, part.model) == 6)
+            s->slice[parent][number] = part;
         s->processes += sscanf(line, "process %d %u %lld", &s->process[s->processes].card,
                                &s->process[s->processes].pid, &s->process[s->processes].mib) == 3;
         s->xids += sscanf(line, "xid %d %d", &s->xid[s->xids].card, &s->xid[s->xids].code) == 2;
@@ -59,8 +67,9 @@ static int load(State *s) {
     return SUCCESS;
 }
 
-/* A handle is the card's index plus one. */
-static int index_of(void *handle) { return (int)(intptr_t)handle - 1; }
+/* A handle is the card's index plus one. A slice's also has its number plus one, times 256. */
+static int index_of(void *handle) { return (int)(intptr_t)handle % 256 - 1; }
+static int slice_of(void *handle) { return (int)(intptr_t)handle / 256 - 1; }
 
 static int look(void *handle, State *s, Card **card) {
     for (;; usleep(50000)) {
@@ -68,7 +77,10 @@ static int look(void *handle, State *s, Card **card) {
         if (error) return error;
         if (index_of(handle) >= s->cards) return INVALID_ARGUMENT;
         *card = &s->card[index_of(handle)];
-        if ((*card)->error != HANGS) return (*card)->error;
+        if ((*card)->error == HANGS) continue;
+        if ((*card)->error || slice_of(handle) < 0) return (*card)->error;
+        *card = &s->slice[index_of(handle)][slice_of(handle)];
+        return *(*card)->uuid ? SUCCESS : INVALID_ARGUMENT;
     }
 }
 
@@ -116,13 +128,14 @@ int nvmlDeviceGetMemoryInfo(void *handle, Memory *out) {
     WITH_CARD;
     long long used = c->used + c->reserved;
     *out = (Memory){c->total * MIB, (c->total - used) * MIB, used * MIB};
-    return c->memory_error;
+    return c->mig == MIG_HIDDEN ? NO_PERMISSION : c->memory_error;
 }
 
 int nvmlDeviceGetMemoryInfo_v2(void *handle, MemoryV2 *out) {
     WITH_CARD;
     long long free = c->total - c->reserved - c->used;
     *out = (MemoryV2){out->version, c->total * MIB, c->reserved * MIB, free * MIB, c->used * MIB};
+    if (c->mig == MIG_HIDDEN) return NO_PERMISSION;
     return c->memory_error ? c->memory_error : c->memory_v2_error;
 }
 
@@ -131,7 +144,9 @@ int nvmlDeviceGetComputeRunningProcesses_v3(void *handle, unsigned *count, Proce
     unsigned room = *count;
     *count = 0;
     for (int n = 0; n < s.processes; n++) {
-        if (s.process[n].card != index_of(handle)) continue;
+        /* A card lists the processes of all its slices. */
+        int own = s.process[n].card;
+        if (slice_of(handle) < 0 ? own % 256 != index_of(handle) : own != (intptr_t)handle - 1) continue;
         unsigned long long used = s.process[n].mib < 0 ? ~0ULL : (unsigned long long)s.process[n].mib * MIB;
         if (*count < room) out[*count] = (Process){s.process[n].pid, used, 0, 0};
         ++*count;
@@ -161,7 +176,9 @@ int nvmlSystemGetCudaDriverVersion(int *version) {
 }
 
 int nvmlDeviceGetUtilizationRates(void *handle, unsigned out[2]) {
+    WITH_CARD;
     long long percent;
+    if (c->mig || slice_of(handle) >= 0) return NOT_SUPPORTED;
     return number_in("busy", &percent) ? (out[0] = percent, SUCCESS) : NOT_SUPPORTED;
 }
 
@@ -171,7 +188,7 @@ typedef struct { unsigned pid; unsigned long long time; unsigned sm, memory, enc
 int nvmlDeviceGetProcessUtilization(void *handle, Sample *out, unsigned *count, unsigned long long since) {
     WITH_CARD;
     long long percent;
-    if (!number_in("busy", &percent)) return NOT_SUPPORTED;
+    if (c->mig || slice_of(handle) >= 0 || !number_in("busy", &percent)) return NOT_SUPPORTED;
     if (!percent) return NOT_FOUND;
     *count = 1;
     return out ? (*out = (Sample){s.process[0].pid, since + 1, percent}, SUCCESS) : INSUFFICIENT_SIZE;
@@ -190,6 +207,19 @@ int nvmlDeviceGetMigMode(void *handle, unsigned *current, unsigned *pending) {
     WITH_CARD;
     *current = *pending = 1;
     return c->mig ? SUCCESS : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetMaxMigDeviceCount(void *handle, unsigned *count) {
+    WITH_CARD;
+    return *count = c->mig ? MOST_SLICES : 0, SUCCESS;
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(void *handle, unsigned number, void **out) {
+    WITH_CARD;
+    if (slice_of(handle) >= 0 || number >= MOST_SLICES) return INVALID_ARGUMENT;
+    if (!c->mig) return NOT_SUPPORTED;
+    if (c->mig == MIG_HIDDEN || !*s.slice[index_of(handle)][number].uuid) return NOT_FOUND;
+    return *out = (void *)((intptr_t)handle + 256 * (number + 1)), SUCCESS;
 }
 
 typedef struct { unsigned id, scope; long long time, latency; int type, result; union { unsigned ui; double d; } value; } Field;

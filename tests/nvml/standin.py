@@ -8,6 +8,15 @@ from pathlib import Path
 from tests.requirements import require
 
 NOT_SUPPORTED, FUNCTION_NOT_FOUND, GPU_IS_LOST, HANGS = 3, 13, 15, -1
+MIG_ON, MIG_HIDDEN = 1, 2
+# An A100 of 80 GB: each profile's possible starts, its size in eighths, and its MiB.
+_A100_PROFILES = {
+    "1g.10gb": (range(7), 1, 9728),
+    "2g.20gb": ((0, 2, 4), 2, 19968),
+    "3g.40gb": ((0, 4), 4, 40192),
+    "4g.40gb": ((0,), 4, 40192),
+    "7g.80gb": ((0,), 8, 80384),
+}
 
 
 @dataclass
@@ -29,6 +38,34 @@ class StandInCard:
     model: str = "Tesla T4"
 
 
+@dataclass
+class StandInSlice:
+    """`card` is its parent's index. Its own number is its start, so the numbers have gaps."""
+
+    card: int
+    start: int
+    uuid: str
+    profile: str
+    used_mib: int = 37
+
+    @property
+    def place(self):
+        """As the card of a process."""
+        return self.card + 256 * (self.start + 1)
+
+
+def _slice_rows(cards, slices):
+    taken = set()
+    for each in slices:
+        starts, size, mib = _A100_PROFILES[each.profile.rpartition("c.")[2]]
+        eighths = {(each.card, each.start + n) for n in range(size)}
+        if not cards[each.card].mig or each.start not in starts or eighths & taken:
+            raise ValueError(f"no card could be cut into {each}")
+        taken |= eighths
+        name = f"{cards[each.card].model} MIG {each.profile}"
+        yield each.card, each.start, each.uuid, mib, each.used_mib, name
+
+
 def stand_in_cards(count, **fields):
     return [
         StandInCard(f"GPU-{n:08d}-0000-0000-0000-000000000000", n, **fields) for n in range(count)
@@ -46,12 +83,13 @@ class StandIn:
             ["cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", self.library, source], check=True
         )
 
-    def show(self, cards, *, processes=(), xids=()):
+    def show(self, cards, *, slices=(), processes=(), xids=()):
         """Processes are (card, PID, MiB), and Xids (card, code). Xids add to those shown before."""
         earlier = self.state.read_text().splitlines() if self.state.exists() else []
         lines = [line for line in earlier if line.startswith("xid")]
         for kind, rows in (
             ("card", [vars(card).values() for card in cards]),
+            ("slice", _slice_rows(cards, slices)),
             ("process", processes),
             ("xid", xids),
         ):

@@ -1,55 +1,25 @@
 """The agent's real NVML code, through the real nvidia-ml-py, down to a stand-in library."""
 
 import asyncio
-import ctypes
 import itertools
 import os
 from dataclasses import replace
 
-import pynvml
 import pytest
 
 from gpudeck.agent.hardware.foreign import foreign_mib, smoothed_mib
-from gpudeck.agent.hardware.health import GOOD_CHECKS, GOOD_CHECKS_AFTER_XID, Health
+from gpudeck.agent.hardware.health import GOOD_CHECKS, GOOD_CHECKS_AFTER_XID
 from gpudeck.agent.hardware.nvml import NvmlSource
-from gpudeck.agent.hardware.polling import Poller
 from gpudeck.agent.hardware.source import Process, Reading
 from gpudeck.model.cards import Card, Inventory
+from tests.nvml.agent import Agent
 from tests.nvml.standin import (
     FUNCTION_NOT_FOUND,
     GPU_IS_LOST,
     HANGS,
     NOT_SUPPORTED,
-    StandIn,
     stand_in_cards,
 )
-
-
-@pytest.fixture
-def driver(tmp_path, monkeypatch):
-    driver = StandIn(tmp_path)
-    monkeypatch.setattr("gpudeck.agent.hardware.nvml.PCI_DEVICES", tmp_path)
-    monkeypatch.setenv("STANDIN_NVML_STATE", str(driver.state))
-    monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(driver.library)))
-    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
-    yield driver
-    driver.unload()
-
-
-class Agent:
-    def __init__(self, published=None, **options):
-        self.surveyor = Poller(NvmlSource(), timeout_s=2)
-        self.health = Health(published or Inventory.of(()), **options)
-
-    async def check(self, times=1, held=frozenset()):
-        for _ in range(times):
-            poll = await self.surveyor.poll()
-            foreign = {each.uuid: foreign_mib(each, lambda pid: False, 0) for each in poll.readings}
-            inventory = self.health.check(poll, foreign, held)
-        return inventory
-
-    async def faults(self, times=1, **options):
-        return [card.fault for card in (await self.check(times, **options)).cards]
 
 
 async def test_each_card_is_published_with_its_own_size_in_pci_order(driver):

@@ -7,7 +7,13 @@ from gpudeck.dialects.parse import DIALECTS
 
 PAGE = Path(__file__).parents[2] / "docs" / "keys.md"
 _MARK = "<!-- The rest is written by `make generate`. -->\n"
-_TITLES = {"gpushare": "gpushare", "volcano": "Volcano", "hami": "HAMi", "vgpu": "Volcano's vgpu"}
+_TITLES = {
+    "gpushare": "gpushare",
+    "volcano": "Volcano",
+    "hami": "HAMi",
+    "vgpu": "Volcano's vgpu",
+    "mig": "NVIDIA's MIG names",
+}
 
 
 def page():

@@ -10,7 +10,8 @@ import msgspec
 
 from gpudeck.admission.mutation import prepare_pod
 from gpudeck.cluster.convert import needs_of
-from gpudeck.cluster.snapshot import Snapshot, of_cluster_file
+from gpudeck.cluster.described import of_cluster_file
+from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_objects import TeamObject
 from gpudeck.kube.disruption_budgets import DisruptionBudget
@@ -19,6 +20,7 @@ from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Condition
 from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
+from gpudeck.kube.selectors import obstacle
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.kept_room import KeptRooms
 from gpudeck.operations.explain import explanation_of
@@ -26,6 +28,8 @@ from gpudeck.scheduler.leader import Leader
 from gpudeck.scheduler.protocol import BindingArgs, ExtenderArgs
 from tests.builders import budget, slim, within
 from tests.unit.virtual_time import FakeClock
+
+_NO_NODES = "no nodes available to schedule pods"
 
 
 class Simulation:
@@ -40,7 +44,7 @@ class Simulation:
         self.on_bind = self.on_evict = lambda pod: None
         self.groups, self.succeeded = {}, {}
         self.before_binding = lambda pod, *, dry_run: None
-        self.suits = lambda pod, node: True
+        self.suits = lambda pod, node: not obstacle(pod.spec, self.start.state.nodes.get(node))
         self._versions, self._due = itertools.count(1), set()
         self._assumed, self._binds = {}, set()
         self._leading = None
@@ -168,8 +172,10 @@ class Simulation:
                 return
             reasons += result.failed_and_unresolvable_nodes.values()
         counted = ", ".join(f"{reasons.count(each)} {each}" for each in sorted(set(reasons)))
-        if (message := f"0/{len(free)} nodes are available: {counted}.") != pod.why_unscheduled:
-            pod.status.conditions = (Condition("PodScheduled", "False", message),)
+        message = f"0/{len(free)} nodes are available: {counted}."
+        if (message := message if free else _NO_NODES) != pod.why_unscheduled:
+            others = (each for each in pod.status.conditions if each.type != "PodScheduled")
+            pod.status.conditions = (Condition("PodScheduled", "False", message), *others)
             self._changed(name)
 
     async def _bind(self, pod):

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from gpudeck.admission.mutation import prepare_pod
 from gpudeck.cluster import state as cluster_state
 from gpudeck.cluster.convert import needs_of
-from gpudeck.cluster.snapshot import Snapshot, of_cluster_file
+from gpudeck.cluster.described import of_cluster_file
+from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.isolation import decode_object
 from gpudeck.kube.leases import Lease, Term
@@ -25,7 +26,7 @@ from gpudeck.model.settings import Settings
 from gpudeck.operations.defrag.planner import DefragPlanner
 from gpudeck.operations.diagnosis.diagnose import diagnose
 from gpudeck.operations.migrate import plan_migration
-from gpudeck.operations.plan import Planner
+from gpudeck.operations.planner import Planner
 from gpudeck.operations.status import status_of
 from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.effort import UNITS_PER_POD, Effort

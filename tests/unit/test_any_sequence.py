@@ -12,7 +12,7 @@ import pytest
 
 from gpudeck.admission.mutation import prepare_pod
 from gpudeck.clock import Clock
-from gpudeck.cluster.snapshot import of_cluster_file
+from gpudeck.cluster.described import of_cluster_file
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.errors import ApiError, Unreachable
 from gpudeck.kube.leases import Term

@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpudeck.admission.mutation import prepare_pod
-from gpudeck.cluster.snapshot import of_cluster_file
+from gpudeck.cluster.described import of_cluster_file
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.errors import ApiError

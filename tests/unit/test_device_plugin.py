@@ -189,3 +189,9 @@ def test_the_older_plugins_flags_and_variables_are_accepted(monkeypatch):
         memory_unit="MiB", gpu_memory_factor=10, gpu_strategy="number"
     )
     assert inherited.over(Settings()) == Settings(gpushare_unit="MiB", volcano_memory_factor=10)
+
+
+def test_a_profile_that_an_old_plugin_served_is_listed_for_every_possible_slice():
+    name, settings = "nvidia.com/mig-1g.10gb", Settings(delivery="device-plugin", dialects=("mig",))
+    listed = listing([Card("GPU-a", 0, "A100", 81920)], {name}, {name: {"MIG-old"}}, settings)
+    assert listed.serves[name] == [*"0123456", "MIG-old"]

@@ -299,3 +299,17 @@ async def test_explain_names_the_member_that_kube_scheduler_refuses():
     sim.suits = lambda pod, node: pod.metadata.name != "a-job-1"
     await sim.after(*gang("a-job", 2, 1))
     assert "For a-job-1, node(s) had volume node affinity" in sim.explain("a-job-0").summary
+
+
+@in_virtual_time
+async def test_a_node_that_is_deleted_while_a_gang_starts_ends_only_that_attempt(caplog):
+    world = Simulation(gpus(3))
+
+    def delete_the_second_node(pod, *, dry_run):
+        if "gpu-1" in world.state.ledger.hosts:
+            world.state.nodes.delete(world.start.nodes[1])
+
+    world.before_binding = delete_the_second_node
+    assert await world.after(*(members := gang("a-job", 2, 1))) == names(members)
+    assert "its node gpu-1 is gone" in world.events[0][2]
+    assert [each.exc_text for each in caplog.records if each.exc_info] == []

@@ -95,7 +95,8 @@ def test_a_warning_says_what_to_write(manifest, advice):
         (hami(gpu=1), {}, "set takeNvidiaGpu"),
         ({"aliyun.com/gpu-mem": 1}, {"dialects": []}, "add gpushare to the setting dialects"),
         ({"aliyun.com/gpu-memm": 1}, {}, "did you mean aliyun.com/gpu-mem?"),
-        ({"nvidia.com/mig-1g.5gb": 1}, {}, "ask for a share by memory"),
+        ({"nvidia.com/mig-1g.5gb": 1}, {}, "add mig to the setting dialects"),
+        ({"nvidia.com/mig-1g.5gb.me": 1}, {}, "ask for it by memory"),
     ],
 )
 def test_a_pod_that_is_not_gpudecks_is_warned_only_if_no_node_offers_what_it_wants(

@@ -9,8 +9,9 @@ import msgspec
 import pytest
 
 from gpudeck.cluster.convert import needs_of
-from gpudeck.cluster.snapshot import of_cluster_file
+from gpudeck.cluster.described import of_cluster_file
 from gpudeck.cluster.team_objects import TeamObject
+from gpudeck.dialects.options import PINNED_LABEL, STAYS_PUT
 from gpudeck.kube.objects import Condition, Owner
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.expectations import Expectation
@@ -30,6 +31,7 @@ from tests.builders import (
     container,
     node,
     pod,
+    shape,
     slim,
     team,
 )
@@ -47,8 +49,8 @@ NODES = [node("a", cards(count=3)), node("b", cards("24Gi", reserved="512Mi"), c
 
 
 class World:
-    def __init__(self, nodes=NODES):
-        cluster = parse_cluster({"nodes": nodes})
+    def __init__(self, nodes=NODES, **settings):
+        cluster = parse_cluster({"nodes": nodes, "settings": settings})
         self.now = of_cluster_file(cluster)
         self.state = self.now.state
         self.offered_mib = {
@@ -94,13 +96,13 @@ class World:
         )
 
 
-def crowded(chance, *, pods):
-    world = World()
+def crowded(chance, *, pods, nodes=NODES):
+    world = World(nodes)
     for number in range(pods):
-        shape = chance.choice(SHAPES[:9] * 3 + SHAPES)
-        spread = {"annotations": shape["metadata"]["annotations"] | {"gpudeck.io/policy": "spread"}}
+        drawn = chance.choice(SHAPES[:9] * 3 + SHAPES)
+        spread = {"annotations": drawn["metadata"]["annotations"] | {"gpudeck.io/policy": "spread"}}
         made = world.create(
-            f"pod-{number}", shape | {"metadata": spread}, priority=chance.randrange(3)
+            f"pod-{number}", drawn | {"metadata": spread}, priority=chance.randrange(3)
         )
         world.add(made)
     return world
@@ -339,3 +341,51 @@ def test_defrag_makes_no_room_for_one_member_of_a_gang_that_waits(options, moves
     for name in ("first", "second"):
         world.add(world.create(name, pod("", 1, options=options)), may_wait=True)
     assert len(DefragPlanner(world.now).stages("waiting", most_moves=9)) == moves
+
+
+def test_nodes_are_emptied_only_into_nodes_in_use_and_each_move_fits():
+    emptied = 0
+    for seed in range(100):
+        chance = random.Random(seed)
+        world = crowded(
+            chance, pods=chance.randrange(3, 9), nodes=[node("n", cards(count=2), count=5)]
+        )
+        homes = {each.metadata.uid: each.spec.node_name for each in world.now.pods}
+        before, stages = {*homes.values()}, DefragPlanner(world.now).stages("nodes", most_moves=4)
+        moves = [move for stage in stages for move in stage.gain.moves]
+        assert len({move.uid for move in moves}) == len(moves) <= 4, seed
+        for move in moves:
+            assert world.is_within_cards(move.target.grant.shares), seed
+            world.shares[move.uid], homes[move.uid] = move.target.grant.shares, move.target.node
+        assert {*homes.values()} == before - {stage.gain.room.node for stage in stages}, seed
+        emptied += len(stages)
+    assert emptied > 100
+
+
+@pytest.mark.parametrize(
+    ("on_node", "on_pod", "labels", "emptied"),
+    [
+        ({}, {}, {}, ["dear", "cheap"]),
+        ({"cluster-autoscaler.kubernetes.io/scale-down-disabled": "true"}, {}, {}, ["cheap"]),
+        ({}, {"gpudeck.io/movable": "false"}, {}, ["cheap"]),
+        ({}, STAYS_PUT, {PINNED_LABEL: "owner"}, ["cheap"]),
+        ({}, STAYS_PUT, {PINNED_LABEL: "gpudeck"}, ["dear", "cheap"]),
+    ],
+)
+def test_the_dearest_node_of_a_shape_is_emptied_first(on_node, on_pod, labels, emptied):
+    nodes = [
+        node("cheap", cards(), labels={"pool": "t4"}),
+        node("dear", cards(), labels={"pool": "h100"}, annotations=on_node),
+        node("owned", cards()),
+    ]
+    world = World(nodes, nodeShapes=[shape("t4"), shape("h100")])
+    for name, size in (("cheap", "1Gi"), ("dear", "4Gi"), ("owned", "8Gi")):
+        own = {"annotations": dict(on_pod), "labels": labels} if name == "dear" else {}
+        made = world.create(
+            name,
+            pod("", size, options={"cards": world.state.ledger.hosts[name].cards[0].uuid}, **own),
+        )
+        world.add(made)
+        del made.metadata.annotations["gpudeck.io/cards"]
+    stages = DefragPlanner(world.now).stages("nodes", most_moves=9)
+    assert [each.gain.room.node for each in stages] == emptied

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from gpudeck.cluster.convert import needs_of
-from gpudeck.cluster.snapshot import Snapshot, of_cluster_file
+from gpudeck.cluster.described import of_cluster_file
+from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.model.cards import Card
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.grants import Charge

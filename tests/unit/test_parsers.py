@@ -21,7 +21,8 @@ from gpudeck.admission.certificates import Keyring
 from gpudeck.admission.mutation import hide_cards, prepare_pod
 from gpudeck.agent.hardware.source import SourceError
 from gpudeck.agent.kubelet.checkpoint import read_checkpoint
-from gpudeck.cluster.snapshot import Snapshot, of_cluster_file
+from gpudeck.cluster.described import of_cluster_file
+from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.dialects import gpushare
 from gpudeck.dialects.charges import as_delivered, read_charges
 from gpudeck.dialects.old_config import ConfigSource

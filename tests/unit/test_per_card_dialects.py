@@ -108,5 +108,5 @@ def test_their_spread_is_spread(key):
 
 
 def test_a_mode_that_gpudeck_lacks_is_refused():
-    with pytest.raises(InputError, match="no mode 'mig'"):
-        admitted(pod("p", hami(gpumem=1), annotations={"nvidia.com/vgpu-mode": "mig"}))
+    with pytest.raises(InputError, match="no mode 'mps'"):
+        admitted(pod("p", hami(gpumem=1), annotations={"nvidia.com/vgpu-mode": "mps"}))

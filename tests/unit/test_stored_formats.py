@@ -6,17 +6,22 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from gpudeck.autoscaling.shape_status import ShapeStatus
+from gpudeck.cluster.described import of_cluster_file
 from gpudeck.model.adoptions import Adoptions
 from gpudeck.model.cards import Card, Inventory
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.errors import InputError, UnreadableRecord
 from gpudeck.model.expectations import Expectations
-from gpudeck.model.grants import Grant, Share
+from gpudeck.model.grants import Grant, Share, is_resized, is_shrinking
 from gpudeck.model.kept_room import KeptRoom, KeptRooms
+from gpudeck.model.resizes import ResizeRequest
+from gpudeck.model.selections import Claimed
 from gpudeck.model.settings import Settings
+from gpudeck.model.shapes import parse_shapes
 from gpudeck.model.usage import Usage
 from gpudeck.operations.documents import read_cluster
-from tests.builders import cards, node
+from tests.builders import cards, node, shape
 
 RELEASED = Path(__file__).with_name("released")
 GRANT_V1 = (
@@ -188,3 +193,41 @@ def test_gathered_room_is_read_and_written_as_released():
     assert kept.encode() == written
     # An older command needs the field, also where nothing is gathered.
     assert json.loads(KeptRooms(1, (), kept.gathered).encode())["rooms"] == []
+
+
+def test_a_shapes_status_opens_whole_for_the_same_definition_and_for_no_other():
+    stored = {"t4": (RELEASED / "shape-status-v1.json").read_text().strip()}
+    same, grown, changed = (
+        ShapeStatus.of(parse_shapes([each])[0], stored)
+        for each in (shape(), shape(most=99), shape(cpu=8))
+    )
+    assert same.encode() == grown.encode() == stored["t4"]
+    assert (changed.measured, changed.setback) == (None, None)
+
+
+def test_a_released_export_opens_whole():
+    now = of_cluster_file(read_cluster(RELEASED / "exported-cluster-v1.yaml"))
+    assert [use.memory_mib for use in now.state.ledger.uses("gpu-a")] == [9216]
+    assert [each.full_name for each in now.state.pods.unbound.values()] == ["vision/waiter"]
+    assert (now.state.teams.of("vision").name, now.settings.shapes[0].max_nodes) == ("vision", 2)
+
+
+def test_what_a_pods_claims_select_is_read_and_written_as_released():
+    written = (
+        '{"v":1,"claims":["gpu"],"selection":{"models":[[{"text":"a10","isPart":true,"lowers":true}],'
+        '[{"text":"T4","isNegated":true}]],"uuids":["gpu-a"],"notUuids":["gpu-b"],"leastMiB":1,'
+        '"mostMiB":2}}'
+    )
+    assert Claimed.decode(written).encode() == written
+
+
+def test_a_resize_is_read_and_written_as_released():
+    grant = (
+        '{"v":1,"containers":{"main":[{"uuid":"GPU-a","index":3,"memoryMiB":8192,"firstMiB":4096,'
+        '"shrinking":{"memoryMiB":1024,"id":"77"}}]}}'
+    )
+    assert Grant.decode(grant).encode() == grant
+    assert (is_resized(grant), is_shrinking(grant)) == (True, True)
+    assert (is_resized(GRANT_V1), is_shrinking(GRANT_V1)) == (False, False)
+    request = '{"v":1,"container":"main","memoryMiB":8192}'
+    assert ResizeRequest.decode(request).encode() == request

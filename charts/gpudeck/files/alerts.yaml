@@ -62,3 +62,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A gang could be bound only in part, and was rolled back. Its GangNotStarted Events say why.
+      - alert: GpudeckShapePaused
+        expr: max by (shape) (gpudeck_shape_paused) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Nodes of the shape {{ $labels.shape }} did not come, or took no pods. Run gpudeck doctor.

@@ -7,7 +7,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
 {{- define "gpudeck.settings" -}}
-{{- if and (not .Values.webhook) (or (eq .Values.delivery "env") .Values.hideCards) }}
+{{- if and (not .Values.webhook) (or (ne .Values.delivery "device-plugin") .Values.hideCards) }}
 {{- fail "with no webhook, delivery must be device-plugin and hideCards false" }}
 {{- else if and (not .Values.webhook) (eq (toString .Values.enforcement) "limiter") }}
 {{- fail "the limiter reaches pods through the webhook, so it needs that" }}
@@ -15,8 +15,16 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- fail "toleratedTaints reach pods through the webhook, so they need that" }}
 {{- else if and (not .Values.webhook) .Values.resourceAliases }}
 {{- fail "resourceAliases are translated by the webhook, so they need that" }}
+{{- else if and (not .Values.webhook) .Values.deviceClasses }}
+{{- fail "claims are translated by the webhook, so deviceClasses need that" }}
+{{- else if and (eq .Values.delivery "dra") (semverCompare "<1.34.0-0" .Capabilities.KubeVersion.Version) }}
+{{- fail (printf "delivery dra needs DRA, which came with Kubernetes 1.34, and this cluster has %s" .Capabilities.KubeVersion.Version) }}
+{{- else if and (eq .Values.delivery "dra") .Values.driverLimit }}
+{{- fail "driverLimit needs NVIDIA's runtime, which delivery dra goes without" }}
+{{- else if and .Values.deviceClasses (semverCompare "<1.34.0-0" .Capabilities.KubeVersion.Version) }}
+{{- fail (printf "deviceClasses need DRA, which came with Kubernetes 1.34, and this cluster has %s" .Capabilities.KubeVersion.Version) }}
 {{- end -}}
-{{ pick .Values "dialects" "gpushareUnit" "volcanoMemoryFactor" "hamiMemoryFactor" "resourceAliases" "nodePolicy" "cardPolicy" "takeNvidiaGpu" "takeVolcanoGangs" "takePodGroups" "gangTimeoutSeconds" "reserveAfterSeconds" "delivery" "deviceListStrategy" "webhook" "gpushareRoutes" "schedulerName" "runtimeClassName" "toleratedTaints" "hideCards" "lostCardPolicy" "preemption" "teamless" "disruptionBudgets" "enforcement" "driverLimit" "overSharePolicy" "unenforcedNamespaces" "nodeSelector" "namespaceSelector" | toJson }}
+{{ pick .Values "dialects" "gpushareUnit" "volcanoMemoryFactor" "hamiMemoryFactor" "resourceAliases" "deviceClasses" "nodePolicy" "cardPolicy" "takeNvidiaGpu" "takeVolcanoGangs" "takePodGroups" "gangTimeoutSeconds" "reserveAfterSeconds" "delivery" "deviceListStrategy" "webhook" "gpushareRoutes" "schedulerName" "runtimeClassName" "toleratedTaints" "hideCards" "lostCardPolicy" "preemption" "teamless" "disruptionBudgets" "enforcement" "driverLimit" "overSharePolicy" "unenforcedNamespaces" "nodeSelector" "namespaceSelector" "nodeShapes" "nodeTimeoutSeconds" | toJson }}
 {{- end }}
 
 {{/* The scheduler's ports as JSON. Under --reuse-values, an earlier release's values lack them. */}}
@@ -26,7 +34,12 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{/* The resource names of the accepted dialects, as a JSON list. */}}
 {{- define "gpudeck.resources" -}}
+{{- $slices := list }}
+{{- range splitList " " "1g.6gb 2g.12gb 4g.24gb 1g.5gb 1g.10gb 2g.10gb 3g.20gb 4g.20gb 7g.40gb 1g.20gb 2g.20gb 3g.40gb 4g.40gb 7g.80gb 1g.12gb 1g.24gb 2g.24gb 3g.47gb 4g.47gb 7g.94gb 3g.48gb 4g.48gb 7g.96gb 1g.18gb 1g.35gb 2g.35gb 3g.71gb 4g.71gb 7g.141gb 1g.23gb 1g.45gb 2g.45gb 3g.90gb 4g.90gb 7g.180gb" }}
+{{- $slices = append $slices (print "nvidia.com/mig-" .) }}
+{{- end }}
 {{- $byDialect := dict
+  "mig" $slices
   "native" (list "gpudeck.io/memory" "gpudeck.io/memory-percent" "gpudeck.io/gpu" "gpudeck.io/compute")
   "gpushare" (list "aliyun.com/gpu-mem" "aliyun.com/gpu-count")
   "volcano" (list "volcano.sh/gpu-memory" "volcano.sh/gpu-number")

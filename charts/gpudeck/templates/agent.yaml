@@ -1,6 +1,9 @@
 {{- /* The kubelet's sockets are root's. A runtime that ignores the variable makes an exception for SYS_ADMIN. */}}
 {{- $isPlugin := eq .Values.delivery "device-plugin" }}
+{{- $isDra := eq .Values.delivery "dra" }}
 {{- $capability := and $isPlugin (ne .Values.deviceListStrategy "envvar") | ternary "SYS_ADMIN" "" }}
+{{- /* NVIDIA's runtime shows MIG slices only to a container that has it. */}}
+{{- if .Values.agent.mig }}{{ $capability = "SYS_ADMIN" }}{{ end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -27,7 +30,7 @@ spec:
       hostPID: true
       containers:
         - name: agent
-          {{- include "gpudeck.container" (dict "root" . "image" .Values.image "asRoot" $isPlugin "capability" $capability) | nindent 10 }}
+          {{- include "gpudeck.container" (dict "root" . "image" .Values.image "asRoot" (or $isPlugin $isDra) "capability" $capability) | nindent 10 }}
           args:
             - agent
             - --settings=/etc/gpudeck/settings.json
@@ -48,6 +51,9 @@ spec:
             # The runtime's CDI modes overwrite this, which is how the agent tells the node's mode.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+            {{- if .Values.agent.mig }}
+            - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
+            {{- end }}
           ports:
             - {name: status, containerPort: 8080}
           {{- include "gpudeck.probes" . | nindent 10 }}
@@ -57,7 +63,9 @@ spec:
             {{- if .Values.driverLimit }}
             - {name: cgroups, mountPath: /host/cgroup, readOnly: true}
             {{- end }}
-            {{- if $isPlugin }}
+            {{- if $isDra }}
+            - {name: plugins, mountPath: /var/lib/kubelet/plugins_registry}
+            {{- else if $isPlugin }}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
             {{- end }}
@@ -66,7 +74,9 @@ spec:
         {{- if .Values.driverLimit }}
         - {name: cgroups, hostPath: {path: {{ .Values.agent.cgroupDir | default "/sys/fs/cgroup" | quote }}, type: Directory}}
         {{- end }}
-        {{- if $isPlugin }}
+        {{- if $isDra }}
+        - {name: plugins, hostPath: {path: {{ printf "%s/plugins_registry" .Values.agent.kubeletDir | quote }}, type: Directory}}
+        {{- else if $isPlugin }}
         # The kubelet keeps its plugins here, wherever its own folder is.
         - {name: device-plugins, hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}}
         - {name: pod-resources, hostPath: {path: {{ printf "%s/pod-resources" .Values.agent.kubeletDir | quote }}, type: Directory}}

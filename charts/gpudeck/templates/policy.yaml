@@ -18,7 +18,7 @@ metadata:
 
 {{- $accounts := printf "system:serviceaccount:%s:gpudeck" .Release.Namespace }}
 
-{{- /* The kubelet reads a grant each time a container starts, so it may never change. */}}
+{{- /* The kubelet reads a grant each time a container starts, so only a resize may change it. */}}
 {{ include "gpudeck.policy" (dict "root" . "name" "gpudeck-grants") }}
 spec:
   matchConstraints:
@@ -46,7 +46,7 @@ spec:
   validations:
     - expression: |-
         !variables.changed.exists(key, key == "gpudeck.io/grant" || key.startsWith("env.gpudeck.io/"))
-      message: only gpudeck's scheduler sets gpudeck.io/grant and env.gpudeck.io/ annotations, and they never change
+      message: only gpudeck's scheduler sets gpudeck.io/grant and env.gpudeck.io/ annotations, and they never change but by gpudeck resize
     {{- /* gpudeck deletes the pods of a gang that these show to be half bound. */}}
     - expression: |-
         !variables.changed.exists(key, key in variables.after && key in ["gpudeck.io/gang-attempt", "gpudeck.io/gang-bound"])

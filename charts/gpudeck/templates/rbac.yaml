@@ -11,6 +11,14 @@
 {{- /* To get past the disruption budget of a borrower, or of a gang that is half bound. */}}
 - {apiGroups: [""], resources: [pods], verbs: [delete]}
 - {apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceslices], verbs: [list, watch]}
+{{- if .Values.deviceClasses }}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates, resourceclaims, deviceclasses], verbs: [get]}
+{{- end }}
+{{- if eq .Values.delivery "dra" }}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [create]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceclaims/status], verbs: [get, patch]}
+{{- end }}
 {{- if has "volcano" (.Values.takePodGroups | default list) }}
 - {apiGroups: [scheduling.volcano.sh], resources: [podgroups], verbs: [patch]}
 {{- end }}
@@ -36,6 +44,10 @@
 {{- define "gpudeck.rules.agent.cluster" -}}
 - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
 - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+{{- if eq .Values.delivery "dra" }}
+- {apiGroups: [""], resources: [pods], verbs: [get]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+{{- end }}
 - {apiGroups: [""], resources: [events], verbs: [create]}
 {{- end }}
 

@@ -26,6 +26,7 @@ rules:
   - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets, daemonsets], verbs: [get, list]}
   - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [get, list]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates, resourceclaims, resourceslices, deviceclasses], verbs: [get, list, watch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}
   {{- include "gpudeck.rules.custom" . | nindent 2 }}
   {{- include "gpudeck.rules.digest" . | nindent 2 }}

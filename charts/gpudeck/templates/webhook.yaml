@@ -20,6 +20,35 @@ metadata:
   name: gpudeck
   labels: {{- include "gpudeck.labels" . | nindent 4 }}
 webhooks:
+  {{- with .Values.deviceClasses }}
+  # It comes first, so that the next sees gpudeck's resources. A pod does not say which class a claim is of.
+  - name: claims.gpudeck.io
+    clientConfig:
+      service: {namespace: {{ $.Release.Namespace | quote }}, name: gpudeck, path: /claims}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+    namespaceSelector: {{ toJson $.Values.namespaceSelector }}
+    matchConditions:
+      - name: has-claims
+        expression: size(object.spec.?resourceClaims.orValue([])) > 0
+    failurePolicy: Fail
+    sideEffects: None
+    admissionReviewVersions: [v1]
+  # It notes a template's sizes, before the API server drops them.
+  - name: templates.gpudeck.io
+    clientConfig:
+      service: {namespace: {{ $.Release.Namespace | quote }}, name: gpudeck, path: /claim-templates}
+    rules:
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [resourceclaimtemplates]}
+    namespaceSelector: {{ toJson $.Values.namespaceSelector }}
+    matchConditions:
+      - name: is-of-gpudecks-classes
+        expression: |-
+          object.spec.?spec.?devices.?requests.orValue([]).exists(r, r.?exactly.?deviceClassName.orValue("") in {{ toJson . }})
+    failurePolicy: Fail
+    sideEffects: None
+    admissionReviewVersions: [v1]
+  {{- end }}
   - name: pods.gpudeck.io
     clientConfig:
       service: {namespace: {{ .Release.Namespace | quote }}, name: gpudeck, path: /mutate}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from gpudeck.admission.changes import Changes, Json
+from gpudeck.admission.grant_claims import set_grant_claims
 from gpudeck.admission.ownership import disown_changed_fields
 from gpudeck.admission.preloading import preload
 from gpudeck.admission.shape import checked_pod
@@ -88,6 +89,8 @@ def prepare_pod(
             if ask and ask.memory_mib and (warning := why_too_small(ask.memory_mib)):
                 changes.warnings.append(f"container {ask.container}: {warning}")
             _rewrite_resources(path, container, ask, settings, changes)
+    claims = {name: claim for name in asks if (claim := delivery_of(settings).claim_of(name))}
+    set_grant_claims(written, claims, changes)
     if translated := [ask for ask in request.asks if DIALECTS[ask.dialect].IS_PER_CARD]:
         changes.annotate(written, NOTE_ANNOTATION, write_notes(translated))
     if asks:
@@ -230,7 +233,8 @@ def _suit_gpu_nodes(spec: PodSpec, settings: Settings, changes: Changes) -> None
         changes.set("/spec/tolerations", [])
     for key in keys:
         changes.set("/spec/tolerations/-", {"key": key, "operator": "Exists"})
-    if not settings.runtime_class_name or spec.runtime_class_name == settings.runtime_class_name:
+    is_needed = settings.runtime_class_name and delivery_of(settings).USES_NVIDIAS_RUNTIME
+    if not is_needed or spec.runtime_class_name == settings.runtime_class_name:
         return
     if spec.runtime_class_name:
         # It may be a sandboxed runtime, and swapping that would quietly weaken the pod.

@@ -11,7 +11,7 @@ import msgspec
 from gpudeck.admission.changes import Changes, Json, pointer
 
 _REWRITTEN = re.compile(
-    r"/spec/(?:(schedulerName|nodeName|affinity|tolerations)(?:/-)?"
+    r"/spec/(?:(schedulerName|nodeName|affinity|tolerations|resourceClaims)(?:/-)?"
     r"|(containers|initContainers)/(\d+)/(resources|env)(?:/\w+)?)"
 )
 

@@ -9,7 +9,7 @@ from collections.abc import Set
 import msgspec
 
 from gpudeck.admission.changes import Changes, Json
-from gpudeck.delivery.enforcement import INSTALLER
+from gpudeck.delivery.enforcement import FOLLOWS_RESIZE, INSTALLER
 from gpudeck.delivery.variables import MEMORY_MIB, field_path
 from gpudeck.dialects.runtime import NO_DEVICES, VISIBLE_DEVICES
 from gpudeck.limiter.files import CARDS_FILE, MEMORY_FILE, MOUNTED_AT, PRELOAD_FILE
@@ -111,7 +111,10 @@ def _installer(spec: Json, limited: list[Json], image: str) -> Json:
         "image": image,
         "imagePullPolicy": "IfNotPresent",
         "command": [INSTALLER, MOUNTED_AT, *(each["name"] for each in limited)],
-        "env": [{"name": VISIBLE_DEVICES, "value": NO_DEVICES}],
+        "env": [
+            {"name": VISIBLE_DEVICES, "value": NO_DEVICES},
+            {"name": FOLLOWS_RESIZE, "value": "true"},
+        ],
         "resources": resources,
         "securityContext": security,
         "volumeMounts": [{"name": _VOLUME, "mountPath": MOUNTED_AT}],

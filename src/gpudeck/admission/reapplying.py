@@ -10,11 +10,14 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from gpudeck.admission.changes import Changes, Json
+from gpudeck.admission.grant_claims import set_grant_claims
 from gpudeck.admission.mutation import pinned_affinity, reserved_variables
 from gpudeck.admission.ownership import disown_changed_fields
 from gpudeck.admission.shape import checked_pod
 from gpudeck.admission.tolerations import missing_keys
+from gpudeck.delivery.dra import claims_in
 from gpudeck.dialects import native
+from gpudeck.dialects.options import read_claimed
 from gpudeck.dialects.parse import per_card_resources, read_request
 from gpudeck.dialects.runtime import VISIBLE_DEVICES
 from gpudeck.dialects.translation import NOTE_ANNOTATION
@@ -30,6 +33,10 @@ def keep_rewritten_fields(written: Json, earlier: Json, settings: Settings) -> C
         return changes
     spec, old_spec = written.get("spec", {}), earlier["spec"]
     with suppress(InputError):
+        claimed = read_claimed(old.metadata.annotations)
+        set_grant_claims(
+            written, claims_in(old), changes, dropped=claimed.claims if claimed else ()
+        )
         request = read_request(old.metadata.annotations, old.containers, settings)
         asks = {ask.container: ask for ask in request.asks}
         parsed = {each.name: each for each in pod.containers}

@@ -9,10 +9,14 @@ import msgspec
 from aiohttp import web
 
 from gpudeck.admission.changes import Changes, Json
+from gpudeck.admission.claim_requests import note_shares
+from gpudeck.admission.claims import fetch_objects, translate_claims
 from gpudeck.admission.mutation import advise, hide_cards, prepare_pod
 from gpudeck.admission.quotas import check_quotas
 from gpudeck.admission.reapplying import keep_rewritten_fields
+from gpudeck.admission.shape import checked_pod
 from gpudeck.kube.client import Client
+from gpudeck.kube.errors import KubeError
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
 
@@ -40,6 +44,13 @@ def routes(
         await check_quotas(client, asked.object, settings)
         return changes
 
+    async def claims(asked: _Question) -> Changes:
+        objects = await fetch_objects(client, checked_pod(asked.object), settings)
+        return translate_claims(asked.object, objects, settings)
+
+    async def templates(asked: _Question) -> Changes:
+        return note_shares(asked.object, settings, is_new=asked.old_object is None)
+
     async def warn(asked: _Question) -> Changes:
         return advise(asked.object, settings, offered=offered())
 
@@ -50,6 +61,7 @@ def routes(
         return hide_cards(asked.object, asked.old_object)
 
     reviews = {"/mutate": mutate, "/advise": warn, "/reapply": reapply, "/hide": hide}
+    reviews |= {"/claims": claims, "/claim-templates": templates}
     return [web.post(path, partial(_review, decide)) for path, decide in reviews.items()]
 
 
@@ -65,6 +77,8 @@ async def _review(
             "allowed": False,
             "status": {"code": HTTPStatus.BAD_REQUEST, "message": str(error)},
         }
+    except KubeError as error:
+        raise web.HTTPServiceUnavailable(text=str(error)) from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise web.HTTPBadRequest(text=f"this is no AdmissionReview of a pod: {error}") from None
     review = {

@@ -13,8 +13,8 @@ _PODS_NAMED = 10
 async def announce(
     client: Client, node: Metadata, before: Inventory, after: Inventory, tenants: Tenants
 ) -> None:
-    faults = {card.uuid: card.fault for card in before.cards}
-    for card in after.cards:
+    faults = {card.uuid: card.fault for card in before.everything}
+    for card in after.allocatable:
         if card.fault == faults.get(card.uuid, ""):
             continue
         name = f"Card {card.index} ({card.uuid}) of {node.name}"

@@ -22,6 +22,7 @@ _OF_CONTAINERS = {
     "granted_bytes": "Its share of the card.",
     "used_bytes": "What it really uses of the card.",
     "utilisation_ratio": "The part of the time that it keeps the card busy.",
+    "reserved_utilisation_ratio": "The part of the card's compute that it has reserved, if any.",
     "over_share": "Whether it has stayed over its share.",
 }
 
@@ -42,7 +43,7 @@ class NodeMetrics(Collector):
             )
             for name, meaning in meanings.items()
         }
-        for card in self._publisher.inventory.cards:
+        for card in self._publisher.inventory.allocatable:
             for name, values, value in self._samples(card):
                 if value is not None:
                     families[name].add_metric(values, value)
@@ -65,6 +66,8 @@ class NodeMetrics(Collector):
             pod = allowance.pod.metadata
             labels = [*own, pod.namespace, pod.name, allowance.container]
             yield "container_granted_bytes", labels, (allowance.share_mib or card.offered_mib) * MIB
+            percent = 100 if allowance.tenant.charge.whole else allowance.compute_percent
+            yield "container_reserved_utilisation_ratio", labels, percent / 100 or None
             if used := seen.get((pod.uid, allowance.container)):
                 yield "container_over_share", labels, used.is_over
                 yield from _readings("container", labels, used)

@@ -102,7 +102,12 @@ class Publisher:
             ),
             Watch(self._client, PODS, Pod, self.tenants, on_node),
         ]
-        if self._plugin and gpushare.NAME in self._config.settings.dialects:
+        settings = self._config.settings
+        if (
+            self._plugin
+            and settings.delivery == "device-plugin"
+            and gpushare.NAME in settings.dialects
+        ):
             named = {"fieldSelector": f"metadata.name={gpushare.UNHEALTHY_PREFIX}{name}"}
             watches.append(
                 Watch(
@@ -145,7 +150,7 @@ class Publisher:
         polled = {each.uuid for each in poll.readings}
         self.tenants.cards = [
             *poll.readings,
-            *(each for each in before.cards if each.uuid not in polled),
+            *(each for each in before.everything if each.uuid not in polled),
         ]
         foreign = {each.uuid: self._foreign_mib(each, cgroups) for each in poll.readings}
         inventory = self._with_operators_faults(
@@ -153,7 +158,8 @@ class Publisher:
         )
         # Cards that do not answer just now take no pods, and need not change this.
         if poll.readings:
-            self._has_driver_limits = all(each.has_driver_limits for each in poll.readings)
+            uncut = (each for each in poll.readings if not (each.is_in_mig_mode or each.parent))
+            self._has_driver_limits = all(each.has_driver_limits for each in uncut)
         inventory = replace(inventory, driver_limits=self._has_driver_limits, cdi=self._config.cdi)
         adopted = None
         if self._plugin:
@@ -162,7 +168,9 @@ class Publisher:
             except InputError as error:
                 await self._write(node, replace(inventory, problem=str(error)), None)
                 raise
-            adoptions = self.tenants.adopt(self._plugin.variables_by_container, inventory.cards)
+            adoptions = self.tenants.adopt(
+                self._plugin.variables_by_container, inventory.everything
+            )
             adopted = adoptions.encode() if adoptions.pods else None
         self.inventory = inventory
         if await self._write(node, inventory, adopted):
@@ -201,9 +209,10 @@ class Publisher:
         fault = Fault(FaultCode.CORDONED, f"the ConfigMap {listing.metadata.name} lists it")
         cards = (
             card.failed(fault) if card.index in listed and not card.fault else card
-            for card in inventory.cards
+            for card in inventory.everything
         )
-        return replace(inventory, cards=tuple(cards))
+        marked = Inventory.of(tuple(cards))
+        return replace(inventory, cards=marked.cards, slices=marked.slices)
 
     async def _watch_shares(self, readings: Sequence[Reading], cgroups: Mapping[int, str]) -> None:
         cards = [
@@ -232,7 +241,7 @@ class Publisher:
         telling = telling_cards(readings, cgroups)
         unsure = {
             each.pod.metadata.uid
-            for card in self.inventory.cards
+            for card in self.inventory.allocatable
             for each in self.tenants.on(card.uuid)
             if card.uuid not in telling or each.pod.status.phase != "Running"
         }

@@ -13,7 +13,10 @@ from gpudeck.kube.client import Client
 from gpudeck.serving.http import listening, metrics_route, probe
 
 # By delivery. One is imported only if it is used, since gRPC takes much memory.
-_PLUGINS = {"device-plugin": "gpudeck.agent.kubelet.device_plugin:DevicePlugin"}
+_PLUGINS = {
+    "device-plugin": "gpudeck.agent.kubelet.device_plugin:DevicePlugin",
+    "dra": "gpudeck.agent.kubelet.dra_plugin:DraPlugin",
+}
 
 
 async def serve_agent(

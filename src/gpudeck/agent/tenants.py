@@ -10,7 +10,7 @@ from gpudeck.kube.objects import Pod
 from gpudeck.model.adoptions import Adoptions
 from gpudeck.model.cards import Card
 from gpudeck.model.errors import UnreadableRecord
-from gpudeck.model.grants import GRANT_ANNOTATION, Charge, Grant, NumberedCard
+from gpudeck.model.grants import GRANT_ANNOTATION, Charge, Grant, NumberedCard, Shrink
 from gpudeck.model.settings import Settings
 
 
@@ -31,9 +31,18 @@ class Tenant:
         try:
             grant = Grant.decode(self.pod.metadata.annotations.get(GRANT_ANNOTATION, ""))
         except UnreadableRecord:
-            return [Allowance(self, "", self.charge.memory_mib, is_alone=True)]
+            return [
+                Allowance(
+                    self,
+                    "",
+                    self.charge.memory_mib,
+                    self.charge.compute_percent,
+                    None,
+                    is_alone=True,
+                )
+            ]
         shares = [
-            (container, share.memory_mib)
+            (container, share.memory_mib, share.compute_percent, share.shrinking)
             for container, held in grant.containers.items()
             for share in held
             if share.uuid == self.charge.card
@@ -48,6 +57,8 @@ class Allowance:
     tenant: Tenant
     container: str
     share_mib: int
+    compute_percent: int
+    shrinking: Shrink | None
     is_alone: bool
     """Whether no other container of its pod has the card."""
 
@@ -93,7 +104,7 @@ class Tenants:
         self, recorded: Callable[[str], Mapping[str, Mapping[str, str]]], cards: Sequence[Card]
     ) -> Adoptions:
         """Goes by the variables that the kubelet `recorded`, where annotations differ."""
-        uuids = {card.index: card.uuid for card in cards}
+        uuids = {card.index: card.parent or card.uuid for card in cards}
         indexes = {card.uuid: card.index for card in cards}
         corrected = {}
         for uid, (pod, held) in self._pods.items():

@@ -18,6 +18,8 @@ from gpudeck.model.usage import CardUsage, ContainerUsage, Protection, Usage
 # For what no limiter sees, such as loaded kernels.
 SLACK_MIB = 128
 CHECKS_OVER = 3
+# Until then, the kubelet may not have given the limiter the new size.
+CHECKS_SHRUNK = 3
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,14 @@ class Watchdog:
         """Since the check before, each with the MiB that it uses."""
         self._settings = settings
         self._checks_over = Counter[tuple[str, str, str]]()
+        self._checks_shrunk, self._shrunk_before = (
+            Counter[tuple[str, str]](),
+            Counter[tuple[str, str]](),
+        )
 
     def check(self, cards: Iterable[tuple[Reading, Sequence[Allowance]]], seen: Evidence) -> None:
         earlier, self._checks_over, self.newly_over = self._checks_over, Counter(), []
+        self._shrunk_before, self._checks_shrunk = self._checks_shrunk, Counter()
         by_card, by_container, caveat = [], [], ""
         for reading, allowances in cards:
             by_card.append(
@@ -84,7 +91,17 @@ class Watchdog:
             protection=protection,
             caveat=caveat,
             is_over=self._checks_over[key] >= CHECKS_OVER,
+            shrunk=self._shrunk(allowance, used_mib),
         )
+
+    def _shrunk(self, allowance: Allowance, used_mib: int | None) -> str:
+        """The shrink's ID, once it has kept within the new size. Unknown use proves nothing."""
+        shrink = allowance.shrinking
+        if shrink is None or used_mib is None or used_mib > shrink.memory_mib:
+            return ""
+        key = allowance.pod.metadata.uid, shrink.id
+        self._checks_shrunk[key] = self._shrunk_before[key] + 1
+        return shrink.id if self._checks_shrunk[key] >= CHECKS_SHRUNK else ""
 
     def _protection(
         self, reading: Reading, allowance: Allowance, own: list[Process] | None, seen: Evidence

@@ -29,7 +29,7 @@ def defrag(
     """Find few moves that fit the waiting pods, or else that free whole cards.
 
     Args:
-        goal: Only fit the waiting pods, or only free cards.
+        goal: Only fit the waiting pods, only free cards, or empty nodes for an autoscaler.
         max_moves: The most pods to move.
         apply: Carry out the moves, one at a time.
         timeout_seconds: How long to wait for each replacement to be ready.
@@ -38,7 +38,8 @@ def defrag(
 
     async def work() -> None:
         async with connection.client() as client:
-            if apply:
+            # A digest lacks the annotations that keep a node from being removed.
+            if apply or goal == "nodes":
                 now = await of_live_cluster(client)
             else:
                 now = await visible_cluster(Lister(client), namespace, may_skip_pods=True)
@@ -47,7 +48,7 @@ def defrag(
             if not output.dumped({"gains": gains, "notes": notes}, output_format):
                 for note in notes:
                     output.show(output.plain(note, "yellow"))
-                _show(gains, is_applied=apply)
+                _show(gains, goal, is_applied=apply)
             if apply and stages:
                 await Executor(client, now, timeout_seconds, output.progress).carry_out(stages)
 
@@ -55,11 +56,10 @@ def defrag(
         raise InputError("interrupted; no more pods are moved")
 
 
-def _show(gains: list[PlannedGain], *, is_applied: bool) -> None:
+def _show(gains: list[PlannedGain], goal: Goal | None, *, is_applied: bool) -> None:
     if not gains:
-        output.show(
-            output.plain("No moves were found that would fit a waiting pod or free a card.")
-        )
+        aim = "empty a node" if goal == "nodes" else "fit a waiting pod or free a card"
+        output.show(output.plain(f"No moves were found that would {aim}."))
         return
     for gain in gains:
         rows = [
@@ -72,6 +72,7 @@ def _show(gains: list[PlannedGain], *, is_applied: bool) -> None:
             output.plain(""),
         )
     moves = counted(sum(len(gain.moves) for gain in gains), "move")
-    won = counted(len(gains), "more pod" if gains[0].pod else "more whole card")
+    freed = "empty node" if goal == "nodes" else "more whole card"
+    won = counted(len(gains), "more pod" if gains[0].pod else freed)
     hint = "" if is_applied else " --apply carries them out."
     output.show(output.plain(f"{moves}, for {won}.{hint}"))

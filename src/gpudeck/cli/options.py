@@ -1,5 +1,6 @@
 """The flags that several commands share."""
 
+import json
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -73,6 +74,10 @@ NO_INHERITED_FLAGS = InheritedFlags()
 
 def combined_settings(file: Path | None, flags: Settings) -> Settings:
     """They are checked together, since either may supply what the other needs."""
+    try:
+        flags = replace(flags, node_shapes=list(map(json.loads, flags.node_shapes)))
+    except ValueError as error:
+        raise InputError(f"--node-shapes takes JSON: {error}") from None
     if file is None:
         return flags.checked()
     document = read_one(str(file))

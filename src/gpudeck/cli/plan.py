@@ -1,9 +1,11 @@
 """`gpudeck plan`."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Annotated
 
-from cyclopts import Parameter
+from cyclopts import CycloptsError, Parameter
+from rich.text import Text
 
 from gpudeck import api
 from gpudeck.cli import output
@@ -11,7 +13,9 @@ from gpudeck.cli.options import AS_KUBECTL, Connection, Namespace, Output
 from gpudeck.model.grants import Grant, Share
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.wording import counted
-from gpudeck.operations.plan import More, PlannedPod
+from gpudeck.operations.plan import More, Plan
+from gpudeck.operations.planner import PlannedPod
+from gpudeck.operations.surges import Rollout
 
 _DOES_NOT_FIT_STATUS = 3
 _SCORED = "* kube-scheduler's scores choose its node, so it and the pods after it may go elsewhere."
@@ -19,9 +23,13 @@ _SCORED = "* kube-scheduler's scores choose its node, so it and the pods after i
 
 def plan(
     *,
-    files: Annotated[list[str], Parameter(name=("--filename", "-f"), allow_leading_hyphen=True)],
+    files: Annotated[
+        list[str] | None, Parameter(name=("--filename", "-f"), allow_leading_hyphen=True)
+    ] = None,
     cluster: str | None = None,
     more: bool = False,
+    add_nodes: list[str] | None = None,
+    without_node: list[str] | None = None,
     namespace: Namespace = None,
     output_format: Output = None,
     connection: Connection = AS_KUBECTL,
@@ -32,13 +40,35 @@ def plan(
         files: A manifest, a folder of them, or - for standard input. May be repeated.
         cluster: A cluster file to start from, instead of the live cluster.
         more: With --cluster, also say how many more would fit, as is always done without it.
+        add_nodes: Suppose more nodes, as COUNT:SHAPE-OR-NODE. May be repeated.
+        without_node: Suppose this node drained, and place its pods first. May be repeated.
         namespace: For pods that name none.
     """
-    result = api.plan(files, cluster=cluster, more=more, namespace=namespace, **asdict(connection))
+    if not (files or without_node):
+        raise CycloptsError(
+            msg="plan needs manifests, with -f or --filename, or a node, with --without-node"
+        )
+    result = api.plan(
+        files or (),
+        cluster=cluster,
+        more=more,
+        add_nodes=add_nodes or (),
+        without_nodes=without_node or (),
+        namespace=namespace,
+        **asdict(connection),
+    )
     for warning in (*result.warnings, *result.skipped):
         output.warn(warning)
     if not output.dumped(result, output_format):
-        _show(result.pods, wide=output_format == "wide")
+        if result.pods:
+            _show(result.pods, wide=output_format == "wide")
+        else:
+            output.show(
+                output.plain(
+                    "The manifests have no pods." if files else "No pod would have to move."
+                )
+            )
+        output.show(*_purchases(result), *map(_rollout, result.rollouts))
         if result.not_checked and result.pods:
             _show_outlook(result.more or [], result.not_checked)
         if result.skipped:
@@ -55,11 +85,36 @@ def describe_grant(grant: Grant | None, *, wide: bool = False) -> str:
 
     def describe(share: Share) -> str:
         compute = f", {share.compute_percent}% compute" if share.compute_percent else ""
-        size = f"{'whole, ' if share.whole else ''}{format_mib(share.memory_mib)}{compute}"
+        kind = "MIG slice, " if share.is_slice else "whole, " * share.whole
+        size = f"{kind}{format_mib(share.memory_mib)}{compute}"
         return f"{share.uuid if wide else f'card {share.index}'} ({size})"
 
     lines = {name: ", ".join(map(describe, shares)) for name, shares in grant.containers.items()}
     return "; ".join(text if len(lines) == 1 else f"{name}: {text}" for name, text in lines.items())
+
+
+def _purchases(result: Plan) -> Iterator[Text]:
+    if result.new_nodes:
+        nodes = " and ".join(
+            f"{counted(each.count, 'node')} of the shape {each.shape}"
+            + (each.zone and f" in {each.zone}")
+            for each in result.new_nodes
+        )
+        helped = sum(bool(each.new_node_shape) for each in result.pods)
+        rest = "The rest" if result.fits_with_new_nodes else f"{helped:,} more"
+        yield output.plain(f"{rest} would fit on {nodes}.")
+    elif result.new_nodes is not None:
+        yield output.plain("No node that the autoscaler could add would help.")
+
+
+def _rollout(rollout: Rollout) -> Text:
+    line = (
+        f"A rolling update of {rollout.name} has room for {rollout.surge_that_fits:,} of "
+        f"{counted(rollout.surge, 'surge pod')}"
+    )
+    if rollout.stalls:
+        return output.plain(f"{line}. It would stall, unless you raise maxUnavailable.", "yellow")
+    return output.plain(f"{line}.")
 
 
 def _show_outlook(more: list[More], not_checked: list[str]) -> None:
@@ -70,9 +125,6 @@ def _show_outlook(more: list[More], not_checked: list[str]) -> None:
 
 
 def _show(planned: list[PlannedPod], *, wide: bool) -> None:
-    if not planned:
-        output.show(output.plain("The manifests have no pods."))
-        return
     rows = [
         (
             each.namespace,

@@ -33,6 +33,7 @@ async def _serve(cluster: Cluster, directory: Path) -> None:
         kubeconfig, programs = (
             shlex.quote(str(directory / name)) for name in ("kubeconfig", "bin")
         )
-        print(f"ready: {nodes} with {cards}. Ctrl-C stops it. In another terminal:")
+        scaling = ", and an autoscaler" * bool(cluster.settings.shapes)
+        print(f"ready: {nodes} with {cards}{scaling}. Ctrl-C stops it. In another terminal:")
         print(f'  export KUBECONFIG={kubeconfig} PATH={programs}:"$PATH"', flush=True)
         await asyncio.Event().wait()

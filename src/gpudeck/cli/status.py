@@ -96,7 +96,12 @@ def show_gangs(gangs: list[GangReport]) -> None:
 
 def _show_models(report: Status) -> None:
     def row(each: Capacity) -> list[str]:
-        counts = each.nodes, each.cards, each.unavailable_cards, each.free_whole_cards
+        counts = (
+            each.nodes,
+            each.cards,
+            each.unavailable_cards,
+            each.free_whole_cards + each.free_slices,
+        )
         return [
             each.model or "All",
             *(f"{count:,}" for count in counts),
@@ -125,6 +130,8 @@ def _show_free(report: Status) -> None:
         f"Free whole cards: {total.free_whole_cards:,}. "
         f"Largest free share: {_share(total.largest_free_share_mib)}."
     )
+    if any(card.profile for node in report.nodes for card in node.cards):
+        line += f" Free MIG slices: {total.free_slices:,}."
     if total.kept_mib:
         line += f" Held or gathered for pods: {format_mib(total.kept_mib)}."
     output.show(Text(line))

@@ -1,5 +1,6 @@
 """`gpudeck top`."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 
 from rich.text import Text
@@ -46,13 +47,19 @@ def top(
         )
     else:
         figures = ("GRANTED MiB", "USED MiB", "BUSY")
-        of_pods = [(f"{each.namespace}/{each.name}", *_cells(each), _idle(each)) for each in pods]
+        of_pods = [row for each in pods for row in _rows(each)]
         of_cards = [(*_cells(each), each.model) for each in cards]
         output.show(
             output.table(("POD", "NODE", "CARD", *figures, "IDLE FOR"), of_pods),
             Text(),
             output.table(("NODE", "CARD", *figures, "MODEL"), of_cards),
         )
+
+
+def _rows(pod: PodTop) -> Iterator[tuple[str | Text, ...]]:
+    yield f"{pod.namespace}/{pod.name}", *_cells(pod), _idle(pod)
+    for container in pod.containers:
+        yield f"  {container.name}", *_cells(container), ""
 
 
 def _idle(pod: PodTop) -> str:
@@ -66,4 +73,7 @@ def _cells(use: Use) -> tuple[str | Text, ...]:
         used = output.plain(f"{use.used_mib}{part}", "red" * (use.used_mib > use.granted_mib))
     if use.utilisation_percent is not None:
         busy = output.plain(f"{use.utilisation_percent}%")
-    return use.node, str(use.card), str(use.granted_mib), used, busy
+    if use.compute_percent:
+        busy = Text.assemble(busy, f" of {use.compute_percent}%")
+    card = f"{use.card} {use.profile}" if use.profile else str(use.card)
+    return use.node, card, str(use.granted_mib), used, busy

@@ -25,9 +25,11 @@ class Capacity(msgspec.Struct, rename="camel", kw_only=True):
     model: str | None
     nodes: int
     cards: int
+    """A card that is cut counts as its MIG slices."""
     unavailable_cards: int
     """Those that take no new pods, or whose node takes none."""
     free_whole_cards: int
+    free_slices: int
     memory_mib: int = field(name="memoryMiB")
     granted_mib: int = field(name="grantedMiB")
     offered_mib: int = field(name="offeredMiB")
@@ -77,7 +79,8 @@ class FreeRoom:
             nodes=int(chosen.any(axis=0).sum()),
             cards=int(chosen.sum()),
             unavailable_cards=int((chosen & ~self.available).sum()),
-            free_whole_cards=int(self.idle[chosen].sum()),
+            free_whole_cards=int(self.idle[chosen & ~table.is_slice].sum()),
+            free_slices=int(self.idle[chosen & table.is_slice].sum()),
             memory_mib=int(table.usable_mib[chosen].sum()),
             granted_mib=int((table.offered_mib - self._ungranted_mib)[chosen].sum()),
             offered_mib=int(table.offered_mib[chosen & self.available].sum()),

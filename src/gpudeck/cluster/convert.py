@@ -31,7 +31,7 @@ from gpudeck.model.errors import InputError, UnreadableRecord
 from gpudeck.model.expectations import EXPECTED_ANNOTATION, Expectation, Expectations
 from gpudeck.model.faults import CORDONED
 from gpudeck.model.gangs import Membership
-from gpudeck.model.grants import GRANT_ANNOTATION, Charge
+from gpudeck.model.grants import GRANT_ANNOTATION, Charge, is_resized
 from gpudeck.model.lifetimes import peak_of
 from gpudeck.model.quantities import Quantity
 from gpudeck.model.quotas import QuotaUse
@@ -70,7 +70,7 @@ def host_of(node: Node, settings: Settings) -> Host:
         cordoned = cordoned_cards(annotations)
         cards = tuple(
             card.failed(CORDONED) if card.is_among(cordoned) and not card.fault else card
-            for card in inventory.cards
+            for card in inventory.allocatable
         )
         closed = _why_closed(node, inventory, settings)
     return Host(
@@ -183,12 +183,14 @@ def may_move(pod: Pod, settings: Settings) -> bool:
     try:
         return (
             GRANT_ANNOTATION in annotations
+            # Its replacement would have the old size.
+            and not is_resized(annotations[GRANT_ANNOTATION])
             and owner is not None
             and owner.kind in REPLICA_CONTROLLERS
             and pod.is_ready
             and not pod.is_leaving
             and may_be_ours(pod, settings)
-            and is_movable(annotations)
+            and is_movable(annotations, pod.metadata.labels)
         )
     except InputError:
         return False
@@ -249,6 +251,11 @@ def workload_of(pod: Pod) -> str:
         name = owner.name.removesuffix(f"-{pod.metadata.labels.get('pod-template-hash')}")
         return sys.intern(f"{pod.metadata.namespace}/{owner.kind}/{name}")
     return ""
+
+
+def is_daemon(allocation: Allocation) -> bool:
+    """Whether it is a DaemonSet's pod, of which a new node would get one too."""
+    return "/DaemonSet/" in allocation.workload
 
 
 def offered_by_others(node: Node, settings: Settings) -> frozenset[str]:

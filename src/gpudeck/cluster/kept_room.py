@@ -9,6 +9,7 @@ from gpudeck.placement.reservations import (
     DefragReservation,
     GangReservation,
     GatheredReservation,
+    NewNodeReservation,
     PreemptorReservation,
 )
 
@@ -18,6 +19,7 @@ _PURPOSES = {
     GatheredReservation: Purpose.GATHERING,
     PreemptorReservation: Purpose.PREEMPTION,
     GangReservation: Purpose.GANG,
+    NewNodeReservation: Purpose.NEW_NODE,
     DefragReservation: Purpose.DEFRAG,
 }
 

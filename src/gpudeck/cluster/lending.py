@@ -17,6 +17,7 @@ from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.reservations import (
     GangReservation,
     GatheredReservation,
+    NewNodeReservation,
     PreemptorReservation,
     Reservation,
 )
@@ -111,7 +112,7 @@ def kept_for_others(state: ClusterState, pod: Pod, needs: PodNeeds) -> list[str]
             return room.is_for_gang or room.is_reclaim
         if isinstance(room, GatheredReservation):
             return not gives_way(state, room, pod, needs)
-        return isinstance(room, GangReservation)
+        return isinstance(room, GangReservation | NewNodeReservation)
 
     nodes = [each.allocation.node for each in state.reservations.by_key.values() if keeps_out(each)]
     if not nodes:

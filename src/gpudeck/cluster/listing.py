@@ -5,10 +5,12 @@ from collections.abc import Awaitable, Iterable, Sequence
 from http import HTTPStatus
 from typing import TypeVar
 
+from gpudeck.cluster.foreign_claims import SLICES_QUERY
 from gpudeck.cluster.gangs import POD_GROUP_PATHS, readable_membership
 from gpudeck.cluster.installation import LEASE_NAME, Installed, find_installation
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.cluster.team_objects import TeamObject
+from gpudeck.kube.claims import Claim, ClaimObject, ClaimTemplate, DeviceClass, ResourceSlice
 from gpudeck.kube.client import Client
 from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.errors import ApiError
@@ -16,12 +18,16 @@ from gpudeck.kube.leases import Lease
 from gpudeck.kube.listers import Lister
 from gpudeck.kube.objects import UNFINISHED, Node, Object, Pod, succeeded_under
 from gpudeck.kube.paths import (
+    CLAIM_TEMPLATES,
+    CLAIMS,
+    DEVICE_CLASSES,
     DISRUPTION_BUDGETS,
     LEASES,
     NAMESPACES,
     NODES,
     PODS,
     QUOTAS,
+    RESOURCE_SLICES,
     TEAMS,
     path_to,
 )
@@ -53,6 +59,9 @@ async def of_lists(lister: Lister, installed: Installed | None) -> Snapshot:
         await pod_groups(lister),
         await succeeded_members(lister, installed.settings, pods) if installed else (),
         await _kept_rooms(lister.client, installed) if installed else (),
+        await claim_objects(lister, installed.settings) if installed else (),
+        await _if_served(lister.all(RESOURCE_SLICES, ResourceSlice, SLICES_QUERY)),
+        await _if_served(lister.all(CLAIMS, Claim)),
     )
 
 
@@ -65,6 +74,17 @@ async def pod_groups(lister: Lister, namespace: str = "") -> dict[PodGroupSystem
             if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
                 raise
     return by_system
+
+
+async def claim_objects(
+    lister: Lister, settings: Settings, namespace: str = ""
+) -> list[ClaimObject]:
+    """What `plan` needs to read a pod's claims."""
+    if not settings.device_classes:
+        return []
+    templates = await if_allowed(lister.all(path_to(CLAIM_TEMPLATES, namespace), ClaimTemplate))
+    classes = await if_allowed(lister.all(DEVICE_CLASSES, DeviceClass))
+    return [*(templates or ()), *(classes or ())]
 
 
 async def succeeded_members(
@@ -96,6 +116,16 @@ async def _kept_rooms(client: Client, installed: Installed) -> Sequence[KeptRoom
     except (KeyError, UnreadableRecord):
         return ()
     return kept.gathered + kept.held
+
+
+async def _if_served(listing: Awaitable[list[T]]) -> list[T]:
+    """Empty before Kubernetes 1.34, and for a user who may not list them."""
+    try:
+        return await if_allowed(listing) or []
+    except ApiError as error:
+        if not error.is_not_found:
+            raise
+    return []
 
 
 def by_name(objects: Iterable[Named]) -> list[Named]:

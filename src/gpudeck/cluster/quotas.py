@@ -21,6 +21,12 @@ class Quotas:
         self._on_change = on_change
         self._by_namespace: dict[str, dict[str, tuple[Quota, Mapping[str, Hard]]]] = {}
 
+    def over(self, ledger: Ledger) -> "Quotas":
+        """The same quotas, against another ledger's use."""
+        twin = Quotas(ledger, self._settings, lambda: None)
+        twin._by_namespace = self._by_namespace
+        return twin
+
     def caps(self, namespace: str, use: QuotaUse) -> Iterator[Cap]:
         for quota, held in self._by_namespace.get(namespace, {}).values():
             for key, wanted in use.amounts if quota.counts(dict(use.scopes)) else ():

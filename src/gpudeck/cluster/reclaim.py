@@ -33,7 +33,7 @@ class Borrowers:
         self._accounts: dict[str, Account] = {}
         self._priorities: dict[str, list[int]] = {}
         chosen = (uid for each in state.reservations.of_preemptors for uid in each.awaited)
-        coming = self._by_team({*state.holds, *state.reservations.by_key})
+        coming = self._by_team(set(state.promised_keys()))
         going = self._by_team({*state.pods.leaving, *chosen})
         for team in self._teams():
             account, positions = Account(state, team), range(len(team.budgets))

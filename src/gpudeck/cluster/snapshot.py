@@ -13,14 +13,13 @@ from gpudeck.cluster.team_objects import TeamObject
 from gpudeck.cluster.team_reports import TeamReport, team_reports
 from gpudeck.dialects import hami
 from gpudeck.dialects.parse import asks_only_for_nvidia_gpu
+from gpudeck.kube.claims import Claim, ClaimObject, ResourceSlice
 from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.isolation import put_or_outline
 from gpudeck.kube.leases import Lease
-from gpudeck.kube.objects import Metadata, Node, NodeSpec, NodeStatus, Object, Pod, Taint
+from gpudeck.kube.objects import Node, Object, Pod
 from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
-from gpudeck.model.cards import INVENTORY_ANNOTATION, Inventory, node_labels
-from gpudeck.model.clusters import Cluster
 from gpudeck.model.gangs import PodGroupSystem
 from gpudeck.model.kept_room import KeptRoom, Purpose
 from gpudeck.model.settings import Settings
@@ -48,6 +47,10 @@ class Snapshot:
     succeeded: Sequence[Pod] = ()
     kept: Sequence[KeptRoom] = ()
     """As the leader last told it, which may be a few seconds ago."""
+    claim_objects: Sequence[ClaimObject] = ()
+    """Only where the settings have device classes."""
+    nvidia_slices: Sequence[ResourceSlice] = ()
+    allocated_claims: Sequence[Claim] = ()
     only_namespace: str | None = None
     """Set if the user may read no other."""
     has_digest: ClassVar[bool] = False
@@ -78,6 +81,10 @@ class Snapshot:
         state = ClusterState(self.settings, Clock(), checks_heartbeats=self.heartbeats is not None)
         for lease in self.heartbeats or ():
             put_or_outline(state.heartbeats.put, lease)
+        for published in self.nvidia_slices:
+            state.foreign_claims.slices.put(published)
+        for claim in self.allocated_claims:
+            state.foreign_claims.claims.put(claim)
         self.nodes[:] = [put_or_outline(state.nodes.put, node) for node in self.nodes]
         return state
 
@@ -153,25 +160,3 @@ class Snapshot:
             if isinstance(charge.card, int) and charge.card not in indexes:
                 return f"its annotations name card {charge.card}, which its node does not have"
         return held.problem
-
-
-def of_cluster_file(cluster: Cluster) -> Snapshot:
-    nodes = [
-        Node(
-            Metadata(
-                node.name,
-                labels={**node.all_labels, **node_labels(node.cards)},
-                annotations={INVENTORY_ANNOTATION: Inventory.of(node.cards).encode()},
-            ),
-            spec=NodeSpec(taints=tuple(Taint(**taint._asdict()) for taint in node.taints)),
-            status=NodeStatus(
-                allocatable={
-                    "cpu": f"{node.cpu_milli}m",
-                    "memory": f"{node.memory_mib}Mi",
-                    "pods": node.pods,
-                }
-            ),
-        )
-        for node in sorted(cluster.nodes, key=lambda node: node.name)
-    ]
-    return Snapshot(cluster.settings, nodes, [])

@@ -16,6 +16,7 @@ from gpudeck.cluster.convert import (
     occupant_of,
     offered_by_others,
 )
+from gpudeck.cluster.foreign_claims import ForeignClaims
 from gpudeck.cluster.gangs import Gangs
 from gpudeck.cluster.heartbeats import Heartbeats
 from gpudeck.cluster.learning import Learner
@@ -28,10 +29,13 @@ from gpudeck.kube.disruption_budgets import DisruptionBudgets
 from gpudeck.kube.objects import Metadata, Node, Pod, PodSpec, Taint
 from gpudeck.kube.selectors import outage
 from gpudeck.model.expectations import Expectation
+from gpudeck.model.grants import GRANT_ANNOTATION, is_shrinking
 from gpudeck.model.reasons import Reason, ReasonCode
+from gpudeck.model.resizes import RESIZE_ANNOTATION
 from gpudeck.model.settings import Settings
 from gpudeck.placement.allocations import Key
 from gpudeck.placement.engine import Engine
+from gpudeck.placement.growths import Growths
 from gpudeck.placement.holds import Holds
 from gpudeck.placement.ledger import Host, Ledger
 from gpudeck.placement.reservations import Reservations
@@ -65,10 +69,12 @@ class ClusterState:
         self.pods = _Pods(self)
         self.disruption_budgets = DisruptionBudgets()
         self.heartbeats = Heartbeats(clock, self.nodes.review)
+        self.foreign_claims = ForeignClaims(self.nodes.review)
         self._checks_heartbeats = checks_heartbeats
 
         self.ledger = Ledger()
         self.holds = Holds(self.ledger)
+        self.growths = Growths(self.ledger)
         self.reservations = Reservations(self.ledger)
         self.refusals = RefusalCache(self.ledger)
         self.learner = Learner(self.ledger, settings)
@@ -86,6 +92,21 @@ class ClusterState:
         """The pod of this UID is bound or gone."""
         self.refused = Event[[Pod]]()
         """kube-scheduler has found no node for the pod, perhaps without calling the extender."""
+
+    def scratch_copy(self) -> "ClusterState":
+        """One whose ledger and nodes may be changed. It shares the pods, gangs and teams."""
+        twin = ClusterState(self.settings, self.clock)
+        twin.pods, twin.gangs, twin.teams = self.pods, self.gangs, self.teams
+        twin.ledger = ledger = self.ledger.copy()
+        twin.holds, twin.reservations = Holds(ledger), Reservations(ledger)
+        twin.refusals, twin.quotas = RefusalCache(ledger), self.quotas.over(ledger)
+        twin.engine = Engine(ledger, self.learner.pack)
+        twin.nodes.copy_from(self.nodes)
+        return twin
+
+    def promised_keys(self) -> tuple[Key, ...]:
+        """The ledger's entries for room that no pod has been seen to have yet."""
+        return (*self.holds, *self.growths.keys(), *self.reservations.by_key)
 
     def is_silent(self, node: str) -> bool:
         return self._checks_heartbeats and not self.heartbeats.is_alive(node)
@@ -121,8 +142,13 @@ class _Nodes:
         if expected := expectations_of(item):
             self.expected[name] = expected
         self._set_offer(name, offered_by_others(item, self._state.settings))
-        node = Node(Metadata(name, uid=metadata.uid, labels=metadata.labels), item.spec)
-        self.put_host(node, host_of(item, self._state.settings))
+        kept = Metadata(
+            name,
+            uid=metadata.uid,
+            labels=metadata.labels,
+            creation_timestamp=metadata.creation_timestamp,
+        )
+        self.put_host(Node(kept, item.spec), host_of(item, self._state.settings))
 
     def put_host(self, node: Node, host: Host) -> None:
         """For a node whose annotations have been read already."""
@@ -138,6 +164,9 @@ class _Nodes:
         self.version += 1
         self.review(name)
 
+    def copy_from(self, other: "_Nodes") -> None:
+        self._known, self.soft_taints = other._known.copy(), other.soft_taints.copy()
+
     def __iter__(self) -> Iterator[Node]:
         return (node for node, _ in self._known.values())
 
@@ -145,7 +174,7 @@ class _Nodes:
         return self._known[name][0].metadata.labels.get(key) if name in self._known else None
 
     def get(self, name: str) -> Node:
-        """Only its name, labels and spec."""
+        """Only its name, labels, age and spec."""
         return self._known[name][0]
 
     def review(self, name: str) -> None:
@@ -153,7 +182,7 @@ class _Nodes:
             self.changed[name], host = self._known[name]
             if host.cards and not host.closed and self._state.is_silent(name):
                 host = replace(host, closed=AGENT_IS_SILENT)
-            self._state.ledger.put_host(host)
+            self._state.ledger.put_host(self._state.foreign_claims.applied_to(host))
             self._state.changed.emit()
 
     def delete(self, item: Node) -> None:
@@ -196,6 +225,8 @@ class _Pods:
         """The occupants that defrag may not move."""
         self.with_affinity: dict[Key, Pod] = {}
         """The bound pods that have to be near others or away from them, cut down to that."""
+        self.resizing: dict[Key, Pod] = {}
+        """The bound pods that ask for another size, or are shrinking."""
         self._state = state
 
     def put(self, item: Pod) -> None:
@@ -218,6 +249,13 @@ class _Pods:
             self._stop_waiting(uid)
             allocation = allocation_of(item, state.settings)
             state.holds.saw_bound(uid, allocation)
+            state.growths.saw(uid, version=item.metadata.version)
+            annotations = item.metadata.annotations
+            self.resizing.pop(uid, None)
+            if RESIZE_ANNOTATION in annotations or is_shrinking(
+                annotations.get(GRANT_ANNOTATION, "")
+            ):
+                self.resizing[uid] = item
             # Evicting a mirror pod would not stop the static pod that it shows.
             if (allocation.charges or was_member or state.gangs.of(uid)) and not item.is_mirror:
                 is_pinned = not may_move(item, state.settings) or state.gangs.of(uid) is not None
@@ -243,7 +281,9 @@ class _Pods:
     def keep_only(self, uids: Set[str], *, version: int) -> None:
         for uid in self.unbound.keys() - uids:
             self._stop_waiting(uid)
-        for key in (self.occupants.keys() | self.with_affinity.keys()) - uids:
+        for key in (
+            self.occupants.keys() | self.with_affinity.keys() | self.resizing.keys()
+        ) - uids:
             self._vacate(key)
         self._state.gangs.keep_only(uids)
         self._state.holds.saw_only(uids, version=version)
@@ -272,6 +312,8 @@ class _Pods:
         self._state.stopped_waiting.emit(uid)
 
     def _vacate(self, uid: Key) -> None:
+        self._state.growths.end(uid)
+        self.resizing.pop(uid, None)
         self.leaving.discard(uid)
         self.pinned.discard(uid)
         self.with_affinity.pop(uid, None)

@@ -18,7 +18,8 @@ from gpudeck.kube.objects import Pod
 from gpudeck.model.cards import model_matches
 from gpudeck.model.errors import InputError
 from gpudeck.model.teams import CARD, Budget, Team, Unit, format_amount, in_cards
-from gpudeck.model.wording import counted, listed
+from gpudeck.model.wording import listed
+from gpudeck.placement.ledger import CardKind
 from gpudeck.placement.needs import PodNeeds
 
 
@@ -145,13 +146,26 @@ def _problems(state: ClusterState) -> defaultdict[str, list[Problem]]:
         )
         for name in names:
             problems[name].append(Problem("NamespaceInTwoTeams", message))
-    for name, problem in (*_beyond_capacity(state), *_unmatched(state)):
+    kinds = _possible_cards(state)
+    for name, problem in (*_beyond_capacity(state, kinds), *_unmatched(state, kinds)):
         problems[name].append(problem)
     return problems
 
 
-def _unmatched(state: ClusterState) -> Iterator[tuple[str, Problem]]:
-    models = sorted({each.model for each in state.ledger.card_kinds})
+def _possible_cards(state: ClusterState) -> Counter[CardKind]:
+    """With those that an autoscaler may add, or an unused guarantee would seem too large."""
+    kinds, settings = state.ledger.cards_by_kind.copy(), state.settings
+    shapes = (settings.shape_of(each.metadata.labels) for each in state.nodes if settings.shapes)
+    present = Counter(each.name for each in shapes if each)
+    for shape in settings.shapes:
+        for card in shape.machine.cards:
+            more = max(0, shape.max_nodes - present[shape.name])
+            kinds[CardKind.of(card)] += more
+    return +kinds
+
+
+def _unmatched(state: ClusterState, kinds: Counter[CardKind]) -> Iterator[tuple[str, Problem]]:
+    models = sorted({each.model for each in kinds})
     for team in state.teams.by_name.values():
         for position, budget in enumerate(team.budgets):
             own = [model for model in models if team.budget_of(model) == position]
@@ -167,9 +181,10 @@ def _unmatched(state: ClusterState) -> Iterator[tuple[str, Problem]]:
                 yield team.name, Problem("ModelMatchesNoCard", message)
 
 
-def _beyond_capacity(state: ClusterState) -> Iterator[tuple[str, Problem]]:
+def _beyond_capacity(
+    state: ClusterState, kinds: Counter[CardKind]
+) -> Iterator[tuple[str, Problem]]:
     """Each budget's models, and all models together, have to hold every guarantee within them."""
-    kinds = state.ledger.cards_by_kind
     everything = frozenset(each.model for each in kinds)
     by_models: defaultdict[frozenset[str], list[tuple[str, Budget]]] = defaultdict(list)
     for team in state.teams.by_name.values():
@@ -182,16 +197,16 @@ def _beyond_capacity(state: ClusterState) -> Iterator[tuple[str, Problem]]:
         {*by_models, everything} - {frozenset()}, key=lambda each: (len(each), sorted(each))
     ):
         within = [each for own, budgets in by_models.items() if own <= models for each in budgets]
-        sizes = [(kind.usable_mib, count) for kind, count in kinds.items() if kind.model in models]
-        cards = sum(count for _, count in sizes)
+        sizes = [(kind, count) for kind, count in kinds.items() if kind.model in models]
+        nanocards = sum(count * kind.cut.eighths for kind, count in sizes) * CARD // 8
         capacity = {
-            Unit.CARDS: cards * CARD,
-            Unit.MEMORY: max(1, sum(mib * count for mib, count in sizes)),
+            Unit.CARDS: nanocards,
+            Unit.MEMORY: max(1, sum(kind.usable_mib * count for kind, count in sizes)),
         }
         part = sum(Fraction(budget.guaranteed, capacity[budget.unit]) for _, budget in within)
         message = (
             f"the teams' guarantees come to {math.ceil(100 * part):,}% of the "
-            f"{counted(cards, 'card')} "
+            f"{format_amount(nanocards, Unit.CARDS)} "
             f"of {listed(sorted(models))}"
         )
         for name in {name for name, _ in within} - reported if part > 1 else ():

@@ -52,7 +52,7 @@ def _from_ledger(now: snapshot.Snapshot, node: Node, pods: list[Pod]) -> NodeTab
     host = ledger.hosts[node.metadata.name]
     if not host.cards:
         return None
-    sizes = {card.index: card.memory_mib // unit_mib for card in host.cards}
+    sizes = {card.index: (card.parent_mib or card.memory_mib) // unit_mib for card in host.cards}
 
     def in_units(mib_by_card: dict[int, int]) -> dict[int, int]:
         """Rounded up, but a card that is full never looks more than full."""

@@ -15,8 +15,14 @@ from gpudeck.model.requests import Request
 from gpudeck.model.settings import NODE_TAINT, Settings
 
 HAS_KUBELET_PLUGIN = True
+LISTS_RESOURCES = True
+USES_NVIDIAS_RUNTIME = True
 ADDED_RESOURCES: Mapping[str, str] = {native.SLOT: "1"}
 TOLERATED_TAINTS: tuple[str, ...] = (NODE_TAINT,)
+
+
+def claim_of(container: str) -> str:
+    return ""
 
 
 def variables_in_pod(names: tuple[str, ...]) -> tuple[str, ...]:

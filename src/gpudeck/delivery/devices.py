@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import chain
 
-from gpudeck.dialects import gpushare, native, volcano
+from gpudeck.dialects import gpushare, mig, native, volcano
 from gpudeck.dialects.parse import resources_at_the_node
 from gpudeck.dialects.rivals import gpu_resources
 from gpudeck.model.cards import Card
@@ -19,6 +19,7 @@ from gpudeck.model.settings import Settings
 MAX_MESSAGE_BYTES = 4 << 20
 _BYTES_PER_DEVICE = 13
 _SLOTS = 1024
+_MOST_SLICES_OF_A_CARD = 7
 # A count of bytes cannot be a list of devices, and compute never comes without memory.
 _UNLISTABLE = (native.MEMORY, native.COMPUTE, native.SLOT)
 
@@ -70,6 +71,9 @@ def _fitting_ids(
 ) -> list[str]:
     if resource == native.SLOT:
         return [str(number) for number in range(_SLOTS)]
+    if resource in mig.RESOURCES:
+        # Enough for any way of cutting the cards, so that the list need not follow a recut.
+        return sorted({*map(str, range(_MOST_SLICES_OF_A_CARD * len(cards))), *held})
     counts = [_units(resource, card, settings) for card in cards]
     usual = (
         _usual_id(resource, card, n)

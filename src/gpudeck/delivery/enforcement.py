@@ -8,6 +8,8 @@ from gpudeck.model.requests import Ask
 
 # The init container that brings the limiter.
 INSTALLER = "gpudeck-limiter"
+# A variable of that container, whose limiter then follows a resize. Earlier ones did not.
+FOLLOWS_RESIZE = "GPUDECK_LIMITER_FOLLOWS_RESIZE"
 
 # NVIDIA's toolkit fails a container that has either of these, even empty, if the driver has no
 # limits.
@@ -17,7 +19,7 @@ DRIVER_VARIABLES = (DRIVER_RESERVE, DRIVER_LIMIT)
 
 
 def needs_limit(ask: Ask) -> bool:
-    return not ask.whole and ask.memory_percent < 100
+    return not ask.whole and ask.memory_percent < 100 and ask.slices != "only"
 
 
 def driver_variables(shares: Sequence[Share], cards: Mapping[str, Card]) -> dict[str, str]:

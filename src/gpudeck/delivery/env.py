@@ -9,8 +9,14 @@ from gpudeck.model.requests import Request
 from gpudeck.model.settings import Settings
 
 HAS_KUBELET_PLUGIN = False
+LISTS_RESOURCES = False
+USES_NVIDIAS_RUNTIME = True
 ADDED_RESOURCES: Mapping[str, str] = {}
 TOLERATED_TAINTS: tuple[str, ...] = ()
+
+
+def claim_of(container: str) -> str:
+    return ""
 
 
 def variables_in_pod(names: tuple[str, ...]) -> tuple[str, ...]:

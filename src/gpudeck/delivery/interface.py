@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-from gpudeck.delivery import device_plugin, env
+from gpudeck.delivery import device_plugin, dra, env
 from gpudeck.delivery.variables import (
     MISSED_WEBHOOK,
     check_room_for_grant,
@@ -21,10 +21,17 @@ from gpudeck.model.settings import Settings
 class Delivery(Protocol):
     HAS_KUBELET_PLUGIN: bool
     """Whether the agent serves the kubelet, which then takes part in starting each container."""
+    LISTS_RESOURCES: bool
+    """Whether nodes list GPU resources, which the kubelet then checks pods against."""
+    USES_NVIDIAS_RUNTIME: bool
+    """Whether GPU pods need it, and so are given `runtimeClassName`."""
     ADDED_RESOURCES: Mapping[str, str]
     """What the webhook adds to each GPU container's limits."""
     TOLERATED_TAINTS: tuple[str, ...]
     """The keys of the tolerations that the webhook adds to each GPU pod."""
+
+    def claim_of(self, container: str) -> str:
+        """The name of the claim that the webhook adds for a GPU container, if it adds one."""
 
     def variables_in_pod(self, names: tuple[str, ...]) -> tuple[str, ...]:
         """Which of a container's variables the webhook writes into its spec."""
@@ -38,7 +45,7 @@ class Delivery(Protocol):
         """Why a GPU pod would fail on the node. Empty if it would not."""
 
 
-_DELIVERIES: dict[str, Delivery] = {"env": env, "device-plugin": device_plugin}
+_DELIVERIES: dict[str, Delivery] = {"env": env, "device-plugin": device_plugin, "dra": dra}
 
 
 def delivery_of(settings: Settings) -> Delivery:

@@ -67,7 +67,8 @@ def as_delivered(
 
     None if they do not say, as when the cards were passed by a mount.
     """
-    by_name = {name: card for card in cards for name in (card.uuid, str(card.index))}
+    by_name = {card.uuid: card for card in cards}
+    by_name |= {str(card.index): card for card in cards if not card.profile}
     try:
         request = read_any_request(containers, settings)
     except InputError:

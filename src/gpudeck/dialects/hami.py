@@ -54,7 +54,6 @@ KEYS: Sequence[ForeignKey] = (
     *warned(
         "resource",
         "is NVIDIA's plugin's to serve; ask for a share by memory instead",
-        "nvidia.com/mig-*",
         "nvidia.com/gpu.shared",
     ),
     *honoured("pod annotation", "is a list of parts of models' names", MODELS, NOT_MODELS),

@@ -40,8 +40,11 @@ _LOST: dict[str, tuple[tuple[object, ...], str]] = {
     "defaultgpunum": ((1,), "a pod that names no number of cards gets one"),
     "gpucorepolicy": (("default", ""), "cores are reserved, and never capped"),
     "libcudaloglevel": ((1, ""), "gpudeck's limiter has no log levels"),
-    "operatingmode": (("hami-core", ""), "gpudeck has no MIG or MPS mode"),
-    "migstrategy": (("none", ""), "gpudeck skips cards in MIG mode"),
+    "operatingmode": (
+        ("hami-core", ""),
+        "gpudeck cuts no cards and has no MPS; for slices that are cut, set agent.mig",
+    ),
+    "migstrategy": (("none", ""), "set agent.mig, and add mig to dialects"),
     "enablenumatopology": ((False,), "the kubelet's topology manager is not told of cards"),
     "enablegetpreferredallocation": ((False,), "the scheduler chooses the cards"),
 }

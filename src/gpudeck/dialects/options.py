@@ -9,9 +9,11 @@ from gpudeck.dialects.policies import CARD_POLICY, NODE_POLICY, POLICY, read_pol
 from gpudeck.dialects.translation import NOTE_ANNOTATION
 from gpudeck.dialects.vocabulary import word
 from gpudeck.model.cards import MAX_CARDS_PER_NODE, model_words
-from gpudeck.model.errors import InputError, quoted, suggestion
+from gpudeck.model.errors import InputError, UnreadableRecord, quoted, suggestion
 from gpudeck.model.grants import GRANT_ANNOTATION
-from gpudeck.model.requests import CardChoice, NodeThenCard, PolicyName
+from gpudeck.model.requests import CardChoice, NodeThenCard, PolicyName, SliceUse
+from gpudeck.model.resizes import RESIZE_ANNOTATION
+from gpudeck.model.selections import ANY_CARD, CLAIMED_ANNOTATION, Claimed
 from gpudeck.model.settings import Settings
 
 MODELS = "gpudeck.io/models"
@@ -31,22 +33,25 @@ USER_ANNOTATIONS = (
 CARDS_KEYS = (CARDS, hami.UUIDS, vgpu.UUIDS)
 _NOT_CARDS_KEYS = (NOT_CARDS, hami.NOT_UUIDS, vgpu.NOT_UUIDS)
 # A pod that autoscalers are told to leave alone is not to be moved either.
-_STAYS_PUT = (
-    ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"),
-    ("karpenter.sh/do-not-disrupt", "true"),
-)
+STAYS_PUT = {
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    "karpenter.sh/do-not-disrupt": "true",
+}
+# Who first wanted those: the pod's owner, or gpudeck, whose own defrag may then still move it.
+PINNED_LABEL = "gpudeck.io/pinned-by"
 
 # The scheduler changes this value to requeue a waiting pod, or to void a Binding in flight.
 TOUCH_ANNOTATION = "gpudeck.io/touched"
 OWN_ANNOTATIONS = (
     GRANT_ANNOTATION,
     TOUCH_ANNOTATION,
+    RESIZE_ANNOTATION,
     gangs.ATTEMPT_ANNOTATION,
     gangs.BOUND_ANNOTATION,
 )
 
 _MAX_ENTRIES = 256
-_UUID = re.compile(r"gpu-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_UUID = re.compile(r"(gpu|mig)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +63,7 @@ class Options:
     wants_idle: bool
     cards_key: str
     """The annotation that `choice.cards` comes from."""
+    slices: SliceUse
 
 
 def read_options(annotations: Mapping[str, str], settings: Settings) -> Options:
@@ -68,11 +74,10 @@ def read_options(annotations: Mapping[str, str], settings: Settings) -> Options:
             *USER_ANNOTATIONS,
             *OWN_ANNOTATIONS,
             NOTE_ANNOTATION,
+            CLAIMED_ANNOTATION,
         ):
             nearest = suggestion(key, USER_ANNOTATIONS, prefix=native.PREFIX)
             raise InputError(f"{quoted(key)} is no annotation of gpudeck; {nearest}")
-    for mode in (hami.MODE_KEY, vgpu.MODE_KEY):
-        per_card.refuse_other_modes(annotations, mode)
     same_card = word(annotations, SAME_CARD, ("false", "true")) == "true"
     is_movable(annotations)  # So that a wrong word is refused at creation.
     cards_key = next((key for key in CARDS_KEYS if _entries(annotations, key)), CARDS)
@@ -80,13 +85,36 @@ def read_options(annotations: Mapping[str, str], settings: Settings) -> Options:
         _choice(annotations, cards_key),
         read_policy(annotations, settings),
     )
-    return Options(choice, _split(annotations), same_card, policy, wants_idle, cards_key)
-
-
-def is_movable(annotations: Mapping[str, str]) -> bool:
-    return word(annotations, MOVABLE, ("true", "false")) == "true" and not any(
-        annotations.get(key) == value for key, value in _STAYS_PUT
+    return Options(
+        choice, _split(annotations), same_card, policy, wants_idle, cards_key, _slices(annotations)
     )
+
+
+def _slices(annotations: Mapping[str, str]) -> SliceUse:
+    of_hami, of_vgpu = (
+        per_card.accepted_modes(annotations, each.MODE_KEY) for each in (hami, vgpu)
+    )
+    if not (modes := of_hami & of_vgpu):
+        raise InputError(f"{hami.MODE_KEY.name} and {vgpu.MODE_KEY.name} disagree; keep one")
+    return "never" if "mig" not in modes else "only" if len(modes) == 1 else "allowed"
+
+
+def is_movable(annotations: Mapping[str, str], labels: Mapping[str, str] = {}) -> bool:
+    is_pinned = stays_put(annotations) and labels.get(PINNED_LABEL) != "gpudeck"
+    return word(annotations, MOVABLE, ("true", "false")) == "true" and not is_pinned
+
+
+def stays_put(annotations: Mapping[str, str]) -> bool:
+    return any(annotations.get(key) == value for key, value in STAYS_PUT.items())
+
+
+def read_claimed(annotations: Mapping[str, str]) -> Claimed | None:
+    try:
+        return Claimed.decode(annotations[CLAIMED_ANNOTATION])
+    except KeyError:
+        return None
+    except UnreadableRecord as error:
+        raise InputError(f"{error}; it is gpudeck's own, so drop it") from None
 
 
 def _choice(annotations: Mapping[str, str], cards_key: str) -> CardChoice:
@@ -98,6 +126,7 @@ def _choice(annotations: Mapping[str, str], cards_key: str) -> CardChoice:
         not_model_parts=_entries(annotations, hami.NOT_MODELS),
         cards=_cards(annotations, cards_key),
         not_cards=frozenset().union(*(_cards(annotations, key) for key in _NOT_CARDS_KEYS)),
+        claimed=claimed.selection if (claimed := read_claimed(annotations)) else ANY_CARD,
     )
     ruled_out = [set(model_words(name)) for name in choice.not_models]
     for key, names in ((MODELS, choice.models), (PREFER_MODELS, choice.prefer_models)):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import get_args
 
-from gpudeck.dialects import gpushare, hami, native, vgpu, volcano
+from gpudeck.dialects import gpushare, hami, mig, native, vgpu, volcano
 from gpudeck.dialects.options import SAME_CARD, SPLIT, Options, read_options
 from gpudeck.dialects.per_card import Names
 from gpudeck.dialects.translation import NOTE_ANNOTATION, Note, read_notes
@@ -14,7 +14,7 @@ from gpudeck.model.lifetimes import Container, Stages, peak, stages_of
 from gpudeck.model.requests import MAX_CARDS_ASKED, MAX_INIT_CONTAINERS_ASKING, Ask, Request
 from gpudeck.model.settings import DialectName, Settings
 
-_ALL: tuple[Dialect, ...] = (native, gpushare, volcano, hami, vgpu)
+_ALL: tuple[Dialect, ...] = (native, gpushare, volcano, hami, vgpu, mig)
 DIALECTS = {dialect.NAME: dialect for dialect in _ALL}
 TAKE_NVIDIA_GPU = "set takeNvidiaGpu to have it place such pods on whole cards"
 
@@ -124,6 +124,9 @@ def read_request(
 ) -> Request:
     """`containers` is in start order. A pod that wants no card gives a Request with no asks."""
     options, notes = read_options(annotations, settings), read_notes(annotations)
+    # The driver's limit does not work in a slice, and asking for it would fail the container.
+    if settings.uses_driver_limits and options.slices == "allowed":
+        options = replace(options, slices="never")
     asks, asking, hints = [], [], []
     for container in containers:
         try:
@@ -178,6 +181,8 @@ def _ask(
         sizes = [each for each in sizes if each[1] != count] or sizes
     if len(sizes) > 1:
         first, second = sizes[0][1], sizes[1][1]
+        if first.profile or second.profile:
+            raise InputError(f"{first.resource} and {second.resource} do not go together; keep one")
         if (first.kind == "cards") == (second.kind == "cards"):
             raise InputError(f"{first.resource} and {second.resource} say the same thing; keep one")
         raise InputError(
@@ -193,7 +198,16 @@ def _ask(
     if note and dialect is native:
         dialect, split = DIALECTS[note.dialect], note.cards
     if size.kind == "cards":
-        return Ask(container, cards=size.value, tied=options.same_card, dialect=dialect.NAME)
+        if options.slices == "only" and not (size.profile or dialect.IS_PER_CARD):
+            raise InputError(f"{size.resource} means whole cards; for a MIG slice, ask by memory")
+        return Ask(
+            container,
+            cards=size.value,
+            tied=options.same_card,
+            dialect=dialect.NAME,
+            slices="only" if size.profile else options.slices,
+            profile=size.profile,
+        )
     if size.tied and split > 1:
         raise InputError(
             f"{size.resource} is a share of one card; use {native.MEMORY} with {SPLIT}"
@@ -210,6 +224,7 @@ def _ask(
         tied=size.tied or options.same_card,
         dialect=dialect.NAME,
         wants_idle=options.wants_idle,
+        slices=options.slices,
     )
 
 

@@ -41,17 +41,20 @@ class Names(NamedTuple):
 
 
 def mode_key(name: str) -> ForeignKey:
-    note = "may not ask for MIG or MPS; drop it for a plain share"
-    return ForeignKey(name, "pod annotation", "refused", note, ("hami-core",), is_list=True)
+    note = "may not ask for MPS; drop it for a plain share"
+    return ForeignKey(name, "pod annotation", "refused", note, ("hami-core", "mig"), is_list=True)
 
 
-def refuse_other_modes(annotations: Mapping[str, str], key: ForeignKey) -> None:
-    """A list names the modes that the pod accepts."""
-    if key.name in annotations and not set(key.entries(annotations)) & set(key.words):
+def accepted_modes(annotations: Mapping[str, str], key: ForeignKey) -> set[str]:
+    """Of those that gpudeck has. A pod may list several, and one that lists none accepts all."""
+    if key.name not in annotations:
+        return set(key.words)
+    if not (modes := set(key.entries(annotations)) & set(key.words)):
         mode = quoted(annotations[key.name])
         raise InputError(
             f"{key.name}: gpudeck has no mode {mode}; drop the annotation for a plain share"
         )
+    return modes
 
 
 def amounts(

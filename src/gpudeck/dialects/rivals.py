@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence, Set
 
-from gpudeck.dialects import gpushare, hami, native, vgpu, volcano
+from gpudeck.dialects import gpushare, hami, mig, native, vgpu, volcano
 from gpudeck.dialects.parse import DIALECTS, resources_at_the_node
 from gpudeck.model import quantities
 from gpudeck.model.cards import CORDON_ANNOTATION, Inventory
@@ -11,8 +11,7 @@ from gpudeck.model.quantities import Quantity
 from gpudeck.model.settings import Settings
 
 TIME_SLICED = "nvidia.com/gpu.shared"
-MIG_PREFIX = "nvidia.com/mig-"
-# Those that a device plugin serves. MIG's are left out, as gpudeck leaves such a card alone.
+# Those that a device plugin serves, beside MIG's.
 PLUGIN_RESOURCES = (
     gpushare.MEMORY,
     volcano.MEMORY,
@@ -58,11 +57,9 @@ def rival_resources(
     ours = {*inventory.serves, *inventory.keeps}
     # Beside their memory, both older plugins write a plain count of cards into the node.
     counts = {gpushare.COUNT, volcano.NUMBER} if inventory.serves else set()
-    offered = (
-        name
-        for name in (*PLUGIN_RESOURCES, gpushare.COUNT, native.SLOT, *settings.resource_aliases)
-        if is_offered(allocatable, name)
-    )
+    slices = (name for name in allocatable if name.startswith(mig.PREFIX))
+    names = (*PLUGIN_RESOURCES, *slices, gpushare.COUNT, native.SLOT, *settings.resource_aliases)
+    offered = (name for name in names if is_offered(allocatable, name))
     return [name for name in offered if name not in ours | counts]
 
 

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from gpudeck.dialects import gpushare, hami, native, vgpu, volcano
-from gpudeck.dialects.rivals import MIG_PREFIX
+from gpudeck.dialects import gpushare, hami, mig, native, vgpu, volcano
 from gpudeck.model import quantities
 from gpudeck.model.quantities import Quantity
 from gpudeck.model.settings import Settings
@@ -72,9 +71,11 @@ def configured_factors(texts: Iterable[str]) -> tuple[set[int], set[int]]:
 def unreplaced_on(capacity: Mapping[str, Quantity], labels: Mapping[str, str]) -> list[str]:
     found = []
     if any(
-        name.startswith(MIG_PREFIX) and quantities.parse(count) for name, count in capacity.items()
+        name.startswith(mig.PREFIX) and quantities.parse(count) for name, count in capacity.items()
     ):
-        found.append("MIG, whose cards gpudeck skips")
+        found.append(
+            "Cutting MIG cards; to hand out their slices, set agent.mig and add the dialect mig"
+        )
     if labels.get("cgpu") == "true" or labels.get("ack.node.gpu.schedule") in ("cgpu", "core_mem"):
         found.append("cGPU's isolation in the kernel")
     return found

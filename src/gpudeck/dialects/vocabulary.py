@@ -31,6 +31,8 @@ class Amount:
     unit_hint: UnitHint | None = None
     is_implied: bool = False
     """Whether the pod wrote no such amount, and `resource` is only the one that implies it."""
+    profile: str = ""
+    """Set if the cards are MIG slices."""
 
 
 @dataclass(frozen=True, slots=True)

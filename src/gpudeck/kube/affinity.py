@@ -38,6 +38,11 @@ def shares_host_port(one: Pod, other: Pod) -> bool:
     return not _host_ports(one).isdisjoint(_host_ports(other))
 
 
+def keeps_apart(pod: Pod) -> bool:
+    """Whether it has anything that could keep another pod off its node."""
+    return bool(anti_affinity_terms(pod) or _host_ports(pod))
+
+
 def _host_ports(pod: Pod) -> set[tuple[str, int]]:
     ports = (port for container in pod.containers for port in container.ports)
     return {(each.protocol, each.host_port) for each in ports if each.host_port}

@@ -4,6 +4,7 @@ Some failures differ only in the API server's message, and this is the one place
 """
 
 import re
+from collections.abc import Awaitable
 from http import HTTPStatus
 
 
@@ -26,6 +27,12 @@ class ApiError(KubeError):
         """Whether the write certainly did not happen. After a timeout or a 5xx it still may."""
         is_clients_fault = 400 <= self.status < 500 and self.status != HTTPStatus.REQUEST_TIMEOUT
         return is_clients_fault or self.is_too_large
+
+    @property
+    def forbids_object(self) -> bool:
+        """Whether it would refuse the same object again, by rights, validation or admission."""
+        refusals = HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY
+        return self.status in refusals or self.is_too_large
 
     @property
     def is_too_large(self) -> bool:
@@ -77,3 +84,11 @@ def without_admission_prefix(message: str) -> str:
     if denial := re.search(r'admission webhook "([^"]+)" denied the request: (.*)', message):
         return f"the webhook {denial[1]} refuses them: {denial[2]}"
     return re.sub(r'^(.*?pods "[^"]*" is forbidden|Error creating): ', "", message)
+
+
+async def unless_gone(call: Awaitable[object]) -> None:
+    try:
+        await call
+    except ApiError as error:
+        if not error.is_not_found:
+            raise

@@ -19,6 +19,12 @@ def nodes_by_message(message: str) -> Counter[str]:
     return Counter({text: int(count) for count, _, text in counts})
 
 
+def fails_before_nodes(message: str) -> bool:
+    """Whether it was refused for something that no node changes, such as a missing volume claim."""
+    is_refusal = re.match(r"0/\d+ nodes are available: ", message) is not None
+    return is_refusal and not nodes_by_message(message)
+
+
 def lacks_only_host_room(message: str) -> bool:
     """Whether some node is short of CPU, memory or pod slots, and none of any other resource."""
     short = set(re.findall(r"\d (?:Insufficient|Too many) ([^\s,]*[^\s,.])", message))

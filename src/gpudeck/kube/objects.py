@@ -60,6 +60,10 @@ class Metadata(Slim):
         """Versions of one resource are ordered as the whole numbers that they are."""
         return int(self.resource_version) if self.resource_version.isdecimal() else 0
 
+    @property
+    def created(self) -> datetime:
+        return datetime.fromisoformat(self.creation_timestamp or "1970-01-01T00:00Z")
+
 
 class Object(Slim):
     metadata: Metadata = field(default_factory=Metadata)
@@ -83,9 +87,16 @@ class Variable(Slim):
     value_from: VariableSource | None = None
 
 
+class ClaimUse(Slim):
+    name: str = ""
+    request: str = ""
+    """Empty for all of the claim's."""
+
+
 class Resources(Slim):
     limits: dict[str, Quantity] = {}
     requests: dict[str, Quantity] = {}
+    claims: tuple[ClaimUse, ...] = ()
 
 
 class Port(Slim):
@@ -188,6 +199,12 @@ class Volume(Slim):
     ephemeral: Slim | None = None
 
 
+class PodClaim(Slim):
+    name: str = ""
+    resource_claim_name: str = ""
+    resource_claim_template_name: str = ""
+
+
 class PodSpec(Slim):
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
@@ -203,7 +220,7 @@ class PodSpec(Slim):
     termination_grace_period_seconds: int = 30
     scheduling_gates: tuple[Slim, ...] = ()
     volumes: tuple[Volume, ...] = ()
-    resource_claims: tuple[Slim, ...] = ()
+    resource_claims: tuple[PodClaim, ...] = ()
     node_selector: dict[str, str] = {}
     affinity: Affinity | None = None
     tolerations: tuple[Toleration, ...] = ()
@@ -220,6 +237,8 @@ class Condition(Slim):
     type: str = ""
     status: str = ""
     message: str = ""
+    reason: str = ""
+    last_transition_time: str | None = None
 
 
 class Cause(Slim):
@@ -248,6 +267,7 @@ class ContainerStatus(Slim):
 
 
 class PodStatus(Slim):
+    resource_claim_statuses: tuple[PodClaim, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
     phase: str = ""

@@ -15,6 +15,7 @@ from gpudeck.kube.objects import (
 )
 
 CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
+REMOVAL_TAINTS = ("ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
 # kube-scheduler goes by these taints, and never by the node's conditions that they stand for.
 _OUTAGES = {
     CORDON.key: "node is cordoned",
@@ -23,6 +24,7 @@ _OUTAGES = {
     "node.kubernetes.io/network-unavailable": "node has no network",
     "node.kubernetes.io/disk-pressure": "node is short of disk space",
     "node.kubernetes.io/pid-pressure": "node is short of process IDs",
+    **dict.fromkeys(REMOVAL_TAINTS, "the autoscaler is removing the node"),
 }
 
 
@@ -125,6 +127,15 @@ def is_selected(spec: PodSpec, node: Node) -> bool:
     return has_labels(node.metadata.labels, spec.node_selector) and (
         not required or any(_matches(term, node) for term in required.node_selector_terms)
     )
+
+
+def values_named(spec: PodSpec, key: str) -> list[str]:
+    """The values of a node label that the pod's selector or required affinity asks for."""
+    required = spec.affinity.node_affinity.required if spec.affinity else None
+    terms = required.node_selector_terms if required else ()
+    asked = (each for term in terms for each in term.match_expressions if each.operator == "In")
+    values = [value for each in asked if each.key == key for value in each.values]
+    return [spec.node_selector[key]] if key in spec.node_selector else values
 
 
 def outage(node: Node) -> str:

@@ -9,7 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from gpudeck.model import records
-from gpudeck.model.faults import VANISHED, Fault, FaultCode
+from gpudeck.model.faults import MIG_MODE, VANISHED, Fault, FaultCode
+from gpudeck.model.slices import NAME_INFIX, UNCUT, Cut
 
 INVENTORY_ANNOTATION = "gpudeck.io/inventory"
 # Written by operators, not by the agent: a comma list of UUIDs or host indexes.
@@ -28,7 +29,7 @@ IDLE_FOREIGN_MIB = 64
 class Card(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     uuid: str
     index: records.CardIndex
-    """NVML's number for the card on its host."""
+    """NVML's number for the card on its host. A MIG slice has its parent's."""
     model: str
     memory_mib: records.Mebibytes = msgspec.field(name="memoryMiB")
     reserved_mib: records.Mebibytes = msgspec.field(name="reservedMiB", default=0)
@@ -43,9 +44,21 @@ class Card(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     xid: int | None = None
     """The Xid that it is in quarantine for. `fault` may name something that came after."""
     fault_code: FaultCode | None = None
+    profile: str = ""
+    """Such as `1g.10gb`. Only a MIG slice has this, and the two that follow."""
+    parent: str = ""
+    """The UUID of the card that it is cut from."""
+    parent_mib: records.Mebibytes = msgspec.field(name="parentMiB", default=0)
 
     def is_among(self, names: Set[str]) -> bool:
-        return self.uuid in names or str(self.index) in names
+        return self.uuid in names or self.parent in names or str(self.index) in names
+
+    @property
+    def cut(self) -> Cut:
+        if not self.profile:
+            return UNCUT
+        eighths = round(8 * self.memory_mib / max(1, self.parent_mib))
+        return Cut(self.profile, min(8, max(1, eighths)))
 
     def failed(self, fault: Fault) -> Self:
         return replace(self, fault=fault.message, fault_code=fault.code)
@@ -76,14 +89,42 @@ class Inventory(msgspec.Struct, frozen=True, omit_defaults=True):
     cdi: bool = False
     """Whether NVIDIA's runtime is in one of its CDI modes."""
     problem_code: FaultCode | None = msgspec.field(name="problemCode", default=None)
+    prepares_claims: bool = msgspec.field(name="preparesClaims", default=False)
+    """Whether the kubelet has registered gpudeck's DRA plugin."""
+    slices: Annotated[tuple[Card, ...], msgspec.Meta(max_length=2 * MAX_CARDS_PER_NODE)] = ()
+    """Kept apart from `cards`, since an earlier release would share them like any card."""
 
     def __post_init__(self) -> None:
-        if len({card.uuid for card in self.cards}) != len(self.cards):
+        if len({card.uuid for card in self.everything}) != len(self.everything):
             raise ValueError("it lists a card twice")
 
     @classmethod
-    def of(cls, cards: tuple[Card, ...]) -> Self:
-        return cls(v=1, cards=cards)
+    def of(cls, cards: Sequence[Card]) -> Self:
+        """A slice brings its parent, if that is not among them."""
+        whole: dict[str, Card] = {}
+        for card in cards:
+            if card.profile:
+                whole.setdefault(card.parent, _parent_of(card))
+            else:
+                whole[card.uuid] = card
+        slices = tuple(card for card in cards if card.profile)
+        return cls(v=1, cards=tuple(whole.values()), slices=slices)
+
+    @property
+    def everything(self) -> tuple[Card, ...]:
+        return self.cards + self.slices
+
+    @property
+    def allocatable(self) -> tuple[Card, ...]:
+        """What the ledger counts: a card that is cut gives way to its slices."""
+        if not self.slices:
+            return self.cards
+        found: list[Card] = []
+        for card in self.cards:
+            slices = [each for each in self.slices if each.parent == card.uuid]
+            is_cut = any(each.fault_code != FaultCode.VANISHED for each in slices)
+            found += slices if is_cut else [card, *slices]
+        return tuple(found)
 
     @classmethod
     def decode(cls, text: str) -> Self:
@@ -98,6 +139,12 @@ class Inventory(msgspec.Struct, frozen=True, omit_defaults=True):
         if code is None and self.problem.startswith("the driver cannot be used"):
             code = FaultCode.NO_DRIVER
         return replace(self, cards=tuple(map(_with_fault_code, self.cards)), problem_code=code)
+
+
+def _parent_of(part: Card) -> Card:
+    model = part.model.rpartition(NAME_INFIX)[0] or part.model
+    card = Card(part.parent, part.index, model, part.parent_mib, numa_node=part.numa_node)
+    return card.failed(MIG_MODE)
 
 
 def _with_fault_code(card: Card) -> Card:

@@ -30,3 +30,4 @@ class Fault(NamedTuple):
 # A scheduler from before the codes acts on this message, so it may not be reworded.
 VANISHED = Fault(FaultCode.VANISHED, "the card has vanished")
 CORDONED = Fault(FaultCode.CORDONED, "cordoned")
+MIG_MODE = Fault(FaultCode.MIG_MODE, "the card is in MIG mode")

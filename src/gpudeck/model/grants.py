@@ -12,12 +12,30 @@ from gpudeck.model.lifetimes import Container, Stages, peak, stages_of
 GRANT_ANNOTATION = "gpudeck.io/grant"
 
 
+def is_resized(written: str) -> bool:
+    """Of a grant as it is stored. This and `is_shrinking` spare every pod a second decoding."""
+    return '"firstMiB"' in written
+
+
+def is_shrinking(written: str) -> bool:
+    return '"shrinking":{' in written
+
+
 class NumberedCard(Protocol):
     @property
     def uuid(self) -> str: ...
 
     @property
     def index(self) -> int: ...
+
+    @property
+    def parent(self) -> str: ...
+
+
+class Shrink(msgspec.Struct, frozen=True, gc=False):
+    memory_mib: records.Mebibytes = msgspec.field(name="memoryMiB")
+    id: str
+    """The agent's report names it, so that a report on an earlier shrink frees nothing."""
 
 
 class Share(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel", gc=False):
@@ -29,6 +47,14 @@ class Share(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel", gc=
     compute_percent: Annotated[int, msgspec.Meta(ge=0, le=100)] = 0
     whole: bool = False
     """No other pod may use the card."""
+    first_mib: records.Mebibytes | None = msgspec.field(name="firstMiB", default=None)
+    """What the Binding gave it. Only a share that has been resized has this."""
+    shrinking: Shrink | None = None
+    """Its limit is this already. It is charged `memory_mib` until it is seen to keep within it."""
+
+    @property
+    def is_slice(self) -> bool:
+        return self.uuid.startswith("MIG-")
 
     @property
     def charge(self) -> "Charge":
@@ -51,12 +77,14 @@ class Charge(NamedTuple):
                 return position
         return None
 
-    def positions_in(self, cards: Sequence[NumberedCard]) -> range:
+    def positions_in(self, cards: Sequence[NumberedCard]) -> Sequence[int]:
         """The cards that it counts against: all of them if its own is not known."""
         if (position := self.position_in(cards)) is not None:
             return range(position, position + 1)
-        has_vanished = isinstance(self.card, str)
-        return range(0 if has_vanished else len(cards))
+        if not isinstance(self.card, str):
+            return range(len(cards))
+        # It has vanished, or has been cut into these.
+        return [position for position, card in enumerate(cards) if card.parent == self.card]
 
     def as_share(self, indexes: Mapping[str, int]) -> Share:
         """For a charge whose card is a UUID, given the host indexes by UUID."""

@@ -16,6 +16,7 @@ class Purpose(StrEnum):
     GATHERING = "gathering"
     PREEMPTION = "preemption"
     GANG = "gang"
+    NEW_NODE = "new-node"
     DEFRAG = "defrag"
     BINDING = "binding"
 

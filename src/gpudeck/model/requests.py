@@ -5,8 +5,10 @@ from typing import Literal, NamedTuple
 
 from gpudeck.model.cards import model_matches
 from gpudeck.model.lifetimes import Stages
+from gpudeck.model.selections import ANY_CARD, Selection
 
 PolicyName = Literal["pack", "spread"]
+SliceUse = Literal["allowed", "never", "only"]
 # A card counts once for each container that has it. The search for them goes this deep.
 MAX_CARDS_ASKED = 512
 # Each is a stage of the pod's life, in which every other container has to be weighed again.
@@ -40,6 +42,9 @@ class Ask:
     dialect: str = "native"
     wants_idle: bool = False
     """A share that starts on a card which nobody uses. Others may join it later."""
+    slices: SliceUse = "allowed"
+    """Whether it takes MIG slices. `allowed` holds only for a size in MiB on one card."""
+    profile: str = ""
 
     @property
     def whole(self) -> bool:
@@ -58,16 +63,21 @@ class CardChoice:
     """Unlike `models`, these may be any part of the name."""
     cards: frozenset[int | str] = frozenset()
     not_cards: frozenset[int | str] = frozenset()
+    claimed: Selection = ANY_CARD
+    """What its claims select. It holds beside all of the above."""
 
     @property
     def filters_models(self) -> bool:
-        return bool(self.models or self.not_models or self.model_parts or self.not_model_parts)
+        parts = self.model_parts or self.not_model_parts
+        return bool(self.models or self.not_models or parts or self.claimed.models)
 
     @property
     def is_narrow(self) -> bool:
-        return self.filters_models or bool(self.cards or self.not_cards)
+        return self.filters_models or bool(self.cards or self.not_cards) or self.claimed != ANY_CARD
 
     def allows_model(self, model: str) -> bool:
+        if not self.claimed.allows_model(model):
+            return False
         name = f"nvidia-{model}".casefold()
         if any(part.casefold() in name for part in self.not_model_parts):
             return False

@@ -3,15 +3,17 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any, Literal, Self, get_type_hints
 
 import msgspec
 
 from gpudeck.model.errors import InputError, quoted, suggestion
 from gpudeck.model.gangs import PodGroupSystem
+from gpudeck.model.shapes import NodeShape, parse_shapes, without_unknown_keys
 from gpudeck.model.taints import check_key
 
-DialectName = Literal["native", "gpushare", "volcano", "hami", "vgpu"]
+DialectName = Literal["native", "gpushare", "volcano", "hami", "vgpu", "mig"]
 LevelPolicy = Literal["pack", "binpack", "spread"]
 RenamableResource = Literal[
     "nvidia.com/gpu",
@@ -45,6 +47,8 @@ class Settings:
     """MiB in one unit of HAMi's memory resource."""
     resource_aliases: dict[str, RenamableResource] = field(default_factory=dict)
     """Your own names for HAMi's or vgpu's resources, each with the name that it stands for."""
+    device_classes: tuple[str, ...] = ()
+    """The DeviceClasses whose claims gpudeck reads as a dialect."""
     node_policy: LevelPolicy = "pack"
     """How a pod that names no policy gets its node."""
     card_policy: LevelPolicy = "pack"
@@ -59,7 +63,7 @@ class Settings:
     """How long a gang's members may take to reach their Bindings, or stay half bound."""
     reserve_after_seconds: int = 600
     """How long a pod or a gang may wait before room is gathered for it. 0 turns that off."""
-    delivery: Literal["env", "device-plugin"] = "env"
+    delivery: Literal["env", "device-plugin", "dra"] = "env"
     """How a grant reaches its container."""
     device_list_strategy: Literal["envvar", "volume-mounts", "cdi-cri"] = "envvar"
     """How the device plugin names cards to the runtime."""
@@ -95,6 +99,10 @@ class Settings:
     """Labels that a node needs for gpudeck to use its cards."""
     namespace_selector: dict[str, Any] = field(default_factory=dict)
     """A label selector for the namespaces whose pods gpudeck takes."""
+    node_shapes: list[Any] = field(default_factory=list)
+    """The nodes that an autoscaler can add, cheapest first. As a flag, each is JSON."""
+    node_timeout_seconds: int = 900
+    """How long a node may take, from being asked for until it takes pods."""
 
     def checked(self) -> Self:
         if not all(
@@ -107,12 +115,16 @@ class Settings:
             raise InputError("reserveAfterSeconds may not be negative; 0 turns it off")
         if not self.webhook and (self.delivery != "device-plugin" or self.hide_cards):
             raise InputError("with no webhook, delivery must be device-plugin and hideCards false")
+        if self.delivery == "dra" and self.driver_limit:
+            raise InputError("driverLimit needs NVIDIA's runtime, which delivery dra goes without")
         if not self.webhook and self.enforcement == "limiter":
             raise InputError("the limiter reaches pods through the webhook, so it needs that")
         if not self.webhook and self.tolerated_taints:
             raise InputError("toleratedTaints reach pods through the webhook, so they need that")
         if not self.webhook and self.resource_aliases:
             raise InputError("resourceAliases are translated by the webhook, so they need that")
+        if not self.webhook and self.device_classes:
+            raise InputError("claims are translated by the webhook, so deviceClasses need that")
         for alias in self.resource_aliases:
             if not is_resource_alias(alias):
                 raise InputError(
@@ -121,7 +133,18 @@ class Settings:
                 )
         for key in self.tolerated_taints:
             check_key(key)
+        if not 1 <= self.node_timeout_seconds <= 86_400:
+            raise InputError("nodeTimeoutSeconds must be from 1 to 86400")
+        parse_shapes(self.node_shapes)
         return self
+
+    @cached_property
+    def shapes(self) -> tuple[NodeShape, ...]:
+        return parse_shapes(self.node_shapes)
+
+    def shape_of(self, labels: Mapping[str, str]) -> NodeShape | None:
+        """That of a node with these labels."""
+        return next((each for each in self.shapes if each.has(labels)), None)
 
     @property
     def takes_volcano_pods(self) -> bool:
@@ -159,6 +182,8 @@ class Settings:
                 values[names[key]] = msgspec.convert(value, types[names[key]])
             except msgspec.ValidationError as error:
                 raise InputError(f"{key}: {error}{_allowed(types[names[key]])}") from None
+        if ignore_unknown:
+            values["node_shapes"] = list(map(without_unknown_keys, values.get("node_shapes", ())))
         return cls(**values)
 
     def to_mapping(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Taints, as the settings and the cluster file name them."""
+"""Taints and labels, as the settings and the cluster file name them."""
 
 import re
 from typing import NamedTuple
@@ -23,3 +23,9 @@ def check_key(key: str) -> str:
     if not _KEY.fullmatch(key):
         raise InputError(f"{quoted(key)} is not a taint's key; write one such as nvidia.com/gpu")
     return key
+
+
+def check_label(key: str, value: str) -> None:
+    """Likewise for a node selector."""
+    if not (_KEY.fullmatch(key) and re.fullmatch(f"({_NAME})?", value)):
+        raise InputError(f"{quoted(f'{key}: {value}')} is not a label that a node could have")

@@ -30,9 +30,10 @@ class Held(NamedTuple):
     granted_mib: int = 0
 
     @classmethod
-    def of(cls, charge: Charge, usable_mib: int) -> "Held":
-        if charge.whole:
-            return cls(CARD, usable_mib, charge.memory_mib or usable_mib)
+    def of(cls, charge: Charge, usable_mib: int, eighths: int = 8) -> "Held":
+        """A MIG slice costs its `eighths` of a card."""
+        if charge.whole or eighths < 8:
+            return cls(CARD * eighths // 8, usable_mib, charge.memory_mib or usable_mib)
         of_memory = min(CARD, charge.memory_mib * CARD // max(1, usable_mib))
         nanocards = max(of_memory, charge.compute_percent * CARD // 100)
         return cls(nanocards, charge.memory_mib, charge.memory_mib)

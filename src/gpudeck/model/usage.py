@@ -37,6 +37,8 @@ class ContainerUsage(CardUsage, frozen=True, kw_only=True):
     caveat: str = ""
     """Why the protection is weaker than was asked for."""
     is_over: bool = field(name="over", default=False)
+    shrunk: str = ""
+    """The ID of a shrink whose new size it has kept within."""
 
 
 class Usage(msgspec.Struct, frozen=True, omit_defaults=True):

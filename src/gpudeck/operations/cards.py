@@ -11,7 +11,8 @@ from gpudeck.cluster.digest import is_alias
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.kube.objects import Metadata
 from gpudeck.model.cards import Card
-from gpudeck.model.grants import Charge
+from gpudeck.model.errors import UnreadableRecord
+from gpudeck.model.grants import GRANT_ANNOTATION, Charge, Grant
 from gpudeck.model.kept_room import KeptRoom
 from gpudeck.model.usage import CardUsage, ContainerUsage, Protection, Usage
 from gpudeck.operations.owners import workload_name
@@ -21,6 +22,14 @@ from gpudeck.placement.ledger import Host
 
 class Record(msgspec.Struct, rename="camel", kw_only=True):
     pass
+
+
+class ContainerOnCard(Record):
+    name: str
+    memory_mib: int = field(name="memoryMiB")
+    compute_percent: int
+    used_mib: int | None = field(name="usedMiB")
+    utilisation_percent: int | None
 
 
 class PodOnCard(Record):
@@ -40,6 +49,8 @@ class PodOnCard(Record):
     """How long the pod has computed nothing. None if it is busy, or that is not known."""
     workload: str | None = None
     """Such as `deployment/web`."""
+    containers: tuple[ContainerOnCard, ...] = ()
+    """Only if its agent reports several on the card."""
 
 
 class KeptOnCard(Record):
@@ -70,6 +81,9 @@ class CardReport(Record):
     kept_mib: int = field(name="keptMiB")
     """What would be free but for `kept`."""
     kept: list[KeptOnCard]
+    profile: str | None = None
+    parent: str | None = None
+    """A UUID. Only a MIG slice has these two."""
 
 
 class NodeReport(Record):
@@ -123,6 +137,8 @@ class NodeReporter:
                     unnamed_pods=use.pods - len(holders[position]),
                     kept_mib=int(free.kept_mib[position, column]),
                     kept=self._kept_on(host, card),
+                    profile=card.profile or None,
+                    parent=card.parent or None,
                 )
             )
         return NodeReport(
@@ -198,6 +214,28 @@ def _holder(
         protection=weakest.protection if weakest else unseen,
         caveat=weakest.caveat or None if weakest else None,
         over_share=any(each.is_over for each in seen),
+        containers=_containers(pod, card, seen) if len(seen) > 1 else (),
+    )
+
+
+def _containers(
+    pod: Metadata, card: Card, seen: list[ContainerUsage]
+) -> tuple[ContainerOnCard, ...]:
+    try:
+        granted = Grant.decode(pod.annotations.get(GRANT_ANNOTATION, "")).containers
+    except UnreadableRecord:
+        return ()
+    return tuple(
+        ContainerOnCard(
+            name=each.container,
+            memory_mib=share.memory_mib,
+            compute_percent=share.compute_percent,
+            used_mib=each.used_mib,
+            utilisation_percent=each.utilisation_percent,
+        )
+        for each in seen
+        for share in granted.get(each.container, ())
+        if share.uuid == card.uuid
     )
 
 

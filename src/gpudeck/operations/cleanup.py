@@ -1,11 +1,9 @@
 """Removes what an uninstalled gpudeck has left in the cluster."""
 
-from collections.abc import Awaitable
-
 from gpudeck.cluster import heartbeats
 from gpudeck.cluster.installation import KUBE_SCHEDULER_LEASE_NAME, LEASE_NAME, find_installation
 from gpudeck.kube.client import Client
-from gpudeck.kube.errors import ApiError
+from gpudeck.kube.errors import unless_gone
 from gpudeck.kube.objects import Object
 from gpudeck.kube.paths import LEASES, NODES, path_to
 from gpudeck.kube.watching import list_all
@@ -29,16 +27,8 @@ async def clean_up(client: Client, namespace: str) -> list[str]:
     ]
     for node in nodes:
         patch = {"metadata": {"annotations": ours, "labels": dict.fromkeys(NODE_LABELS)}}
-        await _unless_gone(client.patch(f"{NODES}/{node}/status", patch))
+        await unless_gone(client.patch(f"{NODES}/{node}/status", patch))
     await client.call("DELETE", path_to(LEASES, namespace), query=heartbeats.QUERY)
     for name in (LEASE_NAME, KUBE_SCHEDULER_LEASE_NAME):
-        await _unless_gone(client.call("DELETE", path_to(LEASES, namespace, name)))
+        await unless_gone(client.call("DELETE", path_to(LEASES, namespace, name)))
     return nodes
-
-
-async def _unless_gone(call: Awaitable[object]) -> None:
-    try:
-        await call
-    except ApiError as error:
-        if not error.is_not_found:
-            raise

@@ -21,7 +21,7 @@ async def set_cordoned(
     for attempt in range(1, _ATTEMPTS + 1):
         metadata = (await client.get(path, Object)).metadata
         try:
-            known = Inventory.decode(metadata.annotations[INVENTORY_ANNOTATION]).cards
+            known = Inventory.decode(metadata.annotations[INVENTORY_ANNOTATION]).everything
         except (KeyError, UnreadableRecord):
             raise InputError(f"node {node} has no cards that gpudeck knows of") from None
         cards = [_find(known, name, node) for name in names]
@@ -30,7 +30,7 @@ async def set_cordoned(
             # By UUID, so that the cordon follows the card if its index changes.
             lists = {CORDON_ANNOTATION: lists[CORDON_ANNOTATION] | {card.uuid for card in cards}}
         else:
-            freed = {name for card in cards for name in (card.uuid, str(card.index))}
+            freed = {name for card in cards for name in _names(card, card.uuid)}
             lists = {key: listed - freed for key, listed in lists.items()}
         written = {key: ",".join(sorted(listed)) or None for key, listed in lists.items()}
         patch = {"resourceVersion": metadata.resource_version, "annotations": written}
@@ -43,10 +43,15 @@ async def set_cordoned(
     return cards
 
 
+def _names(card: Card, uuid: str) -> list[str]:
+    """An index stands for a whole card, and so for none of its slices alone."""
+    return [uuid] if card.profile else [uuid, str(card.index)]
+
+
 def _find(cards: tuple[Card, ...], name: str, node: str) -> Card:
     # A card that vanished may have left its index to the one that replaced it.
     for card in sorted(cards, key=lambda card: bool(card.fault)):
-        if name.strip().lower() in (str(card.index), card.uuid.lower()):
+        if name.strip().lower() in _names(card, card.uuid.lower()):
             return card
     indexes = ", ".join(str(index) for index in sorted({card.index for card in cards})) or "none"
     raise InputError(f"node {node} has no card {quoted(name)}; it has {indexes}")

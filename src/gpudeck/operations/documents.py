@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 import yaml
 
+from gpudeck.cluster.file_objects import read_objects
 from gpudeck.model.clusters import Cluster, parse_cluster
 from gpudeck.model.errors import InputError, quoted
 
@@ -100,7 +101,9 @@ def read_cluster(source: str | PathLike[str] | Mapping[str, Any]) -> Cluster:
     else:
         document = _parsed(source, "cluster")
     with located(document.place):
-        return parse_cluster(document.content)
+        cluster = parse_cluster(document.content)
+        read_objects(cluster.objects)
+        return cluster
 
 
 def read_text(source: str) -> str:

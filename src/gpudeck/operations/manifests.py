@@ -16,6 +16,7 @@ from gpudeck.cluster.team_objects import API_VERSION, TeamObject, refuse_unknown
 from gpudeck.dialects.advice import find_key
 from gpudeck.dialects.options import USER_ANNOTATIONS
 from gpudeck.dialects.quotas import held_keys
+from gpudeck.kube.claims import KINDS as CLAIM_KINDS
 from gpudeck.kube.objects import Metadata, Node, Object, Owner, Pod
 from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
@@ -25,6 +26,9 @@ from gpudeck.model.gangs import PodGroupSystem
 from gpudeck.model.settings import Settings
 from gpudeck.model.wording import listed
 from gpudeck.operations.documents import Document, located
+from gpudeck.operations.planned_claims import GROUP as CLAIM_GROUP
+from gpudeck.operations.planned_claims import PlannedClaims
+from gpudeck.operations.surges import UpdateLimits, update_limits
 from gpudeck.operations.workloads import (
     VOLCANO_JOB,
     WORKLOADS,
@@ -55,6 +59,8 @@ class WrittenPod:
     place: str
     template: Json
     """Replicas share one."""
+    update: UpdateLimits | None = None
+    """For a Deployment's."""
 
     @property
     def as_reviewed(self) -> Json:
@@ -80,17 +86,32 @@ class Manifests:
 
 
 def read_manifests(documents: Iterable[Document], start: Snapshot, namespace: str) -> Manifests:
-    found = Manifests()
+    found, claims, rest = Manifests(), PlannedClaims(start), []
     for document in documents:
         for place, written in _objects(document.content, document.place):
+            is_claim = _group_of(written) == CLAIM_GROUP and written["kind"] in CLAIM_KINDS
             with located(place):
-                kind = _group_of(written), written["kind"]
-                add = _add_limit if kind in (*_LIMITS, *_POD_GROUPS) else _add
-                add(found, place, written, start, namespace)
+                if is_claim and start.settings.device_classes:
+                    claims.add(_without_nulls(written), namespace)
+                else:
+                    rest.append((place, written))
+    for place, written in rest:
+        with located(place):
+            if (_group_of(written), written["kind"]) in (*_LIMITS, *_POD_GROUPS):
+                _add_limit(found, place, written, start, namespace)
+            else:
+                _add(found, place, written, start, namespace, claims)
     return found
 
 
-def _add(found: Manifests, place: str, written: Json, start: Snapshot, namespace: str) -> None:
+def _add(
+    found: Manifests,
+    place: str,
+    written: Json,
+    start: Snapshot,
+    namespace: str,
+    claims: PlannedClaims,
+) -> None:
     kind = _group_of(written), written["kind"]
     if kind == ("", "Pod"):
         replicas = [Replicas(written := _without_nulls(written), 1)]
@@ -106,9 +127,14 @@ def _add(found: Manifests, place: str, written: Json, start: Snapshot, namespace
             replicas = [in_volcano_group(each, metadata.name) for each in replicas]
     else:
         replicas = []
+    is_deployment = kind == ("", "Deployment")
+    update = update_limits(written.get("spec", {})) if is_deployment else None
     for each in replicas:
+        if each.template and start.settings.device_classes:
+            home = converted(written, Object).metadata.namespace or namespace
+            each = each._replace(template=claims.translated(each.template, home))
         for pod in _pods(written, each, namespace, start.nodes):
-            found.pods.append(WrittenPod(pod, place, each.template or {}))
+            found.pods.append(WrittenPod(pod, place, each.template or {}, update))
             if len(found.pods) > MAX_PODS:
                 raise InputError(f"the manifests come to more than {MAX_PODS:,} pods")
     if not replicas and (resource := _mentioned(written, start.settings)):
@@ -199,7 +225,7 @@ def _objects(content: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]]:
         raise InputError(f"{place}: expected a Kubernetes object, not {quoted(content)}")
     kind = content.get("kind")
     if not isinstance(kind, str):
-        if "nodes" in content:
+        if "nodes" in content or "settings" in content:
             return  # A cluster file, kept in one folder with its pods.
         raise InputError(f"{place}: this is no Kubernetes object, since it has no kind")
     if kind.endswith("List") and isinstance(items := content.get("items"), list):

@@ -143,7 +143,7 @@ def plan_migration(
             [each.limits for each in pod.containers], by_node.get(pod.spec.node_name, ())
         )
     ]
-    holders = pods if delivery_of(now.settings).HAS_KUBELET_PLUGIN else theirs
+    holders = pods if delivery_of(now.settings).LISTS_RESOURCES else theirs
     listed = [name for name, each in by_node.items() if each]
     return Migration(
         found=found,

@@ -1,62 +1,34 @@
-"""Where pods would go, by the scheduler's own rules over a snapshot."""
+"""What `gpudeck plan` answers: where pods would go, and what they would need."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 import msgspec
-import numpy as np
+from msgspec.structs import replace
 
 from gpudeck.admission.mutation import advise, prepare_pod
 from gpudeck.admission.tolerations import with_tolerations
-from gpudeck.cluster.budgets import Account, borrower_of, capped
-from gpudeck.cluster.convert import needs_of
-from gpudeck.cluster.decide import Shortlist, best_placement, decide, decide_on, scores
-from gpudeck.cluster.feasibility import FeasibleNodes, KubeFilters
-from gpudeck.cluster.preemption import by_reclaim, may_preempt
-from gpudeck.cluster.refusals import Unschedulable
+from gpudeck.cluster.convert import workload_of
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_reports import team_reports
-from gpudeck.delivery.interface import delivery_of
-from gpudeck.dialects.advice import is_ours, unserved_resources
-from gpudeck.dialects.parse import why_left_alone
+from gpudeck.dialects.advice import is_ours
 from gpudeck.kube.objects import Metadata, Object, Pod
 from gpudeck.kube.selectors import unchecked
 from gpudeck.model.errors import InputError
-from gpudeck.model.grants import Grant
-from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.operations.documents import Document, located
 from gpudeck.operations.manifests import Manifests, WrittenPod, read_manifests
-from gpudeck.operations.planned_gangs import PlannedGangs
-from gpudeck.placement.allocations import Allocation
-from gpudeck.placement.engine import Placement
-from gpudeck.placement.needs import PodNeeds
-from gpudeck.placement.reasons import codes_of, summary
-from gpudeck.placement.transaction import Transaction
+from gpudeck.operations.node_changes import add_nodes, remove_nodes
+from gpudeck.operations.planner import PlannedPod, Planner
+from gpudeck.operations.purchases import NewNodes, needed_nodes
+from gpudeck.operations.surges import Rollout, UpdateLimits
 
 _MOST_MORE = 1000
-_MAY_RECLAIM = "it is within its team's guarantee, so it may reclaim borrowed room"
 _WORKLOADS_COUNTED = 10
 _NEVER_CHECKED = (
     "the quotas that Kubernetes counts",
     "other pods' anti-affinity",
     "other resources than CPU, memory and cards",
 )
-
-
-class PlannedPod(msgspec.Struct, rename="camel", omit_defaults=True):
-    namespace: str
-    name: str
-    node: str | None
-    grant: Grant | None
-    reason: str | None
-    reason_codes: list[ReasonCode] = []
-    chosen_by_scores: bool = False
-    """Whether kube-scheduler's scores choose among several nodes, of which `node` is one."""
-    team: str | None = None
-    borrows: bool = False
-    """Whether it takes its team past a guarantee, so that another team could reclaim the room."""
-    gang: str | None = None
 
 
 class More(msgspec.Struct, rename="camel"):
@@ -74,43 +46,119 @@ class Plan(msgspec.Struct, rename="camel", omit_defaults=True):
     warnings: list[str] = []
     skipped: list[str] = []
     """The objects that mention a GPU resource, and whose pods are missing from the plan."""
+    new_nodes: list[NewNodes] | None = None
+    """What would be asked of the autoscaler. None unless there are shapes, and pods lack room."""
+    fits_with_new_nodes: bool = False
+    rollouts: list[Rollout] = []
 
 
 def plan_manifests(
-    start: Snapshot, documents: Sequence[Document], namespace: str, *, more: bool
+    start: Snapshot,
+    documents: Sequence[Document],
+    namespace: str,
+    *,
+    more: bool,
+    added: Sequence[str] = (),
+    removed: Sequence[str] = (),
 ) -> Plan:
+    """`added` are COUNT:SHAPE-OR-NODE. The pods of the `removed` nodes are placed first."""
+    add_nodes(start, added)
+    plan = Plan([])
+    evicted = remove_nodes(start, removed, plan.warnings)
     manifests = read_manifests(documents, start, namespace)
     _apply_limits(start.state, manifests)
     with start.keeping_room() as transaction:
         transaction.commit()
-    planner, pods, planned, warnings = Planner(start), [], [], manifests.warnings
-    template = None
-    for written in manifests.pods:
-        with located(f"{written.place}: pod {written.pod.metadata.name}"):
-            if written.template is not template:
-                template = written.template
-                warnings += (f"{written.place}: {each}" for each in _warnings(written, start))
-            pods.append(planner.gangs.expect(with_tolerations(written.pod, start.settings)))
+    planner = Planner(start)
+    again = [
+        planner.gangs.rejoin(replace(pod, spec=replace(pod.spec, node_name=""))) for pod in evicted
+    ]
+    pods = _admitted(start, planner, manifests)
+    plan.warnings, plan.skipped = (
+        [*dict.fromkeys(plan.warnings + manifests.warnings)],
+        manifests.skipped,
+    )
+    for old, pod in zip(evicted, again, strict=True):
+        with located(f"pod {pod.full_name}"):
+            plan.pods.append(replace(planner.place(pod), evicted_from=old.spec.node_name))
+    rolling = _rolling(start, manifests.pods, pods)
+    # The old pods of one that runs already are in the ledger, and those of the rest are to come.
+    running = [each for each in rolling if _runs(start, each[0])]
+    plan.rollouts = [_rollout(planner, *each) for each in running]
     for written, pod in zip(manifests.pods, pods, strict=True):
         with located(f"{written.place}: pod {pod.metadata.name}"):
-            planned.append(planner.place(pod))
-    plan = Plan(planned, warnings=list(dict.fromkeys(warnings)), skipped=manifests.skipped)
+            plan.pods.append(planner.place(pod))
+    own = plan.pods[len(again) :]
+    short = {workload_of(pod) for pod, each in zip(pods, own, strict=True) if not each.node}
+    plan.rollouts += (
+        _rollout(planner, pod, limits)
+        for pod, limits in rolling
+        if not (_runs(start, pod) or workload_of(pod) in short)
+    )
+    if start.settings.shapes and (unplaced := planner.gangs.unplaced + planner.unplaced):
+        plan.new_nodes, shapes = needed_nodes(start.state, unplaced)
+        for pod, planned in zip(again + pods, plan.pods, strict=True):
+            planned.new_node_shape = shapes.get(pod.metadata.uid) or None
+        plan.fits_with_new_nodes = len(shapes) == sum(not each.node for each in plan.pods)
     if more:
-        workloads = {
-            (each.namespace, pod.controller.name if pod.controller else each.name): pod
-            for pod, each in zip(pods, planned, strict=True)
-            if each.grant
-        }
-        first = list(workloads.items())[:_WORKLOADS_COUNTED]
-        counts = ((names, planner.count_more(pod, most=_MOST_MORE)) for names, pod in first)
-        plan.more = [More(*names, count, count == _MOST_MORE) for names, count in counts]
-        asked = dict.fromkeys(name for pod in pods for name in unchecked(pod.spec))
+        plan.more = _more(planner, pods, own)
+        asked = dict.fromkeys(name for pod in again + pods for name in unchecked(pod.spec))
         plan.not_checked = [
             *asked,
             *["teams, which you may not list"] * (start.teams is None and not start.has_digest),
             *_NEVER_CHECKED,
         ]
     return plan
+
+
+def _admitted(start: Snapshot, planner: Planner, manifests: Manifests) -> list[Pod]:
+    """The pods as the webhook would leave them, each with a UID. It adds to the warnings."""
+    pods, template = list[Pod](), None
+    for written in manifests.pods:
+        with located(f"{written.place}: pod {written.pod.metadata.name}"):
+            if written.template is not template:
+                template = written.template
+                manifests.warnings += (
+                    f"{written.place}: {each}" for each in _warnings(written, start)
+                )
+            written.pod.metadata.uid = f"planned-{len(pods)}"
+            pods.append(planner.gangs.expect(with_tolerations(written.pod, start.settings)))
+    return pods
+
+
+def _more(planner: Planner, pods: Sequence[Pod], planned: Sequence[PlannedPod]) -> list[More]:
+    workloads = {
+        (each.namespace, pod.controller.name if pod.controller else each.name): pod
+        for pod, each in zip(pods, planned, strict=True)
+        if each.grant
+    }
+    first = list(workloads.items())[:_WORKLOADS_COUNTED]
+    counts = ((names, planner.count_more(pod, most=_MOST_MORE)) for names, pod in first)
+    return [More(*names, count, count == _MOST_MORE) for names, count in counts]
+
+
+def _rolling(
+    start: Snapshot, written: Sequence[WrittenPod], pods: Sequence[Pod]
+) -> list[tuple[Pod, UpdateLimits]]:
+    """One pod of each GPU Deployment that has a surge."""
+    found = {
+        workload_of(pod): (pod, each.update)
+        for each, pod in zip(written, pods, strict=True)
+        if each.update
+    }
+    return [each for each in found.values() if is_ours(each[0].containers, start.settings)]
+
+
+def _runs(start: Snapshot, pod: Pod) -> bool:
+    workload = workload_of(pod).replace("/Deployment/", "/ReplicaSet/", 1)
+    return bool(start.state.ledger.allocations_of(workload))
+
+
+def _rollout(planner: Planner, pod: Pod, limits: UpdateLimits) -> Rollout:
+    assert pod.controller
+    fitting = planner.count_more(pod, most=limits.surge)
+    stalls = not (fitting or limits.unavailable)
+    return Rollout(pod.metadata.namespace, pod.controller.name, limits.surge, fitting, stalls)
 
 
 def _apply_limits(state: ClusterState, manifests: Manifests) -> None:
@@ -142,119 +190,3 @@ def _warnings(written: WrittenPod, start: Snapshot) -> list[str]:
         return review(written.as_reviewed, start.settings, offered=offered).warnings
     except msgspec.ValidationError as error:
         raise InputError(str(error).replace("$.", "spec.")) from None
-
-
-class Planner:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._state = snapshot.state
-        self._filters = KubeFilters(snapshot.state)
-        self.gangs = PlannedGangs(self._state, self._filters)
-        self._started: dict[str, PlannedPod] = {}
-        """The members that were placed with an earlier one."""
-
-    def place(self, pod: Pod) -> PlannedPod:
-        """A pod that fits takes its room from those that follow."""
-        state, uid = self._state, pod.metadata.uid
-        if isinstance(started := self.gangs.start(pod), Counter):
-            planned = _waiting(pod, started)
-        else:
-            for member, each in started:
-                grant = each.grant if each.allocation.charges else None
-                self._started[member.metadata.uid] = self._placed(member, each.allocation, grant, 1)
-            planned = self._started.pop(uid) if uid in self._started else self._place(pod)
-        team, gang = state.teams.of(pod.metadata.namespace), state.gangs.of(uid)
-        planned.team = team.name if team else None
-        planned.gang = gang.name.name if gang else None
-        return planned
-
-    def _place(self, pod: Pod) -> PlannedPod:
-        state, settings = self._state, self._state.settings
-        if why := why_left_alone(pod.metadata.annotations, pod.containers, settings):
-            return _waiting(pod, Counter([Reason(ReasonCode.LEFT_TO_ANOTHER_SYSTEM, why)]))
-        needs = needs_of(pod, settings)
-        candidates = self._filters.feasible(pod, needs)
-        if lacking := self._lacking_resource(pod, needs):
-            why = f"no node that could take it offers {lacking}"
-            return _waiting(pod, Counter([Reason(ReasonCode.NODE_FULL, why)]))
-        if not needs.request.asks:
-            return self._place_without_cards(pod, needs, candidates)
-        # With no webhook, the scheduler gets the pod just as it is written.
-        if not settings.webhook and (
-            why := delivery_of(settings).pod_problem(pod, needs.request, settings)
-        ):
-            return _waiting(pod, Counter([Reason(ReasonCode.UNDELIVERABLE, why)]))
-
-        state.learner.see(pod)
-        state.learner.learn_now()
-        decision, choices = decide(state, pod, needs, candidates), 1
-        if isinstance(decision, Shortlist):
-            choices = len(decision.nodes)
-            likely = self._filters.likely_choice(
-                pod,
-                decision.nodes,
-                scores(state, needs, state.ledger.table.mask_of(decision.nodes)),
-            )
-            best = state.engine.place(capped(state, needs), state.ledger.table.mask_of(likely))
-            decision = best or decide_on(state, pod, needs, likely[0])
-        match decision:
-            case Placement():
-                return self._placed(pod, decision.allocation, decision.grant, choices)
-            case Unschedulable():
-                waiting = _waiting(pod, self._filtered_out(pod, needs) + decision.refusal.counts)
-                if may_preempt(state, pod) and by_reclaim(state, pod, needs, set()):
-                    waiting.reason = f"{waiting.reason}; {_MAY_RECLAIM}"
-                return waiting
-            case Reason():
-                return _waiting(pod, Counter([decision]))
-
-    def count_more(self, pod: Pod, *, most: int) -> int:
-        """How many more of it would fit. It takes no room."""
-        needs, tolerations = needs_of(pod, self._state.settings), pod.spec.tolerations
-        with Transaction(self._state.ledger) as transaction:
-            for count in range(most):
-                nodes = self._filters.feasible(pod, needs).nodes
-                needs = capped(self._state, needs)
-                if (placement := best_placement(self._state, needs, tolerations, nodes)) is None:
-                    return count
-                transaction.add(placement.allocation)
-        return most
-
-    def _lacking_resource(self, pod: Pod, needs: PodNeeds) -> str:
-        """A GPU resource that gpudeck does not read, such as a misspelt or a renamed one."""
-        for name in unserved_resources(pod.containers, self._state.settings):
-            is_for_gpus = "gpu" in name or "/mig-" in name
-            if is_for_gpus and (needs.request.asks or name not in self._state.nodes.offered):
-                return name
-        return ""
-
-    def _place_without_cards(
-        self, pod: Pod, needs: PodNeeds, candidates: FeasibleNodes
-    ) -> PlannedPod:
-        """On the emptiest node, which is roughly what the default scheduler chooses."""
-        table, nodes = self._state.ledger.table, candidates.nodes
-        if not nodes.any():
-            return _waiting(pod, self._filtered_out(pod, needs))
-        column = np.lexsort((table.name_ranks, -table.free_pods, -table.free_cpu_milli, ~nodes))[0]
-        return self._placed(pod, needs.on(table.names[column]), None, int(nodes.sum()))
-
-    def _filtered_out(self, pod: Pod, needs: PodNeeds) -> Counter[Reason]:
-        return Counter(self._filters.why_not(pod, needs).values())
-
-    def _placed(
-        self, pod: Pod, allocation: Allocation, grant: Grant | None, choices: int
-    ) -> PlannedPod:
-        team = borrower_of(self._state, allocation.namespace)
-        borrows = bool(team and Account(self._state, team).passed_by(allocation, "guaranteed"))
-        with Transaction(self._state.ledger) as transaction:
-            transaction.add(allocation)
-            transaction.commit()
-        self.gangs.note_node(pod, allocation.node)
-        names = pod.metadata.namespace, pod.metadata.name
-        return PlannedPod(
-            *names, allocation.node, grant, None, chosen_by_scores=choices > 1, borrows=borrows
-        )
-
-
-def _waiting(pod: Pod, reasons: Counter[Reason]) -> PlannedPod:
-    names = pod.metadata.namespace, pod.metadata.name
-    return PlannedPod(*names, None, None, summary(reasons), codes_of(reasons))

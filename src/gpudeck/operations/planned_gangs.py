@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gpudeck.cluster.convert import membership_of, needs_of
 from gpudeck.cluster.feasibility import KubeFilters
-from gpudeck.cluster.gang_plans import WaitingMember, plan_gang
+from gpudeck.cluster.gang_plans import GangRequest, WaitingMember, plan_gang
 from gpudeck.cluster.gang_requests import request_of, waiting_member, why_incomplete, why_unplanned
 from gpudeck.cluster.gangs import Gang
 from gpudeck.cluster.state import ClusterState
@@ -22,6 +22,8 @@ from gpudeck.placement.engine import Placement
 
 class PlannedGangs:
     def __init__(self, state: ClusterState, filters: KubeFilters) -> None:
+        self.unplaced: list[GangRequest] = []
+        """The gangs that have their members, and lack room."""
         self._state = state
         self._filters = filters
         self._pods: dict[str, Pod] = {}
@@ -40,7 +42,10 @@ class PlannedGangs:
         if (owner := pod.controller) and owner.uid and membership.gang.source == "controller":
             name = f"{owner.kind.lower()}/{owner.uid}"
             metadata.annotations = metadata.annotations | {GANG: name}
-        pod = Pod(metadata, spec)
+        return self.rejoin(Pod(metadata, spec))
+
+    def rejoin(self, pod: Pod) -> Pod:
+        """For one that is as the API server has it, and may be in a gang that runs."""
         self._pods[pod.metadata.uid] = pod
         self.note_node(pod, "")
         return pod
@@ -65,6 +70,7 @@ class PlannedGangs:
             return [(self._pods[uid], each) for uid, each in plan.placements.items()]
         needed = f"it needs {counted(progress.needed.members, 'member')}"
         if reason is None:
+            self.unplaced.append(request)
             reason = why_unplanned(plan)
             reason = reason._replace(
                 message=f"{reason.message}: {needed}, and {len(plan.placements):,} would fit"

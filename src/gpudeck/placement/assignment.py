@@ -94,7 +94,7 @@ def _option(part: Part, position: int, card: Card, cost: float, *, alone: bool) 
             card.uuid,
             card.index,
             card.offered_mib
-            if ask.whole
+            if ask.whole or (card.profile and len(part.asks) == 1)
             else max(1, wanted[ask.container] * card.offered_mib // most_mib),
             ask.compute_percent,
             whole=alone,
@@ -142,7 +142,7 @@ class _Tally:
             self._sum(option.position)
 
     def _sum(self, position: int) -> None:
-        options = self._options[position]
+        options, card = self._options[position], self._cards[position]
         memory_mib = zip(*(each.granted_mib for each in options), strict=True)
         loads = zip(*(each.load for each in options), strict=True)
         charge = Charge(
@@ -151,7 +151,9 @@ class _Tally:
             max((sum(compute for _, compute in stage) for stage in loads), default=0),
             any(each.alone for each in options),
         )
-        self._held[position] = Held.of(charge, self._cards[position].usable_mib)
+        self._held[position] = (
+            Held.of(charge, card.usable_mib, card.cut.eighths) if options else Held()
+        )
 
 
 class _Search:

@@ -55,4 +55,5 @@ def surely_fit(cards: Cards, fits: Sequence[Fit]) -> Bools:
 def _is_at_least(part: Part, other: Part) -> bool:
     """Whether `other` fits wherever `part` does, and takes no more there."""
     pairs = zip(part.size, other.size, strict=True)
-    return part.whole == other.whole and all(own >= theirs for own, theirs in pairs)
+    is_alike = (part.whole, part.slicing) == (other.whole, other.slicing)
+    return is_alike and all(own >= theirs for own, theirs in pairs)

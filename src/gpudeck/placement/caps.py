@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence, Set
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from gpudeck.model.reasons import ReasonCode
 from gpudeck.model.requests import Request
+from gpudeck.model.slices import Cut
 from gpudeck.model.teams import CARD, Unit, format_amount
 from gpudeck.placement.fit import Part, parts_of
 from gpudeck.placement.ledger import CardKind, Ledger
@@ -50,7 +52,9 @@ def could_afford(ledger: Ledger, needs: PodNeeds) -> bool:
     request, kinds = needs.request, ledger.card_kinds
     if not request.asks:
         return True
-    allowed = frozenset(filter(request.choice.allows_model, {each.model for each in kinds}))
+    parts = parts_of(request)
+    suited = {each.model for each in kinds if any(part.takes(each.cut) for part in parts)}
+    allowed = frozenset(filter(request.choice.allows_model, suited))
     cards_by_models: dict[frozenset[str], int] = {}
     for cap in needs.caps:
         if models := cap.models & allowed:
@@ -91,8 +95,10 @@ class Spending:
         return np.maximum(least, together) > max(0, self.cap.left)
 
     def _costs(self, part: Part, *, counts_compute: bool = True) -> Ints:
-        sizes = self._cards.usable_mib, self._cards.offered_mib
-        return _costs(part, *sizes, self.cap.unit, counts_compute=counts_compute)
+        cards = self._cards
+        eighths = np.array([_slice_eighths(each) for each in cards.cuts])[cards.cut_id]
+        sizes = _Sizes(cards.usable_mib, cards.offered_mib, eighths)
+        return _costs(part, sizes, self.cap.unit, counts_compute=counts_compute)
 
     def _least(self, part: Part, usable: Bools, costs: Ints) -> Ints:
         """0 for a node that has too few such cards, since the cap is not its obstacle."""
@@ -111,19 +117,30 @@ def affordable(cards: Bools, part: Part, spendings: Sequence[Spending]) -> Bools
     return cards
 
 
-def _costs(
-    part: Part, usable_mib: Ints, offered_mib: Ints, unit: Unit, *, counts_compute: bool = True
-) -> Ints:
-    wanted_mib = part.wanted_mib(usable_mib)
-    alone = part.whole | (wanted_mib > offered_mib)
+class _Sizes(NamedTuple):
+    usable_mib: Ints
+    offered_mib: Ints
+    slice_eighths: Ints
+    """0 for a card that is no slice."""
+
+
+def _slice_eighths(cut: Cut) -> int:
+    return cut.eighths if cut.profile else 0
+
+
+def _costs(part: Part, sizes: _Sizes, unit: Unit, *, counts_compute: bool = True) -> Ints:
+    usable_mib, offered_mib, slice_eighths = sizes
+    wanted_mib, is_slice = part.wanted_mib(usable_mib), slice_eighths > 0
+    alone = part.whole | (wanted_mib > offered_mib) | is_slice
     if unit == Unit.GRANTED:
-        is_all = any(ask.whole for ask in part.asks)
-        return offered_mib if is_all else np.minimum(wanted_mib, offered_mib)
+        is_all = any(ask.whole for ask in part.asks) | (is_slice & (len(part.asks) == 1))
+        return np.where(is_all, offered_mib, np.minimum(wanted_mib, offered_mib))
     if unit == Unit.MEMORY:
         return np.where(alone, usable_mib, wanted_mib)
     of_memory = np.minimum(wanted_mib, usable_mib) * CARD // np.maximum(1, usable_mib)
     of_compute = part.compute_percent * CARD // 100 if counts_compute else 0
-    return np.where(alone, CARD, np.maximum(of_memory, of_compute))
+    of_all = np.where(is_slice, slice_eighths * CARD // 8, CARD)
+    return np.where(alone, of_all, np.maximum(of_memory, of_compute))
 
 
 @lru_cache(maxsize=2048)
@@ -131,12 +148,15 @@ def _possible_costs(
     request: Request, kinds: frozenset[CardKind], unit: Unit, models: Set[str]
 ) -> tuple[list[int], int]:
     """What one of the pod's cards can cost, from the least, and how many cards it has."""
-    sizes_mib = np.array([each[1:] for each in kinds if each.model in models], np.int64)
-    usable_mib, offered_mib = sizes_mib.reshape(-1, 2).T
-    parts = parts_of(request)
-    costs = {
-        each for part in parts for each in _costs(part, usable_mib, offered_mib, unit).tolist()
-    }
+    parts, costs = parts_of(request), set[int]()
+    for part in parts:
+        sizes = [
+            (each.usable_mib, each.offered_mib, _slice_eighths(each.cut))
+            for each in kinds
+            if each.model in models and part.takes(each.cut)
+        ]
+        by_kind = _Sizes(*np.array(sizes, np.int64).reshape(-1, 3).T)
+        costs.update(_costs(part, by_kind, unit).tolist())
     # Parts that share a card are rounded down together, which can come to a little more.
     if len(parts) > 1 and costs:
         costs.add(max(costs) + 1)

@@ -28,6 +28,8 @@ from gpudeck.placement.topology import keep_together
 # A preferred model outweighs any policy's costs. Keeping replicas apart outweighs that.
 _PREFERENCE_COST = 1e4
 _REPLICA_COST = 1e7
+# A slice comes after any plain card, and after any smaller slice, whatever the policy.
+_SLICE_COST, _SLICE_COST_PER_MIB = 100, 1 / 64
 _SHAPES_REMEMBERED = 512
 # Few enough that the arrays stay in the processor's cache.
 _NODES_AT_ONCE = 512
@@ -264,6 +266,9 @@ class Engine:
         if choice.prefer_models and table.models:
             ranks = np.array([choice.rank_of(model) for model in table.models], np.float64)
             costs = _PREFERENCE_COST * ranks[cards.model_id]
+        if cards.has_slices:
+            of_slices: Floats = _SLICE_COST + _SLICE_COST_PER_MIB * cards.usable_mib.astype(float)
+            costs = costs + np.where(cards.is_slice, of_slices, 0.0)
         if needs.request.policy == "spread" and (
             others := self.ledger.allocations_of(needs.workload)
         ):

@@ -7,6 +7,8 @@ import numpy as np
 
 from gpudeck.model.lifetimes import Stages, peak
 from gpudeck.model.requests import Ask, CardChoice, Request
+from gpudeck.model.selections import ANY_CARD
+from gpudeck.model.slices import Cut
 from gpudeck.placement.table import Bools, Cards, Ints, Table
 
 _EVERY_NODE = slice(None)
@@ -27,6 +29,31 @@ class Part:
         self.size = self.whole, self.memory_mib, self.memory_percent, self.compute_percent
         self.is_lasting = len(asks) == 1 and asks[0].container in stages[-1]
         """All such parts run at the same time, and each keeps one size for as long as it does."""
+        self.profile = next((ask.profile for ask in asks if ask.profile), "")
+        self.needs_slice = any(ask.slices == "only" for ask in asks)
+        # A process sees only one slice, and a percentage is of a whole card.
+        is_plain_share = not (self.whole or self.memory_percent) and self.cards == 1
+        self.takes_slices = self.needs_slice or (
+            is_plain_share and all(ask.slices == "allowed" for ask in asks)
+        )
+        self.slicing = self.takes_slices, self.needs_slice, self.profile
+
+    def takes(self, cut: Cut) -> bool:
+        if not cut.profile:
+            return not self.needs_slice
+        return (
+            self.takes_slices
+            and self.profile in ("", cut.profile)
+            and self.compute_percent <= cut.compute_percent
+            and self.memory_percent * 8 <= cut.eighths * 100
+        )
+
+    def among(self, cards: Cards, mask: Bools) -> Bools:
+        """The cards of a mask that are cut as it needs, or not cut."""
+        if not (cards.has_slices or self.needs_slice):
+            return mask
+        by_cut: Bools = np.array(list(map(self.takes, cards.cuts)))
+        return mask & by_cut[cards.cut_id]
 
     def wanted_mib(self, usable_mib: Ints) -> Ints | int:
         """The most that its shares want at once, on cards of these sizes."""
@@ -74,22 +101,38 @@ def allowed_cards(table: Table, choice: CardChoice, columns: Ints | slice = _EVE
         allowed &= _named(table, choice.cards)[:, columns]
     if choice.not_cards:
         allowed &= ~_named(table, choice.not_cards)[:, columns]
+    if (claimed := choice.claimed) != ANY_CARD:
+        total_mib = table.total_mib[:, columns]
+        allowed &= (total_mib >= claimed.least_mib) & ~_named(table, claimed.not_uuids)[:, columns]
+        if claimed.most_mib is not None:
+            allowed &= total_mib <= claimed.most_mib
+        if claimed.uuids is not None:
+            allowed &= _named(table, claimed.uuids)[:, columns]
     return allowed
+
+
+def large_enough(cards: Cards, part: Part, mask: Bools) -> Bools:
+    """The cards of a mask that could take the part if nobody else used them."""
+    return part.among(cards, mask) & (part.wanted_mib(cards.usable_mib) <= cards.total_mib)
 
 
 def fit_part(cards: Cards, part: Part, open_cards: Bools) -> Fit:
     wanted_mib = part.wanted_mib(cards.usable_mib)
     # A request that fits only if the driver's reserve is counted gets the card to itself.
     alone = open_cards if part.whole else wanted_mib > cards.offered_mib
+    if cards.has_slices:
+        alone = alone | cards.is_slice
     fits = alone & cards.idle & (wanted_mib <= cards.nominal_mib)
     if not part.whole:
         shares = wanted_mib <= cards.free_mib
+        if cards.has_slices:
+            shares &= ~cards.is_slice
         if compute_percent := part.compute_percent:
             shares &= compute_percent <= cards.free_compute
         fits |= shares & cards.idle if part.wants_idle else shares
     # No two containers of a pod may count on the same idle card.
     taken_mib = np.where(alone | part.wants_idle, cards.offered_mib, wanted_mib)
-    return Fit(part, fits & open_cards, taken_mib, alone)
+    return Fit(part, part.among(cards, fits & open_cards), taken_mib, alone)
 
 
 def _named(table: Table, names: frozenset[int | str]) -> Bools:

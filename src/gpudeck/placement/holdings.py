@@ -17,7 +17,7 @@ def held_by(allocation: Allocation, cards: Sequence[Card]) -> Iterator[tuple[str
     for charge in allocation.charges:
         if positions := charge.positions_in(cards):
             card = cards[positions[0]]
-            yield card.model, Held.of(charge, card.usable_mib)
+            yield card.model, Held.of(charge, card.usable_mib, card.cut.eighths)
         elif allocation.is_granted:
             # The smallest card that it could be on gives the most that it could cost.
             yield UNKNOWN_MODEL, Held.of(charge, charge.memory_mib)
@@ -30,6 +30,14 @@ class Holdings:
         self.pods_by_use: defaultdict[str, Counter[QuotaUse]] = defaultdict(Counter)
         self.granted_mib_by_use: defaultdict[str, Counter[QuotaUse]] = defaultdict(Counter)
         """These two are by namespace too."""
+
+    def copy(self) -> "Holdings":
+        twin = Holdings()
+        twin.by_namespace = {name: each.copy() for name, each in self.by_namespace.items()}
+        for name, pods in self.pods_by_use.items():
+            twin.pods_by_use[name] = pods.copy()
+            twin.granted_mib_by_use[name] = self.granted_mib_by_use[name].copy()
+        return twin
 
     def count(self, allocation: Allocation, cards: Sequence[Card], times: int) -> None:
         """`times` is 1 to add it, and -1 to take it out again."""

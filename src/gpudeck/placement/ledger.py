@@ -12,12 +12,13 @@ from msgspec.structs import replace
 from gpudeck.model.cards import Card
 from gpudeck.model.grants import Charge
 from gpudeck.model.reasons import Reason
+from gpudeck.model.slices import UNCUT, Cut
 from gpudeck.model.teams import Held
 from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.holdings import Holdings, held_by
 from gpudeck.placement.table import CardUse, HostRoom, NodeKind, Table
 
-_KIND_FIELDS = attrgetter("model", "memory_mib", "reserved_mib", "foreign_mib")
+_KIND_FIELDS = attrgetter("model", "memory_mib", "reserved_mib", "foreign_mib", "profile")
 
 
 class CardKind(NamedTuple):
@@ -26,6 +27,11 @@ class CardKind(NamedTuple):
     model: str
     usable_mib: int
     offered_mib: int
+    cut: Cut = UNCUT
+
+    @classmethod
+    def of(cls, card: Card) -> "CardKind":
+        return cls(card.model, card.usable_mib, card.offered_mib, card.cut)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +98,17 @@ class Ledger:
     @property
     def allocations(self) -> Mapping[Key, Allocation]:
         return self._allocations
+
+    def copy(self) -> "Ledger":
+        """For trying changes over a longer time than a `Transaction` may stay open."""
+        twin = Ledger()
+        twin._hosts, twin._allocations = self._hosts.copy(), self._allocations.copy()
+        twin._by_node.update((name, each.copy()) for name, each in self._by_node.items())
+        twin._by_workload.update((name, each.copy()) for name, each in self._by_workload.items())
+        twin._table, twin._holdings = self.table.copy(), self._holdings and self._holdings.copy()
+        twin.cards_by_kind, twin.card_kinds = self.cards_by_kind.copy(), self.card_kinds
+        twin.closed = self.closed.copy()
+        return twin
 
     def allocations_on(self, node: str) -> Mapping[Key, Allocation]:
         allocations, host = self._by_node.get(node, {}), self._hosts.get(node)
@@ -240,7 +257,7 @@ class Ledger:
             self._count(key, allocation, times)
         cards = self._hosts[node].cards if node in self._hosts else ()
         for _, (card, *others) in groupby(cards, _KIND_FIELDS):
-            kind = CardKind(card.model, card.usable_mib, card.offered_mib)
+            kind = CardKind.of(card)
             self.cards_by_kind[kind] += times * (1 + len(others))
             if not self.cards_by_kind[kind]:
                 del self.cards_by_kind[kind]

@@ -1,16 +1,16 @@
-"""A few moves that make room for a waiting pod, or that free a whole card.
+"""A few moves that make room for a waiting pod, or that free a whole card or a whole node.
 
 A pod moves only to room that is free while it is still there, so each move is safe by itself.
 """
 
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from itertools import compress, takewhile
 
 import msgspec
 import numpy as np
 
-from gpudeck.model.grants import Charge
+from gpudeck.model.grants import Charge, Grant
 from gpudeck.model.requests import Ask, Request
 from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
@@ -72,6 +72,8 @@ class Mover:
         self._most_nodes = most_nodes
         self._unreserved: Bools | None = None
         """While it frees cards, the idle ones that it has yet to reserve."""
+        self._in_use: Bools | bool = True
+        """While it empties nodes, those that had GPU pods at the start."""
         self.effort = Effort(_UNITS_PER_PLAN)
 
     def fits(self, pod: MovablePod) -> bool:
@@ -96,7 +98,7 @@ class Mover:
 
     def free_cards(self, *, most_moves: int) -> Iterator[Gain]:
         table, effort = self._ledger.table, Effort(_UNITS_PER_PLAN // 4)
-        self._unreserved = table.idle
+        self._unreserved = table.idle_and_uncut
         for batch in self._batches(_ANY_WHOLE_CARD, table.mask_of(self._ledger.hosts)):
             for node in batch:
                 self._reserve_idle_cards(node)
@@ -110,6 +112,24 @@ class Mover:
                     yield gain
             if not most_moves or effort.is_spent:
                 return
+
+    def empty_nodes(self, nodes: Sequence[str], *, most_moves: int) -> Iterator[Gain]:
+        """Those of `nodes` that can be emptied of GPU pods, tried in that order."""
+        ledger = self._ledger
+        # Moving to an empty node would gain nothing.
+        self._in_use = ledger.table.pods.sum(axis=0) > 0
+        for node in nodes:
+            if not most_moves or self.effort.is_spent:
+                return
+            tenants = [key for key, each in ledger.allocations_on(node).items() if each.charges]
+            if not (0 < len(tenants) <= most_moves and self._movable.issuperset(tenants)):
+                continue
+            cards = (card for card in ledger.hosts[node].cards if not card.fault)
+            charges = tuple(Charge(card.uuid, card.offered_mib, whole=True) for card in cards)
+            room = Placement(Grant.of({}), Allocation(node, charges, pod_slots=0))
+            if gain := self._move_all(list(map(str, tenants)), room, self.effort):
+                most_moves -= len(gain.moves)
+                yield gain
 
     def _reserve_idle_cards(self, node: str) -> bool:
         """Using one to free another would gain nothing. Says whether there were any."""
@@ -135,7 +155,8 @@ class Mover:
         wanted_mib = part.wanted_mib(table.usable_mib)
         # A card with nothing free is likely held whole, by a pod that no gap would take.
         lack = table.pods + (table.free_mib == 0) if part.whole else wanted_mib - table.free_mib
-        suits = allowed_cards(table, needs.request.choice) & (wanted_mib <= table.nominal_mib)
+        allowed = part.among(table, allowed_cards(table, needs.request.choice))
+        suits = allowed & (wanted_mib <= table.nominal_mib)
         lack = np.where(suits & self._usable_cards, np.maximum(0, lack), np.inf)
         by_node = np.sort(lack, axis=0)[: part.cards].sum(axis=0)
         order = np.lexsort((table.name_ranks, by_node))
@@ -162,11 +183,14 @@ class Mover:
         return search
 
     def _carry_out(self, victim_set: VictimSet, effort: Effort) -> Gain | None:
-        """All of its moves, or none."""
-        ledger, room, moves = self._ledger, victim_set.placement, list[Move]()
         if not self._movable >= set(victim_set.victims):
             return None
-        sources = {uid: ledger.allocations[uid] for uid in victim_set.pods}
+        return self._move_all(victim_set.pods, victim_set.placement, effort)
+
+    def _move_all(self, pods: Iterable[str], room: Placement, effort: Effort) -> Gain | None:
+        """All of them, or none."""
+        ledger, moves = self._ledger, list[Move]()
+        sources = {uid: ledger.allocations[uid] for uid in pods}
         # A failed move could not go back to a card that is out of service.
         if not (sources and all(map(ledger.is_sound, sources.values()))):
             return None
@@ -189,7 +213,7 @@ class Mover:
             return None
         roomy = table.with_room_for(pod.needs)
         # On its own node it takes back the CPU and memory that it gives up.
-        nodes = pod.nodes & (roomy | table.mask_of([source.node]))
+        nodes = pod.nodes & (roomy | table.mask_of([source.node])) & self._in_use
         if self._unreserved is not None:
             least_mib = max(1, min(ask.memory_mib for ask in pod.needs.request.asks))
             nodes &= (table.free_mib * self._usable_cards >= least_mib).any(axis=0)

@@ -14,9 +14,10 @@ import numpy as np
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.model.requests import Request
+from gpudeck.model.selections import ANY_CARD
 from gpudeck.model.wording import counted
 from gpudeck.placement.caps import Spending, affordable, tight_caps, with_need
-from gpudeck.placement.fit import Part, allowed_cards, fit_part, parts_of
+from gpudeck.placement.fit import Part, allowed_cards, fit_part, large_enough, parts_of
 from gpudeck.placement.ledger import Ledger
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.table import Bools, Table
@@ -116,14 +117,16 @@ def _obstacles(
     yield allowed.sum(axis=0) == 0, code, "no card is of a model or number that the pod allows"
 
     # Each size takes several passes over the cluster, and a large one is the likely obstacle.
-    by_size = {(part.cards, *part.size): part for part in parts_of(request)}
+    by_size = {(part.cards, *part.size, part.slicing): part for part in parts_of(request)}
     largest = sorted(by_size, key=lambda key: key[1:], reverse=True)[:_SIZES_EXAMINED]
     parts = [part for key, part in by_size.items() if key in largest]
-    large = [allowed & (part.wanted_mib(table.usable_mib) <= table.total_mib) for part in parts]
+    large = [large_enough(table, part, allowed) for part in parts]
     for part, cards in zip(parts, large, strict=True):
+        suited = part.among(table, allowed)
+        yield suited.sum(axis=0) == 0, ReasonCode.NO_ALLOWED_CARD, _wrongly_cut(part)
         code = ReasonCode.CARDS_TOO_SMALL
-        if allowed.any() and not cards.any():
-            yield everywhere, code, _too_large(table, request, part, allowed)
+        if suited.any() and not cards.any():
+            yield everywhere, code, _too_large(table, request, part, suited)
         yield cards.sum(axis=0) == 0, code, f"no card is large enough for {_size(part)}"
         message = f"node has fewer than {part.cards} cards that suit the pod"
         yield cards.sum(axis=0) < part.cards, ReasonCode.TOO_FEW_CARDS, message
@@ -132,7 +135,7 @@ def _obstacles(
     costly = heapq.nlargest(
         _PARTS_COSTED if spendings else 0, parts_of(request), key=lambda each: each.size
     )
-    usable = [allowed & (part.wanted_mib(table.usable_mib) <= table.total_mib) for part in costly]
+    usable = [large_enough(table, part, allowed) for part in costly]
     yield from _over_caps(spendings, costly, usable)
     for part, cards in zip(parts, large, strict=True):
         working = cards & table.in_service
@@ -166,6 +169,13 @@ def _conditions(table: Table, part: Part, cards: Bools) -> Iterator[tuple[Bools,
     fits, size = fit_part(table, part, cards).fits, _size(part)
     too_few = "no card" if part.cards == 1 else f"fewer than {part.cards} cards"
     are, have = ("is", "has") if part.cards == 1 else ("are", "have")
+    if part.needs_slice:
+        which = f"{part.profile} slice" if part.profile else "slice that suits the pod"
+        too_few = (
+            f"no {which} is" if part.cards == 1 else f"fewer than {part.cards} such slices are"
+        )
+        yield fits, ReasonCode.NO_IDLE_CARD, f"{too_few} free"
+        return
     if part.whole or part.wants_idle:
         unheld = table.free_mib == table.offered_mib
         yield unheld, ReasonCode.NO_IDLE_CARD, f"{too_few} {are} wholly free"
@@ -181,6 +191,14 @@ def _conditions(table: Table, part: Part, cards: Bools) -> Iterator[tuple[Bools,
     yield fits, ReasonCode.INSUFFICIENT_COMPUTE, message
 
 
+def _wrongly_cut(part: Part) -> str:
+    if part.profile:
+        return f"node has no {part.profile} slice"
+    if part.needs_slice:
+        return "node has no MIG slice that suits the pod"
+    return "node's cards are cut into MIG slices, which do not suit the pod"
+
+
 def _size(part: Part) -> str:
     if any(ask.memory_percent for ask in part.asks):
         alone = len(part.asks) == 1
@@ -191,6 +209,8 @@ def _size(part: Part) -> str:
 def _nothing_allowed(table: Table, request: Request) -> str:
     models = sorted(table.models[each] for each in np.unique(table.model_id[table.present]))
     if any(map(request.choice.allows_model, models)):
+        if request.choice.claimed != ANY_CARD:
+            return "no card has a UUID and a size that the pod allows"
         return "no card has an index or UUID that the pod allows"
     named = ", ".join(models[:_MODELS_NAMED]) + (" and more" if len(models) > _MODELS_NAMED else "")
     return f"no card is of a model that the pod allows (the cluster has {named})"

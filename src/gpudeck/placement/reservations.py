@@ -54,6 +54,10 @@ class GatheredReservation(Reservation):
     """Whether it is outside any guarantee, so that a team within its own may take the room."""
 
 
+class NewNodeReservation(Reservation):
+    """On a node that the autoscaler has added for the pod. No team is charged for it."""
+
+
 class DefragReservation(Reservation):
     """It lasts for as long as a node's annotation asks for it."""
 

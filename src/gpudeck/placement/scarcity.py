@@ -21,7 +21,7 @@ _SCARCE_COST = 5e3
 
 def smallest_idle_mib(cards: Cards, fits: Sequence[Fit]) -> Floats:
     """For each node, the smallest size at which it has enough idle cards for each part."""
-    sizes_mib, idle = np.zeros(cards.free_mib.shape[1]), cards.idle
+    sizes_mib, idle = np.zeros(cards.free_mib.shape[1]), cards.idle_and_uncut
     for fit in fits:
         suiting_mib = np.where(fit.fits & idle, cards.usable_mib, np.inf)
         if fit.part.cards == 1:
@@ -51,6 +51,7 @@ class Scarcity:
     def _counts(self) -> dict[int, int]:
         if self._counted_at != self._ledger.host_changes:
             table, self._counted_at = self._ledger.table, self._ledger.host_changes
-            sizes_mib, counts = np.unique(table.usable_mib[table.in_service], return_counts=True)
+            uncut = table.in_service & ~table.is_slice
+            sizes_mib, counts = np.unique(table.usable_mib[uncut], return_counts=True)
             self._cards_by_size = dict(zip(sizes_mib.tolist(), counts.tolist(), strict=True))
         return self._cards_by_size

@@ -1,5 +1,6 @@
 """The whole cluster as arrays, so that one numpy operation looks at every card."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from itertools import compress, repeat
 from typing import Generic, NamedTuple, TypeVar
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpudeck.model.cards import IDLE_FOREIGN_MIB, Card
+from gpudeck.model.slices import UNCUT, Cut
 from gpudeck.placement.needs import PodNeeds
 
 Ints = NDArray[np.int64]
@@ -15,7 +17,7 @@ Bools = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 T = TypeVar("T")
 
-_CARD_FIELDS = 15
+_CARD_FIELDS = 16
 _NODE_FIELDS = 4
 
 
@@ -66,6 +68,12 @@ class Numbering(list[T], Generic[T]):
             self.append(value)
         return self._numbers[value]
 
+    def copy(self) -> "Numbering[T]":
+        twin = Numbering[T]()
+        twin.extend(self)
+        twin._numbers = self._numbers.copy()
+        return twin
+
 
 class Cards:
     """Some nodes. Card arrays are indexed [position on the node, node], and node arrays by node.
@@ -74,7 +82,7 @@ class Cards:
     contiguous memory. A node with fewer cards than the widest is padded with absent ones.
     """
 
-    def __init__(self, cards: Ints, nodes: Ints) -> None:
+    def __init__(self, cards: Ints, nodes: Ints, cuts: Numbering[Cut]) -> None:
         self.index: Ints = cards[0]
         self.model_id: Ints = cards[1]
         self.size_id: Ints = cards[2]
@@ -89,7 +97,10 @@ class Cards:
         self.free_mib: Ints = cards[9]
         self.free_compute: Ints = cards[10]
         self.pods: Ints = cards[11]
-        self._flags: tuple[Ints, ...] = tuple(cards[12:])
+        self.cut_id: Ints = cards[12]
+        """A position in `cuts`, and 0 for a card that is no MIG slice."""
+        self.cuts = cuts
+        self._flags: tuple[Ints, ...] = tuple(cards[13:])
         self.free_cpu_milli: Ints = nodes[0]
         self.free_host_mib: Ints = nodes[1]
         self.free_pods: Ints = nodes[2]
@@ -106,6 +117,20 @@ class Cards:
     @property
     def idle(self) -> Bools:
         return self._flags[2].astype(np.bool_)
+
+    @property
+    def has_slices(self) -> bool:
+        """False spares a cluster without MIG the passes that slices take."""
+        return len(self.cuts) > 1
+
+    @property
+    def is_slice(self) -> Bools:
+        return self.cut_id > 0
+
+    @property
+    def idle_and_uncut(self) -> Bools:
+        """What a request for whole cards could get."""
+        return self.idle & ~self.is_slice if self.has_slices else self.idle
 
 
 class Table(Cards):
@@ -127,10 +152,21 @@ class Table(Cards):
         self._cells_by_uuid: dict[str, tuple[int, int]] | None = None
         self._cards: Ints = np.zeros((_CARD_FIELDS, 1, 0), np.int64)
         self._nodes: Ints = np.zeros((_NODE_FIELDS, 0), np.int64)
-        super().__init__(self._cards, self._nodes)
+        super().__init__(self._cards, self._nodes, Numbering[Cut]())
+        self.cuts.number(UNCUT)
+
+    def copy(self) -> "Table":
+        twin = copy.copy(self)
+        twin.names, twin.columns = self.names.copy(), self.columns.copy()
+        twin.models, twin.sizes_mib = self.models.copy(), self.sizes_mib.copy()
+        twin.kinds, twin.changed_at = self.kinds.copy(), self.changed_at.copy()
+        twin._uuids, twin._spare = self._uuids.copy(), self._spare.copy()
+        twin._cards, twin._nodes = self._cards.copy(), self._nodes.copy()
+        Cards.__init__(twin, twin._cards, twin._nodes, self.cuts.copy())
+        return twin
 
     def only(self, columns: Ints) -> Cards:
-        return Cards(self._cards.take(columns, axis=2), self._nodes.take(columns, axis=1))
+        return Cards(self._cards.take(columns, 2), self._nodes.take(columns, 1), self.cuts)
 
     def write(
         self,
@@ -163,6 +199,7 @@ class Table(Cards):
                 use.free_mib(card),
                 100 - use.compute_percent,
                 use.pods,
+                self.cuts.number(card.cut),
                 True,
                 not (closed or card.fault),
                 use.leaves_idle(card),
@@ -257,7 +294,7 @@ class Table(Cards):
         )
         self._nodes = np.pad(self._nodes, ((0, 0), (0, len(added))))
         self.changed_at = np.pad(self.changed_at, (0, len(added)))
-        super().__init__(self._cards, self._nodes)
+        super().__init__(self._cards, self._nodes, self.cuts)
 
 
 def _from_one(number: int | None) -> int:

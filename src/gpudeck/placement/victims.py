@@ -105,14 +105,14 @@ class VictimSearch:
         usable = allowed_cards(table, self._needs.request.choice, columns)
         usable &= table.in_service[:, columns]
         caps = tight_caps(self._ledger, self._needs)
-        spendings = [Spending(cap, table.only(columns), table.models) for cap in caps]
+        cards = table.only(columns)
+        spendings = [Spending(cap, cards, table.models) for cap in caps]
         parts = heapq.nlargest(_PARTS_RANKED, self._parts, key=lambda part: part.size)
         wanted = [
-            np.broadcast_to(part.wanted_mib(table.usable_mib[:, columns]), usable.shape)
-            for part in parts
+            np.broadcast_to(part.wanted_mib(cards.usable_mib), usable.shape) for part in parts
         ]
         suits = [
-            affordable(usable, part, spendings) & (each <= table.nominal_mib[:, columns])
+            affordable(part.among(cards, usable), part, spendings) & (each <= cards.nominal_mib)
             for part, each in zip(parts, wanted, strict=True)
         ]
         has_cards = [

@@ -15,6 +15,7 @@ from gpudeck.kube.credentials import Access
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.paths import PODS, SERVICE_ACCOUNTS, TEAMS, path_to
 from gpudeck.model.settings import Settings
+from gpudeck.sandbox import binaries
 from gpudeck.sandbox.controlplane import ControlPlane, answers
 from gpudeck.sandbox.errors import SandboxError
 from gpudeck.sandbox.processes import Process, free_ports
@@ -30,6 +31,7 @@ _LEFT_OUT = (
     "Deployment",
     "DaemonSet",
     "Job",
+    "CronJob",
     "Service",
     "PodDisruptionBudget",
     "ResourceQuota",
@@ -105,7 +107,8 @@ class Installation:
             self._client, {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}}
         )
         self.settings, values = settings, settings.to_mapping() | other_values
-        for each in await render(self._plane.programs / "helm", values, "--no-hooks"):
+        flags = "--no-hooks", f"--kube-version={binaries.chosen_release()}"
+        for each in await render(self._plane.programs / "helm", values, *flags):
             if each["kind"] == "MutatingWebhookConfiguration":
                 # The settings may leave no namespace in which the real one could be probed.
                 probe = {
@@ -113,13 +116,14 @@ class Installation:
                     "namespaceSelector": {},
                     "objectSelector": {"matchLabels": {_PROBE: ""}},
                 }
-                each["webhooks"].append(each["webhooks"][0] | probe)
+                by_name = {webhook["name"]: webhook for webhook in each["webhooks"]}
+                each["webhooks"].append(by_name["pods.gpudeck.io"] | probe)
                 for webhook in each["webhooks"]:
                     url = f"https://127.0.0.1:{self.webhook_port}"
                     webhook["clientConfig"] = {
                         "url": url + webhook["clientConfig"]["service"]["path"]
                     }
-            elif each["kind"] == "ConfigMap" and "kube-scheduler.yaml" in each["data"]:
+            elif each["kind"] == "ConfigMap" and "kube-scheduler.yaml" in each.get("data", ()):
                 self._write_configuration(each["data"])
             if each["kind"] == "Service" and each["metadata"]["name"] == "gpudeck":
                 self.service = each

@@ -12,7 +12,7 @@ from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.objects import Pod, timestamp
 from gpudeck.kube.paths import NODES, PODS
 from gpudeck.kube.watching import Watch
-from gpudeck.model.clusters import SimulatedNode
+from gpudeck.model.simulated_nodes import SimulatedNode
 from gpudeck.sandbox.errors import SandboxError
 from gpudeck.sandbox.installation import NAMESPACE, Installation
 
@@ -36,17 +36,23 @@ class Nodes:
 
     async def add(self, node: SimulatedNode) -> None:
         """Returns once its cards are published."""
+        await self.register(node)
+        if node.cards:
+            async with self._starting:
+                await self.start_agent(node.name)
+
+    async def register(self, node: SimulatedNode) -> None:
+        """As its kubelet does, before any agent runs."""
         self._added += 1
         # From the range set aside for benchmarks, so that it is nobody's.
         address = f"198.18.{self._added // 256 % 256}.{self._added % 256}"
         async with self._starting:
             try:
-                await self._client.create(NODES, _registration(node, address))
+                await self._client.create(NODES, registration(node, address))
             except ApiError as error:
                 raise SandboxError(f"the API server refuses node {node.name}: {error}") from None
-            if node.cards:
-                self.sources[node.name] = SimulatedSource(node.cards)
-                await self.start_agent(node.name)
+        if node.cards:
+            self.sources[node.name] = SimulatedSource(node.cards)
 
     async def remove(self, name: str) -> None:
         self.stop_agent(name)
@@ -112,7 +118,7 @@ class Kubelets:
                     self._work.put_nowait(pod)
 
 
-def _registration(node: SimulatedNode, address: str) -> Json:
+def registration(node: SimulatedNode, address: str) -> Json:
     capacity = {
         "cpu": f"{node.cpu_milli}m",
         "memory": f"{node.memory_mib}Mi",
@@ -127,7 +133,10 @@ def _registration(node: SimulatedNode, address: str) -> Json:
     }
     return {
         "metadata": {"name": node.name, "labels": node.all_labels},
-        "spec": {"taints": [taint._asdict() for taint in node.taints]},
+        "spec": {
+            "taints": [taint._asdict() for taint in node.taints],
+            "unschedulable": node.unschedulable or node.closed is not None,
+        },
         "status": {
             "capacity": capacity,
             "allocatable": capacity,

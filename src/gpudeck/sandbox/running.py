@@ -12,11 +12,14 @@ from gpudeck.delivery.interface import delivery_of
 from gpudeck.kube.client import Client
 from gpudeck.model.clusters import Cluster
 from gpudeck.sandbox import binaries
+from gpudeck.sandbox.autoscaler import Autoscaler
 from gpudeck.sandbox.controlplane import ControlPlane
 from gpudeck.sandbox.errors import SandboxError
 from gpudeck.sandbox.installation import Installation
+from gpudeck.sandbox.node_groups import Cloud, NodeGroup
 from gpudeck.sandbox.nodes import Kubelets, Nodes
 from gpudeck.sandbox.pod_network import add_service, tunnel
+from gpudeck.sandbox.restoring import restore_bound_pods, restore_the_rest
 
 
 @dataclass
@@ -26,6 +29,9 @@ class Sandbox:
     """The cluster's administrator."""
     installation: Installation
     nodes: Nodes
+    cloud: Cloud
+    autoscaler: Autoscaler
+    """It runs only if the cluster file has shapes."""
 
 
 @asynccontextmanager
@@ -39,7 +45,7 @@ async def sandbox(
 ) -> AsyncIterator[Sandbox]:
     directory = directory.absolute()
     if delivery_of(cluster.settings).HAS_KUBELET_PLUGIN:
-        raise SandboxError("a sandbox has no kubelet for a device plugin; set delivery to env")
+        raise SandboxError("a sandbox has no kubelet to serve a plugin for; set delivery to env")
     async with AsyncExitStack() as stack:
         home = stack.enter_context(_claimed(directory))
         programs = await binaries.control_plane(binaries.chosen_release())
@@ -54,6 +60,7 @@ async def sandbox(
         proxy = await stack.enter_async_context(tunnel(lambda: installation.webhook_port))
         plane.api_server.environment["HTTPS_PROXY"] = proxy
         await plane.start(client)
+        await restore_bound_pods(plane, client, cluster)
         await installation.configure(cluster.settings)
         await add_service(client, installation.service)
         installation.start()
@@ -62,11 +69,19 @@ async def sandbox(
         await asyncio.gather(*map(nodes.add, cluster.nodes))
         await plane.until_pods_can_be_created(client)
         await installation.until_ready()
+        await restore_the_rest(plane, client, cluster)
+        groups = [NodeGroup(each.machine, each.max_nodes) for each in cluster.settings.shapes]
+        autoscaler = Autoscaler(client, cloud := Cloud(nodes, groups))
+        if groups:
+            for node in cluster.nodes:
+                cloud.adopt(node)
+            stack.callback(cloud.stop)
+            stack.callback(asyncio.create_task(autoscaler.run()).cancel)
 
         plane.write_kubeconfig(directory / "kubeconfig", plane.admin)
         (directory / "bin").mkdir(exist_ok=True)
         (directory / "bin" / "kubectl").symlink_to(programs / "kubectl")
-        yield Sandbox(plane, client, installation, nodes)
+        yield Sandbox(plane, client, installation, nodes, cloud, autoscaler)
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from gpudeck.model.requests import Request
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.holds import HOLD_SECONDS
 from gpudeck.placement.needs import PodNeeds
+from gpudeck.placement.reservations import NewNodeReservation
 from gpudeck.scheduler.protocol import BindingArgs
 from gpudeck.scheduler.touch import touch_with_retries
 
@@ -54,6 +55,9 @@ class Binder:
         """With no placement, the cards are chosen at bind."""
         uid, now_s = pod.metadata.uid, self._state.clock.monotonic_s()
         if placement:
+            # Beside the hold it would count twice, and push the node's other pods off their room.
+            if isinstance(own := self._state.reservations.find(uid), NewNodeReservation):
+                self._state.reservations.drop(own)
             self._state.holds.hold(uid, placement.allocation, now_s=now_s)
         self._assumed[uid] = _Assumed(pod, needs, placement, now_s + HOLD_SECONDS)
 
@@ -188,7 +192,9 @@ class Binder:
     def _grant(self, pod: Pod, request: Request, placement: Placement) -> dict[str, str]:
         if not request.asks:
             return {}
-        host, settings = self._state.ledger.hosts[placement.node], self._state.settings
+        host, settings = self._state.ledger.hosts.get(placement.node), self._state.settings
+        if host is None:
+            raise InputError(f"its node {placement.node} is gone")
         outcome = Outcome(
             request,
             placement.grant,

@@ -144,7 +144,7 @@ class _Maker:
         if not state.teams.by_name:
             return {}
         with Transaction(state.ledger) as transaction:
-            for key in (*state.holds, *state.reservations.by_key):
+            for key in state.promised_keys():
                 transaction.release(key)
             by_namespace = state.ledger.holdings.by_namespace
             return {self._alias(name): dict(held) for name, held in by_namespace.items()}
@@ -177,11 +177,12 @@ class _Maker:
                 continue
             charges = []
             for charge in each.charges:
-                # A grant on a card that has vanished takes nothing from the node's other cards.
                 if (at := positions.get(charge.card)) is not None or not isinstance(
                     charge.card, str
                 ):
                     charges.append((at, charge[1:]))
+                else:
+                    charges += ((part, charge[1:]) for part in charge.positions_in(host.cards))
             own = occupant.metadata if (occupant := occupants.get(uid)) else None
             if own:
                 self._nodes_by_namespace[each.namespace].add(host.name)

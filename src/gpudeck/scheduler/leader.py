@@ -7,15 +7,19 @@ from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.client import Client
 from gpudeck.kube.leases import Term
 from gpudeck.scheduler.binding import Binder
+from gpudeck.scheduler.controllers.autoscaling import AutoscalingController
 from gpudeck.scheduler.controllers.billing import Billing
 from gpudeck.scheduler.controllers.eviction import run_evictions
 from gpudeck.scheduler.controllers.gangs import GangController
 from gpudeck.scheduler.controllers.gathering import GatheringController
+from gpudeck.scheduler.controllers.grant_claims import ClaimAllocator
 from gpudeck.scheduler.controllers.idle import IdleWatcher
+from gpudeck.scheduler.controllers.pinning import run_pinning
 from gpudeck.scheduler.controllers.pod_group_status import run_pod_group_status
 from gpudeck.scheduler.controllers.preemption import Preemptor
 from gpudeck.scheduler.controllers.requeue import Requeuer
 from gpudeck.scheduler.controllers.reservations import run_reservations
+from gpudeck.scheduler.controllers.resizing import Resizer
 from gpudeck.scheduler.controllers.team_status import TeamStatusWriter
 from gpudeck.scheduler.controllers.victim_removal import Evictor
 from gpudeck.scheduler.digests import DigestServer
@@ -23,7 +27,16 @@ from gpudeck.scheduler.extender import Extender
 
 
 class Leader:
-    def __init__(self, state: ClusterState, client: Client, term: Term) -> None:
+    def __init__(
+        self,
+        state: ClusterState,
+        client: Client,
+        term: Term,
+        *,
+        namespace: str = "gpudeck",
+        image: str = "gpudeck",
+    ) -> None:
+        """`namespace` and `image` are gpudeck's own, for the placeholders."""
         self.state = state
         self.kept_room = ""
         """For the Lease, where the commands read it. Another thread reads this."""
@@ -34,9 +47,13 @@ class Leader:
         self._preemptor = Preemptor(state, evictor, requeue)
         self._gangs = GangController(state, client, term, self._binder, evictor, requeue)
         self._gathering = GatheringController(state, client, self._gangs.unplaced)
+        self.autoscaling = AutoscalingController(
+            state, client, term, self._gangs.barred_nodes, namespace=namespace, image=image
+        )
         self.extender = Extender(state, self._binder, self._requeuer, self._preemptor, self._gangs)
         self.team_status = TeamStatusWriter(state, client)
         self.digests = DigestServer(state, lambda: self.team_status.reports)
+        self._resizer = Resizer(state, client, term)
         self._billing = Billing(state, term)
 
     async def run(self) -> None:
@@ -45,6 +62,9 @@ class Leader:
             tasks.create_task(self._preemptor.run())
             tasks.create_task(self._gangs.run())
             tasks.create_task(self._gathering.run())
+            tasks.create_task(self.autoscaling.run())
+            tasks.create_task(run_pinning(self.state, self._client))
+            tasks.create_task(self._resizer.run())
             tasks.create_task(run_pod_group_status(self.state, self._client))
             tasks.create_task(run_reservations(self.state, self._requeuer.requeue))
             tasks.create_task(run_evictions(self.state, self._client))
@@ -53,6 +73,8 @@ class Leader:
             tasks.create_task(self._billing.run())
             tasks.create_task(self.state.learner.run())
             tasks.create_task(self._binder.resolve_unconfirmed())
+            if self.state.settings.delivery == "dra":
+                tasks.create_task(ClaimAllocator(self.state, self._client).run())
             while True:
                 await asyncio.sleep(1)
                 now_s = self.state.clock.monotonic_s()

@@ -9,23 +9,27 @@ from contextlib import suppress
 from gpudeck.clock import Clock
 from gpudeck.cluster import heartbeats
 from gpudeck.cluster.convert import may_be_ours
+from gpudeck.cluster.foreign_claims import SLICES_QUERY
 from gpudeck.cluster.gangs import POD_GROUP_PATHS
 from gpudeck.cluster.installation import OFFERED_ANNOTATION, PEER_URL_ANNOTATION
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_objects import TeamObject
 from gpudeck.kube.backoff import Backoff
+from gpudeck.kube.claims import Claim, ResourceSlice
 from gpudeck.kube.client import Client
 from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.leases import Election, Lease, Term
 from gpudeck.kube.objects import UNFINISHED, Node, Object, Pod, succeeded_under
 from gpudeck.kube.paths import (
+    CLAIMS,
     DISRUPTION_BUDGETS,
     LEASES,
     NAMESPACES,
     NODES,
     PODS,
     QUOTAS,
+    RESOURCE_SLICES,
     TEAMS,
     path_to,
 )
@@ -33,6 +37,7 @@ from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
 from gpudeck.kube.watching import Watch, list_all
 from gpudeck.model.settings import Settings
+from gpudeck.scheduler.controllers.resizing import fence_resizes
 from gpudeck.scheduler.leader import Leader
 from gpudeck.scheduler.touch import touch_all
 from gpudeck.serving.loops import Loop
@@ -55,6 +60,7 @@ class Leadership:
         election: Election,
         lease_loop: Loop,
         clock: Clock,
+        image: str = "gpudeck",
     ) -> None:
         self.leader: Leader | None = None
         """Set while this replica leads and its ledger is complete."""
@@ -64,6 +70,7 @@ class Leadership:
         self._election = election
         self._lease_loop = lease_loop
         self._clock = clock
+        self._image = image
         self._preparing: tuple[str, float] | None = None
         """What a new leader is doing before it serves, and when it began to lead."""
         self._ticked_s = self._clock.monotonic_s()
@@ -125,7 +132,7 @@ class Leadership:
         await self._fence()
         self._preparing = "listing the cluster", since_s
         state = ClusterState(self._settings, self._clock, checks_heartbeats=True)
-        succeeded = succeeded_under(self._settings.scheduler_name)
+        succeeded, foreign = succeeded_under(self._settings.scheduler_name), state.foreign_claims
         of_groups = [
             Watch(self._client, path, PodGroup, groups, if_absent=groups.not_installed)
             for system, path in POD_GROUP_PATHS.items()
@@ -137,6 +144,15 @@ class Leadership:
             Watch(self._client, TEAMS, TeamObject, state.teams, if_absent=lambda: None),
             Watch(self._client, NAMESPACES, Object, state.teams.namespaces),
             Watch(self._client, QUOTAS, Quota, state.quotas),
+            Watch(
+                self._client,
+                RESOURCE_SLICES,
+                ResourceSlice,
+                foreign.slices,
+                SLICES_QUERY,
+                if_absent=lambda: None,
+            ),
+            Watch(self._client, CLAIMS, Claim, foreign.claims, if_absent=lambda: None),
             Watch(self._client, PODS, Pod, state.pods, UNFINISHED),
             Watch(self._client, PODS, Pod, state.gangs.succeeded, succeeded),
             Watch(
@@ -160,7 +176,11 @@ class Leadership:
                     async with asyncio.timeout(_POD_GROUPS_SECONDS):
                         for of_group in of_groups:
                             await of_group.synced.wait()
-                self.leader, self._preparing = Leader(state, self._client, term), None
+                await fence_resizes(state, self._client)
+                self.leader = Leader(
+                    state, self._client, term, namespace=self._namespace, image=self._image
+                )
+                self._preparing = None
                 log.info(
                     "serving %d nodes and %d pods",
                     len(state.ledger.table.columns),

@@ -9,11 +9,13 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from gpudeck.autoscaling.shape_status import ShapeReport
 from gpudeck.cluster.capacity import FreeRoom
 from gpudeck.cluster.gangs import Phase
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_reports import TeamReport
 from gpudeck.model.quantities import MIB
+from gpudeck.model.resizes import ResizeOutcome
 
 REGISTRY = CollectorRegistry()
 FILTER_SECONDS = Histogram(
@@ -31,6 +33,10 @@ GANG_STARTS = Counter(
 GATHERINGS_GIVEN_UP = Counter(
     "gpudeck_gatherings_given_up", "Times that gathered room did not drain.", registry=REGISTRY
 )
+RESIZES = Counter("gpudeck_resizes", "Steps of resizing a share.", ["result"], registry=REGISTRY)
+NODE_REQUESTS = Counter(
+    "gpudeck_node_requests", "Placeholders that were created.", ["shape"], registry=REGISTRY
+)
 GRANTED_CARD_SECONDS, USED_CARD_SECONDS = (
     Counter(
         f"gpudeck_{name}_card_seconds", meaning, ["namespace", "team", "model"], registry=REGISTRY
@@ -46,6 +52,8 @@ Gauge(
 for _result in ("bound", "failed"):
     BINDINGS.labels(_result)
     GANG_STARTS.labels(_result)
+for _outcome in ResizeOutcome:
+    RESIZES.labels(_outcome)
 for _cause in ("preempted", "reclaimed", "idle", "over-share", "lost-card", "half-bound"):
     EVICTIONS.labels(_cause)
 
@@ -108,12 +116,31 @@ class TeamMetrics(Collector):
             yield family
 
 
+class ShapeMetrics(Collector):
+    def __init__(self, reports: Callable[[], Sequence[ShapeReport]]) -> None:
+        self._reports = reports
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        shapes = self._reports()
+        for name, meaning, figure in (
+            ("nodes", "The shape's nodes.", "nodes"),
+            ("max_nodes", "The most that there may be.", "max_nodes"),
+            ("placeholders", "Nodes that are asked for, and have no GPU pod yet.", "placeholders"),
+            ("paused", "Whether its nodes were overdue, and none is asked for.", "is_paused"),
+        ):
+            family = GaugeMetricFamily(f"gpudeck_shape_{name}", meaning, labels=["shape"])
+            for each in shapes:
+                family.add_metric([each.name], getattr(each, figure))
+            yield family
+
+
 def _cards(state: ClusterState) -> Iterator[GaugeMetricFamily]:
     by_model = FreeRoom(state).by_model()
     for name, meaning, figure in (
         ("cards", "Cards, in service or not.", "cards"),
         ("unavailable_cards", "Cards that take no new pods.", "unavailable_cards"),
         ("idle_cards", "Cards that a pod could get whole.", "free_whole_cards"),
+        ("idle_slices", "MIG slices that a pod could get.", "free_slices"),
         ("offered_bytes", "Memory of the cards that take new pods.", "offered_mib"),
         ("kept_bytes", "Memory that is held or gathered for pods.", "kept_mib"),
         ("free_bytes", "Memory that new pods could get.", "free_mib"),
@@ -145,7 +172,11 @@ def _waiting(state: ClusterState) -> Iterator[GaugeMetricFamily]:
     for name, meaning, value in (
         ("waiting_pods", "GPU pods that have no node.", len(waiting)),
         ("longest_wait_seconds", "The age of the oldest of them.", max(0, age_s)),
-        ("holds", "Pods whose cards are chosen, and that are not seen bound.", len(state.holds)),
+        (
+            "holds",
+            "Bindings and growths that the watch has yet to show.",
+            len(state.holds) + len(state.growths),
+        ),
         ("reservations", "Pods for which room is being made.", reserved),
     ):
         yield GaugeMetricFamily(f"gpudeck_{name}", meaning, value)

@@ -105,7 +105,7 @@ async def serve_replica(
             },
         )
         leadership: Leadership = Leadership(
-            client, replica.namespace, settings, election, side, clock
+            client, replica.namespace, settings, election, side, clock, replica.image
         )
         # Each member of a gang keeps a connection to the leader while it waits in bind.
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
@@ -160,6 +160,9 @@ def _status_routes(leadership: Leadership, rotator: CertificateRotator) -> list[
     )
     metrics.REGISTRY.register(
         metrics.TeamMetrics(lambda: each.team_status.reports if (each := leadership.leader) else ())
+    )
+    metrics.REGISTRY.register(
+        metrics.ShapeMetrics(lambda: each.autoscaling.shapes if (each := leadership.leader) else ())
     )
     return [
         metrics_route(metrics.REGISTRY),

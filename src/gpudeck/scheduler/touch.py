@@ -24,13 +24,13 @@ async def touch(client: Client, pod: Pod, annotations: Mapping[str, str] = {}) -
     try:
         try:
             written = {TOUCH_ANNOTATION: mark, **annotations}
-            return await _patch(client, pod, {"annotations": written}, {})
+            return await patch_pod(client, pod, {"annotations": written}, {})
         except ApiError as error:
             if error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
                 raise
         # Its annotations are at their size limit. A condition gives it a new version too.
         condition = {"type": TOUCH_ANNOTATION, "status": "True", "message": mark}
-        return await _patch(client, pod, {}, {"conditions": [condition]})
+        return await patch_pod(client, pod, {}, {"conditions": [condition]})
     except ApiError as error:
         if not error.is_too_large:
             raise
@@ -40,9 +40,10 @@ async def touch(client: Client, pod: Pod, annotations: Mapping[str, str] = {}) -
         return now if now and now.metadata.uid == pod.metadata.uid else None
 
 
-async def _patch(
+async def patch_pod(
     client: Client, pod: Pod, metadata: dict[str, object], status: dict[str, object]
 ) -> Pod | None:
+    """The pod as it is afterwards, or None if it is gone."""
     patch = {"metadata": {"uid": pod.metadata.uid, **metadata}, "status": status}
     try:
         # Through the status, so that gpudeck needs no right to change a pod's spec.

@@ -46,6 +46,7 @@ class _Totals(Record):
     nodes: int
     cards: int
     idle_cards: int
+    free_slices: int
     sick_cards: int
     memory_mib: int = field(name="memoryMiB")
     granted_mib: int = field(name="grantedMiB")
@@ -161,6 +162,7 @@ def _totals(report: Status) -> _Totals:
         nodes=len(report.nodes),
         cards=total.cards,
         idle_cards=total.free_whole_cards,
+        free_slices=total.free_slices,
         sick_cards=total.unavailable_cards,
         memory_mib=total.memory_mib,
         granted_mib=total.granted_mib,

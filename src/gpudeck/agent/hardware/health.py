@@ -14,7 +14,8 @@ from gpudeck.agent.hardware.polling import Poll
 from gpudeck.agent.hardware.source import NoHardware, Reading
 from gpudeck.agent.hardware.topology import link_groups
 from gpudeck.model.cards import Card, Inventory
-from gpudeck.model.faults import VANISHED, Fault, FaultCode
+from gpudeck.model.faults import MIG_MODE, VANISHED, Fault, FaultCode
+from gpudeck.model.slices import NAME_INFIX, has_own_memory
 
 # These are a program's own faults, such as a bad address. The card is fine.
 APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})
@@ -24,7 +25,12 @@ GOOD_CHECKS_AFTER_XID = 30
 CHECKS_TO_FORGET = 360
 
 _RETURNING = Fault(FaultCode.RETURNING, "the card has just come back")
-_MIG_MODE = Fault(FaultCode.MIG_MODE, "the card is in MIG mode")
+_SLICES_HIDDEN = Fault(
+    FaultCode.MIG_MODE, "the card is in MIG mode, and its slices cannot be read; set agent.mig"
+)
+_SHARED_MEMORY = Fault(
+    FaultCode.MIG_MODE, "the slice shares its memory; give its GPU instance one compute instance"
+)
 _UNKNOWN_SIZE = Fault(
     FaultCode.UNKNOWN_SIZE, "the card does not report its memory; set agent.fallbackMemory"
 )
@@ -66,7 +72,7 @@ class Health:
         self._fallback_memory_mib = fallback_memory_mib
         self._records = {
             card.uuid: _Record.restored(card, position)
-            for position, card in enumerate(published.with_fault_codes().cards)
+            for position, card in enumerate(published.with_fault_codes().everything)
         }
 
     def check(self, poll: Poll, foreign_mib: Mapping[str, int], held: Set[str]) -> Inventory:
@@ -98,6 +104,13 @@ class Health:
     def _take_in(self, reading: Reading, foreign_mib: int, link_group: int | None) -> None:
         memory_mib = self._fallback_memory_mib if reading.memory_mib is None else reading.memory_mib
         card = Card(reading.uuid, reading.index, reading.model, memory_mib, reading.reserved_mib)
+        if reading.parent:
+            card = replace(
+                card,
+                profile=reading.model.rpartition(NAME_INFIX)[2],
+                parent=reading.parent,
+                parent_mib=self._records[reading.parent].card.memory_mib,
+            )
         record = self._records.setdefault(reading.uuid, _Record(card, reading.pci_address))
         previous_mib = foreign_mib if record.last_foreign_mib is None else record.last_foreign_mib
         smooth_mib = smoothed_mib(record.card.foreign_mib, previous_mib, foreign_mib)
@@ -121,7 +134,9 @@ class Health:
             message = f"the driver says that the card needs {reading.recovery}"
             record.fail(Fault(FaultCode.NEEDS_RECOVERY, message), checks=GOOD_CHECKS)
         elif reading.is_in_mig_mode:
-            record.fail(_MIG_MODE, checks=1)
+            record.fail(_SLICES_HIDDEN if reading.slices is None else MIG_MODE, checks=1)
+        elif card.profile and not has_own_memory(card.profile):
+            record.fail(_SHARED_MEMORY, checks=1)
         elif not memory_mib:
             record.fail(_UNKNOWN_SIZE, checks=1)
 
@@ -132,6 +147,9 @@ class Health:
             why = poll.failures.get(record.card.index) or min(poll.failures.values())
             record.fail(Fault(FaultCode.UNREADABLE, why), checks=GOOD_CHECKS)
             return
+        if any(each.uuid == record.card.parent and each.slices is None for each in poll.readings):
+            record.fail(_SLICES_HIDDEN, checks=1)
+            return
         record.fail(VANISHED, checks=GOOD_CHECKS)
         record.checks_missed += 1
         is_replaced = any(reading.index == record.card.index for reading in poll.readings)
@@ -140,7 +158,14 @@ class Health:
 
     def _inventory(self, *, unread: tuple[str, ...] = ()) -> Inventory:
         records = sorted(self._records.values(), key=lambda record: record.order)
-        return replace(Inventory.of(tuple(record.card for record in records)), unread=unread)
+        return replace(Inventory.of([self._shown(each.card) for each in records]), unread=unread)
+
+    def _shown(self, card: Card) -> Card:
+        """The driver reports an Xid on the card, and that closes all of its slices."""
+        parent = self._records.get(card.parent)
+        if parent and parent.card.xid is not None and not card.fault:
+            return card.failed(_xid_fault(parent.card.xid))
+        return card
 
 
 def _xid_fault(xid: int) -> Fault:

@@ -4,6 +4,7 @@ import ctypes
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ class NvmlSource:
             uuid, pci = pynvml.nvmlDeviceGetUUID(card), pynvml.nvmlDeviceGetPciInfo(card)
             self._watch(card, uuid)
             memory = _memory(card)
-            return Reading(
+            reading = Reading(
                 uuid=uuid,
                 index=index,
                 model=pynvml.nvmlDeviceGetName(card),
@@ -73,6 +74,10 @@ class NvmlSource:
                 recovery=_recovery(card),
                 is_numa_node=_is_numa_node(card),
             )
+            if reading.is_in_mig_mode:
+                # Without the right to see slices, NVML hides them and refuses the card's memory.
+                return replace(reading, slices=tuple(_slices(card, reading)) if memory else None)
+            return reading
 
     def new_xids(self) -> list[Xid]:
         xids = []
@@ -123,6 +128,29 @@ def _start() -> None:
         if any(vendor.read_text().strip() == _NVIDIA_PCI_VENDOR for vendor in vendors):
             raise
         raise NoHardware(f"NVML: {error}") from error
+
+
+def _slices(card: Any, parent: Reading) -> Iterator[Reading]:
+    for number in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card)):
+        try:
+            part = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, number)
+        except pynvml.NVMLError_NotFound:
+            # A slice that was destroyed leaves a gap in the numbers.
+            continue
+        memory = pynvml.nvmlDeviceGetMemoryInfo(part)
+        yield Reading(
+            uuid=pynvml.nvmlDeviceGetUUID(part),
+            index=parent.index,
+            model=pynvml.nvmlDeviceGetName(part),
+            pci_address=(*parent.pci_address, number),
+            memory_mib=memory.total // _MIB,
+            used_mib=memory.used // _MIB,
+            processes=_processes(part),
+            numa_node=parent.numa_node,
+            cuda_version=parent.cuda_version,
+            recovery=parent.recovery,
+            parent=parent.uuid,
+        )
 
 
 def _memory(card: Any) -> Any:

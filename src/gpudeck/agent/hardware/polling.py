@@ -17,6 +17,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Poll:
     readings: list[Reading] = field(default_factory=list)
+    """A card that is cut is followed by its slices."""
     failures: dict[int, str] = field(default_factory=dict)
     """By index, for the cards that could not be read."""
     xids: list[Xid] = field(default_factory=list)
@@ -38,7 +39,8 @@ class Poller:
 
         async def read(index: int) -> None:
             try:
-                poll.readings.append(await self._call(index, partial(self._source.read, index)))
+                reading = await self._call(index, partial(self._source.read, index))
+                poll.readings.extend((reading, *(reading.slices or ())))
             except SourceError as error:
                 poll.failures[index] = str(error)
 

@@ -47,6 +47,10 @@ class Reading:
     """What the driver says has to be done before the card works again, such as `a reset`."""
     is_numa_node: bool = False
     """Whether the kernel manages the card's memory, as it can on a GH200 or a GB200."""
+    slices: "tuple[Reading, ...] | None" = ()
+    """Of a card in MIG mode. None if the agent may not list them."""
+    parent: str = ""
+    """A slice has the UUID of its card."""
 
 
 @dataclass(frozen=True)

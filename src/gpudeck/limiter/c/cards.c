@@ -2,6 +2,7 @@
  * a UUID, bare or qualified as in runtime.nvidia.com/gpu=UUID. */
 #include <fcntl.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "limiter.h"
@@ -65,14 +66,29 @@ static uint64_t limit_bytes_of(const CUuuid *uuid) {
     return 0;
 }
 
+uint64_t current_limit(struct card *card, bool is_urgent) {
+    lock(STATE);
+    long now_s = time(NULL);
+    if (is_urgent || now_s != card->limit_read_at_s) {
+        uint64_t bytes = limit_bytes_of(&card->uuid);
+        /* A file that cannot be read just now lifts no limit. */
+        if (bytes) card->limit_bytes = bytes;
+        card->limit_read_at_s = now_s;
+    }
+    uint64_t limit_bytes = card->limit_bytes;
+    unlock(STATE);
+    return limit_bytes;
+}
+
 static struct card *card_with(const CUuuid *uuid) {
     lock(STATE);
     int n = 0;
     while (n < cards_known && memcmp(&cards[n].uuid, uuid, sizeof *uuid)) n++;
     if (n == cards_known && n < MOST_CARDS)
         cards[cards_known++] = (struct card){.uuid = *uuid, .limit_bytes = limit_bytes_of(uuid)};
+    bool is_limited = n < MOST_CARDS && cards[n].limit_bytes;
     unlock(STATE);
-    return n < MOST_CARDS && cards[n].limit_bytes ? &cards[n] : NULL;
+    return is_limited ? &cards[n] : NULL;
 }
 
 struct card *card_named(const char *text) {
@@ -90,7 +106,7 @@ struct card *card_of_device(CUdevice device) {
         return NULL;
     struct card *card = card_with(&uuid);
     /* A share that is all of the card, to the MiB, is left to the driver. */
-    if (card && plus(card->limit_bytes, 2 * MIB) > total_bytes) card = NULL;
+    if (card && plus(current_limit(card, false), 2 * MIB) > total_bytes) card = NULL;
     __atomic_store_n(&by_device[device].card, card, __ATOMIC_RELAXED);
     __atomic_store_n(&by_device[device].is_known, true, __ATOMIC_RELEASE);
     return card;

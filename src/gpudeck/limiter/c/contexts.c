@@ -20,7 +20,8 @@ static bool reserve_context(struct reservation *room, CUdevice device) {
     /* A bare "out of memory" before any allocation would puzzle anybody. */
     tell_user("gpudeck: a CUDA context takes about %" PRIu64 " MiB, and %" PRIu64
               " MiB of this share of %" PRIu64 " MiB are free\n",
-              bytes / MIB, less(card->limit_bytes, ledger_total(card)) / MIB, card->limit_bytes / MIB);
+              bytes / MIB, less(current_limit(card, false), ledger_total(card)) / MIB,
+              current_limit(card, false) / MIB);
     return false;
 }
 

@@ -118,8 +118,8 @@ static uint64_t total_bytes(const struct card *card, bool clears_dead) {
 
 bool ledger_charge(struct card *card, uint64_t bytes) {
     enter();
-    bool fits = bytes <= less(card->limit_bytes, total_bytes(card, false)) ||
-                bytes <= less(card->limit_bytes, total_bytes(card, true));
+    bool fits = bytes <= less(current_limit(card, false), total_bytes(card, false)) ||
+                bytes <= less(current_limit(card, true), total_bytes(card, true));
     if (fits) {
         card->own_bytes += bytes;
         publish(card);

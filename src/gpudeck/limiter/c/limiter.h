@@ -66,7 +66,8 @@ void tell_user(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 struct card {
     CUuuid uuid;
-    uint64_t limit_bytes;
+    uint64_t limit_bytes; /* for current_limit, since a resize changes it */
+    long limit_read_at_s;
     CUcontext primary_context; /* kept after a reset, since the same handle may come back to life */
     bool is_primary_charged;
     /* The rest is the ledger's. */
@@ -75,6 +76,8 @@ struct card {
 };
 
 extern struct card cards[MOST_CARDS];
+/* It reads the files again once a second, or at once if `is_urgent`. */
+uint64_t current_limit(struct card *card, bool is_urgent);
 struct card *card_named(const char *uuid);
 struct card *card_of_device(CUdevice device);
 struct card *card_at(const CUmemLocation *location);

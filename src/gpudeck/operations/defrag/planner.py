@@ -14,6 +14,7 @@ from gpudeck.kube.selectors import node_rules, unchecked
 from gpudeck.model.errors import InputError
 from gpudeck.model.wording import counted, listed
 from gpudeck.operations.defrag.destinations import Suitability
+from gpudeck.operations.defrag.removable import removable_nodes
 from gpudeck.placement.allocations import Key
 from gpudeck.placement.effort import Effort
 from gpudeck.placement.engine import Placement
@@ -22,14 +23,15 @@ from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.table import Bools
 from gpudeck.placement.transaction import Transaction
 
-Goal = Literal["waiting", "cards"]
+Goal = Literal["waiting", "cards", "nodes"]
 
 
 @dataclass(frozen=True)
 class Stage:
     gain: Gain
     waiter: Pod | None
-    """The pod that then fits. None if a whole card is freed."""
+    """The pod that then fits. None if a whole card or node is freed."""
+    empties_node: bool = False
 
 
 class DefragPlanner:
@@ -62,6 +64,14 @@ class DefragPlanner:
 
     def stages(self, goal: Goal | None, *, most_moves: int) -> list[Stage]:
         """With no goal, waiting pods come first, and cards only if none can be helped."""
+        if goal == "nodes":
+            nodes = removable_nodes(self._snapshot)
+            with self._plan:
+                gains = self._mover.empty_nodes(nodes, most_moves=most_moves)
+                stages = [Stage(gain, None, empties_node=True) for gain in gains]
+            if self._mover.effort.is_spent:
+                self.notes.append("The search reached its limit before it had tried every node.")
+            return stages
         stages = [] if goal == "cards" else self.stages_for(self._waiters(), most_moves=most_moves)
         if stages or goal == "waiting":
             return stages

@@ -22,13 +22,16 @@ class PlannedMove(msgspec.Struct):
     target: Spot = msgspec.field(name="to")
 
 
-class PlannedGain(msgspec.Struct):
+class PlannedGain(msgspec.Struct, rename="camel", omit_defaults=True):
     moves: list[PlannedMove]
     room: Spot
     pod: str | None
-    """The waiting pod that then fits there. None if a whole card is freed."""
+    """The waiting pod that then fits there. None if a whole card or node is freed."""
+    empties_node: bool = False
 
     def __str__(self) -> str:
+        if self.empties_node:
+            return f"{self.room.node} has no GPU pods"
         return f"{self.pod} fits on {self.room}" if self.pod else f"{self.room} is wholly free"
 
 
@@ -46,6 +49,5 @@ def described(now: Snapshot, stage: Stage) -> PlannedGain:
         moves.append(
             PlannedMove(pod.namespace, pod.name, spot(move.source), spot(move.target.allocation))
         )
-    return PlannedGain(
-        moves, spot(stage.gain.room.allocation), stage.waiter.full_name if stage.waiter else None
-    )
+    waiter = stage.waiter.full_name if stage.waiter else None
+    return PlannedGain(moves, spot(stage.gain.room.allocation), waiter, stage.empties_node)

@@ -21,6 +21,7 @@ from gpudeck.model.wording import listed
 from gpudeck.operations.cards import NodeReporter, PodOnCard
 from gpudeck.operations.diagnosis.findings import Finding, schedulers_cause
 from gpudeck.operations.diagnosis.gangs import diagnose_gang, live_request
+from gpudeck.operations.diagnosis.new_nodes import NodeRequest, node_remedies, node_request
 from gpudeck.operations.diagnosis.nodes import other_nodes
 from gpudeck.operations.diagnosis.obstacles import closest_obstacle
 from gpudeck.operations.diagnosis.others import evictions, higher_limits, moves
@@ -52,6 +53,7 @@ class Diagnosis(msgspec.Struct, rename="camel"):
     """For a gang that waits: how many of the members that it needs would fit now."""
     not_checked: list[str] = []
     """What else kube-scheduler weighs for this pod, and might keep a remedy from working."""
+    node_request: NodeRequest | None = None
 
 
 def cause_for(now: Snapshot, pod: Pod) -> str:
@@ -65,7 +67,7 @@ def diagnose(now: Snapshot, pod: Pod) -> Diagnosis:
     own = _with_its_gang(now, pod)
     with now.keeping_room(but_for=own):
         finding, fits = _find(now, pod), now.kept_rooms and _fits(now, pod)
-        remedies = [*_being_gathered(now, own), *finding.remedies]
+        remedies = [*node_remedies(pod), *_being_gathered(now, own), *finding.remedies]
         diagnosis = Diagnosis(
             finding.cause,
             list(_near_cards(now, finding)),
@@ -73,6 +75,7 @@ def diagnose(now: Snapshot, pod: Pod) -> Diagnosis:
             list(finding.codes),
             finding.members_that_fit,
             unchecked(pod.spec) if remedies else [],
+            node_request(pod),
         )
     if not fits and (cause := _kept_for_others(now, pod)):
         diagnosis.cause, diagnosis.reason_codes = cause, [ReasonCode.ROOM_IS_RESERVED]

@@ -62,7 +62,7 @@ def _caps(waiter: Waiter, reasons: Counter[Reason]) -> str:
 def _shortage(waiter: Waiter) -> str:
     """With today's figures, which kube-scheduler's message may not have."""
     table, part = waiter.state.ledger.table, waiter.part
-    if not (waiter.large_cards.sum(axis=0) >= part.cards).any():
+    if part.needs_slice or not (waiter.large_cards.sum(axis=0) >= part.cards).any():
         return ""
     free_mib = table.free_mib * waiter.open_cards
     free, gap_mib = format_mib(int(free_mib.sum())), int(free_mib.max())

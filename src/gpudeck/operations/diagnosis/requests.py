@@ -4,11 +4,14 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from gpudeck.dialects import mig
 from gpudeck.dialects.options import SPLIT
 from gpudeck.dialects.parse import DIALECTS, per_card_names
 from gpudeck.dialects.policies import read_policy
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.requests import Ask, CardChoice
+from gpudeck.model.selections import ANY_CARD
+from gpudeck.model.slices import PROFILES
 from gpudeck.model.wording import counted
 from gpudeck.operations.diagnosis.waiter import Waiter
 
@@ -45,7 +48,11 @@ def other_sizes(waiter: Waiter) -> Iterator[str]:
     _, wants_idle = read_policy(waiter.pod.metadata.annotations, settings)
     share = replace(ask, cards=1, memory_mib=gap_mib, wants_idle=wants_idle)
     if ask.whole and (cards := largest(ask.cards, lambda size: replace(ask, cards=size))):
-        yield f"Ask for {counted(cards, 'card')}{whose}"
+        yield f"Ask for {counted(cards, 'slice' if ask.profile else 'card')}{whose}"
+    elif ask.profile:
+        others = (each for each in PROFILES if fits(replace(ask, profile=each)))
+        if profile := next(others, None):
+            yield f"Ask for {mig.PREFIX}{profile}{whose}"
     elif ask.whole and gap_mib and fits(share):
         yield f"Ask for a share of at most {format_mib(gap_mib)}{whose}"
     if len(request.asks) == ask.cards == 1 and ask.memory_mib and not ask.tied:
@@ -76,5 +83,9 @@ def other_cards(waiter: Waiter) -> Iterator[str]:
         ]
         wanted = [f"the model {' and '.join(models)}"] * bool(models)
         wanted += [f"card {', '.join(indexes)} of {found.node}"] * bool(indexes)
-        if wanted:
+        if choice.claimed != ANY_CARD:
+            others = waiter.place(replace(request, choice=replace(choice, claimed=ANY_CARD)))
+            if others:
+                yield f"Widen its claim's selectors, so that it may use the cards of {others.node}"
+        elif wanted:
             yield f"Allow {', and '.join(wanted)}"

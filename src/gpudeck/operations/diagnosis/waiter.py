@@ -14,7 +14,7 @@ from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.kube.objects import Pod
 from gpudeck.model.requests import Request
 from gpudeck.placement.engine import Placement
-from gpudeck.placement.fit import allowed_cards, parts_of
+from gpudeck.placement.fit import allowed_cards, large_enough, parts_of
 from gpudeck.placement.needs import PodNeeds
 
 _CARDS_SHOWN = 5
@@ -31,9 +31,9 @@ class Waiter:
         """The nodes that suit it in all but their cards."""
         self.part = max(parts_of(needs.request), key=lambda each: (each.whole, each.memory_mib))
         """The one that is hardest to place."""
-        allowed = allowed_cards(table, needs.request.choice)
+        allowed = self.part.among(table, allowed_cards(table, needs.request.choice))
         wanted_mib = self.part.wanted_mib(table.usable_mib)
-        self.suited = (allowed & (wanted_mib <= table.total_mib)).sum(axis=0) >= self.part.cards
+        self.suited = large_enough(table, self.part, allowed).sum(axis=0) >= self.part.cards
         """The nodes whose cards are of the right models, sizes and number, whoever holds them."""
         self.open_cards = allowed & table.in_service & self.feasible
         self.large_cards = self.open_cards & (wanted_mib <= table.nominal_mib)

@@ -17,6 +17,7 @@ from gpudeck.operations.doctor import (
     neighbours,
     nodes,
     runtime,
+    shapes,
     tenant_path,
     tenants,
 )
@@ -39,6 +40,7 @@ _CHECKS: dict[str, Callable[[Context], AsyncIterator[Finding]]] = {
     "nri mode": neighbours.nri_mode,
     "dra driver": neighbours.dra_driver,
     "autoscaler": neighbours.autoscaler,
+    "node shapes": shapes.node_shapes,
     "gpu pod": tenant_path.gpu_pod,
 }
 

@@ -39,6 +39,16 @@ async def quotas(context: Context) -> AsyncIterator[Finding]:
     for quota in await list_all(context.client, QUOTAS, Quota):
         if _gpu_keys(quota, settings):
             by_namespace[quota.metadata.namespace].append(quota)
+        of_classes = {
+            f"{each}.deviceclass.resource.k8s.io/devices" for each in settings.device_classes
+        }
+        if dead := sorted(of_classes & quota.spec.hard.keys()):
+            yield Finding(
+                f"nothing counts {listed(dead)} in the quota {quota.metadata.name}, since gpudeck "
+                "creates no claim",
+                "put the namespace in a Team, and take that key out of the quota",
+                quota.metadata.namespace,
+            )
     for namespace, own in sorted(by_namespace.items()):
         team = context.now.state.teams.of(namespace)
         for problem, fix in _ways_around(

@@ -4,8 +4,10 @@ from collections.abc import AsyncIterator
 
 from msgspec import field
 
+from gpudeck.cluster.foreign_claims import SLICES_QUERY
 from gpudeck.cluster.listing import if_allowed
 from gpudeck.dialects import hami
+from gpudeck.kube.claims import ResourceSlice
 from gpudeck.kube.objects import Object, Slim
 from gpudeck.kube.paths import CONFIG_MAPS, DRA_GROUP, NVIDIA_CLUSTER_POLICIES, collection, path_to
 from gpudeck.kube.watching import list_all
@@ -13,8 +15,7 @@ from gpudeck.model import quantities
 from gpudeck.operations.doctor.findings import Context, Finding
 from gpudeck.operations.doctor.nodes import with_cards
 
-_DRA_DRIVER = "gpu.nvidia.com"
-_AUTOSCALER_STATUS = path_to(CONFIG_MAPS, "kube-system", "cluster-autoscaler-status")
+AUTOSCALER_STATUS = path_to(CONFIG_MAPS, "kube-system", "cluster-autoscaler-status")
 # Each cloud provider of Cluster Autoscaler knows a GPU node by one of these.
 _AUTOSCALER_LABELS = (
     "k8s.amazonaws.com/accelerator",
@@ -46,14 +47,6 @@ class _ClusterPolicy(Object):
     spec: _PolicySpec = field(default_factory=_PolicySpec)
 
 
-class _SliceSpec(Slim):
-    node_name: str = ""
-
-
-class _ResourceSlice(Object):
-    spec: _SliceSpec = field(default_factory=_SliceSpec)
-
-
 async def nri_mode(context: Context) -> AsyncIterator[Finding]:
     if not await context.client.find(NVIDIA_CLUSTER_POLICIES, Slim):
         return
@@ -71,20 +64,20 @@ async def dra_driver(context: Context) -> AsyncIterator[Finding]:
     if not (group := await context.client.find(DRA_GROUP, _Group)):
         return
     path = collection(group.preferred_version.group_version, "resourceslices")
-    query = {"fieldSelector": f"spec.driver={_DRA_DRIVER}"}
-    slices = await list_all(context.client, path, _ResourceSlice, query)
+    slices = await list_all(context.client, path, ResourceSlice, SLICES_QUERY)
     theirs = {each.spec.node_name for each in slices}
     for node in with_cards(context):
         if node.metadata.name in theirs:
             yield Finding(
-                "NVIDIA's DRA driver hands out the same cards, and gpudeck does not count its pods",
+                "NVIDIA's DRA driver hands out the same cards. gpudeck counts its claims, but it "
+                "knows nothing of gpudeck's pods",
                 "stop its GPU plugin there, or leave the node to it with gpudeck's nodeSelector",
                 node.metadata.name,
             )
 
 
 async def autoscaler(context: Context) -> AsyncIterator[Finding]:
-    is_running = await if_allowed(context.client.find(_AUTOSCALER_STATUS, Object)) is not None
+    is_running = await if_allowed(context.client.find(AUTOSCALER_STATUS, Object)) is not None
     for node in with_cards(context):
         labels = node.metadata.labels
         label = next((each for each in _AUTOSCALER_LABELS if each in labels), None)
@@ -92,10 +85,12 @@ async def autoscaler(context: Context) -> AsyncIterator[Finding]:
         if label and not lists_gpus and labels.get(_GKE_DRA_LABEL) != "true":
             yield Finding(
                 f"Cluster Autoscaler {'counts' if is_running else 'would count'} the node as "
-                f"unready, since it has the label {label} and lists no {hami.CARDS}; it halts when "
-                "more than 3 nodes, and 45% of all, are unready",
-                "drop that label from the node group, or else raise the autoscaler's "
-                "--ok-total-unready-count by the number of these nodes",
+                f"unready, since it has the label {label} and lists no {hami.CARDS}; it then adds "
+                "no more to the node's group, and halts when more than 3 nodes, and 45% of all, "
+                "are unready",
+                "drop that label from the node group; or else raise the autoscaler's "
+                "--ok-total-unready-count by the most GPU nodes that there may be, and set its "
+                "--max-node-startup-time to 1m",
                 node.metadata.name,
                 is_warning=not is_running,
             )

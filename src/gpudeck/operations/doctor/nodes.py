@@ -61,12 +61,15 @@ async def agents(context: Context) -> AsyncIterator[Finding]:
             and delivery.HAS_KUBELET_PLUGIN
             and delivery.node_problem(node.status.allocatable, inventory, now.settings)
         ):
+            plugin = "device" if delivery.LISTS_RESOURCES else "DRA"
             yield Finding(
-                "the device plugin is not registered", f"{see_agent}; check agent.kubeletDir", name
+                f"the {plugin} plugin is not registered",
+                f"{see_agent}; check agent.kubeletDir",
+                name,
             )
         for fault in (
             *inventory.unread,
-            *(f"card {card.index}: {card.fault}" for card in inventory.cards if card.fault),
+            *(f"card {card.index}: {card.fault}" for card in inventory.allocatable if card.fault),
         ):
             yield Finding(fault, _FAULTY_CARD, name)
     if not any(host.cards for host in now.state.ledger.hosts.values()):

@@ -78,7 +78,7 @@ def _granted(state: ClusterState) -> Rates:
             for model, held in by_model.items()
         }
     )
-    for key in (*state.holds, *state.reservations.by_key):
+    for key in state.promised_keys():
         for model, held in ledger.held(key, allocation := ledger.allocations[key]):
             nanocards[allocation.namespace, model] -= held.nanocards
     return {key: each / CARD for key, each in nanocards.items() if each > 0}
@@ -94,4 +94,4 @@ def _used_on(state: ClusterState, node: str) -> Iterator[tuple[tuple[str, str], 
         if (card := cards.get(each.uuid)) and (allocation := allocations.get(each.pod)):
             of_memory = (each.used_mib or 0) / max(1, card.usable_mib)
             part = max(of_memory, (each.utilisation_percent or 0) / 100)
-            yield (allocation.namespace, card.model), min(1.0, part)
+            yield (allocation.namespace, card.model), min(1.0, part) * card.cut.eighths / 8

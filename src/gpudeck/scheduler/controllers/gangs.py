@@ -134,6 +134,10 @@ class GangController:
         """The gangs that lack nothing but room."""
         return ((name, each.unplaced) for name, each in self._waiting.items() if each.unplaced)
 
+    def barred_nodes(self, uid: str) -> frozenset[str]:
+        """Those that kube-scheduler is known to refuse a member, however much room they have."""
+        return self._answers[uid].barred if uid in self._answers else frozenset()
+
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             while True:

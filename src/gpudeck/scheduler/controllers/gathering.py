@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
-from datetime import datetime
 from functools import partial
 
 from gpudeck.cluster.convert import checked_needs
@@ -96,6 +95,4 @@ def _itself(request: GangRequest) -> GangRequest:
 
 
 def _since_s(pod: Pod) -> float:
-    return datetime.fromisoformat(
-        pod.metadata.creation_timestamp or "1970-01-01T00:00Z"
-    ).timestamp()
+    return pod.metadata.created.timestamp()

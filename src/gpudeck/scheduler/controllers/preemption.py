@@ -29,6 +29,7 @@ from gpudeck.placement.reservations import (
     DefragReservation,
     GangReservation,
     GatheredReservation,
+    NewNodeReservation,
     PreemptorReservation,
     Reservation,
 )
@@ -177,9 +178,9 @@ class Preemptor:
         return is_kubernetes_own or may_preempt(self._state, pod)
 
     def _made_room(self, uid: str) -> Reservation | None:
-        """Room that is only being gathered may never come, so it is no reason not to preempt."""
+        """Gathered room or a new node may never come, so neither is a reason not to preempt."""
         own = self._state.reservations.find(uid)
-        return None if isinstance(own, GatheredReservation) else own
+        return None if isinstance(own, GatheredReservation | NewNodeReservation) else own
 
     async def _serve_requests(self) -> None:
         now_s = self._now_s()

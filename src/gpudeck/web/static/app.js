@@ -27,6 +27,7 @@ function showTotals({ totals, onlyNamespace }) {
     ["Cards", count(totals.cards)],
     ["Memory granted", `${Math.floor((100 * totals.grantedMiB) / (totals.memoryMiB || 1))}%`],
     ["Free whole cards", count(totals.idleCards)],
+    totals.freeSlices && ["Free MIG slices", count(totals.freeSlices)],
     ["Largest free share", share(totals.largestFreeMiB)],
     onlyNamespace && ["Largest for you", share(totals.largestForNamespaceMiB)],
     totals.keptMiB && ["Held for pods", size(totals.keptMiB)],

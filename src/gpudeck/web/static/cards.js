@@ -35,8 +35,9 @@ function cardRow(card, node, isFound) {
   const isClosed = Boolean(whyClosed(card, node));
   const none = card.kept.length ? "held" : "full";
   const free = isClosed ? "unavailable" : card.freeMiB ? `${size(card.freeMiB)} free` : none;
-  const name = link({ card: card.uuid }, "name", element("span", "", `Card ${card.index}`), element("small", "", free));
-  name.ariaLabel = `Card ${card.index} ${free}, on ${node.name}`;
+  const title = `${card.profile ? "Slice of" : "Card"} ${card.index}`;
+  const name = link({ card: card.uuid }, "name", element("span", "", title), element("small", "", free));
+  name.ariaLabel = `${title} ${free}, on ${node.name}`;
   return element(
     "li",
     isClosed ? "card closed" : "card",

@@ -1,0 +1,42 @@
+{{- /* The schema cannot compare shapes, and no gpudeck would start with these. */}}
+{{- range $position, $shape := .Values.nodeShapes }}
+{{- range $otherPosition, $other := $.Values.nodeShapes }}
+{{- $isWithin := deepEqual $other.labels (merge (dict) $shape.labels $other.labels) }}
+{{- if and (ne $position $otherPosition) (or $isWithin (eq $shape.name $other.name)) }}
+{{- fail (printf "nodeShapes: %s and %s need different names, and labels that tell their nodes apart" $shape.name $other.name) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- if .Values.nodeShapes }}
+# The leader notes here why it does not ask for a shape. It owns the placeholders, so that an
+# uninstall removes them.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: gpudeck-autoscaling
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpudeck.labels" . | nindent 4 }}
+{{- $rules := `- {apiGroups: [""], resources: [pods], verbs: [create]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [gpudeck-autoscaling], verbs: [get, patch]}` }}
+{{ include "gpudeck.allow" (dict "root" . "account" "gpudeck-scheduler" "kind" "Role" "rules" $rules "suffix" "autoscaling") }}
+
+{{- /* The scheduler may also bind pods, so it must not create one that could reach anything. */}}
+{{ include "gpudeck.policy" (dict "root" . "name" "gpudeck-placeholders") }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/binding, bindings]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+  matchConditions:
+    - name: is-gpudecks-scheduler-at-home
+      expression: |-
+        request.namespace == {{ .Release.Namespace | quote }} &&
+        request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:gpudeck-scheduler"
+  validations:
+    - expression: |-
+        request.kind.kind == "Binding"
+          ? !object.metadata.name.startsWith("gpudeck-placeholder-")
+          : object.metadata.name.startsWith("gpudeck-placeholder-") &&
+            dyn(object).spec.schedulerName == "gpudeck-placeholder" && !has(dyn(object).spec.nodeName)
+      message: gpudeck's scheduler creates only placeholders, and never binds one
+{{- end }}

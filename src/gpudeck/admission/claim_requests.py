@@ -1,0 +1,135 @@
+"""What a claim template asks of cards. Whatever gpudeck would not honour is refused."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from typing import NamedTuple
+
+import msgspec
+
+from gpudeck.admission.changes import Changes, Json
+from gpudeck.delivery.dra import DRIVER
+from gpudeck.dialects import native
+from gpudeck.dialects.cel import read_selector
+from gpudeck.dialects.options import SPLIT
+from gpudeck.kube.claims import ClaimTemplate, Configuration, DeviceClass, DeviceRequest, Devices
+from gpudeck.model.cards import MAX_CARDS_PER_NODE
+from gpudeck.model.errors import InputError, quoted
+from gpudeck.model.selections import ANY_CARD, Selection
+from gpudeck.model.settings import Settings
+
+# By request, the memory that a template asked for when it was written. Up to 1.35 the API server
+# drops that field, and only a webhook sees it.
+SHARES_ANNOTATION = "gpudeck.io/shares"
+_MEMORY_NAMES = ("memory", "gpu.nvidia.com/memory")
+
+
+class CardRequest(NamedTuple):
+    cards: int
+    memory_mib: int
+    """0 for whole cards."""
+    selection: Selection
+
+
+def note_shares(written: Json, settings: Settings, *, is_new: bool) -> Changes:
+    """For a template. An update that shows no size may only have been read back without it."""
+    template, changes = msgspec.convert(written, ClaimTemplate), Changes()
+    own = [each for each in template.devices.requests if each.classes & {*settings.device_classes}]
+    sizes = {each.name: size for each in own if each.exactly and (size := _capacity(each.exactly))}
+    if own and (is_new or sizes):
+        noted = (_noted_shares(template) or {}) | sizes
+        changes.annotate(written, SHARES_ANNOTATION, msgspec.json.encode(noted).decode())
+    return changes
+
+
+def read_template(
+    template: ClaimTemplate, classes: Mapping[str, DeviceClass], settings: Settings
+) -> dict[str, CardRequest]:
+    """By name. Empty if it is for another driver."""
+    devices = template.devices
+    if devices.classes.isdisjoint(settings.device_classes):
+        return {}
+    if others := sorted(devices.classes.difference(settings.device_classes)):
+        raise InputError(f"it also asks for the class {quoted(others[0])}; give that its own claim")
+    if devices.constraints:
+        raise InputError("gpudeck does not read constraints; drop them")
+    requests = {}
+    for request in devices.requests:
+        try:
+            requests[request.name] = _request(request, template, classes)
+        except InputError as error:
+            raise InputError(f"request {request.name}: {error}") from None
+    return requests
+
+
+def _request(
+    request: DeviceRequest, template: ClaimTemplate, classes: Mapping[str, DeviceClass]
+) -> CardRequest:
+    if (devices := request.exactly) is None:
+        raise InputError("gpudeck does not read firstAvailable; use gpudeck.io/prefer-models")
+    for field, is_set in (
+        ("allocationMode: All", devices.allocation_mode != "ExactCount"),
+        ("adminAccess", devices.admin_access),
+        ("tolerations of devices", devices.tolerations),
+    ):
+        if is_set:
+            raise InputError(f"gpudeck does not read {field}; drop that")
+    if not 1 <= devices.count <= MAX_CARDS_PER_NODE:
+        raise InputError(f"its count is {devices.count}; write 1 to {MAX_CARDS_PER_NODE}")
+    of_class = classes.get(devices.device_class_name, DeviceClass()).spec
+    own = (
+        each
+        for each in template.devices.config
+        if request.name in (each.requests or [request.name])
+    )
+    noted = _noted_shares(template)
+    written = _capacity(devices) or (noted or {}).get(request.name)
+    configured, usual = _configured_size(own), _configured_size(of_class.config)
+    if not (written or configured or noted is not None):
+        raise InputError(
+            "the template was created before gpudeck read its class, and the API server may have "
+            "dropped a size from it; delete it and create it again"
+        )
+    if written and configured:
+        raise InputError("it has a size in both capacity and config; keep one")
+    size = written or configured or usual
+    if size and devices.count > 1:
+        raise InputError(
+            f"it asks for shares of {devices.count} cards; use {native.MEMORY} with {SPLIT}"
+        )
+    selections = (
+        read_selector(each.cel.expression) for each in of_class.selectors + devices.selectors
+    )
+    memory_mib = native.memory_mib(size, "its memory") if size else 0
+    return CardRequest(devices.count, memory_mib, reduce(operator.and_, selections, ANY_CARD))
+
+
+def _capacity(devices: Devices) -> str:
+    asked = devices.capacity.requests if devices.capacity else {}
+    if others := [name for name in asked if name not in _MEMORY_NAMES]:
+        raise InputError(f"gpudeck reads only memory of a capacity, and not {quoted(others[0])}")
+    return next(map(str, asked.values()), "")
+
+
+def _configured_size(configs: Iterable[Configuration]) -> str:
+    """As in Kubernetes, the last counts."""
+    size = ""
+    for opaque in (each.opaque for each in configs):
+        if opaque.driver != DRIVER:
+            raise InputError(
+                f"gpudeck does not read the config for {quoted(opaque.driver)}; drop it"
+            )
+        if opaque.parameters.keys() - {"apiVersion", "kind"} != {"memory"}:
+            raise InputError(f"the parameters for {DRIVER} are a size, as in {{memory: 6Gi}}")
+        size = str(opaque.parameters["memory"])
+    return size
+
+
+def _noted_shares(template: ClaimTemplate) -> dict[str, str] | None:
+    try:
+        noted = template.metadata.annotations[SHARES_ANNOTATION]
+        return msgspec.json.decode(noted, type=dict[str, str])
+    except KeyError:
+        return None
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        raise InputError(f"{SHARES_ANNOTATION} is gpudeck's own, and is damaged; drop it") from None

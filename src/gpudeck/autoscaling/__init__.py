@@ -1,0 +1,1 @@
+"""Which nodes the waiting pods need, and how an autoscaler is asked for them. It does no I/O."""

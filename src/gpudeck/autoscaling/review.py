@@ -1,0 +1,144 @@
+"""One look at the cluster: which nodes to ask for, and what to tell the pods that wait."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
+
+from msgspec.structs import replace
+
+from gpudeck.autoscaling.demand import Demand, demand_by_pool
+from gpudeck.autoscaling.node_plan import NodePlan
+from gpudeck.autoscaling.placeholders import ZONE_LABEL, Placeholder, Pool
+from gpudeck.autoscaling.shape_status import ShapeReport, ShapeStatus
+from gpudeck.autoscaling.survey import ShapeNodes, measure, survey
+from gpudeck.autoscaling.waiters import TENTATIVE, Waiters
+from gpudeck.cluster.feasibility import KubeFilters
+from gpudeck.cluster.state import ClusterState
+from gpudeck.placement.reservations import NewNodeReservation
+
+# A pod that is due to be gone within about the time that a node takes to start counts as gone.
+_LEAVING_SOON = timedelta(minutes=2)
+
+
+class Review:
+    """It changes nothing. `run` fills in its results."""
+
+    def __init__(
+        self,
+        state: ClusterState,
+        filters: KubeFilters,
+        barred_nodes: Callable[[str], frozenset[str]],
+        standing: Sequence[Placeholder],
+        statuses: Mapping[str, ShapeStatus],
+    ) -> None:
+        self.statuses = dict(statuses)
+        """By shape, with what this look has learnt."""
+        self.nodes = {each.name: ShapeNodes() for each in state.settings.shapes}
+        self.standing = defaultdict[Pool, list[Placeholder]](list)
+        """From the oldest."""
+        self.demands: dict[Pool, Demand] = {}
+        self.plan: NodePlan
+        self.has_paused = False
+        """Whether it has paused a shape, which outdates all of the above but `statuses`."""
+        self._state, self._now = state, state.clock.now()
+        self._filters, self._barred_nodes = filters, barred_nodes
+        self._asked_before = self._now - timedelta(seconds=state.settings.node_timeout_seconds)
+        for each in sorted(standing):
+            self.standing[each.pool].append(each)
+
+    def run(self) -> Iterator[None]:
+        """It yields where a caller may pause."""
+        # 1. The nodes that there are say what a shape really is, and whether it works again.
+        scratch = self._scratch_copy()
+        new_since = dict.fromkeys(self.nodes, self._asked_before)
+        for pool, (oldest, *_) in self.standing.items():
+            new_since[pool.shape] = min(new_since[pool.shape], oldest.asked)
+        yield from survey(scratch, self.nodes, new_since)
+        self._learn(scratch)
+        self._release_leaving(scratch)
+
+        # 2. The waiting pods are packed onto those nodes, and onto as few new ones as they need.
+        self.plan = plan = NodePlan(scratch, self.nodes, self.statuses, self._now)
+        finder = Waiters(self._state, self._filters, self._barred_nodes, plan.empty.keys())
+        yield from finder.find()
+        plan.notices = dict.fromkeys(finder.busy)
+        yield from plan.pack(finder.found)
+
+        # 3. Each node that is planned on, and has no tenant yet, needs a placeholder.
+        self.demands = demand_by_pool(
+            plan.empty.values(), plan.packer.new_nodes.values(), plan.used
+        )
+
+        # 4. A shape whose nodes are overdue is not asked for again for a while.
+        overdue = {
+            pool.shape: demand
+            for pool, demand in self.demands.items()
+            if demand.is_overdue(self.standing[pool], self._asked_before)
+        }
+        for shape, demand in overdue.items():
+            self._pause(shape, demand)
+
+    def answered(self, pool: Pool) -> int:
+        """How many of its placeholders have been answered by a node that now has a tenant."""
+        standing = self.standing[pool]
+        return sum(
+            node.metadata.created >= standing[0].asked
+            and pool.zone in ("", node.metadata.labels.get(ZONE_LABEL))
+            for node, _ in (self.nodes[pool.shape].unlabelled if standing else ())
+        )
+
+    def reports(self, placeholders: Counter[Pool]) -> list[ShapeReport]:
+        return [
+            ShapeReport(
+                each.name,
+                self.nodes[each.name].count,
+                each.max_nodes,
+                sum(count for pool, count in placeholders.items() if pool.shape == each.name),
+                self.statuses[each.name].pause(self._now) is not None,
+            )
+            for each in self._state.settings.shapes
+        ]
+
+    def _scratch_copy(self) -> ClusterState:
+        scratch = self._state.scratch_copy()
+        for key, each in self._state.reservations.by_key.items():
+            # New nodes are shared out afresh. Gathered room is lifted only for its own waiter.
+            if isinstance(each, NewNodeReservation):
+                scratch.ledger.release(key)
+            elif isinstance(each, TENTATIVE):
+                scratch.reservations.add(each)
+        return scratch
+
+    def _release_leaving(self, scratch: ClusterState) -> None:
+        pods = self._state.pods
+        for uid in pods.leaving:
+            due = datetime.fromisoformat(pods.occupants[uid].metadata.deletion_timestamp or "")
+            if abs(due - self._now) < _LEAVING_SOON:
+                scratch.ledger.release(uid)
+
+    def _learn(self, scratch: ClusterState) -> None:
+        waiting = {str(name) for name, each in scratch.gangs.by_name.items() if each.waiting}
+        for shape, nodes in self.nodes.items():
+            # A later gang of the same name starts afresh.
+            unfinished = self.statuses[shape].unfinished_gangs.items()
+            status = replace(
+                self.statuses[shape],
+                unfinished_gangs={gang: times for gang, times in unfinished if gang in waiting},
+            )
+            if nodes.largest:
+                status = replace(status, measured=measure(scratch.ledger, nodes.largest))
+            if (setback := status.setback) and any(
+                each.metadata.name == setback.node or each.metadata.created > setback.at
+                for each in nodes.occupied
+            ):
+                status = replace(status, setback=None)
+            self.statuses[shape] = status
+
+    def _pause(self, shape: str, demand: Demand) -> None:
+        status, self.has_paused = self.statuses[shape], True
+        unfinished = Counter(status.unfinished_gangs)
+        unfinished.update(
+            {gang for each in demand.ready for gang in self.plan.gangs_on[each.name]} - {""}
+        )
+        setback = demand.setback(status.setback, self._state.settings, self._now)
+        self.statuses[shape] = replace(status, setback=setback, unfinished_gangs=dict(unfinished))

@@ -1,0 +1,127 @@
+"""What the leader has learnt of a shape. It is stored, so that a new leader buys no more."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+from enum import StrEnum
+from typing import Annotated, NamedTuple, Self
+
+import msgspec
+
+from gpudeck.model import records
+from gpudeck.model.cards import Card, model_matches
+from gpudeck.model.errors import UnreadableRecord
+from gpudeck.model.quantities import format_mib
+from gpudeck.model.shapes import NodeShape
+
+CONFIG_MAP = "gpudeck-autoscaling"
+# How often nodes may be bought in vain, one time after another, before gpudeck stops.
+MOST_FAILURES = 3
+
+Time = Annotated[datetime, msgspec.Meta(tz=True)]
+
+
+class Cause(StrEnum):
+    NO_NODE_CAME = "NoNodeCame"
+    NODE_NOT_USABLE = "NodeNotUsable"
+
+
+class Measurement(msgspec.Struct, frozen=True, rename="camel"):
+    """What a real node of the shape had for GPU pods."""
+
+    cards: tuple[Card, ...]
+    cpu_milli: records.Mebibytes
+    memory_mib: records.Mebibytes = msgspec.field(name="memoryMiB")
+
+    def __str__(self) -> str:
+        kinds = Counter((card.model, card.usable_mib) for card in self.cards)
+        cards = (f"{count} {model} of {format_mib(mib)}" for (model, mib), count in kinds.items())
+        return (
+            f"{', '.join(cards)}, {self.cpu_milli / 1000:g} CPUs and {format_mib(self.memory_mib)}"
+        )
+
+    def applied_to(self, shape: NodeShape) -> NodeShape:
+        machine = replace(
+            shape.machine,
+            cards=self.cards,
+            cpu_milli=min(self.cpu_milli, shape.machine.cpu_milli),
+            memory_mib=min(self.memory_mib, shape.machine.memory_mib),
+        )
+        return replace(shape, machine=machine)
+
+    def lacks_cards_of(self, shape: NodeShape) -> bool:
+        stated = shape.machine.cards
+        return len(self.cards) < len(stated) or any(
+            real.memory_mib < own.memory_mib or not model_matches(own.model, real.model)
+            for real, own in zip(self.cards, stated, strict=False)
+        )
+
+
+class Setback(msgspec.Struct, frozen=True):
+    cause: Cause
+    message: str
+    at: Time
+    until: Time | None
+    """None if gpudeck has stopped asking for good."""
+    failures: int = 0
+    """Of the setbacks in a row, those for which a node was bought."""
+    node: str = ""
+    """The one that was not usable."""
+
+    def __str__(self) -> str:
+        """It follows the shape's name."""
+        if self.until:
+            return f"is paused until {self.until:%H:%M:%S} UTC, as {self.message}"
+        return f"is stopped after {self.failures} tries, as {self.message}"
+
+
+class ShapeStatus(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
+    v: int
+    definition: str
+    """A hash. What was learnt of another definition of the shape no longer counts."""
+    measured: Measurement | None = None
+    setback: Setback | None = None
+    unfinished_gangs: dict[str, int] = {}
+    """How often each waiting gang got only some of its nodes."""
+
+    @classmethod
+    def of(cls, shape: NodeShape, stored: Mapping[str, str]) -> Self:
+        """`stored` is the ConfigMap's data."""
+        blank = cls(1, _definition(shape))
+        with suppress(KeyError, UnreadableRecord):
+            found = records.decode(stored[shape.name], cls, name="shape's status", version=1)
+            return found if found.definition == blank.definition else blank
+        return blank
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    def corrected(self, shape: NodeShape) -> NodeShape:
+        return self.measured.applied_to(shape) if self.measured else shape
+
+    def has_failed(self, gang: str) -> bool:
+        return self.unfinished_gangs.get(gang, 0) >= MOST_FAILURES
+
+    def pause(self, now: datetime) -> Setback | None:
+        """The setback for which the shape is not asked for now."""
+        setback = self.setback
+        return setback if setback and (setback.until is None or now < setback.until) else None
+
+
+class ShapeReport(NamedTuple):
+    name: str
+    nodes: int
+    max_nodes: int
+    placeholders: int
+    is_paused: bool
+
+
+def _definition(shape: NodeShape) -> str:
+    """It is stored, so what it covers may not change."""
+    own = shape.machine
+    cards = [(each.model, each.memory_mib, each.reserved_mib) for each in own.cards]
+    stated = own.labels, own.taints, own.cpu_milli, own.memory_mib, cards
+    return hashlib.sha256(msgspec.json.encode(stated, order="sorted")).hexdigest()[:16]

@@ -1,0 +1,30 @@
+"""`gpudeck export`."""
+
+import asyncio
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from gpudeck.cli import output
+from gpudeck.cli.options import AS_KUBECTL, Connection
+from gpudeck.cluster.listing import of_live_cluster
+from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.operations.export import cluster_file
+
+
+def export(
+    *,
+    output_format: Annotated[Literal["yaml", "json"], Parameter(name=("--output", "-o"))] = "yaml",
+    connection: Connection = AS_KUBECTL,
+) -> None:
+    """Print the live cluster, with its pods and teams, as a cluster file.
+
+    Args:
+        output_format: The output format.
+    """
+
+    async def read() -> Snapshot:
+        async with connection.client() as client:
+            return await of_live_cluster(client)
+
+    output.dumped(cluster_file(asyncio.run(read())), output_format)

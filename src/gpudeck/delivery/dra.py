@@ -1,0 +1,68 @@
+"""`delivery: dra`. A claim makes the kubelet ask the agent for each container's CDI devices.
+
+The claim chooses nothing: its device exists nowhere, and the grant still names the cards. The
+variables come from the pod's annotations, as under `env`.
+"""
+
+import hashlib
+from collections.abc import Mapping
+
+from gpudeck.delivery.variables import MISSED_WEBHOOK
+from gpudeck.kube.objects import Pod
+from gpudeck.model.cards import Inventory
+from gpudeck.model.quantities import Quantity
+from gpudeck.model.requests import Request
+from gpudeck.model.settings import Settings
+
+HAS_KUBELET_PLUGIN = True
+LISTS_RESOURCES = False
+USES_NVIDIAS_RUNTIME = False
+ADDED_RESOURCES: Mapping[str, str] = {}
+TOLERATED_TAINTS: tuple[str, ...] = ()
+
+DRIVER = "gpudeck.io"
+DEVICE_CLASS = "grant.gpudeck.io"
+TEMPLATE = "gpudeck-grant"
+REQUEST = "cards"
+_PREFIX = "gpudeck-"
+_MAX_NAME_CHARACTERS = 63
+
+
+def claim_of(container: str) -> str:
+    if len(name := _PREFIX + container) <= _MAX_NAME_CHARACTERS:
+        return name
+    return _PREFIX + hashlib.sha256(container.encode()).hexdigest()[:32]
+
+
+def claims_in(pod: Pod) -> dict[str, str]:
+    """By container: the entry of `spec.resourceClaims` that brings its cards."""
+    entries = {
+        each.name
+        for each in pod.spec.resource_claims
+        if each.resource_claim_template_name == TEMPLATE
+    }
+    return {
+        each.name: use.name
+        for each in (pod.containers if entries else ())
+        for use in each.resources.claims
+        if use.name in entries
+    }
+
+
+def variables_in_pod(names: tuple[str, ...]) -> tuple[str, ...]:
+    return names
+
+
+def pod_problem(pod: Pod, request: Request, settings: Settings) -> str:
+    wanted = {ask.container: claim_of(ask.container) for ask in request.asks}
+    uses = [use for each in pod.containers for use in each.resources.claims]
+    is_each_own = sum(use.name in wanted.values() for use in uses) == len(wanted)
+    return "" if claims_in(pod) == wanted and is_each_own else MISSED_WEBHOOK
+
+
+def node_problem(
+    allocatable: Mapping[str, Quantity], inventory: Inventory, settings: Settings
+) -> str:
+    if inventory.prepares_claims:
+        return ""
+    return "gpudeck's DRA plugin is not registered with the node's kubelet"

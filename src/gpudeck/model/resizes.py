@@ -1,0 +1,31 @@
+"""A request to resize a running share, which the pod's owner writes and the leader answers."""
+
+from enum import StrEnum
+from typing import Annotated, Self
+
+import msgspec
+
+from gpudeck.model import records
+
+RESIZE_ANNOTATION = "gpudeck.io/resize"
+# The leader removes the request in the write that sets this.
+RESIZE_CONDITION = "gpudeck.io/Resized"
+
+
+class ResizeOutcome(StrEnum):
+    RESIZED = "Resized"
+    SHRINKING = "Shrinking"
+    REFUSED = "ResizeRefused"
+
+
+class ResizeRequest(msgspec.Struct, frozen=True):
+    v: int
+    container: str
+    memory_mib: Annotated[int, msgspec.Meta(ge=1, le=1 << 40)] = msgspec.field(name="memoryMiB")
+
+    @classmethod
+    def decode(cls, text: str) -> Self:
+        return records.decode(text, cls, name="resize request", version=1)
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self).decode()

@@ -1,0 +1,67 @@
+"""The cards that a pod's claims select. It is stored on the pod, in place of the claims."""
+
+from typing import Annotated, Self
+
+import msgspec
+
+from gpudeck.model import records
+
+CLAIMED_ANNOTATION = "gpudeck.io/claimed-as"
+MOST_TESTS = 64
+
+
+class NameTest(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
+    text: str
+    is_part: bool = False
+    lowers: bool = False
+    """Whether the name is put in lower case first."""
+    is_negated: bool = False
+
+    def passes(self, name: str) -> bool:
+        name = name.lower() if self.lowers else name
+        return (self.text in name if self.is_part else self.text == name) != self.is_negated
+
+
+_Clause = Annotated[tuple[NameTest, ...], msgspec.Meta(max_length=MOST_TESTS)]
+
+
+class Selection(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
+    models: Annotated[tuple[_Clause, ...], msgspec.Meta(max_length=MOST_TESTS)] = ()
+    """A model has to pass one test of each."""
+    uuids: frozenset[str] | None = None
+    not_uuids: frozenset[str] = frozenset()
+    """Both are in lower case."""
+    least_mib: records.Mebibytes = msgspec.field(name="leastMiB", default=0)
+    most_mib: records.Mebibytes | None = msgspec.field(name="mostMiB", default=None)
+    """Both are of the card's whole memory."""
+
+    def allows_model(self, model: str) -> bool:
+        return all(any(test.passes(model) for test in clause) for clause in self.models)
+
+    def __and__(self, other: Self) -> "Selection":
+        uuids = [each for each in (self.uuids, other.uuids) if each is not None]
+        mosts = [each for each in (self.most_mib, other.most_mib) if each is not None]
+        return Selection(
+            tuple(dict.fromkeys(self.models + other.models)),
+            frozenset.intersection(*uuids) if uuids else None,
+            self.not_uuids | other.not_uuids,
+            max(self.least_mib, other.least_mib),
+            min(mosts, default=None),
+        )
+
+
+ANY_CARD = Selection()
+
+
+class Claimed(msgspec.Struct, frozen=True, omit_defaults=True):
+    v: int
+    claims: tuple[str, ...]
+    """The names that they had in the pod."""
+    selection: Selection = ANY_CARD
+
+    @classmethod
+    def decode(cls, text: str) -> Self:
+        return records.decode(text, cls, name=CLAIMED_ANNOTATION, version=1)
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self, order="deterministic").decode()

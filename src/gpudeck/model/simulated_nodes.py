@@ -1,0 +1,191 @@
+"""A node that is described and not seen: an entry of a cluster file, or a node shape."""
+
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import msgspec
+
+from gpudeck.model import fields, quantities, slices
+from gpudeck.model.cards import MAX_CARDS_PER_NODE, Card
+from gpudeck.model.errors import InputError, quoted, suggestion
+from gpudeck.model.faults import FaultCode
+from gpudeck.model.fields import at
+from gpudeck.model.reasons import Reason
+from gpudeck.model.taints import EFFECTS, NodeTaint, check_key
+
+MACHINE_KEYS = ("cpu", "memory", "pods", "labels", "taints", "cards")
+CARD_KEYS = ("model", "memory", "reserved", "count", "linkGroup", "numaNode", "mig")
+# For one real card, as `gpudeck export` writes it.
+_OWN_CARD_KEYS = ("uuid", "index", "foreign", "fault", "slice")
+_MAX_CARD_INDEX = 60_000
+_MAX_CARD_MIB = 1 << 24
+_MAX_HOST_UNITS = 1 << 40
+
+
+@dataclass(frozen=True)
+class SimulatedNode:
+    name: str
+    cards: tuple[Card, ...]
+    """As the ledger has them: the slices of a card that is cut, in its place."""
+    cpu_milli: int = 64_000
+    memory_mib: int = 256 * 1024
+    pods: int = 110
+    labels: Mapping[str, str] = field(default_factory=dict)
+    taints: tuple[NodeTaint, ...] = ()
+    unschedulable: bool = False
+    closed: Reason | None = None
+    resources: Mapping[str, str] = field(default_factory=dict)
+    """What it lists as allocatable, beyond CPU, memory and pods."""
+    annotations: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def all_labels(self) -> dict[str, str]:
+        """With those that a kubelet would add."""
+        own = {"hostname": self.name, "os": "linux", "arch": "amd64"}
+        return {f"kubernetes.io/{key}": value for key, value in own.items()} | dict(self.labels)
+
+    def named(self, name: str) -> Self:
+        """Another like it, with cards of its own."""
+        cards = tuple(msgspec.structs.replace(card, uuid="", parent="") for card in self.cards)
+        return replace(self, cards=cards).called(name)
+
+    def called(self, name: str) -> Self:
+        """Its cards keep the UUIDs that they have."""
+        cards = (_with_uuids(card, name, position) for position, card in enumerate(self.cards))
+        return replace(self, name=name, cards=tuple(cards))
+
+
+def parse_machine(node: Mapping[str, Any], *, is_one_node: bool = False) -> SimulatedNode:
+    """From `MACHINE_KEYS`. It has no name yet. Only `is_one_node` may have particular cards."""
+    with at("cpu"):
+        cpu_milli = quantities.to_milli(node.get("cpu", 64))
+        if not 0 < cpu_milli < _MAX_HOST_UNITS:
+            raise InputError(f"{quoted(node['cpu'])} is not a number of CPUs")
+    with at("memory"):
+        memory_mib = fields.size_mib(node.get("memory", "256Gi"), most=_MAX_HOST_UNITS)
+    with at("pods"):
+        pods = fields.count(node.get("pods", 110), most=100_000)
+    with at("labels"):
+        labels = fields.lines_by_key(node.get("labels", {}))
+    with at("taints"):
+        taints = tuple(map(_taint, fields.entries(node.get("taints", []))))
+    with at("cards"):
+        entries = fields.entries(node.get("cards", []))
+    kinds: list[Card] = []
+    for position, card in enumerate(entries):
+        with at(f"cards[{position}]"):
+            kinds += _cards(card, CARD_KEYS + _OWN_CARD_KEYS * is_one_node, _count(kinds))
+            if len(kinds) > MAX_CARDS_PER_NODE:
+                raise InputError(f"a node may have at most {MAX_CARDS_PER_NODE} cards")
+    uuids = [card.uuid for card in kinds if card.uuid]
+    plain = [card.index for card in kinds if not card.profile]
+    if len({*plain}) < len(plain) or len({*uuids}) < len(uuids):
+        with at("cards"):
+            raise InputError("two cards have the same index or uuid")
+    return SimulatedNode("", tuple(kinds), cpu_milli, memory_mib, pods, labels, taints)
+
+
+def _taint(entry: object) -> NodeTaint:
+    taint = fields.mapping(entry, ("key", "value", "effect"))
+    key, effect = (
+        check_key(fields.line(taint.get("key", ""))),
+        fields.line(taint.get("effect", "NoSchedule")),
+    )
+    if effect not in EFFECTS:
+        raise InputError(f"{quoted(effect)} is no effect; {suggestion(effect, EFFECTS)}")
+    return NodeTaint(key, effect, fields.line(taint.get("value", "")))
+
+
+def _cards(entry: object, keys: tuple[str, ...], position: int) -> list[Card]:
+    card = fields.mapping(entry, keys)
+    for needed in ("model", "memory"):
+        if card.get(needed) in (None, ""):
+            raise InputError(f"it needs a {needed}, as in {{model: Tesla T4, memory: 15360Mi}}")
+    with at("model"):
+        model = fields.line(card["model"])
+    with at("memory"):
+        memory_mib = fields.size_mib(card["memory"], most=_MAX_CARD_MIB)
+    with at("reserved"):
+        reserved = card.get("reserved", 0)
+        reserved_mib = (
+            fields.size_mib(reserved, most=memory_mib - 1) if quantities.parse(reserved) else 0
+        )
+    with at("count"):
+        count = fields.count(card.get("count", 1), most=MAX_CARDS_PER_NODE)
+    groups = []
+    for key in ("linkGroup", "numaNode"):
+        with at(key):
+            groups.append(fields.count(card[key], most=MAX_CARDS_PER_NODE) if key in card else None)
+    with at("index"):
+        first = fields.count(card.get("index", position), most=_MAX_CARD_INDEX)
+    with at("foreign"):
+        foreign = card.get("foreign", 0)
+        foreign_mib = (
+            fields.size_mib(foreign, most=_MAX_CARD_MIB) if quantities.parse(foreign) else 0
+        )
+    with at("uuid"):
+        own = fields.line(card.get("uuid", ""))
+    with at("fault"):
+        fault = fields.line(card.get("fault", ""))
+    sizes, code = (memory_mib, reserved_mib, foreign_mib), FaultCode.OTHER if fault else None
+    cards = [
+        Card(own, first + n, model, *sizes, fault, groups[0], groups[1], fault_code=code)
+        for n in range(count)
+    ]
+    if "mig" in card:
+        with at("mig"):
+            profiles = list(map(fields.line, fields.entries(card["mig"])))
+            return [each for whole in cards for each in _slices(whole, profiles)]
+    with at("slice"):
+        return [_as_slice(each, card["slice"]) for each in cards] if "slice" in card else cards
+
+
+def _slices(card: Card, profiles: list[str]) -> list[Card]:
+    sizes_mib = slices.simulated_sizes_mib(profiles, card.memory_mib)
+    return [
+        Card(
+            "",
+            card.index,
+            f"{card.model}{slices.NAME_INFIX}{profile}",
+            memory_mib,
+            fault=card.fault,
+            fault_code=card.fault_code,
+            numa_node=card.numa_node,
+            profile=profile,
+            parent=card.uuid,
+            parent_mib=card.memory_mib,
+        )
+        for profile, memory_mib in zip(profiles, sizes_mib, strict=True)
+    ] or [card]
+
+
+def _as_slice(card: Card, written: object) -> Card:
+    own = fields.mapping(written, keys := ("profile", "parent", "parentMemory"))
+    if not all(map(own.get, keys)):
+        raise InputError(f"it needs all of {', '.join(keys)}; to cut a card, use mig")
+    return msgspec.structs.replace(
+        card,
+        profile=fields.line(own["profile"]),
+        parent=fields.line(own["parent"]),
+        parent_mib=fields.size_mib(own["parentMemory"], most=_MAX_CARD_MIB),
+    )
+
+
+def _count(cards: list[Card]) -> int:
+    """The slices of one card count once."""
+    return len({card.index for card in cards})
+
+
+def _with_uuids(card: Card, node: str, position: int) -> Card:
+    own = f"GPU-{_uuid(node, str(card.index))}"
+    if not card.profile:
+        return msgspec.structs.replace(card, uuid=card.uuid or own)
+    of_slice = f"MIG-{_uuid(node, f'{position}.{card.index}')}"
+    return msgspec.structs.replace(card, uuid=card.uuid or of_slice, parent=card.parent or own)
+
+
+def _uuid(node: str, card: str) -> uuid.UUID:
+    """The same in every run, so that `plan` and a sandbox name a card alike."""
+    return uuid.uuid5(uuid.NAMESPACE_DNS, f"{card}.{node}.gpudeck.io")

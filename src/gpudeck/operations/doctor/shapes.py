@@ -1,0 +1,74 @@
+"""Node shapes that do not work, and an autoscaler that has none to work with."""
+
+from collections.abc import AsyncIterator, Iterator
+from datetime import UTC, datetime
+
+from gpudeck.autoscaling.shape_status import CONFIG_MAP, Cause, ShapeStatus
+from gpudeck.cluster.listing import if_allowed
+from gpudeck.kube.objects import ConfigMap, Object
+from gpudeck.kube.paths import CONFIG_MAPS, path_to
+from gpudeck.kube.selectors import is_outage
+from gpudeck.model.shapes import NodeShape
+from gpudeck.model.wording import listed
+from gpudeck.operations.doctor.findings import Context, Finding
+from gpudeck.operations.doctor.neighbours import AUTOSCALER_STATUS
+from gpudeck.operations.doctor.nodes import with_cards
+
+_KARPENTER_LABEL = "karpenter.sh/nodepool"
+
+
+async def node_shapes(context: Context) -> AsyncIterator[Finding]:
+    settings = context.now.settings
+    if not settings.shapes:
+        if await _has_autoscaler(context):
+            yield Finding(
+                "the cluster has an autoscaler, which adds no node for gpudeck's pods",
+                "describe its GPU node groups in nodeShapes",
+                is_warning=True,
+            )
+        return
+    path = path_to(CONFIG_MAPS, context.own_namespace, CONFIG_MAP)
+    stored = (await context.client.get(path, ConfigMap)).data
+    for shape in settings.shapes:
+        for finding in _findings(context, shape, ShapeStatus.of(shape, stored)):
+            yield finding
+
+
+async def _has_autoscaler(context: Context) -> bool:
+    if any(_KARPENTER_LABEL in node.metadata.labels for node in with_cards(context)):
+        return True
+    return await if_allowed(context.client.find(AUTOSCALER_STATUS, Object)) is not None
+
+
+def _findings(context: Context, shape: NodeShape, status: ShapeStatus) -> Iterator[Finding]:
+    if status.measured and status.measured.lacks_cards_of(shape):
+        yield Finding(
+            f"the shape overstates its nodes, which have {status.measured}",
+            "correct its cards, or its labels if they select more than one type of machine",
+            shape.name,
+        )
+    if pause := status.pause(datetime.now(UTC)):
+        own, patch = context.own_namespace, f'{{"data":{{"{shape.name}":null}}}}'
+        reset = f"`kubectl -n {own} patch configmap {CONFIG_MAP} -p '{patch}'`"
+        if pause.cause == Cause.NO_NODE_CAME:
+            advice = f"for the autoscaler's reason, {context.see('get events')}"
+        else:
+            advice = "see that the agent and the driver start on such a node"
+        yield Finding(
+            f"the shape {pause}",
+            f"{advice}; then have it asked for again with {reset}",
+            shape.name,
+            # A cloud runs out of machines now and then.
+            is_warning=pause.cause == Cause.NO_NODE_CAME,
+        )
+    stated = {each.key for each in shape.machine.taints}
+    for node in (each for each in with_cards(context) if shape.has(each.metadata.labels)):
+        hard = (each for each in node.spec.taints if each.effect != "PreferNoSchedule")
+        if others := sorted({each.key for each in hard if not is_outage(each)} - stated):
+            yield Finding(
+                f"the shape lacks the taint {listed(others)}, which {node.metadata.name} has",
+                "if its node group has that taint, add it to the shape, or no placeholder fits",
+                shape.name,
+                is_warning=True,
+            )
+            return

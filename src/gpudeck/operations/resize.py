@@ -1,0 +1,83 @@
+"""Asks the leader to resize a running share, and follows the pod until that is done."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from gpudeck.kube.client import Client
+from gpudeck.kube.objects import Pod
+from gpudeck.kube.paths import PODS, path_to
+from gpudeck.model.errors import InputError, quoted
+from gpudeck.model.grants import GRANT_ANNOTATION, Grant
+from gpudeck.model.quantities import format_mib
+from gpudeck.model.resizes import RESIZE_ANNOTATION, RESIZE_CONDITION, ResizeOutcome, ResizeRequest
+from gpudeck.model.wording import listed
+
+_POLL_SECONDS = 0.25
+_UNANSWERED = "gpudeck's scheduler has not answered"
+
+
+class Resized(msgspec.Struct):
+    namespace: str
+    name: str
+    container: str
+    memory_mib: int = msgspec.field(name="memoryMiB")
+
+
+async def resize_share(
+    client: Client,
+    namespace: str,
+    name: str,
+    container: str | None,
+    memory_mib: int,
+    *,
+    timeout_s: int,
+    report: Callable[[str], None],
+) -> Resized:
+    pod = await client.find(path_to(PODS, namespace, name), Pod) if name.strip(".") else None
+    if pod is None:
+        raise InputError(f"the namespace {quoted(namespace)} has no pod {quoted(name)}")
+    request = ResizeRequest(1, _container_of(pod, container), memory_mib)
+    asking = {"uid": pod.metadata.uid, "annotations": {RESIZE_ANNOTATION: request.encode()}}
+    await client.patch(pod.path, {"metadata": asking})
+    deadline_s, told = time.monotonic() + timeout_s, ""
+    while pending := _pending(await client.find(pod.path, Pod), pod, request):
+        if time.monotonic() > deadline_s:
+            raise InputError(f"not done after {timeout_s} s, and the request stands: {pending}")
+        if pending not in (told, _UNANSWERED):
+            report(f"Waiting: {(told := pending)}.")
+        await asyncio.sleep(_POLL_SECONDS)
+    return Resized(namespace, name, request.container, memory_mib)
+
+
+def _container_of(pod: Pod, named: str | None) -> str:
+    if pod.is_finished or GRANT_ANNOTATION not in pod.metadata.annotations:
+        raise InputError(f"{pod.full_name} holds no share that gpudeck has granted")
+    granted = Grant.decode(pod.metadata.annotations[GRANT_ANNOTATION]).containers
+    names = [each.name for each in pod.containers if each.name in granted and each.role != "init"]
+    if named is None and len(names) != 1:
+        raise InputError(
+            f"name one of its containers with -c: {listed(names) or 'none has a share'}"
+        )
+    return named or names[0]
+
+
+def _pending(now: Pod | None, asked: Pod, request: ResizeRequest) -> str:
+    """Empty once it is done. Raises InputError if it never will be."""
+    if now is None or now.metadata.uid != asked.metadata.uid or now.is_finished:
+        raise InputError(f"{asked.full_name} has ended")
+    if RESIZE_ANNOTATION in now.metadata.annotations:
+        return _UNANSWERED
+    answer = next((each for each in now.status.conditions if each.type == RESIZE_CONDITION), None)
+    if answer and answer.reason == ResizeOutcome.REFUSED:
+        raise InputError(f"{asked.full_name} was not resized: {answer.message}")
+    shares = Grant.decode(now.metadata.annotations[GRANT_ANNOTATION]).containers
+    for share in shares.get(request.container, ()):
+        if share.shrinking and share.shrinking.memory_mib == request.memory_mib:
+            size = format_mib(request.memory_mib)
+            return f"its memory is freed once it is seen to use at most {size}"
+        if share.memory_mib == request.memory_mib and not share.shrinking:
+            return ""
+    raise InputError(f"another request to resize {asked.full_name} has replaced this one")

@@ -1,0 +1,85 @@
+"""Stands in for Cluster Autoscaler. It adds nodes for pending pods, and removes empty ones."""
+
+import asyncio
+import logging
+import time
+
+import msgspec
+
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import KubeError
+from gpudeck.kube.isolation import isolated
+from gpudeck.kube.objects import UNFINISHED, Node, Pod, unfinished_on
+from gpudeck.kube.paths import NODES, PODS
+from gpudeck.kube.selectors import REMOVAL_TAINTS
+from gpudeck.kube.watching import list_all
+from gpudeck.model.simulated_nodes import SimulatedNode
+from gpudeck.sandbox.node_groups import Cloud, NodeGroup
+from gpudeck.sandbox.nodes import registration
+from gpudeck.sandbox.scale_simulation import Offer, simulate
+
+log = logging.getLogger(__name__)
+
+_PERIOD_SECONDS = 1.0
+
+
+class Autoscaler:
+    def __init__(self, client: Client, cloud: Cloud, *, unneeded_s: float = 30.0) -> None:
+        """`unneeded_s` is how long a node has to be empty before it is removed."""
+        self._client = client
+        self._cloud = cloud
+        self.unneeded_s = unneeded_s
+        self._unneeded_since_s: dict[str, float] = {}
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_PERIOD_SECONDS)
+            with isolated("autoscaling"):
+                try:
+                    await self._step()
+                except KubeError as error:
+                    log.warning("the autoscaler: %s", error)
+
+    async def _step(self) -> None:
+        groups = self._cloud.groups
+        nodes = {each.metadata.name: each for each in await list_all(self._client, NODES, Node)}
+        pods = await list_all(self._client, PODS, Pod, UNFINISHED)
+        upcoming = [
+            as_node(group.template.named(name))
+            for group in groups
+            for name in group.members.keys() - nodes.keys()
+        ]
+        offers = [
+            Offer(as_node(each.template), each.max_nodes - len(each.members)) for each in groups
+        ]
+        verdict = simulate([*nodes.values(), *upcoming], pods, offers)
+        for group, count in zip(groups, verdict.more, strict=True):
+            for _ in range(count):
+                self._cloud.launch(group)
+        now_s, unneeded = time.monotonic(), nodes.keys() - verdict.needed
+        self._unneeded_since_s = {
+            name: self._unneeded_since_s.get(name, now_s) for name in unneeded
+        }
+        for group in groups:
+            for name in unneeded & group.members.keys():
+                if now_s - self._unneeded_since_s[name] >= self.unneeded_s:
+                    await self._remove(group, nodes[name])
+
+    async def _remove(self, group: NodeGroup, node: Node) -> None:
+        """The taint stops new Bindings, and one that was under way may still land."""
+        name, path = node.metadata.name, f"{NODES}/{node.metadata.name}"
+        own = [each for each in node.spec.taints if each.key not in REMOVAL_TAINTS]
+        removal = {"key": REMOVAL_TAINTS[0], "effect": "NoSchedule"}
+        await self._client.patch(path, {"spec": {"taints": [*own, removal]}})
+        try:
+            await asyncio.sleep(_PERIOD_SECONDS)
+            pods = await list_all(self._client, PODS, Pod, unfinished_on(name))
+            if name not in simulate([node], pods, ()).needed:
+                await self._cloud.terminate(group, name)
+        finally:
+            if name in group.members:
+                await self._client.patch(path, {"spec": {"taints": own}})
+
+
+def as_node(node: SimulatedNode) -> Node:
+    return msgspec.convert(registration(node, ""), Node)

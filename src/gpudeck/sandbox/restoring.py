@@ -1,0 +1,109 @@
+"""Creates the `objects` of a cluster file in a sandbox. Pods come back bare, with no controller."""
+
+import logging
+from collections.abc import Iterable
+from functools import partial
+
+from gpudeck.kube.apply import Json, apply, collection_of
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import ApiError
+from gpudeck.kube.paths import SERVICE_ACCOUNTS, path_to
+from gpudeck.model.clusters import Cluster
+from gpudeck.sandbox.controlplane import ControlPlane, answers
+from gpudeck.sandbox.installation import NAMESPACE
+from gpudeck.sandbox.pod_groups import install_pod_groups
+
+log = logging.getLogger(__name__)
+
+# The rest of a spec names objects that a sandbox lacks, or is not exported whole.
+_SPEC_KEYS = ("nodeName", "nodeSelector", "tolerations", "schedulerName", "restartPolicy")
+
+
+async def restore_bound_pods(plane: ControlPlane, client: Client, cluster: Cluster) -> None:
+    """Before gpudeck is installed, which lets nobody else write a grant."""
+    labels = {
+        each["metadata"]["name"]: each["metadata"].get("labels", {})
+        for each in cluster.objects
+        if each["kind"] == "Namespace"
+    }
+    for name in {*labels, *(_namespace(each) for each in cluster.objects)} - {"", NAMESPACE}:
+        metadata = {"name": name, "labels": labels.get(name, {})}
+        await apply(client, {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+        account = path_to(SERVICE_ACCOUNTS, name, "default")
+        await plane.controller_manager.until(partial(answers, client, account))
+    await _create_pods(client, (each for each in _pods(cluster) if "nodeName" in each["spec"]))
+
+
+async def restore_the_rest(plane: ControlPlane, client: Client, cluster: Cluster) -> None:
+    """Teams and quotas come first, so that the waiting pods are held to them."""
+    if any(each["kind"] == "PodGroup" for each in cluster.objects):
+        await install_pod_groups(client)
+    for each in cluster.objects:
+        if each["kind"] in ("Team", "PodGroup", "ResourceQuota") and _namespace(each) != NAMESPACE:
+            written = _bare(each) | {"spec": each.get("spec", {})}
+            await plane.api_server.until(partial(answers, client, collection_of(written)))
+            await _create(client, written)
+    await _create_pods(client, (each for each in _pods(cluster) if "nodeName" not in each["spec"]))
+
+
+def _pods(cluster: Cluster) -> list[Json]:
+    return [
+        each
+        for each in cluster.objects
+        if each["kind"] == "Pod"
+        and "spec" in each
+        and _namespace(each) != NAMESPACE
+        and "deletionTimestamp" not in each["metadata"]
+        and each.get("status", {}).get("phase") not in ("Succeeded", "Failed")
+    ]
+
+
+async def _create_pods(client: Client, pods: Iterable[Json]) -> None:
+    for pod in pods:
+        written = pod["spec"]
+        spec = {key: written[key] for key in _SPEC_KEYS if key in written}
+        for group in ("initContainers", "containers"):
+            spec[group] = list(map(_container, written.get(group, [])))
+        if nodes := written.get("affinity", {}).get("nodeAffinity"):
+            spec["affinity"] = {"nodeAffinity": nodes}
+        if written.get("schedulingGates"):
+            spec["schedulingGates"] = [{"name": "exported"}]
+        if name := written.get("priorityClassName"):
+            spec["priorityClassName"] = name
+        if name and not name.startswith("system-"):
+            kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
+            await _create(
+                client, kind | {"metadata": {"name": name}, "value": written.get("priority", 0)}
+            )
+        await _create(client, _bare(pod) | {"spec": spec})
+
+
+def _container(written: Json) -> Json:
+    kept: Json = {
+        key: written[key] for key in ("name", "resources", "restartPolicy") if key in written
+    }
+    return {"image": "none", **kept}
+
+
+def _bare(written: Json) -> Json:
+    own = written["metadata"]
+    annotations = dict(own.get("annotations", {}))
+    annotations.pop("kubernetes.io/config.mirror", None)
+    metadata = {"name": own["name"], "labels": own.get("labels", {}), "annotations": annotations}
+    metadata |= {"namespace": namespace} if (namespace := _namespace(written)) else {}
+    return {"apiVersion": written["apiVersion"], "kind": written["kind"], "metadata": metadata}
+
+
+def _namespace(written: Json) -> str:
+    is_global = written["kind"] in ("Namespace", "Team", "DeviceClass")
+    return "" if is_global else written["metadata"].get("namespace") or "default"
+
+
+async def _create(client: Client, written: Json) -> None:
+    try:
+        await client.create(collection_of(written), written)
+    except ApiError as error:
+        if not error.is_conflict:
+            log.warning(
+                "left out the %s %s: %s", written["kind"], written["metadata"]["name"], error
+            )

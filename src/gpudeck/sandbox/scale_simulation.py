@@ -1,0 +1,103 @@
+"""Cluster Autoscaler's decision, in small. It knows only Kubernetes' own rules, and no gpudeck."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Self
+
+from gpudeck.kube.affinity import repelling_keys
+from gpudeck.kube.objects import Node, Pod, Quantity
+from gpudeck.kube.selectors import obstacle
+from gpudeck.model import quantities
+from gpudeck.model.lifetimes import peak_of
+
+# Pods of a lower priority are expendable, and get no node.
+_PRIORITY_CUTOFF = -10
+
+
+class Sized(NamedTuple):
+    pod: Pod
+    requests_milli: Counter[str]
+
+    @classmethod
+    def of(cls, pod: Pod) -> Self:
+        asked = {each.name: each.limits | each.resources.requests for each in pod.containers}
+        totals = Counter({"pods": 1000})
+        for name in {name for own in asked.values() for name in own}:
+            milli = {key: _milli(own.get(name, 0)) for key, own in asked.items()}
+            totals[name] = peak_of(pod.containers, milli)
+        return cls(pod, +totals)
+
+
+class Bin:
+    def __init__(self, node: Node) -> None:
+        self.pods: list[Pod] = []
+        self._node = node
+        self._free = Counter({name: _milli(each) for name, each in node.status.allocatable.items()})
+
+    def takes(self, sized: Sized) -> bool:
+        """Of the rules between pods, it knows only anti-affinity on one node."""
+        return (
+            all(milli <= self._free[name] for name, milli in sized.requests_milli.items())
+            and not obstacle(sized.pod.spec, self._node)
+            and not any(any(repelling_keys(sized.pod, other)) for other in self.pods)
+        )
+
+    def add(self, sized: Sized) -> None:
+        self.pods.append(sized.pod)
+        self._free.subtract(sized.requests_milli)
+
+
+class Offer(NamedTuple):
+    template: Node
+    most: int
+    """How many more its group may have."""
+
+
+class Verdict(NamedTuple):
+    more: list[int]
+    """For each offer."""
+    needed: set[str]
+    """The nodes that have pods, or would have once the pending ones are placed."""
+
+
+def simulate(nodes: Iterable[Node], pods: Sequence[Pod], offers: Sequence[Offer]) -> Verdict:
+    """`nodes` include those that are on their way."""
+    bins = {node.metadata.name: Bin(node) for node in nodes}
+    for pod in pods:
+        is_daemon = pod.controller and pod.controller.kind == "DaemonSet"
+        if pod.spec.node_name in bins and not is_daemon:
+            bins[pod.spec.node_name].add(Sized.of(pod))
+    refused = map(Sized.of, filter(_is_pending, pods))
+    pending = [each for each in refused if not _put(each, bins.values())]
+    more = []
+    for offer in offers:
+        new, left = list[Bin](), list[Sized]()
+        for each in pending:
+            if _put(each, new):
+                continue
+            if len(new) < offer.most and _put(each, [fresh := Bin(offer.template)]):
+                new.append(fresh)
+            else:
+                left.append(each)
+        more.append(len(new))
+        pending = left
+    return Verdict(more, {name for name, each in bins.items() if each.pods})
+
+
+def _is_pending(pod: Pod) -> bool:
+    conditions = {(each.type, each.status, each.reason) for each in pod.status.conditions}
+    return (
+        ("PodScheduled", "False", "Unschedulable") in conditions
+        and not (pod.spec.node_name or pod.is_leaving)
+        and pod.spec.priority >= _PRIORITY_CUTOFF
+    )
+
+
+def _put(pod: Sized, bins: Iterable[Bin]) -> bool:
+    if found := next((each for each in bins if each.takes(pod)), None):
+        found.add(pod)
+    return found is not None
+
+
+def _milli(amount: Quantity) -> int:
+    return int(quantities.parse(amount) * 1000)

@@ -1,0 +1,75 @@
+"""Reads, creates and deletes the placeholders."""
+
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from gpudeck.autoscaling import placeholders
+from gpudeck.autoscaling.placeholders import PLACEHOLDER_LABEL, Placeholder, Pool
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import ApiError, unless_gone, without_admission_prefix
+from gpudeck.kube.objects import Metadata, Pod, timestamp
+from gpudeck.kube.paths import PODS, path_to
+from gpudeck.kube.watching import list_all
+from gpudeck.model.shapes import NodeShape
+from gpudeck.scheduler import metrics
+
+log = logging.getLogger(__name__)
+
+
+class PlaceholderPods:
+    def __init__(
+        self, client: Client, shapes: Sequence[NodeShape], namespace: str, image: str
+    ) -> None:
+        self._client = client
+        self._shapes = {each.name: each for each in shapes}
+        self._path = path_to(PODS, namespace)
+        self._image = image
+        self._names: set[str] = set()
+
+    async def read(self) -> list[Placeholder]:
+        """A list and no watch, since a count that lags behind a write would buy twice."""
+        found, pods = [], await list_all(self._client, self._path, Pod, placeholders.QUERY)
+        self._names = {each.metadata.name for each in pods}
+        for pod in (each for each in pods if not each.is_leaving):
+            shape = self._shapes.get(pod.metadata.labels[PLACEHOLDER_LABEL])
+            if placeholder := shape and placeholders.read_placeholder(pod, shape):
+                found.append(placeholder)
+                if not pod.why_unscheduled:
+                    await self._mark(placeholder.name)
+            else:
+                await unless_gone(self._client.call("DELETE", pod.path))
+        return found
+
+    async def create(self, missing: Counter[Pool], *, owner: Metadata) -> str:
+        """Returns why the API server refused one, if it did."""
+        for pool in missing.elements():
+            names = (placeholders.placeholder_name(pool.shape, each) for each in itertools.count())
+            name, shape = (
+                next(each for each in names if each not in self._names),
+                self._shapes[pool.shape],
+            )
+            manifest = placeholders.manifest(name, shape, pool.zone, owner=owner, image=self._image)
+            try:
+                await self._client.create(self._path, manifest)
+            except ApiError as error:
+                if not error.forbids_object:
+                    raise
+                log.warning("cannot create the placeholder %s: %s", name, error)
+                return without_admission_prefix(str(error))
+            self._names.add(name)
+            log.info("asked for a node of the shape %s, with the placeholder %s", pool.shape, name)
+            metrics.NODE_REQUESTS.labels(pool.shape).inc()
+            await self._mark(name)
+        return ""
+
+    async def delete(self, surplus: Iterable[Placeholder]) -> None:
+        for each in surplus:
+            await unless_gone(self._client.call("DELETE", f"{self._path}/{each.name}"))
+
+    async def _mark(self, name: str) -> None:
+        """An autoscaler looks only at pods that a scheduler has refused."""
+        condition = {**placeholders.UNSCHEDULABLE, "lastTransitionTime": timestamp()}
+        status = {"status": {"conditions": [condition]}}
+        await unless_gone(self._client.patch(f"{self._path}/{name}/status", status))

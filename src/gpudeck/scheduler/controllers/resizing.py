@@ -1,0 +1,126 @@
+"""Answers requests to resize a running share, and ends a shrink once the agent has seen it done."""
+
+import asyncio
+import logging
+
+from gpudeck.cluster.resizing import Resize, decide_resize, finished_shrink
+from gpudeck.cluster.state import ClusterState
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import ApiError, KubeError
+from gpudeck.kube.events import record_event
+from gpudeck.kube.isolation import isolated
+from gpudeck.kube.leases import Term
+from gpudeck.kube.objects import Pod, timestamp
+from gpudeck.kube.paths import QUOTAS, path_to
+from gpudeck.kube.quotas import Quota
+from gpudeck.kube.watching import list_all
+from gpudeck.model.errors import InputError, UnreadableRecord
+from gpudeck.model.resizes import RESIZE_ANNOTATION, RESIZE_CONDITION, ResizeOutcome, ResizeRequest
+from gpudeck.scheduler import metrics
+from gpudeck.scheduler.touch import patch_pod, touch_with_retries
+
+log = logging.getLogger(__name__)
+
+_PERIOD_SECONDS = 0.25
+_RETRY_SECONDS = 5.0
+
+
+async def fence_resizes(state: ClusterState, client: Client) -> None:
+    """A new leader voids each growth that the one before may still have in flight."""
+    for pod in list(state.pods.resizing.values()):
+        if RESIZE_ANNOTATION in pod.metadata.annotations:
+            now = await touch_with_retries(client, pod)
+            if now and state.pods.resizing.get(pod.metadata.uid) is pod:
+                state.pods.put(now)
+
+
+class Resizer:
+    def __init__(self, state: ClusterState, client: Client, term: Term) -> None:
+        self._state = state
+        self._client = client
+        self._term = term
+        self._tried: dict[str, tuple[Pod, float]] = {}
+        """By UID, the version that was last written to, and when it may be again."""
+
+    async def run(self) -> None:
+        state = self._state
+        async with asyncio.TaskGroup() as self._settling:
+            while True:
+                await asyncio.sleep(_PERIOD_SECONDS)
+                self._tried = {
+                    uid: each for uid, each in self._tried.items() if uid in state.pods.resizing
+                }
+                for uid in list(state.pods.resizing):
+                    with isolated("resizing a share"):
+                        if (pod := state.pods.resizing.get(uid)) and self._is_due(pod):
+                            await self._reconcile(pod)
+
+    def _is_due(self, pod: Pod) -> bool:
+        tried, again_s = self._tried.get(uid := pod.metadata.uid, (None, 0.0))
+        is_new = tried is not pod or self._state.clock.monotonic_s() >= again_s
+        return is_new and uid not in self._state.growths
+
+    async def _reconcile(self, pod: Pod) -> None:
+        state = self._state
+        try:
+            if (written := pod.metadata.annotations.get(RESIZE_ANNOTATION)) is None:
+                resize = finished_shrink(state, pod)
+            else:
+                quotas = await list_all(
+                    self._client, path_to(QUOTAS, pod.metadata.namespace), Quota
+                )
+                is_current = state.pods.resizing.get(pod.metadata.uid) is pod
+                resize = self._decide(pod, written, quotas) if is_current else None
+            if resize:
+                await self._write(pod, resize)
+        except KubeError as error:
+            if not (isinstance(error, ApiError) and error.is_conflict):
+                log.warning("cannot resize %s: %s", pod.path, error)
+
+    def _decide(self, pod: Pod, written: str, quotas: list[Quota]) -> Resize:
+        try:
+            return decide_resize(self._state, pod, ResizeRequest.decode(written), quotas)
+        except (InputError, UnreadableRecord) as error:
+            return Resize(ResizeOutcome.REFUSED, str(error))
+
+    async def _write(self, pod: Pod, resize: Resize) -> None:
+        """It does not await before the hold, so nothing can take the room after the decision."""
+        state, uid, version = self._state, pod.metadata.uid, pod.metadata.version
+        # The version was read before this check, so a new leader's touch makes the write fail.
+        if not self._term.holds():
+            return
+        self._tried[uid] = pod, state.clock.monotonic_s() + _RETRY_SECONDS
+        if resize.more:
+            state.growths.hold(uid, resize.more, version=version)
+        annotations = {**resize.annotations, RESIZE_ANNOTATION: None}
+        condition = {
+            "type": RESIZE_CONDITION,
+            "status": str(resize.outcome == ResizeOutcome.RESIZED),
+            "reason": resize.outcome,
+            "message": resize.message,
+            "lastTransitionTime": timestamp(),
+        }
+        try:
+            metadata: dict[str, object] = {
+                "resourceVersion": str(version),
+                "annotations": annotations,
+            }
+            is_there = await patch_pod(self._client, pod, metadata, {"conditions": [condition]})
+        except KubeError as error:
+            if isinstance(error, ApiError) and error.is_refusal:
+                state.growths.refused(uid, version=version)
+            elif resize.more:
+                # The watch then shows a later version, with the new size or without.
+                self._settling.create_task(touch_with_retries(self._client, pod))
+            raise
+        if is_there:
+            metrics.RESIZES.labels(resize.outcome).inc()
+            is_refused = resize.outcome == ResizeOutcome.REFUSED
+            await record_event(
+                self._client,
+                "Pod",
+                pod.metadata,
+                resize.outcome,
+                resize.message,
+                warning=is_refused,
+            )

@@ -1,0 +1,173 @@
+"""`gpudeck resize`, as a tenant, and against each race that could overbook a card."""
+
+import asyncio
+import json
+import os
+import signal
+from contextlib import suppress
+from dataclasses import replace
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from tests.builders import GPUSHARE_MEMORY, allowing, cards, container, node, pod, quota, team
+from tests.controlplane.test_watchdog import run_on_card
+from tests.lab import granted_mib
+from tests.waiting import eventually
+
+REQUEST = "gpudeck.io/resize"
+
+
+@pytest.fixture
+async def lab(lab):
+    lab.box.nodes.check_period_s = 0.2
+    await lab.add_nodes(node("gpu", cards()))
+    return lab
+
+
+async def ask(lab, name, gib, container="main"):
+    written = json.dumps({"v": 1, "container": container, "memoryMiB": gib * 1024})
+    await lab.patch(name, {"metadata": {"annotations": {REQUEST: written}}})
+
+
+async def answer(lab, name):
+    async def look():
+        now = await lab.pod(name)
+        assert REQUEST not in now.annotations
+        return next(
+            each for each in now["status"]["conditions"] if each["type"] == "gpudeck.io/Resized"
+        )
+
+    return (await eventually(look))["message"]
+
+
+def is_growth(request, body):
+    return request.method == "PATCH" and b"firstMiB" in body
+
+
+async def test_a_tenant_grows_and_shrinks_its_own_pod_and_no_other(lab):
+    other, tenant = await lab.neighbour(), await lab.user("edit")
+    await other.place(pod("theirs", "2Gi"))
+    notebook = await lab.place(pod("notebook", {GPUSHARE_MEMORY: 4}))
+
+    async def resize(name, *flags):
+        return await lab.gpudeck("resize", name, *flags, kubeconfig=tenant)
+
+    assert (
+        await resize("notebook", "--memory=12Gi")
+    ).out == f"Container main of {lab.namespace}/notebook has 12 GiB.\n"
+    variables = (await lab.pod("notebook")).env()
+    assert (variables["GPUDECK_MEMORY_MIB"], variables["ALIYUN_COM_GPU_MEM_CONTAINER"]) == (
+        "12288",
+        "12",
+    )
+    assert (
+        "it needs 3 GiB more, and its card has 2 GiB free"
+        in (await resize("notebook", "--memory=15Gi")).err
+    )
+    assert "forbidden" in (await resize(f"{other.namespace}/theirs", "--memory=1Gi")).err
+    forged = (
+        "annotate",
+        "--overwrite",
+        "pod",
+        "notebook",
+        "gpudeck.io/grant={}",
+        f"--kubeconfig={tenant}",
+    )
+    assert "only gpudeck's scheduler sets" in (await lab.kubectl(*forged)).err
+
+    run_on_card(lab, (notebook, "main", 9000, 0))
+    await lab.create(pod("waiter", "6Gi"))
+    stuck = await resize("notebook", "--memory=6Gi", "--timeout-seconds=2")
+    assert (stuck.status, "freed once it is seen to use at most 6 GiB" in stuck.err) == (1, True)
+    now = await lab.pod("notebook")
+    assert (now.shares, now.env()["GPUDECK_MEMORY_MIB"]) == ({"main": [(0, 12288)]}, "6144")
+    assert (await lab.pod("waiter")).node is None
+    source = lab.box.nodes.sources["gpu"]
+    source.cards[0] = replace(source.cards[0], processes=None)
+    await asyncio.sleep(1.5)
+    assert (await lab.pod("notebook")).shares == {"main": [(0, 12288)]}, (
+        "unknown use proves nothing"
+    )
+    run_on_card(lab, (notebook, "main", 6000, 0))
+    await lab.running("waiter")
+    assert granted_mib(await lab.pods()) == {("gpu", 0): 12288}
+
+
+async def test_growth_keeps_to_the_teams_limit_and_cannot_get_around_a_quota(lab):
+    await lab.place(pod("pair", container("main", "4Gi"), container("side", "1Gi")))
+    await lab.set_team(team(lab.namespace, allowing("6Gi", "8Gi")))
+    assert (
+        "with -c: main, side"
+        in (await lab.gpudeck("resize", "pair", "--memory=2Gi", "-n", lab.namespace)).err
+    )
+    for gib, expected in (
+        (8, f"team {lab.namespace} would pass its limit"),
+        (7, "container main has 7 GiB"),
+    ):
+        await ask(lab, "pair", gib)
+        assert await answer(lab, "pair") == expected
+    ran = await lab.gpudeck("resize", f"{lab.namespace}/pair", "-c", "main", "--memory=2Gi")
+    assert ran.status == 0, ran.err
+    await lab.create(quota({"requests.gpudeck.io/memory": "100Gi"}))
+    for gib, expected in ((5, "the quota gpus would not count the growth"), (4, "has 4 GiB")):
+        await ask(lab, "pair", gib)
+        assert expected in await answer(lab, "pair")
+    await lab.patch("pair", {"metadata": {"annotations": {REQUEST: "8Gi"}}})
+    assert "the resize request is damaged" in await answer(lab, "pair")
+
+
+async def test_two_growths_and_a_new_pod_race_for_room_that_fits_one(lab):
+    await lab.create(pod("first", "4Gi"), pod("second", "4Gi"))
+    await lab.settled(running=2)
+    lab.relay.watch_delay_s = 1
+    await asyncio.gather(ask(lab, "first", 10), ask(lab, "second", 10))
+    await asyncio.sleep(1.4)
+    await lab.create(pod("third", "6Gi"))
+    for name in ("first", "second"):
+        await answer(lab, name)
+
+    async def is_decided():
+        third = await lab.pod("third")
+        return third.node or "nodes are available" in third.reason
+
+    await eventually(is_decided)
+    assert granted_mib(await lab.pods()) == {("gpu", 0): 14336}
+
+
+@pytest.mark.parametrize("is_deposed", [False, True])
+async def test_a_growth_that_lands_late_finds_its_room_kept_or_is_void(
+    lab, start_leader, is_deposed
+):
+    await lab.place(pod("notebook", "4Gi"))
+    leader = await start_leader(lease_seconds=3) if is_deposed else None
+    is_sent, may_land, has_landed = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    async def hold_back(request, forward):
+        if not is_growth(request, await request.read()):
+            return await forward()
+        # Later attempts get nowhere, so that only the first can take the room.
+        if is_sent.is_set():
+            return web.Response(status=429)
+        is_sent.set()
+        if leader:
+            os.kill(leader.process.pid, signal.SIGSTOP)
+        else:
+            request.transport.close()
+        await may_land.wait()
+        with suppress(aiohttp.ClientError):
+            await forward()
+        has_landed.set()
+        return web.Response(status=504)
+
+    lab.relay.intercept = hold_back
+    await ask(lab, "notebook", 12)
+    await is_sent.wait()
+    await lab.place(pod("other", "10Gi"))
+    may_land.set()
+    await has_landed.wait()
+    lab.relay.reset()
+    if leader:
+        os.kill(leader.process.pid, signal.SIGCONT)
+    assert granted_mib(await lab.pods()) == {("gpu", 0): 14336}

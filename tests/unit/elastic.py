@@ -1,0 +1,151 @@
+"""The simulated cluster of `simulation`, with node groups and the sandbox's autoscaler."""
+
+import asyncio
+import itertools
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+import msgspec
+
+from gpudeck.cluster.described import node_of
+from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.kube.errors import ApiError
+from gpudeck.kube.objects import Condition, ConfigMap, Metadata, Pod
+from gpudeck.model.simulated_nodes import SimulatedNode, parse_machine
+from gpudeck.sandbox.autoscaler import as_node
+from gpudeck.sandbox.scale_simulation import Offer, simulate
+from tests.builders import cards
+from tests.unit.simulation import Simulation
+
+TIMEOUT = 120
+_HOME = "/api/v1/namespaces/gpudeck/"
+
+
+@dataclass
+class Group:
+    template: SimulatedNode
+    most: int = 100
+    boots_s: object = field(default_factory=lambda: itertools.repeat(20))
+    agent_s: float = 10
+    members: set = field(default_factory=set)
+
+    def really(self, **written):
+        own = {"labels": dict(self.template.labels), "cards": [cards()]}
+        self.template = parse_machine(own | written).named(self.template.name)
+
+
+class Elastic(Simulation):
+    def __init__(self, *shapes, nodes=(), **settings):
+        self.placeholders, self.stored, self.bought = {}, {}, Counter()
+        self.refuses = lambda path, body: ""
+        super().__init__(*nodes, nodeShapes=list(shapes), nodeTimeoutSeconds=TIMEOUT, **settings)
+        self.groups_of_nodes = {
+            each.name: Group(each.machine) for each in self.start.settings.shapes
+        }
+        self._upcoming, self._tasks = {}, set()
+        self._scaling = asyncio.create_task(self._scale())
+
+    def __getitem__(self, name):
+        return self.groups_of_nodes[name]
+
+    @property
+    def node_names(self):
+        return sorted(each.metadata.name for each in self.start.nodes)
+
+    def told(self, name):
+        """The reason and the message of each of the pod's Events."""
+        return [each[1:] for each in self.events if each[0] == name]
+
+    async def _scale(self):
+        unneeded = Counter()
+        while True:
+            await asyncio.sleep(1)
+            groups = list(self.groups_of_nodes.values())
+            offers = [
+                Offer(as_node(each.template), each.most - len(each.members)) for each in groups
+            ]
+            nodes = [*self.start.nodes, *self._upcoming.values()]
+            verdict = simulate(nodes, [*self.pods.values(), *self.placeholders.values()], offers)
+            for group, count in zip(groups, verdict.more, strict=True):
+                for _ in range(count):
+                    self.bought[name := group.template.name] += 1
+                    node = group.template.named(f"{name}-{self.bought[name]}")
+                    group.members.add(node.name)
+                    self._upcoming[node.name] = as_node(node)
+                    self._tasks.add(asyncio.create_task(self._boot(group, node)))
+            unneeded = {
+                name: unneeded.get(name, 0) + 1 for name in {*self.node_names} - verdict.needed
+            }
+            for group in groups:
+                for name in [each for each in group.members if unneeded.get(each, 0) > 30]:
+                    group.members.remove(name)
+                    self.state.nodes.delete(self._set_node(name, None))
+
+    async def _boot(self, group, node):
+        await asyncio.sleep(next(group.boots_s))
+        del self._upcoming[node.name]
+        created = self.state.clock.now().isoformat()
+        for version, wait_s in ((replace(node, cards=()), group.agent_s), (node, 0)):
+            if node.name in group.members:
+                registered = node_of(version)
+                registered.metadata.creation_timestamp = created
+                self._set_node(node.name, registered)
+                self.state.nodes.put(registered)
+                self._due |= self.pods.keys()
+                await asyncio.sleep(wait_s)
+
+    def _set_node(self, name, node):
+        nodes = {each.metadata.name: each for each in self.start.nodes}
+        before, nodes[name] = nodes.get(name), node
+        self.start = Snapshot(self.start.settings, list(filter(None, nodes.values())), [])
+        return before
+
+    async def get(self, path, kind, **_):
+        if path.startswith(f"{_HOME}configmaps"):
+            return ConfigMap(Metadata("gpudeck-autoscaling", uid="1"), dict(self.stored))
+        return await super().get(path, kind)
+
+    async def find(self, path, kind):
+        return self._pod_at(path)
+
+    async def create(self, path, body, **_):
+        if why := self.refuses(path, body):
+            raise ApiError(403, why)
+        if path != f"{_HOME}pods":
+            return await super().create(path, body)
+        if (name := body["metadata"]["name"]) in self.placeholders:
+            raise ApiError(409, "it exists")
+        self.placeholders[name] = pod = msgspec.convert(body, Pod)
+        pod.metadata.namespace = "gpudeck"
+        pod.metadata.creation_timestamp = self.state.clock.now().isoformat()
+        return b""
+
+    async def patch(self, path, patch, **_):
+        if why := self.refuses(path, patch):
+            raise ApiError(403, why)
+        if path.startswith(f"{_HOME}configmaps"):
+            self.stored |= patch["data"]
+            return b""
+        if "/pods/" not in path:
+            return await super().patch(path, patch)
+        is_home = path.startswith(_HOME)
+        pod = self.placeholders[path.split("/")[6]] if is_home else self._pod_at(path)
+        own = patch.get("metadata", {})
+        if (
+            own.get("resourceVersion", pod.metadata.resource_version)
+            != pod.metadata.resource_version
+        ):
+            raise ApiError(409, "the object has been modified")
+        new = msgspec.convert(patch["status"].get("conditions", []), list[Condition])
+        pod.status.conditions = tuple(
+            {each.type: each for each in (*pod.status.conditions, *new)}.values()
+        )
+        pod.metadata.labels = pod.metadata.labels | own.get("labels", {})
+        return b"" if is_home else await super().patch(path, patch)
+
+    async def call(self, method, path, options=None, **_):
+        if not path.startswith(_HOME):
+            return await super().call(method, path, options)
+        if method == "DELETE":
+            del self.placeholders[path.split("/")[6]]
+        return msgspec.json.encode({"metadata": {}, "items": list(self.placeholders.values())})
