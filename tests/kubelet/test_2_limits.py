@@ -66,6 +66,10 @@ async def test_a_container_is_refused_past_its_share_while_its_neighbour_goes_on
 
 
 async def test_the_limiter_follows_a_resize_with_no_restart(lab, with_limiter):
+    await check_the_limiter_follows_a_resize(lab)
+
+
+async def check_the_limiter_follows_a_resize(lab):
     until_it_fits = (
         "next(0 for _ in iter(int, 1) if not (__import__('time').sleep(0.2) or take(6144)))"
     )

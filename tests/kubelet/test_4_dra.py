@@ -11,7 +11,10 @@ from gpudeck.sandbox import binaries
 from tests.builders import pod
 from tests.kubelet.conftest import container_ids, kubelet_restart, real, real_pod, restarted
 from tests.kubelet.machine import NODE
-from tests.kubelet.test_2_limits import check_a_container_is_refused_while_its_neighbour_goes_on
+from tests.kubelet.test_2_limits import (
+    check_a_container_is_refused_while_its_neighbour_goes_on,
+    check_the_limiter_follows_a_resize,
+)
 from tests.waiting import eventually
 
 pytestmark = pytest.mark.skipif(
@@ -62,6 +65,21 @@ async def test_each_container_has_just_its_cards_and_a_second_pod_gets_none(lab)
 
 async def test_the_limiter_works(lab):
     await check_a_container_is_refused_while_its_neighbour_goes_on(lab)
+
+
+async def test_the_limiter_follows_a_resize(lab):
+    await check_the_limiter_follows_a_resize(lab)
+
+
+async def test_each_pod_of_a_burst_and_of_a_gang_gets_its_own_card(lab):
+    in_gang = {"gang": "job", "gang-size": "3"}
+    names = [f"pod-{number}" for number in range(6)]
+    await lab.create(
+        *(real_pod(name, 1, options=in_gang if name in names[:3] else {}) for name in names)
+    )
+    for name in names:
+        (share,) = (await lab.running(name)).grant["main"]
+        assert await lab.cards_inside(name) == [share["uuid"]]
 
 
 async def test_pods_outlive_restarts_and_a_reboot(lab):

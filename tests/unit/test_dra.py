@@ -13,6 +13,7 @@ from gpudeck.kube.claims import Claim
 from gpudeck.model.errors import InputError
 from gpudeck.model.grants import Grant, Share
 from gpudeck.model.settings import Settings
+from gpudeck.operations.diagnosis.findings import schedulers_cause
 from tests.builders import container, pod, slim
 
 DRA = Settings(delivery="dra")
@@ -75,3 +76,10 @@ def test_the_kubelet_is_told_only_the_cards_of_the_claims_own_container(changed,
             granted_uuids(claim, slim(bound), "gpu")
     else:
         assert granted_uuids(claim, slim(bound), "gpu") == ["GPU-b"]
+
+
+def test_explain_names_the_template_of_a_claim_that_was_never_made():
+    waiting = admitted(pod("p", "1Gi"))
+    assert "from the template gpudeck-grant" in schedulers_cause(slim(waiting))
+    waiting["status"] = {"resourceClaimStatuses": [{"name": "gpudeck-main"}]}
+    assert schedulers_cause(slim(waiting)) == "no scheduler has tried it yet"

@@ -20,7 +20,19 @@ class Finding(NamedTuple):
 
 
 def schedulers_cause(pod: Pod) -> str:
-    return brief(pod.why_unscheduled) or "no scheduler has tried it yet"
+    return brief(pod.why_unscheduled) or _missing_claim(pod) or "no scheduler has tried it yet"
+
+
+def _missing_claim(pod: Pod) -> str:
+    """kube-scheduler writes nothing on such a pod, since it never leaves the queue."""
+    made = {each.name for each in pod.status.resource_claim_statuses}
+    for each in pod.spec.resource_claims:
+        if each.resource_claim_template_name and each.name not in made:
+            return (
+                "no ResourceClaim has been made for it from the template "
+                f"{each.resource_claim_template_name}, which may be missing or held up by a quota"
+            )
+    return ""
 
 
 def brief(message: str) -> str:
