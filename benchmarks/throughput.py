@@ -19,8 +19,8 @@ import shlex
 import statistics
 import tempfile
 import time
-from collections.abc import Sequence, Set
-from contextlib import suppress
+from collections.abc import AsyncIterator, Sequence, Set
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -35,10 +35,11 @@ from gpudeck.model.clusters import Cluster, parse_cluster
 from gpudeck.sandbox.processes import Process, free_ports
 from gpudeck.sandbox.running import Sandbox, sandbox
 
-_PODS = "/api/v1/namespaces/default/pods"
+PODS = "/api/v1/namespaces/default/pods"
 _CARDS, _CARD_GIB = 8, 80
 # The stock scheduler's way to share GPUs: one sum for each node, blind to cards.
 _COUNTED = "example.com/gpu-memory"
+STOCK_LIMITS = {_COUNTED: "16"}
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Contender:
     limits: dict[str, str] | None = None
     extenders: list[dict[str, Any]] = field(default_factory=list)
     server: Process | None = None
+    is_sampled: bool = False
 
 
 @dataclass(frozen=True)
@@ -102,9 +104,9 @@ async def race(box: Sandbox, contender: Contender, pods: int) -> Lap:
         if contender.server is box.installation.scheduler.process:
             await box.installation.until_ready()
     manifests = (workload.pod(number, chance, contender.limits) for number in range(pods))
+    routing = {} if contender.is_sampled else {"schedulerName": "gpudeck"}
     await each_of(
-        client.create(_PODS, each | {"spec": each["spec"] | {"schedulerName": "gpudeck"}})
-        for each in manifests
+        client.create(PODS, each | {"spec": each["spec"] | routing}) for each in manifests
     )
     config = json.loads((box.plane.home / "gpudeck-kube-scheduler.json").read_text())
     config["clientConnection"] |= {
@@ -124,7 +126,7 @@ async def race(box: Sandbox, contender: Contender, pods: int) -> Lap:
     )
     working = [box.plane.etcd, box.plane.api_server, scheduler, contender.server]
     bindings = Bindings(pods, [each for each in working if each])
-    watch = Watch(client, _PODS, Object, bindings, {"fieldSelector": "spec.nodeName!="})
+    watch = Watch(client, PODS, Object, bindings, {"fieldSelector": "spec.nodeName!="})
     watching = asyncio.create_task(watch.run())
     await watch.synced.wait()
     scheduler.start()
@@ -134,7 +136,7 @@ async def race(box: Sandbox, contender: Contender, pods: int) -> Lap:
     await scheduler.stop()
     if contender.server:
         await contender.server.stop()
-    await client.call("DELETE", _PODS, {"gracePeriodSeconds": 0}, timeout_s=300)
+    await client.call("DELETE", PODS, {"gracePeriodSeconds": 0}, timeout_s=300)
     if len(bindings.times_s) < pods:
         raise SystemExit(f"{contender.name} bound only {len(bindings.times_s)} of {pods} pods")
     before, after = bindings.cpu_ms
@@ -178,27 +180,29 @@ async def other_extender(box: Sandbox, flags: argparse.Namespace, cluster: Clust
     )
 
 
-async def compare(flags: argparse.Namespace, folder: Path) -> None:
-    kind = {
-        "name": "node",
-        "count": flags.nodes,
-        "cards": [{"model": "NVIDIA A100", "memory": f"{_CARD_GIB}Gi", "count": _CARDS}],
-    }
-    cluster = parse_cluster({"nodes": [kind]})
+@asynccontextmanager
+async def large_sandbox(nodes: int, folder: Path) -> AsyncIterator[tuple[Sandbox, Cluster]]:
+    """It has sampleNodes on, so a pod names gpudeck's scheduler to have every node examined."""
+    cards = [{"model": "NVIDIA A100", "memory": f"{_CARD_GIB}Gi", "count": _CARDS}]
+    kind = {"name": "node", "count": nodes, "cards": cards}
+    cluster = parse_cluster({"nodes": [kind], "settings": {"sampleNodes": True}})
     async with sandbox(cluster, folder, runs_pods=False, check_period_s=3600) as box:
         # On a real cluster these have machines of their own.
         box.nodes.stop()
-        for process in (box.plane.default_scheduler, box.plane.controller_manager):
-            await process.stop()
+        await box.plane.controller_manager.stop()
+        await list_capacity(box, cluster, {_COUNTED: str(_CARDS * _CARD_GIB)})
+        yield box, cluster
+
+
+async def compare(flags: argparse.Namespace, folder: Path) -> None:
+    async with large_sandbox(flags.nodes, folder) as (box, cluster):
+        await box.plane.default_scheduler.stop()
         await box.installation.stop()
         ours = box.installation.scheduler.process
-        await list_capacity(box, cluster, {_COUNTED: str(_CARDS * _CARD_GIB)})
         contenders = [
-            Contender("stock, every node", 100, {_COUNTED: "16"}),
-            Contender("gpudeck, every node", 100, server=ours),
-            Contender("stock, pods with no GPU", 100, {}),
-            Contender("stock, default sampling", 0, {_COUNTED: "16"}),
-            Contender("gpudeck, default sampling", 0, server=ours),
+            Contender("stock, at its defaults", 0, STOCK_LIMITS),
+            Contender("gpudeck", 100, server=ours),
+            Contender("gpudeck, with sampleNodes", 100, server=ours, is_sampled=True),
         ]
         laps: dict[str, list[Lap]] = {each.name: [] for each in contenders}
         for _ in range(flags.rounds):

@@ -184,7 +184,7 @@ class Lab:
         async def look():
             pod = await self.pod(name)
             assert not pod.node
-            assert reason in pod.reason
+            assert reason in pod.reason, pod.reason
             return pod
 
         return await eventually(look)

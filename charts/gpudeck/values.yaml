@@ -21,6 +21,11 @@ takeVolcanoGangs: false
 # The systems whose scheduler is gone: volcano, coscheduling. gpudeck places all pods of their
 # PodGroups, with cards or without.
 takePodGroups: []
+# Also place pods that want no card, so that their CPU and memory strand fewer cards. While gpudeck
+# is down, new ones stay with the default scheduler.
+takeCpuPods: false
+# Have kube-scheduler examine only 100 nodes for most GPU pods. It is for speed, from some 500 nodes.
+sampleNodes: false
 # How long a gang's members may take to reach their Bindings, or stay half bound.
 gangTimeoutSeconds: 60
 # How long a pod or a gang may wait before room is gathered for it. 0 turns that off.

@@ -27,6 +27,7 @@ MOST_ADDED_NODES = 2
 _SETTINGS = Settings.from_mapping(
     {
         "dialects": [*Settings().dialects, "mig"],
+        "sampleNodes": True,
         "nodeShapes": [
             shape("gpu-added", labels={"pool": "gpu", "added": "yes"}, most=MOST_ADDED_NODES)
         ],
@@ -57,20 +58,14 @@ class SchedulerPod:
 
 
 class Rig:
-    def __init__(self, box, described, waiters):
-        self.waiters = waiters
+    def __init__(self, box, described):
         self.box, self.client, self.plane = box, box.client, box.plane
         self.nodes = {each.name: each for each in parse_cluster(described).nodes}
-        (self.group,) = box.cloud.groups
-        self.group.max_nodes, self.group.boot_s, self.group.agent_s = 100, 1, 1
-        box.autoscaler.unneeded_s = 2
-        self.pods = []
-        # Each team is held to about a quarter of the cluster, and asks for a third.
-        quarter = sum(not each.profile for each in self.cards().values()) // 4
-        self.limits = {"red": ("cards", quarter), "blue": ("MiB", quarter * 20 * 1024)}
+        self.pods, self.limits, self.waiters = [], {}, 0
+        self.group = next(iter(box.cloud.groups), None)
 
     def cards(self, *, of_added_nodes=False):
-        nodes = [*self.nodes.values(), *self.group.launched * of_added_nodes]
+        nodes = [*self.nodes.values(), *(self.group.launched if of_added_nodes else ())]
         return {
             card.uuid: Card(each.name, card.offered_mib, card.profile)
             for each in nodes
@@ -91,12 +86,13 @@ class Rig:
         lines = (line.split() for line in text.decode().splitlines())
         return next(float(words[1]) for words in lines if words[0] == name)
 
-    async def add_pod(self, name, lease_seconds):
+    async def add_pod(self, name, lease_seconds=None, environment=()):
         relay, installation = Relay(self.plane.admin), self.box.installation
         await relay.start()
         access = replace(await installation.access_as("gpudeck-scheduler"), server=relay.url)
         kubeconfig = self.plane.write_kubeconfig(self.plane.home / f"{name}.kubeconfig", access)
         replica = Replica(name, self.plane.home, self.client, kubeconfig)
+        replica.process.environment.update(environment)
         replica.process.command += ["--drain-seconds=1"]
         config = json.loads((self.plane.home / "gpudeck-kube-scheduler.json").read_text())
         for extender in config["extenders"]:
@@ -157,23 +153,13 @@ class Rig:
 
 
 @asynccontextmanager
-async def fault_rig(folder, *, nodes, lease_seconds=None, waiters=1500):
-    """With no `lease_seconds`, both elections run at the chart's own times."""
-    pool = {"pool": "gpu"}
-    described = {
-        "nodes": [
-            node("gpu-a", cards(count=4, reserved="384Mi"), count=nodes // 2, labels=pool),
-            node("gpu-b", cards("24Gi", 2), cards(), count=nodes // 2, labels=pool),
-            node("gpu-c", cut("3g.40gb", "2g.20gb", "1g.10gb", "1g.10gb"), labels=pool),
-            node("stopwatch", cards(), labels={"pool": "stopwatch"}),
-        ]
-    }
+async def two_replicas(folder, described, settings, lease_seconds=None):
     async with AsyncExitStack() as stack:
         flags = ["--etcd-compaction-interval=0"]
         box = await stack.enter_async_context(
-            sandbox(Cluster((), _SETTINGS), folder, check_period_s=2, api_flags=flags)
+            sandbox(Cluster((), settings), folder, check_period_s=2, api_flags=flags)
         )
-        rig, installation = Rig(box, described, waiters), box.installation
+        rig, installation = Rig(box, described), box.installation
         await installation.kube_scheduler.stop(signal.SIGTERM)
         await installation.scheduler.process.stop(signal.SIGTERM)
         await box.plane.default_scheduler.stop()
@@ -194,6 +180,28 @@ async def fault_rig(folder, *, nodes, lease_seconds=None, waiters=1500):
         await asyncio.gather(*map(box.nodes.add, rig.nodes.values()))
         await rig.start_agent(described)
         stack.push_async_callback(rig.agent.stop)
+        yield rig
+
+
+@asynccontextmanager
+async def fault_rig(folder, *, nodes, lease_seconds=None, waiters=1500):
+    """With no `lease_seconds`, both elections run at the chart's own times."""
+    pool = {"pool": "gpu"}
+    described = {
+        "nodes": [
+            node("gpu-a", cards(count=4, reserved="384Mi"), count=nodes // 2, labels=pool),
+            node("gpu-b", cards("24Gi", 2), cards(), count=nodes // 2, labels=pool),
+            node("gpu-c", cut("3g.40gb", "2g.20gb", "1g.10gb", "1g.10gb"), labels=pool),
+            node("stopwatch", cards(), labels={"pool": "stopwatch"}),
+        ]
+    }
+    async with two_replicas(folder, described, _SETTINGS, lease_seconds) as rig:
+        box, rig.waiters = rig.box, waiters
+        rig.group.max_nodes, rig.group.boot_s, rig.group.agent_s = 100, 1, 1
+        box.autoscaler.unneeded_s = 2
+        # Each team is held to about a quarter of the cluster, and asks for a third.
+        quarter = sum(not each.profile for each in rig.cards().values()) // 4
+        rig.limits = {"red": ("cards", quarter), "blue": ("MiB", quarter * 20 * 1024)}
         kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
         await apply(box.client, kind | {"metadata": {"name": "high"}, "value": 100})
         for name, (unit, limit) in rig.limits.items():

@@ -17,6 +17,8 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- fail "resourceAliases are translated by the webhook, so they need that" }}
 {{- else if and (not .Values.webhook) .Values.deviceClasses }}
 {{- fail "claims are translated by the webhook, so deviceClasses need that" }}
+{{- else if and (not .Values.webhook) (or .Values.takeCpuPods .Values.sampleNodes) }}
+{{- fail "takeCpuPods and sampleNodes route pods by the webhook, so need that" }}
 {{- else if and (eq .Values.delivery "dra") (semverCompare "<1.34.0-0" .Capabilities.KubeVersion.Version) }}
 {{- fail (printf "delivery dra needs DRA, which came with Kubernetes 1.34, and this cluster has %s" .Capabilities.KubeVersion.Version) }}
 {{- else if and (eq .Values.delivery "dra") .Values.driverLimit }}
@@ -24,7 +26,12 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- else if and .Values.deviceClasses (semverCompare "<1.34.0-0" .Capabilities.KubeVersion.Version) }}
 {{- fail (printf "deviceClasses need DRA, which came with Kubernetes 1.34, and this cluster has %s" .Capabilities.KubeVersion.Version) }}
 {{- end -}}
-{{ pick .Values "dialects" "gpushareUnit" "volcanoMemoryFactor" "hamiMemoryFactor" "resourceAliases" "deviceClasses" "nodePolicy" "cardPolicy" "takeNvidiaGpu" "takeVolcanoGangs" "takePodGroups" "gangTimeoutSeconds" "reserveAfterSeconds" "delivery" "deviceListStrategy" "webhook" "gpushareRoutes" "schedulerName" "runtimeClassName" "toleratedTaints" "hideCards" "lostCardPolicy" "preemption" "teamless" "disruptionBudgets" "enforcement" "driverLimit" "overSharePolicy" "unenforcedNamespaces" "nodeSelector" "namespaceSelector" "nodeShapes" "nodeTimeoutSeconds" | toJson }}
+{{ pick .Values "dialects" "gpushareUnit" "volcanoMemoryFactor" "hamiMemoryFactor" "resourceAliases" "deviceClasses" "nodePolicy" "cardPolicy" "takeNvidiaGpu" "takeVolcanoGangs" "takePodGroups" "takeCpuPods" "sampleNodes" "gangTimeoutSeconds" "reserveAfterSeconds" "delivery" "deviceListStrategy" "webhook" "gpushareRoutes" "schedulerName" "runtimeClassName" "toleratedTaints" "hideCards" "lostCardPolicy" "preemption" "teamless" "disruptionBudgets" "enforcement" "driverLimit" "overSharePolicy" "unenforcedNamespaces" "nodeSelector" "namespaceSelector" "nodeShapes" "nodeTimeoutSeconds" | toJson }}
+{{- end }}
+
+{{/* The names of its kube-scheduler's profiles, as a JSON list. */}}
+{{- define "gpudeck.profiles" -}}
+{{ list .Values.schedulerName (print .Values.schedulerName "-sampled") (print .Values.schedulerName "-cpu") | toJson }}
 {{- end }}
 
 {{/* The scheduler's ports as JSON. Under --reuse-values, an earlier release's values lack them. */}}

@@ -8,6 +8,16 @@ nodeCacheCapable: true
 # If it were ignorable, a refusal would fall through to the default binder.
 ignorable: false
 {{- end -}}
+{{- define "gpudeck.profileForCards" -}}
+plugins:
+  score:
+    # These favour empty nodes, which works against packing.
+    disabled: [{name: NodeResourcesFit}, {name: NodeResourcesBalancedAllocation}]
+pluginConfig:
+  - name: NodeResourcesFit
+    args:
+      ignoredResources: {{ prepend (include "gpudeck.resources" . | fromJsonArray) "gpudeck.io/slot" | toJson }}
+{{- end -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -24,24 +34,24 @@ data:
       # With the defaults, taking over from a killed replica could take 24 s.
       leaseDuration: 12s
       renewDeadline: 8s
-      retryPeriod: 1s
+      # A standby sees a Lease that was given up within 2.2 times this.
+      retryPeriod: 500ms
       resourceNamespace: {{ .Release.Namespace | quote }}
       resourceName: gpudeck-kube-scheduler
     clientConnection: {qps: 200, burst: 400}
-    # Nodes are sampled before the extender sees them, so any less could miss the one free card.
+    # The extender takes the nodes that it is offered for all that suit the pod.
     percentageOfNodesToScore: 100
     # gpudeck requeues a pod when there is room for it, and a longer backoff would only delay that.
     podMaxBackoffSeconds: 1
+    # All three are always there, so that turning a setting off strands no waiting pod.
     profiles:
       - schedulerName: {{ .Values.schedulerName | quote }}
-        plugins:
-          score:
-            # These favour empty nodes, which works against packing.
-            disabled: [{name: NodeResourcesFit}, {name: NodeResourcesBalancedAllocation}]
-        pluginConfig:
-          - name: NodeResourcesFit
-            args:
-              ignoredResources: {{ prepend (include "gpudeck.resources" . | fromJsonArray) "gpudeck.io/slot" | toJson }}
+        {{- include "gpudeck.profileForCards" . | nindent 8 }}
+      - schedulerName: {{ print .Values.schedulerName "-sampled" | quote }}
+        # kube-scheduler never samples fewer than 100 nodes.
+        percentageOfNodesToScore: {{ .Values.sampleNodes | empty | ternary 100 1 }}
+        {{- include "gpudeck.profileForCards" . | nindent 8 }}
+      - schedulerName: {{ print .Values.schedulerName "-cpu" | quote }}
     # Neither names managedResources, since a gang's members that want no card have to come too.
     extenders:
       - {{- include "gpudeck.extender" . | nindent 8 }}

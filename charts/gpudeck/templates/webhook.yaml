@@ -70,6 +70,26 @@ webhooks:
     reinvocationPolicy: IfNeeded
     sideEffects: None
     admissionReviewVersions: [v1]
+  {{- if .Values.takeCpuPods }}
+  # It fails open: while gpudeck is down, new pods stay with the default scheduler.
+  - name: cpu-pods.gpudeck.io
+    clientConfig:
+      service: {namespace: {{ .Release.Namespace | quote }}, name: gpudeck, path: /cpu-pods}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+    namespaceSelector: {{ toJson .Values.namespaceSelector }}
+    matchConditions:
+      - name: is-the-default-schedulers
+        expression: |-
+          object.spec.schedulerName == "default-scheduler" && !has(object.spec.nodeName)
+      - name: is-not-the-systems
+        expression: |-
+          !(request.namespace in {{ include "gpudeck.trustedNamespaces" . }})
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    sideEffects: None
+    admissionReviewVersions: [v1]
+  {{- end }}
   # It only warns, of pods that look like GPU pods but that nothing may place. So it fails open.
   - name: advice.gpudeck.io
     clientConfig:
@@ -98,7 +118,7 @@ webhooks:
     matchConditions:
       - name: changes-the-spec-of-a-gpudeck-pod
         expression: |-
-          oldObject.spec.schedulerName == {{ .Values.schedulerName | quote }} && object.spec != oldObject.spec
+          oldObject.spec.schedulerName in {{ include "gpudeck.profiles" . }} && object.spec != oldObject.spec
     failurePolicy: Ignore
     timeoutSeconds: 2
     sideEffects: None

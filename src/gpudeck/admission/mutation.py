@@ -12,6 +12,7 @@ from gpudeck.admission.changes import Changes, Json
 from gpudeck.admission.grant_claims import set_grant_claims
 from gpudeck.admission.ownership import disown_changed_fields
 from gpudeck.admission.preloading import preload
+from gpudeck.admission.routing import may_be_sampled, route, turn_node_name_into_affinity
 from gpudeck.admission.shape import checked_pod
 from gpudeck.admission.tolerations import missing_keys
 from gpudeck.delivery.enforcement import DRIVER_VARIABLES, needs_limit
@@ -60,7 +61,6 @@ _NO_PREFERENCES = (
     "preferred affinity and ScheduleAnyway spread have no effect while a gang starts, since its "
     "members are placed together; use the required forms or gpudeck.io/gang-topology"
 )
-_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 def prepare_pod(
@@ -99,9 +99,10 @@ def prepare_pod(
     if membership and has_soft_preferences(pod.spec):
         changes.warnings.append(_NO_PREFERENCES)
     if asks or (membership and is_routed(membership, settings)):
-        _route(pod.spec, settings, changes)
+        is_sampled = not (membership or claims) and may_be_sampled(pod, request, settings)
+        route(pod.spec, settings, changes, is_sampled=is_sampled)
         if pod.spec.node_name:
-            _turn_node_name_into_affinity(written["spec"], changes)
+            turn_node_name_into_affinity(written["spec"], changes)
     disown_changed_fields(written, changes)
     has_limiter = settings.enforcement == "limiter" and settings.enforces(namespace)
     limited = {name for name, ask in asks.items() if has_limiter and needs_limit(ask)}
@@ -219,15 +220,6 @@ def _is_wired_to_grant(variable: Json) -> bool:
     )
 
 
-def _route(spec: PodSpec, settings: Settings, changes: Changes) -> None:
-    if spec.scheduler_name != settings.scheduler_name:
-        changes.set("/spec/schedulerName", settings.scheduler_name)
-        if spec.scheduler_name not in ("", "default-scheduler"):
-            changes.warnings.append(
-                f"schedulerName {spec.scheduler_name} was replaced by {settings.scheduler_name}"
-            )
-
-
 def _suit_gpu_nodes(spec: PodSpec, settings: Settings, changes: Changes) -> None:
     if (keys := missing_keys(spec, settings)) and not spec.tolerations:
         changes.set("/spec/tolerations", [])
@@ -244,29 +236,3 @@ def _suit_gpu_nodes(spec: PodSpec, settings: Settings, changes: Changes) -> None
         )
     else:
         changes.set("/spec/runtimeClassName", settings.runtime_class_name)
-
-
-def _turn_node_name_into_affinity(spec: Json, changes: Changes) -> None:
-    """A pod with a node name would skip the scheduler, and so the ledger."""
-    changes.set("/spec/affinity", pinned_affinity(spec))
-    changes.remove("/spec/nodeName")
-    changes.warnings.append(
-        f"nodeName became an affinity for {spec['nodeName']}, so that gpudeck can choose the cards"
-    )
-
-
-def pinned_affinity(spec: Json) -> Json:
-    """The pod's affinity, narrowed to the node that it names."""
-    pin = {"key": "metadata.name", "operator": "In", "values": [spec["nodeName"]]}
-    affinity = spec.get("affinity", {})
-    node_affinity = affinity.get("nodeAffinity", {})
-    # Terms are alternatives, so each of them needs the pin.
-    terms = [
-        {
-            **term,
-            "matchFields": [*(each for each in term.get("matchFields", []) if each != pin), pin],
-        }
-        for term in node_affinity.get(_REQUIRED, {}).get("nodeSelectorTerms") or [{}]
-    ]
-    node_affinity = {**node_affinity, _REQUIRED: {"nodeSelectorTerms": terms}}
-    return {**affinity, "nodeAffinity": node_affinity}

@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 from gpudeck.admission.changes import Changes, Json
 from gpudeck.admission.grant_claims import set_grant_claims
-from gpudeck.admission.mutation import pinned_affinity, reserved_variables
+from gpudeck.admission.mutation import reserved_variables
 from gpudeck.admission.ownership import disown_changed_fields
+from gpudeck.admission.routing import pinned_affinity
 from gpudeck.admission.shape import checked_pod
 from gpudeck.admission.tolerations import missing_keys
 from gpudeck.delivery.dra import claims_in
@@ -29,7 +30,7 @@ from gpudeck.model.settings import Settings
 
 def keep_rewritten_fields(written: Json, earlier: Json, settings: Settings) -> Changes:
     pod, old, changes = checked_pod(written), checked_pod(earlier), Changes()
-    if old.spec.scheduler_name != settings.scheduler_name:
+    if old.spec.scheduler_name not in settings.profiles:
         return changes
     spec, old_spec = written.get("spec", {}), earlier["spec"]
     with suppress(InputError):

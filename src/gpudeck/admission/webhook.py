@@ -14,6 +14,7 @@ from gpudeck.admission.claims import fetch_objects, translate_claims
 from gpudeck.admission.mutation import advise, hide_cards, prepare_pod
 from gpudeck.admission.quotas import check_quotas
 from gpudeck.admission.reapplying import keep_rewritten_fields
+from gpudeck.admission.routing import route_cpu_pod
 from gpudeck.admission.shape import checked_pod
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
@@ -51,6 +52,9 @@ def routes(
     async def templates(asked: _Question) -> Changes:
         return note_shares(asked.object, settings, is_new=asked.old_object is None)
 
+    async def cpu_pods(asked: _Question) -> Changes:
+        return route_cpu_pod(asked.object, settings)
+
     async def warn(asked: _Question) -> Changes:
         return advise(asked.object, settings, offered=offered())
 
@@ -61,7 +65,7 @@ def routes(
         return hide_cards(asked.object, asked.old_object)
 
     reviews = {"/mutate": mutate, "/advise": warn, "/reapply": reapply, "/hide": hide}
-    reviews |= {"/claims": claims, "/claim-templates": templates}
+    reviews |= {"/claims": claims, "/claim-templates": templates, "/cpu-pods": cpu_pods}
     return [web.post(path, partial(_review, decide)) for path, decide in reviews.items()]
 
 

@@ -110,8 +110,13 @@ def _why_closed(node: Node, inventory: Inventory, settings: Settings) -> Reason 
 
 def may_be_ours(pod: Pod, settings: Settings) -> bool:
     """Whether some kube-scheduler may bring this pod to the extender."""
-    is_named = pod.spec.scheduler_name == settings.scheduler_name
+    is_named = pod.spec.scheduler_name in settings.profiles
     return is_named or (settings.gpushare_routes and names_any_card(pod.containers, settings))
+
+
+def is_cpu_pod(pod: Pod, settings: Settings) -> bool:
+    """Whether it came to gpudeck by `takeCpuPods`."""
+    return pod.spec.scheduler_name == settings.profiles.cpu_pods
 
 
 def needs_of(pod: Pod, settings: Settings) -> PodNeeds:

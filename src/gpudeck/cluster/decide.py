@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from gpudeck.cluster.budgets import capped
+from gpudeck.cluster.convert import is_cpu_pod
 from gpudeck.cluster.domains import domain_of
 from gpudeck.cluster.feasibility import FeasibleNodes
 from gpudeck.cluster.lending import FOR_ANOTHER_TEAM, in_turn, kept_for_others
@@ -65,7 +66,7 @@ def decide(state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidate
         if not candidates.names:
             return _OUTSIDE_DOMAIN
     if not needs.request.asks:
-        return Shortlist(list(candidates.names))
+        return _without_cards(state, pod, needs, candidates)
     effort = Effort()
     with state.reservations.lifted(pod.metadata.uid, needs.workload) as reservation:
         # 1. Its team's limits and its namespace's quotas cap what it may take.
@@ -116,6 +117,8 @@ def scores(state: ClusterState, needs: PodNeeds, nodes: Bools) -> dict[str, int]
     """From 0 to 10, for a shortlist. By rank, since costs can be orders of magnitude apart."""
     costs = state.engine.costs(capped(state, needs), nodes)
     fitting = np.isfinite(costs)
+    if not needs.request.asks:
+        costs[~state.ledger.table.has_cards] = -np.inf
     distinct, ranks = np.unique(costs[fitting], return_inverse=True)
     last = max(1, distinct.size - 1)
     points = _TOP_SCORE * (last - ranks) // last
@@ -155,6 +158,20 @@ def best_placement(
         if avoided and (placement := state.engine.place(needs, others, effort)):
             return placement
     return state.engine.place(needs, nodes, effort)
+
+
+def _without_cards(
+    state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidates
+) -> Placement | Shortlist:
+    """Under `takeCpuPods`: a node with no cards, or else where it strands the fewest."""
+    everywhere, table = Shortlist(list(candidates.names)), state.ledger.table
+    if not is_cpu_pod(pod, state.settings) or has_soft_preferences(pod.spec):
+        return everywhere
+    avoided = {*table.names_of(table.has_cards), *state.nodes.soft_taints}
+    if plain := [name for name in candidates.names if name not in avoided]:
+        return Shortlist(plain)
+    nodes = candidates.mask(table) & table.with_room_for(needs)
+    return best_placement(state, needs, pod.spec.tolerations, nodes) or everywhere
 
 
 def _shortcut(

@@ -9,8 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from gpudeck.cluster.state import ClusterState
+from gpudeck.kube.affinity import anti_affinity_terms, may_name
 from gpudeck.kube.objects import Pod
-from gpudeck.kube.selectors import node_rules, obstacle, preference_for, soft_taints_against
+from gpudeck.kube.selectors import (
+    node_rules,
+    obstacle,
+    preference_for,
+    soft_taints_against,
+    unchecked,
+)
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.table import Bools, Table
@@ -106,3 +113,11 @@ class KubeFilters:
                 {name: Reason(ReasonCode.NODE_EXCLUDED, why) for name, why in found.items() if why},
             )
         return self._eligibility[key]
+
+
+def has_only_known_rules(state: ClusterState, pod: Pod) -> bool:
+    """Whether kube-scheduler would accept it on any node that `KubeFilters` finds feasible."""
+    others = state.pods.with_affinity.values()
+    return not unchecked(pod.spec) and not any(
+        may_name(each, term, pod) for each in others for term in anti_affinity_terms(each)
+    )

@@ -43,8 +43,9 @@ class Heartbeats:
 
     def usage(self, node: str) -> Usage | None:
         """None unless its agent is alive, and has reported it."""
-        with suppress(UnreadableRecord):
-            return Usage.decode(self._beats[node].usage) if self.is_alive(node) else None
+        if self.is_alive(node) and (written := self._beats[node].usage):
+            with suppress(UnreadableRecord):
+                return Usage.decode(written)
         return None
 
     def put(self, item: Lease) -> None:

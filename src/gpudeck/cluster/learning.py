@@ -29,7 +29,7 @@ class Learner:
         self._chance = random.Random(0)
 
     def see(self, pod: Pod) -> None:
-        """Once for each GPU pod."""
+        """Once for each pod that the policy places."""
         if self._sample is None:
             with isolated(f"learning from {pod.full_name}"), suppress(InputError):
                 self.pack.demand.observe(needs_of(pod, self._settings))

@@ -5,11 +5,11 @@ from collections.abc import Hashable, Iterator, Set
 from itertools import chain
 
 from gpudeck.cluster.budgets import Account, borrower_of, capped
+from gpudeck.cluster.feasibility import has_only_known_rules
 from gpudeck.cluster.state import ClusterState
-from gpudeck.kube.affinity import anti_affinity_terms, may_name
 from gpudeck.kube.fit_errors import lacks_only_host_room
 from gpudeck.kube.objects import Pod
-from gpudeck.kube.selectors import obstacle, unchecked
+from gpudeck.kube.selectors import obstacle
 from gpudeck.model.teams import TEAMLESS, Team
 from gpudeck.placement.allocations import Key
 from gpudeck.placement.caps import could_afford
@@ -99,10 +99,7 @@ def short_of_host_room(state: ClusterState, pod: Pod, needs: PodNeeds) -> set[st
 
     kube-scheduler never offers those, so borrowers could keep their cards by taking the CPU too.
     """
-    if not lacks_only_host_room(pod.why_unscheduled) or unchecked(pod.spec):
-        return set()
-    others = state.pods.with_affinity.values()
-    if any(may_name(each, term, pod) for each in others for term in anti_affinity_terms(each)):
+    if not (lacks_only_host_room(pod.why_unscheduled) and has_only_known_rules(state, pod)):
         return set()
     table = state.ledger.table
     short = table.names_of(~table.with_room_for(needs) & table.in_service.any(axis=0))

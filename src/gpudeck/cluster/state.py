@@ -11,6 +11,7 @@ from gpudeck.cluster.convert import (
     allocation_of,
     expectations_of,
     host_of,
+    is_cpu_pod,
     may_be_ours,
     may_move,
     occupant_of,
@@ -238,6 +239,9 @@ class _Pods:
             is_new
             and (item.spec.node_name or may_be_ours(item, state.settings))
             and names_any_card(item.containers, state.settings)
+        ) or (
+            self._is_beside_cards(item)
+            and (uid not in state.ledger.allocations or uid in state.holds)
         ):
             state.learner.see(item)
         if item.is_finished:
@@ -272,6 +276,7 @@ class _Pods:
         state.changed.emit()
 
     def delete(self, item: Pod) -> None:
+        self._state.learner.pack.demand.left += self._is_beside_cards(item)
         self._stop_waiting(item.metadata.uid)
         self._vacate(item.metadata.uid)
         self._state.gangs.remove(item.metadata.uid)
@@ -304,6 +309,11 @@ class _Pods:
         (self.pinned.add if is_pinned else self.pinned.discard)(uid)
         if occupant.is_leaving:
             self.leaving.add(uid)
+
+    def _is_beside_cards(self, pod: Pod) -> bool:
+        """Of the pods that want no card, the policy learns only from those that it has placed."""
+        host = self._state.ledger.hosts.get(pod.spec.node_name)
+        return bool(host and host.cards) and is_cpu_pod(pod, self._state.settings)
 
     def _stop_waiting(self, uid: str) -> None:
         self.unbound.pop(uid, None)

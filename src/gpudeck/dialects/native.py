@@ -1,6 +1,7 @@
 """gpudeck's own resources. Its variables go to every GPU container, so they are in `delivery`."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 from gpudeck.dialects.keys import ForeignKey
 from gpudeck.dialects.vocabulary import Amount, Outcome, card_count, whole_number
@@ -41,7 +42,7 @@ def amounts(limits: Mapping[str, Quantity], settings: Settings) -> list[Amount]:
             raise InputError(f"{quoted(resource)} is no resource of gpudeck; {nearest}")
     found = card_count(limits, GPU)
     if MEMORY in limits:
-        found.append(Amount(MEMORY, "memory_mib", memory_mib(limits[MEMORY], MEMORY)))
+        found.append(Amount(MEMORY, "memory_mib", memory_mib(str(limits[MEMORY]), MEMORY)))
     # A percentage is a total over the cards of a split, so it may pass 100 until it is divided.
     most = 100 * MAX_CARDS_PER_NODE
     if MEMORY_PERCENT in limits:
@@ -54,7 +55,8 @@ def amounts(limits: Mapping[str, Quantity], settings: Settings) -> list[Amount]:
     return found
 
 
-def memory_mib(written: Quantity, name: str) -> int:
+@lru_cache(maxsize=1024)
+def memory_mib(written: str, name: str) -> int:
     try:
         size_bytes = quantities.parse(written)
     except InputError as error:

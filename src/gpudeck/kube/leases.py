@@ -82,7 +82,8 @@ class Election:
 
     async def win(self) -> Term:
         while not await self._attempt():
-            await asyncio.sleep(self._period_s)
+            # A standby only reads, and sooner sees a Lease that was given up.
+            await asyncio.sleep(self._period_s / 4)
         self._term = term = self._term + 1
         return Term(
             lambda: self._term == term and self._clock.monotonic_s() < self._valid_until_s,

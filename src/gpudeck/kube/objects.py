@@ -271,6 +271,7 @@ class PodStatus(Slim):
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
     phase: str = ""
+    nominated_node_name: str = ""
     message: str = ""
     conditions: tuple[Condition, ...] = ()
 

@@ -32,11 +32,11 @@ def parse(quantity: Quantity) -> Fraction:
 
 def to_mib(quantity: Quantity) -> int:
     """A quantity of bytes in MiB, rounded up."""
-    return math.ceil(parse(quantity) / MIB)
+    return _rounded_up(str(quantity), 1, MIB)
 
 
 def to_milli(quantity: Quantity) -> int:
-    return math.ceil(parse(quantity) * 1000)
+    return _rounded_up(str(quantity), 1000, 1)
 
 
 def format_mib(mib: int) -> str:
@@ -44,6 +44,11 @@ def format_mib(mib: int) -> str:
     if mib and mib % MIB_PER_GIB == 0:
         return f"{mib // MIB_PER_GIB:,} GiB"
     return f"{mib:,} MiB"
+
+
+@lru_cache(maxsize=4096)
+def _rounded_up(text: str, times: int, per: int) -> int:
+    return math.ceil(parse(text) * times / per)
 
 
 @lru_cache(maxsize=4096)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, Literal, Self, get_type_hints
+from typing import Any, Literal, NamedTuple, Self, get_type_hints
 
 import msgspec
 
@@ -35,6 +35,14 @@ _EXTENDED_RESOURCE = re.compile(
 NODE_TAINT = "gpudeck.io/node"
 
 
+class Profiles(NamedTuple):
+    """The names that gpudeck's kube-scheduler answers to, whichever settings are on."""
+
+    every_node: str
+    sampled: str
+    cpu_pods: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     dialects: tuple[DialectName, ...] = ("native", "gpushare", "volcano", "hami", "vgpu")
@@ -59,6 +67,10 @@ class Settings:
     """Also place GPU pods that name a Volcano PodGroup or queue."""
     take_pod_groups: tuple[PodGroupSystem, ...] = ()
     """The systems whose scheduler is gone. gpudeck places all pods of their PodGroups."""
+    take_cpu_pods: bool = False
+    """Also place pods that want no card, so that their CPU and memory strand fewer cards."""
+    sample_nodes: bool = False
+    """Have kube-scheduler examine only 100 nodes for most GPU pods, for speed at a large size."""
     gang_timeout_seconds: int = 60
     """How long a gang's members may take to reach their Bindings, or stay half bound."""
     reserve_after_seconds: int = 600
@@ -125,6 +137,8 @@ class Settings:
             raise InputError("resourceAliases are translated by the webhook, so they need that")
         if not self.webhook and self.device_classes:
             raise InputError("claims are translated by the webhook, so deviceClasses need that")
+        if not self.webhook and (self.take_cpu_pods or self.sample_nodes):
+            raise InputError("takeCpuPods and sampleNodes route pods by the webhook, so need that")
         for alias in self.resource_aliases:
             if not is_resource_alias(alias):
                 raise InputError(
@@ -145,6 +159,11 @@ class Settings:
     def shape_of(self, labels: Mapping[str, str]) -> NodeShape | None:
         """That of a node with these labels."""
         return next((each for each in self.shapes if each.has(labels)), None)
+
+    @cached_property
+    def profiles(self) -> Profiles:
+        name = self.scheduler_name
+        return Profiles(name, f"{name}-sampled", f"{name}-cpu")
 
     @property
     def takes_volcano_pods(self) -> bool:

@@ -4,7 +4,9 @@ from collections import Counter
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
+from gpudeck.admission.routing import is_taken_as_cpu_pod
 from gpudeck.cluster.budgets import Account, borrower_of, capped
 from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.decide import Shortlist, best_placement, decide, decide_on, scores
@@ -143,6 +145,14 @@ class Planner:
         table, nodes = self._state.ledger.table, candidates.nodes
         if not nodes.any():
             return _waiting(pod, self._filtered_out(pod, needs))
+        if is_taken_as_cpu_pod(pod, settings := self._state.settings):
+            spec = replace(pod.spec, scheduler_name=settings.profiles.cpu_pods)
+            match decide(self._state, replace(pod, spec=spec), needs, candidates):
+                case Placement(allocation=allocation):
+                    self._state.learner.see(pod)
+                    return self._placed(pod, allocation, None, 1)
+                case Shortlist(names):
+                    nodes = table.mask_of(names)
         column = np.lexsort((table.name_ranks, -table.free_pods, -table.free_cpu_milli, ~nodes))[0]
         return self._placed(pod, needs.on(table.names[column]), None, int(nodes.sum()))
 

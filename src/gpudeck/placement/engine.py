@@ -107,8 +107,12 @@ class Engine:
 
     def cheapest_node(self, needs: PodNeeds, nodes: Bools) -> str | None:
         """The first that `place` would try."""
-        column = next(self._cheapest_first(self._priced(self._tightened(needs), nodes)[1]), None)
+        column = next(self._cheapest_first(self.estimates(needs, nodes)), None)
         return None if column is None else self.ledger.table.names[column]
+
+    def estimates(self, needs: PodNeeds, nodes: Bools) -> Floats:
+        """Like `costs`, but with no search, so a pod of several parts may not fit after all."""
+        return self._priced(self._tightened(needs), nodes)[1]
 
     def costs(self, needs: PodNeeds, nodes: Bools, effort: Effort | None = None) -> Floats:
         """By column, and finite for the nodes of a mask that the pod is found to fit."""

@@ -80,6 +80,8 @@ class Ledger:
         self._by_workload: defaultdict[str, dict[Key, Allocation]] = defaultdict(dict)
         self._table = Table()
         self._stale: set[str] = set()
+        self._stale_hosts: set[str] = set()
+        """Those of the stale nodes in which more has changed than their allocations."""
         self._holdings: Holdings | None = None
         self.cards_by_kind = Counter[CardKind]()
         self.card_kinds: frozenset[CardKind] = frozenset()
@@ -126,6 +128,7 @@ class Ledger:
             if host.closed:
                 self.closed[host.name] = host.closed
             self._stale.add(host.name)
+            self._stale_hosts.add(host.name)
             self.host_changes += 1
             self.openings += 1
 
@@ -207,13 +210,13 @@ class Ledger:
         """Up to date. Only the nodes that changed since the last call are summed again."""
         for node in self._stale:
             if host := self._hosts.get(node):
-                uses, room = self.uses(node), self.room(node)
-                self._table.write(
-                    node, host.cards, uses, room, kind=host.kind, closed=bool(host.closed)
-                )
+                if node in self._stale_hosts:
+                    self._table.write_node(node, host.cards, host.kind, closed=bool(host.closed))
+                self._table.write_use(node, host.cards, self.uses(node), self.room(node))
             else:
                 self._table.erase(node)
         self._stale.clear()
+        self._stale_hosts.clear()
         return self._table
 
     @property

@@ -17,7 +17,7 @@ Bools = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 T = TypeVar("T")
 
-_CARD_FIELDS = 16
+_CARD_FIELDS, _FIXED_CARD_FIELDS = 16, 12
 _NODE_FIELDS = 4
 
 
@@ -94,13 +94,13 @@ class Cards:
         self.offered_mib: Ints = cards[7]
         self.nominal_mib: Ints = cards[8]
         """What is offered, plus the driver's reserve."""
-        self.free_mib: Ints = cards[9]
-        self.free_compute: Ints = cards[10]
-        self.pods: Ints = cards[11]
-        self.cut_id: Ints = cards[12]
+        self.cut_id: Ints = cards[9]
         """A position in `cuts`, and 0 for a card that is no MIG slice."""
         self.cuts = cuts
-        self._flags: tuple[Ints, ...] = tuple(cards[13:])
+        self.free_mib: Ints = cards[12]
+        self.free_compute: Ints = cards[13]
+        self.pods: Ints = cards[14]
+        self._flags: tuple[Ints, ...] = cards[10], cards[11], cards[15]
         self.free_cpu_milli: Ints = nodes[0]
         self.free_host_mib: Ints = nodes[1]
         self.free_pods: Ints = nodes[2]
@@ -168,23 +168,15 @@ class Table(Cards):
     def only(self, columns: Ints) -> Cards:
         return Cards(self._cards.take(columns, 2), self._nodes.take(columns, 1), self.cuts)
 
-    def write(
-        self,
-        node: str,
-        cards: Sequence[Card],
-        uses: Sequence[CardUse],
-        room: HostRoom,
-        *,
-        kind: NodeKind,
-        closed: bool,
-    ) -> None:
+    def write_node(self, node: str, cards: Sequence[Card], kind: NodeKind, *, closed: bool) -> None:
+        """What does not depend on its pods. `write_use` has to follow."""
         column = self.columns.get(node)
         if column is None:
             column = self._add(node)
         if len(cards) > self._cards.shape[1]:
             self._grow(width=len(cards), length=len(self.names))
         self._clear(column, tuple(card.uuid for card in cards))
-        self._nodes[:, column] = (*room, self.kinds.number(kind))
+        self.kind_id[column] = self.kinds.number(kind)
         rows = [
             (
                 card.index,
@@ -196,18 +188,26 @@ class Table(Cards):
                 card.usable_mib,
                 card.offered_mib,
                 card.memory_mib - card.foreign_mib,
-                use.free_mib(card),
-                100 - use.compute_percent,
-                use.pods,
                 self.cuts.number(card.cut),
                 True,
                 not (closed or card.fault),
-                use.leaves_idle(card),
             )
+            for card in cards
+        ]
+        if rows:
+            self._cards[:_FIXED_CARD_FIELDS, : len(rows), column] = np.array(rows, np.int64).T
+
+    def write_use(
+        self, node: str, cards: Sequence[Card], uses: Sequence[CardUse], room: HostRoom
+    ) -> None:
+        self._mark_changed(column := self.columns[node])
+        self._nodes[: len(room), column] = room
+        rows = [
+            (use.free_mib(card), 100 - use.compute_percent, use.pods, use.leaves_idle(card))
             for card, use in zip(cards, uses, strict=True)
         ]
         if rows:
-            self._cards[:, : len(rows), column] = np.array(rows, np.int64).T
+            self._cards[_FIXED_CARD_FIELDS:, : len(rows), column] = np.array(rows, np.int64).T
 
     def erase(self, node: str) -> None:
         column = self.columns.pop(node, None)
@@ -229,6 +229,10 @@ class Table(Cards):
 
     def names_of(self, nodes: Bools) -> list[str]:
         return list(compress(self.names, nodes.tolist()))
+
+    @property
+    def has_cards(self) -> Bools:
+        return np.asarray(self.present.any(axis=0))
 
     def with_room_for(self, needs: PodNeeds) -> Bools:
         """The nodes that could take one more such pod, cards aside."""
@@ -267,9 +271,12 @@ class Table(Cards):
             self._name_ranks = np.argsort(np.argsort(np.array(self.names))).astype(np.int64)
         return self._name_ranks
 
-    def _clear(self, column: int, uuids: tuple[str, ...]) -> None:
+    def _mark_changed(self, column: int) -> None:
         self.revision += 1
         self.changed_at[column] = self.revision
+
+    def _clear(self, column: int, uuids: tuple[str, ...]) -> None:
+        self._mark_changed(column)
         if self._uuids[column] != uuids:
             self._cards[:, :, column] = 0
             self._uuids[column] = uuids

@@ -4,7 +4,8 @@ import logging
 from itertools import starmap
 
 from gpudeck.cluster.convert import checked_needs
-from gpudeck.cluster.decide import Shortlist, decide, scores
+from gpudeck.cluster.decide import Shortlist, scores
+from gpudeck.cluster.feasibility import has_only_known_rules
 from gpudeck.cluster.refusals import Unschedulable
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.errors import KubeError
@@ -14,6 +15,7 @@ from gpudeck.placement.engine import Placement
 from gpudeck.scheduler import metrics
 from gpudeck.scheduler.binding import UNCONFIRMED, Binder
 from gpudeck.scheduler.controllers.gangs import GangController
+from gpudeck.scheduler.controllers.nomination import Nominator
 from gpudeck.scheduler.controllers.preemption import Preemptor
 from gpudeck.scheduler.controllers.requeue import Requeuer
 from gpudeck.scheduler.protocol import (
@@ -37,12 +39,14 @@ class Extender:
         requeuer: Requeuer,
         preemptor: Preemptor,
         gangs: GangController,
+        nominator: Nominator,
     ) -> None:
         self._state = state
         self._binder = binder
         self._requeuer = requeuer
         self._preemptor = preemptor
         self._gangs = gangs
+        self._nominator = nominator
 
     def filter(self, args: ExtenderArgs) -> FilterResult:
         """It never awaits, so nothing can change the ledger between the decision and its hold."""
@@ -57,11 +61,16 @@ class Extender:
         except InputError as error:
             return args.failing(dict.fromkeys(args.names, str(error)))
 
-        match self._gangs.filter(pod, needs, args) or decide(state, pod, needs, args):
+        match self._gangs.filter(pod, needs, args) or self._nominator.decide(needs, args):
             case str(node):
                 return args.passing([node])
             case Placement() as placement:
                 self._binder.assume(pod, needs, placement)
+                if self._nominator.awaits(uid):
+                    # After a refusal, kube-scheduler would preempt for a pod that has room.
+                    return FilterResult(
+                        error=f"it has room on {placement.node}, which is tried next"
+                    )
                 return args.passing([placement.node])
             case Shortlist(nodes):
                 self._binder.assume(pod, needs, None)
@@ -69,10 +78,15 @@ class Extender:
             case Unschedulable() as unschedulable:
                 self._requeuer.add(pod, needs, unschedulable)
                 if not unschedulable.is_yielding:
-                    self._preemptor.consider(pod, needs, unschedulable.nodes)
+                    self._preemptor.consider(pod, needs, self._sure_nodes(unschedulable, args))
                 return args.failing(unschedulable.refusal.messages)
             case Reason(message=message):
                 return args.failing(dict.fromkeys(args.names, message))
+
+    def _sure_nodes(self, refused: Unschedulable, args: ExtenderArgs) -> frozenset[str]:
+        """Nobody is evicted outside a sample, unless kube-scheduler would take the pod there."""
+        is_sure = not self._nominator.is_sample(args) or has_only_known_rules(self._state, args.pod)
+        return refused.nodes if is_sure else frozenset(args.names)
 
     def prioritize(self, args: ExtenderArgs) -> list[HostPriority]:
         try:
@@ -90,13 +104,12 @@ class Extender:
         return PreemptionResult.of(await self._preemptor.correct(args, needs))
 
     async def bind(self, args: BindingArgs) -> BindingResult:
-        name = f"{args.pod_namespace}/{args.pod_name}"
         try:
             await (self._gangs.bind(args.pod_uid, args.node) or self._binder.bind(args))
         except (InputError, KubeError) as error:
+            name = f"{args.pod_namespace}/{args.pod_name}"
             log.info("did not bind %s: %s", name, error, extra={"pod": name, "node": args.node})
             metrics.BINDINGS.labels("failed").inc()
             return BindingResult(str(error))
-        log.info("bound %s to %s", name, args.node, extra={"pod": name, "node": args.node})
         metrics.BINDINGS.labels("bound").inc()
         return BindingResult()

@@ -14,6 +14,7 @@ from gpudeck.scheduler.controllers.gangs import GangController
 from gpudeck.scheduler.controllers.gathering import GatheringController
 from gpudeck.scheduler.controllers.grant_claims import ClaimAllocator
 from gpudeck.scheduler.controllers.idle import IdleWatcher
+from gpudeck.scheduler.controllers.nomination import Nominator
 from gpudeck.scheduler.controllers.pinning import run_pinning
 from gpudeck.scheduler.controllers.pod_group_status import run_pod_group_status
 from gpudeck.scheduler.controllers.preemption import Preemptor
@@ -50,7 +51,10 @@ class Leader:
         self.autoscaling = AutoscalingController(
             state, client, term, self._gangs.barred_nodes, namespace=namespace, image=image
         )
-        self.extender = Extender(state, self._binder, self._requeuer, self._preemptor, self._gangs)
+        self._nominator = Nominator(state, client)
+        self.extender = Extender(
+            state, self._binder, self._requeuer, self._preemptor, self._gangs, self._nominator
+        )
         self.team_status = TeamStatusWriter(state, client)
         self.digests = DigestServer(state, lambda: self.team_status.reports)
         self._resizer = Resizer(state, client, term)
@@ -61,6 +65,7 @@ class Leader:
             tasks.create_task(self._requeuer.run())
             tasks.create_task(self._preemptor.run())
             tasks.create_task(self._gangs.run())
+            tasks.create_task(self._nominator.run())
             tasks.create_task(self._gathering.run())
             tasks.create_task(self.autoscaling.run())
             tasks.create_task(run_pinning(self.state, self._client))

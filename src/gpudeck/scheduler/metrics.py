@@ -25,6 +25,9 @@ FILTER_SECONDS = Histogram(
     registry=REGISTRY,
 )
 BINDINGS = Counter("gpudeck_bindings", "Attempts to bind a pod.", ["result"], registry=REGISTRY)
+NOMINATIONS = Counter(
+    "gpudeck_nominations", "Times that a pod was sent outside its sample.", registry=REGISTRY
+)
 PREEMPTIONS = Counter("gpudeck_preemptions", "Times that room was made.", registry=REGISTRY)
 EVICTIONS = Counter("gpudeck_evictions", "Pods that gpudeck evicted.", ["cause"], registry=REGISTRY)
 GANG_STARTS = Counter(

@@ -19,7 +19,7 @@ def closest_obstacle(waiter: Waiter) -> tuple[str, Counter[Reason]]:
         return _caps(waiter, reasons) or _shortage(waiter) or summary(reasons), reasons
     # A node that the pod's own selector rules out is further than any that it selects.
     selected = table.mask_of(each.metadata.name for each in state.nodes if is_selected(spec, each))
-    has_cards, is_closed = table.present.any(axis=0), table.mask_of(state.ledger.closed)
+    has_cards, is_closed = table.has_cards, table.mask_of(state.ledger.closed)
     if not (selected & (has_cards | is_closed)).any():
         selected = waiter.in_domain
     if (nodes := waiter.suited & selected & waiter.in_domain).any():

@@ -18,6 +18,7 @@ from gpudeck.operations.doctor import (
     nodes,
     runtime,
     shapes,
+    stranding,
     tenant_path,
     tenants,
 )
@@ -32,6 +33,7 @@ _CHECKS: dict[str, Callable[[Context], AsyncIterator[Finding]]] = {
     "hidden cards": runtime.hidden_cards,
     "rival plugins": nodes.rival_plugins,
     "stale capacity": nodes.stale_capacity,
+    "stranded cards": stranding.stranded_cards,
     "grants": tenants.grants,
     "quotas": limits.quotas,
     "teams": limits.teams,

@@ -77,7 +77,7 @@ async def webhook(context: Context) -> AsyncIterator[Finding]:
             "port, by default 8443, and if it cannot reach pods at all, set scheduler.hostNetwork",
         )
         return
-    if admitted.spec.scheduler_name == settings.scheduler_name:
+    if admitted.spec.scheduler_name in settings.profiles:
         return
     if settings.namespace_selector:
         raise NotChecked(

@@ -102,7 +102,7 @@ async def _probe(context: Context, manifest: dict[str, Any], node: Node) -> Find
         )
     except ApiError as error:
         return Finding(f"a GPU pod cannot be created: {error}", "see the findings above", name)
-    if settings.namespace_selector and pod.spec.scheduler_name != settings.scheduler_name:
+    if settings.namespace_selector and pod.spec.scheduler_name not in settings.profiles:
         await context.client.call("DELETE", pod.path)
         raise NotChecked(
             f"gpudeck does not take {context.namespace}; name one that it does with -n"
