@@ -5,6 +5,8 @@ import signal
 import time
 from dataclasses import replace
 
+from aiohttp import web
+
 from gpudeck.agent.hardware.source import Process
 from gpudeck.sandbox.controlplane import answers
 from tests.builders import allowing, cards, node, pod, team
@@ -54,6 +56,24 @@ async def test_a_leader_paused_between_choosing_and_binding_cannot_give_the_card
     assert await late_status == 409
     await lab.settled(running=1, waiting=1)
     assert not await answers(leader.status, "/leading")
+
+
+async def test_a_replica_that_a_rollback_has_left_without_its_rights_gives_up_the_lease(lab):
+    resigned = asyncio.Event()
+
+    async def forbid_teams(request, forward):
+        if request.path.endswith("/teams"):
+            return web.Response(status=403)
+        if request.method == "PATCH" and b'"holderIdentity":""' in await request.read():
+            resigned.set()
+        return await forward()
+
+    await lab.scheduler.process.stop()
+    lab.relay.intercept = forbid_teams
+    lab.scheduler.process.start()
+    await eventually(lambda: asyncio.sleep(0, resigned.is_set()), "its resignation")
+    lab.relay.reset()
+    await lab.scheduler.until_leading()
 
 
 async def someone_is_bound(lab):

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Set
 from contextlib import suppress
+from http import HTTPStatus
 
 from gpudeck.clock import Clock
 from gpudeck.cluster import heartbeats
@@ -18,7 +19,7 @@ from gpudeck.kube.backoff import Backoff
 from gpudeck.kube.claims import Claim, ResourceSlice
 from gpudeck.kube.client import Client
 from gpudeck.kube.disruption_budgets import DisruptionBudget
-from gpudeck.kube.errors import KubeError
+from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.leases import Election, Lease, Term
 from gpudeck.kube.objects import UNFINISHED, Node, Object, Pod, succeeded_under
 from gpudeck.kube.paths import (
@@ -47,6 +48,8 @@ log = logging.getLogger(__name__)
 
 _OVERDUE_SECONDS = 15.0
 _POD_GROUPS_SECONDS = 3.0
+_OTHERS_FIRST_SECONDS = 2.0
+_WATCHED = (DISRUPTION_BUDGETS, TEAMS, NAMESPACES, QUOTAS, RESOURCE_SLICES, CLAIMS)
 
 
 class Leadership:
@@ -110,7 +113,7 @@ class Leadership:
         ticking = asyncio.create_task(self._tick())
         try:
             while True:
-                term = await self._lease_loop.run(self._election.win())
+                term = await self._win()
                 log.info("leading")
                 async with asyncio.TaskGroup() as tasks:
                     serving = tasks.create_task(self._serve(term))
@@ -121,6 +124,23 @@ class Leadership:
         finally:
             ticking.cancel()
             await self._lease_loop.run(self._election.resign())
+
+    async def _win(self) -> Term:
+        """A rollback takes away rights before it replaces the replicas that need them."""
+        term = await self._lease_loop.run(self._election.win())
+        if not any(await asyncio.gather(*map(self._is_forbidden, _WATCHED))):
+            return term
+        log.warning("it may not list the whole cluster, so another replica may lead first")
+        await self._lease_loop.run(self._election.resign())
+        await asyncio.sleep(_OTHERS_FIRST_SECONDS)
+        return await self._lease_loop.run(self._election.win())
+
+    async def _is_forbidden(self, path: str) -> bool:
+        try:
+            await self._client.call("GET", path, query={"limit": "1"}, timeout_s=1)
+        except KubeError as error:
+            return isinstance(error, ApiError) and error.status == HTTPStatus.FORBIDDEN
+        return False
 
     async def _tick(self) -> None:
         while True:
