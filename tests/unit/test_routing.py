@@ -107,3 +107,14 @@ def test_plan_puts_a_pod_with_no_card_where_the_cluster_would(takes, wanted):
     plan = planner(*nodes, takeCpuPods=takes)
     assert plan.place(slim(pod("tenant", cpus(4, 1), nodeName="full"))).node == "full"
     assert plan.place(slim(pod("web", cpus(2)))).node == wanted
+
+
+def test_a_pod_with_no_card_does_not_count_as_waiting_for_one():
+    pods = of_cluster_file(parse_cluster({"nodes": [node("gpu", cards())]})).state.pods
+    for written in (
+        pod("web", schedulerName="gpudeck-cpu"),
+        pod("job", 1, schedulerName="gpudeck"),
+    ):
+        written["metadata"]["uid"] = written["metadata"]["name"]
+        pods.put(slim(written))
+    assert [each.metadata.name for each in pods.waiting()] == ["job"]

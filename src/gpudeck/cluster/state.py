@@ -295,6 +295,12 @@ class _Pods:
         self._state.learner.end_of_list()
         self._state.changed.emit()
 
+    def waiting(self) -> Iterator[Pod]:
+        """The unbound pods that count as waiting for cards."""
+        for pod in self.unbound.values():
+            if not (pod.spec.scheduling_gates or is_cpu_pod(pod, self._state.settings)):
+                yield pod
+
     def newest(self, pod: Pod) -> Pod:
         """kube-scheduler's watch may be ahead of ours or behind it."""
         known = self.unbound.get(pod.metadata.uid)

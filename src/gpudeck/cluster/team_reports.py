@@ -66,8 +66,8 @@ def team_reports(state: ClusterState) -> Iterator[TeamReport]:
     if not state.teams.by_name:
         return
     problems, waiting = _problems(state), defaultdict(list)
-    for pod in state.pods.unbound.values():
-        if (team := state.teams.of(pod.metadata.namespace)) and not pod.spec.scheduling_gates:
+    for pod in state.pods.waiting():
+        if team := state.teams.of(pod.metadata.namespace):
             waiting[team.name].append(pod)
     for name in sorted(state.teams.by_name):
         if team := state.teams.by_name.get(name):

@@ -168,7 +168,7 @@ def _cards(state: ClusterState) -> Iterator[GaugeMetricFamily]:
 
 
 def _waiting(state: ClusterState) -> Iterator[GaugeMetricFamily]:
-    waiting = [pod for pod in state.pods.unbound.values() if not pod.spec.scheduling_gates]
+    waiting = list(state.pods.waiting())
     oldest = min(filter(None, (pod.metadata.creation_timestamp for pod in waiting)), default=None)
     age_s = (state.clock.now() - datetime.fromisoformat(oldest)).total_seconds() if oldest else 0
     reserved = len(state.reservations.by_key) - len(state.reservations.gathered)

@@ -15,6 +15,7 @@ from gpudeck.cluster.sampling import SAMPLE_NODES, decide_from_sample
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
+from gpudeck.kube.fit_errors import nodes_by_message
 from gpudeck.kube.objects import Pod
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.needs import PodNeeds
@@ -92,9 +93,13 @@ class Nominator:
             for uid, each in list(self._nominations.items()):
                 if (pod := self._state.pods.unbound.get(uid)) is None:
                     del self._nominations[uid]
-                elif pod.metadata.version < each.written_version:
                     continue
-                elif (pod.status.nominated_node_name == each.node) != each.is_wanted:
+                # kube-scheduler does not call the extender if no node passes its own filters.
+                if uid not in self._state.holds and nodes_by_message(pod.why_unscheduled):
+                    each.is_wanted = False
+                if pod.metadata.version < each.written_version:
+                    continue
+                if (pod.status.nominated_node_name == each.node) != each.is_wanted:
                     due.append((pod, each))
                 elif not each.is_wanted:
                     del self._nominations[uid]
