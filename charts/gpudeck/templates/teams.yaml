@@ -14,13 +14,20 @@ properties:
     minimum: 0
 {{- end }}
 
+{{/* Before 1.34 the API server takes a quantity to be megabytes long, and refuses a rule that reads one. */}}
+{{- define "gpudeck.readsQuantities" -}}
+{{ if semverCompare ">=1.34.0-0" .Capabilities.KubeVersion.Version }}true{{ end }}
+{{- end }}
+
 {{- define "gpudeck.budgetAmountSchema" -}}
 {{ include "gpudeck.amountSchema" . }}
 x-kubernetes-validations:
   - rule: has(self.cards) != has(self.memory)
     message: write either cards or memory
+  {{- if include "gpudeck.readsQuantities" . }}
   - rule: "!has(self.memory) || !quantity(string(self.memory)).isLessThan(quantity('1Mi')) || quantity(string(self.memory)).compareTo(quantity('0')) == 0"
     message: memory is in bytes; give it a unit, as in 200Gi
+  {{- end }}
 {{- end }}
 
 {{- /* A template, since Helm neither upgrades nor adds what is in crds/ after the first install. */}}
@@ -95,11 +102,15 @@ spec:
                       - rule: "!has(self.guaranteed) || !has(self.limit) || has(self.guaranteed.cards) == has(self.limit.cards)"
                         message: guaranteed and limit must both be in cards, or both in memory
                       - rule: >-
-                          !has(self.guaranteed) || !has(self.limit) ||
-                          (has(self.guaranteed.cards) && has(self.limit.cards) ? self.limit.cards >= self.guaranteed.cards :
-                          !has(self.guaranteed.memory) || !has(self.limit.memory) ||
-                          !quantity(string(self.limit.memory)).isLessThan(quantity(string(self.guaranteed.memory))))
+                          !has(self.guaranteed) || !has(self.limit) || !has(self.guaranteed.cards) || !has(self.limit.cards) ||
+                          self.limit.cards >= self.guaranteed.cards
                         message: limit must be at least guaranteed
+                      {{- if include "gpudeck.readsQuantities" . }}
+                      - rule: >-
+                          !has(self.guaranteed) || !has(self.limit) || !has(self.guaranteed.memory) || !has(self.limit.memory) ||
+                          !quantity(string(self.limit.memory)).isLessThan(quantity(string(self.guaranteed.memory)))
+                        message: limit must be at least guaranteed
+                      {{- end }}
                     properties:
                       models:
                         description: Whole words of a model's name, such as H100. With none, any card.
