@@ -9,6 +9,7 @@ import pytest
 
 import gpudeck
 from gpudeck.operations.documents import read_cluster
+from gpudeck.sandbox.binaries import RELEASES
 from gpudeck.sandbox.demo import EXAMPLES
 from gpudeck.sandbox.running import sandbox
 from tests.lab import BIN, Lab, run
@@ -56,7 +57,9 @@ async def test_a_sandbox_serves_kubectl_and_leaves_no_process(tmp_path, ending):
     await eventually(none_is_left)
 
 
-async def test_a_sandbox_brings_back_an_exported_cluster_and_grows_it(tmp_path):
+async def test_a_sandbox_brings_back_an_exported_cluster_and_grows_it(tmp_path, monkeypatch):
+    # The oldest release is the strictest about the chart's CEL, and no other test in CI runs it.
+    monkeypatch.setenv("GPUDECK_KUBERNETES_VERSION", min(RELEASES))
     released = Path(__file__).parents[1] / "unit" / "released" / "exported-cluster-v1.yaml"
     async with sandbox(read_cluster(released), tmp_path) as box:
         lab = Lab(box.plane, box.client, "vision")

@@ -6,6 +6,7 @@ import pytest
 import gpudeck
 from gpudeck.agent.hardware.source import Process
 from gpudeck.kube.errors import ApiError
+from gpudeck.sandbox import binaries
 from tests import builders as b
 from tests.builders import allowing, budget, cards, deployment, node, pod, quota, team
 from tests.waiting import eventually
@@ -114,12 +115,18 @@ WRONG = {
     "weight": team("x", weight=0),
     "garanteed": team("x", {"garanteed": {"cards": 1}, "limit": {"cards": 1}}),
 }
+# An earlier API server cannot check these, so the leader reports them.
+OF_QUANTITIES = ("limit must be at least guaranteed", "give it a unit")
 
 
 async def test_plan_and_the_api_server_refuse_the_same_teams_and_problems_are_reported(lab):
     for complaint, written in WRONG.items():
-        with pytest.raises(ApiError, match=complaint):
-            await lab.apply(written)
+        if complaint in OF_QUANTITIES and binaries.chosen_release() < "1.34":
+            assert complaint in (await lab.set_team(written))["conditions"][0]["message"]
+            await lab.client.call("DELETE", "/apis/gpudeck.io/v1/teams/x")
+        else:
+            with pytest.raises(ApiError, match=complaint):
+                await lab.apply(written)
         with pytest.raises(gpudeck.Error, match=complaint):
             gpudeck.plan(written, cluster={"nodes": []})
     await lab.add_nodes(node("gpu", cards()))

@@ -104,12 +104,13 @@ class Extender:
         return PreemptionResult.of(await self._preemptor.correct(args, needs))
 
     async def bind(self, args: BindingArgs) -> BindingResult:
+        name = f"{args.pod_namespace}/{args.pod_name}"
         try:
             await (self._gangs.bind(args.pod_uid, args.node) or self._binder.bind(args))
         except (InputError, KubeError) as error:
-            name = f"{args.pod_namespace}/{args.pod_name}"
             log.info("did not bind %s: %s", name, error, extra={"pod": name, "node": args.node})
             metrics.BINDINGS.labels("failed").inc()
             return BindingResult(str(error))
+        log.info("bound %s to %s", name, args.node, extra={"pod": name, "node": args.node})
         metrics.BINDINGS.labels("bound").inc()
         return BindingResult()
