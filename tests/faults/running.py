@@ -19,6 +19,8 @@ from tests.faults.checker import GANG, Checker, history
 from tests.faults.churn import ALL_PODS, OF_TENANTS, PODS, Churn, needing, surely
 from tests.waiting import eventually
 
+_ON_ADDED_NODE = "on-an-added-node"
+
 
 @dataclass
 class Outcome:
@@ -122,6 +124,7 @@ class Run:
         while True:
             await asyncio.sleep(1)
             outcome.most_added_at_once = max(outcome.most_added_at_once, len(rig.group.members))
+            await self._ask_for_a_node()
             there = [
                 each
                 for each in self._churn.pods.items.values()
@@ -135,6 +138,14 @@ class Run:
                     for each in (each for each in there if GANG not in each.metadata.annotations):
                         if each.spec.node_name == oldest:
                             await rig.client.call("DELETE", each.path, timeout_s=3)
+
+    async def _ask_for_a_node(self):
+        """The churn's own pods need one only by chance, since room keeps appearing for them."""
+        if not self._churn.named(_ON_ADDED_NODE):
+            written = needing(pod("", "3Gi"), _ON_ADDED_NODE, 1, 3072)
+            written["spec"]["nodeSelector"]["added"] = "yes"
+            with suppress(KubeError):
+                await self._rig.client.create(PODS, written, timeout_s=3)
 
     async def _lap(self, *, is_timed=True):
         """On a card of its own: the time from a pod's deletion until a waiting one has its room."""
@@ -176,6 +187,7 @@ class Run:
     async def _is_at_rest(self):
         """Every card is back, no lone pod that fits is waiting, and nothing is half done."""
         rig = self._rig
+        await surely(lambda: rig.client.call("DELETE", f"{PODS}/{_ON_ADDED_NODE}"))
         pods = json.loads(await rig.client.call("GET", ALL_PODS, query=OF_TENANTS))["items"]
         checker = Checker(rig.cards(of_added_nodes=True), rig.limits)
         for each in pods:
