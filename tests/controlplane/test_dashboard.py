@@ -12,7 +12,7 @@ from playwright.async_api import expect
 
 import gpudeck
 from gpudeck.web.state import ROWS_ON_A_PAGE
-from tests.builders import allowing, cards, deployment, gang, node, pod, team
+from tests.builders import allowing, cards, cut, deployment, gang, node, pod, team
 from tests.controlplane.browser import accessibility_faults, browser_page, dashboard
 from tests.waiting import PATIENCE_SECONDS
 
@@ -135,6 +135,16 @@ async def test_a_pod_is_found_and_opened_by_keyboard_and_the_address_holds_it_al
         await expect(page.locator(".node h2")).to_have_text(["alpha"])
         await page.goto(f"{url}?pod=default/gone")
         await expect(details).to_contain_text("There is no such pod now.")
+
+
+async def test_mig_slices_are_shown_beside_plain_cards(lab, page):
+    await lab.add_nodes(node("gpu", cut("3g.40gb", "1g.10gb"), cards()))
+    await lab.place(pod("tenant", "30Gi"))
+    async with dashboard(lab.plane.kubeconfig) as (url, _):
+        await page.goto(url)
+        await expect(page.locator(".model")).to_contain_text(["3g.40gb", "1g.10gb", "Tesla T4"])
+        await expect(page.locator(".bar .pod")).to_have_count(1)
+        await expect(page.locator("#totals")).to_contain_text(re.compile(r"Free MIG slices\s*1"))
 
 
 async def test_a_tenant_on_a_phone_learns_what_would_help(lab, other):
