@@ -232,17 +232,8 @@ class _Pods:
 
     def put(self, item: Pod) -> None:
         state, uid = self._state, item.metadata.uid
-        is_new = uid not in self.unbound and (
-            uid not in state.ledger.allocations or uid in state.holds
-        )
-        if (
-            is_new
-            and (item.spec.node_name or may_be_ours(item, state.settings))
-            and names_any_card(item.containers, state.settings)
-        ) or (
-            self._is_beside_cards(item)
-            and (uid not in state.ledger.allocations or uid in state.holds)
-        ):
+        is_uncounted = uid not in state.ledger.allocations or uid in state.holds
+        if is_uncounted and (self._is_new_gpu_pod(item) or self._is_beside_cards(item)):
             state.learner.see(item)
         if item.is_finished:
             self.delete(item)
@@ -315,6 +306,14 @@ class _Pods:
         (self.pinned.add if is_pinned else self.pinned.discard)(uid)
         if occupant.is_leaving:
             self.leaving.add(uid)
+
+    def _is_new_gpu_pod(self, pod: Pod) -> bool:
+        settings = self._state.settings
+        return (
+            pod.metadata.uid not in self.unbound
+            and (bool(pod.spec.node_name) or may_be_ours(pod, settings))
+            and names_any_card(pod.containers, settings)
+        )
 
     def _is_beside_cards(self, pod: Pod) -> bool:
         """Of the pods that want no card, the policy learns only from those that it has placed."""
