@@ -117,7 +117,7 @@ def scores(state: ClusterState, needs: PodNeeds, nodes: Bools) -> dict[str, int]
     """From 0 to 10, for a shortlist. By rank, since costs can be orders of magnitude apart."""
     costs = state.engine.costs(capped(state, needs), nodes)
     fitting = np.isfinite(costs)
-    if not needs.request.asks:
+    if state.settings.take_cpu_pods and not needs.request.asks:
         costs[~state.ledger.table.has_cards] = -np.inf
     distinct, ranks = np.unique(costs[fitting], return_inverse=True)
     last = max(1, distinct.size - 1)
