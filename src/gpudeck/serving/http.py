@@ -17,6 +17,10 @@ MAX_BODY_BYTES = 256 << 20
 # Longer than Go's 90 s, so that it is never we who close a connection that is about to be used.
 _KEEPALIVE_SECONDS = 120
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_TRY_AGAIN = (
+    b"HTTP/1.1 503 Service Unavailable\r\n"
+    b"Retry-After: 0\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
+)
 
 
 @asynccontextmanager
@@ -28,7 +32,10 @@ async def listening(
     tls: ssl.SSLContext | None = None,
     draining: asyncio.Event | None = None,
 ) -> AsyncIterator[int]:
-    """Gives the port, which is chosen freely if `port` is 0."""
+    """Gives the port, which is chosen freely if `port` is 0.
+
+    `draining` is for a listener behind a Service, whose calls can safely be repeated.
+    """
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -36,7 +43,7 @@ async def listening(
         if (size_bytes := request.content_length or 0) > MAX_BODY_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, size_bytes)
         response = await handler(request)
-        # A caller that kept its connection to the end would lose the call that it was then making.
+        # The caller's next connection goes to another replica.
         if draining and draining.is_set():
             response.force_close()
         return response
@@ -54,7 +61,22 @@ async def listening(
             raise InputError(f"cannot listen on {address}:{port}: {error}") from None
         yield runner.addresses[0][1]
     finally:
+        if draining:
+            await _send_callers_elsewhere(runner)
         await runner.cleanup()
+
+
+async def _send_callers_elsewhere(runner: web.BaseRunner) -> None:
+    """Closes each connection with an answer, since a call may be on its way over an idle one.
+
+    The API server repeats a call that gets this answer. One that gets none fails the pod.
+    """
+    for site in runner.sites:
+        await site.stop()
+    for connection in runner.server.connections if runner.server else ():
+        if (transport := connection.transport) and not transport.is_closing():
+            transport.write(_TRY_AGAIN)
+            transport.close()
 
 
 def probe(path: str, passes: Callable[[], bool]) -> web.RouteDef:
