@@ -4,6 +4,7 @@ python -m benchmarks.faults --seed 2
 """
 
 import argparse
+import asyncio
 import logging
 import statistics
 import tempfile
@@ -12,17 +13,30 @@ from pathlib import Path
 import uvloop
 
 from tests.faults.rig import fault_rig
-from tests.faults.running import Run
+from tests.faults.running import Outcome, Run
+
+_REPORT_SECONDS = 60
+
+
+async def report_progress(outcome: Outcome) -> None:
+    while True:
+        await asyncio.sleep(_REPORT_SECONDS)
+        for pods, age_s, mib in outcome.memory[-1:]:
+            leader = f"the leader has {mib:.0f} MiB, {age_s / 60:.0f} min after its start"
+            print(f"{pods:,} pods, {len(outcome.violations)} violations: {leader}", flush=True)
 
 
 async def measure(flags: argparse.Namespace, folder: Path) -> int:
     async with fault_rig(folder, nodes=flags.nodes) as rig:
-        outcome = await Run(rig, flags.seed).go(pods=flags.pods, count=flags.faults)
+        run = Run(rig, flags.seed, at_once=flags.at_once)
+        reporting = asyncio.create_task(report_progress(run.outcome))
+        outcome = await run.go(pods=flags.pods, count=flags.faults)
+        reporting.cancel()
     reuses_s, takeovers_s = outcome.reuses_s, outcome.takeovers_s
     refusals = outcome.upgrade_refusals
     print(f"{outcome.pods:,} pods, {outcome.bound:,} bound, {outcome.versions:,} versions checked")
     print(f"{outcome.gangs:,} gangs started, and {outcome.resizes:,} grants changed by a resize")
-    print(f"{outcome.on_slices:,} pods had a MIG slice")
+    print(f"{outcome.on_slices:,} pods had a MIG slice, and {outcome.nominated:,} a nomination")
     print(f"{outcome.added_nodes:,} nodes added, and at most {outcome.most_added_at_once} at once")
     print(f"{outcome.faults.total()} faults: {dict(sorted(outcome.faults.items()))}")
     print(f"Violations: {len(outcome.violations)}", *outcome.violations[:20], sep="\n")
@@ -32,8 +46,6 @@ async def measure(flags: argparse.Namespace, folder: Path) -> int:
         f"Until freed room is used, {len(reuses_s)} times: {statistics.median(reuses_s):.2f} s at "
         f"the median, {statistics.quantiles(reuses_s, n=100, method='inclusive')[98]:.2f} s at p99"
     )
-    for when, (mib, bound) in zip(("start", "end"), outcome.memory_mib, strict=True):
-        print(f"The leader at the {when}: {mib} MiB, having bound {bound:,} pods")
     return int(bool(outcome.violations or outcome.upgrade_refusals))
 
 
@@ -44,6 +56,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--nodes", type=int, default=12)
     parser.add_argument("--pods", type=int, default=10_000)
+    parser.add_argument("--at-once", type=int, default=1, help="pods that come or go together")
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--dir", type=Path, help="keep the logs here")
     flags = parser.parse_args()

@@ -9,7 +9,6 @@ in turn, so old and new run side by side. The other agents are always of this ch
 import argparse
 import asyncio
 import itertools
-import json
 import logging
 import random
 import signal
@@ -29,12 +28,9 @@ from gpudeck.kube.objects import Object, Pod
 from gpudeck.kube.watching import Watch
 from gpudeck.model.settings import Settings
 from gpudeck.sandbox import installation
-from gpudeck.sandbox.controlplane import answers
 from tests import builders as b
-from tests.faults.checker import Checker, history
 from tests.faults.churn import PODS, needing
 from tests.faults.rig import Rig, two_replicas
-from tests.waiting import eventually
 
 _CHECKOUT = Path(__file__).parents[1]
 _PERIOD_SECONDS = 0.1
@@ -137,28 +133,28 @@ async def measure(flags: argparse.Namespace, folder: Path) -> int:
     async with two_replicas(folder / "sandbox", described, Settings()) as rig:
         releases, load = Releases(rig), Load(rig)
         await releases.roll_out(old, before=_CHECKOUT)
-        start = json.loads(await rig.client.call("GET", PODS))["metadata"]["resourceVersion"]
-        loading = asyncio.create_task(load.run())
-        await asyncio.sleep(10)
+        async with rig.checked() as checker:
+            loading = asyncio.create_task(load.run())
+            await asyncio.sleep(10)
 
-        since_s = time.perf_counter()
-        await releases.roll_out(_CHECKOUT, before=old)
-        print(f"The upgrade's longest pause: {load.longest_pause_s(since_s):.1f} s", flush=True)
-        for _ in range(flags.hand_overs):
-            leader, since_s = await rig.leader(), time.perf_counter()
-            await leader.stop(signal.SIGTERM)
-            await asyncio.sleep(4)
-            print(f"A hand-over's pause: {load.longest_pause_s(since_s):.1f} s", flush=True)
-            await leader.start()
+            since_s = time.perf_counter()
+            await releases.roll_out(_CHECKOUT, before=old)
+            print(f"The upgrade's longest pause: {load.longest_pause_s(since_s):.1f} s", flush=True)
+            for _ in range(flags.hand_overs):
+                leader, since_s = await rig.leader(), time.perf_counter()
+                await leader.stop(signal.SIGTERM)
+                await asyncio.sleep(4)
+                print(f"A hand-over's pause: {load.longest_pause_s(since_s):.1f} s", flush=True)
+                await leader.start()
+                await asyncio.sleep(3)
+            since_s = time.perf_counter()
+            await releases.roll_out(old, before=_CHECKOUT)
+            print(f"The rollback's longest pause: {load.longest_pause_s(since_s):.1f} s")
+
+            loading.cancel()
             await asyncio.sleep(3)
-        since_s = time.perf_counter()
-        await releases.roll_out(old, before=_CHECKOUT)
-        print(f"The rollback's longest pause: {load.longest_pause_s(since_s):.1f} s")
-
-        loading.cancel()
-        await asyncio.sleep(3)
-        await asyncio.gather(*map(load.check, [*load.alive, *load.staying]))
-        faults = load.faults + await _violations(rig, start)
+            await asyncio.gather(*map(load.check, [*load.alive, *load.staying]))
+        faults = load.faults + checker.violations
     faults += (
         f"{log.name} has a traceback"
         for log in rig.plane.home.glob("*.log")
@@ -166,16 +162,6 @@ async def measure(flags: argparse.Namespace, folder: Path) -> int:
     )
     print(f"{len(load.bound.by_name):,} pods bound. Faults: {len(faults)}", *faults[:20], sep="\n")
     return int(bool(faults))
-
-
-async def _violations(rig: Rig, start: str) -> list[str]:
-    checker = Checker(rig.cards(), {})
-    await rig.client.create(PODS, b.pod("the-end"))
-    await rig.open_history()
-    await eventually(lambda: answers(rig.client, "/readyz"))
-    async for change in history(rig.plane.admin, since=start):
-        checker.see(*change)
-    return list(checker.violations)
 
 
 def main() -> None:

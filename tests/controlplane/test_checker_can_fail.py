@@ -34,7 +34,7 @@ NEVER_GIVES_UP = "routes._LEADER_CHECK_SECONDS = 3600"
 async def checked(lab, patch):
     """Gives the violations, once the block has ended."""
     (simulated,) = await lab.add_nodes(node("gpu", cards(), labels={"pool": "gpu"}))
-    checker = Checker({card.uuid: Card("gpu", 16384) for card in simulated.cards})
+    checker = Checker(lambda: {card.uuid: Card("gpu", 16384) for card in simulated.cards})
     since = (await lab.get(lab.pods_path))["metadata"]["resourceVersion"]
     process = lab.scheduler.process
     usual = process.command
@@ -105,7 +105,7 @@ async def test_a_paused_leaders_binding_overbooks_but_for_the_fence(lab, is_fenc
 @pytest.mark.parametrize("key", ["gpudeck.io/grant", "env.gpudeck.io/main.NVIDIA_VISIBLE_DEVICES"])
 async def test_a_changed_grant_is_seen(lab, key):
     (simulated,) = await lab.add_nodes(node("gpu", cards(), labels={"pool": "gpu"}))
-    checker = Checker({card.uuid: Card("gpu", 16384) for card in simulated.cards})
+    checker = Checker(lambda: {card.uuid: Card("gpu", 16384) for card in simulated.cards})
     placed = await lab.place(whole("placed"))
     checker.see("ADDED", placed)
     assert checker.violations == []

@@ -3,6 +3,8 @@
 import json
 from collections import Counter, defaultdict
 from fractions import Fraction
+from http import HTTPStatus
+from operator import itemgetter
 from typing import NamedTuple
 
 import aiohttp
@@ -25,24 +27,26 @@ class Card(NamedTuple):
 
 
 async def history(access, *, since, path="/api/v1/pods"):
-    """Every change after version `since`, up to a pod named the-end."""
-    query = {"watch": "true", "resourceVersion": since}
-    async with (
-        aiohttp.ClientSession(read_bufsize=1 << 22, timeout=aiohttp.ClientTimeout()) as session,
-        session.get(
-            access.server + path,
-            params=query,
-            headers={"Authorization": access.authorization},
-            ssl=access.tls,
-        ) as answer,
-    ):
-        async for line in answer.content:
-            event = json.loads(line)
-            assert event["type"] in ("ADDED", "MODIFIED", "DELETED"), event
-            if event["object"]["metadata"]["name"] == "the-end":
-                return
-            yield event["type"], event["object"]
-    raise AssertionError("the history was cut short")
+    """Every change after version `since`, up to a pod named the-end. A gap is an error."""
+    async with aiohttp.ClientSession(
+        headers={"Authorization": access.authorization},
+        read_bufsize=1 << 22,
+        timeout=aiohttp.ClientTimeout(),
+    ) as session:
+        while True:
+            query = {"watch": "true", "resourceVersion": since}
+            async with session.get(access.server + path, params=query, ssl=access.tls) as answer:
+                answer.raise_for_status()
+                async for line in answer.content:
+                    change, pod = itemgetter("type", "object")(json.loads(line))
+                    if change == "ERROR":
+                        # Any other error comes from a fault in etcd, and loses nothing.
+                        assert pod["code"] != HTTPStatus.GONE, pod
+                        break
+                    if pod["metadata"]["name"] == "the-end":
+                        return
+                    since = pod["metadata"]["resourceVersion"]
+                    yield change, pod
 
 
 def _peak(pod, amounts):
@@ -78,7 +82,7 @@ def _cards_of(record):
 
 class Checker:
     def __init__(self, cards, limits=None):
-        """`cards` is by UUID. `limits` is by namespace, each with its unit: cards or MiB."""
+        """`cards` gives them by UUID. `limits` is by namespace, with a unit: cards or MiB."""
         self.fullest = Counter()
         """By namespace, the largest part of its limit that it has used."""
         self._limits = limits or {}
@@ -88,8 +92,9 @@ class Checker:
         self.grants = {}
         self.resizes, self._resizing = 0, set()
         self.on_slices = set()
-        self._cards = cards
-        self._holders = {uuid: {} for uuid in cards}
+        self.nominated = set()
+        self._list_cards, self._cards = cards, cards()
+        self._holders = defaultdict(dict)
         self._awkward, self._created_beside = set(), set()
         self.started_gangs = set()
         self._gangs, self._sizes = defaultdict(dict), {}
@@ -100,6 +105,8 @@ class Checker:
         self._follow_gang(change, pod)
         uid, notes = pod["metadata"]["uid"], pod["metadata"].get("annotations", {})
         node = pod["spec"].get("nodeName")
+        if pod.get("status", {}).get("nominatedNodeName"):
+            self.nominated.add(uid)
         record = node, {key: each for key, each in notes.items() if key == GRANT or "env." in key}
         if uid in self.grants and self.grants[uid] != record:
             if uid in self._resizing and _cards_of(self.grants[uid]) == _cards_of(record):
@@ -182,6 +189,8 @@ class Checker:
             self._report(pod, "it has the wrong number of cards")
         for uuid in {share["uuid"] for _, share in granted}:
             own = {name: share for name, share in granted if share["uuid"] == uuid}
+            if uuid not in self._cards:
+                self._cards = self._list_cards()
             card, holders = self._cards[uuid], self._holders[uuid]
             mib = _peak(pod, Counter({name: share["memoryMiB"] for name, share in own.items()}))
             first = {name: each.get("firstMiB", each["memoryMiB"]) for name, each in own.items()}

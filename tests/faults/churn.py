@@ -49,8 +49,6 @@ _GANGS = [
 ]
 _GANGS_AT_ONCE = 3
 _GANG_PERIOD_SECONDS = 0.5
-_WAITING = 6
-_PERIOD_SECONDS = 0.04
 
 
 async def surely(call):
@@ -74,7 +72,8 @@ def needing(manifest, name, cards, mib, *, pool="gpu"):
 
 
 class Churn:
-    def __init__(self, client, chance, namespaces):
+    def __init__(self, client, chance, namespaces, at_once=1):
+        """Pods that go together cost kube-scheduler only one retry of those that wait."""
         self.created = 0
         self.refusals = []
         self.pods = Everything()
@@ -82,6 +81,8 @@ class Churn:
         self._client, self._chance = client, chance
         self._namespaces, self._attempts = namespaces, 0
         self._gang_step = None
+        self._at_once, self._period_s = at_once, 0.02 * (1 + at_once)
+        self._least_waiting = 5 + at_once
 
     def named(self, name):
         return next((each for each in self.pods.items.values() if each.metadata.name == name), None)
@@ -134,10 +135,11 @@ class Churn:
             ]
             waiting = [each for each in own if not each.spec.node_name]
             bound = [each for each in own if each.spec.node_name and not each.is_leaving]
-            await asyncio.gather(step(waiting, bound), asyncio.sleep(_PERIOD_SECONDS))
+            steps = (step(waiting, bound) for _ in range(self._at_once))
+            await asyncio.gather(*steps, asyncio.sleep(self._period_s))
 
     async def _create(self, waiting, bound):
-        if len(waiting) < 4 * _WAITING:
+        if len(waiting) < 4 * self._least_waiting:
             self._attempts += 1
             manifest, *needs = self._chance.choice(_SHAPES)
             try:
@@ -157,7 +159,7 @@ class Churn:
                 await self._client.patch(self._chance.choice(bound).path, patch, timeout_s=3)
 
     async def _end(self, waiting, bound):
-        if len(waiting) < _WAITING or not bound:
+        if len(waiting) < self._least_waiting or not bound:
             return
         # A few give up waiting, perhaps just as they are being bound.
         pod = self._chance.choice(waiting if self._chance.random() < 0.2 else bound)

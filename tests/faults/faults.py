@@ -156,7 +156,8 @@ async def rotate_certificate(rig, chance):
 
 
 def _simulated_node(rig, chance):
-    return chance.choice(sorted(rig.nodes.keys() - {REAL_AGENTS_NODE, "stopwatch"}))
+    with_cards = {name for name, each in rig.nodes.items() if each.cards}
+    return chance.choice(sorted(with_cards - {REAL_AGENTS_NODE, "stopwatch"}))
 
 
 async def recreate_node(rig, chance):

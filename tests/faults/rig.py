@@ -7,16 +7,20 @@ import sys
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 
+from gpudeck.cluster.sampling import SAMPLE_NODES
 from gpudeck.kube.apply import apply
+from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.model.clusters import Cluster, parse_cluster
 from gpudeck.model.settings import Settings
+from gpudeck.sandbox.controlplane import answers
 from gpudeck.sandbox.installation import Replica
 from gpudeck.sandbox.processes import Process, free_ports
 from gpudeck.sandbox.running import sandbox
-from tests.builders import allowing, cards, cut, node, shape, team
+from tests.builders import allowing, cards, cut, node, pod, shape, team
 from tests.controlplane.relay import Relay
-from tests.faults.checker import Card
+from tests.faults.checker import Card, Checker, history
+from tests.faults.churn import ALL_PODS, PODS
 from tests.lab import Lab
 from tests.waiting import eventually
 
@@ -145,19 +149,39 @@ class Rig:
         self.agent = Process("agent", command, logs=self.plane.home)
         self.agent.start()
 
-    async def open_history(self):
-        """The watch cache forgets at each restart. Without it, etcd itself is read."""
-        await self.plane.api_server.stop()
-        self.plane.api_server.command.append("--watch-cache=false")
-        self.plane.api_server.start()
+    @asynccontextmanager
+    async def checked(self):
+        """Gives a checker, which has seen every version of every pod by the end of the block.
+
+        It reads from an API server of its own with no watch cache, which a restart would empty.
+        """
+        (port,) = free_ports(1)
+        flags = (*self.plane.api_server.command[1:], f"--secure-port={port}", "--watch-cache=false")
+        server = self.plane.process("kube-apiserver", *flags, name="checkers-api-server")
+        access = replace(self.plane.admin, server=f"https://127.0.0.1:{port}")
+        checker = Checker(lambda: self.cards(of_added_nodes=True), self.limits)
+
+        async def follow(since):
+            async for change in history(access, since=since):
+                checker.see(*change)
+
+        server.start()
+        try:
+            async with Client(access) as client, asyncio.TaskGroup() as tasks:
+                await server.until(lambda: answers(client, "/readyz"))
+                listed = json.loads(await client.call("GET", ALL_PODS))
+                tasks.create_task(follow(listed["metadata"]["resourceVersion"]))
+                yield checker
+                await self.client.create(PODS, pod("the-end"))
+        finally:
+            await server.stop()
 
 
 @asynccontextmanager
 async def two_replicas(folder, described, settings, lease_seconds=None):
     async with AsyncExitStack() as stack:
-        flags = ["--etcd-compaction-interval=0"]
         box = await stack.enter_async_context(
-            sandbox(Cluster((), settings), folder, check_period_s=2, api_flags=flags)
+            sandbox(Cluster((), settings), folder, check_period_s=2)
         )
         rig, installation = Rig(box, described), box.installation
         await installation.kube_scheduler.stop(signal.SIGTERM)
@@ -192,6 +216,8 @@ async def fault_rig(folder, *, nodes, lease_seconds=None, waiters=1500):
             node("gpu-a", cards(count=4, reserved="384Mi"), count=nodes // 2, labels=pool),
             node("gpu-b", cards("24Gi", 2), cards(), count=nodes // 2, labels=pool),
             node("gpu-c", cut("3g.40gb", "2g.20gb", "1g.10gb", "1g.10gb"), labels=pool),
+            # With these, kube-scheduler's sample leaves out a few nodes, which need a nomination.
+            node("cpu", count=SAMPLE_NODES, labels=pool),
             node("stopwatch", cards(), labels={"pool": "stopwatch"}),
         ]
     }

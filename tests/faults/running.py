@@ -10,16 +10,23 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import wraps
+from typing import NamedTuple
 
 from gpudeck.kube.errors import KubeError
-from gpudeck.sandbox.controlplane import answers
 from tests.builders import pod
 from tests.faults import crowding, faults
-from tests.faults.checker import GANG, Checker, history
+from tests.faults.checker import GANG, Checker
 from tests.faults.churn import ALL_PODS, OF_TENANTS, PODS, Churn, needing, surely
 from tests.waiting import eventually
 
 _ON_ADDED_NODE = "on-an-added-node"
+
+
+class Memory(NamedTuple):
+    pods: int
+    """Created so far."""
+    process_age_s: float
+    resident_mib: float
 
 
 @dataclass
@@ -31,6 +38,7 @@ class Outcome:
     """Those that started."""
     resizes: int = 0
     on_slices: int = 0
+    nominated: int = 0
     added_nodes: int = 0
     most_added_at_once: int = 0
     faults: Counter = field(default_factory=Counter)
@@ -40,43 +48,43 @@ class Outcome:
     """By team, the largest part of its limit that it used."""
     takeovers_s: list = field(default_factory=list)
     reuses_s: list = field(default_factory=list)
-    memory_mib: list = field(default_factory=list)
-    """The leader's, at the start and at the end, each with the pods that it has bound."""
+    memory: list = field(default_factory=list)
+    """The leader's, after each fault."""
 
 
 class Run:
-    def __init__(self, rig, seed):
+    def __init__(self, rig, seed, *, at_once=1):
         self.outcome = Outcome()
         self._rig, self._chance = rig, random.Random(seed)
-        self._churn = Churn(rig.client, random.Random(seed), ["default", *rig.limits])
+        self._churn = Churn(rig.client, random.Random(seed), ["default", *rig.limits], at_once)
         self._laps = itertools.count()
         self._holder = None
 
     async def go(self, *, pods, count):
+        """The faults are spread evenly over the pods."""
         rig, churn = self._rig, self._churn
-        start = json.loads(await rig.client.call("GET", PODS))["metadata"]["resourceVersion"]
-        async with asyncio.TaskGroup() as tasks:
+        async with rig.checked() as checker, asyncio.TaskGroup() as tasks:
+            self.outcome.violations = checker.violations
             watching = tasks.create_task(churn.watch.run())
             await self._lap()
             churning = tasks.create_task(churn.run())
             draining = tasks.create_task(self._drain_added_nodes())
             await self._upgrade()
-            await self._note_memory()
-            for kinds in self._schedule(count):
+            for made, kinds in enumerate(self._schedule(count), 1):
                 self.outcome.faults.update(each.__name__ for each in kinds)
                 await asyncio.gather(*(each(rig, self._chance) for each in kinds))
                 # The first lap ends when the cluster works again, and the next is timed.
                 await self._lap()
                 self.outcome.reuses_s.append(await self._lap())
-            while churn.created < pods:
-                self.outcome.reuses_s.append(await self._lap())
-            await self._note_memory()
+                while churn.created < pods * made / count:
+                    await asyncio.sleep(0.5)
+                await self._note_memory()
             churning.cancel()
             draining.cancel()
             await churn.finish()
             await eventually(self._is_at_rest)
             watching.cancel()
-        await self._judge(start)
+        self._judge(checker)
         return self.outcome
 
     def _schedule(self, count):
@@ -180,16 +188,17 @@ class Run:
         self.outcome.upgrade_refusals = self._churn.refusals[before:]
 
     async def _note_memory(self):
-        resident_mib = await self._rig.metric("process_resident_memory_bytes") / 2**20
-        bound = await self._rig.metric('gpudeck_bindings_total{result="bound"}')
-        self.outcome.memory_mib.append((round(resident_mib), round(bound)))
+        rig = self._rig
+        resident_mib = await rig.metric("process_resident_memory_bytes") / 2**20
+        age_s = time.time() - await rig.metric("process_start_time_seconds")
+        self.outcome.memory.append(Memory(self._churn.created, age_s, resident_mib))
 
     async def _is_at_rest(self):
         """Every card is back, no lone pod that fits is waiting, and nothing is half done."""
         rig = self._rig
         await surely(lambda: rig.client.call("DELETE", f"{PODS}/{_ON_ADDED_NODE}"))
         pods = json.loads(await rig.client.call("GET", ALL_PODS, query=OF_TENANTS))["items"]
-        checker = Checker(rig.cards(of_added_nodes=True), rig.limits)
+        checker = Checker(lambda: rig.cards(of_added_nodes=True), rig.limits)
         for each in pods:
             checker.see("ADDED", each)
         assert checker.partly_bound_gangs() == []
@@ -205,17 +214,8 @@ class Run:
         assert json.loads(placeholders)["items"] == []
         return True
 
-    async def _judge(self, start):
+    def _judge(self, checker):
         rig = self._rig
-        checker = Checker(rig.cards(of_added_nodes=True), rig.limits)
-        await rig.client.create(PODS, pod("the-end"))
-        for each in rig.pods:
-            await each.stop()
-        rig.box.nodes.stop()
-        await rig.open_history()
-        await eventually(lambda: answers(rig.client, "/readyz"))
-        async for change in history(rig.plane.admin, since=start):
-            checker.see(*change)
         for process in (rig.agent, *(each.replica.process for each in rig.pods)):
             with suppress(ValueError):
                 text = process.log.read_text()
@@ -225,7 +225,8 @@ class Run:
         self.outcome.pods, self.outcome.bound = self._churn.created, len(checker.grants)
         checker.violations += (f"{each} is partly bound" for each in checker.partly_bound_gangs())
         self.outcome.resizes, self.outcome.on_slices = checker.resizes, len(checker.on_slices)
+        self.outcome.nominated = len(checker.nominated)
         self.outcome.added_nodes = len(rig.group.launched)
         self.outcome.gangs = len(checker.started_gangs)
         self.outcome.fullest = {name: float(checker.fullest[name]) for name in rig.limits}
-        self.outcome.versions, self.outcome.violations = checker.versions, checker.violations
+        self.outcome.versions = checker.versions

@@ -22,6 +22,7 @@ async def test_every_promise_holds_through_an_upgrade_and_each_kind_of_fault(tmp
     assert outcome.gangs > 0
     assert outcome.resizes > 0
     assert outcome.on_slices > 0
+    assert outcome.nominated > 0
     assert outcome.added_nodes > MOST_ADDED_NODES
     # A placeholder may outlast its need while the leader is cut off.
     assert outcome.most_added_at_once <= 2 * MOST_ADDED_NODES
@@ -30,7 +31,7 @@ async def test_every_promise_holds_through_an_upgrade_and_each_kind_of_fault(tmp
 
 @pytest.mark.parametrize(("limit", "is_passed"), [(("cards", 1), False), (("MiB", 999), True)])
 def test_the_checker_finds_a_limit_that_is_passed(limit, is_passed):
-    checker = Checker({"GPU-0": Card("gpu", 1000)}, {"red": limit})
+    checker = Checker(lambda: {"GPU-0": Card("gpu", 1000)}, {"red": limit})
     for name in ("first", "second"):
         notes = {
             NEEDS: "[1, 500]",
@@ -72,7 +73,7 @@ def test_the_checker_lets_a_grant_change_only_by_a_resize(is_asked, uuid, is_all
         spec = {"nodeName": "gpu", "containers": [{"name": "main"}]}
         return {"metadata": own, "spec": spec, "status": {"phase": "Running"}}
 
-    checker = Checker(dict.fromkeys(["GPU-0", "GPU-1"], Card("gpu", 1000)))
+    checker = Checker(lambda: dict.fromkeys(["GPU-0", "GPU-1"], Card("gpu", 1000)))
     checker.see("ADDED", version({RESIZE: "…"} if is_asked else {}, uuid="GPU-0", memoryMiB=500))
     checker.see("MODIFIED", version({}, uuid=uuid, memoryMiB=800, firstMiB=500))
     assert checker.violations == ["a at version 1: its grant changed"] * (not is_allowed)
@@ -84,7 +85,7 @@ def test_the_checker_wants_an_ordinary_pod_placed_beside_an_awkward_one(is_place
         metadata = {"name": name, "uid": name, "resourceVersion": "1", "labels": labels}
         return {"metadata": metadata, "spec": {}}
 
-    checker, awkward = Checker({}), named("odd", **{AWKWARD: "yes"})
+    checker, awkward = Checker(dict), named("odd", **{AWKWARD: "yes"})
     checker.see("ADDED", awkward)
     checker.see("ADDED", named("plain"))
     if is_placed:
@@ -99,7 +100,7 @@ def test_the_checker_finds_a_gang_that_is_bound_early_or_left_partly_bound():
         metadata = {"name": name, "uid": name, "resourceVersion": "1", "annotations": notes}
         return {"metadata": metadata, "spec": spec}
 
-    checker = Checker({})
+    checker = Checker(dict)
     checker.see("MODIFIED", member("first", nodeName="gpu"))
     assert checker.violations == ["first at version 1: it was bound before all of its gang existed"]
     checker.see("ADDED", member("second"))
