@@ -13,6 +13,7 @@ import yaml
 import gpudeck
 from gpudeck.cli.main import run
 from gpudeck.model.reasons import ReasonCode
+from gpudeck.operations.documents import read_cluster
 from tests.builders import cards, deployment, node, pod
 
 CLUSTER = {"nodes": [node("gpu", cards(count=2))]}
@@ -59,6 +60,19 @@ def test_paths_and_parsed_objects_give_what_the_command_prints(tmp_path, capsys)
 def test_a_mistake_raises_the_one_error_and_names_its_cause(call, message):
     with pytest.raises(gpudeck.Error, match=re.escape(message)):
         call()
+
+
+def test_an_empty_kubeconfig_counts_as_none(tmp_path):
+    (file := tmp_path / "config").touch()
+    with pytest.raises(gpudeck.Error, match="no kubeconfig at"):
+        gpudeck.status(kubeconfig=file)
+
+
+@pytest.mark.parametrize("model", ["T4 \N{ROCKET}", r"T4 \ud83d\ude80", "T4 \\\N{ROCKET}"])
+def test_json_with_escapes_is_read_as_it_was_meant(tmp_path, model):
+    cluster = {"nodes": [{"name": "gpu", "cards": [{"model": model, "memory": "16Gi"}]}]}
+    (file := tmp_path / "cluster.json").write_text(json.dumps(cluster))
+    assert read_cluster(file).nodes[0].cards[0].model == model
 
 
 def test_all_is_the_whole_surface_and_importing_it_loads_nothing_heavy():

@@ -128,6 +128,7 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" f
         ("kind:\xa0Pod\nspec: {}", "replace the no-break space"),
         ("kind: Deployement", "the kind 'Deployement' is written Deployment"),
         ("apiVersion: scheduling.x-k8s.io/v1alpha1\nkind: Podgroup", "is written PodGroup"),
+        ("kind: list\nitems: []", "the kind 'list' is written List"),
         ("kind: !!bool Pod", "pods.yaml:1:7: this is no bool"),
         ("kind: !!set [a]", "pods.yaml:1:7: expected a mapping"),
         ("just text", "pods.yaml: expected a Kubernetes object"),

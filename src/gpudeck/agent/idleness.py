@@ -21,10 +21,8 @@ class Idleness:
         earlier = self._since_s if now_s - self._checked_s <= self._longest_gap_s else {}
         busy = {each.pod for each in usage.containers if each.utilisation_percent != 0}
         idle = {each.pod for each in usage.containers} - busy - unsure
-        self._checked_s, self._since_s = (
-            now_s,
-            {uid: earlier.get(uid, now_s) for uid in sorted(idle)},
-        )
+        self._checked_s = now_s
+        self._since_s = {uid: earlier.get(uid, now_s) for uid in sorted(idle)}
         return {uid: int(now_s - since_s) for uid, since_s in self._since_s.items()}
 
 

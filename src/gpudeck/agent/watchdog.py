@@ -38,10 +38,8 @@ class Watchdog:
         """Since the check before, each with the MiB that it uses."""
         self._settings = settings
         self._checks_over = Counter[tuple[str, str, str]]()
-        self._checks_shrunk, self._shrunk_before = (
-            Counter[tuple[str, str]](),
-            Counter[tuple[str, str]](),
-        )
+        self._checks_shrunk = Counter[tuple[str, str]]()
+        self._shrunk_before = Counter[tuple[str, str]]()
 
     def check(self, cards: Iterable[tuple[Reading, Sequence[Allowance]]], seen: Evidence) -> None:
         earlier, self._checks_over, self.newly_over = self._checks_over, Counter(), []

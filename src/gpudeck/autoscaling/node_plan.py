@@ -62,10 +62,8 @@ class NodePlan:
         queue: list[tuple[tuple[object, ...], Waiter]] = []
         for waiter in waiters:
             with isolated("finding the shapes that a pod fits"):
-                first, dearness = (
-                    waiter.request.largest_first[0],
-                    self.packer.dearness(waiter.request),
-                )
+                first = waiter.request.largest_first[0]
+                dearness = self.packer.dearness(waiter.request)
                 claim = borrows(first.needs), -first.pod.spec.priority, not waiter.has_first_nodes
                 age = first.pod.metadata.created, first.pod.full_name
                 queue.append(((*claim, -dearness, *age), waiter))

@@ -69,10 +69,8 @@ def decide_resize(
 
 def finished_shrink(state: ClusterState, pod: Pod) -> Resize | None:
     """For a pod with a share that is shrinking: None until its agent has seen that done."""
-    grant, usage = (
-        Grant.decode(pod.metadata.annotations[GRANT_ANNOTATION]),
-        state.heartbeats.usage(pod.spec.node_name),
-    )
+    grant = Grant.decode(pod.metadata.annotations[GRANT_ANNOTATION])
+    usage = state.heartbeats.usage(pod.spec.node_name)
     shrunk = (
         {each.shrunk for each in usage.containers if each.pod == pod.metadata.uid}
         if usage

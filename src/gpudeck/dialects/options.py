@@ -81,10 +81,8 @@ def read_options(annotations: Mapping[str, str], settings: Settings) -> Options:
     same_card = word(annotations, SAME_CARD, ("false", "true")) == "true"
     is_movable(annotations)  # So that a wrong word is refused at creation.
     cards_key = next((key for key in CARDS_KEYS if _entries(annotations, key)), CARDS)
-    choice, (policy, wants_idle) = (
-        _choice(annotations, cards_key),
-        read_policy(annotations, settings),
-    )
+    choice = _choice(annotations, cards_key)
+    policy, wants_idle = read_policy(annotations, settings)
     return Options(
         choice, _split(annotations), same_card, policy, wants_idle, cards_key, _slices(annotations)
     )

@@ -15,8 +15,7 @@ def anti_affinity_terms(pod: Pod) -> Sequence[PodTerm]:
 
 
 def repels_other_namespaces(pod: Pod) -> bool:
-    terms = anti_affinity_terms(pod)
-    return any(term.namespaces or term.namespace_selector is not None for term in terms)
+    return any(term.crosses_namespaces for term in anti_affinity_terms(pod))
 
 
 def may_name(owner: Pod, term: PodTerm, other: Pod) -> bool:

@@ -66,7 +66,8 @@ class Kubeconfig:
 
     async def _load(self) -> Access:
         wanted = (Path(each).expanduser() for each in self._wanted.split(os.pathsep))
-        paths = [path for path in wanted if path.is_file()]
+        # kubectl passes over an empty file too.
+        paths = [path for path in wanted if path.is_file() and path.stat().st_size]
         if not paths and not self._may_be_in_pod:
             raise KubeError(f"no kubeconfig at {self._wanted}; give --kubeconfig or set KUBECONFIG")
         try:

@@ -148,6 +148,10 @@ class PodTerm(Slim):
     namespaces: tuple[str, ...] = ()
     namespace_selector: Slim | None = None
 
+    @property
+    def crosses_namespaces(self) -> bool:
+        return bool(self.namespaces) or self.namespace_selector is not None
+
 
 class NodeTerm(Slim):
     match_expressions: tuple[Requirement, ...] = ()
@@ -172,9 +176,13 @@ class NodeAffinity(Slim):
     preferred: tuple[PreferredTerm, ...] = field(name=_PREFERRED, default=())
 
 
+class PreferredPodTerm(Slim):
+    pod_affinity_term: PodTerm = field(default_factory=PodTerm)
+
+
 class PodAffinity(Slim):
     required: tuple[PodTerm, ...] = field(name=_REQUIRED, default=())
-    preferred: tuple[Slim, ...] = field(name=_PREFERRED, default=())
+    preferred: tuple[PreferredPodTerm, ...] = field(name=_PREFERRED, default=())
 
 
 class Affinity(Slim):

@@ -1,11 +1,20 @@
 """ResourceQuotas, and which pods they count."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from msgspec import field
 
-from gpudeck.kube.objects import LabelSelector, Object, PodSpec, Quantity, Requirement, Slim
+from gpudeck.kube.objects import (
+    LabelSelector,
+    Object,
+    PodSpec,
+    PodTerm,
+    Quantity,
+    Requirement,
+    Slim,
+)
 from gpudeck.kube.selectors import selects
+from gpudeck.model import quantities
 
 
 class _Scope(Slim):
@@ -48,21 +57,30 @@ class Quota(Object):
 
 def scopes_of(spec: PodSpec) -> dict[str, str]:
     """As labels, since a quota selects scopes as a label selector would."""
-    is_best_effort = not any(
-        name in amounts
-        for each in spec.init_containers + spec.containers
-        for amounts in (each.resources.requests, each.resources.limits)
-        for name in ("cpu", "memory")
-    )
     scopes = {
-        "BestEffort" if is_best_effort else "NotBestEffort": "",
+        "BestEffort" if _is_best_effort(spec) else "NotBestEffort": "",
         "NotTerminating" if spec.active_deadline_seconds is None else "Terminating": "",
     }
     if spec.priority_class_name:
         scopes["PriorityClass"] = spec.priority_class_name
-    if spec.affinity and any(
-        term.namespaces or term.namespace_selector is not None
-        for term in spec.affinity.pod_affinity.required + spec.affinity.pod_anti_affinity.required
-    ):
+    if any(term.crosses_namespaces for term in _pod_terms(spec)):
         scopes["CrossNamespacePodAffinity"] = ""
     return scopes
+
+
+def _is_best_effort(spec: PodSpec) -> bool:
+    """An amount of 0 counts as none."""
+    of_containers = (each.resources for each in spec.init_containers + spec.containers)
+    return not any(
+        quantities.parse(amounts[name]) > 0
+        for each in filter(None, (spec.resources, *of_containers))
+        for amounts in (each.requests, each.limits)
+        for name in amounts.keys() & {"cpu", "memory"}
+    )
+
+
+def _pod_terms(spec: PodSpec) -> Iterator[PodTerm]:
+    if affinity := spec.affinity:
+        for each in (affinity.pod_affinity, affinity.pod_anti_affinity):
+            yield from each.required
+            yield from (term.pod_affinity_term for term in each.preferred)

@@ -89,10 +89,8 @@ def parse_machine(node: Mapping[str, Any], *, is_one_node: bool = False) -> Simu
 
 def _taint(entry: object) -> NodeTaint:
     taint = fields.mapping(entry, ("key", "value", "effect"))
-    key, effect = (
-        check_key(fields.line(taint.get("key", ""))),
-        fields.line(taint.get("effect", "NoSchedule")),
-    )
+    key = check_key(fields.line(taint.get("key", "")))
+    effect = fields.line(taint.get("effect", "NoSchedule"))
     if effect not in EFFECTS:
         raise InputError(f"{quoted(effect)} is no effect; {suggestion(effect, EFFECTS)}")
     return NodeTaint(key, effect, fields.line(taint.get("value", "")))

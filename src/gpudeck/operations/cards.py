@@ -111,10 +111,8 @@ class NodeReporter:
     def report(self, host: Host, only_card: str | None = None) -> NodeReport:
         ledger, free, usage = self._now.state.ledger, self.free, self._now.usage_on(host.name)
         readings = {each.uuid: each for each in usage.cards} if usage else {}
-        uses, column = (
-            ledger.uses(host.name, without=free.kept_keys),
-            ledger.table.columns[host.name],
-        )
+        uses = ledger.uses(host.name, without=free.kept_keys)
+        column = ledger.table.columns[host.name]
         holders, cards = self._holders(host, usage, only_card), []
         for position, (card, use) in enumerate(zip(host.cards, uses, strict=True)):
             reading = readings.get(card.uuid, CardUsage(uuid=card.uuid))

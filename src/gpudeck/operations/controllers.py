@@ -52,10 +52,8 @@ class Controller(Object):
     @property
     def wanted_pods(self) -> int:
         """How many should exist now. 0 for a kind that does not say."""
-        spec, holding = (
-            self.spec,
-            {each.type for each in self.status.conditions if each.status == "True"},
-        )
+        spec = self.spec
+        holding = {each.type for each in self.status.conditions if each.status == "True"}
         if spec.suspend or holding & {"Complete", "Failed"}:
             return 0
         if spec.parallelism is None:

@@ -1,6 +1,7 @@
 """Reads YAML and JSON files, with limits on their size and errors that name the line."""
 
 import json
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ MAX_DEPTH = 100
 MAX_ALIASED_VALUES = 2_000_000
 # Each takes some hundred bytes to build. A real file of the largest size has about half as many.
 MAX_LINES_AND_COMMAS = 6_000_000
+_ESCAPE = re.compile(r"(\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2}))|\\.")
 _SUFFIXES = (".yaml", ".yml", ".json")
 _HINTS = {
     "\t": "YAML is indented with spaces, not tabs",
@@ -133,6 +135,8 @@ def _documents_of(source: str) -> list[Document]:
         raise InputError(
             f"{name}: the file has more than {MAX_LINES_AND_COMMAS:,} lines and commas"
         )
+    if text.lstrip().startswith(("{", "[")):
+        text = _ESCAPE.sub(_joined, text)
     try:
         _check_size(text)
         found = list(_load(text))
@@ -150,6 +154,11 @@ def _documents_of(source: str) -> list[Document]:
     return [
         Document(content, f"{name}:{line}" if len(found) > 1 else name) for line, content in found
     ]
+
+
+def _joined(escape: re.Match[str]) -> str:
+    """JSON escapes a character such as an emoji as two surrogates, which YAML refuses."""
+    return str(json.loads(f'"{escape[0]}"')) if escape[1] else escape[0]
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]

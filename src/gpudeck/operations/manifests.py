@@ -186,19 +186,12 @@ def _unchecked_keys(quota: Quota, settings: Settings) -> Iterator[str]:
 def _mentioned(value: object, settings: Settings) -> str:
     """The first GPU resource in any key or text. Some kinds keep a pod's spec in a string."""
     if isinstance(value, str):
-        match = _GPU_RESOURCE.search(value)
-        return (
-            match[0][:80]
-            if match
-            else next((each for each in settings.resource_aliases if each in value), "")
-        )
-    inner = (
-        [*value, *value.values()]
-        if isinstance(value, dict)
-        else value
-        if isinstance(value, list)
-        else ()
-    )
+        if match := _GPU_RESOURCE.search(value):
+            return match[0][:80]
+        return next((each for each in settings.resource_aliases if each in value), "")
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    inner = value if isinstance(value, list) else ()
     return next(filter(None, (_mentioned(each, settings) for each in inner)), "")
 
 
@@ -236,10 +229,8 @@ def _objects(content: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]]:
             yield from _objects(implied, f"{place}: items[{position}]")
         return
     group = _group_of(content)
-    if (group == "gpudeck.io" or (kind, group) == ("Team", "")) and (
-        content.get("apiVersion"),
-        kind,
-    ) != (API_VERSION, "Team"):
+    is_meant_as_team = group == "gpudeck.io" or (kind, group) == ("Team", "")
+    if is_meant_as_team and (content.get("apiVersion"), kind) != (API_VERSION, "Team"):
         raise InputError(f"{place}: a team has apiVersion: {API_VERSION} and kind: Team")
     _refuse_misspelt(group, kind, place)
     yield place, content
@@ -247,7 +238,7 @@ def _objects(content: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _refuse_misspelt(group: str, kind: str, place: str) -> None:
     """Skipping a misspelt kind would quietly leave it out of the plan."""
-    read = (("", "Pod"), *WORKLOADS, *_POD_GROUPS)
+    read = (("", "Pod"), ("", "List"), *WORKLOADS, *_POD_GROUPS)
     if (group, kind) in read:
         return
     is_odd = not (kind.isascii() and kind.isalnum())
@@ -284,10 +275,8 @@ def _pods(
         specs = [template.spec] * replicas.pods
     else:
         raise InputError(f"the {kind} asks for {replicas.pods:,} pods; write 0 to {MAX_PODS:,}")
-    prefix, each = (
-        f"{name}-{replicas.role}" if replicas.role else name,
-        replicas.pods_per_controller,
-    )
+    prefix = f"{name}-{replicas.role}" if replicas.role else name
+    each = replicas.pods_per_controller
     for number, spec in enumerate(specs):
         # The pods of one role are one workload, and those of one real controller share a UID.
         owner = Owner(kind, prefix, True, f"{prefix}-{number // each}" if each > 0 else name)

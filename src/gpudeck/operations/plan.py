@@ -74,10 +74,8 @@ def plan_manifests(
         planner.gangs.rejoin(replace(pod, spec=replace(pod.spec, node_name=""))) for pod in evicted
     ]
     pods = _admitted(start, planner, manifests)
-    plan.warnings, plan.skipped = (
-        [*dict.fromkeys(plan.warnings + manifests.warnings)],
-        manifests.skipped,
-    )
+    plan.warnings = [*dict.fromkeys(plan.warnings + manifests.warnings)]
+    plan.skipped = manifests.skipped
     for old, pod in zip(evicted, again, strict=True):
         with located(f"pod {pod.full_name}"):
             plan.pods.append(replace(planner.place(pod), evicted_from=old.spec.node_name))

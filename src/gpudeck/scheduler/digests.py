@@ -104,11 +104,9 @@ class _Maker:
 
     def __init__(self, state: ClusterState) -> None:
         self._state = state
-        self._namespaces, self._workloads, self._budgets = (
-            _numbering(),
-            _numbering(""),
-            _numbering(""),
-        )
+        self._namespaces = _numbering()
+        self._workloads = _numbering("")
+        self._budgets = _numbering("")
         self._nodes_by_namespace = defaultdict[str, set[str]](set)
 
     async def make(self) -> _Made:

@@ -84,10 +84,8 @@ class DraPlugin:
         except (InputError, KubeError, UnreadableRecord) as error:
             log.warning("claim %s/%s: %s", named.namespace, named.name, error)
             return api.Devices(error=f"gpudeck: {error}")
-        result, names = (
-            claim.status.allocation.devices.results[0],
-            [f"{_CDI_KIND}={each}" for each in uuids],
-        )
+        result = claim.status.allocation.devices.results[0]
+        names = [f"{_CDI_KIND}={each}" for each in uuids]
         device = api.Device(pool_name=result.pool, device_name=result.device, cdi_device_ids=names)
         return api.Devices(devices=[device])
 

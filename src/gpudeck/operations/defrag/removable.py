@@ -16,10 +16,8 @@ def removable_nodes(now: Snapshot) -> list[str]:
     size_mib, free_mib = table.usable_mib.sum(axis=0), table.free_mib.sum(axis=0)
 
     def order(node: Node) -> tuple[int, int, str]:
-        shape, column = (
-            now.settings.shape_of(node.metadata.labels),
-            table.columns[node.metadata.name],
-        )
+        shape = now.settings.shape_of(node.metadata.labels)
+        column = table.columns[node.metadata.name]
         price = shapes.index(shape) if shape else size_mib[column]
         return -price, size_mib[column] - free_mib[column], node.metadata.name
 

@@ -63,13 +63,10 @@ class IdleWatcher:
             rule.action == "warn" or now_s - last_s < _EVICTION_RETRY_SECONDS
         ):
             return last_s
-        reason, message = (
-            "Idle",
-            (
-                f"It has held GPU memory and computed nothing for {format_seconds(idle_s)}, and "
-                "team "
-                f"{team.name} allows {format_seconds(rule.after_s)}."
-            ),
+        reason = "Idle"
+        message = (
+            f"It has held GPU memory and computed nothing for {format_seconds(idle_s)}, and "
+            f"team {team.name} allows {format_seconds(rule.after_s)}."
         )
         if rule.action == "evict":
             try:

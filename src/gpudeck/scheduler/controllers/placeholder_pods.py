@@ -46,10 +46,8 @@ class PlaceholderPods:
         """Returns why the API server refused one, if it did."""
         for pool in missing.elements():
             names = (placeholders.placeholder_name(pool.shape, each) for each in itertools.count())
-            name, shape = (
-                next(each for each in names if each not in self._names),
-                self._shapes[pool.shape],
-            )
+            name = next(each for each in names if each not in self._names)
+            shape = self._shapes[pool.shape]
             manifest = placeholders.manifest(name, shape, pool.zone, owner=owner, image=self._image)
             try:
                 await self._client.create(self._path, manifest)
