@@ -81,15 +81,19 @@ class Churn:
         self._client, self._chance = client, chance
         self._namespaces, self._attempts = namespaces, 0
         self._gang_step = None
-        self._at_once, self._period_s = at_once, 0.02 * (1 + at_once)
-        self._least_waiting = 5 + at_once
+        self._at_once, self._period_s = at_once, 0.03 + at_once / 100
+        self._least_waiting = 6 + at_once // 2
 
     def named(self, name):
         return next((each for each in self.pods.items.values() if each.metadata.name == name), None)
 
     async def run(self):
-        steps = map(self._every_period, (self._create, self._end, self._resize))
-        await asyncio.gather(*steps, self._turn_gangs_over())
+        await asyncio.gather(
+            self._every_period(self._create, times=self._at_once),
+            self._every_period(self._end, times=self._at_once),
+            self._every_period(self._resize, times=1),
+            self._turn_gangs_over(),
+        )
 
     async def finish(self):
         """A gang that was half deleted would look like the scheduler's fault."""
@@ -128,14 +132,15 @@ class Churn:
             for each in members:
                 await surely(partial(self._client.call, "DELETE", each.path, timeout_s=3))
 
-    async def _every_period(self, step):
+    def _own(self):
+        return [each for each in self.pods.items.values() if each.metadata.name.startswith("pod")]
+
+    async def _every_period(self, step, *, times):
         while True:
-            own = [
-                each for each in self.pods.items.values() if each.metadata.name.startswith("pod")
-            ]
+            own = self._own()
             waiting = [each for each in own if not each.spec.node_name]
             bound = [each for each in own if each.spec.node_name and not each.is_leaving]
-            steps = (step(waiting, bound) for _ in range(self._at_once))
+            steps = (step(waiting, bound) for _ in range(times))
             await asyncio.gather(*steps, asyncio.sleep(self._period_s))
 
     async def _create(self, waiting, bound):
@@ -159,12 +164,17 @@ class Churn:
                 await self._client.patch(self._chance.choice(bound).path, patch, timeout_s=3)
 
     async def _end(self, waiting, bound):
-        if len(waiting) < self._least_waiting or not bound:
+        """Only while pods are refused and the earlier ones have gone, so the cards stay full."""
+        refused = sum(bool(each.why_unscheduled) for each in waiting)
+        leaving = sum(each.is_leaving for each in self._own())
+        if refused < self._least_waiting or leaving > self._least_waiting or not bound:
             return
         # A few give up waiting, perhaps just as they are being bound.
-        pod = self._chance.choice(waiting if self._chance.random() < 0.2 else bound)
+        among = waiting if self._chance.random() < 0.2 else bound
+        pod = among.pop(self._chance.randrange(len(among)))
         with suppress(KubeError):
             if pod.status.phase == "Running" and self._chance.random() < 0.1:
                 await self._client.patch(f"{pod.path}/status", {"status": {"phase": "Succeeded"}})
             else:
-                await self._client.call("DELETE", pod.path, timeout_s=3)
+                options = {"gracePeriodSeconds": self._chance.choice([0, 0, 30])}
+                await self._client.call("DELETE", pod.path, options, timeout_s=3)

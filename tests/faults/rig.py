@@ -217,7 +217,7 @@ async def fault_rig(folder, *, nodes, lease_seconds=None, waiters=1500):
             node("gpu-b", cards("24Gi", 2), cards(), count=nodes // 2, labels=pool),
             node("gpu-c", cut("3g.40gb", "2g.20gb", "1g.10gb", "1g.10gb"), labels=pool),
             # With these, kube-scheduler's sample leaves out a few nodes, which need a nomination.
-            node("cpu", count=SAMPLE_NODES, labels=pool),
+            node("cpu", count=max(1, SAMPLE_NODES + 4 - nodes), labels=pool),
             node("stopwatch", cards(), labels={"pool": "stopwatch"}),
         ]
     }

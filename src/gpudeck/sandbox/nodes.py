@@ -85,7 +85,9 @@ class Kubelets:
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._work: asyncio.Queue[Pod] = asyncio.Queue()
+        self._due: dict[str, Pod] = {}
+        """By UID, the newest version of each pod in the queue."""
+        self._queue: asyncio.Queue[str] = asyncio.Queue()
 
     async def run(self) -> None:
         bound = Watch(self._client, PODS, Pod, self, {"fieldSelector": "spec.nodeName!="})
@@ -93,17 +95,22 @@ class Kubelets:
 
     def put(self, item: Pod) -> None:
         if item.metadata.deletion_grace_period_seconds or item.status.phase == "Pending":
-            self._work.put_nowait(item)
+            if item.metadata.uid not in self._due:
+                self._queue.put_nowait(item.metadata.uid)
+            self._due[item.metadata.uid] = item
+        else:
+            self.delete(item)
 
     def delete(self, item: Pod) -> None:
-        """Nothing runs, so there is nothing to stop."""
+        self._due.pop(item.metadata.uid, None)
 
     def keep_only(self, uids: Set[str], *, version: int) -> None:
-        """Nothing is remembered, so there is nothing to forget."""
+        """A write to a pod that is gone only fails."""
 
     async def _serve(self) -> None:
         while True:
-            pod = await self._work.get()
+            if (pod := self._due.pop(await self._queue.get(), None)) is None:
+                continue
             try:
                 if pod.metadata.deletion_grace_period_seconds:
                     options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod.metadata.uid}}
@@ -115,7 +122,7 @@ class Kubelets:
                 if not (isinstance(error, ApiError) and (error.is_conflict or error.is_not_found)):
                     log.warning("%s: %s", pod.path, error)
                     await asyncio.sleep(1)
-                    self._work.put_nowait(pod)
+                    self.put(self._due.get(pod.metadata.uid, pod))
 
 
 def registration(node: SimulatedNode, address: str) -> Json:
