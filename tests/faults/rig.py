@@ -69,7 +69,8 @@ class Rig:
         self.group = next(iter(box.cloud.groups), None)
 
     def cards(self, *, of_added_nodes=False):
-        nodes = [*self.nodes.values(), *(self.group.launched if of_added_nodes else ())]
+        added = self.group.launched if of_added_nodes and self.group else ()
+        nodes = [*self.nodes.values(), *added]
         return {
             card.uuid: Card(each.name, card.offered_mib, card.profile)
             for each in nodes
