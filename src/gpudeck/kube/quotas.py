@@ -1,5 +1,6 @@
 """ResourceQuotas, and which pods they count."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 from msgspec import field
@@ -14,7 +15,8 @@ from gpudeck.kube.objects import (
     Slim,
 )
 from gpudeck.kube.selectors import selects
-from gpudeck.model import quantities
+
+_ABOVE_ZERO = re.compile(r"\+?[0.]*[1-9]")
 
 
 class _Scope(Slim):
@@ -72,7 +74,7 @@ def _is_best_effort(spec: PodSpec) -> bool:
     """An amount of 0 counts as none."""
     of_containers = (each.resources for each in spec.init_containers + spec.containers)
     return not any(
-        quantities.parse(amounts[name]) > 0
+        _ABOVE_ZERO.match(str(amounts[name]))
         for each in filter(None, (spec.resources, *of_containers))
         for amounts in (each.requests, each.limits)
         for name in amounts.keys() & {"cpu", "memory"}

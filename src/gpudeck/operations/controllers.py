@@ -7,6 +7,7 @@ import msgspec
 
 from gpudeck.cluster.listing import if_allowed
 from gpudeck.kube.client import Client, decode
+from gpudeck.kube.discovery import preferred_collection
 from gpudeck.kube.objects import Condition, Object, Pod, Slim
 from gpudeck.kube.paths import EVENTS, JOBS, REPLICA_SETS, STATEFUL_SETS, collection, path_to
 from gpudeck.kube.watching import list_all
@@ -73,14 +74,6 @@ class _Event(Object):
     last_timestamp: str | None = None
 
 
-class _Version(Slim):
-    group_version: str
-
-
-class _Group(Slim):
-    preferred_version: _Version
-
-
 @dataclass
 class LiveWorkload:
     kind: Kind
@@ -134,12 +127,10 @@ async def find_workload(
 
 async def _collection(client: Client, kind: Kind) -> str | None:
     """None if the kind is not installed."""
-    version = _BUILT_IN_VERSIONS.get(kind.name, "apps/v1")
+    plural = f"{kind.name.lower()}s"
     if kind.group:
-        if (group := await client.find(f"/apis/{kind.group}", _Group)) is None:
-            return None
-        version = group.preferred_version.group_version
-    return collection(version, f"{kind.name.lower()}s")
+        return await preferred_collection(client, kind.group, plural)
+    return collection(_BUILT_IN_VERSIONS.get(kind.name, "apps/v1"), plural)
 
 
 def _with_descendants(

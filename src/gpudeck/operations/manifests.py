@@ -18,6 +18,7 @@ from gpudeck.dialects.options import USER_ANNOTATIONS
 from gpudeck.dialects.quotas import held_keys
 from gpudeck.kube.claims import KINDS as CLAIM_KINDS
 from gpudeck.kube.objects import Metadata, Node, Object, Owner, Pod
+from gpudeck.kube.paths import DRA_GROUP
 from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
 from gpudeck.kube.selectors import obstacle
@@ -26,7 +27,6 @@ from gpudeck.model.gangs import PodGroupSystem
 from gpudeck.model.settings import Settings
 from gpudeck.model.wording import listed
 from gpudeck.operations.documents import Document, located
-from gpudeck.operations.planned_claims import GROUP as CLAIM_GROUP
 from gpudeck.operations.planned_claims import PlannedClaims
 from gpudeck.operations.surges import UpdateLimits, update_limits
 from gpudeck.operations.workloads import (
@@ -89,7 +89,7 @@ def read_manifests(documents: Iterable[Document], start: Snapshot, namespace: st
     found, claims, rest = Manifests(), PlannedClaims(start), []
     for document in documents:
         for place, written in _objects(document.content, document.place):
-            is_claim = _group_of(written) == CLAIM_GROUP and written["kind"] in CLAIM_KINDS
+            is_claim = _group_of(written) == DRA_GROUP and written["kind"] in CLAIM_KINDS
             with located(place):
                 if is_claim and start.settings.device_classes:
                     claims.add(_without_nulls(written), namespace)

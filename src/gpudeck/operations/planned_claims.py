@@ -9,12 +9,12 @@ from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.kube import claims
 from gpudeck.kube.claims import Claim, ClaimObject, ClaimTemplate, DeviceClass
 from gpudeck.kube.objects import Pod
+from gpudeck.kube.paths import DRA_GROUP
 from gpudeck.model.errors import InputError
 from gpudeck.operations.workloads import Json, converted
 
-GROUP = claims.API_VERSION.partition("/")[0]
 # The second has the same fields.
-_VERSIONS = (claims.API_VERSION, f"{GROUP}/v1beta2")
+_VERSIONS = (claims.API_VERSION, f"{DRA_GROUP}/v1beta2")
 
 
 class PlannedClaims:

@@ -38,6 +38,6 @@ def container_cgroup(root: Path, container_id: str) -> Path | None:
 
 def _read(path: str) -> str:
     try:
-        return Path(path).read_text()
+        return Path(path).read_text(errors="replace")
     except OSError:
         return ""

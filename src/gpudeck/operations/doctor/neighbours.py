@@ -8,8 +8,9 @@ from gpudeck.cluster.foreign_claims import SLICES_QUERY
 from gpudeck.cluster.listing import if_allowed
 from gpudeck.dialects import hami
 from gpudeck.kube.claims import ResourceSlice
+from gpudeck.kube.discovery import preferred_collection
 from gpudeck.kube.objects import Object, Slim
-from gpudeck.kube.paths import CONFIG_MAPS, DRA_GROUP, NVIDIA_CLUSTER_POLICIES, collection, path_to
+from gpudeck.kube.paths import CONFIG_MAPS, DRA_GROUP, NVIDIA_CLUSTER_POLICIES, path_to
 from gpudeck.kube.watching import list_all
 from gpudeck.model import quantities
 from gpudeck.operations.doctor.findings import Context, Finding
@@ -25,14 +26,6 @@ _AUTOSCALER_LABELS = (
     "cluster-api/accelerator",
 )
 _GKE_DRA_LABEL = "cloud.google.com/gke-gpu-dra-driver"
-
-
-class _Version(Slim):
-    group_version: str
-
-
-class _Group(Slim):
-    preferred_version: _Version
 
 
 class _Cdi(Slim):
@@ -61,9 +54,8 @@ async def nri_mode(context: Context) -> AsyncIterator[Finding]:
 
 
 async def dra_driver(context: Context) -> AsyncIterator[Finding]:
-    if not (group := await context.client.find(DRA_GROUP, _Group)):
+    if not (path := await preferred_collection(context.client, DRA_GROUP, "resourceslices")):
         return
-    path = collection(group.preferred_version.group_version, "resourceslices")
     slices = await list_all(context.client, path, ResourceSlice, SLICES_QUERY)
     theirs = {each.spec.node_name for each in slices}
     for node in with_cards(context):
