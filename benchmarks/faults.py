@@ -16,11 +16,17 @@ from tests.faults.rig import fault_rig
 from tests.faults.running import Outcome, Run
 
 _REPORT_SECONDS = 60
+_MOST_TOLD = 20
 
 
 async def report_progress(outcome: Outcome) -> None:
+    """A violation is told at once, while the API server still has the history that explains it."""
+    told = 0
     while True:
         await asyncio.sleep(_REPORT_SECONDS)
+        for violation in outcome.violations[told:_MOST_TOLD]:
+            print(violation, flush=True)
+        told = len(outcome.violations)
         for pods, age_s, mib in outcome.memory[-1:]:
             leader = f"the leader has {mib:.0f} MiB, {age_s / 60:.0f} min after its start"
             print(f"{pods:,} pods, {len(outcome.violations)} violations: {leader}", flush=True)
@@ -39,7 +45,7 @@ async def measure(flags: argparse.Namespace, folder: Path) -> int:
     print(f"{outcome.on_slices:,} pods had a MIG slice, and {outcome.nominated:,} a nomination")
     print(f"{outcome.added_nodes:,} nodes added, and at most {outcome.most_added_at_once} at once")
     print(f"{outcome.faults.total()} faults: {dict(sorted(outcome.faults.items()))}")
-    print(f"Violations: {len(outcome.violations)}", *outcome.violations[:20], sep="\n")
+    print(f"Violations: {len(outcome.violations)}", *outcome.violations[:_MOST_TOLD], sep="\n")
     print(f"Pods refused during the rolling upgrade: {len(refusals)}", *refusals[:5], sep="\n")
     print(f"Taking over from a killed leader: {', '.join(f'{each:.1f}' for each in takeovers_s)} s")
     print(

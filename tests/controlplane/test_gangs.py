@@ -10,7 +10,19 @@ from gpudeck.cluster.listing import of_live_cluster
 from gpudeck.kube.apply import apply
 from gpudeck.sandbox.controlplane import answers
 from gpudeck.sandbox.pod_groups import definition
-from tests.builders import budget, cards, container, cpus, deployment, gang, node, pod, pod_group
+from tests.builders import (
+    allowing,
+    budget,
+    cards,
+    container,
+    cpus,
+    deployment,
+    gang,
+    node,
+    pod,
+    pod_group,
+    team,
+)
 from tests.lab import granted_mib
 from tests.waiting import eventually
 
@@ -144,6 +156,31 @@ async def test_a_member_that_changes_just_before_its_binding_still_starts_with_t
     await lab.settled(running=2)
     assert statuses == [409, 201]
     assert await lab.events("GangNotStarted", lab.namespace) == []
+
+
+async def test_a_member_keeps_its_place_in_its_teams_limit_while_its_binding_is_in_flight(lab):
+    await lab.add_nodes(node("gpu", cards(count=2)), node("spare", cards()))
+    await lab.set_team(team("vision", allowing(2, 2), namespaces=[lab.namespace]))
+    changed, other_was_tried = asyncio.Event(), asyncio.Event()
+
+    async def change(request, forward):
+        if is_binding(request, "job-1") and not changed.is_set():
+            await lab.patch("job-1", {"metadata": {"labels": {"changed": "once"}}})
+            changed.set()
+            await other_was_tried.wait()
+        return await forward()
+
+    async def is_tried():
+        return (other := await lab.pod("other")).node or other.reason
+
+    lab.relay.intercept = change
+    await lab.create(*gang("job", 2, 1, nodeSelector={"kubernetes.io/hostname": "gpu"}))
+    await changed.wait()
+    await lab.create(pod("other", 1, nodeSelector={"kubernetes.io/hostname": "spare"}))
+    await eventually(is_tried)
+    other_was_tried.set()
+    await lab.running("job-1")
+    assert await bound(lab) == {"job-0", "job-1"}
 
 
 @pytest.mark.parametrize("status", [403, 504], ids=["refused", "unanswered"])

@@ -1,8 +1,8 @@
 """Room kept for a pod from the choice of its cards until the API server shows it bound.
 
-Until its Binding is sent, a hold can expire. After that that Binding may land at any moment, so
-the hold ends only on proof: a definite refusal, or the pod seen bound, gone, or unbound at a
-version that the Binding's precondition no longer matches.
+Until its Binding is sent, a hold can expire. From then on the Binding may land at any moment, so
+the hold ends only on proof: a definite refusal, or the pod seen bound or gone. If the Binding got
+no answer, so does the pod seen unbound at a version that its precondition no longer matches.
 """
 
 from collections.abc import Container, Iterator
@@ -18,6 +18,7 @@ HOLD_SECONDS = 10.0
 class _Hold:
     expires_s: float
     sent_version: int | None = None
+    is_unanswered: bool = False
 
 
 class Holds:
@@ -60,6 +61,10 @@ class Holds:
     def sending(self, uid: str, *, version: int) -> None:
         self._holds[uid].sent_version = version
 
+    def unanswered(self, uid: str, *, version: int) -> None:
+        if (hold := self._holds.get(uid)) and hold.sent_version == version:
+            hold.is_unanswered = True
+
     def refused(self, uid: str, *, version: int) -> None:
         """The Binding sent at `version` will never land. A later one is not affected."""
         if (hold := self._holds.get(uid)) and hold.sent_version == version:
@@ -70,8 +75,9 @@ class Holds:
         self._ledger.put(uid, allocation)
 
     def saw_unbound(self, uid: str, *, version: int) -> None:
+        """A sender that still awaits its answer keeps the room, since it may send again."""
         hold = self._holds.get(uid)
-        if hold and hold.sent_version is not None and version > hold.sent_version:
+        if hold and hold.is_unanswered and version > (hold.sent_version or 0):
             self._end(uid)
 
     def saw_gone(self, uid: str) -> None:

@@ -21,7 +21,7 @@ from gpudeck.model.requests import Request
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.holds import HOLD_SECONDS
 from gpudeck.placement.needs import PodNeeds
-from gpudeck.placement.reservations import NewNodeReservation
+from gpudeck.placement.reservations import GangReservation, NewNodeReservation
 from gpudeck.scheduler.protocol import BindingArgs
 from gpudeck.scheduler.touch import touch_with_retries
 
@@ -41,6 +41,12 @@ class _Assumed:
     needs: PodNeeds
     placement: Placement | None
     expires_s: float
+
+
+def has_gang_room(state: ClusterState, uid: str) -> bool:
+    """Room of another kind may be elsewhere, or not be charged to the member's team."""
+    room = state.reservations.find(uid)
+    return isinstance(room, GangReservation) and state.ledger.is_sound(room.allocation)
 
 
 class Binder:
@@ -118,12 +124,11 @@ class Binder:
     ) -> None:
         """For a gang's member, whose reservation becomes its hold."""
         state, uid = self._state, pod.metadata.uid
-        reservation = state.reservations.find(uid)
-        if not (reservation and state.ledger.is_sound(placement.allocation)):
+        if not has_gang_room(state, uid):
             raise InputError(f"it has lost its room on {placement.node}")
         if state.holds.is_settling(uid):
             raise InputError(UNCONFIRMED)
-        state.reservations.drop(reservation)
+        state.reservations.drop(state.reservations.find(uid))
         state.holds.hold(uid, placement.allocation, now_s=state.clock.monotonic_s())
         await self._send(state.pods.newest(pod), needs.request, placement, marks)
 
@@ -153,6 +158,7 @@ class Binder:
                 holds.refused(uid, version=version)
                 self._state.changed.emit()
             else:
+                holds.unanswered(uid, version=version)
                 self._unconfirmed.put_nowait(pod)
             raise
 

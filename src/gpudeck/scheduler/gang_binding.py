@@ -26,7 +26,7 @@ from gpudeck.model.errors import InputError
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.reservations import GangReservation
-from gpudeck.scheduler.binding import Binder
+from gpudeck.scheduler.binding import Binder, has_gang_room
 from gpudeck.scheduler.touch import AT_ONCE, touch
 
 # A member that kube-scheduler turns away may only need the others to be there first.
@@ -168,10 +168,9 @@ class GangStart:
 
     def _check_room(self) -> None:
         """The default scheduler knows nothing of reservations, and a card may have failed."""
-        ledger = self._state.ledger
         for uid, member in self._members.items():
             room = member.placement.allocation
-            if not (self._state.reservations.find(uid) and ledger.is_sound(room)):
+            if not has_gang_room(self._state, uid):
                 return self.abandon(f"{_name(member)} has lost its room on {room.node}")
             asked = room.cpu_milli, room.memory_mib, room.pod_slots
             if any(
