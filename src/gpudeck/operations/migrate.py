@@ -144,7 +144,6 @@ def plan_migration(
         )
     ]
     holders = pods if delivery_of(now.settings).LISTS_RESOURCES else theirs
-    listed = [name for name, each in by_node.items() if each]
     return Migration(
         found=found,
         units=units,
@@ -162,7 +161,7 @@ def plan_migration(
         teams=teams_for(quotas, settings),
         blocks_env_delivery=[
             *(f"pod {pod.full_name} holds a plugin's devices" for pod in holders),
-            *(f"node {name} lists a plugin's capacity" for name in listed),
+            *(f"node {name} lists a plugin's capacity" for name in by_node if by_node[name]),
         ],
     )
 
@@ -312,7 +311,4 @@ def _not_replaced(now: Snapshot, present: Sequence[System]) -> list[str]:
             where[_VOLCANOS_GANGS].append(pod.full_name)
     if capped := [system.title for system in present if not system.counts_our_pods]:
         where["The cap on cores, and that on memory unless enforcement=limiter is set"] = capped
-    return [
-        f"{feature}: {', '.join(names[:5])}{' and more' * (len(names) > 5)}"
-        for feature, names in where.items()
-    ]
+    return [f"{feature}: {listed(names, most=5)}" for feature, names in where.items()]
