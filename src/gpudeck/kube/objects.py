@@ -51,7 +51,6 @@ class Metadata(Slim):
     owner_references: tuple[Owner, ...] = ()
     creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
-    deletion_grace_period_seconds: int | None = None
     read_error: str = ""
     """gpudeck's own field: why it could decode only an outline of the object."""
 

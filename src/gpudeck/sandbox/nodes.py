@@ -94,7 +94,7 @@ class Kubelets:
         await asyncio.gather(bound.run(), *(self._serve() for _ in range(_AT_ONCE)))
 
     def put(self, item: Pod) -> None:
-        if item.metadata.deletion_grace_period_seconds or item.status.phase == "Pending":
+        if item.is_leaving or item.status.phase == "Pending":
             if item.metadata.uid not in self._due:
                 self._queue.put_nowait(item.metadata.uid)
             self._due[item.metadata.uid] = item
@@ -112,7 +112,7 @@ class Kubelets:
             if (pod := self._due.pop(await self._queue.get(), None)) is None:
                 continue
             try:
-                if pod.metadata.deletion_grace_period_seconds:
+                if pod.is_leaving:
                     options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod.metadata.uid}}
                     await self._client.call("DELETE", pod.path, options)
                 else:
