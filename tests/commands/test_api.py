@@ -62,9 +62,9 @@ def test_a_mistake_raises_the_one_error_and_names_its_cause(call, message):
         call()
 
 
-def test_an_empty_kubeconfig_counts_as_none(tmp_path):
+def test_an_empty_kubeconfig_is_called_empty(tmp_path):
     (file := tmp_path / "config").touch()
-    with pytest.raises(gpudeck.Error, match="no kubeconfig at"):
+    with pytest.raises(gpudeck.Error, match="config: it is empty"):
         gpudeck.status(kubeconfig=file)
 
 

@@ -166,7 +166,9 @@ async def test_merged_kubeconfigs_take_the_first_files_context_as_kubectl_does(
         write_kubeconfig(tmp_path / name, f"http://{name}.invalid", {"token": name}, name)
         for name in ("first", "second")
     ]
-    monkeypatch.setenv("KUBECONFIG", os.pathsep.join(map(str, [tmp_path / "absent", *paths])))
+    (tmp_path / "empty").touch()
+    passed_over = [tmp_path / "absent", tmp_path / "empty"]
+    monkeypatch.setenv("KUBECONFIG", os.pathsep.join(map(str, [*passed_over, *paths])))
     assert (await Kubeconfig().current()).namespace == "first-team"
     assert (await Kubeconfig(context="second").current()).authorization == "Bearer second"
 

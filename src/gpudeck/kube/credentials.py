@@ -66,9 +66,12 @@ class Kubeconfig:
 
     async def _load(self) -> Access:
         wanted = (Path(each).expanduser() for each in self._wanted.split(os.pathsep))
+        present = [path for path in wanted if path.is_file()]
         # kubectl passes over an empty file too.
-        paths = [path for path in wanted if path.is_file() and path.stat().st_size]
+        paths = [path for path in present if path.stat().st_size]
         if not paths and not self._may_be_in_pod:
+            if present:
+                raise KubeError(f"cannot use {present[0]}: it is empty")
             raise KubeError(f"no kubeconfig at {self._wanted}; give --kubeconfig or set KUBECONFIG")
         try:
             return await self._from_files(paths) if paths else self._from_pod()
