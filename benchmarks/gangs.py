@@ -40,7 +40,8 @@ async def lap(box: Sandbox, pods: list[dict[str, Any]]) -> tuple[float, float, f
     began_s = time.perf_counter()
     await each_of(box.client.create(_PODS, each) for each in pods)
     created_s = time.perf_counter()
-    await asyncio.wait_for(bindings.done.wait(), 300)
+    async with asyncio.timeout(300):
+        await bindings.done.wait()
     watching.cancel()
     first_s, last_s = bindings.times_s[0], bindings.times_s[-1]
     while await list_all(box.client, _PODS, Object):

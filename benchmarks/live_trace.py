@@ -80,7 +80,9 @@ async def allocated_live(
                 name = f"pod-{number}"
                 verdict = verdicts.awaited[name] = asyncio.get_running_loop().create_future()
                 await box.client.create(PODS, as_pod(name, arrival.pod))
-                if await asyncio.wait_for(verdict, 60):
+                async with asyncio.timeout(60):
+                    is_bound = await verdict
+                if is_bound:
                     allocated_milli += arrival.pod.gpu_milli
                 else:
                     await box.client.call("DELETE", f"{PODS}/{name}")

@@ -131,7 +131,8 @@ async def race(box: Sandbox, contender: Contender, pods: int) -> Lap:
     await watch.synced.wait()
     scheduler.start()
     with suppress(TimeoutError):
-        await asyncio.wait_for(bindings.done.wait(), 600)
+        async with asyncio.timeout(600):
+            await bindings.done.wait()
     watching.cancel()
     await scheduler.stop()
     if contender.server:

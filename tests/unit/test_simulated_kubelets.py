@@ -30,7 +30,8 @@ async def test_a_deletion_is_finished_whatever_its_grace_period(monkeypatch, gra
     kubelets = nodes.Kubelets(client := Quiet())
     kubelets.put(leaving := slim(written))
     running = asyncio.create_task(kubelets.run())
-    call = await asyncio.wait_for(client.calls.get(), 10)
+    async with asyncio.timeout(10):
+        call = await client.calls.get()
     running.cancel()
     options = {"gracePeriodSeconds": 0, "preconditions": {"uid": "first"}}
     assert call == ("DELETE", leaving.path, options)

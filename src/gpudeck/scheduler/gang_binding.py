@@ -164,7 +164,8 @@ class GangStart:
                 await self._for_each(refused, self._mark)
                 touched_s = state.clock.monotonic_s()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._advanced.wait(), _TOUCH_AGAIN_SECONDS / 2)
+                async with asyncio.timeout(_TOUCH_AGAIN_SECONDS / 2):
+                    await self._advanced.wait()
 
     def _check_room(self) -> None:
         """The default scheduler knows nothing of reservations, and a card may have failed."""

@@ -78,6 +78,7 @@ class Poller:
         # A daemon, unlike a pool's thread, does not keep the agent from exiting.
         threading.Thread(target=run, daemon=True).start()
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(outcome), self._timeout_s)
+            async with asyncio.timeout(self._timeout_s):
+                return await asyncio.wrap_future(outcome)
         except TimeoutError:
             raise SourceError("it does not answer") from None
