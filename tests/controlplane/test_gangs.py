@@ -393,9 +393,3 @@ async def test_room_is_gathered_for_a_large_pod_and_younger_shares_wait(lab):
     await eventually(is_on_the_lease)
     await lab.delete("share")
     await lab.running("large")
-
-
-async def test_a_pod_without_cards_that_names_gpudecks_scheduler_is_still_placed(lab):
-    await lab.add_nodes(node("plain"))
-    placed = await lab.place(pod("web", schedulerName="gpudeck"))
-    assert placed.annotations == {}

@@ -159,3 +159,9 @@ async def test_a_node_that_is_uncordoned_takes_a_pod_that_never_reached_the_exte
     await lab.waiting("waiter", "unschedulable")
     await lab.kubectl("uncordon", "gpu")
     await lab.running("waiter")
+
+
+async def test_a_pod_without_cards_that_names_gpudecks_scheduler_is_still_placed(lab):
+    await lab.add_nodes(node("plain"))
+    placed = await lab.place(pod("web", schedulerName="gpudeck"))
+    assert placed.annotations == {}
