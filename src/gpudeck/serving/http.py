@@ -42,7 +42,13 @@ async def listening(
         # aiohttp would first read up to the limit.
         if (size_bytes := request.content_length or 0) > MAX_BODY_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, size_bytes)
-        response = await handler(request)
+        try:
+            response = await handler(request)
+        except OSError:
+            if request.transport and not request.transport.is_closing():
+                raise
+            # A caller that timed out or died has hung up. aiohttp would log a traceback.
+            raise web.HTTPBadRequest from None
         # The caller's next connection goes to another replica.
         if draining and draining.is_set():
             response.force_close()
