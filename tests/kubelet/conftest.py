@@ -175,8 +175,10 @@ class Site:
         )
 
     async def own_pods(self, component):
+        """On the first node. The DaemonSet may still have a pod for a second one that has gone."""
         pods = await self.home.get(
             f"{self.home.pods_path}?labelSelector=app.kubernetes.io/component={component}"
+            f"&fieldSelector=spec.nodeName={NODE}"
         )
         return [LivePod(each) for each in pods["items"]]
 

@@ -50,18 +50,29 @@ async def test_one_fleet_has_nodes_in_different_modes(lab, tmp_path_factory):
         assert await lab.verdict("gpu pod", "--probe") == ("ok", [])
 
 
-async def test_doctor_and_explain_give_the_runtimes_words_when_it_refuses_gpu_pods(lab):
+@pytest.fixture
+async def stale_mode(lab):
+    """The runtime has changed its mode since the agent looked."""
     await lab.site.switch_runtime("legacy")
     lab.site.machine.set_runtime("cdi")
+    yield
+    await lab.site.switch_runtime("cdi")
+
+
+@pytest.mark.usefixtures("stale_mode")
+async def test_doctor_and_explain_give_the_runtimes_words_when_it_refuses_gpu_pods(lab):
+    async def is_alone():
+        return [each.name for each in await lab.pods()] == ["refused"]
+
     await lab.create(real_pod("refused", "1Gi"))
+    await eventually(lambda: lab.findings("containers"), "the refusal")
     finding = await probe_finding(lab)
     assert "unresolvable CDI devices management.nvidia.com/gpu=GPU-" in finding["problem"]
     assert "delete gpudeck's agent" in finding["mend"]
     status, (refused,) = await lab.verdict("containers")
     assert (status, refused["subject"]) == ("warning", f"{lab.namespace}/refused")
     assert "unresolvable" in (await lab.gpudeck("explain", f"{lab.namespace}/refused")).out
-    await lab.site.switch_runtime("cdi")
-    assert [each.name for each in await lab.pods()] == ["refused"]
+    await eventually(is_alone, "the probe's removal")
 
 
 async def test_the_probe_fails_where_a_pod_would_see_no_card(lab):

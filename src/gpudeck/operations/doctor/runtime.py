@@ -37,7 +37,8 @@ async def runtime_class(context: Context) -> AsyncIterator[Finding]:
 
 
 async def containers(context: Context) -> AsyncIterator[Finding]:
-    for pod in context.now.pods:
+    # A pod that is being deleted needs no fix, and may be the probe of an earlier run.
+    for pod in (each for each in context.now.pods if not each.is_leaving):
         if GRANT_ANNOTATION in pod.metadata.annotations and pod.start_error:
             yield Finding(
                 f"the runtime refuses to start it: {pod.start_error}",
