@@ -115,6 +115,7 @@ def _refused_agents(context: Context) -> dict[str, str]:
         if pod.metadata.namespace == context.own_namespace
         and pod.metadata.labels.get("app.kubernetes.io/component") == "agent"
         and pod.start_error
+        and not pod.is_leaving
     }
 
 
