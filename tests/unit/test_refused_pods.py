@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import pytest
-
 from gpudeck.cluster.described import of_cluster_file
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.grants import Grant, Share
@@ -14,9 +12,10 @@ from tests.builders import cards, node, pod, slim
 GRANT = {"gpudeck.io/grant": Grant.of({"main": (Share("GPU-a", 0, 1),)}).encode()}
 TENANT = pod("tenant", "1Mi", annotations=GRANT, nodeName="gpu")
 AGENT = pod("agent", labels={"app.kubernetes.io/component": "agent"}, nodeName="gpu")
+DELETED = {"deletionTimestamp": "2026-01-01T00:00:00Z"}
 
 
-async def subjects(check, manifest, **metadata):
+async def findings(check, manifest, **metadata):
     state = {"waiting": {"reason": "RunContainerError", "message": "no such device"}}
     refused = manifest | {
         "metadata": manifest["metadata"] | {"namespace": "gpudeck", **metadata},
@@ -24,13 +23,20 @@ async def subjects(check, manifest, **metadata):
     }
     cluster = of_cluster_file(parse_cluster({"nodes": [node("gpu", cards())]}))
     context = Context(None, replace(cluster, pods=[slim(refused)], heartbeats=[]), "gpudeck", "lab")
-    return [each.subject async for each in check(context) if "no such device" in each.problem]
+    return [f"{each.subject}: {each.problem}" async for each in check(context)]
 
 
-@pytest.mark.parametrize(
-    ("check", "manifest", "subject"),
-    [(runtime.containers, TENANT, "gpudeck/tenant"), (nodes.agents, AGENT, "gpu")],
-)
-async def test_a_refused_pod_is_reported_until_it_is_deleted(check, manifest, subject):
-    assert await subjects(check, manifest) == [subject]
-    assert await subjects(check, manifest, deletionTimestamp="2026-01-01T00:00:00Z") == []
+async def test_a_refused_tenant_is_reported_until_it_is_deleted():
+    assert await findings(runtime.containers, TENANT) == [
+        "gpudeck/tenant: the runtime refuses to start it: no such device"
+    ]
+    assert await findings(runtime.containers, TENANT, **DELETED) == []
+
+
+async def test_a_refused_agent_that_is_deleted_is_only_silent():
+    assert await findings(nodes.agents, AGENT) == [
+        "gpu: the runtime refuses to start the agent: no such device"
+    ]
+    assert await findings(nodes.agents, AGENT, **DELETED) == [
+        "gpu: the agent is silent, so the node takes no new pods"
+    ]
