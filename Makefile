@@ -31,8 +31,12 @@ test-fast: $(INSTALLED)
 
 # On a machine with a card. It installs nothing: it needs a C compiler, pytest and nvidia-ml-py,
 # and tries whichever of PyTorch, JAX and CuPy are there.
+# The tests stop themselves after GPU_SECONDS. If pytest itself hangs, `timeout` interrupts it.
+GPU_SECONDS ?= 420
 test-gpu:
-	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest -c /dev/null --rootdir . -ra tests/gpu $(PYTEST_ARGS)
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} GPUDECK_GPU_TEST_SECONDS=$(GPU_SECONDS) \
+		timeout --foreground --signal=INT --kill-after=10 $$(($(GPU_SECONDS) + 40)) \
+		$(PYTHON) -m pytest -c /dev/null --rootdir . --verbose -ra tests/gpu $(PYTEST_ARGS)
 
 faults: $(INSTALLED)
 	$(BIN)/python -m benchmarks.faults $(FAULTS_ARGS)

@@ -1,4 +1,7 @@
-"""Real cards, through NVIDIA's management library."""
+"""Real cards, through NVIDIA's management library.
+
+`make test-gpu` installs nothing, so this module has to work with the nvidia-ml-py of driver 550.
+"""
 
 import ctypes
 import time
@@ -23,14 +26,17 @@ _UNAVAILABLE = (
     pynvml.NVMLError_FunctionNotFound,
     pynvml.NVMLError_NoPermission,
 )
+# The recovery field and its actions are written as nvml.h's numbers, since the nvidia-ml-py of an
+# older driver lacks their names.
+_RECOVERY_FIELD = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION
 # RECOVER_IMEX_DOMAIN is left out: it concerns NVLink between nodes, and the card itself works.
 _RECOVERIES = {
-    pynvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET: "a reset",
-    pynvml.NVML_GPU_RECOVERY_ACTION_DRAIN_AND_RESET: "a reset",
-    pynvml.NVML_GPU_RECOVERY_ACTION_BUS_RESET: "a reset of its PCI bus",
-    pynvml.NVML_GPU_RECOVERY_ACTION_DRAIN_P2P: "its peer-to-peer traffic to stop",
-    pynvml.NVML_GPU_RECOVERY_ACTION_NODE_REBOOT: "a reboot",
-    pynvml.NVML_GPU_RECOVERY_ACTION_SYSTEM_REBOOT: "a reboot",
+    1: "a reset",  # GPU_RESET
+    2: "a reboot",  # NODE_REBOOT
+    3: "its peer-to-peer traffic to stop",  # DRAIN_P2P
+    4: "a reset",  # DRAIN_AND_RESET
+    6: "a reset of its PCI bus",  # BUS_RESET
+    7: "a reboot",  # SYSTEM_REBOOT
 }
 
 
@@ -69,6 +75,7 @@ class NvmlSource:
                 linked_to=_linked_to(card),
                 numa_node=_numa_node(pci),
                 utilisation_percent=_utilisation_percent(card),
+                driver_version=_driver_version(),
                 cuda_version=_cuda_version(),
                 has_driver_limits=self._has_driver_limits(card),
                 recovery=_recovery(card),
@@ -94,6 +101,9 @@ class NvmlSource:
 
     def limited_pids(self) -> set[int]:
         return kernel.limited_pids()
+
+    def limiter_sizes_mib(self) -> dict[int, int]:
+        return kernel.limiter_sizes_mib()
 
     def driver_limit_mib(self, index: int, container_id: str) -> int | None:
         cgroup = self._cgroup_root and kernel.container_cgroup(self._cgroup_root, container_id)
@@ -197,6 +207,12 @@ def _utilisation_percent(card: Any) -> int | None:
     return None
 
 
+def _driver_version() -> str:
+    with suppress(pynvml.NVMLError):
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    return ""
+
+
 def _cuda_version() -> int:
     with suppress(pynvml.NVMLError):
         return int(pynvml.nvmlSystemGetCudaDriverVersion())
@@ -204,6 +220,9 @@ def _cuda_version() -> int:
 
 
 def _hard_limit_mib(card: Any, cgroup: Path) -> int:
+    # The driver's limits came with nvidia-ml-py 13.615.
+    if not hasattr(pynvml, "nvmlDeviceGetMemoryLimits_v1"):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
     limits = pynvml.c_nvmlGetMemoryLimits_v1_t()
     limits.nameSpace = bytes(cgroup)
     pynvml.nvmlDeviceGetMemoryLimits_v1(card, limits)
@@ -220,9 +239,7 @@ def _is_in_mig_mode(card: Any) -> bool:
 def _recovery(card: Any) -> str:
     # An older driver does not know the field, and refuses the call or the one value.
     with suppress(*_UNAVAILABLE, pynvml.NVMLError_InvalidArgument):
-        (field,) = pynvml.nvmlDeviceGetFieldValues(
-            card, [pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION]
-        )
+        (field,) = pynvml.nvmlDeviceGetFieldValues(card, [_RECOVERY_FIELD])
         if field.nvmlReturn == pynvml.NVML_SUCCESS:
             return _RECOVERIES.get(field.value.uiVal, "")
     return ""

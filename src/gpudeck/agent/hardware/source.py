@@ -51,6 +51,8 @@ class Reading:
     """Of a card in MIG mode. None if the agent may not list them."""
     parent: str = ""
     """A slice has the UUID of its card."""
+    driver_version: str = ""
+    """Empty for a simulated card, which has no driver."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,9 @@ class CardSource(Protocol):
 
     def limited_pids(self) -> set[int]:
         """The processes in which the limiter is at work."""
+
+    def limiter_sizes_mib(self) -> dict[int, int]:
+        """By PID, the size of the share that the process's limiter is enforcing."""
 
     def driver_limit_mib(self, index: int, container_id: str) -> int | None:
         """None if the driver has no limit for the container on that card."""
