@@ -1,11 +1,15 @@
 import os
+import shutil
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from gpudeck.limiter.building import build
 from tests.limiter.rig import Rig
 from tests.limiter.standin import build_cuda
+from tests.limiter.volumes import Volume
 from tests.nvml.standin import StandIn, stand_in_cards
 
 
@@ -59,3 +63,21 @@ def rig(request, environment, tmp_path):
     rig = StandInRig(request.getfixturevalue(request.param), tmp_path, environment)
     yield rig
     rig.close()
+
+
+@pytest.fixture
+def new_volume(built, environment):
+    """Makes the limiter's folder for one container, in a place that any user can read."""
+    volumes = []
+
+    def make(mib, cards="all"):
+        folder = Path(tempfile.mkdtemp())
+        folder.chmod(0o755)
+        volumes.append(Volume(folder, built, environment))
+        volumes[-1].write(mib, cards)
+        return volumes[-1]
+
+    yield make
+    for volume in volumes:
+        volume.ledger.unlink(missing_ok=True)
+        shutil.rmtree(volume.folder)

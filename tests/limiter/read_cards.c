@@ -8,7 +8,7 @@
 void lock(enum mutex mutex) { (void)mutex; }
 void unlock(enum mutex mutex) { (void)mutex; }
 void *driver_function(enum call call) { return (void)call, NULL; }
-int open_beside(const char *path, int flags) { return open(strrchr(path, '/') + 1, flags); }
+int open_beside(const char *name, int flags) { return open(name, flags); }
 
 int main(int count, char **names) {
     for (int n = 1; n < count; n++) {

@@ -41,7 +41,7 @@ def cuda_versions():
     return {name: sorted(each) for name, each in versions.items()}
 
 
-def build_cuda(folder):
+def build_cuda(folder, compiler="cc"):
     source = HERE / "standin_cuda.c"
     text = source.read_text()
     defined = set(re.findall(r"^CUresult (cu\w+)\(", text, re.MULTILINE))
@@ -58,4 +58,4 @@ def build_cuda(folder):
                 rows.append(f'{{"{name}", {since}, {is_per_thread:d}, {symbol}}},')
     (folder / "table.inc").write_text("\n".join(rows))
     flags = ("-shared", "-fPIC", "-Wl,-Bsymbolic,-soname,libcuda.so.1", f"-I{folder}")
-    return compile_c(folder / "libcuda.so.1", source, *flags)
+    return compile_c(folder / "libcuda.so.1", source, *flags, compiler=compiler)

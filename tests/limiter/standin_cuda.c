@@ -1,10 +1,14 @@
-/* A stand-in for libcuda with two cards. It keeps its own count of what all processes hold, in the
- * file $STANDIN_CUDA_STATE, so that a test can see the truth behind the limiter's figures.
+/* A stand-in for libcuda. It keeps its own count of what all processes hold, in the file
+ * $STANDIN_CUDA_STATE, so that a test can see the truth behind the limiter's figures.
+ *
+ * It shows two cards. Where $STANDIN_NVML_DEVICES names a folder, it shows the cards whose device is
+ * in that folder, as the real library does in a container.
  *
  * It is compiled against NVIDIA's headers, and shares no code with the limiter. */
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -14,7 +18,7 @@
 #include <cuda.h>
 
 #define MIB (1ULL << 20)
-#define CARDS 2
+#define CARDS 8
 #define CARD_BYTES (16384 * MIB)
 #define CONTEXT_BYTES (100 * MIB)
 #define CHUNK_BYTES (32 * MIB)
@@ -27,6 +31,8 @@
 
 static struct { uint64_t peak[CARDS], used[PROCESSES][CARDS]; } *machine;
 static int file = -1, row;
+/* A card is an ordinal in this process, and a minor number on the machine. */
+static int cards_shown, minor_of[CARDS];
 static pid_t registered;
 static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 int standin_version = 13050;
@@ -40,8 +46,8 @@ static int on_byte(int command, short type, int byte) {
 static uint64_t used_by_all(int card) {
     uint64_t total = 0;
     for (int n = 1; n < PROCESSES; n++)
-        if (machine->used[n][card] && (n == row || on_byte(F_GETLK, F_WRLCK, n)))
-            total += machine->used[n][card];
+        if (machine->used[n][minor_of[card]] && (n == row || on_byte(F_GETLK, F_WRLCK, n)))
+            total += machine->used[n][minor_of[card]];
     return total;
 }
 
@@ -50,15 +56,15 @@ static CUresult use(int card, int64_t bytes) {
     on_byte(F_SETLKW, F_WRLCK, 0);
     uint64_t total = bytes > 0 ? used_by_all(card) + bytes : 0;
     if (total <= CARD_BYTES) {
-        machine->used[row][card] += bytes;
-        if (total > machine->peak[card]) machine->peak[card] = total;
+        machine->used[row][minor_of[card]] += bytes;
+        if (total > machine->peak[minor_of[card]]) machine->peak[minor_of[card]] = total;
     }
     on_byte(F_SETLK, F_UNLCK, 0);
     return total <= CARD_BYTES ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
 uint64_t standin_used(int card) { return used_by_all(card); }
-uint64_t standin_peak(int card) { return machine->peak[card]; }
+uint64_t standin_peak(int card) { return machine->peak[minor_of[card]]; }
 
 /* This process. Each thing's address is its handle, and is given out again once it is free. */
 
@@ -102,9 +108,21 @@ static int is(void *thing, unsigned kind) {
     return (Thing *)thing >= things && (Thing *)thing < things + THINGS && ((Thing *)thing)->kind == kind;
 }
 
+static int find_cards(void) {
+    const char *folder = getenv("STANDIN_NVML_DEVICES");
+    cards_shown = 0;
+    for (int minor = 0; minor < CARDS; minor++) {
+        char path[4096];
+        snprintf(path, sizeof path, "%s/nvidia%d", folder ?: "", minor);
+        if (folder ? !access(path, F_OK) : minor < 2) minor_of[cards_shown++] = minor;
+    }
+    return cards_shown;
+}
+
 /* Unlike the real one, it starts afresh in a forked child. */
 CUresult cuInit(unsigned flags) {
     if (registered == getpid()) return CUDA_SUCCESS;
+    if (!find_cards()) return CUDA_ERROR_NO_DEVICE;
     if (file < 0) {
         file = open(getenv("STANDIN_CUDA_STATE"), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
         if (file < 0 || ftruncate(file, sizeof *machine)) return CUDA_ERROR_NO_DEVICE;
@@ -123,14 +141,15 @@ CUresult cuInit(unsigned flags) {
 }
 
 CUresult cuDriverGetVersion(int *version) { return *version = standin_version, CUDA_SUCCESS; }
+CUresult cuDeviceGetCount(int *count) { ENTER; return *count = cards_shown, CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
 CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice device) { return *bytes = CARD_BYTES, CUDA_SUCCESS; }
 
 /* The same as the stand-in for NVML has. */
 CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) {
     ENTER;
-    *uuid = (CUuuid){{0, 0, 0, device}};
-    return device < CARDS ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+    if (device >= cards_shown) return CUDA_ERROR_INVALID_DEVICE;
+    return *uuid = (CUuuid){{0, 0, 0, minor_of[device]}}, CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) {

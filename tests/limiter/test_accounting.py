@@ -15,7 +15,7 @@ CONTEXT_MIB = 128
 
 
 def folder_of(share):
-    return Path(share["LD_PRELOAD"].split(":")[-1]).parents[1]
+    return Path(share["LD_PRELOAD"].split(":")[-1]).parent
 
 
 def test_racing_processes_never_pass_the_limit_and_end_at_zero(rig, driver, tmp_path):
@@ -40,8 +40,8 @@ def test_the_race_passes_the_limit_without_the_limiter(plain_rig, driver, tmp_pa
 def test_each_card_has_its_own_limit_by_uuid(rig, kind):
     share = rig.share(1)
     uuids = (f"{kind}GPU-0000000{n}-0000-0000-0000-000000000000" for n in (1, 0))
-    (folder_of(share) / "share" / "cards").write_text(",".join(uuids))
-    (folder_of(share) / "share" / "memory-mib").write_text("2048,1024")
+    (folder_of(share) / "cards").write_text(",".join(uuids))
+    (folder_of(share) / "memory-mib").write_text("2048,1024")
     tenant = rig.start(share)
     assert tenant("take(512), memory()") == [0, [512 - CONTEXT_MIB, 1024]]
     tenant("cuda.cuCtxGetCurrent(byref(first := c_void_p()))")
@@ -122,7 +122,8 @@ def test_a_killed_process_frees_its_part_though_its_forked_child_lives(rig):
 
 def test_without_its_ledger_each_process_is_still_limited(rig):
     share = rig.share(1024)
-    (folder_of(share) / "usage" / "ledger").unlink()
+    (folder_of(share) / "ledger").unlink()
+    (folder_of(share) / "ledger").mkdir()
     tenant = rig.start(share)
     assert tenant("take(512), take(512)") == [0, OUT_OF_MEMORY]
     assert tenant.errors.count("each process is limited alone") == 1
@@ -144,7 +145,7 @@ for version in (None, pynvml.nvmlMemory_v2):
 
 def test_a_running_process_follows_its_share_up_at_once_and_down_within_a_second(rig):
     share = rig.share(2048)
-    tenant, size = rig.start(share), folder_of(share) / "share" / "memory-mib"
+    tenant, size = rig.start(share), folder_of(share) / "memory-mib"
     assert tenant("take(3072)") == OUT_OF_MEMORY
     size.write_text("8192")
     assert tenant("take(3072)") == 0

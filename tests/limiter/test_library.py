@@ -13,11 +13,12 @@ import pytest
 
 from gpudeck.agent.hardware.kernel import limited_pids
 from gpudeck.limiter import files
-from gpudeck.limiter.building import SOURCES
+from gpudeck.limiter.building import ARCHITECTURES, SOURCES, cross_build
 from gpudeck.sandbox import binaries
 from tests.lab import BIN, run
 from tests.limiter.rig import TENANT
-from tests.limiter.standin import compile_c, cuda_versions, nvidia_file
+from tests.limiter.standin import build_cuda, compile_c, cuda_versions, nvidia_file
+from tests.limiter.volumes import shared_ledger
 from tests.requirements import require
 
 NVIDIAS = "#define __CUDA_API_VERSION_INTERNAL\n#include <cudaTypedefs.h>\n#include <nvml.h>\n"
@@ -122,19 +123,55 @@ async def test_it_limits_under_glibc_2_17(plain_rig, driver, tmp_path):
         #include <dlfcn.h>
         #include <gnu/libc-version.h>
         #include <stdio.h>
+        #include <sys/stat.h>
         #define CALL(name, ...) ((int (*)())dlsym(cuda, name))(__VA_ARGS__)
         int main(void) {
             void *cuda = dlopen("libcuda.so.1", RTLD_NOW), *context, *held;
             CALL("cuInit", 0), CALL("cuDevicePrimaryCtxRetain", &context, 0);
             CALL("cuCtxSetCurrent", context);
             printf("%s %d ", gnu_get_libc_version(), CALL("cuMemAlloc_v2", &held, 1UL << 29));
-            printf("%d", CALL("cuMemAlloc_v2", &held, 1UL << 29));
+            printf("%d ", CALL("cuMemAlloc_v2", &held, 1UL << 29));
+            struct stat threads;
+            stat("/proc/self/task", &threads);
+            printf("with %d threads", (int)threads.st_nlink - 2);
         }"""
     loader = next(root.glob("lib64/ld-linux*"))
     linking = ("-ldl", f"-Wl,--dynamic-linker={loader},--disable-new-dtags,-rpath={root}/lib64")
     program = compile_c(tmp_path / "old", *old, *linking, source=source)
     ran = await run(program, env=plain_rig.share(1024))
-    assert (ran.out, ran.err) == ("2.17 0 2", "")
+    assert (ran.out, ran.err) == ("2.17 0 2 with 2 threads", "")
+
+
+async def test_the_library_for_the_other_kind_of_machine_limits_too(environment, tmp_path):
+    other = next(machine for machine in ARCHITECTURES if machine != platform.machine())
+    compiler = f"{other}-linux-gnu-gcc"
+    emulator = f"qemu-{other}"
+    require(shutil.which(compiler) and shutil.which(emulator), f"it needs {compiler}, {emulator}")
+    (library,) = cross_build(tmp_path, "-Werror", "-s")
+    (tmp_path / files.CARDS_FILE).write_text("all")
+    (tmp_path / files.MEMORY_FILE).write_text("1024")
+    source = """
+        #include <cuda.h>
+        #include <dlfcn.h>
+        #include <stdio.h>
+        int main(void) {
+            CUcontext context;
+            CUdeviceptr held;
+            void *cuda = dlopen("libcuda.so.1", RTLD_NOW);
+            __typeof__(&cuMemAlloc) found = dlsym(cuda, "cuMemAlloc_v2");
+            cuInit(0), cuDevicePrimaryCtxRetain(&context, 0), cuCtxSetCurrent(context);
+            printf("%d ", found(&held, 1 << 29));
+            printf("%d ", found(&held, 1 << 29));
+            printf("%d", cuMemAlloc(&held, 1 << 29));
+        }"""
+    cuda = build_cuda(tmp_path, compiler)
+    program = compile_c(tmp_path / "program", cuda, source=source, compiler=compiler)
+    emulated = (emulator, "-L", f"/usr/{other}-linux-gnu", "-E", f"LD_LIBRARY_PATH={tmp_path}")
+    try:
+        ran = await run(*emulated, "-E", f"LD_PRELOAD={library}", program, env=environment)
+    finally:
+        shared_ledger(tmp_path).unlink()
+    assert (ran.out, ran.err) == ("0 2 2", "")
 
 
 async def test_a_musl_program_starts_and_finds_its_own_symbols(plain_rig, tmp_path):
@@ -217,6 +254,19 @@ async def test_a_wheel_has_the_limiter_or_says_that_it_is_absent(tmp_path, compi
     ran = await run(sys.executable, "-m", "gpudeck", "run", "--memory=1Gi", "true", env=environment)
     if compiler == "cc":
         assert (ran.status, ran.err, "manylinux2014" in wheel.name) == (0, "", True)
+        program = (
+            "from gpudeck.limiter.files import *;"
+            "print(limiter_id(), *(library_for(name)[18] for name in sys.argv[1:]))"
+        )
+        # Byte 18 of an ELF file names its machine.
+        machines = {"amd64": "62", "arm64": "183"}
+        buildable = [
+            architecture
+            for machine, architecture in ARCHITECTURES.items()
+            if machine == platform.machine() or shutil.which(f"{machine}-linux-gnu-gcc")
+        ]
+        ran = await run(sys.executable, "-c", f"import sys; {program}", *buildable, env=environment)
+        assert ran.out.split() == [files.limiter_id(), *map(machines.get, buildable)]
     else:
         assert (ran.status, ran.err) == (1, f"error: {files.ABSENT}\n")
         assert wheel.name.endswith("py3-none-any.whl")

@@ -175,6 +175,12 @@ int nvmlSystemGetCudaDriverVersion(int *version) {
     return *version = number, SUCCESS;
 }
 
+int nvmlSystemGetDriverVersion(char *version, unsigned size) {
+    long long number = 580;
+    number_in("driver", &number);
+    return snprintf(version, size, "%lld.65.06", number), SUCCESS;
+}
+
 int nvmlDeviceGetUtilizationRates(void *handle, unsigned out[2]) {
     WITH_CARD;
     long long percent;

@@ -98,7 +98,11 @@ class StandIn:
         (self.folder / "next").replace(self.state)
 
     def tell(self, name, number):
-        """`cuda` is its version, `busy` its utilisation, and a cgroup's name that cgroup's MiB."""
+        """Sets one of the driver's answers.
+
+        `driver` is the driver's major version, which is 580 at first. `cuda` is the version of
+        CUDA, `busy` is the utilisation, and a cgroup's name is that cgroup's limit in MiB.
+        """
         self.state.with_name(f"state.{name}").write_text(str(number))
 
     def unload(self):

@@ -1,18 +1,24 @@
-"""The limiter's files. It finds them from its own path, as `lib/`, `share/` and `usage/`."""
+"""The limiter's files. The library finds the other files in its own folder."""
 
-import sys
+import hashlib
+import platform
+from functools import cache
 from pathlib import Path
 
+from gpudeck.limiter.building import ARCHITECTURES, LIBRARY, cross_built_name
+
 BUILT = Path(__file__).parent
-LIBRARY = "limiter.so"
-# Where a pod has them.
+# A container has the library's folder at this path.
 MOUNTED_AT = "/.gpudeck"
 PRELOAD_FILE = "ld.so.preload"
-CARDS_FILE, MEMORY_FILE, LEDGER_FILE = "cards", "memory-mib", "ledger"
+CARDS_FILE = "cards"
+MEMORY_FILE = "memory-mib"
+LEDGER_FILE = "ledger"
 
-# These two repeat c/nvidia.h and c/ledger.c.
+# These three repeat c/nvidia.h and c/ledger.c.
 NEWEST_KNOWN_CUDA = 13050
 ALIVE_OFFSETS = range(0x677075640000, 0x677075650000)
+SIZE_OFFSETS = range(0x677100000000, 0x677200000000)
 
 ABSENT = "the limiter is absent, since gpudeck was installed without a C compiler for Linux"
 
@@ -21,31 +27,24 @@ def is_built() -> bool:
     return (BUILT / LIBRARY).is_file()
 
 
-def copy_into_pod() -> None:
-    """`gpudeck-limiter FOLDER CONTAINER...`, which is a pod's init container.
+@cache
+def limiter_id() -> str:
+    """Names this version of the limiter and its probe.
 
-    It is a program of its own, since it has to start within the memory limit of any container.
+    The hash covers sources and no binaries, so the name is the same on every architecture.
     """
-    if len(sys.argv) < 3 or sys.argv[1].startswith("-"):
-        sys.exit("usage: gpudeck-limiter FOLDER CONTAINER...")
-    if not is_built():
-        sys.exit(f"error: {ABSENT}")
-    folder, containers = Path(sys.argv[1]), sys.argv[2:]
-    try:
-        _put(folder / "lib" / LIBRARY, (BUILT / LIBRARY).read_bytes(), mode=0o755)
-        _put(folder / PRELOAD_FILE, f"{MOUNTED_AT}/lib/{LIBRARY}\n".encode(), mode=0o644)
-        for container in containers:
-            # A container's processes may be of any users.
-            _put(folder / "usage" / container / LEDGER_FILE, b"", mode=0o666)
-    except OSError as error:
-        sys.exit(f"error: cannot write in {folder}: {error.strerror}")
+    digest = hashlib.sha256()
+    for pattern in ("building.py", "c/*.[ch]", "probe/*.py"):
+        for source in sorted(BUILT.glob(pattern)):
+            digest.update(b"%s\0%s\0" % (source.name.encode(), source.read_bytes()))
+    return digest.hexdigest()[:12]
 
 
-def _put(path: Path, content: bytes, *, mode: int) -> None:
-    """An init container can run twice, and a file that may be in use is never replaced."""
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        fresh = path.with_name(f"{path.name}.new")
-        fresh.write_bytes(content)
-        fresh.chmod(mode)
-        fresh.replace(path)
+@cache
+def library_for(architecture: str) -> bytes | None:
+    """Returns the library for `amd64` or `arm64`, or None if that library was not built."""
+    if architecture not in ARCHITECTURES.values():
+        return None
+    is_native = architecture == ARCHITECTURES.get(platform.machine())
+    library = BUILT / (LIBRARY if is_native else cross_built_name(architecture))
+    return library.read_bytes() if library.is_file() else None

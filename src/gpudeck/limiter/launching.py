@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from gpudeck.limiter.files import BUILT, CARDS_FILE, LEDGER_FILE, LIBRARY, MEMORY_FILE
+from gpudeck.limiter.building import LIBRARY
+from gpudeck.limiter.files import BUILT, CARDS_FILE, LEDGER_FILE, MEMORY_FILE
 
 _PREFIX = "gpudeck-run-"
 _LIBRARIES = (LIBRARY, "inherit.so")
@@ -26,19 +27,17 @@ def limited(
     environment: Mapping[str, str], folder: Path, memory_mib: int, *, built: Path = BUILT
 ) -> dict[str, str]:
     """An environment whose processes all share one limit on each card."""
-    for name in ("lib", "share", "usage"):
-        (folder / name).mkdir()
     # Links, since the temporary folder may be mounted noexec.
     for name in _LIBRARIES:
-        (folder / "lib" / name).symlink_to(built / name)
-    (folder / "share" / CARDS_FILE).write_text("all")
-    (folder / "share" / MEMORY_FILE).write_text(str(memory_mib))
-    (folder / "usage" / LEDGER_FILE).touch()
+        (folder / name).symlink_to(built / name)
+    (folder / CARDS_FILE).write_text("all")
+    (folder / MEMORY_FILE).write_text(str(memory_mib))
+    (folder / LEDGER_FILE).touch()
     # Under an outer `gpudeck run` the first copy is the one that loads, so ours go before it.
     present = environment.get("LD_PRELOAD", "").replace(":", " ").split()
-    ours = [str(folder / "lib" / name) for name in _LIBRARIES]
-    outer = [each for each in present if f"/{_PREFIX}" in each]
-    others = [each for each in present if each not in outer]
+    ours = [str(folder / name) for name in _LIBRARIES]
+    outer = [library for library in present if f"/{_PREFIX}" in library]
+    others = [library for library in present if library not in outer]
     return {**environment, "LD_PRELOAD": ":".join([*others, *ours, *outer])}
 
 

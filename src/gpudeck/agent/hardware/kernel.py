@@ -5,9 +5,9 @@ import re
 from functools import lru_cache
 from pathlib import Path
 
-from gpudeck.limiter.files import ALIVE_OFFSETS
+from gpudeck.limiter.files import ALIVE_OFFSETS, SIZE_OFFSETS
 
-_HELD_LOCK = re.compile(r"^\d+: POSIX +\w+ +WRITE +(\d+) +\S+ +(\d+) ", re.MULTILINE)
+_HELD_LOCK = re.compile(r"^\d+: POSIX +\w+ +\w+ +(\d+) +\S+ +(\d+) ", re.MULTILINE)
 
 
 def cgroup_of(pid: int) -> str:
@@ -16,8 +16,16 @@ def cgroup_of(pid: int) -> str:
 
 def limited_pids() -> set[int]:
     """The limiter's locks lie at offsets of their own. Reading a process's maps would take root."""
-    locks = _HELD_LOCK.findall(_read("/proc/locks"))
-    return {int(pid) for pid, offset in locks if int(offset) in ALIVE_OFFSETS}
+    return {pid for pid, offset in _held_locks() if offset in ALIVE_OFFSETS}
+
+
+def limiter_sizes_mib() -> dict[int, int]:
+    """Returns, by PID, the limit that the limiter applies in each process that has had a context.
+
+    A process shows both sizes for an instant while its limit changes, and the smaller size counts.
+    """
+    locks = sorted(_held_locks(), reverse=True)
+    return {pid: offset - SIZE_OFFSETS.start for pid, offset in locks if offset in SIZE_OFFSETS}
 
 
 def is_cgroup_v2(root: Path) -> bool:
@@ -34,6 +42,11 @@ def container_cgroup(root: Path, container_id: str) -> Path | None:
                 inner = Path(parent, name, "container")
                 return inner if inner.is_dir() else inner.parent
     return None
+
+
+def _held_locks() -> list[tuple[int, int]]:
+    """Returns the PID and the first offset of each POSIX lock on this machine."""
+    return [(int(pid), int(offset)) for pid, offset in _HELD_LOCK.findall(_read("/proc/locks"))]
 
 
 def _read(path: str) -> str:

@@ -52,8 +52,8 @@ static const char *unqualified(const char *entry) {
 /* 0 if there is none. */
 static uint64_t limit_bytes_of(const CUuuid *uuid) {
     static char names[LIST_BYTES], sizes[LIST_BYTES];
-    const char *name = read_list("../share/cards", names);
-    const char *size = read_list("../share/memory-mib", sizes);
+    const char *name = read_list("cards", names);
+    const char *size = read_list("memory-mib", sizes);
     for (; name && size; name = next_entry(name), size = next_entry(size)) {
         CUuuid listed;
         if (!strcmp(name, "all") ||

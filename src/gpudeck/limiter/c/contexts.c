@@ -30,6 +30,7 @@ static CUresult conclude(struct reservation room, CUresult result, const CUconte
         hold(room, CONTEXT, (uintptr_t)*context, 0, *context);
     else
         cancel(room);
+    if (result == CUDA_SUCCESS && room.card) follow_resizes();
     return result;
 }
 
@@ -77,6 +78,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
         card->is_primary_charged = true;
     }
     unlock(CONTEXTS);
+    if (result == CUDA_SUCCESS) follow_resizes();
     return result;
 }
 

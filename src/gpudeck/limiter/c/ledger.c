@@ -13,6 +13,8 @@
 #define GUARD_OFFSET 0
 /* The lock of record n lies at this offset plus n. The agent knows the limiter by it. */
 #define ALIVE_OFFSET 0x677075640000
+/* A read lock at this offset plus the limit in MiB shows that limit to the agent. */
+#define SIZE_OFFSET 0x677100000000
 #define RECORDS_AT_ONCE 128
 
 struct record {
@@ -69,7 +71,7 @@ AFTER_FORK(close_file);
 
 static void enter(void) {
     lock(STATE);
-    if (file < 0) file = open_beside("../usage/ledger", O_RDWR);
+    if (file < 0) file = open_ledger();
     if (file < 0 || !set_lock(F_SETLKW, F_WRLCK, GUARD_OFFSET)) complain();
 }
 
@@ -141,4 +143,18 @@ uint64_t ledger_total(struct card *card) {
     uint64_t total = total_bytes(card, true);
     leave();
     return total;
+}
+
+void ledger_show_limit(void) {
+    static uint64_t shown_mib;
+    uint64_t limit_mib = UINT32_MAX;
+    lock(STATE);
+    for (int n = 0; n < MOST_CARDS; n++)
+        if (cards[n].record) limit_mib = smaller(limit_mib, current_limit(&cards[n], true) / MIB);
+    /* The new lock comes before the old lock goes, so the agent always finds a size. */
+    if (limit_mib != shown_mib && set_lock(F_SETLK, F_RDLCK, SIZE_OFFSET + limit_mib)) {
+        set_lock(F_SETLK, F_UNLCK, SIZE_OFFSET + shown_mib);
+        shown_mib = limit_mib;
+    }
+    unlock(STATE);
 }

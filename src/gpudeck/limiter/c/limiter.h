@@ -38,6 +38,8 @@ enum call { WRAPPED_CUDA(NUMBER) WRAPPED_NVML(NUMBER) OTHER_CUDA(NUMBER) OTHER_N
 
 /* NULL if the driver is not loaded, or is too old to have it. */
 void *driver_function(enum call call);
+/* Returns a function of libpthread, which the limiter does not link to, or NULL. */
+void *thread_function(const char *symbol);
 
 #define CALL_OR(missing, symbol, ...)                                       \
     ({                                                                      \
@@ -50,16 +52,20 @@ void *driver_function(enum call call);
 /* process.c */
 
 /* They are taken in this order. STATE is never held while the driver is called. The others may be,
- * and are recursive, since a profiler's callback may call CUDA from inside the driver. */
+ * and are recursive, since a profiler's callback may call CUDA from inside the driver.
+ *
+ * Nothing may enter the loader while a mutex is held. A library's constructor runs under the
+ * loader's lock and may call CUDA, so two threads would wait for each other for ever. */
 enum mutex { CONTEXTS, POOLS, STATE, MUTEXES };
 void lock(enum mutex mutex);
 void unlock(enum mutex mutex);
+bool holds_a_mutex(void);
 /* Has a function called in the child of each fork. The linker lists it, so nothing runs at load. */
 typedef void (*fork_handler)(void);
 #define AFTER_FORK(handler) \
     __attribute__((used, section("after_fork"))) static const fork_handler handler##_entry = handler
-/* Opens a file by its path from the library's own folder. */
-int open_beside(const char *path, int flags);
+/* Opens a file in the library's own folder. The caller holds STATE. */
+int open_beside(const char *name, int flags);
 void tell_user(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* cards.c: each lookup gives NULL for a card that has no limit. */
@@ -83,6 +89,11 @@ struct card *card_of_device(CUdevice device);
 struct card *card_at(const CUmemLocation *location);
 struct card *current_card(void);
 
+/* ledger_file.c */
+
+/* Returns a new descriptor of the container's ledger, or -1 with errno set. */
+int open_ledger(void);
+
 /* ledger.c: what all of the container's processes hold. */
 
 /* Checks and charges in one step. */
@@ -90,6 +101,13 @@ bool ledger_charge(struct card *card, uint64_t bytes);
 /* For what has already happened, so it may pass the limit. */
 void ledger_correct(struct card *card, uint64_t old_bytes, uint64_t new_bytes);
 uint64_t ledger_total(struct card *card);
+/* Reads the limits again, and shows the agent the smallest among the cards that this process uses. */
+void ledger_show_limit(void);
+
+/* resizing.c */
+
+/* The first call starts a thread that calls ledger_show_limit once a second. */
+void follow_resizes(void);
 
 /* holdings.c: what this process holds, so that each free refunds what was charged. */
 

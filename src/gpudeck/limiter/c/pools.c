@@ -179,8 +179,10 @@ CUresult cuMemPoolCreate(CUmemoryPool *handle, const CUmemPoolProps *properties)
 
 /* Its allocations stay until they are freed. */
 CUresult cuMemPoolDestroy(CUmemoryPool handle) {
+    __typeof__(&cuMemPoolDestroy) destroy = driver_function(CALL_cuMemPoolDestroy);
+    if (!destroy) return CUDA_ERROR_NOT_FOUND;
     lock(POOLS);
-    CUresult result = CUDA(cuMemPoolDestroy, handle);
+    CUresult result = destroy(handle);
     struct pool **place = &pools;
     while (*place && (*place)->handle != handle) place = &(*place)->next;
     if (result == CUDA_SUCCESS && *place) {
