@@ -10,6 +10,18 @@ from pathlib import Path
 from tests.requirements import require
 
 HERE = Path(__file__).parent
+# `StandIn.tell("defect", DEFECTS[name])` gives that defect to each process that starts CUDA later.
+# In the same way, `limit` is the driver's own limit in MiB, and a `pools` of 0 takes pools away.
+DEFECTS = {
+    name: number
+    for number, name in enumerate(
+        (
+            *("sound", "bypass", "hang", "crash", "larger_context", "leaking_free"),
+            *("pool_hides_size", "other_uuid", "wrong_result", "broken_graph"),
+            *("limit_only_shown", "dead_process_keeps_memory"),
+        )
+    )
+}
 
 
 def nvidia_file(name):
@@ -57,5 +69,6 @@ def build_cuda(folder, compiler="cc"):
             if symbol in defined:
                 rows.append(f'{{"{name}", {since}, {is_per_thread:d}, {symbol}}},')
     (folder / "table.inc").write_text("\n".join(rows))
+    (folder / "defects.inc").write_text(f"enum {{ {', '.join(DEFECTS).upper()} }};")
     flags = ("-shared", "-fPIC", "-Wl,-Bsymbolic,-soname,libcuda.so.1", f"-I{folder}")
     return compile_c(folder / "libcuda.so.1", source, *flags, compiler=compiler)

@@ -4,9 +4,12 @@
  * It shows two cards. Where $STANDIN_NVML_DEVICES names a folder, it shows the cards whose device is
  * in that folder, as the real library does in a container.
  *
+ * A test can give it one defect: see DEFECTS in standin.py.
+ *
  * It is compiled against NVIDIA's headers, and shares no code with the limiter. */
 #include <fcntl.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,10 +20,12 @@
 #define __CUDA_API_VERSION_INTERNAL
 #include <cuda.h>
 
+#include "defects.inc"
+
 #define MIB (1ULL << 20)
 #define CARDS 8
 #define CARD_BYTES (16384 * MIB)
-#define CONTEXT_BYTES (100 * MIB)
+#define CONTEXT_BYTES ((defect == LARGER_CONTEXT ? 500 : 100) * MIB)
 #define CHUNK_BYTES (32 * MIB)
 #define PROCESSES 256
 #define THINGS 4096
@@ -29,7 +34,7 @@
 
 /* The whole machine. A process's row counts for as long as it holds the lock on that byte. */
 
-static struct { uint64_t peak[CARDS], used[PROCESSES][CARDS]; } *machine;
+static struct { uint64_t peak[CARDS], used[PROCESSES][CARDS], managed[PROCESSES][CARDS], pid[PROCESSES]; } *machine;
 static int file = -1, row;
 /* A card is an ordinal in this process, and a minor number on the machine. */
 static int cards_shown, minor_of[CARDS];
@@ -38,25 +43,51 @@ static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 int standin_version = 13050;
 const char *standin_last_call = "";
 
+/* This is the limit in MiB that the driver itself puts on all processes together, or 0. */
+static int own_limit_mib;
+static int defect, has_pools;
+
+/* Reads a number that StandIn.tell has put beside the state of the stand-in for NVML. */
+static int told(const char *name, int otherwise) {
+    char path[4096], text[32] = "";
+    snprintf(path, sizeof path, "%s.%s", getenv("STANDIN_NVML_STATE") ?: "", name);
+    int told_file = open(path, O_RDONLY);
+    if (told_file < 0) return otherwise;
+    if (read(told_file, text, sizeof text - 1) > 0) otherwise = atoi(text);
+    return close(told_file), otherwise;
+}
+
 static int on_byte(int command, short type, int byte) {
     struct flock range = {.l_type = type, .l_start = byte, .l_len = 1};
     return fcntl(file, command, &range) == 0 && (command != F_GETLK || range.l_type != F_UNLCK);
 }
 
-static uint64_t used_by_all(int card) {
+static int is_alive(int n) { return n == row || defect == DEAD_PROCESS_KEEPS_MEMORY || on_byte(F_GETLK, F_WRLCK, n); }
+
+static uint64_t sum(uint64_t figures[PROCESSES][CARDS], int card) {
     uint64_t total = 0;
     for (int n = 1; n < PROCESSES; n++)
-        if (machine->used[n][minor_of[card]] && (n == row || on_byte(F_GETLK, F_WRLCK, n)))
-            total += machine->used[n][minor_of[card]];
+        if (figures[n][minor_of[card]] && is_alive(n)) total += figures[n][minor_of[card]];
     return total;
 }
 
-static CUresult use(int card, int64_t bytes) {
+static uint64_t used_by_all(int card) { return sum(machine->used, card); }
+
+/* The driver's own limit leaves managed memory out. */
+static uint64_t left_under_own_limit(int card) {
+    uint64_t counted = used_by_all(card) - sum(machine->managed, card), limit = own_limit_mib * MIB;
+    return counted < limit ? limit - counted : 0;
+}
+
+static CUresult use(int card, int64_t bytes, int is_managed) {
     if (card < 0) return CUDA_SUCCESS;
     on_byte(F_SETLKW, F_WRLCK, 0);
     uint64_t total = bytes > 0 ? used_by_all(card) + bytes : 0;
+    if (own_limit_mib && defect != LIMIT_ONLY_SHOWN && !is_managed && bytes > (int64_t)left_under_own_limit(card))
+        total = UINT64_MAX;
     if (total <= CARD_BYTES) {
         machine->used[row][minor_of[card]] += bytes;
+        if (is_managed) machine->managed[row][minor_of[card]] += bytes;
         if (total > machine->peak[minor_of[card]]) machine->peak[minor_of[card]] = total;
     }
     on_byte(F_SETLK, F_UNLCK, 0);
@@ -66,16 +97,30 @@ static CUresult use(int card, int64_t bytes) {
 uint64_t standin_used(int card) { return used_by_all(card); }
 uint64_t standin_peak(int card) { return machine->peak[minor_of[card]]; }
 
+/* The stand-in for NVML lists these figures, which leave managed memory out as the real ones do.
+ * It returns the number of processes. Each PID is shifted, as the host's PID is in a container. */
+int standin_processes(int card, unsigned *pids, long long *mibs, int most) {
+    int count = 0;
+    for (int n = 1; machine && card < cards_shown && n < PROCESSES && count < most; n++)
+        if (machine->used[n][minor_of[card]] && is_alive(n)) {
+            pids[count] = machine->pid[n] + 5000000;
+            mibs[count++] = (machine->used[n][minor_of[card]] - machine->managed[n][minor_of[card]]) / MIB;
+        }
+    return count;
+}
+
 /* This process. Each thing's address is its handle, and is given out again once it is free. */
 
 typedef struct Thing {
-    enum { UNUSED, CONTEXT, MEMORY, POOL, FROM_POOL, BLOCK, MAPPING } kind;
+    enum { UNUSED, CONTEXT, MEMORY, POOL, FROM_POOL, BLOCK, MAPPING, STREAM, GRAPH } kind;
     int card, references;
     uint64_t bytes, in_use, pending, start;
     struct Thing *parent;
+    int is_managed, is_accessible, launches;
+    unsigned word; /* Of any memory, only the first word exists. */
 } Thing;
 
-static Thing things[THINGS], *primary[CARDS], *usual_pool[CARDS];
+static Thing things[THINGS], *primary[CARDS], *usual_pool[CARDS], *other_pools[3][CARDS];
 static __thread Thing *stack[8];
 static __thread int depth;
 #define CURRENT stack[depth]
@@ -93,13 +138,13 @@ static Thing *new(Thing made) {
 }
 
 static CUresult take(void *out, Thing made) {
-    CUresult result = made.bytes > CARD_BYTES ? CUDA_ERROR_OUT_OF_MEMORY : use(made.card, made.bytes);
+    CUresult result = made.bytes > CARD_BYTES ? CUDA_ERROR_OUT_OF_MEMORY : use(made.card, made.bytes, made.is_managed);
     if (!result) *(Thing **)out = new(made);
     return result;
 }
 
 static CUresult give_back(Thing *thing) {
-    use(thing->card, -thing->bytes);
+    use(thing->card, -thing->bytes, thing->is_managed);
     thing->kind = UNUSED;
     return CUDA_SUCCESS;
 }
@@ -123,6 +168,7 @@ static int find_cards(void) {
 CUresult cuInit(unsigned flags) {
     if (registered == getpid()) return CUDA_SUCCESS;
     if (!find_cards()) return CUDA_ERROR_NO_DEVICE;
+    defect = told("defect", SOUND), own_limit_mib = told("limit", 0), has_pools = told("pools", 1);
     if (file < 0) {
         file = open(getenv("STANDIN_CUDA_STATE"), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
         if (file < 0 || ftruncate(file, sizeof *machine)) return CUDA_ERROR_NO_DEVICE;
@@ -131,16 +177,19 @@ CUresult cuInit(unsigned flags) {
     on_byte(F_SETLKW, F_WRLCK, 0);
     for (row = 1; !on_byte(F_SETLK, F_WRLCK, row);) row++;
     memset(machine->used[row], 0, sizeof machine->used[row]);
+    memset(machine->managed[row], 0, sizeof machine->managed[row]);
+    machine->pid[row] = getpid();
     on_byte(F_SETLK, F_UNLCK, 0);
     memset(things, 0, sizeof things);
     CURRENT = NULL;
+    memset(other_pools, 0, sizeof other_pools);
     for (int card = 0; card < CARDS; card++)
         primary[card] = NULL, usual_pool[card] = new((Thing){POOL, card});
     registered = getpid();
     return CUDA_SUCCESS;
 }
 
-CUresult cuDriverGetVersion(int *version) { return *version = standin_version, CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int *version) { return *version = standin_version = defect == BYPASS ? 13060 : told("cuda", standin_version), CUDA_SUCCESS; }
 CUresult cuDeviceGetCount(int *count) { ENTER; return *count = cards_shown, CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
 CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice device) { return *bytes = CARD_BYTES, CUDA_SUCCESS; }
@@ -149,12 +198,18 @@ CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice device) { return *bytes = C
 CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) {
     ENTER;
     if (device >= cards_shown) return CUDA_ERROR_INVALID_DEVICE;
-    return *uuid = (CUuuid){{0, 0, 0, minor_of[device]}}, CUDA_SUCCESS;
+    return *uuid = (CUuuid){{defect == OTHER_UUID, 0, 0, minor_of[device]}}, CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) {
-    *value = which == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? 32 : 1024;
-    return CUDA_SUCCESS;
+    switch (which) {
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return *value = 32, CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR: return *value = 1024, CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: return *value = has_pools, CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY:
+    case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: return *value = 1, CUDA_SUCCESS;
+    default: return CUDA_ERROR_INVALID_VALUE;
+    }
 }
 
 /* Contexts. */
@@ -211,6 +266,7 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *activ
 CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total) {
     IN_CONTEXT;
     *free_bytes = CARD_BYTES - used_by_all(CURRENT->card), *total = CARD_BYTES;
+    if (own_limit_mib) *free_bytes = left_under_own_limit(CURRENT->card), *total = own_limit_mib * MIB;
     return CUDA_SUCCESS;
 }
 
@@ -221,7 +277,13 @@ static CUresult allocate(void *out, uint64_t bytes) {
 }
 
 CUresult cuMemAlloc_v2(CUdeviceptr *out, size_t bytes) { return allocate(out, bytes); }
-CUresult cuMemAllocManaged(CUdeviceptr *out, size_t bytes, unsigned flags) { return allocate(out, bytes); }
+
+CUresult cuMemAllocManaged(CUdeviceptr *out, size_t bytes, unsigned flags) {
+    IN_CONTEXT;
+    if (defect == CRASH) raise(SIGSEGV);
+    if (flags != CU_MEM_ATTACH_GLOBAL && flags != CU_MEM_ATTACH_HOST) return CUDA_ERROR_INVALID_VALUE;
+    return take(out, (Thing){MEMORY, CURRENT->card, .bytes = bytes, .parent = CURRENT, .is_managed = 1});
+}
 
 /* Wider than the limiter expects. */
 CUresult cuMemAllocPitch_v2(CUdeviceptr *out, size_t *pitch, size_t width, size_t height, unsigned element) {
@@ -229,6 +291,8 @@ CUresult cuMemAllocPitch_v2(CUdeviceptr *out, size_t *pitch, size_t width, size_
 }
 
 CUresult cuArrayCreate_v2(CUarray *out, const CUDA_ARRAY_DESCRIPTOR *d) {
+    while (defect == HANG) pause();
+    if (d->Format != CU_AD_FORMAT_FLOAT) return CUDA_ERROR_INVALID_VALUE;
     return allocate(out, d->Width * d->Height * d->NumChannels * sizeof(float));
 }
 
@@ -244,7 +308,7 @@ CUresult cuMipmappedArrayCreate(CUmipmappedArray *out, const CUDA_ARRAY3D_DESCRI
 static void shrink(Thing *pool, uint64_t kept) {
     uint64_t bytes = UP(pool->in_use + pool->pending, CHUNK_BYTES);
     if (bytes < kept) bytes = kept;
-    if (bytes < pool->bytes) use(pool->card, bytes - pool->bytes), pool->bytes = bytes;
+    if (bytes < pool->bytes) use(pool->card, bytes - pool->bytes, 0), pool->bytes = bytes;
 }
 
 static CUresult release(void *handle, int at_once) {
@@ -260,20 +324,106 @@ static CUresult release(void *handle, int at_once) {
 }
 
 CUresult cuMemFree_v2(CUdeviceptr pointer) { return release((void *)pointer, 1); }
-CUresult cuArrayDestroy(CUarray array) { return release(array, 1); }
+CUresult cuArrayDestroy(CUarray array) { return defect == LEAKING_FREE ? CUDA_SUCCESS : release(array, 1); }
 CUresult cuMipmappedArrayDestroy(CUmipmappedArray array) { return release(array, 1); }
 
-/* Pools. Freed memory is neither reused nor given up until a synchronisation. A stream other than
- * the special ones is the context that it belongs to. */
+/* Streams and graphs. A context also serves as a stream of its own. A graph holds only launches of
+ * the one kernel, which multiplies a word by 3 and adds its second parameter. */
 
-CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
+static struct { Thing *stream, *graph; CUstreamCaptureMode mode; int is_spoilt; } capture;
+static __thread CUstreamCaptureMode thread_mode;
+int standin_context_waits;
+
+static Thing *context_of(CUstream stream) {
+    return is(stream, STREAM) ? ((Thing *)stream)->parent : is(stream, CONTEXT) ? (Thing *)stream : CURRENT;
+}
+
+static int is_capturing(CUstream stream) { return stream == CAPTURING || (stream && (Thing *)stream == capture.stream); }
+static CUresult spoil_capture(void) { return capture.is_spoilt = 1, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED; }
+
+/* This is the rule of cuThreadExchangeStreamCaptureMode for a call that is potentially unsafe. */
+#define UNSAFE_IN_CAPTURE                                                                                     \
+    if (capture.stream && capture.mode == CU_STREAM_CAPTURE_MODE_GLOBAL && thread_mode == CU_STREAM_CAPTURE_MODE_GLOBAL) \
+        return spoil_capture()
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    CUstreamCaptureMode before = thread_mode;
+    return thread_mode = *mode, *mode = before, CUDA_SUCCESS;
+}
+
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) { IN_CONTEXT; return take(stream, (Thing){STREAM, -1, .parent = CURRENT}); }
+CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) { IN_CONTEXT; return *context = (CUcontext)context_of(stream), CUDA_SUCCESS; }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) { return *status = is_capturing(stream), CUDA_SUCCESS; }
+
+CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode) {
     IN_CONTEXT;
-    return *context = (CUcontext)(is(stream, CONTEXT) ? (Thing *)stream : CURRENT), CUDA_SUCCESS;
+    if (!is(stream, STREAM)) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    capture = (__typeof__(capture)){(Thing *)stream, new((Thing){GRAPH, -1}), mode};
+    return CUDA_SUCCESS;
 }
 
-CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
-    return *status = stream == CAPTURING, CUDA_SUCCESS;
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
+    ENTER;
+    if (!is_capturing(stream)) return CUDA_ERROR_ILLEGAL_STATE;
+    capture.stream = NULL;
+    return capture.is_spoilt ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : (*graph = (CUgraph)capture.graph, CUDA_SUCCESS);
 }
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *out, CUgraph graph, unsigned long long flags) {
+    return is(graph, GRAPH) ? (*out = (CUgraphExec)graph, CUDA_SUCCESS) : CUDA_ERROR_INVALID_VALUE;
+}
+
+static char module, kernel;
+static void run_kernel(Thing *memory, unsigned addend) { memory->word = memory->word * 3 + addend + (defect == WRONG_RESULT); }
+
+CUresult cuModuleLoadData(CUmodule *out, const void *image) {
+    IN_CONTEXT;
+    return strstr(image, ".entry advance(") ? (*out = (CUmodule)&module, CUDA_SUCCESS) : CUDA_ERROR_INVALID_PTX;
+}
+
+CUresult cuModuleGetFunction(CUfunction *out, CUmodule from, const char *name) {
+    if (from != (CUmodule)&module || strcmp(name, "advance")) return CUDA_ERROR_NOT_FOUND;
+    return *out = (CUfunction)&kernel, CUDA_SUCCESS;
+}
+
+/* A launch of no function does nothing, which suits the benchmark. */
+CUresult cuLaunchKernel(CUfunction f, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
+                        unsigned shared, CUstream stream, void **parameters, void **extra) {
+    if (!f) return CUDA_SUCCESS;
+    Thing *memory = *(Thing **)parameters[0];
+    unsigned addend = *(unsigned *)parameters[1];
+    if (f != (CUfunction)&kernel || !is(memory, MEMORY) || gx * gy * gz * bx * by * bz != 1) return CUDA_ERROR_INVALID_VALUE;
+    if (is_capturing(stream)) capture.graph->parent = memory, capture.graph->word = addend, capture.graph->launches++;
+    else run_kernel(memory, addend);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphLaunch(CUgraphExec handle, CUstream stream) {
+    Thing *graph = (Thing *)handle;
+    for (int n = 0; defect != BROKEN_GRAPH && n < graph->launches; n++) run_kernel(graph->parent, graph->word);
+    return CUDA_SUCCESS;
+}
+
+static Thing *memory_at(CUdeviceptr pointer) {
+    Thing *thing = (Thing *)pointer;
+    if (is(thing, MEMORY) || is(thing, FROM_POOL)) return thing;
+    EACH(mapping) if (mapping->kind == MAPPING && mapping->start == pointer && mapping->is_accessible) return mapping;
+    return NULL;
+}
+
+CUresult cuMemsetD32Async(CUdeviceptr pointer, unsigned word, size_t count, CUstream stream) {
+    IN_CONTEXT;
+    Thing *memory = memory_at(pointer);
+    return memory && count * sizeof word <= memory->bytes ? (memory->word = word, CUDA_SUCCESS) : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuMemcpyDtoH_v2(void *out, CUdeviceptr pointer, size_t bytes) {
+    IN_CONTEXT;
+    Thing *memory = memory_at(pointer);
+    return memory && bytes == sizeof memory->word ? (*(unsigned *)out = memory->word, CUDA_SUCCESS) : CUDA_ERROR_INVALID_VALUE;
+}
+
+/* Pools. Freed memory is neither reused nor given up until a synchronisation. */
 
 CUresult cuDeviceGetDefaultMemPool(CUmemoryPool *pool, CUdevice device) {
     return *pool = (CUmemoryPool)usual_pool[device], CUDA_SUCCESS;
@@ -281,11 +431,28 @@ CUresult cuDeviceGetDefaultMemPool(CUmemoryPool *pool, CUdevice device) {
 
 CUresult cuDeviceGetMemPool(CUmemoryPool *pool, CUdevice device) { return cuDeviceGetDefaultMemPool(pool, device); }
 
-static int card_at(CUmemLocation place) { return place.type == CU_MEM_LOCATION_TYPE_DEVICE ? place.id : -1; }
+static int card_at(CUmemLocation place) {
+    if (place.type == CU_MEM_LOCATION_TYPE_DEVICE_LOCALITY_DOMAIN) return place.localized.deviceId;
+    return place.type == CU_MEM_LOCATION_TYPE_DEVICE ? place.id : -1;
+}
 
 CUresult cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *p) {
     ENTER;
-    return take(pool, (Thing){POOL, card_at(p->location)});
+    if (!has_pools) return CUDA_ERROR_NOT_SUPPORTED;
+    return take(pool, (Thing){POOL, card_at(p->location), .is_managed = p->allocType == CU_MEM_ALLOCATION_TYPE_MANAGED});
+}
+
+CUresult cuMemGetDefaultMemPool(CUmemoryPool *out, CUmemLocation *place, CUmemAllocationType type) {
+    ENTER;
+    int card = card_at(*place), is_managed = type == CU_MEM_ALLOCATION_TYPE_MANAGED;
+    if (!is_managed && place->type == CU_MEM_LOCATION_TYPE_DEVICE) return cuDeviceGetDefaultMemPool(out, card);
+    Thing **pool = card < 0 ? &other_pools[2][is_managed] : &other_pools[is_managed][card];
+    if (!*pool) *pool = new((Thing){POOL, card, .is_managed = is_managed});
+    return *out = (CUmemoryPool)*pool, CUDA_SUCCESS;
+}
+
+CUresult cuMemGetMemPool(CUmemoryPool *out, CUmemLocation *place, CUmemAllocationType type) {
+    return cuMemGetDefaultMemPool(out, place, type);
 }
 
 CUresult cuMemPoolDestroy(CUmemoryPool handle) {
@@ -296,7 +463,9 @@ CUresult cuMemPoolDestroy(CUmemoryPool handle) {
 }
 
 CUresult cuMemPoolGetAttribute(CUmemoryPool handle, CUmemPool_attribute which, void *value) {
+    UNSAFE_IN_CAPTURE;
     Thing *pool = (Thing *)handle;
+    if (defect == POOL_HIDES_SIZE) return *(uint64_t *)value = 0, CUDA_SUCCESS;
     *(uint64_t *)value = which == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT ? pool->bytes : pool->in_use;
     return CUDA_SUCCESS;
 }
@@ -306,21 +475,40 @@ CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute which, voi
     return ((Thing *)pool)->start = *(uint64_t *)value, CUDA_SUCCESS;
 }
 
-CUresult cuMemPoolTrimTo(CUmemoryPool pool, size_t kept) { ENTER; return shrink((Thing *)pool, kept), CUDA_SUCCESS; }
+CUresult cuMemPoolTrimTo(CUmemoryPool pool, size_t kept) {
+    ENTER;
+    UNSAFE_IN_CAPTURE;
+    return shrink((Thing *)pool, kept), CUDA_SUCCESS;
+}
 
-CUresult cuCtxSynchronize(void) {
-    IN_CONTEXT;
+static CUresult finish_frees(void) {
     EACH(pool) if (pool->kind == POOL) pool->pending = 0, shrink(pool, pool->start);
     return CUDA_SUCCESS;
 }
 
+/* Waiting for a context conflicts with every capture in it, whatever the modes. */
+CUresult cuCtxSynchronize(void) {
+    IN_CONTEXT;
+    standin_context_waits++;
+    return capture.stream ? spoil_capture() : finish_frees();
+}
+
+static CUresult wait_for(CUstream stream) {
+    IN_CONTEXT;
+    UNSAFE_IN_CAPTURE;
+    return is_capturing(stream) ? spoil_capture() : finish_frees();
+}
+
 static CUresult from_pool(CUdeviceptr *out, size_t bytes, CUmemoryPool handle, CUstream stream) {
     IN_CONTEXT;
-    if (stream == CAPTURING) return *out = 1, CUDA_SUCCESS;
-    Thing *pool = (Thing *)handle ?: usual_pool[(is(stream, CONTEXT) ? (Thing *)stream : CURRENT)->card];
+    if (!has_pools) return CUDA_ERROR_NOT_SUPPORTED;
+    if (is_capturing(stream)) return *out = 1, CUDA_SUCCESS;
+    Thing *pool = (Thing *)handle ?: usual_pool[context_of(stream)->card];
+    if (pool->is_managed)
+        return take(out, (Thing){MEMORY, pool->card < 0 ? context_of(stream)->card : pool->card, .bytes = bytes, .is_managed = 1});
     uint64_t needed = UP(pool->in_use + pool->pending + bytes, CHUNK_BYTES);
     if (needed > pool->bytes) {
-        if (use(pool->card, needed - pool->bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
+        if (use(pool->card, needed - pool->bytes, 0)) return CUDA_ERROR_OUT_OF_MEMORY;
         pool->bytes = needed;
     }
     pool->in_use += bytes;
@@ -334,14 +522,19 @@ static CUresult from_pool(CUdeviceptr *out, size_t bytes, CUmemoryPool handle, C
 BOTH_FORMS(cuMemAllocAsync, (CUdeviceptr *out, size_t bytes, CUstream s), from_pool(out, bytes, NULL, s))
 BOTH_FORMS(cuMemAllocFromPoolAsync, (CUdeviceptr *out, size_t bytes, CUmemoryPool p, CUstream s), from_pool(out, bytes, p, s))
 BOTH_FORMS(cuMemFreeAsync, (CUdeviceptr pointer, CUstream s), release((void *)pointer, 0))
-BOTH_FORMS(cuStreamSynchronize, (CUstream s), cuCtxSynchronize())
+BOTH_FORMS(cuStreamSynchronize, (CUstream s), wait_for(s))
 
 /* Virtual memory. */
 
 static CUresult let_go(Thing *block) { return --block->references ? CUDA_SUCCESS : give_back(block); }
 
+CUresult cuMemGetAllocationGranularity(size_t *bytes, const CUmemAllocationProp *p, CUmemAllocationGranularity_flags option) {
+    return *bytes = 2 * MIB, CUDA_SUCCESS;
+}
+
 CUresult cuMemCreate(CUmemGenericAllocationHandle *out, size_t bytes, const CUmemAllocationProp *p, unsigned long long flags) {
     ENTER;
+    if (bytes % (2 * MIB)) return CUDA_ERROR_INVALID_VALUE;
     return take(out, (Thing){BLOCK, card_at(p->location), 1, bytes});
 }
 
@@ -361,6 +554,15 @@ CUresult cuMemMap(CUdeviceptr start, size_t bytes, size_t offset, CUmemGenericAl
     return CUDA_SUCCESS;
 }
 
+CUresult cuMemAddressFree(CUdeviceptr start, size_t bytes) { return CUDA_SUCCESS; }
+
+CUresult cuMemSetAccess(CUdeviceptr start, size_t bytes, const CUmemAccessDesc *access, size_t count) {
+    ENTER;
+    EACH(mapping) if (mapping->kind == MAPPING && mapping->start == start && card_at(access->location) == mapping->parent->card)
+        return mapping->is_accessible = access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE, CUDA_SUCCESS;
+    return CUDA_ERROR_INVALID_VALUE;
+}
+
 CUresult cuMemUnmap(CUdeviceptr start, size_t bytes) {
     ENTER;
     EACH(each) if (each->kind == MAPPING && each->start - start < bytes) let_go(each->parent), each->kind = UNUSED;
@@ -376,11 +578,6 @@ CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *out, void *ad
 
 /* Lookups. standin.py makes the table from NVIDIA's list of versions. */
 
-CUresult cuLaunchKernel(CUfunction f, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
-                        unsigned shared, CUstream stream, void **parameters, void **extra) {
-    return CUDA_SUCCESS;
-}
-
 CUresult cuMemAlloc_v9(void) { return 99; }
 CUresult cuMemAllocTomorrow(void) { return 98; }
 
@@ -389,6 +586,9 @@ static const struct { const char *name; int since, is_per_thread; void *function
     {"cuMemAlloc", 14000, 0, cuMemAlloc_v9},
     {"cuMemAllocTomorrow", 14000, 0, cuMemAllocTomorrow},
 };
+
+/* This allocates behind the limiter's back, as a call that the limiter does not know would. */
+static CUresult allocate_unseen(CUdeviceptr *out, size_t bytes) { return allocate(out, bytes); }
 
 /* Where it put its last answer for cuMemAlloc, which shows what the caller was left with. */
 void **standin_alloc_slot;
@@ -401,6 +601,7 @@ CUresult cuGetProcAddress_v2(const char *name, void **function, int version, cuu
         if (!strcmp(table[n].name, name) && table[n].since <= version &&
             (!table[n].is_per_thread || flags & CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM))
             *function = table[n].function;
+    if (defect == BYPASS && version > 13050 && !strcmp(name, "cuMemAlloc")) *function = allocate_unseen;
     if (status) *status = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
     return CUDA_SUCCESS;
 }

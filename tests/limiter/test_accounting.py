@@ -154,3 +154,56 @@ def test_a_running_process_follows_its_share_up_at_once_and_down_within_a_second
     assert tenant("memory()") == [0, 1024]
     size.unlink()
     assert tenant("take(64)") == OUT_OF_MEMORY
+
+
+def test_a_refused_pool_allocation_spoils_no_capture_and_waits_for_no_context(rig):
+    tenant = rig.start(rig.share(1024))
+    for stream in ("own", "other"):
+        assert tenant(f"cuda.cuStreamCreate(byref({stream} := c_void_p()), 1)") == 0
+    allocate = "cuda.cuMemAllocAsync(byref(pointer := c_uint64()), size({}), own)"
+    assert tenant(f"{allocate.format(512)} or cuda.cuMemFreeAsync(pointer, own)") == 0
+    assert tenant("cuda.cuStreamBeginCapture_v2(other, 0)") == 0
+    # The second request fits only once the earlier free has been waited for.
+    assert tenant(f"{allocate.format(2048)}, {allocate.format(768)}") == [OUT_OF_MEMORY, 0]
+    assert tenant("cuda.cuStreamEndCapture(other, byref(c_void_p()))") == 0
+    assert tenant("c_int.in_dll(library, 'standin_context_waits').value") == 0
+    exchange = "cuda.cuThreadExchangeStreamCaptureMode(byref(mode := c_int())) or mode.value"
+    assert tenant(exchange) == 0
+
+
+PINNED, MANAGED = 1, 2
+NOWHERE, DEVICE, HOST, DOMAIN = 0, 1, 2, 6
+WAYS_TO_A_POOL = (
+    "cuda.cuMemGetDefaultMemPool(byref(pool), (c_uint * 2)({place}, {card}), {type})",
+    "cuda.cuMemGetMemPool(byref(pool), (c_uint * 2)({place}, {card}), {type})",
+    "cuda.cuMemPoolCreate(byref(pool), (c_uint * 32)({type}, 0, {place}, {card}))",
+)
+
+
+@pytest.mark.parametrize(
+    ("kind", "place", "paying_card"),
+    [
+        pytest.param(MANAGED, DEVICE, 0, id="managed on a card"),
+        pytest.param(MANAGED, NOWHERE, 1, id="managed with no location"),
+        pytest.param(MANAGED, HOST, 1, id="managed on the host"),
+        pytest.param(PINNED, DOMAIN, 0, id="locality domain"),
+        pytest.param(PINNED, HOST, None, id="pinned on the host"),
+    ],
+)
+def test_cuda_13s_pools_are_charged_to_the_right_card(rig, kind, place, paying_card):
+    """The pool's location names card 0, if it names any, and the stream is on card 1."""
+    free_on_each_card = "[start(card) or memory()[0] for card in (0, 1)]"
+    allocate = "cuda.cuMemAllocFromPoolAsync(byref(pointer), size({}), pool, None)"
+    empty = [1024 - CONTEXT_MIB] * 2
+    taken = [free_mib - 512 * (card == paying_card) for card, free_mib in enumerate(empty)]
+    for way in WAYS_TO_A_POOL:
+        tenant = rig.start(
+            rig.share(1024), route="cuGetProcAddress" if "Create" in way else "dlsym"
+        )
+        tenant(f"(pool := c_void_p()), (pointer := c_uint64()), {free_on_each_card}")
+        assert tenant(way.format(type=kind, place=place, card=0)) == 0
+        assert tenant(f"{allocate.format(512)}, {free_on_each_card}") == [0, taken], way
+        tenant("(first := c_uint64(pointer.value))")
+        assert tenant(allocate.format(512)) == (0 if paying_card is None else OUT_OF_MEMORY)
+        assert tenant("cuda.cuMemFreeAsync(first, None) or cuda.cuStreamSynchronize(None)") == 0
+        assert tenant(free_on_each_card) == empty, way

@@ -2,6 +2,7 @@
  * $STANDIN_NVML_STATE names, so a test can change them under a running agent. See standin.py.
  * Where $STANDIN_NVML_DEVICES names a folder, it lists only the cards whose device is in there, as
  * the real library does in a container. */
+#include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -93,6 +94,8 @@ const char *nvmlErrorString(int error) { return error == GPU_IS_LOST ? "GPU is l
 
 int nvmlInitWithFlags(unsigned flags) { State s; return load(&s); }
 
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+
 int nvmlDeviceGetCount_v2(unsigned *count) {
     State s;
     int error = load(&s);
@@ -139,8 +142,19 @@ int nvmlDeviceGetMemoryInfo_v2(void *handle, MemoryV2 *out) {
     return c->memory_error ? c->memory_error : c->memory_v2_error;
 }
 
+/* A process that has loaded the stand-in for CUDA also sees the processes that really use it. */
+static void add_cuda_processes(State *s, int card) {
+    void *cuda = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    int (*list)(int, unsigned *, long long *, int) = cuda ? dlsym(cuda, "standin_processes") : NULL;
+    unsigned pids[MOST];
+    long long mibs[MOST];
+    for (int n = 0, count = list ? list(card, pids, mibs, MOST - s->processes) : 0; n < count; n++)
+        s->process[s->processes++] = (__typeof__(*s->process)){card, pids[n], mibs[n]};
+}
+
 int nvmlDeviceGetComputeRunningProcesses_v3(void *handle, unsigned *count, Process *out) {
     WITH_CARD;
+    add_cuda_processes(&s, index_of(handle));
     unsigned room = *count;
     *count = 0;
     for (int n = 0; n < s.processes; n++) {

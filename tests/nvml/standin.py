@@ -80,7 +80,8 @@ class StandIn:
         self.state = folder / "state"
         source = Path(__file__).with_suffix(".c")
         subprocess.run(
-            ["cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", self.library, source], check=True
+            ["cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", self.library, source, "-ldl"],
+            check=True,
         )
 
     def show(self, cards, *, slices=(), processes=(), xids=()):
@@ -102,6 +103,7 @@ class StandIn:
 
         `driver` is the driver's major version, which is 580 at first. `cuda` is the version of
         CUDA, `busy` is the utilisation, and a cgroup's name is that cgroup's limit in MiB.
+        The stand-in for CUDA reads `cuda` too, and the names in tests/limiter/standin.py.
         """
         self.state.with_name(f"state.{name}").write_text(str(number))
 

@@ -14,8 +14,8 @@ SOURCES = Path(__file__).with_name("c")
 LIBRARY = "limiter.so"
 # This maps Linux's name for a kind of machine to Kubernetes' name.
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
-_OLDEST_GLIBC = {"x86_64": "GLIBC_2.2.5", "aarch64": "GLIBC_2.17"}
-_LOADER_FUNCTIONS = ("dladdr", "dlerror", "dlclose", "dlopen", "dlsym", "dlvsym")
+OLDEST_GLIBC = {"x86_64": "GLIBC_2.2.5", "aarch64": "GLIBC_2.17"}
+_LOADER_FUNCTIONS = ("dladdr", "dladdr1", "dlclose", "dlerror", "dlopen", "dlsym", "dlvsym")
 _INHERIT = SOURCES / "inherit.c"
 _FLAGS = (
     *("-std=gnu11", "-O2", "-Wall", "-Wextra", "-shared", "-fPIC", "-fvisibility=hidden"),
@@ -70,7 +70,7 @@ def _loader_stub(compiler: Sequence[str], scratch: Path) -> Path:
 
 
 def _limiter_arguments(machine: str, stub: Path) -> list[str | Path]:
-    oldest = _OLDEST_GLIBC[machine]
+    oldest = OLDEST_GLIBC[machine]
     versions = stub.with_name("versions")
     versions.write_text(
         f"{oldest} {{ global: dlsym; local: gpudeck_*; }}; GLIBC_2.34 {{ global: dlsym; }};"

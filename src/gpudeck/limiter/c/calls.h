@@ -41,6 +41,10 @@
     X(cuMemAllocFromPoolAsync_ptsz, cuMemAllocFromPoolAsync, 11020, _ptsz,                          \
       (CUdeviceptr *, size_t, CUmemoryPool, CUstream))                                              \
     X(cuMemPoolCreate, cuMemPoolCreate, 11020, , (CUmemoryPool *, const CUmemPoolProps *))          \
+    X(cuMemGetDefaultMemPool, cuMemGetDefaultMemPool, 13000, ,                                      \
+      (CUmemoryPool *, CUmemLocation *, CUmemAllocationType))                                       \
+    X(cuMemGetMemPool, cuMemGetMemPool, 13000, ,                                                    \
+      (CUmemoryPool *, CUmemLocation *, CUmemAllocationType))                                       \
     X(cuMemPoolDestroy, cuMemPoolDestroy, 11020, , (CUmemoryPool))                                  \
     X(cuMemPoolTrimTo, cuMemPoolTrimTo, 11020, , (CUmemoryPool, size_t))                            \
     X(cuStreamSynchronize, cuStreamSynchronize, 2000, , (CUstream))                                 \
@@ -76,6 +80,8 @@
     X(cuDevicePrimaryCtxGetState, cuDevicePrimaryCtxGetState, 7000, , (CUdevice, unsigned *, int *))\
     X(cuMemPoolGetAttribute, cuMemPoolGetAttribute, 11020, ,                                        \
       (CUmemoryPool, CUmemPool_attribute, void *))                                                  \
+    X(cuThreadExchangeStreamCaptureMode, cuThreadExchangeStreamCaptureMode, 10010, ,                \
+      (CUstreamCaptureMode *))                                                                      \
     X(cuStreamGetCtx, cuStreamGetCtx, 9020, , (CUstream, CUcontext *))                              \
     X(cuStreamIsCapturing, cuStreamIsCapturing, 10000, , (CUstream, CUstreamCaptureStatus *))
 

@@ -1,6 +1,6 @@
 /* The limiter holds a container to its share of each card. docs/limits.md describes it.
  *
- * Nothing here runs until a program looks up a symbol or calls the driver. Whatever cannot be
+ * Only variables.c runs before a program looks up a symbol or calls the driver. Whatever cannot be
  * accounted for is passed on, so that a program which runs on a plain GPU runs here too. */
 #pragma once
 #include <stdbool.h>
@@ -11,6 +11,8 @@
 #define MIB ((uint64_t)1 << 20)
 #define MOST_CARDS 64
 #define EXPORTED __attribute__((visibility("default")))
+/* This marks code that can run before a sanitizer is ready for instrumented code. */
+#define EARLY __attribute__((no_sanitize("address", "undefined", "thread")))
 
 #define DECLARE(symbol, name, since, stream, parameters) EXPORTED CUresult symbol parameters;
 WRAPPED_CUDA(DECLARE) OTHER_CUDA(DECLARE) WRAPPED_NVML(DECLARE) OTHER_NVML(DECLARE)
@@ -31,11 +33,22 @@ static inline uint64_t rounded_up(uint64_t bytes, uint64_t step) {
     return plus(bytes, step - 1) / step * step;
 }
 
-/* lookup.c: the driver's own functions. */
+/* driver.c: the driver's own functions. */
 
 #define NUMBER(symbol, ...) CALL_##symbol,
 enum call { WRAPPED_CUDA(NUMBER) WRAPPED_NVML(NUMBER) OTHER_CUDA(NUMBER) OTHER_NVML(NUMBER) CALLS };
 
+extern const char *const symbols[CALLS];
+
+/* This quick test spares nearly all of a program's symbols a search of the table. */
+EARLY static inline bool may_be_wrapped(const char *symbol) {
+    return (symbol[0] == 'c' && symbol[1] == 'u' && symbol[2] < 'a') ||
+           (symbol[0] == 'n' && symbol[1] == 'v' && symbol[2] == 'm');
+}
+
+typedef void *Lookup(void *handle, const char *symbol);
+/* Returns glibc's dlsym, or NULL under musl. */
+Lookup *real_dlsym(void);
 /* NULL if the driver is not loaded, or is too old to have it. */
 void *driver_function(enum call call);
 /* Returns a function of libpthread, which the limiter does not link to, or NULL. */
@@ -67,6 +80,11 @@ typedef void (*fork_handler)(void);
 /* Opens a file in the library's own folder. The caller holds STATE. */
 int open_beside(const char *name, int flags);
 void tell_user(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* variables.c */
+
+/* Repairs the library that contains `code`, in case that library lacks the usual start-up code. */
+void repair_variables_of(const void *code);
 
 /* cards.c: each lookup gives NULL for a card that has no limit. */
 

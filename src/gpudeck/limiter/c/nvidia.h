@@ -8,7 +8,7 @@
 #define NEWEST_KNOWN_CUDA 13050
 
 typedef unsigned CUresult, nvmlReturn_t, CUstreamCaptureStatus, CUdriverProcAddressQueryResult,
-    CUdevice_attribute, CUmemPool_attribute;
+    CUdevice_attribute, CUmemPool_attribute, CUmemAllocationType, CUstreamCaptureMode;
 typedef int CUdevice;
 typedef uint64_t cuuint64_t;
 typedef unsigned long long CUdeviceptr, CUmemGenericAllocationHandle;
@@ -23,10 +23,12 @@ enum {
     CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
     CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR = 39,
     CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 2,
+    CU_MEM_ALLOCATION_TYPE_MANAGED = 2,
     CU_MEM_LOCATION_TYPE_DEVICE = 1,
     CU_MEM_LOCATION_TYPE_DEVICE_LOCALITY_DOMAIN = 6,
     CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT = 5,
     CU_MEMPOOL_ATTR_USED_MEM_CURRENT = 7,
+    CU_STREAM_CAPTURE_MODE_RELAXED = 2,
     CU_STREAM_CAPTURE_STATUS_NONE = 0,
     CU_STREAM_PER_THREAD = 2,
     CU_AD_FORMAT_UNSIGNED_INT16 = 0x02,

@@ -1,4 +1,7 @@
-/* Stream-ordered allocations. A pool keeps freed memory, so it is charged for all that it has. */
+/* Stream-ordered allocations. A pool keeps freed memory, so it is charged for all that it has.
+ *
+ * A managed pool is charged for each allocation instead. The driver can move its pages off the card,
+ * and one such pool may serve several cards, so the pool's own size says nothing about one card. */
 #include <stdlib.h>
 
 #include "limiter.h"
@@ -11,6 +14,8 @@ struct pool {
     CUmemoryPool handle;
     struct card *card;
     uint64_t charged_bytes;
+    bool is_managed;
+    bool has_no_card; /* The card that allocates from such a managed pool pays. */
 };
 
 struct request {
@@ -22,9 +27,20 @@ struct request {
 
 static struct pool *pools;
 
+/* Makes a call of the limiter's own. In a thread's usual mode, the driver may answer such a call by
+ * spoiling a graph that any thread is capturing. */
+#define RELAXED_CUDA(...)                                                   \
+    ({                                                                      \
+        CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;         \
+        bool is_relaxed_ = !CUDA(cuThreadExchangeStreamCaptureMode, &mode_);\
+        CUresult result_ = CUDA(__VA_ARGS__);                               \
+        if (is_relaxed_) CUDA(cuThreadExchangeStreamCaptureMode, &mode_);   \
+        result_;                                                            \
+    })
+
 static uint64_t attribute(const struct pool *pool, CUmemPool_attribute which) {
     cuuint64_t bytes = 0;
-    return CUDA(cuMemPoolGetAttribute, pool->handle, which, &bytes) ? 0 : bytes;
+    return RELAXED_CUDA(cuMemPoolGetAttribute, pool->handle, which, &bytes) ? 0 : bytes;
 }
 
 static void charge_for(struct pool *pool, uint64_t bytes) {
@@ -37,7 +53,7 @@ void pools_review(bool trim) {
     lock(POOLS);
     for (struct pool *pool = pools; pool; pool = pool->next) {
         if (!pool->charged_bytes) continue;
-        if (trim) CUDA(cuMemPoolTrimTo, pool->handle, 0);
+        if (trim) RELAXED_CUDA(cuMemPoolTrimTo, pool->handle, 0);
         charge_for(pool, attribute(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT));
     }
     unlock(POOLS);
@@ -54,26 +70,42 @@ bool reserve(struct reservation *reservation, struct card *card, uint64_t bytes)
 static void forget(void) { pools = NULL; }
 AFTER_FORK(forget);
 
-static struct pool *add(CUmemoryPool handle, struct card *card) {
-    struct pool *pool = card ? malloc(sizeof *pool) : NULL;
+static struct pool *listed(CUmemoryPool handle) {
+    struct pool *pool = pools;
+    while (pool && pool->handle != handle) pool = pool->next;
+    return pool;
+}
+
+static struct pool *add(struct pool described) {
+    struct pool *pool = malloc(sizeof *pool);
     if (pool) {
-        *pool = (struct pool){pools, handle, card, 0};
+        *pool = described;
+        pool->next = pools;
         __atomic_store_n(&pools, pool, __ATOMIC_RELAXED);
     }
     return pool;
 }
 
-/* NULL for a pool that is not on a card with a limit: one on the host, or an imported one. */
+/* Lists a pool that the driver has just handed out, perhaps not for the first time. */
+static void notice(CUmemoryPool handle, const CUmemLocation *location, CUmemAllocationType type) {
+    struct pool pool = {.handle = handle, .card = card_at(location)};
+    pool.is_managed = type == CU_MEM_ALLOCATION_TYPE_MANAGED;
+    pool.has_no_card = pool.is_managed && location->type != CU_MEM_LOCATION_TYPE_DEVICE;
+    lock(POOLS);
+    if ((pool.card || pool.has_no_card) && !listed(handle)) add(pool);
+    unlock(POOLS);
+}
+
+/* Returns NULL for a pool that no limit covers, such as one on the host or an imported one. */
 static struct pool *find(CUmemoryPool handle) {
-    for (struct pool *pool = pools; pool; pool = pool->next)
-        if (pool->handle == handle) return pool;
+    struct pool *pool = listed(handle);
     CUmemoryPool usual;
-    for (CUdevice device = 0; device < MOST_CARDS; device++) {
+    for (CUdevice device = 0; !pool && device < MOST_CARDS; device++) {
         struct card *card = card_of_device(device);
         if (card && !CUDA(cuDeviceGetDefaultMemPool, &usual, device) && usual == handle)
-            return add(handle, card);
+            pool = add((struct pool){.handle = handle, .card = card});
     }
-    return NULL;
+    return pool;
 }
 
 static CUresult ask_driver(enum call call, struct request asked) {
@@ -101,7 +133,7 @@ static CUresult attempt(enum call call, struct request asked, struct pool *pool,
     has = attribute(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT);
     /* It grows further than expected when what is cached is still in use on another stream. */
     if (result == CUDA_SUCCESS && !grow_to(pool, has)) {
-        CUDA(cuMemFreeAsync, *asked.pointer, stream);
+        RELAXED_CUDA(cuMemFreeAsync, *asked.pointer, stream);
         result = CUDA_ERROR_OUT_OF_MEMORY;
     }
     charge_for(pool, has);
@@ -110,16 +142,34 @@ static CUresult attempt(enum call call, struct request asked, struct pool *pool,
     return result;
 }
 
-/* The pool of the stream's own card, which need not be the current one. */
-static CUmemoryPool pool_of(CUstream stream) {
+/* Returns the stream's own device, which need not be the current one, or -1. */
+static CUdevice device_of(CUstream stream) {
     CUcontext own, current;
     CUdevice device;
-    CUmemoryPool handle;
-    if (CUDA(cuStreamGetCtx, stream, &own) || CUDA(cuCtxGetCurrent, &current)) return NULL;
-    if (own != current && CUDA(cuCtxPushCurrent_v2, own)) return NULL;
+    if (CUDA(cuStreamGetCtx, stream, &own) || CUDA(cuCtxGetCurrent, &current)) return -1;
+    if (own != current && CUDA(cuCtxPushCurrent_v2, own)) return -1;
     CUresult result = CUDA(cuCtxGetDevice, &device);
     if (own != current) CUDA(cuCtxPopCurrent_v2, &own);
-    return result || CUDA(cuDeviceGetMemPool, &handle, device) ? NULL : handle;
+    return result ? -1 : device;
+}
+
+static CUmemoryPool pool_of(CUstream stream) {
+    CUdevice device = device_of(stream);
+    CUmemoryPool handle;
+    return device < 0 || CUDA(cuDeviceGetMemPool, &handle, device) ? NULL : handle;
+}
+
+static CUresult attempt_managed(enum call call, struct request asked, const struct pool *pool,
+                                CUstream stream) {
+    struct reservation room;
+    struct card *card = pool->has_no_card ? card_of_device(device_of(stream)) : pool->card;
+    if (!reserve(&room, card, asked.bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
+    CUresult result = ask_driver(call, asked);
+    if (result == CUDA_SUCCESS)
+        hold(room, POINTER, *asked.pointer, asked.bytes, NULL);
+    else
+        cancel(room);
+    return result;
 }
 
 /* `stream` is the request's, in a form that means the same to every call. */
@@ -132,11 +182,14 @@ static CUresult allocate(enum call call, struct request asked, CUstream stream) 
     for (bool is_last = false;; is_last = true) {
         lock(POOLS);
         struct pool *pool = find(handle);
-        CUresult result = pool ? attempt(call, asked, pool, stream) : ask_driver(call, asked);
+        CUresult result = !pool              ? ask_driver(call, asked)
+                          : pool->is_managed ? attempt_managed(call, asked, pool, stream)
+                                             : attempt(call, asked, pool, stream);
         unlock(POOLS);
         if (!pool || result != CUDA_ERROR_OUT_OF_MEMORY) return result;
-        /* Only memory whose free has been waited for can be given up. */
-        CUDA(cuCtxSynchronize);
+        /* A pool gives up only memory whose free has been waited for. Waiting for other streams too
+         * would spoil their captures, and could wait for a kernel that never ends. */
+        RELAXED_CUDA(cuStreamSynchronize, stream);
         pools_review(true);
         if (is_last) return result;
     }
@@ -169,11 +222,20 @@ CUresult cuMemAllocFromPoolAsync_ptsz(CUdeviceptr *pointer, size_t bytes, CUmemo
 
 CUresult cuMemPoolCreate(CUmemoryPool *handle, const CUmemPoolProps *properties) {
     CUresult result = CUDA(cuMemPoolCreate, handle, properties);
-    if (result == CUDA_SUCCESS) {
-        lock(POOLS);
-        add(*handle, card_at(&properties->location));
-        unlock(POOLS);
-    }
+    if (result == CUDA_SUCCESS) notice(*handle, &properties->location, properties->allocType);
+    return result;
+}
+
+CUresult cuMemGetDefaultMemPool(CUmemoryPool *handle, CUmemLocation *location,
+                                CUmemAllocationType type) {
+    CUresult result = CUDA(cuMemGetDefaultMemPool, handle, location, type);
+    if (result == CUDA_SUCCESS) notice(*handle, location, type);
+    return result;
+}
+
+CUresult cuMemGetMemPool(CUmemoryPool *handle, CUmemLocation *location, CUmemAllocationType type) {
+    CUresult result = CUDA(cuMemGetMemPool, handle, location, type);
+    if (result == CUDA_SUCCESS) notice(*handle, location, type);
     return result;
 }
 
