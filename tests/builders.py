@@ -1,8 +1,11 @@
 """Manifests and nodes for tests, each in a line."""
 
+import itertools
+
 import msgspec
 
 from gpudeck.cluster.described import of_cluster_file
+from gpudeck.kube.leases import Lease
 from gpudeck.kube.objects import Pod
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.operations.planner import Planner
@@ -21,6 +24,7 @@ NVIDIA_RUNTIME = {
     "metadata": {"name": "nvidia"},
     "handler": "nvidia",
 }
+_versions = itertools.count(1)
 
 
 def container(name, limits=None, **fields):
@@ -160,6 +164,26 @@ def shape(name="t4", *kinds, most=10, **fields):
 
 def slim(manifest):
     return msgspec.convert(manifest, Pod)
+
+
+def heartbeat(node, usage):
+    """An agent's Lease that never lapses."""
+    metadata = {
+        "uid": node,
+        "resourceVersion": str(next(_versions)),
+        "annotations": {"gpudeck.io/usage": usage.encode()},
+    }
+    spec = {
+        "holderIdentity": node,
+        "leaseDurationSeconds": 10**9,
+        "renewTime": "2030-01-01T00:00:00.000000Z",
+    }
+    return msgspec.convert({"metadata": metadata, "spec": spec}, Lease)
+
+
+def simulated(**behaviour):
+    """The sandbox's annotations, as in `simulated(uses="7Gi", runs_for="30s")`."""
+    return {f"sandbox.gpudeck.io/{key.replace('_', '-')}": each for key, each in behaviour.items()}
 
 
 def planner(*nodes, **settings):

@@ -45,9 +45,10 @@ schedulerName: gpudeck
 runtimeClassName: ""
 # The keys of taints that every GPU pod is to tolerate, such as a GPU pool's nvidia.com/gpu.
 toleratedTaints: []
-# Hide the cards from pods that ask for none, where NVIDIA's runtime is the default. While gpudeck is
-# down, no pod can then be created outside its own namespace and the trusted ones.
-hideCards: false
+# Hide the cards from pods that ask for none. auto does so if there is no runtimeClassName, and lets
+# pods through while gpudeck is down. true always does so, and while gpudeck is down no pod can be
+# created outside its own namespace and the trusted ones. false never does.
+hideCards: auto
 # What becomes of a controller's pod when its card has vanished: report or evict.
 lostCardPolicy: report
 # Evict pods of lower priority, and pods on borrowed room, to make room on a card.
@@ -57,13 +58,15 @@ teamless: protected
 # strict, or best-effort: preemption may then break a disruption budget where nothing else makes
 # room, as Kubernetes' own does.
 disruptionBudgets: strict
-# What holds a container to its share: watchdog, limiter (with the watchdog) or none.
-enforcement: watchdog
+# What holds a container to its share. auto: the strongest limit that has passed a probe on the node.
+# limiter: the limiter on every node, with no probe. watchdog: no limit, but use is watched. Or none.
+enforcement: auto
 # Also have the driver hold it. That takes R615, cgroup v2 and NVIDIA's toolkit 1.20.1, and with env
 # delivery a node that lacks the first two takes no pods.
 driverLimit: false
-# What becomes of a pod that stays over its share: report or evict.
-overSharePolicy: report
+# What becomes of a pod that stays over its share. protect evicts it once a neighbour could no longer
+# get its own grant, evict always does, and report never does.
+overSharePolicy: protect
 # Namespaces whose shares are only reserved.
 unenforcedNamespaces: []
 # Labels that a node needs for gpudeck to use its cards.

@@ -107,6 +107,29 @@ async def test_the_chart_knows_the_names_that_the_dialects_do(rendered, settings
     assert [name for name in names if f'"{name}"' not in webhooks] == []
 
 
+@pytest.mark.parametrize(
+    ("settings", "failure_policy"),
+    [
+        ({}, "Ignore"),
+        ({"delivery": "device-plugin"}, "Ignore"),
+        ({"delivery": "device-plugin", "deviceListStrategy": "volume-mounts"}, None),
+        ({"delivery": "device-plugin", "webhook": False}, None),
+        ({"runtimeClassName": "nvidia"}, None),
+        ({"runtimeClassName": "nvidia", "hideCards": True}, "Fail"),
+        ({"hideCards": False}, None),
+    ],
+)
+async def test_the_chart_hides_cards_where_the_program_says_so(rendered, settings, failure_policy):
+    configuration = (await rendered(**settings)).get(
+        ("MutatingWebhookConfiguration", "gpudeck", None)
+    )
+    policies = {
+        each["name"]: each["failurePolicy"] for each in (configuration or {}).get("webhooks", ())
+    }
+    assert policies.get("hide.gpudeck.io") == failure_policy
+    assert Settings.from_mapping(settings).hides_cards == bool(failure_policy)
+
+
 async def test_monitoring_objects_carry_the_rules_the_dashboard_and_the_labels(rendered):
     monitoring = {"prometheusOperator": True, "grafanaDashboard": True, "labels": {"team": "a"}}
     objects = await rendered(monitoring=monitoring)
@@ -152,7 +175,7 @@ async def test_each_example_renders(rendered, name, runtime_class, hides_cards, 
     objects = await rendered(f"--values={CHART}/examples/{name}.yaml")
     written = json.loads(objects["ConfigMap", "gpudeck", "gpudeck"]["data"]["settings.json"])
     settings = Settings.from_mapping(written)
-    assert (settings.runtime_class_name, settings.hide_cards) == (runtime_class, hides_cards)
+    assert (settings.runtime_class_name, settings.hides_cards) == (runtime_class, hides_cards)
     assert (("ResourceQuota", "gpudeck-critical-pods", "gpudeck") in objects) == has_quota
     agent = objects["DaemonSet", "gpudeck-agent", "gpudeck"]["spec"]["template"]["spec"]
     assert agent["nodeSelector"].items() > settings.node_selector.items() > {}.items()

@@ -15,7 +15,7 @@ from gpudeck.sandbox.running import sandbox
 from tests.lab import BIN, Lab, run
 from tests.waiting import eventually
 
-CASE = EXAMPLES / "4-no-modes"
+CASE = EXAMPLES / "5-no-modes"
 ROOT = Path(__file__).parents[2]
 
 

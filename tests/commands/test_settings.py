@@ -28,3 +28,19 @@ async def test_shapes_are_json_in_a_flag(tmp_path, written, complaint):
     flags = "--node-shapes", written, f"--kubeconfig={tmp_path}/no-kubeconfig"
     ran = await run(BIN / "gpudeck", "scheduler", *flags)
     assert (ran.status, complaint in ran.err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("in_file", "flag", "is_demanded"),
+    [
+        ("auto", "--hide-cards", True),
+        ("true", "--no-hide-cards", False),
+        ("false", "--hide-cards=auto", False),
+    ],
+)
+async def test_hide_cards_is_still_a_plain_flag(tmp_path, in_file, flag, is_demanded):
+    """Only `true` cannot go without the webhook."""
+    (file := tmp_path / "settings.yaml").write_text(f"hideCards: {in_file}")
+    flags = f"--settings={file}", "--webhook=false", "--delivery=device-plugin"
+    ran = await run(BIN / "gpudeck", "scheduler", flag, *flags, f"--kubeconfig={tmp_path}/none")
+    assert ("hideCards false" if is_demanded else "no kubeconfig") in ran.err

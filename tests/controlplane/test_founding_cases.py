@@ -17,7 +17,7 @@ async def set_up(lab, case):
 
 @pytest.mark.settings(gpushareUnit="MiB")
 async def test_a_full_card_sends_pods_to_the_next(lab):
-    node, manifests = await set_up(lab, "1-next-card")
+    node, manifests = await set_up(lab, "2-next-card")
     for count, manifest in enumerate(manifests.values(), 1):
         manifest["metadata"]["annotations"] = {}
         await lab.create(deployment(manifest))
@@ -43,7 +43,7 @@ async def test_a_full_card_sends_pods_to_the_next(lab):
 
 @pytest.mark.settings(gpushareUnit="MiB")
 async def test_each_card_has_its_own_size(lab):
-    _, manifests = await set_up(lab, "2-mixed-sizes")
+    _, manifests = await set_up(lab, "3-mixed-sizes")
     assert (await lab.inspect()).out.splitlines()[1].split()[2:] == ["0/1997", "0/6072", "0/8069"]
     assert (await lab.place(manifests["big"])).indexes == [1]
     assert (await lab.place(manifests["small"])).indexes == [0]
@@ -53,14 +53,14 @@ async def test_each_card_has_its_own_size(lab):
 
 
 async def test_mib_read_as_gib_waits_and_suggests_the_unit(lab):
-    _, manifests = await set_up(lab, "1-next-card")
+    _, manifests = await set_up(lab, "2-next-card")
     await lab.create(*manifests.values())
     for name in manifests:
         await lab.waiting(name, "set gpushareUnit to MiB")
 
 
 async def test_whole_cards_are_never_given_twice(lab):
-    _, manifests = await set_up(lab, "3-whole-cards")
+    _, manifests = await set_up(lab, "4-whole-cards")
     held = []
     for name in ("first-pair", "second-pair", "quartet"):
         pod = await lab.place(manifests[name])
@@ -75,7 +75,7 @@ async def test_whole_cards_are_never_given_twice(lab):
 
 
 async def test_whole_cards_and_shares_mix_on_one_node(lab):
-    node, manifests = await set_up(lab, "4-no-modes")
+    node, manifests = await set_up(lab, "5-no-modes")
     whole, *sharing = [await lab.place(manifest) for manifest in manifests.values()]
     assert whole.env()["NVIDIA_VISIBLE_DEVICES"] == node.cards[0].uuid
     assert whole.env()["VOLCANO_GPU_ALLOCATED"] == "1"
@@ -83,7 +83,7 @@ async def test_whole_cards_and_shares_mix_on_one_node(lab):
 
 
 async def test_a_pod_chooses_cards_by_index_model_or_preference(lab):
-    node, manifests = await set_up(lab, "5-choose-card")
+    node, manifests = await set_up(lab, "6-choose-card")
     pods = {name: await lab.place(manifest) for name, manifest in manifests.items()}
     assert pods["pair"].env() == {
         "NVIDIA_VISIBLE_DEVICES": f"{node.cards[3].uuid},{node.cards[7].uuid}",

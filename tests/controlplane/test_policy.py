@@ -1,5 +1,7 @@
 """What a tenant, or one node's agent, cannot do."""
 
+import json
+
 import pytest
 
 from gpudeck.kube.apply import apply
@@ -125,6 +127,32 @@ async def test_hide_cards_closes_every_pod_but_the_trusted_and_mirror_ones(lab):
     assert not await admitted(
         pod("static", annotations={"kubernetes.io/config.mirror": "x"}, nodeName="gpu")
     )
+
+
+async def test_by_default_other_pods_see_no_cards_and_are_created_while_gpudeck_is_down(lab):
+    async def is_hidden(manifest, namespace=lab.namespace):
+        path = f"/api/v1/namespaces/{namespace}/pods"
+        return b'"void"' in await lab.client.call("POST", path, manifest, query={"dryRun": "All"})
+
+    assert await is_hidden(pod("cuda-image", container("main", env=[ALL])))
+    assert await is_hidden(pod("asks-for-none", {"nvidia.com/gpu": 0}))
+    assert not await is_hidden(pod("system"), "kube-system")
+    for resource in ("nvidia.com/gpu", "nvidia.com/A100", "example.com/vgpu"):
+        assert not await is_hidden(pod("another-plugins", {resource: 1}))
+    assert not await is_hidden(pod("kais", annotations={"gpu-fraction": "0.5"}))
+    await lab.create(pod("debugged"))
+    assert (await lab.kubectl("debug", "debugged", "--image=cuda-app")).status == 0
+    assert (await lab.pod("debugged"))["spec"]["ephemeralContainers"][0]["env"] == [VOID]
+    await lab.scheduler.process.stop()
+    assert not await is_hidden(pod("plain"))
+
+
+async def test_a_hidden_pods_manifest_can_be_applied_again(lab):
+    manifest = json.dumps(pod("cuda-image", container("main", env=[ALL])))
+    for flags in ((), (), ("--server-side",)):
+        ran = await lab.kubectl("apply", *flags, "-f", "-", stdin=manifest)
+        assert ran.status == 0, ran.err
+    assert (await lab.pod("cuda-image")).env() == {"NVIDIA_VISIBLE_DEVICES": "void"}
 
 
 async def test_an_agent_changes_only_its_own_nodes_inventory_and_heartbeat(lab):

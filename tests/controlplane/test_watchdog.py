@@ -3,8 +3,20 @@ from dataclasses import replace
 
 import pytest
 
+import gpudeck
 from gpudeck.agent.hardware.source import Process
-from tests.builders import COMPUTE, MEMORY, cards, container, node, pod
+from tests.builders import (
+    COMPUTE,
+    MEMORY,
+    budget,
+    cards,
+    container,
+    cpus,
+    deployment,
+    node,
+    pod,
+    simulated,
+)
 from tests.waiting import eventually
 
 
@@ -48,6 +60,53 @@ async def test_a_pod_that_stays_over_its_share_is_named_once_and_left_running(la
         "modest": False,
     }
     assert await lab.events("OverShare", lab.namespace) == [news]
+
+
+async def test_memory_in_use_is_not_offered_and_comes_back_with_no_write_to_the_node(lab):
+    lab.box.nodes.check_period_s = 0.5
+    await lab.add_nodes(node("gpu", cards("7611Mi", 4)))
+    annotations = (await lab.get("/api/v1/nodes/gpu"))["metadata"]["annotations"]
+    await lab.place(pod("greedy", cpus(2, "2000Mi"), annotations=simulated(uses="7227Mi")))
+    stranger = await lab.neighbour()
+    tenant = await stranger.user("edit")
+
+    async def is_seen():
+        report = await lab.ask(gpudeck.status, kubeconfig=tenant)
+        return (report.nodes[0].cards[0].excess_mib, report.nodes[0].cards[0].free_mib) == (
+            5227,
+            384,
+        )
+
+    await eventually(is_seen)
+    assert (await stranger.place(pod("next", "2000Mi"))).indexes == [1]
+    await stranger.create(pod("pinned", "2000Mi", options={"cards": "0"}))
+    await stranger.waiting("pinned", "no card has 2,000 MiB free")
+    explained = await stranger.gpudeck("explain", "pinned", kubeconfig=tenant)
+    assert "5,227 MiB used beyond the shares" in explained.out
+    assert "greedy" not in explained.out
+    metrics = (await lab.scheduler.status.call("GET", "/metrics")).decode()
+    assert 'gpudeck_cluster_excess_bytes{model="Tesla T4"} 5.480906752e+09' in metrics
+    await lab.patch("greedy", {"metadata": {"annotations": simulated(uses="1900Mi")}})
+    await stranger.running("pinned")
+    assert (await lab.get("/api/v1/nodes/gpu"))["metadata"]["annotations"] == annotations
+
+
+async def test_a_replica_that_takes_a_neighbours_share_is_evicted_once_and_both_are_told(lab):
+    lab.box.nodes.check_period_s = 0.5
+    await lab.add_nodes(node("gpu", cards("7611Mi", 4)))
+    stranger = await lab.neighbour()
+    await stranger.place(pod("notebook", "2000Mi", annotations=simulated(uses="500Mi")))
+    greed = simulated(uses="7227Mi", stops_after="2s")
+    template = pod("trainer", cpus(2, "2000Mi"), annotations=greed)
+    await lab.create(deployment(template), budget("trainer", maxUnavailable=1))
+    (told,) = await eventually(lambda: lab.events("ShareTaken", stranger.namespace))
+    assert told.startswith("A pod of another namespace took 7,111 MiB of card 0 of gpu")
+
+    async def is_replaced():
+        return [each.indexes for each in await lab.pods() if each.node] == [[1]]
+
+    await eventually(is_replaced)
+    assert len(await lab.events("Evicted", lab.namespace)) == 1
 
 
 @pytest.mark.settings(overSharePolicy="evict")

@@ -212,12 +212,19 @@ def test_only_what_is_not_a_pods_own_use_is_foreign(used_mib, processes, expecte
 
 
 def test_foreign_use_is_published_when_it_lasts_and_not_as_it_wavers():
-    published, seen = 0, []
-    readings = [0, 900, 0, 1000, 1000, 950, 1010, 900, 900, 300, 300, 0, 0]
-    for previous, latest in itertools.pairwise(readings):
-        published = smoothed_mib(published, previous, latest)
-        seen.append(published)
-    assert seen == [0, 0, 0, 1024, 1024, 1024, 1024, 1024, 1024, 320, 320, 0]
+    readings = [0, 900, 0, 1000, 1000, 950, 1010, *[300] * 6, *[0] * 6]
+    assert published_mib(readings) == [0] * 4 + [1024] * 8 + [320] * 6 + [0]
+
+
+def test_foreign_use_that_swings_is_published_once():
+    assert set(published_mib([4000, 4000, 0, 0, 0] * 20)) == {4032}
+
+
+def published_mib(readings):
+    published = [0]
+    for count in range(1, len(readings) + 1):
+        published.append(smoothed_mib(published[-1], readings[:count]))
+    return published[1:]
 
 
 def test_utilisation_is_per_process_and_unknown_where_the_driver_has_none(driver):

@@ -1,4 +1,5 @@
 import copy
+import json
 
 import jsonpatch
 import pytest
@@ -8,11 +9,12 @@ from gpudeck.agent.hardware.source import Process, Reading
 from gpudeck.agent.tenants import Tenants
 from gpudeck.agent.watchdog import Evidence, Watchdog
 from gpudeck.delivery.enforcement import driver_variables
-from gpudeck.delivery.variables import needs_bare_uuids
+from gpudeck.delivery.preloading import needs_bare_uuids
 from gpudeck.model.cards import Card
 from gpudeck.model.grants import Grant, Share
 from gpudeck.model.settings import Settings
 from tests.builders import PERCENT, container, pod, slim
+from tests.unit.test_stored_formats import RELEASED
 
 LIMITER = Settings(enforcement="limiter", driver_limit=True, unenforced_namespaces=("free",))
 
@@ -46,7 +48,6 @@ MIXED = pod(
 def test_only_containers_with_a_share_are_limited_and_a_second_pass_changes_nothing():
     once, _ = admitted(MIXED)
     assert enforced(once) == [["first", "share"]] * 2
-    assert once["spec"]["initContainers"][0]["command"][2:] == ["first", "share"]
     assert admitted(once)[1].patch == []
 
 
@@ -54,7 +55,7 @@ def test_only_containers_with_a_share_are_limited_and_a_second_pass_changes_noth
     ("settings", "namespace"),
     [
         (LIMITER, "free"),
-        (Settings(), "team"),
+        (Settings(enforcement="watchdog"), "team"),
         (Settings(enforcement="none", driver_limit=True), ""),
     ],
 )
@@ -64,12 +65,25 @@ def test_where_it_is_off_even_a_copied_pod_gets_none_of_it(settings, namespace):
     assert "gpudeck-limiter" not in str(copied)
 
 
-def test_the_installer_leaves_the_pods_class_and_user_workable():
-    limits = {"gpudeck.io/memory": "2Gi", "cpu": "2", "memory": "1Gi"}
-    written = pod("rooted", limits, securityContext={"runAsUser": 0})
-    (installer,) = admitted(written)[0]["spec"]["initContainers"]
-    assert installer["resources"] == {"limits": {"cpu": "2", "memory": "1Gi"}}
-    assert installer["securityContext"]["runAsUser"] > 0
+def old_pod():
+    """As release 0.1 admitted it, with the limiter in an init container."""
+    return json.loads((RELEASED / "limited-pod-v1.json").read_text())
+
+
+def test_by_default_the_limiter_brings_no_container_and_no_volume_that_stops_a_drain():
+    spec = admitted(pod("plain", "2Gi"), Settings())[0]["spec"]
+    assert (spec["initContainers"], len(spec["containers"])) == ([], 1)
+    assert [volume.keys() - {"name"} for volume in spec["volumes"]] == [{"projected"}]
+
+
+def test_a_copy_of_an_old_pod_gets_the_limiter_as_a_new_pod_does():
+    old = old_pod()
+    copied, _ = admitted(old, Settings())
+    assert [each["name"] for each in old["spec"]["initContainers"]] == ["gpudeck-limiter"]
+    assert copied["spec"]["initContainers"] == []
+    assert (
+        copied["spec"]["volumes"] == admitted(pod("new", "2Gi"), Settings())[0]["spec"]["volumes"]
+    )
 
 
 def test_a_container_with_its_own_preload_file_is_left_alone_and_told():
@@ -79,9 +93,20 @@ def test_a_container_with_its_own_preload_file_is_left_alone_and_told():
     assert changes.warnings == ["container main mounts /etc/ld.so.preload, so it gets no limiter"]
 
 
-def test_a_share_too_small_for_a_context_gets_a_warning():
-    (warning,) = admitted(pod("tiny", "200Mi"), Settings())[1].warnings
-    assert warning.startswith("container main: 200 MiB may be too small for CUDA to start")
+@pytest.mark.parametrize("mib", [200, 640, 767])
+def test_a_share_too_small_for_a_context_gets_a_warning(mib):
+    (warning,) = admitted(pod("tiny", f"{mib}Mi"), Settings())[1].warnings
+    assert warning.startswith(f"container main: {mib} MiB may be too small for CUDA to start")
+
+
+@pytest.mark.parametrize("enforcement", ["auto", "watchdog"])
+def test_vllm_on_a_small_share_is_told_what_to_set_and_on_a_whole_card_is_not(enforcement):
+    def warnings(limits):
+        main = container("main", limits, image="vllm/vllm-openai:v0.10.0")
+        return admitted(pod("chat", main), Settings(enforcement=enforcement))[1].warnings
+
+    assert ["--gpu-memory-utilization" in warning for warning in warnings("4000Mi")] == [True]
+    assert warnings(1) == []
 
 
 def test_the_drivers_limit_is_never_above_the_size_of_a_card():
@@ -98,17 +123,16 @@ def test_only_a_pod_with_the_first_releases_limiter_needs_bare_uuids():
     def needs(manifest, *, without=""):
         for each in manifest["spec"]["containers"] + manifest["spec"]["initContainers"]:
             each["env"] = [variable for variable in each["env"] if variable["name"] != without]
-        return needs_bare_uuids(slim(manifest).containers)
+        return needs_bare_uuids(slim(manifest))
 
-    assert needs(admitted(MIXED)[0], without="GPUDECK_CARD_UUIDS")
-    assert not needs(admitted(MIXED, Settings())[0], without="GPUDECK_CARD_UUIDS")
-    for delivery in ("env", "device-plugin"):
-        assert not needs(admitted(MIXED, Settings(enforcement="limiter", delivery=delivery))[0])
+    assert needs(old_pod(), without="GPUDECK_CARD_UUIDS")
+    assert not needs(old_pod())
+    assert not needs(admitted(MIXED)[0], without="GPUDECK_CARD_UUIDS")
 
 
-def watch(used_mib, *, namespace="team", whole=False):
+def watch(used_mib, *, namespace="team", limiter_mib=None, **share):
     """The usage after each check of one pod with a share of 1 GiB."""
-    grant = Grant.of({"main": (Share("GPU-0", 0, 1024, whole=whole),)})
+    grant = Grant.of({"main": (Share("GPU-0", 0, 1024, **share),)})
     tenant = slim(pod("tenant", "1Gi", annotations={"gpudeck.io/grant": grant.encode()}))
     tenant.metadata.uid, tenant.metadata.namespace = "the-uid", namespace
     tenants, watchdog = Tenants(LIMITER), Watchdog(LIMITER)
@@ -118,7 +142,9 @@ def watch(used_mib, *, namespace="team", whole=False):
         card = Reading("GPU-0", 0, "T4", (0,), 16384, processes=processes)
         tenants.cards = [card]
         allowances = tenants.on("GPU-0")[0].allowances
-        watchdog.check([(card, allowances)], Evidence({7: "/podthe_uid/x", 8: "/system"}))
+        sizes_mib = {7: next(limiter_mib), 8: 64} if limiter_mib else {}
+        seen = Evidence({7: "/podthe_uid/x", 8: "/system"}, limiter_sizes_mib=sizes_mib)
+        watchdog.check([(card, allowances)], seen)
         yield watchdog.usage.containers[0]
 
 
@@ -138,3 +164,12 @@ def test_a_pod_with_no_limit_is_measured_and_never_over(case, protection):
 def test_what_the_driver_does_not_say_is_unknown():
     (only,) = watch([None])
     assert (only.used_mib, only.utilisation_percent, only.protection) == (None, None, "none")
+
+
+def test_a_growth_is_done_only_when_the_limiter_shows_the_new_size():
+    told = watch([300] * 5, growing="77", limiter_mib=iter([512, 512, 512, 512, 1024]))
+    assert [each.grown for each in told] == ["", "", "", "", "77"]
+
+
+def test_with_no_limiter_to_ask_the_kubelet_gets_a_whole_check_to_pass_on_a_growth():
+    assert [each.grown for each in watch([0, 0], growing="77")] == ["", "77"]

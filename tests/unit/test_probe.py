@@ -3,11 +3,12 @@ import pytest
 from gpudeck.model.grants import Grant, Share
 from gpudeck.operations.doctor.probes import ProbeResult
 from gpudeck.operations.doctor.tenant_path import judge
-from tests.builders import container, pod, slim
+from tests.builders import pod, slim
 
 GRANT = {"gpudeck.io/grant": Grant.of({"main": (Share("GPU-a", 0, 1),)}).encode()}
 PLAIN = slim(pod("probe", "1Mi", annotations=GRANT))
-LIMITED = slim(pod("probe", "1Mi", annotations=GRANT, init=[container("gpudeck-limiter")]))
+PRELOAD = {"env.gpudeck.io/main.ld.so.preload": "/.gpudeck/limiter.so"}
+LIMITED = slim(pod("probe", "1Mi", annotations=GRANT | PRELOAD))
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,14 @@ import pytest
 from gpudeck.admission.mutation import prepare_pod
 from gpudeck.cluster.convert import may_move, needs_of
 from gpudeck.cluster.described import of_cluster_file
-from gpudeck.cluster.resizing import decide_resize
+from gpudeck.cluster.resizing import decide_resize, finished_resize
 from gpudeck.kube.objects import Condition, Owner
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.errors import InputError
 from gpudeck.model.resizes import ResizeRequest
-from tests.builders import cards, container, node, pod, slim
+from gpudeck.model.usage import ContainerUsage, Excess, Usage
+from tests.builders import cards, container, heartbeat, node, pod, slim
+from tests.unit.test_enforcement import old_pod
 
 
 def running(manifest, **settings):
@@ -50,9 +52,9 @@ def test_what_cannot_be_resized_says_why(manifest, settings, name, gib, words):
 
 
 def test_a_limiter_that_would_not_follow_is_refused():
-    state, made = running(pod("p", "2Gi"), enforcement="limiter")
+    state, made = running(pod("p", "2Gi"))
+    (installer,) = made.spec.init_containers = slim(old_pod()).spec.init_containers
     assert resized(state, made, 4).more.charges[0].memory_mib == 2048
-    (installer,) = made.spec.init_containers
     installer.env = installer.env[:1]
     with pytest.raises(InputError, match="reads its size only once"):
         resized(state, made, 4)
@@ -77,3 +79,35 @@ def test_a_growth_is_held_until_a_later_version_is_seen_and_then_counts_once():
     made.metadata.resource_version = "8"
     state.pods.put(made)
     assert (state.ledger.uses("gpu")[0].memory_mib, may_move(made, state.settings)) == (5120, False)
+
+
+def test_a_growth_under_the_limiter_ends_only_with_the_agents_report_of_that_growth():
+    state, made = running(pod("p", "2Gi"))
+    assert resized(state, made, 4).outcome == "Resized"
+    made.metadata.annotations["env.gpudeck.io/main.ld.so.preload"] = "/.gpudeck/limiter.so"
+    growth = resized(state, made, 4)
+    made.metadata.annotations |= growth.annotations
+    state.pods.put(made)
+    assert (growth.outcome, list(state.pods.resizing)) == ("Growing", ["uid"])
+
+    def after_report(grown):
+        own = {"pod": "uid", "container": "main", "share_mib": 4096, "protection": "limiter"}
+        seen = ContainerUsage(uuid="GPU-a", grown=grown, **own)
+        state.heartbeats.put(heartbeat("gpu", Usage(1, containers=(seen,))))
+        return finished_resize(state, made)
+
+    assert (after_report(""), after_report("6")) == (None, None)
+    made.metadata.annotations |= (done := after_report("7")).annotations
+    state.pods.put(made)
+    assert (done.outcome, state.pods.resizing) == ("Resized", {})
+
+
+def test_a_pod_may_grow_into_what_it_already_uses_and_its_neighbour_may_not():
+    state, made = running(pod("p", "2Gi"))
+    uuid = state.ledger.hosts["gpu"].cards[0].uuid
+    state.heartbeats.put(heartbeat("gpu", Usage(1, excesses=(Excess("uid", uuid, 12288),))))
+    assert resized(state, made, 12).more.charges[0].memory_mib == 10240
+    state.ledger.put("other", state.ledger.allocations["uid"])
+    state.heartbeats.put(heartbeat("gpu", Usage(1, excesses=(Excess("other", uuid, 12288),))))
+    with pytest.raises(InputError, match="its card has 2 GiB free"):
+        resized(state, made, 12)

@@ -13,8 +13,9 @@ from gpudeck.model.cards import Card, Inventory
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.errors import InputError, UnreadableRecord
 from gpudeck.model.expectations import Expectations
-from gpudeck.model.grants import Grant, Share, is_resized, is_shrinking
+from gpudeck.model.grants import Grant, Share, is_being_resized, is_resized
 from gpudeck.model.kept_room import KeptRoom, KeptRooms
+from gpudeck.model.probes import Verdicts
 from gpudeck.model.resizes import ResizeRequest
 from gpudeck.model.selections import Claimed
 from gpudeck.model.settings import Settings
@@ -227,7 +228,28 @@ def test_a_resize_is_read_and_written_as_released():
         '"shrinking":{"memoryMiB":1024,"id":"77"}}]}}'
     )
     assert Grant.decode(grant).encode() == grant
-    assert (is_resized(grant), is_shrinking(grant)) == (True, True)
-    assert (is_resized(GRANT_V1), is_shrinking(GRANT_V1)) == (False, False)
+    assert (is_resized(grant), is_being_resized(grant)) == (True, True)
+    assert (is_resized(GRANT_V1), is_being_resized(GRANT_V1)) == (False, False)
     request = '{"v":1,"container":"main","memoryMiB":8192}'
     assert ResizeRequest.decode(request).encode() == request
+
+
+@pytest.mark.parametrize(
+    ("kind", "written"),
+    [
+        (
+            Verdicts,
+            '{"v":1,"verdicts":[{"trial":{"tier":"limiter","model":"T4","driver":"580.82",'
+            '"cdi":true,"limiter":"0123456789ab"},"failure":"it hung"}]}',
+        ),
+        (Inventory, '{"v":1,"cards":[],"driver":"580.82","limiter":"0123456789ab"}'),
+        (Usage, '{"v":1,"excesses":[{"pod":"a","uuid":"GPU-a","takenMiB":7227,"harms":["b"]}]}'),
+        (
+            Grant,
+            '{"v":1,"containers":{"main":[{"uuid":"GPU-a","index":3,"memoryMiB":8192,'
+            '"firstMiB":4096,"growing":"77"}]}}',
+        ),
+    ],
+)
+def test_the_records_of_limits_are_read_and_written_as_released(kind, written):
+    assert kind.decode(written).encode() == written

@@ -9,5 +9,5 @@ agent:
   # do not set this label, so leave it out there.
   nodeSelector: {nvidia.com/gpu.deploy.client: "true"}
 
-# Before 25.10, or with cdi.enabled=false, the Operator makes NVIDIA's runtime the default:
-# hideCards: true
+# Before 25.10, or with cdi.enabled=false, the Operator makes NVIDIA's runtime the default. Then leave
+# runtimeClassName out, and gpudeck hides the cards from other pods.

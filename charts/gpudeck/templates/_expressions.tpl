@@ -77,5 +77,13 @@ gpudeck's nodes list no capacity or refuse it, unless it skips that scheduler by
   !({{ include "gpudeck.cel.asksForCards" . }} && !{{ $namesNode }}) && (
       {{ include "gpudeck.cel.containers" . }}.exists(c, dyn(c).?resources.?limits.orValue({}).exists(name, name.startsWith("gpudeck.io/"))) ||
       !(request.namespace in {{ include "gpudeck.trustedNamespaces" . }}) &&
-      ({{ .Values.hideCards }} || object.spec.?runtimeClassName.orValue("") in {{ toJson $classes }}))))
+      ({{ eq (include "gpudeck.hiding" .) "always" }} || object.spec.?runtimeClassName.orValue("") in {{ toJson $classes }}))))
+{{- end }}
+
+{{/*
+Whether any GPU system may be about to give the pod a card. KAI's and Run:ai's pods ask by annotation.
+*/}}
+{{- define "gpudeck.cel.mayBeGivenCards" -}}
+({{ include "gpudeck.cel.containers" . }}.exists(c, dyn(c).?resources.?limits.orValue({}).exists(name, (name.lowerAscii().contains("gpu") || {{ include "gpudeck.cel.isForeignName" . }}) && string(dyn(c).resources.limits[name]) != "0")) ||
+{{ include "gpudeck.cel.annotations" . }}.exists(key, key in ["gpu-fraction", "gpu-memory"]))
 {{- end }}

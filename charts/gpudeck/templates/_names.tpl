@@ -7,7 +7,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
 {{- define "gpudeck.settings" -}}
-{{- if and (not .Values.webhook) (or (ne .Values.delivery "device-plugin") .Values.hideCards) }}
+{{- if and (not .Values.webhook) (or (ne .Values.delivery "device-plugin") (eq (toString .Values.hideCards) "true")) }}
 {{- fail "with no webhook, delivery must be device-plugin and hideCards false" }}
 {{- else if and (not .Values.webhook) (eq (toString .Values.enforcement) "limiter") }}
 {{- fail "the limiter reaches pods through the webhook, so it needs that" }}
@@ -27,6 +27,19 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- fail (printf "deviceClasses need DRA, which came with Kubernetes 1.34, and this cluster has %s" .Capabilities.KubeVersion.Version) }}
 {{- end -}}
 {{ pick .Values "dialects" "gpushareUnit" "volcanoMemoryFactor" "hamiMemoryFactor" "resourceAliases" "deviceClasses" "nodePolicy" "cardPolicy" "takeNvidiaGpu" "takeVolcanoGangs" "takePodGroups" "takeCpuPods" "sampleNodes" "gangTimeoutSeconds" "reserveAfterSeconds" "delivery" "deviceListStrategy" "webhook" "gpushareRoutes" "schedulerName" "runtimeClassName" "toleratedTaints" "hideCards" "lostCardPolicy" "preemption" "teamless" "disruptionBudgets" "enforcement" "driverLimit" "overSharePolicy" "unenforcedNamespaces" "nodeSelector" "namespaceSelector" "nodeShapes" "nodeTimeoutSeconds" | toJson }}
+{{- end }}
+
+{{/* How pods that ask for no card are kept from seeing any: "always", "best-effort" or "". */}}
+{{- define "gpudeck.hiding" -}}
+{{- $setting := ternary .Values.hideCards "auto" (hasKey .Values "hideCards") | toString }}
+{{- if eq $setting "true" }}always
+{{- else if and (eq $setting "auto") (not .Values.runtimeClassName) (eq .Values.deviceListStrategy "envvar") }}best-effort
+{{- end }}
+{{- end }}
+
+{{/* Not empty if the leader runs probe pods. */}}
+{{- define "gpudeck.probesNodes" -}}
+{{- if and .Values.webhook (eq (.Values.enforcement | default "auto") "auto") }}true{{ end }}
 {{- end }}
 
 {{/* The names of its kube-scheduler's profiles, as a JSON list. */}}

@@ -16,27 +16,6 @@ metadata:
   name: gpudeck-autoscaling
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "gpudeck.labels" . | nindent 4 }}
-{{- $rules := `- {apiGroups: [""], resources: [pods], verbs: [create]}
-- {apiGroups: [""], resources: [configmaps], resourceNames: [gpudeck-autoscaling], verbs: [get, patch]}` }}
+{{- $rules := `- {apiGroups: [""], resources: [configmaps], resourceNames: [gpudeck-autoscaling], verbs: [get, patch]}` }}
 {{ include "gpudeck.allow" (dict "root" . "account" "gpudeck-scheduler" "kind" "Role" "rules" $rules "suffix" "autoscaling") }}
-
-{{- /* The scheduler may also bind pods, so it must not create one that could reach anything. */}}
-{{ include "gpudeck.policy" (dict "root" . "name" "gpudeck-placeholders") }}
-spec:
-  matchConstraints:
-    resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/binding, bindings]}
-      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
-  matchConditions:
-    - name: is-gpudecks-scheduler-at-home
-      expression: |-
-        request.namespace == {{ .Release.Namespace | quote }} &&
-        request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:gpudeck-scheduler"
-  validations:
-    - expression: |-
-        request.kind.kind == "Binding"
-          ? !object.metadata.name.startsWith("gpudeck-placeholder-")
-          : object.metadata.name.startsWith("gpudeck-placeholder-") &&
-            dyn(object).spec.schedulerName == "gpudeck-placeholder" && !has(dyn(object).spec.nodeName)
-      message: gpudeck's scheduler creates only placeholders, and never binds one
 {{- end }}

@@ -1,10 +1,13 @@
 {{- define "gpudeck.rules.cleanup.cluster" -}}
 - {apiGroups: [""], resources: [nodes], verbs: [list]}
 - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [gpudeck-limiter], verbs: [delete, list]}
+- {apiGroups: [""], resources: [pods], verbs: [list]}
 {{- end }}
 
 {{- define "gpudeck.rules.cleanup.namespace" -}}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [delete, deletecollection]}
+- {apiGroups: [""], resources: [pods], verbs: [deletecollection]}
 {{- end }}
 
 {{- /* After the agents have lost their rights, so that none can publish again. */}}

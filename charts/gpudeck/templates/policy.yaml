@@ -16,6 +16,32 @@ metadata:
   labels: {{- include "gpudeck.labels" .root | nindent 4 }}
 {{- end }}
 
+{{- define "gpudeck.policy.nodeVariables" -}}
+- name: now
+  expression: dyn(object)
+- name: was
+  expression: dyn(oldObject)
+- name: after
+  expression: object.metadata.?annotations.orValue({})
+- name: before
+  expression: oldObject.metadata.?annotations.orValue({})
+- name: labels
+  expression: object.metadata.?labels.orValue({})
+- name: oldLabels
+  expression: oldObject.metadata.?labels.orValue({})
+{{- end }}
+
+{{- /* Whether a write to a Node changes nothing but the given labels and annotations. */}}
+{{- define "gpudeck.policy.changesOnly" -}}
+variables.now.status == variables.was.status &&
+variables.labels.all(key, key in {{ toJson .labels }} || variables.oldLabels[?key] == variables.labels[?key]) &&
+variables.oldLabels.all(key, key in {{ toJson .labels }} || key in variables.labels) &&
+variables.now.metadata.?finalizers == variables.was.metadata.?finalizers &&
+variables.now.metadata.?ownerReferences == variables.was.metadata.?ownerReferences &&
+variables.after.all(key, key in {{ toJson .annotations }} || variables.before[?key] == variables.after[?key]) &&
+variables.before.all(key, key in {{ toJson .annotations }} || key in variables.after)
+{{- end }}
+
 {{- $accounts := printf "system:serviceaccount:%s:gpudeck" .Release.Namespace }}
 
 {{- /* The kubelet reads a grant each time a container starts, so only a resize may change it. */}}
@@ -108,6 +134,23 @@ spec:
       message: NVIDIA_GPU_MEMORY_LIMIT and NVIDIA_GPU_MEMORY_REQUEST come only from a container's grant
 {{- end }}
 
+{{- /* Whoever could write this ConfigMap could run code in every GPU pod of its namespace. */}}
+{{ include "gpudeck.policy" (dict "root" . "name" "gpudeck-limiter") }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [configmaps]}
+  matchConditions:
+    - name: is-the-limiters
+      expression: object.metadata.name == "gpudeck-limiter"
+    - name: is-not-gpudecks-scheduler
+      expression: request.userInfo.username != "{{ $accounts }}-scheduler"
+  validations:
+    - expression: |-
+        oldObject != null && object.?binaryData == oldObject.?binaryData &&
+        object.?data == oldObject.?data && object.?immutable == oldObject.?immutable
+      message: only gpudeck's scheduler writes the ConfigMap gpudeck-limiter
+
 {{ include "gpudeck.policy" (dict "root" . "name" "gpudeck-agent") }}
 spec:
   matchConstraints:
@@ -120,20 +163,7 @@ spec:
   variables:
     - name: node
       expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")
-    - name: now
-      expression: dyn(object)
-    - name: was
-      expression: dyn(oldObject)
-    - name: after
-      expression: object.metadata.?annotations.orValue({})
-    - name: before
-      expression: oldObject.metadata.?annotations.orValue({})
-    - name: labels
-      expression: object.metadata.?labels.orValue({})
-    - name: oldLabels
-      expression: oldObject.metadata.?labels.orValue({})
-    - name: ownLabels
-      expression: '["gpudeck.io/model", "gpudeck.io/card-memory-mib"]'
+    {{- include "gpudeck.policy.nodeVariables" . | nindent 4 }}
   validations:
     - expression: |-
         request.kind.kind == "Node"
@@ -142,11 +172,22 @@ spec:
       message: an agent writes only about its own node
     - expression: |-
         request.kind.kind != "Node" ||
-        variables.now.status == variables.was.status &&
-        variables.labels.all(key, key in variables.ownLabels || variables.oldLabels[?key] == variables.labels[?key]) &&
-        variables.oldLabels.all(key, key in variables.ownLabels || key in variables.labels) &&
-        variables.now.metadata.?finalizers == variables.was.metadata.?finalizers &&
-        variables.now.metadata.?ownerReferences == variables.was.metadata.?ownerReferences &&
-        variables.after.all(key, key in ["gpudeck.io/inventory", "gpudeck.io/adopted"] || variables.before[?key] == variables.after[?key]) &&
-        variables.before.all(key, key in ["gpudeck.io/inventory", "gpudeck.io/adopted"] || key in variables.after)
+        {{- include "gpudeck.policy.changesOnly" (dict "labels" (list "gpudeck.io/model" "gpudeck.io/card-memory-mib") "annotations" (list "gpudeck.io/inventory" "gpudeck.io/adopted")) | nindent 8 }}
       message: an agent changes only gpudeck.io/inventory and gpudeck.io/adopted, and the labels of its cards
+
+{{- if include "gpudeck.probesNodes" . }}
+{{ include "gpudeck.policy" (dict "root" . "name" "gpudeck-verdicts") }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes/status]}
+  matchConditions:
+    - name: is-gpudecks-scheduler
+      expression: request.userInfo.username == "{{ $accounts }}-scheduler"
+  variables:
+    {{- include "gpudeck.policy.nodeVariables" . | nindent 4 }}
+  validations:
+    - expression: |-
+        {{- include "gpudeck.policy.changesOnly" (dict "labels" list "annotations" (list "gpudeck.io/probes")) | nindent 8 }}
+      message: gpudeck's scheduler changes only gpudeck.io/probes of a node
+{{- end }}

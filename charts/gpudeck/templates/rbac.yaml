@@ -12,6 +12,12 @@
 - {apiGroups: [""], resources: [pods], verbs: [delete]}
 - {apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceslices], verbs: [list, watch]}
+{{- /* The namespaces' copies of the limiter. */}}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [gpudeck-limiter], verbs: [create, get, list, patch, watch]}
+{{- if include "gpudeck.probesNodes" . }}
+{{- /* For the probes' verdicts. The policy gpudeck-verdicts allows nothing else. */}}
+- {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+{{- end }}
 {{- if .Values.deviceClasses }}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates, resourceclaims, deviceclasses], verbs: [get]}
 {{- end }}

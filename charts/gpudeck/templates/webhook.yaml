@@ -70,6 +70,21 @@ webhooks:
     reinvocationPolicy: IfNeeded
     sideEffects: None
     admissionReviewVersions: [v1]
+  {{- if and (include "gpudeck.probesNodes" .) .Values.namespaceSelector }}
+  # The selector may leave out gpudeck's own namespace, and a probe has to take a tenant's path.
+  - name: probes.gpudeck.io
+    clientConfig:
+      service: {namespace: {{ .Release.Namespace | quote }}, name: gpudeck, path: /mutate}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+    namespaceSelector:
+      matchLabels: {kubernetes.io/metadata.name: {{ .Release.Namespace | quote }}}
+    objectSelector:
+      matchExpressions: [{key: gpudeck.io/probe, operator: Exists}]
+    failurePolicy: Fail
+    sideEffects: None
+    admissionReviewVersions: [v1]
+  {{- end }}
   {{- if .Values.takeCpuPods }}
   # It fails open: while gpudeck is down, new pods stay with the default scheduler.
   - name: cpu-pods.gpudeck.io
@@ -116,9 +131,11 @@ webhooks:
     rules:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods]}
     matchConditions:
-      - name: changes-the-spec-of-a-gpudeck-pod
+      - name: changes-the-spec-of-a-rewritten-pod
         expression: |-
-          oldObject.spec.schedulerName in {{ include "gpudeck.profiles" . }} && object.spec != oldObject.spec
+          object.spec != oldObject.spec && (
+            oldObject.spec.schedulerName in {{ include "gpudeck.profiles" . }} ||
+            oldObject.spec.containers.exists(c, c.?env.orValue([]).exists(e, e.name == "NVIDIA_VISIBLE_DEVICES" && e.?value.orValue("") == "void")))
     failurePolicy: Ignore
     timeoutSeconds: 2
     sideEffects: None
@@ -127,14 +144,36 @@ webhooks:
     rules:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/ephemeralcontainers]}
     {{- include "gpudeck.hidingWebhook" . | nindent 4 }}
-  {{- if .Values.hideCards }}
+  {{- with include "gpudeck.hiding" . }}
   - name: hide.gpudeck.io
-    rules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
     namespaceSelector:
       matchExpressions:
-        - {key: kubernetes.io/metadata.name, operator: NotIn, values: {{ include "gpudeck.trustedNamespaces" . }}}
-    {{- include "gpudeck.hidingWebhook" . | nindent 4 }}
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: {{ include "gpudeck.trustedNamespaces" $ }}}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+    {{- if eq . "always" }}
+    {{- include "gpudeck.hidingWebhook" $ | nindent 4 }}
+    {{- else }}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/ephemeralcontainers]}
+    clientConfig:
+      service: {namespace: {{ $.Release.Namespace | quote }}, name: gpudeck, path: /hide}
+    matchConditions:
+      - name: is-no-gpu-systems
+        expression: |-
+          !{{ include "gpudeck.cel.isMirror" $ }} && !{{ include "gpudeck.cel.mayBeGivenCards" $ | indent 10 | trim }}
+      # A pod that names NVIDIA's runtime means to use a card, so the policy refuses it and says why.
+      - name: is-not-guarded
+        expression: |- {{- print "!" (include "gpudeck.cel.isGuarded" $) | nindent 10 }}
+      - name: has-an-open-container
+        expression: |-
+          !{{ include "gpudeck.cel.newContainers" $ }}.all(c, {{ include "gpudeck.cel.isClosed" $ }})
+    # It fails open, so pods that have nothing to do with GPUs are created while gpudeck is down.
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    reinvocationPolicy: IfNeeded
+    sideEffects: None
+    admissionReviewVersions: [v1]
+    {{- end }}
   {{- end }}
 {{- end }}
 ---

@@ -3,15 +3,16 @@
 It edits the pod's own JSON, so fields that gpudeck has never heard of are kept.
 """
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 import msgspec
 
 from gpudeck.admission.changes import Changes, Json
+from gpudeck.admission.frameworks import sizing_warnings
 from gpudeck.admission.grant_claims import set_grant_claims
 from gpudeck.admission.ownership import disown_changed_fields
-from gpudeck.admission.preloading import preload
+from gpudeck.admission.preloading import mount_limiter
 from gpudeck.admission.routing import may_be_sampled, route, turn_node_name_into_affinity
 from gpudeck.admission.shape import checked_pod
 from gpudeck.admission.tolerations import missing_keys
@@ -39,6 +40,7 @@ from gpudeck.dialects.translation import NOTE_ANNOTATION, native_totals, write_n
 from gpudeck.kube.objects import Pod, PodSpec
 from gpudeck.kube.selectors import has_soft_preferences
 from gpudeck.model.grants import GRANT_ANNOTATION
+from gpudeck.model.probes import PROBE_LABEL
 from gpudeck.model.requests import Ask
 from gpudeck.model.settings import Settings
 from gpudeck.model.usage import why_too_small
@@ -63,10 +65,8 @@ _NO_PREFERENCES = (
 )
 
 
-def prepare_pod(
-    written: Json, settings: Settings, *, image: str = "gpudeck", offered: Set[str] = frozenset()
-) -> Changes:
-    """Raises InputError for a request that makes no sense. `image` brings the limiter."""
+def prepare_pod(written: Json, settings: Settings, *, offered: Set[str] = frozenset()) -> Changes:
+    """Raises InputError for a request that makes no sense."""
     pod, changes = checked_pod(written), Changes()
     if not pod.spec.containers:
         raise msgspec.ValidationError("it has no containers")
@@ -104,10 +104,23 @@ def prepare_pod(
         if pod.spec.node_name:
             turn_node_name_into_affinity(written["spec"], changes)
     disown_changed_fields(written, changes)
-    has_limiter = settings.enforcement == "limiter" and settings.enforces(namespace)
-    limited = {name for name, ask in asks.items() if has_limiter and needs_limit(ask)}
-    preload(written["spec"], limited, image, changes)
+    shares = {name: ask for name, ask in asks.items() if needs_limit(ask)}
+    _prepare_limits(written["spec"], pod, shares, settings, changes)
     return changes
+
+
+def _prepare_limits(
+    spec: Json, pod: Pod, shares: Mapping[str, Ask], settings: Settings, changes: Changes
+) -> None:
+    """`shares` are by container, for the containers that have only part of a card."""
+    namespace = pod.metadata.namespace
+    is_enforced = settings.enforces(namespace) or PROBE_LABEL in pod.metadata.labels
+    wanted = shares.keys() if settings.uses_limiter and is_enforced else set()
+    limited = mount_limiter(spec, wanted, changes)
+    for container in (*spec.get("initContainers", []), *spec["containers"]):
+        if ask := shares.get(container["name"]):
+            sees_share = ask.container in limited or settings.has_driver_limit(namespace)
+            changes.warnings += sizing_warnings(container, ask, sees_share=sees_share)
 
 
 def advise(written: Json, settings: Settings, *, offered: Set[str]) -> Changes:

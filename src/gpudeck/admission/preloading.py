@@ -1,7 +1,7 @@
-"""Brings the limiter into a pod, with nothing that `restricted` Pod Security forbids.
+"""Makes room for the limiter in a pod, with nothing that `restricted` Pod Security forbids.
 
-An init container copies it to a volume. Each container that has a share mounts that, its own limits
-from its grant, and an /etc/ld.so.preload. A pod keeps its own copy, so an upgrade cannot touch it.
+Each container that has a share gets a volume of its own. The volume holds the namespace's copies
+of the library, the container's limits, and an /etc/ld.so.preload that the Binding may fill.
 """
 
 from collections.abc import Set
@@ -9,38 +9,57 @@ from collections.abc import Set
 import msgspec
 
 from gpudeck.admission.changes import Changes, Json
-from gpudeck.delivery.enforcement import FOLLOWS_RESIZE, INSTALLER
-from gpudeck.delivery.variables import MEMORY_MIB, field_path
-from gpudeck.dialects.runtime import NO_DEVICES, VISIBLE_DEVICES
-from gpudeck.limiter.files import CARDS_FILE, MEMORY_FILE, MOUNTED_AT, PRELOAD_FILE
+from gpudeck.delivery.preloading import CONFIG_MAP, MOUNTED_AT, OLD_INSTALLER
+from gpudeck.delivery.variables import MEMORY_MIB, PRELOAD, field_path
+from gpudeck.dialects.runtime import VISIBLE_DEVICES
+from gpudeck.limiter.files import CARDS_FILE, MEMORY_FILE
 
 _VOLUME = "gpudeck-limiter"
-_PRELOAD_PATH = f"/etc/{PRELOAD_FILE}"
-_NOBODY = 65532
+_PRELOAD_PATH = f"/etc/{PRELOAD}"
+_FILES = {CARDS_FILE: VISIBLE_DEVICES, MEMORY_FILE: MEMORY_MIB, PRELOAD: PRELOAD}
 
 
-def preload(spec: Json, containers: Set[str], image: str, changes: Changes) -> None:
-    """For just these containers, whatever an earlier pass did.
+def mount_limiter(spec: Json, containers: Set[str], changes: Changes) -> set[str]:
+    """In just these containers, whatever an earlier pass did. Returns those that have room for it.
 
-    It comes last, since it moves the init containers.
+    It comes last, since it may remove an init container.
     """
-    limited: list[Json] = []
+    limited: list[str] = []
     for group in ("initContainers", "containers"):
         for position, container in enumerate(spec.get(group, [])):
-            if container["name"] == INSTALLER:
-                continue
-            present = container.get("volumeMounts", [])
-            mounts = [each for each in present if not _is_ours(each)]
-            if container["name"] in containers and _has_room(container["name"], mounts, changes):
-                mounts += _mounts(container["name"], len(limited))
-                limited.append(container)
+            present, name = container.get("volumeMounts", []), container["name"]
+            mounts = [mount for mount in present if not _is_ours(mount)]
+            if name in containers and _has_room(name, mounts, changes):
+                mounts += _mounts(f"{_VOLUME}-{len(limited)}")
+                limited.append(name)
             if not _are_alike(mounts, present):
                 changes.set(f"/spec/{group}/{position}/volumeMounts", mounts)
     present = spec.get("volumes", [])
-    volumes = [each for each in present if not _is_ours(each)] + _volumes(limited)
+    volumes = [volume for volume in present if not _is_ours(volume)]
+    volumes += (_volume(f"{_VOLUME}-{number}", name) for number, name in enumerate(limited))
     if not _are_alike(volumes, present):
         changes.set("/spec/volumes", volumes)
-    _put_installer(spec, _installer(spec, limited, image) if limited else None, changes)
+    # The pod may be a copy of an old pod, as when a backup is restored.
+    for position, container in enumerate(spec.get("initContainers", [])):
+        if container["name"] == OLD_INSTALLER:
+            changes.remove(f"/spec/initContainers/{position}")
+    return set(limited)
+
+
+def keep_limiter(spec: Json, old_spec: Json, changes: Changes) -> None:
+    """For an update that differs from the pod only by lacking the limiter's volumes and mounts."""
+    lists = [("/spec/volumes", spec.get("volumes", []), old_spec.get("volumes", []))]
+    for group in ("initContainers", "containers"):
+        before = {old["name"]: old.get("volumeMounts", []) for old in old_spec.get(group, [])}
+        for position, container in enumerate(spec.get(group, [])):
+            mounts, old_mounts = (
+                container.get("volumeMounts", []),
+                before.get(container["name"], []),
+            )
+            lists.append((f"/spec/{group}/{position}/volumeMounts", mounts, old_mounts))
+    for path, entries, old_entries in lists:
+        if entries != old_entries and entries == [old for old in old_entries if not _is_ours(old)]:
+            changes.set(path, old_entries)
 
 
 def _is_ours(volume_or_mount: Json) -> bool:
@@ -58,78 +77,27 @@ def _canonical(entry: Json) -> bytes:
 
 def _has_room(container: str, mounts: list[Json], changes: Changes) -> bool:
     for mount in mounts:
-        if (path := mount["mountPath"].rstrip("/")) in ("/etc", _PRELOAD_PATH):
+        if (path := mount["mountPath"].rstrip("/")) in ("/etc", _PRELOAD_PATH, MOUNTED_AT):
             changes.warnings.append(f"container {container} mounts {path}, so it gets no limiter")
             return False
     return True
 
 
-def _mounts(container: str, number: int) -> list[Json]:
+def _mounts(volume: str) -> list[Json]:
     return [
-        {"name": _VOLUME, "mountPath": _PRELOAD_PATH, "subPath": PRELOAD_FILE, "readOnly": True},
-        {"name": _VOLUME, "mountPath": f"{MOUNTED_AT}/lib", "subPath": "lib", "readOnly": True},
-        {"name": _VOLUME, "mountPath": f"{MOUNTED_AT}/usage", "subPath": f"usage/{container}"},
-        {"name": f"{_VOLUME}-{number}", "mountPath": f"{MOUNTED_AT}/share", "readOnly": True},
+        {"name": volume, "mountPath": MOUNTED_AT, "readOnly": True},
+        {"name": volume, "mountPath": _PRELOAD_PATH, "subPath": PRELOAD, "readOnly": True},
     ]
 
 
-def _volumes(limited: list[Json]) -> list[Json]:
-    # In memory, since the cluster autoscaler will not move a pod that has a volume on disk.
-    volumes: list[Json] = [{"name": _VOLUME, "emptyDir": {"medium": "Memory"}}] if limited else []
-    for number, container in enumerate(limited):
-        items = [
-            {
-                "path": file,
-                "fieldRef": {"apiVersion": "v1", "fieldPath": field_path(container["name"], name)},
-            }
-            for file, name in ((CARDS_FILE, VISIBLE_DEVICES), (MEMORY_FILE, MEMORY_MIB))
-        ]
-        volumes.append(
-            {"name": f"{_VOLUME}-{number}", "downwardAPI": {"items": items, "defaultMode": 0o644}}
-        )
-    return volumes
-
-
-def _installer(spec: Json, limited: list[Json], image: str) -> Json:
-    security: Json = {
-        "runAsNonRoot": True,
-        "allowPrivilegeEscalation": False,
-        "readOnlyRootFilesystem": True,
-        "capabilities": {"drop": ["ALL"]},
-        "seccompProfile": {"type": "RuntimeDefault"},
-    }
-    if spec.get("securityContext", {}).get("runAsUser") == 0:
-        security["runAsUser"] = _NOBODY
-    # With another container's amounts, the pod's total, its quota and its class stay as they are.
-    resources = {
-        side: {name: each for name, each in amounts.items() if name in ("cpu", "memory")}
-        for side, amounts in limited[0].get("resources", {}).items()
-        if side in ("limits", "requests")
-    }
-    return {
-        "name": INSTALLER,
-        "image": image,
-        "imagePullPolicy": "IfNotPresent",
-        "command": [INSTALLER, MOUNTED_AT, *(each["name"] for each in limited)],
-        "env": [
-            {"name": VISIBLE_DEVICES, "value": NO_DEVICES},
-            {"name": FOLLOWS_RESIZE, "value": "true"},
-        ],
-        "resources": resources,
-        "securityContext": security,
-        "volumeMounts": [{"name": _VOLUME, "mountPath": MOUNTED_AT}],
-    }
-
-
-def _put_installer(spec: Json, wanted: Json | None, changes: Changes) -> None:
-    present = spec.get("initContainers")
-    for position, container in enumerate(present or []):
-        if container["name"] == INSTALLER:
-            # Another webhook may have given it a mirror's image, and that is left alone.
-            if wanted and container.get("command") == wanted["command"]:
-                return
-            changes.remove(f"/spec/initContainers/{position}")
-    if wanted and present is None:
-        changes.set("/spec/initContainers", [wanted])
-    elif wanted:
-        changes.set("/spec/initContainers/0", wanted)
+def _volume(name: str, container: str) -> Json:
+    items = [
+        {"path": file, "fieldRef": {"apiVersion": "v1", "fieldPath": field_path(container, value)}}
+        for file, value in _FILES.items()
+    ]
+    # The ConfigMap is optional, so that no pod ever waits for it, not even after a reboot.
+    sources = [
+        {"configMap": {"name": CONFIG_MAP, "optional": True}},
+        {"downwardAPI": {"items": items}},
+    ]
+    return {"name": name, "projected": {"sources": sources, "defaultMode": 0o444}}

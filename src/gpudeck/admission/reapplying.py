@@ -13,6 +13,7 @@ from gpudeck.admission.changes import Changes, Json
 from gpudeck.admission.grant_claims import set_grant_claims
 from gpudeck.admission.mutation import reserved_variables
 from gpudeck.admission.ownership import disown_changed_fields
+from gpudeck.admission.preloading import keep_limiter
 from gpudeck.admission.routing import pinned_affinity
 from gpudeck.admission.shape import checked_pod
 from gpudeck.admission.tolerations import missing_keys
@@ -31,7 +32,7 @@ from gpudeck.model.settings import Settings
 def keep_rewritten_fields(written: Json, earlier: Json, settings: Settings) -> Changes:
     pod, old, changes = checked_pod(written), checked_pod(earlier), Changes()
     if old.spec.scheduler_name not in settings.profiles:
-        return changes
+        return _keep_cards_hidden(written, earlier)
     spec, old_spec = written.get("spec", {}), earlier["spec"]
     with suppress(InputError):
         claimed = read_claimed(old.metadata.annotations)
@@ -49,6 +50,7 @@ def keep_rewritten_fields(written: Json, earlier: Json, settings: Settings) -> C
                     _keep_variables(path, container, before[name], ask, changes)
                     if _means_the_same(parsed[name], ask, old, settings):
                         _drop_per_card_resources(path, container, settings, changes)
+    keep_limiter(spec, old_spec, changes)
 
     if pod.spec.scheduler_name != old.spec.scheduler_name:
         changes.set("/spec/schedulerName", old.spec.scheduler_name)
@@ -71,6 +73,18 @@ def keep_rewritten_fields(written: Json, earlier: Json, settings: Settings) -> C
             changes.set("/spec/affinity", old_spec["affinity"])
         if not old.spec.node_name:
             changes.remove("/spec/nodeName")
+    disown_changed_fields(written, changes)
+    return changes
+
+
+def _keep_cards_hidden(written: Json, earlier: Json) -> Changes:
+    """For a pod of another scheduler, in which the webhook has only hidden the cards."""
+    changes = Changes()
+    for group in ("initContainers", "containers"):
+        before = {old["name"]: old for old in earlier.get("spec", {}).get(group, [])}
+        for position, container in enumerate(written.get("spec", {}).get(group, [])):
+            if old := before.get(container["name"]):
+                _keep_variables(f"/spec/{group}/{position}", container, old, None, changes)
     disown_changed_fields(written, changes)
     return changes
 

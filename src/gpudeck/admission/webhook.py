@@ -36,12 +36,12 @@ class _Review(msgspec.Struct):
 
 
 def routes(
-    client: Client, settings: Settings, *, image: str, offered: Callable[[], Set[str]]
+    client: Client, settings: Settings, *, offered: Callable[[], Set[str]]
 ) -> list[web.RouteDef]:
     """`offered` gives the resources that other plugins serve."""
 
     async def mutate(asked: _Question) -> Changes:
-        changes = prepare_pod(asked.object, settings, image=image, offered=offered())
+        changes = prepare_pod(asked.object, settings, offered=offered())
         await check_quotas(client, asked.object, settings)
         return changes
 

@@ -41,6 +41,6 @@ async def announce_excess(client: Client, allowance: Allowance, used_mib: int) -
     who = f"Container {allowance.container}" if allowance.container else "The pod"
     message = (
         f"{who} uses {format_mib(used_mib)} of a card on which its share is "
-        f"{format_mib(allowance.share_mib)}. Its neighbours may run out of memory."
+        f"{format_mib(allowance.share_mib)}. The excess is offered to no other pod."
     )
     await record_event(client, "Pod", allowance.pod.metadata, "OverShare", message, warning=True)

@@ -15,6 +15,7 @@ _OF_CARDS = {
     "offered_bytes": "Its memory, less the driver's reserve and what is held outside gpudeck.",
     "granted_bytes": "What pods have been granted of it.",
     "used_bytes": "What is really used of it.",
+    "excess_bytes": "What pods use beyond their shares, which is not offered to new pods.",
     "utilisation_ratio": "The part of the time that it is busy.",
     "in_service": "Whether it is healthy.",
 }
@@ -50,13 +51,19 @@ class NodeMetrics(Collector):
         yield from families.values()
 
     def _samples(self, card: Card) -> Iterator[_Sample]:
-        usage = self._publisher.watchdog.usage
+        usage = self._publisher.usage
         tenants = self._publisher.tenants.on(card.uuid)
         own = [self._node, str(card.index), card.uuid, card.model]
         granted_mib = sum(each.charge.memory_mib or card.offered_mib for each in tenants)
         reading = next((each for each in usage.cards if each.uuid == card.uuid), None)
         yield "card_offered_bytes", own, card.offered_mib * MIB
         yield "card_granted_bytes", own, granted_mib * MIB
+        taken_mib = {over.pod: over.taken_mib for over in usage.excesses if over.uuid == card.uuid}
+        excess_mib = sum(
+            max(0, taken_mib.get(tenant.pod.metadata.uid, 0) - tenant.charge.memory_mib)
+            for tenant in tenants
+        )
+        yield "card_excess_bytes", own, excess_mib * MIB
         yield "card_in_service", own, not card.fault
         yield from _readings("card", own, reading)
         seen = {

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from gpudeck.agent.events import announce, announce_excess
-from gpudeck.agent.hardware.foreign import foreign_mib
+from gpudeck.agent.excesses import Excesses
 from gpudeck.agent.hardware.health import Health
 from gpudeck.agent.hardware.polling import Poller
 from gpudeck.agent.hardware.source import CardSource, Reading
@@ -26,11 +26,13 @@ from gpudeck.kube.errors import KubeError
 from gpudeck.kube.objects import UNFINISHED, ConfigMap, Metadata, Object, Pod
 from gpudeck.kube.paths import CONFIG_MAPS, NODES, PODS, path_to
 from gpudeck.kube.watching import Latest, Watch
+from gpudeck.limiter.files import limiter_id
 from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION
 from gpudeck.model.cards import INVENTORY_ANNOTATION, NODE_LABELS, Inventory, node_labels
 from gpudeck.model.errors import InputError, UnreadableRecord
 from gpudeck.model.faults import Fault, FaultCode
 from gpudeck.model.settings import Settings
+from gpudeck.model.usage import Usage
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +75,9 @@ class Publisher:
         self.published = asyncio.Event()
         self.inventory = Inventory.of(())
         self.tenants = Tenants(config.settings)
-        self.watchdog = Watchdog(config.settings)
+        self.usage = Usage(v=1)
+        self._watchdog = Watchdog(config.settings)
+        self._excesses = Excesses(config.settings)
         self._idleness = Idleness(longest_gap_s=max(5.0, 2 * config.period_s))
         self._client = client
         self._source = source
@@ -152,7 +156,7 @@ class Publisher:
             *poll.readings,
             *(each for each in before.everything if each.uuid not in polled),
         ]
-        foreign = {each.uuid: self._foreign_mib(each, cgroups) for each in poll.readings}
+        foreign = {each.uuid: self.tenants.foreign_mib(each, cgroups) for each in poll.readings}
         inventory = self._with_operators_faults(
             self._health.check(poll, foreign, self.tenants.held_uuids)
         )
@@ -160,7 +164,14 @@ class Publisher:
         if poll.readings:
             uncut = (each for each in poll.readings if not (each.is_in_mig_mode or each.parent))
             self._has_driver_limits = all(each.has_driver_limits for each in uncut)
-        inventory = replace(inventory, driver_limits=self._has_driver_limits, cdi=self._config.cdi)
+        versions = (reading.driver_version for reading in poll.readings)
+        inventory = replace(
+            inventory,
+            driver_limits=self._has_driver_limits,
+            cdi=self._config.cdi,
+            driver=next(filter(None, versions), before.driver),
+            limiter=limiter_id() if inventory.cards else "",
+        )
         adopted = None
         if self._plugin:
             try:
@@ -178,11 +189,8 @@ class Publisher:
         await self._watch_shares(poll.readings, cgroups)
         if inventory.cards:
             config = self._config
-            usage = replace(
-                self.watchdog.usage, idle_seconds=self._idle_seconds(poll.readings, cgroups)
-            )
             await send_heartbeat(
-                self._client, config.namespace, node, usage, lasts_s=config.silence_s
+                self._client, config.namespace, node, self.usage, lasts_s=config.silence_s
             )
         self.published.set()
 
@@ -231,8 +239,15 @@ class Publisher:
             ]
         )
         limited = self._source.limited_pids() if cgroups else set()
-        self.watchdog.check(cards, Evidence(cgroups, limited, limits_mib))
-        for allowance, used_mib in self.watchdog.newly_over:
+        sizes_mib = self._source.limiter_sizes_mib() if limited else {}
+        self._watchdog.check(cards, Evidence(cgroups, limited, limits_mib, sizes_mib))
+        tenants = ((card, self.tenants.on(card.uuid)) for card in self.inventory.allocatable)
+        self.usage = replace(
+            self._watchdog.usage,
+            idle_seconds=self._idle_seconds(readings, cgroups),
+            excesses=self._excesses.check(tenants, self._watchdog.usage.containers),
+        )
+        for allowance, used_mib in self._watchdog.newly_over:
             await announce_excess(self._client, allowance, used_mib)
 
     def _idle_seconds(
@@ -245,15 +260,4 @@ class Publisher:
             for each in self.tenants.on(card.uuid)
             if card.uuid not in telling or each.pod.status.phase != "Running"
         }
-        return self._idleness.check(self.watchdog.usage, unsure, now_s=time.monotonic())
-
-    def _foreign_mib(self, reading: Reading, cgroups: Mapping[int, str]) -> int:
-        tenants = self.tenants.on(reading.uuid)
-
-        def is_counted(pid: int) -> bool:
-            return any(tenant.owns(cgroups[pid]) for tenant in tenants)
-
-        granted_mib = sum(
-            reading.used_mib if each.charge.whole else each.charge.memory_mib for each in tenants
-        )
-        return foreign_mib(reading, is_counted, granted_mib)
+        return self._idleness.check(self._watchdog.usage, unsure, now_s=time.monotonic())

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
+from gpudeck.agent.hardware.foreign import foreign_mib
+from gpudeck.agent.hardware.source import Reading
 from gpudeck.dialects.charges import PodCharges, as_delivered, read_charges
 from gpudeck.dialects.runtime import VISIBLE_DEVICES
 from gpudeck.kube.isolation import isolated
@@ -37,12 +39,11 @@ class Tenant:
                     "",
                     self.charge.memory_mib,
                     self.charge.compute_percent,
-                    None,
                     is_alone=True,
                 )
             ]
         shares = [
-            (container, share.memory_mib, share.compute_percent, share.shrinking)
+            (container, share.memory_mib, share.compute_percent, share.shrinking, share.growing)
             for container, held in grant.containers.items()
             for share in held
             if share.uuid == self.charge.card
@@ -58,8 +59,9 @@ class Allowance:
     container: str
     share_mib: int
     compute_percent: int
-    shrinking: Shrink | None
-    is_alone: bool
+    shrinking: Shrink | None = None
+    growing: str = ""
+    is_alone: bool = False
     """Whether no other container of its pod has the card."""
 
     @property
@@ -99,6 +101,19 @@ class Tenants:
         return [
             each for each in everyone if not own.isdisjoint(each.charge.positions_in(self.cards))
         ]
+
+    def foreign_mib(self, reading: Reading, cgroups: Mapping[int, str]) -> int:
+        """How much of the card is held outside these pods. `cgroups` is by PID."""
+        own_pids, granted_mib, unshown_mib = set[int](), 0, 0
+        for tenant in self.on(reading.uuid):
+            grant_mib = reading.used_mib if tenant.charge.whole else tenant.charge.memory_mib
+            granted_mib += grant_mib
+            processes = reading.processes or ()
+            # A pod with no process on the card holds no managed memory there.
+            if own := [process for process in processes if tenant.owns(cgroups[process.pid])]:
+                own_pids.update(process.pid for process in own)
+                unshown_mib += max(0, grant_mib - sum(process.memory_mib for process in own))
+        return foreign_mib(reading, own_pids.__contains__, granted_mib, unshown_mib)
 
     def adopt(
         self, recorded: Callable[[str], Mapping[str, Mapping[str, str]]], cards: Sequence[Card]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from gpudeck.agent.hardware.source import Process, Reading
 from gpudeck.agent.tenants import Allowance
-from gpudeck.delivery.enforcement import INSTALLER
+from gpudeck.delivery.preloading import has_limiter
 from gpudeck.limiter.files import NEWEST_KNOWN_CUDA
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.settings import Settings
@@ -20,6 +20,8 @@ SLACK_MIB = 128
 CHECKS_OVER = 3
 # Until then, the kubelet may not have given the limiter the new size.
 CHECKS_SHRUNK = 3
+# Where no process shows its limiter's size, the kubelet gets a whole check to renew the file.
+CHECKS_GROWN = 2
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Evidence:
     limited_pids: Set[int] = frozenset()
     driver_limits_mib: Mapping[tuple[int, str], int] = field(default_factory=dict)
     """By card index and container ID."""
+    limiter_sizes_mib: Mapping[int, int] = field(default_factory=dict)
+    """By PID, the size that the process's limiter is enforcing."""
 
 
 class Watchdog:
@@ -38,12 +42,13 @@ class Watchdog:
         """Since the check before, each with the MiB that it uses."""
         self._settings = settings
         self._checks_over = Counter[tuple[str, str, str]]()
-        self._checks_shrunk = Counter[tuple[str, str]]()
-        self._shrunk_before = Counter[tuple[str, str]]()
+        self._checks_resized = Counter[tuple[str, str]]()
+        """By the pod's UID and the resize's ID."""
+        self._resized_before = Counter[tuple[str, str]]()
 
     def check(self, cards: Iterable[tuple[Reading, Sequence[Allowance]]], seen: Evidence) -> None:
         earlier, self._checks_over, self.newly_over = self._checks_over, Counter(), []
-        self._shrunk_before, self._checks_shrunk = self._checks_shrunk, Counter()
+        self._resized_before, self._checks_resized = self._checks_resized, Counter()
         by_card, by_container, caveat = [], [], ""
         for reading, allowances in cards:
             by_card.append(
@@ -90,6 +95,8 @@ class Watchdog:
             caveat=caveat,
             is_over=self._checks_over[key] >= CHECKS_OVER,
             shrunk=self._shrunk(allowance, used_mib),
+            grown=self._grown(allowance, own or (), seen),
+            processes=len(own or ()),
         )
 
     def _shrunk(self, allowance: Allowance, used_mib: int | None) -> str:
@@ -97,9 +104,23 @@ class Watchdog:
         shrink = allowance.shrinking
         if shrink is None or used_mib is None or used_mib > shrink.memory_mib:
             return ""
-        key = allowance.pod.metadata.uid, shrink.id
-        self._checks_shrunk[key] = self._shrunk_before[key] + 1
-        return shrink.id if self._checks_shrunk[key] >= CHECKS_SHRUNK else ""
+        return shrink.id if self._count_check(allowance, shrink.id) >= CHECKS_SHRUNK else ""
+
+    def _grown(self, allowance: Allowance, own: Sequence[Process], seen: Evidence) -> str:
+        """The growth's ID, once the limiter in each of the container's processes has the size."""
+        if not allowance.growing:
+            return ""
+        sizes_mib = {seen.limiter_sizes_mib.get(process.pid) for process in own} - {None}
+        if sizes_mib:
+            return allowance.growing if sizes_mib == {allowance.share_mib} else ""
+        is_due = self._count_check(allowance, allowance.growing) >= CHECKS_GROWN
+        return allowance.growing if is_due else ""
+
+    def _count_check(self, allowance: Allowance, resize_id: str) -> int:
+        """Returns at how many checks in a row this has been called for the resize."""
+        key = allowance.pod.metadata.uid, resize_id
+        self._checks_resized[key] = self._resized_before[key] + 1
+        return self._checks_resized[key]
 
     def _protection(
         self, reading: Reading, allowance: Allowance, own: list[Process] | None, seen: Evidence
@@ -119,7 +140,7 @@ class Watchdog:
             caveat = "the driver does not hold it to its share"
         if own is None:
             return "none", "the driver does not say which process uses what"
-        if any(each.name == INSTALLER for each in allowance.pod.spec.init_containers):
+        if has_limiter(allowance.pod, allowance.container):
             if not own:
                 caveat = "no process of it has been seen with the limiter"
             elif all(each.pid in seen.limited_pids for each in own):

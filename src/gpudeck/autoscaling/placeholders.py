@@ -15,7 +15,7 @@ from gpudeck.model.shapes import NodeShape
 PLACEHOLDER_LABEL = "gpudeck.io/placeholder"
 TENANT_LABEL = "gpudeck.io/tenant"
 ZONE_LABEL = "topology.kubernetes.io/zone"
-# No scheduler has this name. The chart's policy gpudeck-placeholders relies on it, and on names
+# No scheduler has this name. The chart's policy gpudeck-own-pods relies on it, and on names
 # that begin with it.
 SCHEDULER_NAME = "gpudeck-placeholder"
 QUERY = {"labelSelector": PLACEHOLDER_LABEL}

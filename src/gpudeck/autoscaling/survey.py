@@ -8,7 +8,7 @@ import msgspec
 
 from gpudeck.autoscaling.placeholders import TENANT_LABEL
 from gpudeck.autoscaling.shape_status import Measurement
-from gpudeck.cluster.convert import is_daemon
+from gpudeck.cluster.convert import is_daemon, is_probe
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.objects import Node, Pod, PodSpec, Toleration
 from gpudeck.kube.selectors import CORDON, REMOVAL_TAINTS, barring_taints
@@ -89,7 +89,8 @@ def _add(
         for key, each in state.ledger.allocations_on(host.name).items()
         if isinstance(key, str)
     }
-    if tenants := [state.pods.occupants.get(uid) for uid, each in pods.items() if each.charges]:
+    holders = (state.pods.occupants.get(uid) for uid, each in pods.items() if each.charges)
+    if tenants := [pod for pod in holders if not (pod and is_probe(pod))]:
         found.occupied.append(node)
         staying = [pod for pod in tenants if pod and not pod.is_leaving]
         if not any(pod and TENANT_LABEL in pod.metadata.labels for pod in staying or tenants):

@@ -26,12 +26,18 @@ def unnamed(pods: int) -> str:
     return f"{counted(pods, 'pod')} of {'another namespace' if pods == 1 else 'other namespaces'}"
 
 
+def beyond_shares(excess_mib: int) -> str:
+    return f"{format_mib(excess_mib)} used beyond the shares"
+
+
 def _row(card: CardReport, *, is_closed: bool, wide: bool) -> dict[str, str | Text]:
     """By heading."""
     remarks = [output.plain(_holder(holder)) for holder in card.pods]
     if card.unnamed_pods:
         remarks.append(output.plain(unnamed(card.unnamed_pods), "dim"))
     remarks += (output.plain(_kept(each), "yellow") for each in card.kept)
+    if card.excess_mib:
+        remarks.append(output.plain(beyond_shares(card.excess_mib), "yellow"))
     if card.foreign_mib:
         foreign = f"{format_mib(card.foreign_mib)} held outside gpudeck"
         remarks.append(output.plain(foreign, "yellow"))
@@ -79,7 +85,7 @@ def _bar(card: CardReport, *, is_closed: bool) -> Text:
     def cells(mib: int) -> int:
         return min(math.ceil(_BAR_CELLS * mib / usable_mib), _BAR_CELLS - (mib < usable_mib))
 
-    taken = cells(used_mib := card.granted_mib + card.foreign_mib)
+    taken = cells(used_mib := card.granted_mib + card.excess_mib + card.foreign_mib)
     not_free = _BAR_CELLS if is_closed else cells(used_mib + card.kept_mib)
     full, barred, empty = "█x░" if "utf" in (sys.stdout.encoding or "").lower() else "#x."
     return Text.assemble(

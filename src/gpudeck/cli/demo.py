@@ -1,5 +1,6 @@
 """`gpudeck demo`."""
 
+import logging
 import tempfile
 from pathlib import Path
 
@@ -7,16 +8,20 @@ from rich.text import Text
 
 from gpudeck.cli import output
 from gpudeck.cli.status import show_report
+from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.delivery.variables import value_annotation
+from gpudeck.kube import events
 from gpudeck.kube.objects import Pod
 from gpudeck.model.clusters import Cluster
 from gpudeck.operations.documents import read_cluster
 from gpudeck.operations.status import status_of
 from gpudeck.sandbox import running
-from gpudeck.sandbox.demo import EXAMPLES, introduction, run_example
+from gpudeck.sandbox.demo import EXAMPLES, eviction_events, introduction, run_example
 from gpudeck.serving.loops import run_until_signalled
 
 _COLUMNS = 100
+# An agent acts on what has lasted for three checks, and the demo should not keep anybody waiting.
+_CHECK_SECONDS = 1.0
 _NEXT = """\
 Start a sandbox of your own, and leave it running:
   echo 'nodes: [{name: gpu, count: 2, cards: [{model: T4, memory: 16Gi, count: 2}]}]' > cluster.yaml
@@ -32,6 +37,8 @@ In a checkout, the commands are in .venv/bin. For a real cluster, see docs/insta
 def demo() -> None:
     """Start a sandbox, submit example pods, show where they went, and stop."""
     output.fold_at(_COLUMNS)
+    # The simulated agents run in this process, and log each Event that they record.
+    logging.getLogger(events.__name__).setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="gpudeck-demo-") as directory:
         if run_until_signalled(_run(Path(directory))):
             raise KeyboardInterrupt
@@ -45,7 +52,9 @@ async def _run(directory: Path) -> None:
         Text("Starting etcd, kube-apiserver, kube-controller-manager, kube-scheduler and gpudeck.")
     )
     async with running.sandbox(
-        Cluster((), next(iter(examples.values())).settings), directory
+        Cluster((), next(iter(examples.values())).settings),
+        directory,
+        check_period_s=_CHECK_SECONDS,
     ) as box:
         for number, (path, cluster) in enumerate(examples.items(), 1):
             title, story = introduction(path / "pods.yaml")
@@ -54,12 +63,27 @@ async def _run(directory: Path) -> None:
             async for now in run_example(box, path, cluster):
                 if not is_first:
                     output.show(Text(), Text("And then:"), Text())
-                show_report(status_of(now))
+                _show_status(now)
+                _show_events(await eviction_events(box.client))
                 _show_variables(now.pods)
                 is_first = False
     output.show(Text(), Text("What to try next", "bold"), Text(_NEXT))
     # Not folded, so that it can be copied.
     print(f"The examples above are in:\n  {EXAMPLES}")
+
+
+def _show_status(now: Snapshot) -> None:
+    report = status_of(now)
+    # Every example would otherwise say again that simulated cards cannot be probed.
+    for node in report.nodes:
+        node.enforcement = []
+    show_report(report)
+
+
+def _show_events(told: list[events.Event]) -> None:
+    if told:
+        rows = [(event.involved_object.name, event.reason, event.message) for event in told]
+        output.show(Text(), output.table(("POD", "EVENT", "MESSAGE"), rows))
 
 
 def _show_variables(pods: list[Pod]) -> None:

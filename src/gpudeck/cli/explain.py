@@ -7,7 +7,7 @@ from rich.text import Text
 
 from gpudeck import api
 from gpudeck.cli import output
-from gpudeck.cli.cards import unnamed
+from gpudeck.cli.cards import beyond_shares, unnamed
 from gpudeck.cli.options import AS_KUBECTL, Connection, Namespace, Output
 from gpudeck.cli.status import show_gangs
 from gpudeck.cli.teams import show_teams
@@ -57,6 +57,14 @@ def show_explanation(explanation: Explanation, *, wide: bool = False) -> None:
         output.show(
             Text(), output.table(headings, [_row(each, wide=wide) for each in explanation.devices])
         )
+        for index, excess_mib in {
+            each.index: each.excess_mib for each in explanation.devices
+        }.items():
+            if excess_mib:
+                excess = (
+                    f"The pod uses {format_mib(excess_mib)} more of card {index} than its share."
+                )
+                output.show(Text(f"{excess} That memory is offered to no other pod.", "yellow"))
         caveats = {each.container: each.caveat for each in explanation.devices if each.caveat}
         output.show(*(output.plain(f"{name}: {why}.", "yellow") for name, why in caveats.items()))
     if explanation.team:
@@ -74,6 +82,8 @@ def show_explanation(explanation: Explanation, *, wide: bool = False) -> None:
                 for pod in each.pods
             ]
             holders = listed(named + [unnamed(each.unnamed_pods)] * bool(each.unnamed_pods))
+            if each.excess_mib:
+                holders += f"; {beyond_shares(each.excess_mib)}"
             rows.append(
                 (each.node, str(each.index), format_mib(each.free_mib), holders or "nobody")
             )

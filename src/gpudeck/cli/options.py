@@ -55,6 +55,9 @@ class InheritedFlags:
     """The same as --volcano-memory-factor."""
     gpu_strategy: Annotated[str | None, Parameter(env_var="GPU_STRATEGY")] = None
     """Accepted and not needed: shares and whole cards are always both served."""
+    # cyclopts makes no negative flag for a setting that may be a word as well as true or false.
+    no_hide_cards: Annotated[bool, Parameter(group="Settings", negative="")] = False
+    """The same as --hide-cards=false."""
 
     def over(self, settings: Settings) -> Settings:
         factor = (
@@ -66,6 +69,7 @@ class InheritedFlags:
             settings,
             gpushare_unit=self.memory_unit or settings.gpushare_unit,
             volcano_memory_factor=factor,
+            hide_cards=False if self.no_hide_cards else settings.hide_cards,
         )
 
 

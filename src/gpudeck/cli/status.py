@@ -73,6 +73,7 @@ def show_report(report: Status, *, details: bool = False, wide: bool = False) ->
         cards = listed([f"card {card.index} of {card.node}" for card in each.cards])
         output.show(Text(), output.plain(f"Room is being gathered for {owner} on {cards}."))
     _show_rows(("WAITING", "FOR", "WHY"), _waiting(report, is_grouped=not details), most)
+    _show_rows(("LIMIT NOT PROVEN ON", "WHY"), _unproven(report), most)
     _show_rows(("NOT HELD TO ITS SHARE", "WHY"), _caveats(report), most)
     unknown = [(short_name(pod.namespace, pod.name), pod.reason) for pod in report.unknown]
     _show_rows(("ON AN UNKNOWN CARD", "WHY"), unknown, most)
@@ -134,6 +135,8 @@ def _show_free(report: Status) -> None:
         line += f" Free MIG slices: {total.free_slices:,}."
     if total.kept_mib:
         line += f" Held or gathered for pods: {format_mib(total.kept_mib)}."
+    if total.excess_mib:
+        line += f" Used beyond the shares: {format_mib(total.excess_mib)}."
     output.show(Text(line))
     if (own_mib := report.largest_share_for_namespace_mib) is not None:
         line = f"Largest share that would fit now in {report.namespace}: {_share(own_mib)}."
@@ -168,6 +171,15 @@ def _unavailable(report: Status) -> list[tuple[str, str]]:
         for card in (each for each in node.cards if each.fault):
             by_reason[f"out of service: {card.fault}"].append(f"card {card.index} of {node.name}")
     return [(listed(names, most=3), reason) for reason, names in by_reason.items()]
+
+
+def _unproven(report: Status) -> list[tuple[str, str]]:
+    by_reason = defaultdict(list)
+    for node in report.nodes:
+        for enforcement in node.enforcement:
+            model = f" ({enforcement.model})" if len(node.enforcement) > 1 else ""
+            by_reason[enforcement.reason].append(node.name + model)
+    return [(listed(names, most=3), reason) for reason, names in by_reason.items() if reason]
 
 
 def _own_pods(report: Status) -> list[tuple[str, ...]]:

@@ -32,6 +32,8 @@ class Capacity(msgspec.Struct, rename="camel", kw_only=True):
     free_slices: int
     memory_mib: int = field(name="memoryMiB")
     granted_mib: int = field(name="grantedMiB")
+    excess_mib: int = field(name="excessMiB")
+    """What pods use beyond their grants. It is not free."""
     offered_mib: int = field(name="offeredMiB")
     """This and what follows leave out the unavailable cards."""
     kept_mib: int = field(name="keptMiB")
@@ -51,14 +53,21 @@ class FreeRoom:
         self.idle = table.idle & self.available
         reserved = (key for key in ledger.allocations if not isinstance(key, str))
         self.kept_keys: set[Key] = {*reserved, *state.holds}
-        self._ungranted_mib = table.free_mib.copy()
-        for node in {ledger.allocations[key].node for key in self.kept_keys} & ledger.hosts.keys():
+        free_unless_kept_mib = table.free_mib.copy()
+        self._granted_mib = table.offered_mib - table.free_mib
+        self._excess_mib = np.zeros_like(table.free_mib)
+        nodes = {ledger.allocations[key].node for key in self.kept_keys} & ledger.hosts.keys()
+        for node in nodes | {host.name for host in ledger.hosts.values() if host.excesses}:
             uses = zip(
                 ledger.hosts[node].cards, ledger.uses(node, without=self.kept_keys), strict=True
             )
             for position, (card, use) in enumerate(uses):
-                self._ungranted_mib[position, table.columns[node]] = use.free_mib(card)
-        self.kept_mib = self._ungranted_mib * self.available - self.free_mib
+                cell = position, table.columns[node]
+                free_unless_kept_mib[cell] = use.free_mib(card)
+                ungranted_mib = use._replace(excess_mib=0).free_mib(card)
+                self._granted_mib[cell] = card.offered_mib - ungranted_mib
+                self._excess_mib[cell] = use.excess_mib
+        self.kept_mib = free_unless_kept_mib * self.available - self.free_mib
 
     def why_closed(self, node: str) -> str | None:
         closed = self._state.ledger.closed.get(node)
@@ -82,7 +91,8 @@ class FreeRoom:
             free_whole_cards=int(self.idle[chosen & ~table.is_slice].sum()),
             free_slices=int(self.idle[chosen & table.is_slice].sum()),
             memory_mib=int(table.usable_mib[chosen].sum()),
-            granted_mib=int((table.offered_mib - self._ungranted_mib)[chosen].sum()),
+            granted_mib=int(self._granted_mib[chosen].sum()),
+            excess_mib=int(self._excess_mib[chosen].sum()),
             offered_mib=int(table.offered_mib[chosen & self.available].sum()),
             kept_mib=int(self.kept_mib[chosen].sum()),
             free_mib=int(self.free_mib[chosen].sum()),

@@ -33,6 +33,7 @@ from gpudeck.model.faults import CORDONED
 from gpudeck.model.gangs import Membership
 from gpudeck.model.grants import GRANT_ANNOTATION, Charge, is_resized
 from gpudeck.model.lifetimes import peak_of
+from gpudeck.model.probes import PROBE_LABEL, PROBES_ANNOTATION, Proof, Verdict, Verdicts, proofs_of
 from gpudeck.model.quantities import Quantity
 from gpudeck.model.quotas import QuotaUse
 from gpudeck.model.reasons import Reason, ReasonCode
@@ -83,7 +84,18 @@ def host_of(node: Node, settings: Settings) -> Host:
         corrections=corrections,
         has_driver_limits=inventory.driver_limits,
         uses_cdi=inventory.cdi,
+        proofs=_proofs(node, inventory, settings),
     )
+
+
+def _proofs(node: Node, inventory: Inventory, settings: Settings) -> tuple[Proof, ...]:
+    if not (settings.probes_nodes and inventory.limiter):
+        return ()
+    verdicts: tuple[Verdict, ...] = ()
+    # A record that cannot be read proves nothing, and the next probe replaces it.
+    with suppress(KeyError, UnreadableRecord):
+        verdicts = Verdicts.decode(node.metadata.annotations[PROBES_ANNOTATION]).verdicts
+    return tuple(proofs_of(inventory, verdicts, tries_driver=settings.uses_driver_limits))
 
 
 def _why_closed(node: Node, inventory: Inventory, settings: Settings) -> Reason | None:
@@ -117,6 +129,11 @@ def may_be_ours(pod: Pod, settings: Settings) -> bool:
 def is_cpu_pod(pod: Pod, settings: Settings) -> bool:
     """Whether it came to gpudeck by `takeCpuPods`."""
     return pod.spec.scheduler_name == settings.profiles.cpu_pods
+
+
+def is_probe(pod: Pod) -> bool:
+    """A probe stays for seconds and is no tenant, so it says nothing about demand."""
+    return PROBE_LABEL in pod.metadata.labels
 
 
 def needs_of(pod: Pod, settings: Settings) -> PodNeeds:

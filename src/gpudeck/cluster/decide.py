@@ -5,6 +5,7 @@ takes its room.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple, Protocol
 
@@ -21,6 +22,7 @@ from gpudeck.kube.objects import Pod, Toleration
 from gpudeck.kube.selectors import has_soft_preferences, tolerates
 from gpudeck.model.grants import Grant
 from gpudeck.model.reasons import Reason, ReasonCode
+from gpudeck.model.requests import NodeThenCard
 from gpudeck.placement.effort import Effort
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.needs import PodNeeds
@@ -28,6 +30,7 @@ from gpudeck.placement.reasons import Refusal
 from gpudeck.placement.reservations import Reservation
 from gpudeck.placement.table import Bools, Table
 
+_EMPTIEST = NodeThenCard(spreads_nodes=True, spreads_cards=True)
 _TOP_SCORE = 10
 BEING_MOVED = Reason(
     ReasonCode.BEING_MOVED, "gpudeck defrag is moving the pod, and its predecessor has not gone yet"
@@ -70,7 +73,7 @@ def decide(state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidate
     effort = Effort()
     with state.reservations.lifted(pod.metadata.uid, needs.workload) as reservation:
         # 1. Its team's limits and its namespace's quotas cap what it may take.
-        needs = capped(state, needs)
+        needs = _adjusted(state, needs)
 
         # 2. A pod takes the room that is reserved for it. A replacement waits for that room.
         if reservation:
@@ -115,7 +118,7 @@ def decide(state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidate
 
 def scores(state: ClusterState, needs: PodNeeds, nodes: Bools) -> dict[str, int]:
     """From 0 to 10, for a shortlist. By rank, since costs can be orders of magnitude apart."""
-    costs = state.engine.costs(capped(state, needs), nodes)
+    costs = state.engine.costs(_adjusted(state, needs), nodes)
     fitting = np.isfinite(costs)
     if state.settings.take_cpu_pods and not needs.request.asks:
         costs[~state.ledger.table.has_cards] = -np.inf
@@ -130,7 +133,7 @@ def decide_on(state: ClusterState, pod: Pod, needs: PodNeeds, node: str) -> Plac
     if not needs.request.asks:
         return Placement(Grant.of({}), needs.on(node))
     with state.reservations.lifted(pod.metadata.uid, needs.workload) as reservation:
-        needs = capped(state, needs)
+        needs = _adjusted(state, needs)
         if reservation and reservation.allocation.node == node:
             placement = in_reservation(state, needs, reservation)
         else:
@@ -158,6 +161,16 @@ def best_placement(
         if avoided and (placement := state.engine.place(needs, others, effort)):
             return placement
     return state.engine.place(needs, nodes, effort)
+
+
+def _adjusted(state: ClusterState, needs: PodNeeds) -> PodNeeds:
+    """With its caps. The replacement of a pod that took a neighbour's share gets the emptiest card.
+
+    Packed beside a neighbour again, the replacement would take as much, and be evicted in its turn.
+    """
+    if needs.workload in state.greedy_workloads:
+        needs = replace(needs, request=replace(needs.request, policy=_EMPTIEST))
+    return capped(state, needs)
 
 
 def _without_cards(

@@ -10,14 +10,14 @@ from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.objects import Metadata, Node, NodeSpec, NodeStatus, Taint
 from gpudeck.model.cards import INVENTORY_ANNOTATION, Inventory, node_labels
 from gpudeck.model.clusters import Cluster
-from gpudeck.model.reasons import Reason, ReasonCode
+from gpudeck.model.reasons import ReasonCode
 from gpudeck.model.simulated_nodes import SimulatedNode
 from gpudeck.placement.ledger import Host
 
 
 @dataclass(kw_only=True)
 class _FileSnapshot(Snapshot):
-    closed: Mapping[str, Reason]
+    described: Mapping[str, SimulatedNode]
 
     def _with_nodes(self) -> ClusterState:
         """Only the file says which nodes are closed, since it has no agents and no plugins."""
@@ -25,8 +25,9 @@ class _FileSnapshot(Snapshot):
         for node in list(state.nodes):
             host = state.ledger.hosts[node.metadata.name]
             is_outside = host.closed and host.closed.code == ReasonCode.NODE_NOT_SELECTED
-            closed = self.closed.get(host.name, host.closed if is_outside else None)
-            state.nodes.put_host(node, replace(host, closed=closed))
+            described = self.described[host.name]
+            closed = described.closed or (host.closed if is_outside else None)
+            state.nodes.put_host(node, replace(host, closed=closed, excesses=described.excesses))
         return state
 
 
@@ -44,7 +45,7 @@ def of_cluster_file(cluster: Cluster) -> Snapshot:
         succeeded=[each for each in found.pods if each.status.phase == "Succeeded"],
         kept=cluster.kept_room,
         claim_objects=found.claim_objects,
-        closed={each.name: each.closed for each in cluster.nodes if each.closed},
+        described={node.name: node for node in cluster.nodes},
     )
 
 

@@ -15,8 +15,9 @@ from gpudeck.cluster.team_reports import TeamReport
 from gpudeck.kube.objects import NodeSpec
 from gpudeck.model.cards import Card
 from gpudeck.model.kept_room import KeptRoom
+from gpudeck.model.probes import Proof
 from gpudeck.model.teams import Held
-from gpudeck.model.usage import Usage
+from gpudeck.model.usage import Excess, Usage
 
 ROUTE = "/digest"
 # No Kubernetes name starts so.
@@ -63,6 +64,8 @@ class DigestNode(msgspec.Struct, rename="camel", gc=False):
     closed: tuple[str, str] | None
     """A reason's code and message."""
     pods: list[BoundPod]
+    excesses: tuple[Excess, ...] = ()
+    proofs: tuple[Proof, ...] = ()
 
 
 class DigestTeam(msgspec.Struct):

@@ -8,7 +8,7 @@ from gpudeck.clock import Clock
 from gpudeck.kube.leases import Lease
 from gpudeck.model.cards import HEARTBEAT_LABEL
 from gpudeck.model.errors import UnreadableRecord
-from gpudeck.model.usage import OVER_SHARE_ANNOTATION, USAGE_ANNOTATION, Usage
+from gpudeck.model.usage import OVER_SHARE_ANNOTATION, USAGE_ANNOTATION, Excess, Usage, has_excesses
 
 QUERY = {"labelSelector": HEARTBEAT_LABEL}
 # A heartbeat that is listed, and not seen to arrive, is dated by another machine's clock.
@@ -25,11 +25,16 @@ class _Beat:
 
 
 class Heartbeats:
-    """An observer of the agents' Leases. `on_change` is called with a node that stops or starts."""
+    """An observer of the agents' Leases.
+
+    `on_change` is called with a node whose agent stops or starts, or reports other excesses.
+    """
 
     def __init__(self, clock: Clock, on_change: Callable[[str], None]) -> None:
         self._clock = clock
         self._on_change = on_change
+        self.excesses: dict[str, tuple[Excess, ...]] = {}
+        """By node, for the nodes whose live agent reports any."""
         self._beats: dict[str, _Beat] = {}
         self._alive: set[str] = set()
 
@@ -79,6 +84,9 @@ class Heartbeats:
         self._mark(node, alive=False)
 
     def _mark(self, node: str, *, alive: bool) -> None:
-        if alive != (node in self._alive):
-            self._alive ^= {node}
+        before = node in self._alive, self.excesses.pop(node, ())
+        (self._alive.add if alive else self._alive.discard)(node)
+        if alive and has_excesses(self._beats[node].usage) and (usage := self.usage(node)):
+            self.excesses[node] = usage.excesses
+        if before != (alive, self.excesses.get(node, ())):
             self._on_change(node)

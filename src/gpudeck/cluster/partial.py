@@ -159,4 +159,13 @@ def _host_of(node: DigestNode) -> Host:
     if node.closed:
         # A newer leader may know more codes.
         closed = Reason(_CODES.get(node.closed[0], ReasonCode.NODE_NOT_SET_UP), node.closed[1])
-    return Host(node.name, node.cards, node.cpu_milli, node.memory_mib, node.pod_slots, closed)
+    return Host(
+        node.name,
+        node.cards,
+        node.cpu_milli,
+        node.memory_mib,
+        node.pod_slots,
+        closed,
+        excesses=node.excesses,
+        proofs=node.proofs,
+    )

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpudeck.cluster.budgets import Account
 from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.state import ClusterState
-from gpudeck.delivery.enforcement import FOLLOWS_RESIZE, INSTALLER
+from gpudeck.delivery.preloading import has_fixed_limiter, has_limiter
 from gpudeck.delivery.variables import expects_driver_limit, value_annotation, variables
 from gpudeck.dialects.rivals import gpu_resources
 from gpudeck.dialects.runtime import VISIBLE_DEVICES
@@ -49,7 +49,9 @@ def decide_resize(
             f"a share is resized only below the {format_mib(card.usable_mib)} of its card; for "
             "all of one, create the pod again"
         )
-    share = replace(share, first_mib=share.first_mib or share.memory_mib, shrinking=None)
+    share = replace(
+        share, first_mib=share.first_mib or share.memory_mib, shrinking=None, growing=""
+    )
     limits = _variables(state, pod, name, _with(grant, name, replace(share, memory_mib=new_mib)))
     if new_mib < share.memory_mib:
         shrinking = replace(share, shrinking=Shrink(new_mib, pod.metadata.resource_version))
@@ -62,28 +64,30 @@ def decide_resize(
         )
     if new_mib > max(share.memory_mib, share.first_mib or 0):
         _refuse_past_quota(state, pod, quotas)
-    grown = _with(grant, name, replace(share, memory_mib=new_mib))
-    more = _room_for(state, pod, grown, card)
-    return Resize(ResizeOutcome.RESIZED, _has(name, new_mib), limits | _stored(grown), more)
+    share = replace(share, memory_mib=new_mib)
+    outcome, message = ResizeOutcome.RESIZED, _has(name, new_mib)
+    if has_limiter(pod, name):
+        share = replace(share, growing=pod.metadata.resource_version)
+        outcome = ResizeOutcome.GROWING
+        message = f"container {name} is granted {format_mib(new_mib)}, and its limiter is to follow"
+    grown = _with(grant, name, share)
+    return Resize(outcome, message, limits | _stored(grown), _room_for(state, pod, grown, card))
 
 
-def finished_shrink(state: ClusterState, pod: Pod) -> Resize | None:
-    """For a pod with a share that is shrinking: None until its agent has seen that done."""
+def finished_resize(state: ClusterState, pod: Pod) -> Resize | None:
+    """For a pod with a share that is growing or shrinking: None until its agent sees that done."""
     grant = Grant.decode(pod.metadata.annotations[GRANT_ANNOTATION])
     usage = state.heartbeats.usage(pod.spec.node_name)
-    shrunk = (
-        {each.shrunk for each in usage.containers if each.pod == pod.metadata.uid}
-        if usage
-        else set()
-    )
+    reports = [seen for seen in usage.containers if seen.pod == pod.metadata.uid] if usage else []
     for name, (share, *_) in grant.containers.items():
-        if share.shrinking and share.shrinking.id in shrunk:
+        if share.shrinking and any(seen.shrunk == share.shrinking.id for seen in reports):
             done = replace(share, memory_mib=share.shrinking.memory_mib, shrinking=None)
-            return Resize(
-                ResizeOutcome.RESIZED,
-                _has(name, done.memory_mib),
-                _stored(_with(grant, name, done)),
-            )
+        elif share.growing and any(seen.grown == share.growing for seen in reports):
+            done = replace(share, growing="")
+        else:
+            continue
+        message = _has(name, done.memory_mib)
+        return Resize(ResizeOutcome.RESIZED, message, _stored(_with(grant, name, done)))
     return None
 
 
@@ -95,7 +99,6 @@ def _resizable(state: ClusterState, pod: Pod, name: str) -> tuple[Grant, Share, 
         raise InputError(f"it has no container {quoted(name)} with a share")
     share, host = shares[0], state.ledger.hosts.get(pod.spec.node_name)
     card = next((each for each in host.cards if each.uuid == share.uuid), None) if host else None
-    installer = next((each for each in pod.spec.init_containers if each.name == INSTALLER), None)
     if card is None:
         raise InputError("its node no longer lists its card")
     for is_wrong, why in (
@@ -108,7 +111,7 @@ def _resizable(state: ClusterState, pod: Pod, name: str) -> tuple[Grant, Share, 
         ),
         (expects_driver_limit(pod.containers), "the driver holds it to its first size"),
         (
-            installer and not installer.source_of(FOLLOWS_RESIZE),
+            has_fixed_limiter(pod),
             "its limiter is of a release that reads its size only once",
         ),
     ):
@@ -145,7 +148,10 @@ def _room_for(state: ClusterState, pod: Pod, grown: Grant, card: Card) -> Alloca
     host = ledger.hosts[old.node]
     if why := card.fault or (host.closed and host.closed.message):
         raise InputError(f"its card takes nothing more: {why}")
-    if more_mib > (free_mib := ledger.uses(old.node)[host.cards.index(card)].free_mib(card)):
+    # What the pod already uses beyond its share is kept from other pods, but not from the pod.
+    own_mib = sum(charge.memory_mib for charge in old.charges if charge.card == card.uuid)
+    others = ledger.uses(old.node, without=[uid])[host.cards.index(card)]
+    if more_mib > (free_mib := max(0, others.free_mib(card) - own_mib)):
         raise InputError(
             f"it needs {format_mib(more_mib)} more, and its card has {format_mib(free_mib)} free"
         )

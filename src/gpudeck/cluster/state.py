@@ -12,6 +12,7 @@ from gpudeck.cluster.convert import (
     expectations_of,
     host_of,
     is_cpu_pod,
+    is_probe,
     may_be_ours,
     may_move,
     occupant_of,
@@ -30,7 +31,7 @@ from gpudeck.kube.disruption_budgets import DisruptionBudgets
 from gpudeck.kube.objects import Metadata, Node, Pod, PodSpec, Taint
 from gpudeck.kube.selectors import outage
 from gpudeck.model.expectations import Expectation
-from gpudeck.model.grants import GRANT_ANNOTATION, is_shrinking
+from gpudeck.model.grants import GRANT_ANNOTATION, is_being_resized
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.model.resizes import RESIZE_ANNOTATION
 from gpudeck.model.settings import Settings
@@ -84,6 +85,8 @@ class ClusterState:
         self.quotas = Quotas(self.ledger, settings, self._limits_changed)
         self.contenders = Contenders()
         self.gangs = Gangs(settings)
+        self.greedy_workloads: dict[str, float] = {}
+        """When a pod of each workload was last blamed for taking a neighbour's share."""
         self.limit_changes = 0
         """Goes up whenever a team, a namespace's team or a quota changes."""
 
@@ -183,6 +186,8 @@ class _Nodes:
             self.changed[name], host = self._known[name]
             if host.cards and not host.closed and self._state.is_silent(name):
                 host = replace(host, closed=AGENT_IS_SILENT)
+            if excesses := self._state.heartbeats.excesses.get(name):
+                host = replace(host, excesses=excesses)
             self._state.ledger.put_host(self._state.foreign_claims.applied_to(host))
             self._state.changed.emit()
 
@@ -227,7 +232,7 @@ class _Pods:
         self.with_affinity: dict[Key, Pod] = {}
         """The bound pods that have to be near others or away from them, cut down to that."""
         self.resizing: dict[Key, Pod] = {}
-        """The bound pods that ask for another size, or are shrinking."""
+        """The bound pods that ask for another size, or are on their way to one."""
         self._state = state
 
     def put(self, item: Pod) -> None:
@@ -247,7 +252,7 @@ class _Pods:
             state.growths.saw(uid, version=item.metadata.version)
             annotations = item.metadata.annotations
             self.resizing.pop(uid, None)
-            if RESIZE_ANNOTATION in annotations or is_shrinking(
+            if RESIZE_ANNOTATION in annotations or is_being_resized(
                 annotations.get(GRANT_ANNOTATION, "")
             ):
                 self.resizing[uid] = item
@@ -313,6 +318,7 @@ class _Pods:
             pod.metadata.uid not in self.unbound
             and (bool(pod.spec.node_name) or may_be_ours(pod, settings))
             and names_any_card(pod.containers, settings)
+            and not is_probe(pod)
         )
 
     def _is_beside_cards(self, pod: Pod) -> bool:
@@ -339,4 +345,4 @@ class _Pods:
                 del by_namespace[namespace]
             if not by_namespace:
                 del self.priorities[occupant.spec.priority]
-            self._state.learner.pack.demand.left += 1
+            self._state.learner.pack.demand.left += not is_probe(occupant)

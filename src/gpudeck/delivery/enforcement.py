@@ -6,11 +6,6 @@ from gpudeck.model.cards import Card
 from gpudeck.model.grants import Share
 from gpudeck.model.requests import Ask
 
-# The init container that brings the limiter.
-INSTALLER = "gpudeck-limiter"
-# A variable of that container, whose limiter then follows a resize. Earlier ones did not.
-FOLLOWS_RESIZE = "GPUDECK_LIMITER_FOLLOWS_RESIZE"
-
 # NVIDIA's toolkit fails a container that has either of these, even empty, if the driver has no
 # limits.
 DRIVER_RESERVE = "NVIDIA_GPU_MEMORY_REQUEST"

@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from gpudeck.delivery.enforcement import DRIVER_LIMIT, INSTALLER, driver_variables, needs_limit
+from gpudeck.delivery.enforcement import DRIVER_LIMIT, driver_variables, needs_limit
 from gpudeck.dialects.options import OWN_ANNOTATIONS
 from gpudeck.dialects.parse import DIALECTS, accepted_dialects
 from gpudeck.dialects.runtime import NO_DEVICES, VISIBLE_DEVICES, device_name
@@ -21,6 +21,8 @@ from gpudeck.model.settings import Settings
 VALUE_PREFIX = "env.gpudeck.io/"
 CARD_UUIDS = "GPUDECK_CARD_UUIDS"
 MEMORY_MIB = "GPUDECK_MEMORY_MIB"
+# It travels like a variable, but the container gets it as the file /etc/ld.so.preload.
+PRELOAD = "ld.so.preload"
 # CUDA would otherwise number the fastest card first.
 FIXED_VARIABLES = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
@@ -109,7 +111,7 @@ def delivered_variables(annotations: Mapping[str, str], container: str) -> dict[
     return {
         key.removeprefix(prefix): value
         for key, value in annotations.items()
-        if key.startswith(prefix)
+        if key.startswith(prefix) and key != prefix + PRELOAD
     }
 
 
@@ -128,16 +130,6 @@ def is_wired(request: Request, containers: Sequence[WiredContainer]) -> bool:
         container.source_of(VISIBLE_DEVICES)
         == (field_path(container.name, VISIBLE_DEVICES) if container.name in asking else NO_DEVICES)
         for container in containers
-    )
-
-
-def needs_bare_uuids(containers: Sequence[WiredContainer]) -> bool:
-    """Whether the pod brings a limiter that would find no limit under a qualified name.
-
-    Such a pod was admitted by a release that had no GPUDECK_CARD_UUIDS.
-    """
-    return any(each.name == INSTALLER for each in containers) and not any(
-        each.source_of(CARD_UUIDS) == field_path(each.name, CARD_UUIDS) for each in containers
     )
 
 

@@ -3,14 +3,23 @@
 import logging
 import secrets
 
+from msgspec import field
+
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
-from gpudeck.kube.objects import Metadata, timestamp
+from gpudeck.kube.objects import Metadata, Object, timestamp
 from gpudeck.kube.paths import EVENTS, path_to
 
 log = logging.getLogger(__name__)
 
 _MAX_MESSAGE_CHARACTERS = 1024
+
+
+class Event(Object):
+    involved_object: Metadata = field(default_factory=Metadata)
+    reason: str = ""
+    message: str = ""
+    last_timestamp: str | None = None
 
 
 async def record_event(

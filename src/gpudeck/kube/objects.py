@@ -53,6 +53,7 @@ class Metadata(Slim):
     deletion_timestamp: str | None = None
     read_error: str = ""
     """gpudeck's own field: why it could decode only an outline of the object."""
+    deletion_grace_period_seconds: int | None = None
 
     @property
     def version(self) -> int:
@@ -370,6 +371,7 @@ class Node(Object):
 
 class ConfigMap(Object):
     data: dict[str, str] = {}
+    binary_data: dict[str, bytes] = {}
 
 
 class Secret(Object):

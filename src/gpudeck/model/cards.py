@@ -93,6 +93,10 @@ class Inventory(msgspec.Struct, frozen=True, omit_defaults=True):
     """Whether the kubelet has registered gpudeck's DRA plugin."""
     slices: Annotated[tuple[Card, ...], msgspec.Meta(max_length=2 * MAX_CARDS_PER_NODE)] = ()
     """Kept apart from `cards`, since an earlier release would share them like any card."""
+    driver: str = ""
+    """The driver's version. Simulated cards have no driver."""
+    limiter: str = ""
+    """The ID of the limiter of the agent's release, which is the limiter to probe on this node."""
 
     def __post_init__(self) -> None:
         if len({card.uuid for card in self.everything}) != len(self.everything):

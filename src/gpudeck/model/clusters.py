@@ -15,12 +15,13 @@ from gpudeck.model.kept_room import KeptRoom
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.model.settings import Settings
 from gpudeck.model.simulated_nodes import MACHINE_KEYS, SimulatedNode, parse_machine
+from gpudeck.model.usage import Excess
 
 MAX_NODES = 20_000
 _NODE_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 # A name becomes the node's hostname label, which has to have room for a number too.
 _MOST_HOSTNAME_CHARACTERS = 57
-_STATE_KEYS = ("unschedulable", "closed", "resources", "annotations")
+_STATE_KEYS = ("unschedulable", "closed", "resources", "annotations", "excesses")
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -102,6 +103,7 @@ def _with_state(machine: SimulatedNode, node: Mapping[str, Any]) -> SimulatedNod
         closed=Reason(closed.code, closed.message) if closed else None,
         resources=resources,
         annotations=_field(node, "annotations", dict[str, str], {}),
+        excesses=_field(node, "excesses", tuple[Excess, ...], ()),
     )
 
 

@@ -13,12 +13,12 @@ GRANT_ANNOTATION = "gpudeck.io/grant"
 
 
 def is_resized(written: str) -> bool:
-    """Of a grant as it is stored. This and `is_shrinking` spare every pod a second decoding."""
+    """Of a grant as it is stored. This and `is_being_resized` spare every pod a second decoding."""
     return '"firstMiB"' in written
 
 
-def is_shrinking(written: str) -> bool:
-    return '"shrinking":{' in written
+def is_being_resized(written: str) -> bool:
+    return '"shrinking":{' in written or '"growing":"' in written
 
 
 class NumberedCard(Protocol):
@@ -51,6 +51,8 @@ class Share(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel", gc=
     """What the Binding gave it. Only a share that has been resized has this."""
     shrinking: Shrink | None = None
     """Its limit is this already. It is charged `memory_mib` until it is seen to keep within it."""
+    growing: str = ""
+    """The ID of a growth to `memory_mib`, until the agent reports that the limiter has the size."""
 
     @property
     def is_slice(self) -> bool:

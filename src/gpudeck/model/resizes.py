@@ -14,6 +14,7 @@ RESIZE_CONDITION = "gpudeck.io/Resized"
 
 class ResizeOutcome(StrEnum):
     RESIZED = "Resized"
+    GROWING = "Growing"
     SHRINKING = "Shrinking"
     REFUSED = "ResizeRefused"
 

@@ -89,8 +89,8 @@ class Settings:
     """The RuntimeClass to give GPU pods, where NVIDIA's runtime is not the default."""
     tolerated_taints: tuple[str, ...] = ()
     """The keys of taints that every GPU pod is to tolerate, such as a GPU pool's."""
-    hide_cards: bool = False
-    """Hide the cards from pods that ask for none, where NVIDIA's runtime is the default."""
+    hide_cards: bool | Literal["auto"] = "auto"
+    """Hide the cards from pods that ask for none. auto does so where they could see the cards."""
     lost_card_policy: Literal["report", "evict"] = "report"
     """What becomes of a controller's pod when its card has vanished."""
     preemption: bool = True
@@ -99,12 +99,12 @@ class Settings:
     """Whether a team may reclaim its guarantee from pods of no team."""
     disruption_budgets: Literal["strict", "best-effort"] = "strict"
     """Whether preemption may break a disruption budget, where nothing else makes room."""
-    enforcement: Literal["watchdog", "limiter", "none"] = "watchdog"
-    """What holds a container to its share. The limiter comes with the watchdog."""
+    enforcement: Literal["auto", "watchdog", "limiter", "none"] = "auto"
+    """What holds a container to its share. auto takes what has passed a probe on the node."""
     driver_limit: bool = False
     """Also have the driver hold it, which takes R615 and cgroup v2."""
-    over_share_policy: Literal["report", "evict"] = "report"
-    """What becomes of a pod that stays over its share."""
+    over_share_policy: Literal["protect", "report", "evict"] = "protect"
+    """What becomes of a pod over its share. protect evicts it only if it harms a neighbour."""
     unenforced_namespaces: tuple[str, ...] = ()
     """Namespaces whose shares are only reserved."""
     node_selector: dict[str, str] = field(default_factory=dict)
@@ -125,7 +125,7 @@ class Settings:
             raise InputError("gangTimeoutSeconds must be from 1 to 3600")
         if self.reserve_after_seconds < 0:
             raise InputError("reserveAfterSeconds may not be negative; 0 turns it off")
-        if not self.webhook and (self.delivery != "device-plugin" or self.hide_cards):
+        if not self.webhook and (self.delivery != "device-plugin" or self.hide_cards is True):
             raise InputError("with no webhook, delivery must be device-plugin and hideCards false")
         if self.delivery == "dra" and self.driver_limit:
             raise InputError("driverLimit needs NVIDIA's runtime, which delivery dra goes without")
@@ -176,6 +176,23 @@ class Settings:
         return self.enforcement != "none" and namespace not in self.unenforced_namespaces
 
     @property
+    def probes_nodes(self) -> bool:
+        return self.enforcement == "auto" and self.webhook
+
+    @property
+    def uses_limiter(self) -> bool:
+        """Whether the limiter may be loaded into pods on any node."""
+        return self.probes_nodes or self.enforcement == "limiter"
+
+    @property
+    def hides_cards(self) -> bool:
+        if self.hide_cards != "auto":
+            return self.hide_cards
+        # Under the other strategies NVIDIA's runtime ignores a container's own list of cards.
+        reads_variable = self.device_list_strategy == "envvar"
+        return self.webhook and reads_variable and not self.runtime_class_name
+
+    @property
     def uses_driver_limits(self) -> bool:
         return self.driver_limit and self.enforcement != "none"
 
@@ -219,6 +236,8 @@ def _camel_case(name: str) -> str:
 
 def _allowed(kind: Any) -> str:
     described = msgspec.inspect.type_info(kind)
+    if isinstance(described, msgspec.inspect.UnionType):
+        return "; use true, false or auto"
     described = getattr(described, "item_type", getattr(described, "value_type", described))
     if isinstance(described, msgspec.inspect.LiteralType):
         return f"; use {' or '.join(map(str, described.values))}"

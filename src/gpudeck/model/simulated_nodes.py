@@ -14,6 +14,7 @@ from gpudeck.model.faults import FaultCode
 from gpudeck.model.fields import at
 from gpudeck.model.reasons import Reason
 from gpudeck.model.taints import EFFECTS, NodeTaint, check_key
+from gpudeck.model.usage import Excess
 
 MACHINE_KEYS = ("cpu", "memory", "pods", "labels", "taints", "cards")
 CARD_KEYS = ("model", "memory", "reserved", "count", "linkGroup", "numaNode", "mig")
@@ -39,6 +40,7 @@ class SimulatedNode:
     resources: Mapping[str, str] = field(default_factory=dict)
     """What it lists as allocatable, beyond CPU, memory and pods."""
     annotations: Mapping[str, str] = field(default_factory=dict)
+    excesses: tuple[Excess, ...] = ()
 
     @property
     def all_labels(self) -> dict[str, str]:

@@ -18,7 +18,9 @@ OVER_SHARE_ANNOTATION = "gpudeck.io/over-share"
 Protection = Literal["none", "watchdog", "limiter", "driver", "whole"]
 """From the weakest to the strongest. A pod that has its card to itself needs no limit."""
 
-_LARGE_CONTEXT_MIB = 640
+# What the limiter charges for a CUDA context on a card of 148 multiprocessors, such as a B200.
+LARGEST_CONTEXT_MIB = 656
+_SMALLEST_USEFUL_SHARE_MIB = 768
 
 
 class CardUsage(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel", kw_only=True):
@@ -39,6 +41,22 @@ class ContainerUsage(CardUsage, frozen=True, kw_only=True):
     is_over: bool = field(name="over", default=False)
     shrunk: str = ""
     """The ID of a shrink whose new size it has kept within."""
+    grown: str = ""
+    """The ID of a growth whose new size the container's limiter has."""
+    processes: int = 0
+    """How many of the container's processes use the card."""
+
+
+class Excess(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A pod that uses more of one card than it was granted."""
+
+    pod: str
+    """The pod's UID."""
+    uuid: str
+    taken_mib: records.Mebibytes = field(name="takenMiB")
+    """The pod's grant together with the most that it has lately used beyond the grant."""
+    harms: tuple[str, ...] = ()
+    """The UIDs of the neighbours that cannot get their grants, if this pod is the one to blame."""
 
 
 class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -48,6 +66,7 @@ class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
     caveat: str = ""
     idle_seconds: dict[str, int] = field(name="idleSeconds", default_factory=dict)
     """By UID, how long each pod has been seen to compute nothing. The others are left out."""
+    excesses: tuple[Excess, ...] = ()
 
     @classmethod
     def decode(cls, text: str) -> Self:
@@ -57,11 +76,16 @@ class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
         return msgspec.json.encode(self).decode()
 
 
+def has_excesses(written: str) -> bool:
+    """Looks at the usage as it is stored, so that most heartbeats need no decoding."""
+    return '"excesses":[' in written
+
+
 def why_too_small(share_mib: int) -> str:
     """Empty if a CUDA context fits in the share on any card."""
-    if share_mib >= _LARGE_CONTEXT_MIB:
+    if share_mib >= _SMALLEST_USEFUL_SHARE_MIB:
         return ""
     return (
         f"{format_mib(share_mib)} may be too small for CUDA to start: each process's context alone "
-        "takes 100 to 600 MiB, depending on the card"
+        f"takes 100 to {LARGEST_CONTEXT_MIB} MiB, depending on the card"
     )

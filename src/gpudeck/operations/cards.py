@@ -8,6 +8,7 @@ from msgspec import field
 
 from gpudeck.cluster.capacity import FreeRoom
 from gpudeck.cluster.digest import is_alias
+from gpudeck.cluster.probing import why_unproven
 from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.kube.objects import Metadata
 from gpudeck.model.cards import Card
@@ -51,6 +52,8 @@ class PodOnCard(Record):
     """Such as `deployment/web`."""
     containers: tuple[ContainerOnCard, ...] = ()
     """Only if its agent reports several on the card."""
+    excess_mib: int = field(name="excessMiB", default=0)
+    """The most that the pod has lately used beyond `memory_mib`."""
 
 
 class KeptOnCard(Record):
@@ -68,6 +71,8 @@ class CardReport(Record):
     reserved_mib: int = field(name="reservedMiB")
     foreign_mib: int = field(name="foreignMiB")
     granted_mib: int = field(name="grantedMiB")
+    excess_mib: int = field(name="excessMiB")
+    """What its pods use beyond their grants."""
     free_mib: int = field(name="freeMiB")
     """What a new pod could get: 0 on a card that takes none."""
     compute_percent: int
@@ -86,11 +91,22 @@ class CardReport(Record):
     """A UUID. Only a MIG slice has these two."""
 
 
+class EnforcementReport(Record):
+    """What holds a new share to its size, on the node's cards of one model."""
+
+    model: str
+    protection: Protection
+    reason: str | None
+    """Why the protection is not the strongest that the settings allow."""
+
+
 class NodeReport(Record):
     name: str
     closed: str | None
     caveat: str | None
     cards: list[CardReport]
+    enforcement: list[EnforcementReport]
+    """Empty unless the setting `enforcement` is `auto`."""
 
 
 class NodeReporter:
@@ -125,6 +141,7 @@ class NodeReporter:
                     reserved_mib=card.reserved_mib,
                     foreign_mib=card.foreign_mib,
                     granted_mib=max(use.memory_mib, card.offered_mib * use.whole),
+                    excess_mib=use.excess_mib,
                     free_mib=int(free.free_mib[position, column]),
                     compute_percent=use.compute_percent,
                     used_mib=reading.used_mib,
@@ -144,6 +161,14 @@ class NodeReporter:
             closed=free.why_closed(host.name),
             caveat=usage.caveat or None if usage else None,
             cards=sorted(cards, key=lambda card: card.index),
+            enforcement=[
+                EnforcementReport(
+                    model=proof.model,
+                    protection=proof.protection,
+                    reason=why_unproven(ledger, host, proof) or None,
+                )
+                for proof in host.proofs
+            ],
         )
 
     def _holders(
@@ -176,6 +201,7 @@ class NodeReporter:
                     holder = _holder(own, charge, card, seen[uid, card.uuid], unseen)
                     holder.team = team.name if team and not is_alias(team.name) else None
                     holder.idle_seconds = usage.idle_seconds.get(own.uid) if usage else None
+                    holder.excess_mib = host.excess_mib(uid, charge, card)
                     holder.workload = workload_name(pod)
                     holders[position].append(holder)
         return holders

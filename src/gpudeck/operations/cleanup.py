@@ -2,15 +2,17 @@
 
 from gpudeck.cluster import heartbeats
 from gpudeck.cluster.installation import KUBE_SCHEDULER_LEASE_NAME, LEASE_NAME, find_installation
+from gpudeck.delivery.preloading import CONFIG_MAP, libraries_in_use
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import unless_gone
-from gpudeck.kube.objects import Object
-from gpudeck.kube.paths import LEASES, NODES, path_to
+from gpudeck.kube.objects import UNFINISHED, Object, Pod
+from gpudeck.kube.paths import CONFIG_MAPS, LEASES, NODES, PODS, path_to
 from gpudeck.kube.watching import list_all
 from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION
 from gpudeck.model.cards import CORDON_ANNOTATION, INVENTORY_ANNOTATION, NODE_LABELS
 from gpudeck.model.errors import InputError
 from gpudeck.model.expectations import EXPECTED_ANNOTATION
+from gpudeck.model.probes import PROBE_LABEL, PROBES_ANNOTATION
 
 
 async def clean_up(client: Client, namespace: str) -> list[str]:
@@ -18,7 +20,13 @@ async def clean_up(client: Client, namespace: str) -> list[str]:
     if await find_installation(client):
         raise InputError("gpudeck is still installed; run helm uninstall, which does this too")
     ours = dict.fromkeys(
-        (INVENTORY_ANNOTATION, CORDON_ANNOTATION, ADOPTIONS_ANNOTATION, EXPECTED_ANNOTATION)
+        (
+            INVENTORY_ANNOTATION,
+            CORDON_ANNOTATION,
+            ADOPTIONS_ANNOTATION,
+            EXPECTED_ANNOTATION,
+            PROBES_ANNOTATION,
+        )
     )
     nodes = [
         node.metadata.name
@@ -31,4 +39,15 @@ async def clean_up(client: Client, namespace: str) -> list[str]:
     await client.call("DELETE", path_to(LEASES, namespace), query=heartbeats.QUERY)
     for name in (LEASE_NAME, KUBE_SCHEDULER_LEASE_NAME):
         await unless_gone(client.call("DELETE", path_to(LEASES, namespace, name)))
+    await client.call("DELETE", path_to(PODS, namespace), query={"labelSelector": PROBE_LABEL})
+    await _remove_unused_libraries(client)
     return nodes
+
+
+async def _remove_unused_libraries(client: Client) -> None:
+    """A pod that was bound with the limiter loads the library whenever it starts a process."""
+    named = {"fieldSelector": f"metadata.name={CONFIG_MAP}"}
+    for copy in await list_all(client, CONFIG_MAPS, Object, named):
+        namespace = copy.metadata.namespace
+        if not libraries_in_use(await list_all(client, path_to(PODS, namespace), Pod, UNFINISHED)):
+            await unless_gone(client.call("DELETE", path_to(CONFIG_MAPS, namespace, CONFIG_MAP)))

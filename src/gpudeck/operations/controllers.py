@@ -8,6 +8,7 @@ import msgspec
 from gpudeck.cluster.listing import if_allowed
 from gpudeck.kube.client import Client, decode
 from gpudeck.kube.discovery import preferred_collection
+from gpudeck.kube.events import Event
 from gpudeck.kube.objects import Condition, Object, Pod, Slim
 from gpudeck.kube.paths import EVENTS, JOBS, REPLICA_SETS, STATEFUL_SETS, collection, path_to
 from gpudeck.kube.watching import list_all
@@ -64,16 +65,6 @@ class Controller(Object):
         return min(spec.parallelism, spec.completions - self.status.succeeded)
 
 
-class _Reference(Slim):
-    uid: str = ""
-
-
-class _Event(Object):
-    involved_object: _Reference = msgspec.field(default_factory=_Reference)
-    message: str = ""
-    last_timestamp: str | None = None
-
-
 @dataclass
 class LiveWorkload:
     kind: Kind
@@ -110,7 +101,7 @@ async def find_workload(
     for each in between:
         others += await if_allowed(list_all(client, path_to(each, namespace), Controller)) or ()
     controllers = _with_descendants(decode(bytes(found), Controller), others, pods)
-    events = await if_allowed(list_all(client, path_to(EVENTS, namespace), _Event, _FAILED_CREATE))
+    events = await if_allowed(list_all(client, path_to(EVENTS, namespace), Event, _FAILED_CREATE))
     failures = {
         each.involved_object.uid: each.message
         for each in sorted(events or (), key=lambda each: each.last_timestamp or "")

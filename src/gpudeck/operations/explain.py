@@ -26,6 +26,8 @@ class Device(msgspec.Struct, rename="camel", kw_only=True):
     used_mib: int | None = field(name="usedMiB")
     protection: Protection | None
     caveat: str | None
+    excess_mib: int = field(name="excessMiB")
+    """What the whole pod uses of this card beyond its grant."""
 
 
 class WorkloadPod(msgspec.Struct):
@@ -80,6 +82,13 @@ def _explanation(now: Snapshot, pod: Pod) -> Explanation:
     seen = (
         {(each.pod, each.container, each.uuid): each for each in usage.containers} if usage else {}
     )
+    excess_mib = {
+        card.uuid: host.excess_mib(pod.metadata.uid, charge, card)
+        for charge in grant.charges_of(pod.containers)
+        if host
+        for card in host.cards
+        if card.uuid == charge.card
+    }
     devices = []
     for container, shares in grant.containers.items():
         for number, share in enumerate(shares):
@@ -97,6 +106,7 @@ def _explanation(now: Snapshot, pod: Pod) -> Explanation:
                     used_mib=use.used_mib if use else None,
                     protection=use.protection if use else None,
                     caveat=use.caveat or None if use else None,
+                    excess_mib=excess_mib.get(share.uuid, 0),
                 )
             )
     refusal = f", whose runtime refuses to start it: {pod.start_error}" if pod.start_error else ""

@@ -48,6 +48,7 @@ def _node(node: Node, host: Host) -> Json:
             if key in annotations
         },
         "cards": list(map(_card, host.cards)),
+        "excesses": list(msgspec.to_builtins(host.excesses)),
     }
     return {"name": host.name, **sizes, "pods": host.pods, **_set(written)}
 

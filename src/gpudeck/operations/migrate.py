@@ -310,5 +310,7 @@ def _not_replaced(now: Snapshot, present: Sequence[System]) -> list[str]:
         if is_gang and names_any_card(pod.containers, now.settings):
             where[_VOLCANOS_GANGS].append(pod.full_name)
     if capped := [system.title for system in present if not system.counts_our_pods]:
-        where["The cap on cores, and that on memory unless enforcement=limiter is set"] = capped
+        where["The cap on cores, and that on memory where a node fails the limiter's probe"] = (
+            capped
+        )
     return [f"{feature}: {listed(names, most=5)}" for feature, names in where.items()]

@@ -79,5 +79,5 @@ def _pending(now: Pod | None, asked: Pod, request: ResizeRequest) -> str:
             size = format_mib(request.memory_mib)
             return f"its memory is freed once it is seen to use at most {size}"
         if share.memory_mib == request.memory_mib and not share.shrinking:
-            return ""
+            return "the kubelet has yet to give its limiter the new size" if share.growing else ""
     raise InputError(f"another request to resize {asked.full_name} has replaced this one")

@@ -11,9 +11,11 @@ from msgspec.structs import replace
 
 from gpudeck.model.cards import Card
 from gpudeck.model.grants import Charge
+from gpudeck.model.probes import Proof
 from gpudeck.model.reasons import Reason
 from gpudeck.model.slices import UNCUT, Cut
 from gpudeck.model.teams import Held
+from gpudeck.model.usage import Excess
 from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.holdings import Holdings, held_by
 from gpudeck.placement.table import CardUse, HostRoom, NodeKind, Table
@@ -47,6 +49,10 @@ class Host:
     """By UID, what pods really hold where their annotations say otherwise."""
     has_driver_limits: bool = False
     uses_cdi: bool = False
+    excesses: tuple[Excess, ...] = ()
+    """The pods that its agent sees using more than they were granted."""
+    proofs: tuple[Proof, ...] = ()
+    """What the probes have shown, for each model of card."""
 
     @property
     def kind(self) -> NodeKind:
@@ -57,6 +63,13 @@ class Host:
     def corrected(self, key: Key, allocation: Allocation) -> Allocation:
         charges = self.corrections.get(key)
         return allocation if charges is None else replace(allocation, charges=charges)
+
+    def excess_mib(self, key: Key, charge: Charge, card: Card) -> int:
+        """What a pod uses of a card beyond its charge, which is free once the pod has gone."""
+        for excess in self.excesses:
+            if (excess.pod, excess.uuid) == (key, card.uuid):
+                return max(0, excess.taken_mib - charge.memory_mib)
+        return 0
 
     def capacity_mib(self, allocation: Allocation) -> int:
         """How much of the cards it takes. Half a card's compute counts as half its memory."""
@@ -183,7 +196,7 @@ class Ledger:
 
     def uses(self, node: str, *, without: Container[Key] = ()) -> list[CardUse]:
         host = self._hosts[node]
-        sums = [[0, 0, 0, 0] for _ in host.cards]
+        sums = [[0, 0, 0, 0, 0] for _ in host.cards]
         by_uuid: dict[object, tuple[int]] = {card.uuid: (at,) for at, card in enumerate(host.cards)}
         for key, allocation in self.allocations_on(node).items():
             for charge in allocation.charges if key not in without else ():
@@ -193,7 +206,12 @@ class Ledger:
                     total[1] += charge.compute_percent
                     total[2] += 1
                     total[3] += charge.whole
-        return [CardUse(mib, compute, pods, bool(whole)) for mib, compute, pods, whole in sums]
+                    if host.excesses:
+                        total[4] += host.excess_mib(key, charge, host.cards[position])
+        return [
+            CardUse(mib, compute, pods, bool(whole), excess_mib)
+            for mib, compute, pods, whole, excess_mib in sums
+        ]
 
     def room(self, node: str, *, without: Container[Key] = ()) -> HostRoom:
         host = self._hosts[node]

@@ -26,15 +26,16 @@ class CardUse(NamedTuple):
     compute_percent: int = 0
     pods: int = 0
     whole: bool = False
+    excess_mib: int = 0
+    """What its pods use beyond `memory_mib`, which is what they were granted."""
 
     def free_mib(self, card: Card) -> int:
-        return 0 if self.whole else max(0, card.offered_mib - self.memory_mib)
+        return 0 if self.whole else max(0, card.offered_mib - self.memory_mib - self.excess_mib)
 
     def is_within(self, card: Card) -> bool:
         shared_whole = self.whole and self.pods > 1
-        return (
-            self.memory_mib <= card.offered_mib and self.compute_percent <= 100 and not shared_whole
-        )
+        has_memory = self.memory_mib + self.excess_mib <= card.offered_mib
+        return has_memory and self.compute_percent <= 100 and not shared_whole
 
     def leaves_idle(self, card: Card) -> bool:
         return not self.pods and card.foreign_mib <= IDLE_FOREIGN_MIB and card.offered_mib > 0

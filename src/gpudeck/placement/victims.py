@@ -260,8 +260,9 @@ class VictimSearch:
                 loss = self._loss(host, allocation, pod) if (pod := self._evictable(key)) else None
                 for charge in allocation.charges:
                     for position in charge.positions_in(host.cards):
-                        offered_mib = host.cards[position].offered_mib
-                        mib = offered_mib if charge.whole else charge.memory_mib
+                        card = host.cards[position]
+                        taken_mib = charge.memory_mib + host.excess_mib(key, charge, card)
+                        mib = card.offered_mib if charge.whole else taken_mib
                         amount = Amount(mib, charge.compute_percent)
                         occupants[position].append(Occupant(key, amount, loss))
         return occupants

@@ -14,13 +14,15 @@ from gpudeck.cluster.team_objects import TeamObject
 from gpudeck.cluster.team_reports import team_reports
 from gpudeck.kube.apply import apply
 from gpudeck.kube.client import Client
+from gpudeck.kube.events import Event
 from gpudeck.kube.fit_errors import nodes_by_message
 from gpudeck.kube.objects import Pod
-from gpudeck.kube.paths import PODS, SERVICE_ACCOUNTS, TEAMS, path_to
+from gpudeck.kube.paths import EVENTS, PODS, SERVICE_ACCOUNTS, TEAMS, path_to
 from gpudeck.kube.watching import list_all
 from gpudeck.model.clusters import Cluster
 from gpudeck.operations.documents import read_documents
 from gpudeck.placement.reasons import NO_CARDS
+from gpudeck.sandbox.behaviour import USES
 from gpudeck.sandbox.controlplane import answers
 from gpudeck.sandbox.errors import SandboxError
 from gpudeck.sandbox.installation import NAMESPACE
@@ -46,6 +48,7 @@ async def run_example(box: Sandbox, folder: Path, cluster: Cluster) -> AsyncIter
             yield await of_live_cluster(box.client)
     for namespace in {each["metadata"].get("namespace") for each in manifests} - {None}:
         await box.client.call("DELETE", path_to(PODS, namespace))
+    await box.client.call("DELETE", path_to(EVENTS, "default"))
     await box.client.call("DELETE", TEAMS)
     await _until(partial(_is_empty, box.client))
     await asyncio.gather(*(box.nodes.remove(node.name) for node in cluster.nodes))
@@ -80,7 +83,34 @@ async def _is_settled(client: Client, manifest: dict[str, Any]) -> bool:
     now = await of_live_cluster(client)
     # Room is on its way to a pod that waits within its team's guarantee.
     is_owed = any(each.waiting_within_guarantee for each in team_reports(now.state))
-    return not is_owed and all(map(_has_an_answer, now.pods)) and all(_has_settled(now))
+    has_answers = all(map(_has_an_answer, now.pods)) and all(_has_settled(now))
+    return not is_owed and has_answers and _use_has_settled(now)
+
+
+def _use_has_settled(now: Snapshot) -> bool:
+    """Whether the agents have seen what each pod uses, and no pod is short of its share."""
+    ledger = now.state.ledger
+    for pod in now.pods:
+        if pod.spec.node_name and USES in pod.metadata.annotations:
+            usage = now.usage_on(pod.spec.node_name)
+            reports = usage.containers if usage else ()
+            own = [seen for seen in reports if seen.pod == pod.metadata.uid and seen.used_mib]
+            # An agent calls a container over its share only once that has lasted.
+            if not own or any(
+                (seen.used_mib or 0) > seen.share_mib and not seen.is_over for seen in own
+            ):
+                return False
+    return all(
+        use.is_within(card)
+        for host in ledger.hosts.values()
+        for card, use in zip(host.cards, ledger.uses(host.name), strict=True)
+    )
+
+
+async def eviction_events(client: Client) -> list[Event]:
+    """What the pods were told about a pod that took a neighbour's share."""
+    events = await list_all(client, path_to(EVENTS, "default"), Event)
+    return [event for event in events if event.reason in ("Evicted", "ShareTaken")]
 
 
 def _has_settled(now: Snapshot) -> Iterator[bool]:

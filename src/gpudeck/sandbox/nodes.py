@@ -1,22 +1,17 @@
 """Simulated nodes. Each runs the real agent over simulated cards, and no container."""
 
 import asyncio
-import logging
-from collections.abc import Set
 
 from gpudeck.agent.hardware.simulated import SimulatedSource
 from gpudeck.agent.publisher import AgentConfig, Publisher
 from gpudeck.kube.apply import Json
 from gpudeck.kube.client import Client
-from gpudeck.kube.errors import ApiError, KubeError
-from gpudeck.kube.objects import Pod, timestamp
-from gpudeck.kube.paths import NODES, PODS
-from gpudeck.kube.watching import Watch
+from gpudeck.kube.errors import ApiError
+from gpudeck.kube.objects import timestamp
+from gpudeck.kube.paths import NODES
 from gpudeck.model.simulated_nodes import SimulatedNode
 from gpudeck.sandbox.errors import SandboxError
 from gpudeck.sandbox.installation import NAMESPACE, Installation
-
-log = logging.getLogger(__name__)
 
 _AT_ONCE = 8
 
@@ -80,51 +75,6 @@ class Nodes:
             self.stop_agent(name)
 
 
-class Kubelets:
-    """For every node at once: marks bound pods Running, and finishes their deletion."""
-
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._due: dict[str, Pod] = {}
-        """By UID, the newest version of each pod in the queue."""
-        self._queue: asyncio.Queue[str] = asyncio.Queue()
-
-    async def run(self) -> None:
-        bound = Watch(self._client, PODS, Pod, self, {"fieldSelector": "spec.nodeName!="})
-        await asyncio.gather(bound.run(), *(self._serve() for _ in range(_AT_ONCE)))
-
-    def put(self, item: Pod) -> None:
-        if item.is_leaving or item.status.phase == "Pending":
-            if item.metadata.uid not in self._due:
-                self._queue.put_nowait(item.metadata.uid)
-            self._due[item.metadata.uid] = item
-        else:
-            self.delete(item)
-
-    def delete(self, item: Pod) -> None:
-        self._due.pop(item.metadata.uid, None)
-
-    def keep_only(self, uids: Set[str], *, version: int) -> None:
-        """A write to a pod that is gone only fails."""
-
-    async def _serve(self) -> None:
-        while True:
-            if (pod := self._due.pop(await self._queue.get(), None)) is None:
-                continue
-            try:
-                if pod.is_leaving:
-                    options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod.metadata.uid}}
-                    await self._client.call("DELETE", pod.path, options)
-                else:
-                    await self._client.patch(f"{pod.path}/status", _running(pod))
-            except KubeError as error:
-                # After a conflict the watch brings the newer pod.
-                if not (isinstance(error, ApiError) and (error.is_conflict or error.is_not_found)):
-                    log.warning("%s: %s", pod.path, error)
-                    await asyncio.sleep(1)
-                    self.put(self._due.get(pod.metadata.uid, pod))
-
-
 def registration(node: SimulatedNode, address: str) -> Json:
     capacity = {
         "cpu": f"{node.cpu_milli}m",
@@ -149,42 +99,5 @@ def registration(node: SimulatedNode, address: str) -> Json:
             "allocatable": capacity,
             "conditions": [ready],
             "addresses": [{"type": "InternalIP", "address": address}],
-        },
-    }
-
-
-def _running(pod: Pod) -> Json:
-    now = timestamp()
-    statuses: dict[bool, list[Json]] = {True: [], False: []}
-    for container in pod.containers:
-        done = container.role == "init"
-        state = (
-            {"terminated": {"exitCode": 0, "reason": "Completed"}}
-            if done
-            else {"running": {"startedAt": now}}
-        )
-        statuses[container.role == "app"].append(
-            {
-                "name": container.name,
-                "ready": True,
-                "started": not done,
-                "restartCount": 0,
-                "image": "",
-                "imageID": "",
-                "containerID": f"simulated://{pod.metadata.uid}.{container.name}.0",
-                "state": state,
-            }
-        )
-    conditions = ("PodScheduled", "Initialized", "ContainersReady", "Ready")
-    return {
-        "metadata": {"resourceVersion": pod.metadata.resource_version},
-        "status": {
-            "phase": "Running",
-            "startTime": now,
-            "conditions": [
-                {"type": each, "status": "True", "lastTransitionTime": now} for each in conditions
-            ],
-            "containerStatuses": statuses[True],
-            "initContainerStatuses": statuses[False],
         },
     }

@@ -1,7 +1,7 @@
 """Creates the `objects` of a cluster file in a sandbox. Pods come back bare, with no controller."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 from gpudeck.kube.apply import Json, apply, collection_of
@@ -9,6 +9,7 @@ from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.paths import SERVICE_ACCOUNTS, path_to
 from gpudeck.model.clusters import Cluster
+from gpudeck.sandbox.behaviour import USES
 from gpudeck.sandbox.controlplane import ControlPlane, answers
 from gpudeck.sandbox.installation import NAMESPACE
 from gpudeck.sandbox.pod_groups import install_pod_groups
@@ -31,7 +32,18 @@ async def restore_bound_pods(plane: ControlPlane, client: Client, cluster: Clust
         await apply(client, {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
         account = path_to(SERVICE_ACCOUNTS, name, "default")
         await plane.controller_manager.until(partial(answers, client, account))
-    await _create_pods(client, (each for each in _pods(cluster) if "nodeName" in each["spec"]))
+    taken_mib = {excess.pod: excess.taken_mib for node in cluster.nodes for excess in node.excesses}
+    bound = (pod for pod in _pods(cluster) if "nodeName" in pod["spec"])
+    await _create_pods(client, (_using(pod, taken_mib) for pod in bound))
+
+
+def _using(pod: Json, taken_mib: Mapping[str, int]) -> Json:
+    """A pod that was over its share when the file was written is over its share again."""
+    metadata = pod["metadata"]
+    if metadata.get("uid") not in taken_mib:
+        return pod
+    annotations = metadata.get("annotations", {}) | {USES: f"{taken_mib[metadata['uid']]}Mi"}
+    return pod | {"metadata": metadata | {"annotations": annotations}}
 
 
 async def restore_the_rest(plane: ControlPlane, client: Client, cluster: Cluster) -> None:

@@ -16,8 +16,9 @@ from gpudeck.sandbox.autoscaler import Autoscaler
 from gpudeck.sandbox.controlplane import ControlPlane
 from gpudeck.sandbox.errors import SandboxError
 from gpudeck.sandbox.installation import Installation
+from gpudeck.sandbox.kubelets import Kubelets
 from gpudeck.sandbox.node_groups import Cloud, NodeGroup
-from gpudeck.sandbox.nodes import Kubelets, Nodes
+from gpudeck.sandbox.nodes import Nodes
 from gpudeck.sandbox.pod_network import add_service, tunnel
 from gpudeck.sandbox.restoring import restore_bound_pods, restore_the_rest
 
@@ -64,9 +65,9 @@ async def sandbox(
         await installation.configure(cluster.settings)
         await add_service(client, installation.service)
         installation.start()
-        if runs_pods:
-            stack.callback(asyncio.create_task(Kubelets(client).run()).cancel)
         await asyncio.gather(*map(nodes.add, cluster.nodes))
+        if runs_pods:
+            stack.callback(asyncio.create_task(Kubelets(client, nodes.sources).run()).cancel)
         await plane.until_pods_can_be_created(client)
         await installation.until_ready()
         await restore_the_rest(plane, client, cluster)

@@ -8,7 +8,8 @@ from gpudeck.cluster.convert import checked_needs
 from gpudeck.cluster.decide import decide_on
 from gpudeck.cluster.gang_requests import STARTING
 from gpudeck.cluster.state import ClusterState
-from gpudeck.delivery.variables import binding_annotations, needs_bare_uuids
+from gpudeck.delivery.preloading import needs_bare_uuids
+from gpudeck.delivery.variables import binding_annotations
 from gpudeck.dialects.vocabulary import Outcome
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
@@ -22,6 +23,7 @@ from gpudeck.placement.engine import Placement
 from gpudeck.placement.holds import HOLD_SECONDS
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.reservations import GangReservation, NewNodeReservation
+from gpudeck.scheduler.libraries import Libraries
 from gpudeck.scheduler.protocol import BindingArgs
 from gpudeck.scheduler.touch import touch_with_retries
 
@@ -50,7 +52,10 @@ def has_gang_room(state: ClusterState, uid: str) -> bool:
 
 
 class Binder:
-    def __init__(self, state: ClusterState, client: Client, term: Term) -> None:
+    def __init__(
+        self, state: ClusterState, client: Client, term: Term, libraries: Libraries
+    ) -> None:
+        self._libraries = libraries
         self._state = state
         self._client = client
         self._term = term
@@ -90,6 +95,8 @@ class Binder:
 
     async def _bind(self, pod: Pod, node: str, assumed: _Assumed | None) -> None:
         state, uid = self._state, pod.metadata.uid
+        # This comes first, since nothing may be awaited between checking the hold and sending.
+        await self._libraries.provide(pod, node)
         if state.holds.is_settling(uid):
             raise InputError(UNCONFIRMED)
         pod = state.pods.newest(pod)
@@ -114,6 +121,7 @@ class Binder:
         self, pod: Pod, needs: PodNeeds, placement: Placement, marks: Mapping[str, str]
     ) -> None:
         """A dry run, which raises whatever the API server's admission would."""
+        await self._libraries.provide(pod, placement.node)
         body = self._binding(pod, needs.request, placement, marks, has_version=False)
         await self._client.call(
             "POST", f"{pod.path}/binding", body, query={"dryRun": "All"}, timeout_s=_TIMEOUT_SECONDS
@@ -209,6 +217,6 @@ class Binder:
             round(self._state.clock.now().timestamp() * 1e6) * 1000,
             driver_limit=host.has_driver_limits
             and settings.has_driver_limit(pod.metadata.namespace),
-            cdi=host.uses_cdi and not needs_bare_uuids(pod.containers),
+            cdi=host.uses_cdi and not needs_bare_uuids(pod),
         )
-        return binding_annotations(outcome)
+        return binding_annotations(outcome) | self._libraries.annotations(pod, request, placement)

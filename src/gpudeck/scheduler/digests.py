@@ -96,6 +96,7 @@ def _only(usage: Usage, pods: set[object]) -> Usage:
         usage,
         containers=tuple(each for each in usage.containers if each.pod in pods),
         idle_seconds={uid: each for uid, each in usage.idle_seconds.items() if uid in pods},
+        excesses=tuple(excess for excess in usage.excesses if excess.pod in pods),
     )
 
 
@@ -163,7 +164,17 @@ class _Maker:
     def _node(self, host: Host) -> DigestNode:
         node, room = self._state.nodes.get(host.name), (host.cpu_milli, host.memory_mib, host.pods)
         labels, pods = node.metadata.labels, list(self._pods_on(host))
-        return DigestNode(host.name, labels, node.spec, host.cards, *room, host.closed, pods)
+        return DigestNode(
+            host.name,
+            labels,
+            node.spec,
+            host.cards,
+            *room,
+            host.closed,
+            pods,
+            host.excesses,
+            host.proofs,
+        )
 
     def _pods_on(self, host: Host) -> Iterator[BoundPod]:
         state = self._state

@@ -18,6 +18,7 @@ from gpudeck.scheduler.controllers.nomination import Nominator
 from gpudeck.scheduler.controllers.pinning import run_pinning
 from gpudeck.scheduler.controllers.pod_group_status import run_pod_group_status
 from gpudeck.scheduler.controllers.preemption import Preemptor
+from gpudeck.scheduler.controllers.probes import Prober
 from gpudeck.scheduler.controllers.requeue import Requeuer
 from gpudeck.scheduler.controllers.reservations import run_reservations
 from gpudeck.scheduler.controllers.resizing import Resizer
@@ -25,6 +26,7 @@ from gpudeck.scheduler.controllers.team_status import TeamStatusWriter
 from gpudeck.scheduler.controllers.victim_removal import Evictor
 from gpudeck.scheduler.digests import DigestServer
 from gpudeck.scheduler.extender import Extender
+from gpudeck.scheduler.libraries import Libraries
 
 
 class Leader:
@@ -37,12 +39,13 @@ class Leader:
         namespace: str = "gpudeck",
         image: str = "gpudeck",
     ) -> None:
-        """`namespace` and `image` are gpudeck's own, for the placeholders."""
+        """`namespace` and `image` are gpudeck's own, for the placeholders and the probes."""
         self.state = state
         self.kept_room = ""
         """For the Lease, where the commands read it. Another thread reads this."""
         self._client = client
-        self._binder = Binder(state, client, term)
+        self.libraries = Libraries(state, client, namespace)
+        self._binder = Binder(state, client, term, self.libraries)
         self._requeuer = Requeuer(state, client)
         evictor, requeue = Evictor(state, client, term), self._requeuer.requeue
         self._preemptor = Preemptor(state, evictor, requeue)
@@ -51,6 +54,7 @@ class Leader:
         self.autoscaling = AutoscalingController(
             state, client, term, self._gangs.barred_nodes, namespace=namespace, image=image
         )
+        self._prober = Prober(state, client, self._gangs.unplaced, namespace=namespace, image=image)
         self._nominator = Nominator(state, client)
         self.extender = Extender(
             state, self._binder, self._requeuer, self._preemptor, self._gangs, self._nominator
@@ -78,6 +82,9 @@ class Leader:
             tasks.create_task(self._billing.run())
             tasks.create_task(self.state.learner.run())
             tasks.create_task(self._binder.resolve_unconfirmed())
+            tasks.create_task(self.libraries.restore_deleted())
+            if self.state.settings.probes_nodes:
+                tasks.create_task(self._prober.run())
             if self.state.settings.delivery == "dra":
                 tasks.create_task(ClaimAllocator(self.state, self._client).run())
             while True:

@@ -21,9 +21,10 @@ from gpudeck.kube.client import Client
 from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.leases import Election, Lease, Term
-from gpudeck.kube.objects import UNFINISHED, Node, Object, Pod, succeeded_under
+from gpudeck.kube.objects import UNFINISHED, ConfigMap, Node, Object, Pod, succeeded_under
 from gpudeck.kube.paths import (
     CLAIMS,
+    CONFIG_MAPS,
     DISRUPTION_BUDGETS,
     LEASES,
     NAMESPACES,
@@ -38,6 +39,7 @@ from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
 from gpudeck.kube.watching import Watch, list_all
 from gpudeck.model.settings import Settings
+from gpudeck.scheduler import libraries
 from gpudeck.scheduler.controllers.resizing import fence_resizes
 from gpudeck.scheduler.leader import Leader
 from gpudeck.scheduler.touch import touch_all
@@ -200,6 +202,10 @@ class Leadership:
                 self.leader = Leader(
                     state, self._client, term, namespace=self._namespace, image=self._image
                 )
+                copies = Watch(
+                    self._client, CONFIG_MAPS, ConfigMap, self.leader.libraries, libraries.QUERY
+                )
+                tasks.create_task(copies.run())
                 self._preparing = None
                 log.info(
                     "serving %d nodes and %d pods",

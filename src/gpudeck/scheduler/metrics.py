@@ -37,6 +37,7 @@ GATHERINGS_GIVEN_UP = Counter(
     "gpudeck_gatherings_given_up", "Times that gathered room did not drain.", registry=REGISTRY
 )
 RESIZES = Counter("gpudeck_resizes", "Steps of resizing a share.", ["result"], registry=REGISTRY)
+PROBES = Counter("gpudeck_probes", "Probe pods that have ended.", ["result"], registry=REGISTRY)
 NODE_REQUESTS = Counter(
     "gpudeck_node_requests", "Placeholders that were created.", ["shape"], registry=REGISTRY
 )
@@ -55,6 +56,8 @@ Gauge(
 for _result in ("bound", "failed"):
     BINDINGS.labels(_result)
     GANG_STARTS.labels(_result)
+for _result in ("passed", "failed", "withdrawn"):
+    PROBES.labels(_result)
 for _outcome in ResizeOutcome:
     RESIZES.labels(_outcome)
 for _cause in ("preempted", "reclaimed", "idle", "over-share", "lost-card", "half-bound"):
@@ -70,6 +73,7 @@ class ClusterMetrics(Collector):
         yield GaugeMetricFamily("gpudeck_leader", "Whether this replica leads.", state is not None)
         if state:
             yield from _cards(state)
+            yield from _proofs(state)
             yield from _waiting(state)
             yield from _gangs(state)
 
@@ -145,6 +149,7 @@ def _cards(state: ClusterState) -> Iterator[GaugeMetricFamily]:
         ("idle_cards", "Cards that a pod could get whole.", "free_whole_cards"),
         ("idle_slices", "MIG slices that a pod could get.", "free_slices"),
         ("offered_bytes", "Memory of the cards that take new pods.", "offered_mib"),
+        ("excess_bytes", "Memory that pods use beyond their shares.", "excess_mib"),
         ("kept_bytes", "Memory that is held or gathered for pods.", "kept_mib"),
         ("free_bytes", "Memory that new pods could get.", "free_mib"),
         (
@@ -164,6 +169,18 @@ def _cards(state: ClusterState) -> Iterator[GaugeMetricFamily]:
     )
     for reason, nodes in closed.items():
         family.add_metric([reason], nodes)
+    yield family
+
+
+def _proofs(state: ClusterState) -> Iterator[GaugeMetricFamily]:
+    family = GaugeMetricFamily(
+        "gpudeck_proven_nodes",
+        "Nodes, by the strongest limit that has passed a probe on their cards of one model.",
+        labels=["model", "protection"],
+    )
+    proofs = (proof for host in list(state.ledger.hosts.values()) for proof in host.proofs)
+    for labels, nodes in Tally((proof.model, proof.protection) for proof in proofs).items():
+        family.add_metric(labels, nodes)
     yield family
 
 

@@ -59,7 +59,7 @@ class ReplicaOptions:
     webhook_host: str = ""
     """The name in the certificate. By default that of the Service gpudeck."""
     image: str = "gpudeck"
-    """The image that brings the limiter into pods."""
+    """gpudeck's own image, for the probes and the placeholders."""
     lease_seconds: int = 15
     """How long a standby waits for a silent leader."""
     drain_seconds: float = 0.0
@@ -113,9 +113,7 @@ async def serve_replica(
         draining = asyncio.Event()
         for listener in (
             listening(
-                webhook.routes(
-                    side_client, settings, image=replica.image, offered=lambda: leadership.offered
-                )
+                webhook.routes(side_client, settings, offered=lambda: leadership.offered)
                 + routes.for_peers()
                 + routes.for_commands(),
                 replica.address,

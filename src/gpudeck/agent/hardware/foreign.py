@@ -1,6 +1,6 @@
 """How much of a card is held by processes that the ledger does not count. Pure."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from gpudeck.agent.hardware.source import Reading
 
@@ -10,10 +10,18 @@ _UNBOOKED_MIB_PER_PROCESS = 32
 _SLICE_OVERHEAD_MIB = 128
 _STEP_MIB = 64
 _WORTH_PUBLISHING_MIB = 256
+# Memory that was seen in use is offered again only when it has been free at this many checks.
+CHECKS_TO_LET_GO = 6
 
 
-def foreign_mib(reading: Reading, is_counted: Callable[[int], bool], granted_mib: int) -> int:
-    """`is_counted` tells whether a PID belongs to a pod that holds part of this card."""
+def foreign_mib(
+    reading: Reading, is_counted: Callable[[int], bool], granted_mib: int, unshown_mib: int = 0
+) -> int:
+    """`is_counted` tells whether a PID belongs to a pod that holds part of this card.
+
+    `unshown_mib` is what those pods were granted and their processes do not show. NVML lists
+    managed memory under no process, so up to that much unlisted memory is taken to be the pods'.
+    """
     if reading.is_in_mig_mode:
         # Its slices are read by themselves.
         return 0
@@ -27,21 +35,23 @@ def foreign_mib(reading: Reading, is_counted: Callable[[int], bool], granted_mib
     if reading.processes is None:
         # Nobody can tell whose it is. Only what passes all the grants is surely another's.
         return max(0, used_mib - granted_mib)
-    unlisted_mib = used_mib - sum(each.memory_mib for each in reading.processes)
+    unlisted_mib = used_mib - sum(each.memory_mib for each in reading.processes) - unshown_mib
     if unlisted_mib > _UNBOOKED_MIB_PER_PROCESS * (1 + len(reading.processes)):
         return listed_mib + unlisted_mib
     return listed_mib
 
 
-def smoothed_mib(published_mib: int, previous_mib: int, latest_mib: int) -> int:
-    """What to publish. Each change is a write to the Node, so few are made.
+def smoothed_mib(published_mib: int, readings_mib: Sequence[int]) -> int:
+    """What to publish, given the recent readings with the latest last.
 
-    A change has to last for two readings, since a pod that is just then allocating or exiting makes
-    one reading disagree with itself.
+    A rise has to last for two readings, since a pod that is just then allocating or exiting makes
+    one reading disagree with itself. A fall has to last longer, since each change is a write to the
+    Node, and a program whose use swings would otherwise cause a stream of writes.
     """
-    low, high = sorted(-(-each // _STEP_MIB) * _STEP_MIB for each in (previous_mib, latest_mib))
-    if low > published_mib:
-        return low
-    if high <= _STEP_MIB or published_mib - high >= _WORTH_PUBLISHING_MIB:
-        return min(high, published_mib)
+    rounded_mib = [-(-mib // _STEP_MIB) * _STEP_MIB for mib in readings_mib]
+    if (lasting_mib := min(rounded_mib[-2:])) > published_mib:
+        return lasting_mib
+    peak_mib = max(rounded_mib[-CHECKS_TO_LET_GO:])
+    if peak_mib <= _STEP_MIB or published_mib - peak_mib >= _WORTH_PUBLISHING_MIB:
+        return min(peak_mib, published_mib)
     return published_mib

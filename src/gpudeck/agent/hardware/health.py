@@ -9,7 +9,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from gpudeck.agent.hardware.foreign import smoothed_mib
+from gpudeck.agent.hardware.foreign import CHECKS_TO_LET_GO, smoothed_mib
 from gpudeck.agent.hardware.polling import Poll
 from gpudeck.agent.hardware.source import NoHardware, Reading
 from gpudeck.agent.hardware.topology import link_groups
@@ -42,7 +42,7 @@ class _Record:
     order: tuple[int, ...]
     checks_owed: int = 0
     checks_missed: int = 0
-    last_foreign_mib: int | None = None
+    recent_foreign_mib: tuple[int, ...] = ()
 
     @classmethod
     def restored(cls, card: Card, position: int) -> Self:
@@ -112,8 +112,8 @@ class Health:
                 parent_mib=self._records[reading.parent].card.memory_mib,
             )
         record = self._records.setdefault(reading.uuid, _Record(card, reading.pci_address))
-        previous_mib = foreign_mib if record.last_foreign_mib is None else record.last_foreign_mib
-        smooth_mib = smoothed_mib(record.card.foreign_mib, previous_mib, foreign_mib)
+        record.recent_foreign_mib = (*record.recent_foreign_mib, foreign_mib)[-CHECKS_TO_LET_GO:]
+        smooth_mib = smoothed_mib(record.card.foreign_mib, record.recent_foreign_mib)
         # The pods of a card that has come back must not be evicted while it passes its checks.
         if record.card.fault_code == FaultCode.VANISHED:
             record.card = record.card.failed(_RETURNING)
@@ -127,7 +127,6 @@ class Health:
             xid=record.card.xid,
         )
         record.order = reading.pci_address
-        record.last_foreign_mib = foreign_mib
         record.checks_missed = 0
         record.pass_check()
         if reading.recovery:

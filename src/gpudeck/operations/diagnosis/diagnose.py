@@ -24,7 +24,7 @@ from gpudeck.operations.diagnosis.gangs import diagnose_gang, live_request
 from gpudeck.operations.diagnosis.new_nodes import NodeRequest, node_remedies, node_request
 from gpudeck.operations.diagnosis.nodes import other_nodes
 from gpudeck.operations.diagnosis.obstacles import closest_obstacle
-from gpudeck.operations.diagnosis.others import evictions, higher_limits, moves
+from gpudeck.operations.diagnosis.others import evictions, excesses_in_the_way, higher_limits, moves
 from gpudeck.operations.diagnosis.requests import other_cards, other_sizes
 from gpudeck.operations.diagnosis.rollouts import stuck_rollout
 from gpudeck.operations.diagnosis.waiter import Waiter
@@ -41,6 +41,8 @@ class NearCard(msgspec.Struct, rename="camel"):
     pods: list[PodOnCard]
     unnamed_pods: int
     """Those of namespaces that the user may not read."""
+    excess_mib: int = msgspec.field(name="excessMiB")
+    """What the card's pods use beyond their grants."""
 
 
 class Diagnosis(msgspec.Struct, rename="camel"):
@@ -115,7 +117,9 @@ def _find(now: Snapshot, pod: Pod) -> Finding:
     # With no node left to it, what bars the closest comes before any change to its request.
     if (waiter.suited & waiter.feasible).any():
         ways = (other_sizes, other_cards, other_nodes)
-    remedies = (way(waiter) for way in (higher_limits, *ways, evictions, moves))
+    remedies = (
+        way(waiter) for way in (higher_limits, excesses_in_the_way, *ways, evictions, moves)
+    )
     # Which cards are nearly free says nothing to a pod that its limits keep off them all.
     is_capped = {each.reason.code for each in waiter.needs.caps} >= {*codes_of(closest)}
     nearest = () if is_capped else waiter.nearest()
@@ -162,4 +166,6 @@ def _near_cards(now: Snapshot, finding: Finding) -> Iterator[NearCard]:
     for node, uuid in finding.nearest:
         card = reporter.card(now.state.ledger.hosts[node], uuid)
         holders = sorted(card.pods, key=lambda holder: -holder.memory_mib)
-        yield NearCard(node, card.index, card.model, card.free_mib, holders, card.unnamed_pods)
+        yield NearCard(
+            node, card.index, card.model, card.free_mib, holders, card.unnamed_pods, card.excess_mib
+        )

@@ -16,6 +16,7 @@ from gpudeck.cluster.preemption import (
 )
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.victim_sets import first_to_succeed
+from gpudeck.model.quantities import format_mib
 from gpudeck.model.reasons import ReasonCode
 from gpudeck.model.teams import CARD, Unit, format_amount
 from gpudeck.model.wording import listed
@@ -25,6 +26,8 @@ from gpudeck.operations.diagnosis.waiter import Waiter
 from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.caps import tight_caps
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
+from gpudeck.placement.engine import Engine
+from gpudeck.placement.ledger import Ledger
 from gpudeck.placement.victims import VictimSearch, VictimSet
 
 _MOST_MOVES = 8
@@ -64,6 +67,27 @@ def _higher_limit(account: Account, allocation: Allocation) -> str:
     if could_free:
         return f"Free {amount} in team {name}, or have its limit raised by that"
     return f"Have the limit of team {name} raised by {amount}"
+
+
+def excesses_in_the_way(waiter: Waiter) -> Iterator[str]:
+    """Names a node on which the pod would fit, if the pods there kept within their shares."""
+    ledger = waiter.state.ledger
+    for node in ledger.table.names_of(waiter.feasible):
+        if not (host := ledger.hosts[node]).excesses:
+            continue
+        trial = Ledger()
+        trial.put_host(replace(host, excesses=()))
+        for key, allocation in ledger.allocations_on(node).items():
+            trial.put(key, allocation)
+        if found := Engine(trial).place(waiter.needs, trial.table.mask_of([node])):
+            uuids = {share.uuid for share in found.grant.shares}
+            uses = zip(host.cards, ledger.uses(node), strict=True)
+            excess_mib = sum(use.excess_mib for card, use in uses if card.uuid in uuids)
+            yield (
+                f"Have the pods on {node} keep within their shares: they use "
+                f"{format_mib(excess_mib)} more than they were granted of the cards that it needs"
+            )
+            return
 
 
 def moves(waiter: Waiter) -> Iterator[str]:

@@ -12,6 +12,7 @@ from gpudeck.kube.errors import ApiError
 from gpudeck.model.errors import InputError
 from gpudeck.operations.doctor import (
     control,
+    enforcement,
     gangs,
     limits,
     neighbours,
@@ -31,6 +32,7 @@ _CHECKS: dict[str, Callable[[Context], AsyncIterator[Finding]]] = {
     "agents": nodes.agents,
     "runtime class": runtime.runtime_class,
     "hidden cards": runtime.hidden_cards,
+    "limits": enforcement.limits,
     "rival plugins": nodes.rival_plugins,
     "stale capacity": nodes.stale_capacity,
     "stranded cards": stranding.stranded_cards,

@@ -7,7 +7,8 @@ from typing import Any
 
 from gpudeck.kube.client import Client, decode
 from gpudeck.kube.errors import KubeError
-from gpudeck.kube.objects import Object, Pod
+from gpudeck.kube.events import Event
+from gpudeck.kube.objects import Pod
 from gpudeck.kube.paths import DAEMON_SETS, EVENTS, PODS, path_to
 from gpudeck.kube.watching import list_all
 from gpudeck.operations.doctor.control import restricted_pod
@@ -21,11 +22,6 @@ _WARNING_SECONDS = 15
 _IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 # A row of `gpudeck agent --list-cards`, which every release's image has.
 _CARD_ROW = re.compile(r"^\d+ +(\S+) +(\S+)", re.MULTILINE)
-
-
-class _Event(Object):
-    reason: str = ""
-    message: str = ""
 
 
 @dataclass(frozen=True)
@@ -117,5 +113,5 @@ async def _warning(client: Client, pod: Pod) -> str:
     if not pod.spec.node_name:
         return pod.why_unscheduled or "no scheduler has tried it"
     query = {"fieldSelector": f"involvedObject.uid={pod.metadata.uid},source=kubelet"}
-    events = await list_all(client, path_to(EVENTS, pod.metadata.namespace), _Event, query)
+    events = await list_all(client, path_to(EVENTS, pod.metadata.namespace), Event, query)
     return next((each.message for each in events if each.reason.startswith("Failed")), "")

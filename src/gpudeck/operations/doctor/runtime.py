@@ -52,7 +52,7 @@ async def containers(context: Context) -> AsyncIterator[Finding]:
 
 async def hidden_cards(context: Context) -> AsyncIterator[Finding]:
     settings = context.now.settings
-    if settings.hide_cards:
+    if settings.hides_cards:
         return
     nodes = [node.metadata.name for node in islice(with_cards(context), NODES_PROBED)]
     if not settings.runtime_class_name and settings.device_list_strategy == "envvar":

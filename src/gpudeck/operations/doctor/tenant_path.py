@@ -9,7 +9,7 @@ import msgspec
 
 from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.feasibility import KubeFilters
-from gpudeck.delivery.enforcement import INSTALLER
+from gpudeck.delivery.preloading import has_limiter
 from gpudeck.dialects import gpushare, native
 from gpudeck.kube.client import Client, decode
 from gpudeck.kube.errors import ApiError
@@ -108,7 +108,7 @@ async def _probe(context: Context, manifest: dict[str, Any], node: Node) -> Find
             f"gpudeck does not take {context.namespace}; name one that it does with -n"
         )
     result = await finish_probe(context.client, pod)
-    if result.lacks_image and not _has_limiter(result.pod):
+    if result.lacks_image:
         raise NotChecked(f"{context.namespace} cannot pull gpudeck's image; name another with -n")
     if not result.pod.spec.node_name:
         is_not_tolerated = _POOL_TAINT in taints and _POOL_TAINT not in settings.tolerated_taints
@@ -123,9 +123,6 @@ async def _probe(context: Context, manifest: dict[str, Any], node: Node) -> Find
 
 def judge(result: ProbeResult) -> Finding | None:
     pod, node = result.pod, result.pod.spec.node_name
-    if result.lacks_image:
-        fix = "let every namespace pull gpudeck's image, which brings the limiter"
-        return Finding(f"a GPU pod does not start: {result.failure}", fix, node)
     if result.failure:
         what = "sees no card" if result.has_run else "does not start"
         return Finding(f"a GPU pod {what}: {result.failure}", RUNTIME_ADVICE, node)
@@ -138,17 +135,13 @@ def judge(result: ProbeResult) -> Finding | None:
             "look for a hook, a webhook or a runtime setting that gives containers every card",
             node,
         )
-    if _has_limiter(pod) and result.sizes[share.uuid] != str(share.memory_mib):
+    if has_limiter(pod, "main") and result.sizes[share.uuid] != str(share.memory_mib):
         return Finding(
             "the limiter does not hold a GPU pod to its share",
             "run the same release of gpudeck everywhere",
             node,
         )
     return None
-
-
-def _has_limiter(pod: Pod) -> bool:
-    return any(each.name == INSTALLER for each in pod.spec.init_containers)
 
 
 async def _may_create_pods(client: Client, namespace: str) -> bool:

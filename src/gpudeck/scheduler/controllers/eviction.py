@@ -19,6 +19,7 @@ from gpudeck.kube.watching import pods_on
 from gpudeck.model.faults import FaultCode
 from gpudeck.placement.allocations import Key
 from gpudeck.scheduler import metrics
+from gpudeck.scheduler.controllers.protection import Protector
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +39,11 @@ class _Due(NamedTuple):
 
 
 async def run_evictions(state: ClusterState, client: Client) -> None:
+    protector = Protector(state, client)
     while True:
         await asyncio.sleep(_PERIOD_SECONDS)
+        if state.settings.over_share_policy == "protect":
+            await protector.protect()
         for due in [each for each in _due_evictions(state) if each.uids]:
             try:
                 pods = await pods_on(client, due.node)

@@ -1,9 +1,9 @@
-"""Answers requests to resize a running share, and ends a shrink once the agent has seen it done."""
+"""Answers requests to resize a running share, and ends a resize once the agent sees it done."""
 
 import asyncio
 import logging
 
-from gpudeck.cluster.resizing import Resize, decide_resize, finished_shrink
+from gpudeck.cluster.resizing import Resize, decide_resize, finished_resize
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
@@ -64,7 +64,7 @@ class Resizer:
         state = self._state
         try:
             if (written := pod.metadata.annotations.get(RESIZE_ANNOTATION)) is None:
-                resize = finished_shrink(state, pod)
+                resize = finished_resize(state, pod)
             else:
                 quotas = await list_all(
                     self._client, path_to(QUOTAS, pod.metadata.namespace), Quota

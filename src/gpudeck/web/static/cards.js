@@ -28,6 +28,7 @@ function cardRow(card, node, isFound) {
   const slices = [
     ...card.pods.map((pod) => [pod.memoryMiB, podSlice(pod, isFound(pod))]),
     [card.unnamedPods && card.grantedMiB - namedMiB, note("others", counted(card.unnamedPods, "other pod"))],
+    [card.excessMiB, note("excess", "beyond the shares")],
     [card.foreignMiB, note("foreign", "outside gpudeck")],
     [card.keptMiB, note("kept", "held for a pod")],
   ].filter(([mib]) => mib > 0);
@@ -85,6 +86,7 @@ export function showCards(nodes) {
     pods.some((pod) => pod.usedMiB) && ["pod others in-use", "The line is what a pod uses"],
     pods.some((pod) => pod.overShare) && ["others over", "! Over its share"],
     cards.some((card) => card.keptMiB) && ["kept", "Held for a pod"],
+    cards.some((card) => card.excessMiB) && ["excess", "Used beyond the shares"],
     cards.some((card) => card.foreignMiB) && ["foreign", "Used outside gpudeck"],
     nodes.some((node) => node.cards.some((card) => whyClosed(card, node))) && ["unavailable", "Unavailable"],
     cards.length && ["", "Free"],

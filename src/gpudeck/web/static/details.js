@@ -71,6 +71,7 @@ function cardBody(node) {
       ["Memory", size(card.memoryMiB)],
       ["Granted", size(card.grantedMiB)],
       ["Used", size(card.usedMiB)],
+      ["Beyond the shares", card.excessMiB && size(card.excessMiB)],
       ["Outside gpudeck", card.foreignMiB && size(card.foreignMiB)],
       ["Free", closed ? "none" : size(card.freeMiB)],
       ["Compute granted", compute(card)],

@@ -1,0 +1,265 @@
+"""Under `enforcement: auto`, runs a probe pod on each node that has not proven a limit.
+
+A probe takes a real share, so it runs only in room that no tenant has wanted for a while, and it is
+deleted as soon as a tenant wants that room.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from gpudeck.cluster.convert import is_probe, needs_of
+from gpudeck.cluster.gang_plans import GangRequest
+from gpudeck.cluster.probing import cards_with_room, wanted_nodes
+from gpudeck.cluster.state import ClusterState
+from gpudeck.kube.client import Client, decode
+from gpudeck.kube.errors import ApiError, KubeError, unless_gone, without_admission_prefix
+from gpudeck.kube.events import record_event
+from gpudeck.kube.isolation import isolated
+from gpudeck.kube.objects import Pod
+from gpudeck.kube.paths import NODES, PODS, path_to
+from gpudeck.kube.watching import list_all
+from gpudeck.limiter.files import library_for, limiter_id
+from gpudeck.model.errors import InputError
+from gpudeck.model.probes import PROBES_ANNOTATION, Trial, Verdict, Verdicts
+from gpudeck.placement.ledger import Host
+from gpudeck.placement.needs import PodNeeds
+from gpudeck.scheduler import metrics
+from gpudeck.scheduler.controllers import probe_pods
+from gpudeck.scheduler.libraries import architecture_of
+
+log = logging.getLogger(__name__)
+
+_PERIOD_SECONDS = 2.0
+_GIVE_WAY_SECONDS = 0.05
+_AT_ONCE = 32
+# Each probe that does not pass doubles the pause before the next one of the same trial.
+_FIRST_PAUSE_SECONDS = 15.0
+_LONGEST_PAUSE_AFTER_GIVING_WAY_SECONDS = 60.0
+_LONGEST_PAUSE_AFTER_FAILURE_SECONDS = 6 * 3600.0
+
+
+class _Running(NamedTuple):
+    pod: Pod
+    free_mib: list[int]
+    """What each card of its node had free when the probe began, not counting the probe."""
+
+
+class _Pause(NamedTuple):
+    seconds: float
+    until_s: float
+
+
+class Prober:
+    def __init__(
+        self,
+        state: ClusterState,
+        client: Client,
+        unplaced_gangs: Callable[[], Iterable[tuple[object, GangRequest]]],
+        *,
+        namespace: str,
+        image: str,
+    ) -> None:
+        self._state = state
+        self._client = client
+        self._unplaced_gangs = unplaced_gangs
+        self._path = path_to(PODS, namespace)
+        self._image = image
+        self._running: dict[str, _Running] = {}
+        """By node."""
+        self._pauses: dict[tuple[str, Trial], _Pause] = {}
+        """By node and trial."""
+        self._refused: list[Pod] = []
+        self._changed = asyncio.Event()
+        self._has_listed = False
+        self._settled_revision = 0
+        """The ledger's revision one period ago. A node that has changed since is left alone."""
+
+    async def run(self) -> None:
+        self._state.refused.subscribe(self._note_refusal)
+        self._state.changed.subscribe(self._changed.set)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_giving_way())
+            while True:
+                with _logging_failures():
+                    await self._review()
+                await asyncio.sleep(_PERIOD_SECONDS)
+
+    async def _review(self) -> None:
+        # An earlier leader may have left probes, but only on nodes that are still to be proven.
+        if self._running or (not self._has_listed and self._open_trials()):
+            await self._collect_verdicts()
+        trials = self._open_trials()
+        self._pauses = {key: pause for key, pause in self._pauses.items() if key in trials}
+        for node, trial in trials:
+            if len(self._running) < _AT_ONCE and self._is_due(node, trial):
+                await self._start(self._state.ledger.hosts[node], trial)
+        self._settled_revision = self._state.ledger.table.revision
+
+    def _open_trials(self) -> dict[tuple[str, Trial], None]:
+        """By node. An untried tier comes before another attempt at a tier that has failed."""
+        return dict.fromkeys(
+            (host.name, trial)
+            for host in self._state.ledger.hosts.values()
+            for proof in host.proofs
+            for trial in (proof.untried, *(seen.trial for seen in proof.verdicts if seen.failure))
+            # During an upgrade, a node is probed once its agent is of this leader's release.
+            if trial and trial.limiter == limiter_id()
+        )
+
+    def _is_due(self, node: str, trial: Trial) -> bool:
+        state, pause = self._state, self._pauses.get((node, trial))
+        host, table = state.ledger.hosts.get(node), state.ledger.table
+        if host is None or host.closed or node in state.nodes.outages or node in self._running:
+            return False
+        # A waiting pod gets new room within seconds, so room that has lasted is nobody's.
+        is_settled = table.changed_at[table.columns[node]] <= self._settled_revision
+        is_paused = pause is not None and state.clock.monotonic_s() < pause.until_s
+        return (
+            is_settled and not is_paused and bool(cards_with_room(state.ledger, host, trial.model))
+        )
+
+    async def _start(self, host: Host, trial: Trial) -> None:
+        architecture = architecture_of(self._state, host.name)
+        if trial.tier == "limiter" and library_for(architecture) is None:
+            why = f"gpudeck's image has no limiter for {architecture}"
+            await self._record(host.name, probe_pods.failed(trial, why))
+            return
+        node = self._state.nodes.get(host.name).metadata
+        uuids = cards_with_room(self._state.ledger, host, trial.model)
+        try:
+            created = await self._client.create(
+                self._path, probe_pods.manifest(node, trial, uuids, self._image)
+            )
+        except ApiError as error:
+            if not error.forbids_object:
+                raise
+            why = f"its pod cannot be created: {without_admission_prefix(str(error))}"
+            await self._record(host.name, probe_pods.failed(trial, why))
+        else:
+            self._follow(decode(created, Pod))
+
+    def _follow(self, probe: Pod) -> None:
+        node = probe_pods.node_of(probe)
+        self._running[node] = _Running(probe, self._free_mib(node, probe))
+
+    async def _collect_verdicts(self) -> None:
+        """A list and not the watch, since the leader's watch leaves out finished pods."""
+        probes = await list_all(self._client, self._path, Pod, probe_pods.QUERY)
+        self._has_listed = True
+        uids = {probe.metadata.uid for probe in probes}
+        for node, running in list(self._running.items()):
+            if running.pod.metadata.uid not in uids:
+                del self._running[node]
+        for probe in probes:
+            node, trial = probe_pods.node_of(probe), probe_pods.trial_of(probe)
+            if trial is None or probe.is_leaving:
+                continue
+            if verdict := probe_pods.verdict_of(probe, trial, self._state.clock.now()):
+                await self._record(node, verdict)
+                await self._delete(probe)
+            elif probe.why_unscheduled:
+                await self._withdraw(probe)
+            elif node not in self._running:
+                self._follow(probe)
+
+    async def _record(self, node: str, verdict: Verdict) -> None:
+        metrics.PROBES.labels("failed" if verdict.failure else "passed").inc()
+        self._pause(node, verdict.trial, longest_s=_LONGEST_PAUSE_AFTER_FAILURE_SECONDS)
+        if (host := self._state.ledger.hosts.get(node)) is None:
+            return
+        known = {seen.trial: seen for proof in host.proofs for seen in proof.verdicts}
+        if known.get(verdict.trial) == verdict:
+            return
+        record = Verdicts(1, tuple((known | {verdict.trial: verdict}).values())).encode()
+        patch = {"metadata": {"annotations": {PROBES_ANNOTATION: record}}}
+        about = self._state.nodes.get(node).metadata
+        await unless_gone(self._client.patch(f"{NODES}/{node}/status", patch))
+        trial = verdict.trial
+        outcome = f"failed: {verdict.failure}" if verdict.failure else "passed"
+        await record_event(
+            self._client,
+            "Node",
+            about,
+            "ProbeFailed" if verdict.failure else "ProbePassed",
+            f"On {trial.model} with driver {trial.driver}, the probe of {trial.title} {outcome}.",
+            warning=bool(verdict.failure),
+        )
+
+    def _note_refusal(self, pod: Pod) -> None:
+        if self._running and not is_probe(pod):
+            self._refused.append(pod)
+
+    async def _keep_giving_way(self) -> None:
+        openings = self._state.ledger.openings
+        while True:
+            await self._changed.wait()
+            self._changed.clear()
+            has_opened, openings = (
+                self._state.ledger.openings != openings,
+                self._state.ledger.openings,
+            )
+            refused, self._refused = self._refused, []
+            if self._running and (refused or has_opened):
+                with _logging_failures():
+                    for probe in self._in_the_way(refused, has_opened=has_opened):
+                        await self._withdraw(probe)
+            await asyncio.sleep(_GIVE_WAY_SECONDS)
+
+    def _in_the_way(self, refused: Iterable[Pod], *, has_opened: bool) -> list[Pod]:
+        state, waiting = self._state, set[PodNeeds]()
+        for pod in refused:
+            with suppress(InputError):
+                waiting.add(needs_of(pod, state.settings))
+        # Room on another node may be all that a gang lacked beside the room of a probe.
+        for _, gang in self._unplaced_gangs() if has_opened else ():
+            waiting.update(member.needs for member in gang.members)
+        uids = {node: running.pod.metadata.uid for node, running in self._running.items()}
+        wanted = wanted_nodes(state, uids, (needs for needs in waiting if needs.request.asks))
+        # Trying every waiting pod would cost too much, so a node that gains room is left to them.
+        if has_opened and any(pod.why_unscheduled for pod in state.pods.waiting()):
+            wanted.update(filter(self._has_gained_room, self._running))
+        return [self._running[node].pod for node in wanted]
+
+    def _has_gained_room(self, node: str) -> bool:
+        probe, before_mib = self._running[node]
+        cards = zip(before_mib, self._free_mib(node, probe), strict=False)
+        return any(now_mib > then_mib for then_mib, now_mib in cards)
+
+    def _free_mib(self, node: str, probe: Pod) -> list[int]:
+        ledger = self._state.ledger
+        if node not in ledger.hosts:
+            return []
+        uses = ledger.uses(node, without=[probe.metadata.uid])
+        return [
+            use.free_mib(card) for card, use in zip(ledger.hosts[node].cards, uses, strict=True)
+        ]
+
+    async def _withdraw(self, probe: Pod) -> None:
+        metrics.PROBES.labels("withdrawn").inc()
+        if trial := probe_pods.trial_of(probe):
+            longest_s = _LONGEST_PAUSE_AFTER_GIVING_WAY_SECONDS
+            self._pause(probe_pods.node_of(probe), trial, longest_s=longest_s)
+        await self._delete(probe)
+
+    async def _delete(self, probe: Pod) -> None:
+        """With no grace period, since a probe that hangs inside the driver may never end."""
+        options = {"gracePeriodSeconds": 0, "preconditions": {"uid": probe.metadata.uid}}
+        await unless_gone(self._client.call("DELETE", probe.path, options))
+        self._running.pop(probe_pods.node_of(probe), None)
+
+    def _pause(self, node: str, trial: Trial, *, longest_s: float) -> None:
+        earlier = self._pauses.get((node, trial))
+        seconds = min(longest_s, 2 * earlier.seconds if earlier else _FIRST_PAUSE_SECONDS)
+        self._pauses[node, trial] = _Pause(seconds, self._state.clock.monotonic_s() + seconds)
+
+
+@contextmanager
+def _logging_failures() -> Iterator[None]:
+    with isolated("probing the nodes"):
+        try:
+            yield
+        except KubeError as error:
+            log.warning("cannot probe the nodes: %s", error)

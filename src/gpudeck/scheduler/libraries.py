@@ -1,0 +1,189 @@
+"""Keeps the limiter's library in each namespace whose pods load it.
+
+A namespace has one ConfigMap, with a key for each architecture and release that its pods use. A key
+never changes, and stays for as long as a pod names it, so an upgrade touches no running pod.
+"""
+
+import asyncio
+import logging
+from collections.abc import Mapping, Set
+from typing import NamedTuple
+
+from gpudeck.cluster.convert import needs_of
+from gpudeck.cluster.state import ClusterState
+from gpudeck.delivery.enforcement import needs_limit
+from gpudeck.delivery.preloading import (
+    CONFIG_MAP,
+    libraries_in_use,
+    library_name,
+    preload_annotations,
+)
+from gpudeck.kube.client import Client, decode
+from gpudeck.kube.errors import KubeError
+from gpudeck.kube.events import record_event
+from gpudeck.kube.objects import UNFINISHED, ConfigMap, Pod
+from gpudeck.kube.paths import CONFIG_MAPS, PODS, path_to
+from gpudeck.kube.watching import list_all
+from gpudeck.limiter.files import library_for, limiter_id
+from gpudeck.model.errors import InputError
+from gpudeck.model.probes import PROBE_LABEL
+from gpudeck.model.requests import Request
+from gpudeck.placement.engine import Placement
+
+log = logging.getLogger(__name__)
+
+QUERY = {"fieldSelector": f"metadata.name={CONFIG_MAP}"}
+_TIMEOUT_SECONDS = 3.0
+# A kubelet has to hear of the ConfigMap before the Binding, and has a separate watch for each.
+_HEAD_START_SECONDS = 0.25
+_LABELS = {
+    "app.kubernetes.io/name": "gpudeck",
+    # The chart's policy would refuse a restored copy, and the leader makes a new one anyway.
+    "velero.io/exclude-from-backup": "true",
+}
+
+
+class _Choice(NamedTuple):
+    """Which library a pod is to load on one node, and on which of the node's cards."""
+
+    architecture: str
+    limiter_id: str
+    uuids: Set[str]
+
+    @property
+    def library(self) -> str:
+        return library_name(self.architecture, self.limiter_id)
+
+
+class _Copy(NamedTuple):
+    uid: str
+    libraries: Set[str]
+
+
+def architecture_of(state: ClusterState, node: str) -> str:
+    return state.nodes.label(node, "kubernetes.io/arch") or "unknown"
+
+
+class Libraries:
+    """An observer of the ConfigMaps."""
+
+    def __init__(self, state: ClusterState, client: Client, own_namespace: str) -> None:
+        self._own_namespace = own_namespace
+        self._state = state
+        self._client = client
+        self._copies: dict[str, _Copy] = {}
+        """By namespace."""
+        self._deleted: asyncio.Queue[ConfigMap] = asyncio.Queue()
+        self._writing = asyncio.Lock()
+
+    async def provide(self, pod: Pod, node: str) -> None:
+        """Has the pod's namespace hold the library that the pod would load on the node."""
+        namespace, choice = pod.metadata.namespace, self._choose(pod, node)
+        if choice is None or self._holds(namespace, choice):
+            return
+        if not any(map(needs_limit, needs_of(pod, self._state.settings).request.asks)):
+            return
+        try:
+            async with asyncio.timeout(_TIMEOUT_SECONDS), self._writing:
+                if not self._holds(namespace, choice):
+                    await self._add(namespace, choice)
+        except (InputError, KubeError, TimeoutError) as error:
+            why = f"the limiter cannot be brought into its namespace: {str(error) or 'timed out'}"
+            if self._state.settings.enforcement == "limiter":
+                raise InputError(why) from None
+            message = f"It starts with only the watchdog, since {why}"
+            await record_event(
+                self._client, "Pod", pod.metadata, "NoLimiter", message, warning=True
+            )
+
+    def annotations(self, pod: Pod, request: Request, placement: Placement) -> dict[str, str]:
+        """What the pod's Binding writes, so that its containers load the limiter."""
+        choice = self._choose(pod, placement.node)
+        if choice is None or not self._holds(pod.metadata.namespace, choice):
+            return {}
+        return preload_annotations(request, placement.grant, choice.library, choice.uuids)
+
+    async def restore_deleted(self) -> None:
+        """Running pods need their library whenever they start a process."""
+        while True:
+            deleted = await self._deleted.get()
+            namespace = deleted.metadata.namespace
+            try:
+                async with self._writing:
+                    if needed := await self._still_needed(namespace, deleted.binary_data):
+                        present = await self._read(namespace)
+                        await self._write(namespace, present.binary_data | needed)
+            except KubeError as error:
+                # A namespace that is being deleted refuses this too, and no longer needs it.
+                log.info("cannot restore the limiter in %s: %s", namespace, error)
+
+    def put(self, item: ConfigMap) -> None:
+        self._copies[item.metadata.namespace] = _Copy(item.metadata.uid, {*item.binary_data})
+
+    def delete(self, item: ConfigMap) -> None:
+        self._copies.pop(item.metadata.namespace, None)
+        self._deleted.put_nowait(item)
+
+    def keep_only(self, uids: Set[str], *, version: int) -> None:
+        self._copies = {name: copy for name, copy in self._copies.items() if copy.uid in uids}
+
+    def _choose(self, pod: Pod, node: str) -> _Choice | None:
+        settings, host = self._state.settings, self._state.ledger.hosts.get(node)
+        is_at_home = pod.metadata.namespace == self._own_namespace
+        probed_tier = pod.metadata.labels.get(PROBE_LABEL) if is_at_home else None
+        if not (host and settings.uses_limiter):
+            return None
+        if not (settings.enforces(pod.metadata.namespace) or probed_tier):
+            return None
+        if settings.enforcement == "limiter" or probed_tier == "limiter":
+            chosen_id, models = limiter_id(), {card.model for card in host.cards}
+        else:
+            passed = (proof.passed for proof in host.proofs)
+            proven = [trial for trial in passed if trial and trial.tier == "limiter"]
+            # A probe of the driver's limit must not be helped by the limiter.
+            if not proven or probed_tier == "driver":
+                return None
+            chosen_id, models = proven[0].limiter, {trial.model for trial in proven}
+        uuids = {card.uuid for card in host.cards if card.model in models and not card.profile}
+        return _Choice(architecture_of(self._state, node), chosen_id, uuids) if uuids else None
+
+    def _holds(self, namespace: str, choice: _Choice) -> bool:
+        return namespace in self._copies and choice.library in self._copies[namespace].libraries
+
+    async def _add(self, namespace: str, choice: _Choice) -> None:
+        present = await self._read(namespace)
+        if choice.library in present.binary_data:
+            self.put(present)
+            return
+        if choice.limiter_id != limiter_id():
+            raise InputError("its node has proven the limiter of another release of gpudeck")
+        if (library := library_for(choice.architecture)) is None:
+            raise InputError(f"gpudeck's image has no limiter for {choice.architecture}")
+        # This release's library for another architecture may be on its way into a Binding.
+        current = {
+            name: content for name, content in present.binary_data.items() if limiter_id() in name
+        }
+        kept = current | await self._still_needed(namespace, present.binary_data)
+        await self._write(namespace, kept | {choice.library: library})
+        await asyncio.sleep(_HEAD_START_SECONDS)
+
+    async def _still_needed(self, namespace: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
+        if not files:
+            return {}
+        pods = await list_all(self._client, path_to(PODS, namespace), Pod, UNFINISHED)
+        in_use = libraries_in_use(pods)
+        return {name: content for name, content in files.items() if name in in_use}
+
+    async def _read(self, namespace: str) -> ConfigMap:
+        path = path_to(CONFIG_MAPS, namespace, CONFIG_MAP)
+        return await self._client.find(path, ConfigMap) or ConfigMap()
+
+    async def _write(self, namespace: str, files: Mapping[str, bytes]) -> None:
+        config_map = {
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": CONFIG_MAP, "labels": _LABELS},
+            "binaryData": files,
+        }
+        written = await self._client.apply(path_to(CONFIG_MAPS, namespace, CONFIG_MAP), config_map)
+        self.put(decode(written, ConfigMap))
