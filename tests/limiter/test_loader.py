@@ -20,17 +20,28 @@ def outcome(command, environment):
 
 
 @pytest.mark.parametrize(
-    "call",
+    ("earlier_call", "call"),
     [
-        pytest.param("cuMemAlloc(&held, 1ULL << 40)", id="a refusal reads the limit again"),
-        pytest.param("cuMemAllocAsync(&held, 1, NULL)", id="a pool needs further functions"),
-        pytest.param("cuDevicePrimaryCtxRelease(0)", id="a release needs a further function"),
+        pytest.param(
+            "cuMemAlloc(&held, 1)",
+            "cuMemAlloc(&held, 1ULL << 40)",
+            id="a refusal reads the limit again",
+        ),
+        pytest.param(
+            "cuMemAllocFromPoolAsync(&held, 1, pool, (CUstream)0xca)",
+            "cuMemAllocFromPoolAsync(&held, 1, pool, NULL)",
+            id="a pool needs further functions",
+        ),
+        pytest.param("0", "cuMemPoolDestroy(pool)", id="a function is called for the first time"),
     ],
 )
 def test_a_call_does_not_deadlock_with_a_constructor_that_calls_cuda(
-    plain_rig, driver, tmp_path, call
+    plain_rig, driver, tmp_path, earlier_call, call
 ):
-    """The constructor holds the loader's lock while the main thread makes its call."""
+    """The constructor holds the loader's lock while the main thread makes its call.
+
+    The earlier call looks up the functions that the call needs before it takes a mutex.
+    """
     plugin = f"""
         #include <cuda.h>
         #include <unistd.h>
@@ -54,7 +65,9 @@ def test_a_call_does_not_deadlock_with_a_constructor_that_calls_cuda(
             CUdeviceptr held;
             pthread_t loader;
             void *loaded;
-            start();
+            CUmemoryPool pool;
+            CUmemPoolProps on_card = {{.location.type = CU_MEM_LOCATION_TYPE_DEVICE}};
+            start(), cuMemPoolCreate(&pool, &on_card), {earlier_call};
             pthread_create(&loader, NULL, load, arguments[1]);
             while (!__atomic_load_n(&is_loading, __ATOMIC_SEQ_CST)) usleep(1000);
             {call};

@@ -1,0 +1,3 @@
+from gpudeck.limiter.probe.supervisor import main
+
+main()
