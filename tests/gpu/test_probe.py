@@ -17,3 +17,5 @@ def test_the_probe_passes_under_the_limiter(rig):
 def test_the_probe_fails_without_the_limiter(rig):
     ran = run(PROBE, rig.environment | GRANT)
     assert ran.returncode == 1, ran.stdout + ran.stderr
+    # A probe that could not even start would have the same status.
+    assert "instead of the share of 2,048 MiB" in ran.stderr

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import pytest
 
 from gpudeck.limiter.building import SOURCES
+from gpudeck.limiter.probe.declarations import PARAMETERS
 from gpudeck.sandbox import binaries
 from tests.limiter.rig import TIMEOUT_SECONDS, Rig
 from tests.limiter.standin import compile_c, cuda_versions, nvidia_file
@@ -171,6 +172,20 @@ def test_the_driver_has_every_call_that_the_limiter_makes(real_driver):
     symbols = exported(real_driver.library)
     for symbol, (_, since) in (calls("WRAPPED_CUDA") | calls("OTHER_CUDA")).items():
         assert (symbol in symbols) == (since <= real_driver.cuda_version), symbol
+
+
+def test_the_driver_gives_the_probe_each_call_that_it_declares(real_rig, real_driver):
+    symbols = {symbol for symbol in PARAMETERS if symbol.startswith("cu")}
+    assert symbols - exported(real_driver.library) == set()
+    # The probe asks by plain name, so a newer form of a call would get the wrong parameters.
+    # The newer form of cuDeviceGetUuid takes the same ones.
+    declared = {
+        Lookup("cuGetProcAddress_v2", symbol.partition("_")[0], version): symbol
+        for symbol in symbols - {"cuDeviceGetUuid"}
+        for version in (12000, real_driver.cuda_version)
+    }
+    given = answers(list(declared), real_rig.environment)
+    assert {lookup: answer.symbol for lookup, answer in given.items()} == declared
 
 
 @pytest.mark.parametrize("runtime", ["libcudart.so.13", "libcudart_static.a"])
