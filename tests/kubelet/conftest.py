@@ -12,6 +12,7 @@ from contextlib import asynccontextmanager
 import pytest
 import yaml
 
+import gpudeck
 from gpudeck.kube.apply import apply
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
@@ -129,6 +130,24 @@ class Site:
         if has_webhook:
             await self.until_serving()
 
+    async def until_probed(self, reason=None):
+        """With no reason, until the limiter has passed. The probe then holds no room."""
+
+        async def look():
+            (report,) = (await self.home.ask(gpudeck.status, NODE)).nodes
+            (enforcement,) = report.enforcement or [None]
+            assert enforcement
+            assert (
+                reason in (enforcement.reason or "")
+                if reason
+                else enforcement.protection == "limiter"
+            ), enforcement
+            return not any(
+                each.name.startswith("gpudeck-probe-") for each in await self.home.pods()
+            )
+
+        await eventually(look, "the probe's end")
+
     async def until_serving(self):
         async def admits():
             try:
@@ -155,6 +174,8 @@ class Site:
             return agent["status"]["containerStatuses"][0]["ready"] and is_cdi == (mode != "legacy")
 
         await eventually(is_told, "the agent's report")
+        if (await self.home.ask(gpudeck.status, NODE)).nodes[0].enforcement:
+            await self.until_probed()
 
     async def restart_agent(self):
         (old,) = await self.own_pods("agent")
@@ -299,6 +320,7 @@ async def site(tmp_path_factory, image):
                 await machine.boot(images=archives)
                 await apply(client, NVIDIA_RUNTIME)
                 await site.install(scheduler=VALUES["scheduler"] | {"replicas": 2})
+                await site.until_probed()
                 yield site
             finally:
                 machine.pull_plug()

@@ -5,6 +5,8 @@ from gpudeck.admission.rotation import WEBHOOKS_PATH
 from tests.builders import deployment, pod
 from tests.kubelet.conftest import container_ids, kubelet_restart, real, real_pod, restarted
 from tests.kubelet.machine import NODE
+from tests.kubelet.test_2_limits import STAY, cuda, quick, results
+from tests.limiter.rig import OUT_OF_MEMORY
 from tests.waiting import eventually
 
 
@@ -27,6 +29,9 @@ async def test_with_gpudeck_stopped_pods_survive_a_kubelet_restart_and_a_reboot(
     bare = await lab.place(pod("bare", real("main", "8Gi"), init=init, options={"cards": "5"}))
     await lab.create(deployment(real_pod("managed", 1, options={"cards": "2"})))
     (managed,) = (each for each in await lab.settled(running=2) if each.name != "bare")
+    limited = await lab.place(
+        quick("limited", cuda("main", "1Gi", "start() or take(2048)", STAY), card="5")
+    )
     await site.home.kubectl("scale", "deployment/gpudeck-scheduler", "--replicas=0")
     await site.home.kubectl(
         "patch",
@@ -50,6 +55,8 @@ async def test_with_gpudeck_stopped_pods_survive_a_kubelet_restart_and_a_reboot(
     for each, index in ((bare, 5), (managed, 2)):
         await restarted(lab, each)
         assert await lab.cards_inside(each.name, cards=reordered) == [site.cards[index].uuid]
+    await restarted(lab, limited)
+    assert await results(lab, "limited", 1) == [OUT_OF_MEMORY]
 
     await site.home.kubectl("scale", "deployment/gpudeck-scheduler", "--replicas=1")
     await site.home.kubectl(

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture(scope="module", autouse=True)
 async def dra(site):
     site.machine.write_cdi_spec(site.cards)
-    await site.install(delivery="dra", enforcement="limiter")
+    await site.install(delivery="dra")
     yield
     await site.install()
 

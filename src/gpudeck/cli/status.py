@@ -195,7 +195,9 @@ def _caveats(report: Status) -> list[tuple[str, str]]:
     reasons = {}
     for holder in (each for node in report.nodes for card in node.cards for each in card.pods):
         excess = f"it uses {format_mib(holder.used_mib or 0)}, and is over its share"
-        if reason := excess if holder.over_share else holder.caveat:
+        # A pod that has not touched its card has had no chance to show its limiter.
+        caveat = None if holder.used_mib == 0 else holder.caveat
+        if reason := excess if holder.over_share else caveat:
             reasons[short_name(holder.namespace, holder.name)] = reason
     return list(reasons.items())
 

@@ -8,9 +8,6 @@ from pathlib import Path
 from gpudeck.limiter.building import ARCHITECTURES, LIBRARY, cross_built_name
 
 BUILT = Path(__file__).parent
-# A container has the library's folder at this path.
-MOUNTED_AT = "/.gpudeck"
-PRELOAD_FILE = "ld.so.preload"
 CARDS_FILE = "cards"
 MEMORY_FILE = "memory-mib"
 LEDGER_FILE = "ledger"

@@ -7,8 +7,8 @@ has their tag by then. No new pod gets this init container.
 import sys
 from pathlib import Path
 
-from gpudeck.limiter.files import ABSENT, BUILT, CARDS_FILE, LEDGER_FILE, MEMORY_FILE, is_built
 from gpudeck.limiter.building import LIBRARY
+from gpudeck.limiter.files import ABSENT, BUILT, CARDS_FILE, LEDGER_FILE, MEMORY_FILE, is_built
 
 # Such a container has `lib`, `share` and `usage` side by side, and the library looks only in `lib`.
 _LINKS = {CARDS_FILE: "share", MEMORY_FILE: "share", LEDGER_FILE: "usage"}
