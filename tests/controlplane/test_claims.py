@@ -101,7 +101,7 @@ async def test_other_drivers_claims_pass_and_the_rest_is_refused_or_counted(lab)
     await lab.create(claiming("networked", template="nic"))
     spec = (await lab.pod("networked"))["spec"]
     assert (spec["schedulerName"], len(spec["resourceClaims"])) == ("default-scheduler", 1)
-    assert "env" not in spec["containers"][0]
+    assert spec["containers"][0]["env"] == [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
     assert "does not read allocationMode: All" in await lab.refusal(
         claiming("greedy", template="all")
     )

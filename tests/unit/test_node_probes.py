@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gpudeck.delivery.preloading import library_name
 from gpudeck.kube.errors import ApiError
-from gpudeck.kube.objects import Cause, ConfigMap, ContainerState, ContainerStatus
+from gpudeck.kube.objects import Cause, ConfigMap, ContainerState, ContainerStatus, Taint
 from gpudeck.limiter.files import limiter_id
 from gpudeck.model.cards import INVENTORY_ANNOTATION, Inventory
 from gpudeck.operations.status import status_of
@@ -51,11 +51,11 @@ class Probed(Simulation):
         running = await self.after(seconds=seconds)
         return [self.pods[name] for name in sorted(running) if name.startswith("gpudeck-")]
 
-    async def end_probes(self, failure="", *, seconds=10):
+    async def end_probes(self, failure="", *, seconds=10, status=1):
         """Returns the tiers that they tried."""
         running = await self.probes(seconds)
         for probe in running:
-            state = ContainerState(terminated=Cause("Error", failure))
+            state = ContainerState(terminated=Cause("Error", failure, status))
             probe.status = replace(
                 probe.status,
                 phase="Failed" if failure else "Succeeded",
@@ -156,15 +156,38 @@ async def test_a_new_driver_mode_or_library_is_probed_again(monkeypatch, change)
 
 
 @in_virtual_time
-async def test_a_failure_is_told_and_tried_again_ever_more_rarely():
+async def test_a_fault_is_told_and_no_later_attempt_can_pass_by_luck():
     cluster = Probed()
-    for _ in range(120):
-        await cluster.end_probes("a free gave nothing back.\n", seconds=27)
+    await cluster.end_probes("a free gave nothing back.\n")
+    cluster.lead()
+    assert await cluster.probes(3600) == []
     why = "the probe of the limiter failed: a free gave nothing back"
     assert cluster.enforcement() == [("watchdog", why)]
     assert await cluster.preloads(pod("a-app", "1Gi")) == []
+    assert len(cluster.created) == 1
+
+
+@in_virtual_time
+async def test_a_probe_that_was_stopped_from_outside_is_tried_again_ever_more_rarely():
+    cluster = Probed()
+    for _ in range(120):
+        await cluster.end_probes("killed", seconds=27, status=137)
     assert 5 < len(cluster.created) < 10
     assert [reason for _, reason, _ in cluster.events] == ["ProbeFailed"]
+    for _ in range(120):
+        await cluster.end_probes(seconds=27)
+    assert cluster.enforcement() == [("limiter", None)]
+
+
+@in_virtual_time
+async def test_a_probe_on_a_node_that_stops_gives_no_verdict():
+    cluster = Probed()
+    (probe,) = await cluster.probes()
+    probe.status = replace(probe.status, phase="Running")
+    (own,) = cluster.start.nodes
+    own.spec = replace(own.spec, taints=(Taint("node.kubernetes.io/unreachable", "NoSchedule"),))
+    cluster.state.nodes.put(own)
+    assert (await cluster.probes(600), cluster.events) == ([], [])
 
 
 @in_virtual_time

@@ -252,6 +252,7 @@ class Condition(Slim):
 class Cause(Slim):
     reason: str = ""
     message: str = ""
+    exit_code: int = 0
 
 
 class ContainerState(Slim):

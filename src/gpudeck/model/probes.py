@@ -41,6 +41,11 @@ class Verdict(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     trial: Trial
     failure: str = ""
     """Empty if the probe passed."""
+    retry: bool = False
+    """Whether the probe failed without getting to try anything.
+
+    Any other failure is final, since a fault that shows only now and then would pass in the end.
+    """
 
 
 class Verdicts(msgspec.Struct, frozen=True):

@@ -21,7 +21,7 @@ from gpudeck.kube.paths import ADMISSION_BINDINGS, ADMISSION_POLICIES, LEASES, P
 from gpudeck.model.settings import Settings
 from gpudeck.operations.doctor.findings import Context, Finding, NotChecked
 
-_POLICIES = ("gpudeck-grants", "gpudeck-agent", "gpudeck-devices")
+_POLICIES = ("gpudeck-limiter", "gpudeck-grants", "gpudeck-agent", "gpudeck-devices")
 _REINSTALL = "run helm upgrade with your values, which restores it"
 _CLOCK_SKEW_SECONDS = 15
 _WITHOUT_WEBHOOK = (
@@ -89,7 +89,7 @@ async def webhook(context: Context) -> AsyncIterator[Finding]:
 async def policy(context: Context) -> AsyncIterator[Finding]:
     for resource in (ADMISSION_POLICIES, ADMISSION_BINDINGS):
         kind = resource.rpartition("/")[2]
-        for name in _POLICIES if context.now.settings.webhook else _POLICIES[:2]:
+        for name in _POLICIES if context.now.settings.webhook else _POLICIES[:3]:
             if not await context.client.find(path_to(resource, name=name), Object):
                 yield Finding(
                     "part of the admission policy is missing", _REINSTALL, f"{kind}/{name}"

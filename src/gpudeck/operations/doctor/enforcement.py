@@ -3,11 +3,12 @@
 from collections.abc import AsyncIterator
 
 from gpudeck.cluster.probing import why_unproven
+from gpudeck.model.probes import PROBES_ANNOTATION
 from gpudeck.operations.doctor.findings import Context, Finding, NotChecked
 
 _AFTER_FAILURE = (
-    "new shares there get the next weaker limit, or only the watchdog; fix the cause if you can, "
-    "and gpudeck repeats the probe by itself"
+    "new shares there get the next weaker limit, or only the watchdog; once the cause is fixed, "
+    f"`kubectl annotate node NODE {PROBES_ANNOTATION}-` has the node probed again"
 )
 _UNTIL_PROBED = "new shares there have only the watchdog until the probe has run"
 

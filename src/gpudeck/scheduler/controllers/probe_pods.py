@@ -18,6 +18,8 @@ _NAME = "gpudeck-probe"
 # The webhook refuses any annotation under gpudeck.io/ that is no option of a request.
 _TRIAL_ANNOTATION = "probe.gpudeck.io/trial"
 _MOST_FAILURE_CHARACTERS = 300
+# The probe ends with this status when it has found a fault.
+_FAULT_STATUS = 1
 
 
 def manifest(node: Metadata, trial: Trial, uuids: Sequence[str], image: str) -> dict[str, Any]:
@@ -88,18 +90,25 @@ def verdict_of(probe: Pod, trial: Trial, now: datetime) -> Verdict | None:
     if probe.status.phase == "Succeeded":
         return Verdict(trial)
     states = [status.state for status in probe.container_statuses]
-    if probe.is_finished or probe.start_error:
-        ends = (state.terminated for state in states if state.terminated)
-        output = " ".join(end.message or f"it ended with the reason {end.reason}" for end in ends)
-        return failed(trial, probe.start_error or output or probe.status.message or "it failed")
+    end = next((state.terminated for state in states if state.terminated), None)
+    if probe.start_error:
+        return not_run(trial, probe.start_error)
+    if end and end.exit_code == _FAULT_STATUS:
+        return Verdict(trial, _in_one_line(end.message or "it gave no reason"))
+    if probe.is_finished:
+        return not_run(trial, probe.status.message or "it was stopped from outside")
     if (now - probe.metadata.created).total_seconds() < TIMEOUT_SECONDS:
         return None
-    waits = (state.waiting.message or state.waiting.reason for state in states if state.waiting)
     if probe.status.phase == "Running":
-        return failed(trial, f"it hung for {TIMEOUT_SECONDS} s")
-    cause = next(waits, "" if probe.spec.node_name else "it was not placed")
-    return failed(trial, f"it did not start within {TIMEOUT_SECONDS} s: {cause}".removesuffix(": "))
+        return Verdict(trial, f"it hung for {TIMEOUT_SECONDS} s")
+    waits = (state.waiting.message or state.waiting.reason for state in states if state.waiting)
+    cause = next(waits, "its kubelet says nothing" if probe.spec.node_name else "it was not placed")
+    return not_run(trial, f"it did not start within {TIMEOUT_SECONDS} s: {cause}")
 
 
-def failed(trial: Trial, why: str) -> Verdict:
-    return Verdict(trial, " ".join(why.split())[:_MOST_FAILURE_CHARACTERS].removesuffix("."))
+def not_run(trial: Trial, why: str) -> Verdict:
+    return Verdict(trial, _in_one_line(why), retry=True)
+
+
+def _in_one_line(text: str) -> str:
+    return " ".join(text.split())[:_MOST_FAILURE_CHARACTERS].removesuffix(".")

@@ -38,7 +38,7 @@ _AT_ONCE = 32
 # Each probe that does not pass doubles the pause before the next one of the same trial.
 _FIRST_PAUSE_SECONDS = 15.0
 _LONGEST_PAUSE_AFTER_GIVING_WAY_SECONDS = 60.0
-_LONGEST_PAUSE_AFTER_FAILURE_SECONDS = 6 * 3600.0
+_LONGEST_PAUSE_AFTER_FAILURE_SECONDS = 3600.0
 
 
 class _Running(NamedTuple):
@@ -99,12 +99,12 @@ class Prober:
         self._settled_revision = self._state.ledger.table.revision
 
     def _open_trials(self) -> dict[tuple[str, Trial], None]:
-        """By node. An untried tier comes before another attempt at a tier that has failed."""
+        """With their nodes. An untried tier comes before a tier whose probe did not run."""
         return dict.fromkeys(
             (host.name, trial)
             for host in self._state.ledger.hosts.values()
             for proof in host.proofs
-            for trial in (proof.untried, *(seen.trial for seen in proof.verdicts if seen.failure))
+            for trial in (proof.untried, *(seen.trial for seen in proof.verdicts if seen.retry))
             # During an upgrade, a node is probed once its agent is of this leader's release.
             if trial and trial.limiter == limiter_id()
         )
@@ -125,7 +125,7 @@ class Prober:
         architecture = architecture_of(self._state, host.name)
         if trial.tier == "limiter" and library_for(architecture) is None:
             why = f"gpudeck's image has no limiter for {architecture}"
-            await self._record(host.name, probe_pods.failed(trial, why))
+            await self._record(host.name, probe_pods.not_run(trial, why))
             return
         node = self._state.nodes.get(host.name).metadata
         uuids = cards_with_room(self._state.ledger, host, trial.model)
@@ -137,7 +137,7 @@ class Prober:
             if not error.forbids_object:
                 raise
             why = f"its pod cannot be created: {without_admission_prefix(str(error))}"
-            await self._record(host.name, probe_pods.failed(trial, why))
+            await self._record(host.name, probe_pods.not_run(trial, why))
         else:
             self._follow(decode(created, Pod))
 
@@ -157,7 +157,10 @@ class Prober:
             node, trial = probe_pods.node_of(probe), probe_pods.trial_of(probe)
             if trial is None or probe.is_leaving:
                 continue
-            if verdict := probe_pods.verdict_of(probe, trial, self._state.clock.now()):
+            if node in self._state.nodes.outages and not probe.is_finished:
+                # The node is being drained or has stopped, which says nothing about its driver.
+                await self._withdraw(probe)
+            elif verdict := probe_pods.verdict_of(probe, trial, self._state.clock.now()):
                 await self._record(node, verdict)
                 await self._delete(probe)
             elif probe.why_unscheduled:
