@@ -153,6 +153,17 @@ static int is(void *thing, unsigned kind) {
     return (Thing *)thing >= things && (Thing *)thing < things + THINGS && ((Thing *)thing)->kind == kind;
 }
 
+/* A card keeps its UUID when a reboot gives it another minor, as the stand-in for NVML shows it. */
+static int number_at(int minor) {
+    FILE *state = fopen(getenv("STANDIN_NVML_STATE") ?: "", "r");
+    char line[512];
+    int number = minor, listed, position = 0;
+    while (state && fgets(line, sizeof line, state))
+        if (!strncmp(line, "card GPU-", 9) && (listed = atoi(line + 9), position++ == minor)) number = listed;
+    if (state) fclose(state);
+    return number;
+}
+
 static int find_cards(void) {
     const char *folder = getenv("STANDIN_NVML_DEVICES");
     cards_shown = 0;
@@ -198,7 +209,7 @@ CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice device) { return *bytes = C
 CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) {
     ENTER;
     if (device >= cards_shown) return CUDA_ERROR_INVALID_DEVICE;
-    return *uuid = (CUuuid){{defect == OTHER_UUID, 0, 0, minor_of[device]}}, CUDA_SUCCESS;
+    return *uuid = (CUuuid){{defect == OTHER_UUID, 0, 0, number_at(minor_of[device])}}, CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) {
