@@ -20,10 +20,10 @@ from typing import NamedTuple
 
 from gpudeck.autoscaling.packing import Packer
 from gpudeck.clock import Clock
-from gpudeck.cluster.decide import best_placement
 from gpudeck.cluster.described import node_of, open_host
-from gpudeck.cluster.gang_plans import GangRequest, WaitingMember
 from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.gang_plans import GangRequest, WaitingMember
+from gpudeck.decisions.placing import best_placement
 from gpudeck.kube.objects import Metadata, Pod
 from gpudeck.model.gangs import Quorum
 from gpudeck.model.settings import Settings

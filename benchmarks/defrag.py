@@ -7,12 +7,12 @@ import argparse
 import random
 import time
 
-from gpudeck.cluster.described import of_cluster_file
-from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.kube.objects import Condition, Owner, Pod
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.grants import GRANT_ANNOTATION, Grant, Share
 from gpudeck.operations.defrag.planner import DefragPlanner
+from gpudeck.snapshots.described import of_cluster_file
+from gpudeck.snapshots.snapshot import Snapshot
 from tests.builders import cards, node, pod, slim
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from aiohttp import web
 
 from benchmarks.large_cluster import TENANT, ApiServer, LargeCluster
-from gpudeck.admission.certificates import issue
+from gpudeck.admission.certificates.issuing import issue
 from gpudeck.sandbox.processes import free_ports
 from gpudeck.serving.http import listening
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpudeck.cluster.sampling import SAMPLE_NODES, decide_from_sample
+from gpudeck.decisions.sampling import SAMPLE_NODES, decide_from_sample
 from gpudeck.kube.objects import Pod
 from gpudeck.placement.engine import Placement
 from gpudeck.replay import running, traces

@@ -4,11 +4,11 @@ import itertools
 
 import msgspec
 
-from gpudeck.cluster.described import of_cluster_file
 from gpudeck.kube.leases import Lease
 from gpudeck.kube.objects import Pod
 from gpudeck.model.clusters import parse_cluster
-from gpudeck.operations.planner import Planner
+from gpudeck.operations.plan.planner import Planner
+from gpudeck.snapshots.described import of_cluster_file
 
 MEMORY = "gpudeck.io/memory"
 PERCENT = "gpudeck.io/memory-percent"

@@ -20,8 +20,8 @@ __all__ = [
 if TYPE_CHECKING:
     from gpudeck.api import explain, plan, status, teams
     from gpudeck.model.errors import Error
-    from gpudeck.operations.explain import Explanation
-    from gpudeck.operations.plan import Plan
+    from gpudeck.operations.explain.report import Explanation
+    from gpudeck.operations.plan.report import Plan
     from gpudeck.operations.status import Status
     from gpudeck.operations.teams import TeamList
 else:

@@ -7,20 +7,20 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gpudeck.cluster import snapshot
-from gpudeck.cluster.described import of_cluster_file
-from gpudeck.cluster.visible import visible_cluster
 from gpudeck.kube.client import Client
 from gpudeck.kube.credentials import Kubeconfig
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.listers import Lister
 from gpudeck.model.errors import Error, InputError
-from gpudeck.operations.documents import Source, documents_in, read_cluster
-from gpudeck.operations.explain import Explanation
-from gpudeck.operations.explain_live import explain_live
-from gpudeck.operations.plan import Plan, plan_manifests
+from gpudeck.operations.explain.live import explain_live
+from gpudeck.operations.explain.report import Explanation
+from gpudeck.operations.plan.report import Plan, plan_manifests
 from gpudeck.operations.status import Status, live_status
 from gpudeck.operations.teams import TeamList, live_teams
+from gpudeck.snapshots import snapshot
+from gpudeck.snapshots.described import of_cluster_file
+from gpudeck.snapshots.visible import visible_cluster
+from gpudeck.workloads.documents import Source, documents_in, read_cluster
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ import yaml
 import gpudeck
 from gpudeck.cli.main import run
 from gpudeck.model.reasons import ReasonCode
-from gpudeck.operations.documents import read_cluster
+from gpudeck.workloads.documents import read_cluster
 from tests.builders import cards, deployment, node, pod
 
 CLUSTER = {"nodes": [node("gpu", cards(count=2))]}

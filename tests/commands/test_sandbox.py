@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import gpudeck
-from gpudeck.operations.documents import read_cluster
 from gpudeck.sandbox.binaries import RELEASES
 from gpudeck.sandbox.demo import EXAMPLES
 from gpudeck.sandbox.running import sandbox
+from gpudeck.workloads.documents import read_cluster
 from tests.lab import BIN, Lab, run
 from tests.waiting import eventually
 

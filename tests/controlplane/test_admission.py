@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from aiohttp import web
 
-from gpudeck.admission.certificates import issue
+from gpudeck.admission.certificates.issuing import issue
 from gpudeck.kube.apply import apply, collection_of
 from gpudeck.kube.errors import ApiError
 from gpudeck.sandbox.processes import free_ports

@@ -4,8 +4,8 @@ import ssl
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
 
-from gpudeck.admission.certificates import Keyring, issue
-from gpudeck.admission.rotation import WEBHOOKS_PATH
+from gpudeck.admission.certificates.issuing import Keyring, issue
+from gpudeck.admission.certificates.rotation import WEBHOOKS_PATH
 from gpudeck.kube.apply import apply
 from gpudeck.kube.credentials import trusting
 from tests.builders import cards, node, pod

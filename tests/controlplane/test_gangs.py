@@ -6,10 +6,10 @@ import pytest
 from aiohttp import web
 
 import gpudeck
-from gpudeck.cluster.listing import of_live_cluster
 from gpudeck.kube.apply import apply
 from gpudeck.sandbox.controlplane import answers
 from gpudeck.sandbox.pod_groups import definition
+from gpudeck.snapshots.listing import of_live_cluster
 from tests.builders import (
     allowing,
     budget,

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import gpudeck
-from gpudeck.cluster import visible
+from gpudeck.snapshots import visible
 from tests.builders import (
     MEMORY,
     allowing,

@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from aiohttp import web
 
-from gpudeck.admission.certificates import issue
+from gpudeck.admission.certificates.issuing import issue
 from gpudeck.kube.errors import ApiError
 from gpudeck.serving.http import listening
 from tests.builders import pod

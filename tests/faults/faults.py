@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 import aiohttp
 from aiohttp import web
 
-from gpudeck.admission.certificates import Keyring, issue
+from gpudeck.admission.certificates.issuing import Keyring, issue
 from gpudeck.agent.hardware.source import SourceError
 from gpudeck.kube.objects import Secret
 from gpudeck.sandbox.controlplane import answers

@@ -7,7 +7,7 @@ import sys
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 
-from gpudeck.cluster.sampling import SAMPLE_NODES
+from gpudeck.decisions.sampling import SAMPLE_NODES
 from gpudeck.kube.apply import apply
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError

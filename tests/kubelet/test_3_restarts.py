@@ -1,7 +1,7 @@
 import json
 from dataclasses import replace
 
-from gpudeck.admission.rotation import WEBHOOKS_PATH
+from gpudeck.admission.certificates.rotation import WEBHOOKS_PATH
 from tests.builders import deployment, pod
 from tests.kubelet.conftest import container_ids, kubelet_restart, real, real_pod, restarted
 from tests.kubelet.machine import NODE

@@ -1,7 +1,6 @@
 """The agent's real NVML code, through the real nvidia-ml-py, down to a stand-in library."""
 
 import asyncio
-import itertools
 import os
 from dataclasses import replace
 

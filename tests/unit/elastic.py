@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from gpudeck.cluster.described import node_of
-from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.objects import Condition, ConfigMap, Metadata, Pod
 from gpudeck.model.simulated_nodes import SimulatedNode, parse_machine
 from gpudeck.sandbox.autoscaler import as_node
 from gpudeck.sandbox.scale_simulation import Offer, simulate
+from gpudeck.snapshots.snapshot import Snapshot
 from tests.builders import cards
 from tests.unit.simulation import Simulation
 

@@ -7,15 +7,15 @@ import jsonpatch
 import msgspec
 
 from gpudeck.admission.mutation import prepare_pod
-from gpudeck.cluster.described import of_cluster_file
-from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.cluster.team_objects import TeamObject
 from gpudeck.kube.objects import Condition, Metadata, Object, Owner
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.settings import Settings
-from gpudeck.operations.documents import Document
-from gpudeck.operations.plan import plan_manifests
-from gpudeck.operations.planner import Planner
+from gpudeck.operations.plan.planner import Planner
+from gpudeck.operations.plan.report import plan_manifests
+from gpudeck.snapshots.described import of_cluster_file
+from gpudeck.snapshots.snapshot import Snapshot
+from gpudeck.workloads.documents import Document
 from tests.builders import (
     COMPUTE,
     MEMORY,

@@ -10,8 +10,6 @@ import msgspec
 
 from gpudeck.admission.mutation import prepare_pod
 from gpudeck.cluster.convert import needs_of
-from gpudeck.cluster.described import of_cluster_file
-from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_objects import TeamObject
 from gpudeck.kube.disruption_budgets import DisruptionBudget
@@ -23,9 +21,11 @@ from gpudeck.kube.quotas import Quota
 from gpudeck.kube.selectors import obstacle
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.kept_room import KeptRooms
-from gpudeck.operations.explain import explanation_of
+from gpudeck.operations.explain.report import explanation_of
+from gpudeck.scheduler.extender.protocol import BindingArgs, ExtenderArgs
 from gpudeck.scheduler.leader import Leader
-from gpudeck.scheduler.protocol import BindingArgs, ExtenderArgs
+from gpudeck.snapshots.described import of_cluster_file
+from gpudeck.snapshots.snapshot import Snapshot
 from tests.builders import budget, slim, within
 from tests.unit.virtual_time import FakeClock
 

@@ -13,8 +13,6 @@ from hypothesis import strategies as st
 from gpudeck.admission.mutation import prepare_pod
 from gpudeck.cluster import state as cluster_state
 from gpudeck.cluster.convert import needs_of
-from gpudeck.cluster.described import of_cluster_file
-from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.isolation import decode_object
 from gpudeck.kube.leases import Lease, Term
@@ -24,15 +22,17 @@ from gpudeck.model.errors import InputError
 from gpudeck.model.grants import Charge
 from gpudeck.model.settings import Settings
 from gpudeck.operations.defrag.planner import DefragPlanner
-from gpudeck.operations.diagnosis.diagnose import diagnose
-from gpudeck.operations.migrate import plan_migration
-from gpudeck.operations.planner import Planner
+from gpudeck.operations.explain.diagnosis.diagnose import diagnose
+from gpudeck.operations.migrate.report import plan_migration
+from gpudeck.operations.plan.planner import Planner
 from gpudeck.operations.status import status_of
 from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.effort import UNITS_PER_POD, Effort
 from gpudeck.scheduler.controllers.reservations import reconcile_reservations
+from gpudeck.scheduler.extender.protocol import ExtenderArgs
 from gpudeck.scheduler.leader import Leader
-from gpudeck.scheduler.protocol import ExtenderArgs
+from gpudeck.snapshots.described import of_cluster_file
+from gpudeck.snapshots.snapshot import Snapshot
 from tests import awkward
 from tests.builders import cards, container, node, pod, slim
 

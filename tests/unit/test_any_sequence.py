@@ -12,15 +12,15 @@ import pytest
 
 from gpudeck.admission.mutation import prepare_pod
 from gpudeck.clock import Clock
-from gpudeck.cluster.described import of_cluster_file
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.errors import ApiError, Unreachable
 from gpudeck.kube.leases import Term
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.settings import Settings
 from gpudeck.placement.holds import Holds
+from gpudeck.scheduler.extender.protocol import BindingArgs, ExtenderArgs
 from gpudeck.scheduler.leader import Leader
-from gpudeck.scheduler.protocol import BindingArgs, ExtenderArgs
+from gpudeck.snapshots.described import of_cluster_file
 from tests.builders import (
     COMPUTE,
     GPUSHARE_MEMORY,

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpudeck
-from gpudeck.admission.claim_requests import note_shares
+from gpudeck.admission.claims.requests import note_shares
 from gpudeck.dialects.cel import read_selector
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings

@@ -9,7 +9,6 @@ import pytest
 from msgspec.structs import replace
 
 from gpudeck.admission.mutation import prepare_pod
-from gpudeck.cluster.described import of_cluster_file
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.errors import ApiError
@@ -18,8 +17,9 @@ from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.expectations import EXPECTED_ANNOTATION, Expectation, Expectations
 from gpudeck.model.grants import Grant, Share
 from gpudeck.model.settings import Settings
+from gpudeck.scheduler.extender.protocol import ExtenderArgs
 from gpudeck.scheduler.leader import Leader
-from gpudeck.scheduler.protocol import ExtenderArgs
+from gpudeck.snapshots.described import of_cluster_file
 from tests.builders import budget, cards, node, pod, slim
 from tests.unit.virtual_time import FakeClock, in_virtual_time
 

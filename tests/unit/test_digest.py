@@ -5,15 +5,15 @@ import asyncio
 import msgspec
 import pytest
 
-from gpudeck.cluster.digest import Answer, alias_of
-from gpudeck.cluster.partial import PartialSnapshot
-from gpudeck.cluster.team_reports import team_reports
+from gpudeck.fairshare.reports import team_reports
 from gpudeck.model.errors import InputError
 from gpudeck.operations.defrag.planner import DefragPlanner
 from gpudeck.operations.defrag.report import described
-from gpudeck.operations.explain import explanation_of
+from gpudeck.operations.explain.report import explanation_of
 from gpudeck.operations.status import status_of
 from gpudeck.scheduler.digests import DigestServer
+from gpudeck.snapshots.digest import Answer, alias_of
+from gpudeck.snapshots.partial import PartialSnapshot
 from tests.builders import allowing, cards, node, pod, team
 from tests.unit.fleets import OTHERS, OWN, Fleet
 from tests.unit.simulation import Simulation

@@ -13,7 +13,7 @@ from gpudeck.kube.claims import Claim
 from gpudeck.model.errors import InputError
 from gpudeck.model.grants import Grant, Share
 from gpudeck.model.settings import Settings
-from gpudeck.operations.diagnosis.findings import schedulers_cause
+from gpudeck.operations.explain.diagnosis.findings import schedulers_cause
 from tests.builders import container, pod, slim
 
 DRA = Settings(delivery="dra")

@@ -2,9 +2,9 @@
 
 import pytest
 
-from gpudeck.operations.documents import Document
-from gpudeck.operations.plan import plan_manifests
+from gpudeck.operations.plan.report import plan_manifests
 from gpudeck.operations.status import status_of
+from gpudeck.workloads.documents import Document
 from tests.builders import allowing, cards, gang, node, pod, team
 from tests.unit.simulation import Simulation
 from tests.unit.virtual_time import in_virtual_time

@@ -5,11 +5,11 @@ from textwrap import dedent
 import msgspec
 import pytest
 
-from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.compat.inspect import render
 from gpudeck.kube.objects import Node
 from gpudeck.model.cards import Card, Inventory
 from gpudeck.model.settings import Settings
+from gpudeck.snapshots.snapshot import Snapshot
 from tests.builders import GPUSHARE_COUNT, GPUSHARE_MEMORY, pod, slim
 
 

@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from aiohttp import web
 
-from gpudeck.admission.certificates import issue
+from gpudeck.admission.certificates.issuing import issue
 from gpudeck.kube.client import Client
 from gpudeck.kube.credentials import Access, Kubeconfig
 from gpudeck.kube.errors import KubeError

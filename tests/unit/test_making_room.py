@@ -9,7 +9,6 @@ import msgspec
 import pytest
 
 from gpudeck.cluster.convert import needs_of
-from gpudeck.cluster.described import of_cluster_file
 from gpudeck.cluster.team_objects import TeamObject
 from gpudeck.dialects.options import PINNED_LABEL, STAYS_PUT
 from gpudeck.kube.objects import Condition, Owner
@@ -17,10 +16,11 @@ from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.expectations import Expectation
 from gpudeck.model.grants import Share
 from gpudeck.operations.defrag.planner import DefragPlanner
-from gpudeck.operations.diagnosis.diagnose import diagnose
+from gpudeck.operations.explain.diagnosis.diagnose import diagnose
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.placement.victims import Evictable, VictimRules, VictimSearch
 from gpudeck.scheduler.controllers.reservations import reconcile_reservations
+from gpudeck.snapshots.described import of_cluster_file
 from tests.builders import (
     COMPUTE,
     GPUSHARE_MEMORY,

@@ -4,11 +4,11 @@ import json
 
 import msgspec
 
-from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.dialects.old_config import ConfigSource
 from gpudeck.kube.objects import Node
 from gpudeck.model.settings import Settings
-from gpudeck.operations.migrate import plan_migration
+from gpudeck.operations.migrate.report import plan_migration
+from gpudeck.snapshots.snapshot import Snapshot
 from tests.builders import pod, slim
 
 DEVICES = """

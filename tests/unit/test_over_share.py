@@ -9,11 +9,11 @@ from gpudeck.agent.excesses import Excesses
 from gpudeck.agent.hardware.source import Process, Reading
 from gpudeck.agent.tenants import Tenants
 from gpudeck.agent.watchdog import Evidence, Watchdog
-from gpudeck.cluster.described import of_cluster_file
 from gpudeck.kube.objects import ContainerStatus
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.operations.export import cluster_file
 from gpudeck.operations.status import status_of
+from gpudeck.snapshots.described import of_cluster_file
 from tests.builders import cards, container, cpus, heartbeat, node, pod
 from tests.unit.simulation import Simulation
 from tests.unit.virtual_time import in_virtual_time

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 from gpudeck.cluster.convert import needs_of
-from gpudeck.cluster.described import of_cluster_file
-from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.model.cards import Card
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.grants import Charge
@@ -17,6 +15,8 @@ from gpudeck.placement.pack.demand import GRID, PODS_REMEMBERED
 from gpudeck.placement.pack.policy import Pack
 from gpudeck.placement.pack.prices import learn
 from gpudeck.placement.pack.remainders import remainder_worth
+from gpudeck.snapshots.described import of_cluster_file
+from gpudeck.snapshots.snapshot import Snapshot
 from tests.builders import MEMORY, PERCENT, cards, container, node, planner, pod, slim
 
 

@@ -17,12 +17,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpudeck.admission.certificates import Keyring
+from gpudeck.admission.certificates.issuing import Keyring
 from gpudeck.admission.mutation import hide_cards, prepare_pod
 from gpudeck.agent.hardware.source import SourceError
 from gpudeck.agent.kubelet.checkpoint import read_checkpoint
-from gpudeck.cluster.described import of_cluster_file
-from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.dialects import gpushare
 from gpudeck.dialects.charges import as_delivered, read_charges
 from gpudeck.dialects.old_config import ConfigSource
@@ -38,13 +36,15 @@ from gpudeck.model.expectations import Expectations
 from gpudeck.model.grants import Grant
 from gpudeck.model.settings import Settings
 from gpudeck.model.usage import Usage
-from gpudeck.operations.diagnosis.findings import brief
-from gpudeck.operations.documents import Document, read_documents
-from gpudeck.operations.manifests import read_manifests
-from gpudeck.operations.migrate import plan_migration
-from gpudeck.operations.plan import plan_manifests
+from gpudeck.operations.explain.diagnosis.findings import brief
+from gpudeck.operations.migrate.report import plan_migration
+from gpudeck.operations.plan.report import plan_manifests
 from gpudeck.replay.traces import parse_nodes, parse_pods
-from gpudeck.scheduler.protocol import BindingArgs, ExtenderArgs, PreemptionArgs
+from gpudeck.scheduler.extender.protocol import BindingArgs, ExtenderArgs, PreemptionArgs
+from gpudeck.snapshots.described import of_cluster_file
+from gpudeck.snapshots.snapshot import Snapshot
+from gpudeck.workloads.documents import Document, read_documents
+from gpudeck.workloads.manifests import read_manifests
 from tests.builders import cards, container, deployment, node, pod, sidecar, slim
 from tests.commands.test_plan_workloads import WORKLOADS
 from tests.unit.test_stored_formats import GRANT_V1, RELEASED

@@ -6,7 +6,7 @@ import pytest
 import gpudeck
 from gpudeck.kube.quotas import Quota
 from gpudeck.model.settings import Settings
-from gpudeck.operations.quota_teams import teams_for
+from gpudeck.operations.migrate.quota_teams import teams_for
 from tests.builders import cards, node, pod, quota, within
 from tests.unit.simulation import Simulation
 from tests.unit.virtual_time import in_virtual_time

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from gpudeck.cluster.described import of_cluster_file
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.grants import Grant, Share
 from gpudeck.operations.doctor import nodes, runtime
 from gpudeck.operations.doctor.findings import Context
+from gpudeck.snapshots.described import of_cluster_file
 from tests.builders import cards, node, pod, slim
 
 GRANT = {"gpudeck.io/grant": Grant.of({"main": (Share("GPU-a", 0, 1),)}).encode()}

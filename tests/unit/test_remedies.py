@@ -8,7 +8,7 @@ import pytest
 from gpudeck.cluster.convert import needs_of
 from gpudeck.kube.objects import Owner
 from gpudeck.model import quantities
-from gpudeck.operations.diagnosis.diagnose import cause_for, diagnose
+from gpudeck.operations.explain.diagnosis.diagnose import cause_for, diagnose
 from tests.builders import COMPUTE, GPU, MEMORY, PERCENT, allowing, cards, cpus, node, pod, team
 from tests.unit.fleets import OWN, Fleet
 from tests.unit.test_making_room import World

@@ -3,13 +3,13 @@ import pytest
 
 from gpudeck.admission.mutation import prepare_pod
 from gpudeck.cluster.convert import may_move, needs_of
-from gpudeck.cluster.described import of_cluster_file
-from gpudeck.cluster.resizing import decide_resize, finished_resize
+from gpudeck.decisions.resizing import decide_resize, finished_resize
 from gpudeck.kube.objects import Condition, Owner
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.errors import InputError
 from gpudeck.model.resizes import ResizeRequest
 from gpudeck.model.usage import ContainerUsage, Excess, Usage
+from gpudeck.snapshots.described import of_cluster_file
 from tests.builders import cards, container, heartbeat, node, pod, slim
 from tests.unit.test_enforcement import old_pod
 

@@ -6,11 +6,11 @@ import pytest
 from gpudeck.admission.mutation import prepare_pod
 from gpudeck.admission.routing import route_cpu_pod
 from gpudeck.cluster.convert import needs_of
-from gpudeck.cluster.described import of_cluster_file
-from gpudeck.cluster.refusals import Unschedulable
-from gpudeck.cluster.sampling import decide_from_sample
+from gpudeck.decisions.sampling import decide_from_sample
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.settings import Settings
+from gpudeck.placement.refusals import Unschedulable
+from gpudeck.snapshots.described import of_cluster_file
 from tests.builders import GPU, cards, container, cpus, gang, node, planner, pod, slim
 
 SPREAD = {"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "ScheduleAnyway"}

@@ -6,13 +6,14 @@ import pytest
 import gpudeck
 from gpudeck.admission.mutation import prepare_pod
 from gpudeck.cluster.convert import host_of
-from gpudeck.cluster.described import node_of, of_cluster_file
+from gpudeck.cluster.described import node_of
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.errors import InputError
 from gpudeck.model.grants import Charge
 from gpudeck.model.settings import Settings
 from gpudeck.operations.export import cluster_file
 from gpudeck.operations.status import status_of
+from gpudeck.snapshots.described import of_cluster_file
 from tests.builders import (
     COMPUTE,
     MEMORY,

@@ -7,7 +7,6 @@ import pytest
 from msgspec.structs import replace
 
 from gpudeck.autoscaling.shape_status import ShapeStatus
-from gpudeck.cluster.described import of_cluster_file
 from gpudeck.model.adoptions import Adoptions
 from gpudeck.model.cards import Card, Inventory
 from gpudeck.model.clusters import parse_cluster
@@ -21,7 +20,8 @@ from gpudeck.model.selections import Claimed
 from gpudeck.model.settings import Settings
 from gpudeck.model.shapes import parse_shapes
 from gpudeck.model.usage import Usage
-from gpudeck.operations.documents import read_cluster
+from gpudeck.snapshots.described import of_cluster_file
+from gpudeck.workloads.documents import read_cluster
 from tests.builders import cards, node, shape
 
 RELEASED = Path(__file__).with_name("released")

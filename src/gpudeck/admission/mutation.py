@@ -9,8 +9,8 @@ from typing import NamedTuple
 import msgspec
 
 from gpudeck.admission.changes import Changes, Json
+from gpudeck.admission.claims.grants import set_grant_claims
 from gpudeck.admission.frameworks import sizing_warnings
-from gpudeck.admission.grant_claims import set_grant_claims
 from gpudeck.admission.ownership import disown_changed_fields
 from gpudeck.admission.preloading import mount_limiter
 from gpudeck.admission.routing import may_be_sampled, route, turn_node_name_into_affinity

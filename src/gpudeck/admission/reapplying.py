@@ -10,7 +10,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from gpudeck.admission.changes import Changes, Json
-from gpudeck.admission.grant_claims import set_grant_claims
+from gpudeck.admission.claims.grants import set_grant_claims
 from gpudeck.admission.mutation import reserved_variables
 from gpudeck.admission.ownership import disown_changed_fields
 from gpudeck.admission.preloading import keep_limiter

@@ -9,8 +9,8 @@ import msgspec
 from aiohttp import web
 
 from gpudeck.admission.changes import Changes, Json
-from gpudeck.admission.claim_requests import note_shares
-from gpudeck.admission.claims import fetch_objects, translate_claims
+from gpudeck.admission.claims.requests import note_shares
+from gpudeck.admission.claims.translation import fetch_objects, translate_claims
 from gpudeck.admission.mutation import advise, hide_cards, prepare_pod
 from gpudeck.admission.quotas import check_quotas
 from gpudeck.admission.reapplying import keep_rewritten_fields

@@ -14,9 +14,9 @@ from gpudeck.autoscaling.placeholders import ZONE_LABEL
 from gpudeck.autoscaling.shape_status import MOST_FAILURES, ShapeStatus
 from gpudeck.autoscaling.survey import ShapeNodes
 from gpudeck.autoscaling.waiters import Waiter
-from gpudeck.cluster.gang_plans import WaitingMember
-from gpudeck.cluster.lending import turn_of
 from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.gang_plans import WaitingMember
+from gpudeck.fairshare.order import turn_of
 from gpudeck.kube.isolation import isolated
 from gpudeck.kube.selectors import values_named
 from gpudeck.placement.allocations import Allocation

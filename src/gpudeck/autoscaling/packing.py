@@ -10,11 +10,11 @@ from functools import cache
 from typing import NamedTuple
 
 from gpudeck.autoscaling.placeholders import ZONE_LABEL, Pool, pool_labels
-from gpudeck.cluster.budgets import capped
-from gpudeck.cluster.decide import best_placement
 from gpudeck.cluster.described import node_of, open_host
-from gpudeck.cluster.gang_plans import GangPlan, GangRequest, WaitingMember, plan_gang
 from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.gang_plans import GangPlan, GangRequest, WaitingMember, plan_gang
+from gpudeck.decisions.placing import best_placement
+from gpudeck.fairshare.accounts import capped
 from gpudeck.kube.affinity import keeps_apart, repelling_keys, shares_host_port
 from gpudeck.kube.objects import Node, Pod
 from gpudeck.kube.selectors import node_rules, obstacle, values_named

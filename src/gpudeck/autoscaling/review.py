@@ -12,7 +12,7 @@ from gpudeck.autoscaling.placeholders import ZONE_LABEL, Placeholder, Pool
 from gpudeck.autoscaling.shape_status import ShapeReport, ShapeStatus
 from gpudeck.autoscaling.survey import ShapeNodes, measure, survey
 from gpudeck.autoscaling.waiters import TENTATIVE, Waiters
-from gpudeck.cluster.feasibility import KubeFilters
+from gpudeck.cluster.node_filters import KubeFilters
 from gpudeck.cluster.state import ClusterState
 from gpudeck.placement.reservations import NewNodeReservation
 

@@ -7,16 +7,16 @@ from typing import NamedTuple
 from gpudeck.autoscaling.notices import NoticeReason, has_notice
 from gpudeck.cluster.convert import checked_needs, workload_of
 from gpudeck.cluster.domains import domain_of
-from gpudeck.cluster.feasibility import KubeFilters
-from gpudeck.cluster.gang_plans import GangRequest, WaitingMember
-from gpudeck.cluster.gang_requests import (
+from gpudeck.cluster.gangs import Gang
+from gpudeck.cluster.node_filters import KubeFilters
+from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.gang_plans import GangRequest, WaitingMember
+from gpudeck.decisions.gang_requests import (
     is_turned_away,
     request_of,
     waiting_member,
     why_incomplete,
 )
-from gpudeck.cluster.gangs import Gang
-from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.fit_errors import fails_before_nodes
 from gpudeck.kube.isolation import isolated
 from gpudeck.kube.objects import Pod

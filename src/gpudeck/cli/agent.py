@@ -29,9 +29,9 @@ from gpudeck.cli.options import (
 from gpudeck.dialects.runtime import is_cdi_mode
 from gpudeck.model import quantities
 from gpudeck.model.errors import InputError, quoted
-from gpudeck.operations.documents import located, read_cluster
 from gpudeck.serving import logs
 from gpudeck.serving.loops import run_until_signalled
+from gpudeck.workloads.documents import located, read_cluster
 
 
 @Parameter(name="*")

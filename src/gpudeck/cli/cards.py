@@ -9,7 +9,7 @@ from gpudeck.cli import output
 from gpudeck.model.kept_room import Purpose
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.wording import counted
-from gpudeck.operations.cards import CardReport, KeptOnCard, NodeReport, PodOnCard
+from gpudeck.operations.reports.cards import CardReport, KeptOnCard, NodeReport, PodOnCard
 
 _BAR_CELLS = 10
 

@@ -4,8 +4,6 @@ from typing import Annotated
 
 from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, POSITIVE, Connection, Namespace, Output
-from gpudeck.cluster.listing import of_live_cluster
-from gpudeck.cluster.visible import visible_cluster
 from gpudeck.kube.listers import Lister
 from gpudeck.model.errors import InputError
 from gpudeck.model.wording import counted
@@ -14,6 +12,8 @@ from gpudeck.operations.defrag.executor import Executor
 from gpudeck.operations.defrag.planner import Goal
 from gpudeck.operations.defrag.report import PlannedGain, described
 from gpudeck.serving.loops import run_until_signalled
+from gpudeck.snapshots.listing import of_live_cluster
+from gpudeck.snapshots.visible import visible_cluster
 
 
 def defrag(

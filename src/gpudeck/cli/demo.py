@@ -8,16 +8,16 @@ from rich.text import Text
 
 from gpudeck.cli import output
 from gpudeck.cli.status import show_report
-from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.delivery.variables import value_annotation
 from gpudeck.kube import events
 from gpudeck.kube.objects import Pod
 from gpudeck.model.clusters import Cluster
-from gpudeck.operations.documents import read_cluster
 from gpudeck.operations.status import status_of
 from gpudeck.sandbox import running
 from gpudeck.sandbox.demo import EXAMPLES, eviction_events, introduction, run_example
 from gpudeck.serving.loops import run_until_signalled
+from gpudeck.snapshots.snapshot import Snapshot
+from gpudeck.workloads.documents import read_cluster
 
 _COLUMNS = 100
 # An agent acts on what has lasted for three checks, and the demo should not keep anybody waiting.

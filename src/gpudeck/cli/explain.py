@@ -13,7 +13,7 @@ from gpudeck.cli.status import show_gangs
 from gpudeck.cli.teams import show_teams
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.wording import listed
-from gpudeck.operations.explain import Device, Explanation, WorkloadPod
+from gpudeck.operations.explain.report import Device, Explanation, WorkloadPod
 
 _MOST_PODS = 20
 

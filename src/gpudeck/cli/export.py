@@ -7,9 +7,9 @@ from cyclopts import Parameter
 
 from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, Connection
-from gpudeck.cluster.listing import of_live_cluster
-from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.operations.export import cluster_file
+from gpudeck.snapshots.listing import of_live_cluster
+from gpudeck.snapshots.snapshot import Snapshot
 
 
 def export(

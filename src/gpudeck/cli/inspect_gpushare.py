@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from gpudeck.cli.options import Connection
-from gpudeck.cluster import snapshot
-from gpudeck.cluster.listing import of_live_cluster
 from gpudeck.compat.inspect import render
 from gpudeck.kube.errors import KubeError
 from gpudeck.model.errors import InputError
+from gpudeck.snapshots import snapshot
+from gpudeck.snapshots.listing import of_live_cluster
 
 
 def main() -> NoReturn:

@@ -9,7 +9,7 @@ from rich.padding import Padding
 from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, Connection, Output
 from gpudeck.model.wording import counted
-from gpudeck.operations.migrate import Migration, live_migration
+from gpudeck.operations.migrate.report import Migration, live_migration
 
 _NAMED = 10
 

@@ -11,7 +11,7 @@ from gpudeck.kube.client import Client
 from gpudeck.kube.credentials import Kubeconfig
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
-from gpudeck.operations.documents import located, read_one
+from gpudeck.workloads.documents import located, read_one
 
 Format = Literal["json", "yaml", "wide"]
 Output = Annotated[Format | None, Parameter(name=("--output", "-o"), help="The output format.")]

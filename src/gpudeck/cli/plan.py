@@ -13,9 +13,9 @@ from gpudeck.cli.options import AS_KUBECTL, Connection, Namespace, Output
 from gpudeck.model.grants import Grant, Share
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.wording import counted
-from gpudeck.operations.plan import More, Plan
-from gpudeck.operations.planner import PlannedPod
-from gpudeck.operations.surges import Rollout
+from gpudeck.operations.plan.planner import PlannedPod
+from gpudeck.operations.plan.report import More, Plan
+from gpudeck.workloads.surges import Rollout
 
 _DOES_NOT_FIT_STATUS = 3
 _SCORED = "* kube-scheduler's scores choose its node, so it and the pods after it may go elsewhere."

@@ -15,13 +15,13 @@ from rich.progress import Progress
 from gpudeck.cli import output
 from gpudeck.cli.options import POSITIVE, Output
 from gpudeck.model.errors import InputError
-from gpudeck.operations.documents import read_text
 from gpudeck.replay.arrivals import Arrival
 from gpudeck.replay.comparing import Experiment, Protocol, compare, compare_queues
 from gpudeck.replay.plotting import plot as draw
 from gpudeck.replay.running import PolicyName, Run
 from gpudeck.replay.scoring import QueueScore, Score
 from gpudeck.replay.traces import parse_nodes, parse_pods
+from gpudeck.workloads.documents import read_text
 
 # As in the paper.
 _FIRST_SEED = 42

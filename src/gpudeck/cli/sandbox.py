@@ -9,10 +9,10 @@ from cyclopts import Parameter
 
 from gpudeck.model.clusters import Cluster
 from gpudeck.model.wording import counted
-from gpudeck.operations.documents import read_cluster
 from gpudeck.sandbox import running
 from gpudeck.sandbox.pod_groups import install_pod_groups
 from gpudeck.serving.loops import run_until_signalled
+from gpudeck.workloads.documents import read_cluster
 
 
 def sandbox(file: str, /, *, directory: Annotated[Path, Parameter(name="--dir")]) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from gpudeck.admission import extender_keys
+from gpudeck.admission.certificates import extender_keys
 from gpudeck.cli.options import (
     AS_KUBECTL,
     DEFAULT_SETTINGS,

@@ -12,10 +12,10 @@ from gpudeck.cli.cards import show_node
 from gpudeck.cli.options import AS_KUBECTL, AllNamespaces, Connection, Namespace, Output
 from gpudeck.cli.output import short_name
 from gpudeck.cli.teams import show_teams
-from gpudeck.cluster.capacity import Capacity
+from gpudeck.decisions.capacity import Capacity
 from gpudeck.model.quantities import MIB_PER_GIB, format_mib
 from gpudeck.model.wording import counted, listed
-from gpudeck.operations.gangs import GangReport
+from gpudeck.operations.reports.gangs import GangReport
 from gpudeck.operations.status import Status
 
 # A fleet of more nodes is summed up, and each of its lists is cut to this many rows.

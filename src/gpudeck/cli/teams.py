@@ -6,7 +6,7 @@ from dataclasses import asdict
 from gpudeck import api
 from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, AllNamespaces, Connection, Namespace, Output
-from gpudeck.cluster.team_reports import TeamReport
+from gpudeck.fairshare.reports import TeamReport
 
 
 def teams(

@@ -10,8 +10,8 @@ from cyclopts import Parameter
 from gpudeck.cli import output
 from gpudeck.model.durations import to_seconds
 from gpudeck.model.errors import InputError, quoted, suggestion
-from gpudeck.operations.prometheus import connect
-from gpudeck.operations.usage import Key, UsageReport, usage_report
+from gpudeck.operations.usage.bill import Key, UsageReport, usage_report
+from gpudeck.operations.usage.prometheus import connect
 
 _LONGEST = timedelta(days=3660)
 

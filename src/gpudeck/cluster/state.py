@@ -23,7 +23,6 @@ from gpudeck.cluster.gangs import Gangs
 from gpudeck.cluster.heartbeats import Heartbeats
 from gpudeck.cluster.learning import Learner
 from gpudeck.cluster.quotas import Quotas
-from gpudeck.cluster.refusals import RefusalCache
 from gpudeck.cluster.teams import Teams
 from gpudeck.dialects.rivals import names_any_card
 from gpudeck.kube.affinity import affinity_terms, anti_affinity_terms
@@ -40,6 +39,7 @@ from gpudeck.placement.engine import Engine
 from gpudeck.placement.growths import Growths
 from gpudeck.placement.holds import Holds
 from gpudeck.placement.ledger import Host, Ledger
+from gpudeck.placement.refusals import RefusalCache
 from gpudeck.placement.reservations import Reservations
 
 AGENT_IS_SILENT = Reason(ReasonCode.AGENT_SILENT, "gpudeck's agent on the node is silent")

@@ -2,9 +2,9 @@
 
 from itertools import groupby
 
-from gpudeck.cluster import snapshot
 from gpudeck.compat.tables import NodeTable, node_tables
 from gpudeck.dialects.gpushare import NO_CARD
+from gpudeck.snapshots import snapshot
 
 
 def render(now: snapshot.Snapshot, *, node: str | None = None, details: bool = False) -> str:

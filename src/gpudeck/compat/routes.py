@@ -6,12 +6,12 @@ from http import HTTPStatus
 
 from aiohttp import web
 
-from gpudeck.cluster import snapshot
-from gpudeck.cluster.listing import of_live_cluster
 from gpudeck.compat.tables import NodeTable, node_tables
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.model.errors import InputError
+from gpudeck.snapshots import snapshot
+from gpudeck.snapshots.listing import of_live_cluster
 
 PREFIX = "/gpushare-scheduler"
 # Of the protocol. gpushare never changed it.

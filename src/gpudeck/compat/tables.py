@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from gpudeck.cluster import snapshot
 from gpudeck.dialects import gpushare
 from gpudeck.dialects.gpushare import NO_CARD
 from gpudeck.kube.objects import Node, Pod
 from gpudeck.model import quantities
 from gpudeck.model.errors import InputError
+from gpudeck.snapshots import snapshot
 
 
 @dataclass(frozen=True)

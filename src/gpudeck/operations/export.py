@@ -2,8 +2,6 @@
 
 import msgspec
 
-from gpudeck.cluster.file_objects import written_objects
-from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.kube.apply import Json
 from gpudeck.kube.objects import Node
 from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION
@@ -12,6 +10,8 @@ from gpudeck.model.errors import InputError
 from gpudeck.model.expectations import EXPECTED_ANNOTATION
 from gpudeck.model.settings import Settings
 from gpudeck.placement.ledger import Host
+from gpudeck.snapshots.file_objects import written_objects
+from gpudeck.snapshots.snapshot import Snapshot
 
 
 def cluster_file(now: Snapshot) -> Json:

@@ -4,20 +4,25 @@ from collections.abc import Hashable, Iterator
 
 from msgspec import field
 
-from gpudeck.cluster.capacity import Capacity
-from gpudeck.cluster.snapshot import Snapshot
-from gpudeck.cluster.team_reports import TeamReport
-from gpudeck.cluster.visible import visible_cluster
+from gpudeck.decisions.capacity import Capacity
 from gpudeck.dialects.rivals import names_any_card
+from gpudeck.fairshare.reports import TeamReport
 from gpudeck.kube.client import Client
 from gpudeck.kube.listers import Lister
 from gpudeck.kube.objects import Pod
 from gpudeck.model.errors import InputError, quoted
-from gpudeck.operations.cards import NodeReport, NodeReporter, Record
-from gpudeck.operations.diagnosis.diagnose import cause_for
-from gpudeck.operations.diagnosis.findings import schedulers_cause
-from gpudeck.operations.gangs import GangReport, GatheringReport, gang_reports, gathering_report
-from gpudeck.operations.owners import workload_name
+from gpudeck.operations.explain.diagnosis.diagnose import cause_for
+from gpudeck.operations.explain.diagnosis.findings import schedulers_cause
+from gpudeck.operations.reports.cards import NodeReport, NodeReporter, Record
+from gpudeck.operations.reports.gangs import (
+    GangReport,
+    GatheringReport,
+    gang_reports,
+    gathering_report,
+)
+from gpudeck.operations.reports.owners import workload_name
+from gpudeck.snapshots.snapshot import Snapshot
+from gpudeck.snapshots.visible import visible_cluster
 
 # For the rest, which have waited least, the cause is kube-scheduler's.
 _WORKLOADS_DIAGNOSED = 50

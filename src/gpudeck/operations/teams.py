@@ -2,11 +2,11 @@
 
 import msgspec
 
-from gpudeck.cluster.team_reports import TeamReport
-from gpudeck.cluster.visible import visible_cluster
+from gpudeck.fairshare.reports import TeamReport
 from gpudeck.kube.client import Client
 from gpudeck.kube.listers import Lister
 from gpudeck.model.errors import InputError, quoted
+from gpudeck.snapshots.visible import visible_cluster
 
 
 class TeamList(msgspec.Struct):

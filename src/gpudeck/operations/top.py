@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import field
 
-from gpudeck.operations.cards import CardReport, ContainerOnCard, PodOnCard
+from gpudeck.operations.reports.cards import CardReport, ContainerOnCard, PodOnCard
 from gpudeck.operations.status import Status
 
 

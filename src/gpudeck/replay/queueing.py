@@ -7,8 +7,8 @@ from collections.abc import Hashable, Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
 
-from gpudeck.cluster.gang_plans import GangRequest, WaitingMember
-from gpudeck.cluster.gathering import Gatherer, Waiter
+from gpudeck.decisions.gang_plans import GangRequest, WaitingMember
+from gpudeck.decisions.gathering import Gatherer, Waiter
 from gpudeck.kube.objects import Metadata, Pod
 from gpudeck.model.gangs import Quorum
 from gpudeck.placement.needs import PodNeeds

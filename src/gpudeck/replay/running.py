@@ -10,8 +10,8 @@ from typing import Literal
 import numpy as np
 
 from gpudeck.clock import Clock
-from gpudeck.cluster.decide import best_placement
 from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.placing import best_placement
 from gpudeck.model.cards import Card
 from gpudeck.model.requests import Ask, CardChoice, Request
 from gpudeck.model.settings import Settings

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from gpudeck.admission.certificates import issue
+from gpudeck.admission.certificates.issuing import issue
 from gpudeck.kube.client import Client
 from gpudeck.kube.credentials import Access, trusting
 from gpudeck.kube.errors import KubeError

@@ -6,12 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gpudeck.cluster.gang_requests import NO_ROOM, why_incomplete
-from gpudeck.cluster.listing import of_live_cluster
-from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.cluster.state import AGENT_IS_SILENT
 from gpudeck.cluster.team_objects import TeamObject
-from gpudeck.cluster.team_reports import team_reports
+from gpudeck.decisions.gang_requests import NO_ROOM, why_incomplete
+from gpudeck.fairshare.reports import team_reports
 from gpudeck.kube.apply import apply
 from gpudeck.kube.client import Client
 from gpudeck.kube.events import Event
@@ -20,13 +18,15 @@ from gpudeck.kube.objects import Pod
 from gpudeck.kube.paths import EVENTS, PODS, SERVICE_ACCOUNTS, TEAMS, path_to
 from gpudeck.kube.watching import list_all
 from gpudeck.model.clusters import Cluster
-from gpudeck.operations.documents import read_documents
 from gpudeck.placement.reasons import NO_CARDS
 from gpudeck.sandbox.behaviour import USES
 from gpudeck.sandbox.controlplane import answers
 from gpudeck.sandbox.errors import SandboxError
 from gpudeck.sandbox.installation import NAMESPACE
 from gpudeck.sandbox.running import Sandbox
+from gpudeck.snapshots.listing import of_live_cluster
+from gpudeck.snapshots.snapshot import Snapshot
+from gpudeck.workloads.documents import read_documents
 
 EXAMPLES = Path(__file__).parent / "examples"
 _WAIT_SECONDS = 60

@@ -11,10 +11,9 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from gpudeck.cluster.digest import BoundPod, Digest, DigestNode, DigestTeam, OwnPart, alias_of
 from gpudeck.cluster.kept_room import kept_rooms
 from gpudeck.cluster.state import ClusterState
-from gpudeck.cluster.team_reports import TeamReport
+from gpudeck.fairshare.reports import TeamReport
 from gpudeck.kube.affinity import repels_other_namespaces
 from gpudeck.kube.disruption_budgets import SEVERAL
 from gpudeck.kube.objects import Pod
@@ -24,6 +23,7 @@ from gpudeck.model.usage import Usage
 from gpudeck.placement.ledger import Host
 from gpudeck.placement.transaction import Transaction
 from gpudeck.serving.loops import Pacer
+from gpudeck.snapshots.digest import BoundPod, Digest, DigestNode, DigestTeam, OwnPart, alias_of
 
 # A digest is used again for this many times as long as it took to make.
 _REUSE_FACTOR = 5

@@ -6,7 +6,8 @@ from gpudeck.cluster.kept_room import record_for_lease
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.client import Client
 from gpudeck.kube.leases import Term
-from gpudeck.scheduler.binding import Binder
+from gpudeck.scheduler.actions.bind import Binder
+from gpudeck.scheduler.actions.evict import Evictor
 from gpudeck.scheduler.controllers.autoscaling import AutoscalingController
 from gpudeck.scheduler.controllers.billing import Billing
 from gpudeck.scheduler.controllers.eviction import run_evictions
@@ -14,7 +15,6 @@ from gpudeck.scheduler.controllers.gangs import GangController
 from gpudeck.scheduler.controllers.gathering import GatheringController
 from gpudeck.scheduler.controllers.grant_claims import ClaimAllocator
 from gpudeck.scheduler.controllers.idle import IdleWatcher
-from gpudeck.scheduler.controllers.nomination import Nominator
 from gpudeck.scheduler.controllers.pinning import run_pinning
 from gpudeck.scheduler.controllers.pod_group_status import run_pod_group_status
 from gpudeck.scheduler.controllers.preemption import Preemptor
@@ -23,9 +23,9 @@ from gpudeck.scheduler.controllers.requeue import Requeuer
 from gpudeck.scheduler.controllers.reservations import run_reservations
 from gpudeck.scheduler.controllers.resizing import Resizer
 from gpudeck.scheduler.controllers.team_status import TeamStatusWriter
-from gpudeck.scheduler.controllers.victim_removal import Evictor
 from gpudeck.scheduler.digests import DigestServer
-from gpudeck.scheduler.extender import Extender
+from gpudeck.scheduler.extender.nomination import Nominator
+from gpudeck.scheduler.extender.verbs import Extender
 from gpudeck.scheduler.libraries import Libraries
 
 

@@ -40,9 +40,9 @@ from gpudeck.kube.quotas import Quota
 from gpudeck.kube.watching import Watch, list_all
 from gpudeck.model.settings import Settings
 from gpudeck.scheduler import libraries
+from gpudeck.scheduler.actions.touch import touch_all
 from gpudeck.scheduler.controllers.resizing import fence_resizes
 from gpudeck.scheduler.leader import Leader
-from gpudeck.scheduler.touch import touch_all
 from gpudeck.serving.loops import Loop
 
 log = logging.getLogger(__name__)

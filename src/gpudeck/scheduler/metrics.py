@@ -10,10 +10,10 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from gpudeck.autoscaling.shape_status import ShapeReport
-from gpudeck.cluster.capacity import FreeRoom
 from gpudeck.cluster.gangs import Phase
 from gpudeck.cluster.state import ClusterState
-from gpudeck.cluster.team_reports import TeamReport
+from gpudeck.decisions.capacity import FreeRoom
+from gpudeck.fairshare.reports import TeamReport
 from gpudeck.model.quantities import MIB
 from gpudeck.model.resizes import ResizeOutcome
 

@@ -15,19 +15,19 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from gpudeck.cluster import digest
 from gpudeck.model.errors import InputError
 from gpudeck.scheduler import metrics
-from gpudeck.scheduler.leader import Leader
-from gpudeck.scheduler.leadership import Leadership
-from gpudeck.scheduler.protocol import (
+from gpudeck.scheduler.extender.protocol import (
     BindingArgs,
     BindingResult,
     ExtenderArgs,
     FilterResult,
     PreemptionArgs,
 )
+from gpudeck.scheduler.leader import Leader
+from gpudeck.scheduler.leadership import Leadership
 from gpudeck.serving.loops import Loop
+from gpudeck.snapshots import digest
 
 # A call that comes during a change of leader waits, since an error would cost the pod a backoff.
 _WAIT_SECONDS = 3.0

@@ -12,8 +12,9 @@ from pathlib import Path
 import aiohttp
 from aiohttp import web
 
-from gpudeck.admission import extender_keys, webhook
-from gpudeck.admission.rotation import CertificateRotator, Rotation
+from gpudeck.admission import webhook
+from gpudeck.admission.certificates import extender_keys
+from gpudeck.admission.certificates.rotation import CertificateRotator, Rotation
 from gpudeck.clock import Clock
 from gpudeck.cluster.installation import (
     LEASE_NAME,

@@ -5,15 +5,15 @@ import time
 from http import HTTPStatus
 
 from gpudeck.cluster.installation import SETTINGS_PATH
-from gpudeck.cluster.snapshot import Snapshot
-from gpudeck.cluster.visible import visible_cluster
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.isolation import isolated
 from gpudeck.kube.listers import WatchingLister
 from gpudeck.model.errors import Error
-from gpudeck.operations.explain import Explanation, explanation_of
+from gpudeck.operations.explain.report import Explanation, explanation_of
 from gpudeck.operations.status import Status, status_of
+from gpudeck.snapshots.snapshot import Snapshot
+from gpudeck.snapshots.visible import visible_cluster
 
 _PERIOD_SECONDS = 1.0
 _PROBE_SECONDS = 3.0

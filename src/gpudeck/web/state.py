@@ -8,10 +8,10 @@ from typing import TypeVar
 from msgspec import field
 from msgspec.structs import replace
 
-from gpudeck.cluster.team_reports import TeamReport
-from gpudeck.operations.cards import CardReport, NodeReport, PodOnCard, Record
-from gpudeck.operations.diagnosis.findings import brief
-from gpudeck.operations.gangs import GangReport
+from gpudeck.fairshare.reports import TeamReport
+from gpudeck.operations.explain.diagnosis.findings import brief
+from gpudeck.operations.reports.cards import CardReport, NodeReport, PodOnCard, Record
+from gpudeck.operations.reports.gangs import GangReport
 from gpudeck.operations.status import Status, WaitingPod
 
 T = TypeVar("T")

@@ -1,11 +1,11 @@
 """Checks each planned move against the pod that its controller would really create."""
 
-from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.kube.client import Client
 from gpudeck.operations.defrag.planner import DefragPlanner, Goal, Stage, moved_pod
 from gpudeck.operations.defrag.replacement import NotAllowed, NotRecreated, recreated
 from gpudeck.placement.allocations import Key
 from gpudeck.placement.moves import Move
+from gpudeck.snapshots.snapshot import Snapshot
 
 _MOST_PLANS = 20
 

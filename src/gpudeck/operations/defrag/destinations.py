@@ -6,10 +6,9 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from gpudeck.cluster.budgets import capped
-from gpudeck.cluster.feasibility import KubeFilters
-from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.cluster.node_filters import KubeFilters
 from gpudeck.dialects.rivals import gpu_resources
+from gpudeck.fairshare.accounts import capped
 from gpudeck.kube.affinity import Neighbours, affinity_terms, repels_other_namespaces
 from gpudeck.kube.fit_errors import nodes_by_message
 from gpudeck.kube.objects import Pod
@@ -18,6 +17,7 @@ from gpudeck.model import quantities
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.reasons import Refusal
 from gpudeck.placement.table import Bools
+from gpudeck.snapshots.snapshot import Snapshot
 
 
 class Suitability:

@@ -11,8 +11,6 @@ from functools import partial
 from http import HTTPStatus
 
 from gpudeck.cluster.convert import charges_of, expectations_of, workload_of
-from gpudeck.cluster.listing import of_live_cluster
-from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.events import record_event
@@ -28,6 +26,8 @@ from gpudeck.operations.defrag.reserving import Reserver, Room
 from gpudeck.placement.allocations import Allocation, Key, Reserved
 from gpudeck.placement.moves import Move
 from gpudeck.placement.transaction import Transaction
+from gpudeck.snapshots.listing import of_live_cluster
+from gpudeck.snapshots.snapshot import Snapshot
 
 _POLL_SECONDS = 0.5
 # Twice the longest backoff that kube-scheduler has by default.

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
-from gpudeck.cluster.budgets import capped
 from gpudeck.cluster.convert import may_be_ours, needs_of
-from gpudeck.cluster.decide import best_placement
-from gpudeck.cluster.snapshot import Snapshot
+from gpudeck.decisions.placing import best_placement
+from gpudeck.fairshare.accounts import capped
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.selectors import node_rules, unchecked
 from gpudeck.model.errors import InputError
@@ -22,6 +21,7 @@ from gpudeck.placement.moves import Gain, MovablePod, Move, Mover
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.table import Bools
 from gpudeck.placement.transaction import Transaction
+from gpudeck.snapshots.snapshot import Snapshot
 
 Goal = Literal["waiting", "cards", "nodes"]
 

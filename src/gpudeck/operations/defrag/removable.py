@@ -1,7 +1,7 @@
 """The nodes that an autoscaler would remove once they are empty."""
 
-from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.kube.objects import Node
+from gpudeck.snapshots.snapshot import Snapshot
 
 _NEVER_REMOVED = {
     "cluster-autoscaler.kubernetes.io/scale-down-disabled": "true",

@@ -2,9 +2,9 @@
 
 import msgspec
 
-from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.operations.defrag.planner import Stage, moved_pod
 from gpudeck.placement.allocations import Allocation
+from gpudeck.snapshots.snapshot import Snapshot
 
 
 class Spot(msgspec.Struct):

@@ -6,7 +6,6 @@ from http import HTTPStatus
 from typing import Literal
 
 from gpudeck.cluster.installation import find_installation
-from gpudeck.cluster.listing import of_live_cluster
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
 from gpudeck.model.errors import InputError
@@ -24,6 +23,7 @@ from gpudeck.operations.doctor import (
     tenants,
 )
 from gpudeck.operations.doctor.findings import Context, Finding, NotChecked
+from gpudeck.snapshots.listing import of_live_cluster
 
 _CHECKS: dict[str, Callable[[Context], AsyncIterator[Finding]]] = {
     "webhook": control.webhook,

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import Any
 
-from gpudeck.admission.rotation import WEBHOOKS_PATH
+from gpudeck.admission.certificates.rotation import WEBHOOKS_PATH
 from gpudeck.cluster.installation import (
     KUBE_SCHEDULER_LEASE_NAME,
     LEASE_NAME,

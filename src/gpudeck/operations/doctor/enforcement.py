@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 
-from gpudeck.cluster.probing import why_unproven
+from gpudeck.decisions.probing import why_unproven
 from gpudeck.model.probes import PROBES_ANNOTATION
 from gpudeck.operations.doctor.findings import Context, Finding, NotChecked
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.kube.client import Client
+from gpudeck.snapshots.snapshot import Snapshot
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from datetime import datetime, timedelta
 
-from gpudeck.cluster.snapshot import Snapshot
 from gpudeck.dialects.gangs import SIZE
 from gpudeck.dialects.rivals import names_any_card
 from gpudeck.kube.objects import Pod
 from gpudeck.operations.doctor.findings import Context, Finding
+from gpudeck.snapshots.snapshot import Snapshot
 
 _UNTRIED = timedelta(seconds=60)
 

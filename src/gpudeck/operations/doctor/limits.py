@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
 
-from gpudeck.cluster.team_reports import team_reports
 from gpudeck.dialects import hami
 from gpudeck.dialects.parse import accepted_resources, resources_at_the_node
 from gpudeck.dialects.quotas import held_keys
 from gpudeck.dialects.rivals import gpu_resources
+from gpudeck.fairshare.reports import team_reports
 from gpudeck.kube.paths import QUOTAS
 from gpudeck.kube.quotas import Quota
 from gpudeck.kube.watching import list_all

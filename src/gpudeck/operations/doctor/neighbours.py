@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 from msgspec import field
 
 from gpudeck.cluster.foreign_claims import SLICES_QUERY
-from gpudeck.cluster.listing import if_allowed
 from gpudeck.dialects import hami
 from gpudeck.kube.claims import ResourceSlice
 from gpudeck.kube.discovery import preferred_collection
@@ -15,6 +14,7 @@ from gpudeck.kube.watching import list_all
 from gpudeck.model import quantities
 from gpudeck.operations.doctor.findings import Context, Finding
 from gpudeck.operations.doctor.nodes import with_cards
+from gpudeck.snapshots.listing import if_allowed
 
 AUTOSCALER_STATUS = path_to(CONFIG_MAPS, "kube-system", "cluster-autoscaler-status")
 # Each cloud provider of Cluster Autoscaler knows a GPU node by one of these.

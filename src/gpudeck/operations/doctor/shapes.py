@@ -4,7 +4,6 @@ from collections.abc import AsyncIterator, Iterator
 from datetime import UTC, datetime
 
 from gpudeck.autoscaling.shape_status import CONFIG_MAP, Cause, ShapeStatus
-from gpudeck.cluster.listing import if_allowed
 from gpudeck.kube.objects import ConfigMap, Object
 from gpudeck.kube.paths import CONFIG_MAPS, path_to
 from gpudeck.kube.selectors import is_outage
@@ -13,6 +12,7 @@ from gpudeck.model.wording import listed
 from gpudeck.operations.doctor.findings import Context, Finding
 from gpudeck.operations.doctor.neighbours import AUTOSCALER_STATUS
 from gpudeck.operations.doctor.nodes import with_cards
+from gpudeck.snapshots.listing import if_allowed
 
 _KARPENTER_LABEL = "karpenter.sh/nodepool"
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from gpudeck.cluster.convert import needs_of
-from gpudeck.cluster.feasibility import KubeFilters
+from gpudeck.cluster.node_filters import KubeFilters
 from gpudeck.delivery.preloading import has_limiter
 from gpudeck.dialects import gpushare, native
 from gpudeck.kube.client import Client, decode

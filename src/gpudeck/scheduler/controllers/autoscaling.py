@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Set
 from gpudeck.autoscaling.placeholders import TENANT_LABEL, Placeholder, Pool
 from gpudeck.autoscaling.review import Review
 from gpudeck.autoscaling.shape_status import CONFIG_MAP, ShapeReport, ShapeStatus
-from gpudeck.cluster.feasibility import KubeFilters
+from gpudeck.cluster.node_filters import KubeFilters
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
@@ -18,9 +18,9 @@ from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import ConfigMap
 from gpudeck.kube.paths import CONFIG_MAPS, path_to
 from gpudeck.placement.reservations import GatheredReservation, NewNodeReservation
+from gpudeck.scheduler.actions.touch import patch_pod
 from gpudeck.scheduler.controllers.node_notices import NoticeWriter
 from gpudeck.scheduler.controllers.placeholder_pods import PlaceholderPods
-from gpudeck.scheduler.touch import patch_pod
 from gpudeck.serving.loops import Pacer
 
 log = logging.getLogger(__name__)

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from gpudeck.cluster.gang_plans import GangRequest
-from gpudeck.cluster.gang_room import Room, preemptions
-from gpudeck.cluster.preemption import Attempt
 from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.gang_plans import GangRequest
+from gpudeck.decisions.preemption.rules import Attempt
+from gpudeck.decisions.preemption.search import Room, preemptions
 from gpudeck.model.wording import listed
 from gpudeck.placement.reservations import PreemptorReservation
 from gpudeck.scheduler import metrics
-from gpudeck.scheduler.controllers.victim_removal import PreemptionPlan, displace, gone_by_s
+from gpudeck.scheduler.actions.evict import PreemptionPlan, displace, gone_by_s
 from gpudeck.serving.loops import Pacer
 
 

@@ -8,7 +8,7 @@ from gpudeck.kube.events import record_event
 from gpudeck.kube.evictions import preempt
 from gpudeck.kube.leases import Term
 from gpudeck.scheduler import metrics
-from gpudeck.scheduler.touch import touch
+from gpudeck.scheduler.actions.touch import touch
 
 
 async def roll_back(state: ClusterState, client: Client, term: Term, gang: Gang) -> bool:

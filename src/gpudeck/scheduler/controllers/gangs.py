@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpudeck.cluster.convert import checked_needs
-from gpudeck.cluster.decide import Candidates
-from gpudeck.cluster.feasibility import KubeFilters
-from gpudeck.cluster.gang_plans import GangRequest, WaitingMember, plan_gang
-from gpudeck.cluster.gang_requests import (
+from gpudeck.cluster.gangs import Gang
+from gpudeck.cluster.node_filters import KubeFilters
+from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.gang_plans import GangRequest, WaitingMember, plan_gang
+from gpudeck.decisions.gang_requests import (
     BEING_EVICTED,
     MAKING_ROOM,
     MEMBER_REFUSED,
@@ -25,10 +26,9 @@ from gpudeck.cluster.gang_requests import (
     why_incomplete,
     why_unplanned,
 )
-from gpudeck.cluster.gang_victims import chosen_victims
-from gpudeck.cluster.gangs import Gang
-from gpudeck.cluster.lending import turn_of
-from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.placing import Candidates
+from gpudeck.decisions.preemption.gangs import chosen_victims
+from gpudeck.fairshare.order import turn_of
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.events import record_event
@@ -41,11 +41,11 @@ from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.reservations import GangReservation
 from gpudeck.scheduler import metrics
-from gpudeck.scheduler.binding import Binder
+from gpudeck.scheduler.actions.bind import Binder
+from gpudeck.scheduler.actions.evict import Evictor
+from gpudeck.scheduler.actions.start_gang import GangStart, reserve
 from gpudeck.scheduler.controllers.gang_preemption import GangPreemption, find_preemption
 from gpudeck.scheduler.controllers.gang_rollback import roll_back
-from gpudeck.scheduler.controllers.victim_removal import Evictor
-from gpudeck.scheduler.gang_binding import GangStart, reserve
 from gpudeck.serving.loops import Pacer
 
 log = logging.getLogger(__name__)

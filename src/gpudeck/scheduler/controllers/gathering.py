@@ -7,10 +7,10 @@ from functools import partial
 
 from gpudeck.cluster.convert import checked_needs
 from gpudeck.cluster.domains import domain_of
-from gpudeck.cluster.gang_plans import GangRequest, WaitingMember
-from gpudeck.cluster.gathering import Gatherer, Waiter
-from gpudeck.cluster.reclaim import short_of_host_room
 from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.gang_plans import GangRequest, WaitingMember
+from gpudeck.decisions.gathering import Gatherer, Waiter
+from gpudeck.fairshare.borrowers import short_of_host_room
 from gpudeck.kube.client import Client
 from gpudeck.kube.events import record_event
 from gpudeck.kube.isolation import isolated

@@ -10,7 +10,7 @@ from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.events import record_event
 from gpudeck.kube.objects import Pod, timestamp
-from gpudeck.scheduler.touch import patch_pod
+from gpudeck.scheduler.actions.touch import patch_pod
 
 log = logging.getLogger(__name__)
 

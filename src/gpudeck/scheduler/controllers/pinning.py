@@ -12,7 +12,7 @@ from gpudeck.dialects.options import PINNED_LABEL, STAYS_PUT, stays_put
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.objects import Pod
-from gpudeck.scheduler.touch import patch_pod
+from gpudeck.scheduler.actions.touch import patch_pod
 
 log = logging.getLogger(__name__)
 

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from gpudeck.cluster.convert import checked_needs
-from gpudeck.cluster.gang_victims import breaks_a_gang
-from gpudeck.cluster.preemption import (
+from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.preemption.gangs import breaks_a_gang
+from gpudeck.decisions.preemption.rules import (
     Attempt,
     attempts,
     may_preempt,
     outranks_anyone,
     promised,
 )
-from gpudeck.cluster.reclaim import Borrowers, within_guarantee
-from gpudeck.cluster.state import ClusterState
-from gpudeck.cluster.victim_sets import awaited, corrected, first_to_succeed
+from gpudeck.decisions.preemption.victim_sets import awaited, corrected, first_to_succeed
+from gpudeck.fairshare.borrowers import Borrowers, within_guarantee
 from gpudeck.kube.fit_errors import lacks_only_host_room
 from gpudeck.kube.isolation import isolated
 from gpudeck.kube.objects import Pod
@@ -35,13 +35,13 @@ from gpudeck.placement.reservations import (
 )
 from gpudeck.placement.victims import VictimSearch, VictimSet
 from gpudeck.scheduler import metrics
-from gpudeck.scheduler.controllers.victim_removal import (
+from gpudeck.scheduler.actions.evict import (
     Evictor,
     PreemptionPlan,
     displace,
     gone_by_s,
 )
-from gpudeck.scheduler.protocol import PreemptionArgs
+from gpudeck.scheduler.extender.protocol import PreemptionArgs
 from gpudeck.serving.loops import Pacer
 
 # kube-scheduler's own candidates, if it has any, follow a refusal within this time.

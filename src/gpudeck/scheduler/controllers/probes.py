@@ -11,9 +11,9 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from gpudeck.cluster.convert import is_probe, needs_of
-from gpudeck.cluster.gang_plans import GangRequest
-from gpudeck.cluster.probing import cards_with_room, wanted_nodes
 from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.gang_plans import GangRequest
+from gpudeck.decisions.probing import cards_with_room, wanted_nodes
 from gpudeck.kube.client import Client, decode
 from gpudeck.kube.errors import ApiError, KubeError, unless_gone, without_admission_prefix
 from gpudeck.kube.events import record_event

@@ -14,12 +14,11 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain
 
-from gpudeck.cluster.budgets import capped
 from gpudeck.cluster.contenders import Shape
 from gpudeck.cluster.convert import needs_of
-from gpudeck.cluster.lending import place_waiting, turn_of
-from gpudeck.cluster.refusals import Unschedulable
 from gpudeck.cluster.state import ClusterState
+from gpudeck.fairshare.accounts import capped
+from gpudeck.fairshare.order import place_waiting, turn_of
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.isolation import isolated
@@ -30,8 +29,9 @@ from gpudeck.model.reasons import Reason
 from gpudeck.placement.effort import UNITS_PER_POD, Effort
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.reasons import Refusal
+from gpudeck.placement.refusals import Unschedulable
 from gpudeck.placement.transaction import Transaction
-from gpudeck.scheduler.touch import AT_ONCE, touch
+from gpudeck.scheduler.actions.touch import AT_ONCE, touch
 from gpudeck.serving.loops import Pacer
 
 log = logging.getLogger(__name__)

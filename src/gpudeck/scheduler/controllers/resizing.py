@@ -3,8 +3,8 @@
 import asyncio
 import logging
 
-from gpudeck.cluster.resizing import Resize, decide_resize, finished_resize
 from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.resizing import Resize, decide_resize, finished_resize
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.events import record_event
@@ -17,7 +17,7 @@ from gpudeck.kube.watching import list_all
 from gpudeck.model.errors import InputError, UnreadableRecord
 from gpudeck.model.resizes import RESIZE_ANNOTATION, RESIZE_CONDITION, ResizeOutcome, ResizeRequest
 from gpudeck.scheduler import metrics
-from gpudeck.scheduler.touch import patch_pod, touch_with_retries
+from gpudeck.scheduler.actions.touch import patch_pod, touch_with_retries
 
 log = logging.getLogger(__name__)
 

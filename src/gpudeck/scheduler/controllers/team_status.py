@@ -6,7 +6,7 @@ from typing import Any
 
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_objects import TeamObject
-from gpudeck.cluster.team_reports import BudgetReport, TeamReport, team_reports
+from gpudeck.fairshare.reports import BudgetReport, TeamReport, team_reports
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.isolation import isolated

@@ -1,0 +1,1 @@
+"""The TLS certificates of the webhook and of the extender."""

@@ -1,0 +1,1 @@
+"""The scheduler's decisions. They change only the ledger, and do no I/O."""

@@ -1,0 +1,198 @@
+"""Whether a running share may have another size, and what is then written on its pod."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpudeck.cluster.convert import needs_of
+from gpudeck.cluster.state import ClusterState
+from gpudeck.delivery.preloading import has_fixed_limiter, has_limiter
+from gpudeck.delivery.variables import expects_driver_limit, value_annotation, variables
+from gpudeck.dialects.rivals import gpu_resources
+from gpudeck.dialects.runtime import VISIBLE_DEVICES
+from gpudeck.dialects.vocabulary import Outcome
+from gpudeck.fairshare.accounts import Account
+from gpudeck.kube.objects import Pod
+from gpudeck.kube.quotas import Quota, scopes_of
+from gpudeck.model.cards import Card
+from gpudeck.model.errors import InputError, quoted
+from gpudeck.model.grants import GRANT_ANNOTATION, Charge, Grant, Share, Shrink
+from gpudeck.model.quantities import format_mib
+from gpudeck.model.resizes import ResizeOutcome, ResizeRequest
+from gpudeck.placement.allocations import Allocation
+from gpudeck.placement.transaction import Transaction
+
+# The limiter leaves a share within this of its whole card to the driver, and then counts nothing.
+_ALL_BUT_MIB = 2
+_KUEUE_LABELS = ("kueue.x-k8s.io/queue-name", "kueue.x-k8s.io/managed")
+_KUEUE_ANNOTATION = "kueue.x-k8s.io/workload"
+
+
+class Resize(NamedTuple):
+    outcome: ResizeOutcome
+    message: str
+    annotations: Mapping[str, str] = {}
+    more: Allocation | None = None
+    """What has to be held until the pod is seen with those."""
+
+
+def decide_resize(
+    state: ClusterState, pod: Pod, request: ResizeRequest, quotas: Sequence[Quota]
+) -> Resize:
+    """`quotas` are its namespace's. Raises InputError with the reason for a refusal."""
+    name, new_mib = request.container, request.memory_mib
+    grant, share, card = _resizable(state, pod, name)
+    if max(new_mib, share.memory_mib) > card.usable_mib - _ALL_BUT_MIB:
+        raise InputError(
+            f"a share is resized only below the {format_mib(card.usable_mib)} of its card; for "
+            "all of one, create the pod again"
+        )
+    share = replace(
+        share, first_mib=share.first_mib or share.memory_mib, shrinking=None, growing=""
+    )
+    limits = _variables(state, pod, name, _with(grant, name, replace(share, memory_mib=new_mib)))
+    if new_mib < share.memory_mib:
+        shrinking = replace(share, shrinking=Shrink(new_mib, pod.metadata.resource_version))
+        message = (
+            f"container {name} is limited to {format_mib(new_mib)}, and keeps "
+            f"{format_mib(share.memory_mib)} until it is seen to use no more than that"
+        )
+        return Resize(
+            ResizeOutcome.SHRINKING, message, limits | _stored(_with(grant, name, shrinking))
+        )
+    if new_mib > max(share.memory_mib, share.first_mib or 0):
+        _refuse_past_quota(state, pod, quotas)
+    share = replace(share, memory_mib=new_mib)
+    outcome, message = ResizeOutcome.RESIZED, _has(name, new_mib)
+    if has_limiter(pod, name):
+        share = replace(share, growing=pod.metadata.resource_version)
+        outcome = ResizeOutcome.GROWING
+        message = f"container {name} is granted {format_mib(new_mib)}, and its limiter is to follow"
+    grown = _with(grant, name, share)
+    return Resize(outcome, message, limits | _stored(grown), _room_for(state, pod, grown, card))
+
+
+def finished_resize(state: ClusterState, pod: Pod) -> Resize | None:
+    """For a pod with a share that is growing or shrinking: None until its agent sees that done."""
+    grant = Grant.decode(pod.metadata.annotations[GRANT_ANNOTATION])
+    usage = state.heartbeats.usage(pod.spec.node_name)
+    reports = [seen for seen in usage.containers if seen.pod == pod.metadata.uid] if usage else []
+    for name, (share, *_) in grant.containers.items():
+        if share.shrinking and any(seen.shrunk == share.shrinking.id for seen in reports):
+            done = replace(share, memory_mib=share.shrinking.memory_mib, shrinking=None)
+        elif share.growing and any(seen.grown == share.growing for seen in reports):
+            done = replace(share, growing="")
+        else:
+            continue
+        message = _has(name, done.memory_mib)
+        return Resize(ResizeOutcome.RESIZED, message, _stored(_with(grant, name, done)))
+    return None
+
+
+def _resizable(state: ClusterState, pod: Pod, name: str) -> tuple[Grant, Share, Card]:
+    if GRANT_ANNOTATION not in pod.metadata.annotations:
+        raise InputError("gpudeck did not place the pod")
+    grant = Grant.decode(pod.metadata.annotations[GRANT_ANNOTATION])
+    if not (shares := grant.containers.get(name)):
+        raise InputError(f"it has no container {quoted(name)} with a share")
+    share, host = shares[0], state.ledger.hosts.get(pod.spec.node_name)
+    card = next((each for each in host.cards if each.uuid == share.uuid), None) if host else None
+    if card is None:
+        raise InputError("its node no longer lists its card")
+    for is_wrong, why in (
+        (pod.is_leaving, "it is being deleted"),
+        (share.whole, "it has its card to itself"),
+        (len(shares) > 1, "it has shares of several cards"),
+        (
+            any(each.name == name and each.role == "init" for each in pod.containers),
+            "that is an init container",
+        ),
+        (expects_driver_limit(pod.containers), "the driver holds it to its first size"),
+        (
+            has_fixed_limiter(pod),
+            "its limiter is of a release that reads its size only once",
+        ),
+    ):
+        if is_wrong:
+            raise InputError(f"{why}; create the pod again with the size that it needs")
+    return grant, share, card
+
+
+def _refuse_past_quota(state: ClusterState, pod: Pod, quotas: Sequence[Quota]) -> None:
+    """Both count the pod's spec, which stays as it was."""
+    names, scopes, own = gpu_resources(state.settings), scopes_of(pod.spec), pod.metadata
+    for quota in (each for each in quotas if each.counts(scopes)):
+        if any(
+            key.removeprefix("requests.").removeprefix("limits.") in names
+            for key in quota.spec.hard
+        ):
+            raise InputError(
+                f"the quota {quota.metadata.name} would not count the growth; create the pod "
+                "again, or have a Team take that quota's place"
+            )
+    if _KUEUE_ANNOTATION in own.annotations or not own.labels.keys().isdisjoint(_KUEUE_LABELS):
+        raise InputError("Kueue would not count the growth; create the pod again")
+
+
+def _room_for(state: ClusterState, pod: Pod, grown: Grant, card: Card) -> Allocation | None:
+    """None if the pod's peak stays as it is, as it may beside a large init container."""
+    ledger, uid = state.ledger, pod.metadata.uid
+    old, charges = ledger.allocations[uid], grown.charges_of(pod.containers)
+    more_mib = sum(each.memory_mib for each in charges) - sum(
+        each.memory_mib for each in old.charges
+    )
+    if more_mib <= 0:
+        return None
+    host = ledger.hosts[old.node]
+    if why := card.fault or (host.closed and host.closed.message):
+        raise InputError(f"its card takes nothing more: {why}")
+    # What the pod already uses beyond its share is kept from other pods, but not from the pod.
+    own_mib = sum(charge.memory_mib for charge in old.charges if charge.card == card.uuid)
+    others = ledger.uses(old.node, without=[uid])[host.cards.index(card)]
+    if more_mib > (free_mib := max(0, others.free_mib(card) - own_mib)):
+        raise InputError(
+            f"it needs {format_mib(more_mib)} more, and its card has {format_mib(free_mib)} free"
+        )
+    if state.teams.may_select(old.namespace):
+        raise InputError("gpudeck has not seen the pod's namespace yet")
+    if team := state.teams.of(old.namespace):
+        with Transaction(ledger) as transaction:
+            transaction.release(uid)
+            account = Account(state, team)
+            if team.budget_of(card.model) is None or account.passed_by(
+                replace(old, charges=charges), "limit"
+            ):
+                raise InputError(f"team {team.name} would pass its limit")
+    return Allocation(
+        old.node, (Charge(card.uuid, more_mib),), namespace=old.namespace, pod_slots=0
+    )
+
+
+def _variables(state: ClusterState, pod: Pod, name: str, grant: Grant) -> dict[str, str]:
+    """The limiter reads its size from one of these, and a restarted container gets them all."""
+    request, (share,) = needs_of(pod, state.settings).request, grant.containers[name]
+    asks = {each.container: each for each in request.asks}
+    if name not in asks:
+        raise InputError("gpudeck no longer reads the resources of that container")
+    asks[name] = dataclasses.replace(asks[name], memory_mib=share.memory_mib, memory_percent=0)
+    cards = {each.uuid: each for each in state.ledger.hosts[pod.spec.node_name].cards}
+    outcome = Outcome(
+        dataclasses.replace(request, asks=tuple(asks.values())), grant, cards, state.settings, 0
+    )
+    named = variables(asks[name], outcome)
+    del named[VISIBLE_DEVICES]
+    return {value_annotation(name, variable): value for variable, value in named.items()}
+
+
+def _with(grant: Grant, name: str, share: Share) -> Grant:
+    return Grant.of(grant.containers | {name: (share,)})
+
+
+def _stored(grant: Grant) -> dict[str, str]:
+    return {GRANT_ANNOTATION: grant.encode()}
+
+
+def _has(name: str, memory_mib: int) -> str:
+    return f"container {name} has {format_mib(memory_mib)}"

@@ -1,0 +1,1 @@
+"""What each team uses, whose turn it is, and which teams have borrowed room."""

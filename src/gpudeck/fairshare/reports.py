@@ -1,0 +1,214 @@
+"""Each team's figures and problems, for its status, the metrics and the commands."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from fractions import Fraction
+from typing import Literal
+
+import msgspec
+
+from gpudeck.cluster.convert import needs_of
+from gpudeck.cluster.state import ClusterState
+from gpudeck.dialects.rivals import names_any_card
+from gpudeck.fairshare.accounts import Account
+from gpudeck.fairshare.borrowers import within_guarantee
+from gpudeck.kube.objects import Pod
+from gpudeck.model.cards import model_matches
+from gpudeck.model.errors import InputError
+from gpudeck.model.teams import CARD, Budget, Team, Unit, format_amount, in_cards
+from gpudeck.model.wording import listed
+from gpudeck.placement.ledger import CardKind
+from gpudeck.placement.needs import PodNeeds
+
+
+class BudgetReport(msgspec.Struct, rename="camel", frozen=True):
+    models: tuple[str, ...]
+    """Empty for any model."""
+    unit: Literal["cards", "MiB"]
+    guaranteed: float
+    limit: float
+    used: float
+    borrowed: float
+    waiting_pods: int
+    """Those that could take a card of it. One pod may count under several budgets."""
+
+    @property
+    def title(self) -> str:
+        return " or ".join(self.models) or "any model"
+
+    def format(self, amount: float) -> str:
+        if self.unit == "cards":
+            return format_amount(round(amount * CARD), Unit.CARDS)
+        return format_amount(int(amount), Unit.MEMORY)
+
+
+class Problem(msgspec.Struct, frozen=True):
+    reason: Literal[
+        "Unreadable", "NamespaceInTwoTeams", "GuaranteesBeyondCapacity", "ModelMatchesNoCard"
+    ]
+    message: str
+
+
+class TeamReport(msgspec.Struct, rename="camel", frozen=True):
+    name: str
+    namespaces: list[str]
+    weight: int
+    budgets: list[BudgetReport]
+    waiting_pods: int
+    waiting_within_guarantee: int
+    problems: list[Problem]
+
+
+def team_reports(state: ClusterState) -> Iterator[TeamReport]:
+    """By name. The state may change between one and the next."""
+    if not state.teams.by_name:
+        return
+    problems, waiting = _problems(state), defaultdict(list)
+    for pod in state.pods.waiting():
+        if team := state.teams.of(pod.metadata.namespace):
+            waiting[team.name].append(pod)
+    for name in sorted(state.teams.by_name):
+        if team := state.teams.by_name.get(name):
+            yield _report(state, team, waiting[name], problems[name])
+
+
+def _by_needs(state: ClusterState, pods: list[Pod]) -> Counter[PodNeeds]:
+    """The pods of one controller ask for the same, nearly always, so only one of them is read."""
+    alike = defaultdict(list)
+    for pod in pods:
+        has_cards = names_any_card(pod.containers, state.settings)
+        alike[pod.metadata.namespace, (pod.controller or pod.metadata).name, has_cards].append(pod)
+    counts = Counter[PodNeeds]()
+    for replicas in alike.values():
+        with suppress(InputError):
+            if (needs := needs_of(replicas[0], state.settings)).request.asks:
+                counts[needs] += len(replicas)
+    return counts
+
+
+def _report(
+    state: ClusterState, team: Team, pods: list[Pod], problems: list[Problem]
+) -> TeamReport:
+    waiting = alone = _by_needs(state, pods)
+    if state.gangs.by_name:
+        # That a member is within the guarantee says nothing of its gang.
+        alone = _by_needs(state, [each for each in pods if not state.gangs.holds_back(each)])
+    account, budgets = Account(state, team), []
+    for position, budget in enumerate(team.budgets):
+        amounts = (
+            budget.guaranteed,
+            budget.limit,
+            account.used(position),
+            account.borrowed(position),
+        )
+        models = account.models(position)
+        wanting = sum(
+            count
+            for needs, count in waiting.items()
+            if any(map(needs.request.choice.allows_model, models))
+        )
+        guaranteed, limit, used, borrowed = (
+            map(in_cards, amounts) if budget.unit == Unit.CARDS else amounts
+        )
+        unit: Literal["cards", "MiB"] = "cards" if budget.unit == Unit.CARDS else "MiB"
+        budgets.append(
+            BudgetReport(budget.models, unit, guaranteed, limit, used, borrowed, wanting)
+        )
+    # Its pods may have been there before the cards were closed to it.
+    for model, held in sorted(account.outside.items()):
+        if model:
+            used = in_cards(held.nanocards)
+            budgets.append(BudgetReport((model,), "cards", 0, 0, used, used, 0))
+    return TeamReport(
+        team.name,
+        sorted(state.teams.members[team.name]),
+        team.weight,
+        budgets,
+        waiting.total(),
+        sum(count for needs, count in alone.items() if within_guarantee(state, needs)),
+        problems,
+    )
+
+
+def _problems(state: ClusterState) -> defaultdict[str, list[Problem]]:
+    problems, shared = defaultdict[str, list[Problem]](list), defaultdict(list)
+    for name, error in state.teams.errors.items():
+        problems[name].append(Problem("Unreadable", f"{error}, so every card is closed to it"))
+    for namespace, claims in sorted(state.teams.claims.items()):
+        if len(claims) > 1:
+            shared[tuple(claims)].append(namespace)
+    for names, namespaces in shared.items():
+        message = (
+            f"the teams {listed(names)} all have the namespace {listed(namespaces)}, whose pods "
+            f"count only against {names[0]}"
+        )
+        for name in names:
+            problems[name].append(Problem("NamespaceInTwoTeams", message))
+    kinds = _possible_cards(state)
+    for name, problem in (*_beyond_capacity(state, kinds), *_unmatched(state, kinds)):
+        problems[name].append(problem)
+    return problems
+
+
+def _possible_cards(state: ClusterState) -> Counter[CardKind]:
+    """With those that an autoscaler may add, or an unused guarantee would seem too large."""
+    kinds, settings = state.ledger.cards_by_kind.copy(), state.settings
+    shapes = (settings.shape_of(each.metadata.labels) for each in state.nodes if settings.shapes)
+    present = Counter(each.name for each in shapes if each)
+    for shape in settings.shapes:
+        for card in shape.machine.cards:
+            more = max(0, shape.max_nodes - present[shape.name])
+            kinds[CardKind.of(card)] += more
+    return +kinds
+
+
+def _unmatched(state: ClusterState, kinds: Counter[CardKind]) -> Iterator[tuple[str, Problem]]:
+    models = sorted({each.model for each in kinds})
+    for team in state.teams.by_name.values():
+        for position, budget in enumerate(team.budgets):
+            own = [model for model in models if team.budget_of(model) == position]
+            for wanted in budget.models:
+                if not any(model_matches(wanted, model) for model in models):
+                    message = (
+                        f"no card is of the model {wanted}; the cluster has "
+                        f"{listed(models) or 'none'}"
+                    )
+                    yield team.name, Problem("ModelMatchesNoCard", message)
+            if not own and any(map(budget.matches, models)):
+                message = f"earlier budgets match every card of the budget for {budget.title}"
+                yield team.name, Problem("ModelMatchesNoCard", message)
+
+
+def _beyond_capacity(
+    state: ClusterState, kinds: Counter[CardKind]
+) -> Iterator[tuple[str, Problem]]:
+    """Each budget's models, and all models together, have to hold every guarantee within them."""
+    everything = frozenset(each.model for each in kinds)
+    by_models: defaultdict[frozenset[str], list[tuple[str, Budget]]] = defaultdict(list)
+    for team in state.teams.by_name.values():
+        for position, budget in enumerate(team.budgets):
+            models = frozenset(each for each in everything if team.budget_of(each) == position)
+            if models and budget.guaranteed:
+                by_models[models].append((team.name, budget))
+    reported = set[str]()
+    for models in sorted(
+        {*by_models, everything} - {frozenset()}, key=lambda each: (len(each), sorted(each))
+    ):
+        within = [each for own, budgets in by_models.items() if own <= models for each in budgets]
+        sizes = [(kind, count) for kind, count in kinds.items() if kind.model in models]
+        nanocards = sum(count * kind.cut.eighths for kind, count in sizes) * CARD // 8
+        capacity = {
+            Unit.CARDS: nanocards,
+            Unit.MEMORY: max(1, sum(kind.usable_mib * count for kind, count in sizes)),
+        }
+        part = sum(Fraction(budget.guaranteed, capacity[budget.unit]) for _, budget in within)
+        message = (
+            f"the teams' guarantees come to {math.ceil(100 * part):,}% of the "
+            f"{format_amount(nanocards, Unit.CARDS)} "
+            f"of {listed(sorted(models))}"
+        )
+        for name in {name for name, _ in within} - reported if part > 1 else ():
+            reported.add(name)
+            yield name, Problem("GuaranteesBeyondCapacity", message)

@@ -1,0 +1,1 @@
+"""`gpudeck explain`: where a pod runs, or why it waits."""

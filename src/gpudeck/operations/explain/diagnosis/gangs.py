@@ -1,0 +1,100 @@
+"""Why a gang waits: how many of its members exist, how many would fit, and what is missing."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from gpudeck.cluster.convert import checked_needs
+from gpudeck.cluster.gangs import Gang, Progress
+from gpudeck.cluster.node_filters import KubeFilters
+from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.gang_plans import GangPlan, GangRequest, plan_gang
+from gpudeck.decisions.gang_requests import (
+    MEMBER_REFUSED,
+    STARTING,
+    is_turned_away,
+    may_yet_pass,
+    request_of,
+    waiting_member,
+    why_incomplete,
+    why_unplanned,
+)
+from gpudeck.decisions.preemption.search import preemptions
+from gpudeck.dialects.gangs import SIZE, TOPOLOGY
+from gpudeck.model.errors import InputError
+from gpudeck.model.reasons import ReasonCode
+from gpudeck.model.wording import counted, listed
+from gpudeck.operations.explain.diagnosis.findings import Finding, brief
+from gpudeck.placement.reasons import closest, codes_of, summary
+
+
+def diagnose_gang(state: ClusterState, gang: Gang) -> Finding:
+    progress, request = state.gangs.progress(gang), live_request(state, gang)
+    plan = plan_gang(state, request, counts=True)
+    fitting, needed = len(plan.placements), progress.needed.members
+    found = partial(Finding, members_that_fit=fitting)
+    opening = (
+        f"its gang {gang.name.name} needs {counted(needed, 'member')} to start together; "
+        f"{len(gang.waiting):,} {'waits' if len(gang.waiting) == 1 else 'wait'} here, and "
+        f"{fitting:,} would fit"
+    )
+    if reason := why_incomplete(gang, progress):
+        if progress.minimum is None:
+            cause = f"its gang's PodGroup {gang.name.name} does not exist"
+            return Finding(cause, [reason.code], [f"Create the PodGroup {gang.name.name}"], (), 0)
+        if reason.code != ReasonCode.GANG_INCOMPLETE:
+            return found(reason.message, [reason.code])
+        return found(opening, [reason.code], _more_members(gang, progress))
+    if not plan.is_whole and plan.blocked:
+        cause = f"{opening}. For {plan.blocked.pod.metadata.name}, {summary(closest(plan.reasons))}"
+        codes = [*dict.fromkeys([why_unplanned(plan).code, *codes_of(plan.reasons)])]
+        return found(cause, codes, _remedies(state, gang, request, plan))
+    pods = (state.pods.unbound[uid] for uid in gang.waiting)
+    for pod in (each for each in pods if is_turned_away(each)):
+        if not (plan.is_whole and may_yet_pass(state, gang, pod)):
+            cause = f"{opening}. For {pod.metadata.name}, {brief(pod.why_unscheduled)}"
+            return found(cause, [MEMBER_REFUSED.code])
+    remedy = "Wait: it is being placed. If that fails, an Event on its first member says why"
+    return found(opening, [STARTING.code], [remedy])
+
+
+def live_request(state: ClusterState, gang: Gang) -> GangRequest:
+    filters, members = KubeFilters(state), []
+    for pod in map(state.pods.unbound.__getitem__, gang.waiting):
+        with suppress(InputError):
+            needs = checked_needs(pod, state.settings)
+            members.append(waiting_member(state, filters, pod, needs, frozenset()))
+    return request_of(state, gang, members)
+
+
+def _more_members(gang: Gang, progress: Progress) -> Iterator[str]:
+    absent = progress.needed.less(len(gang.waiting), gang.waiting_roles)
+    if gang.gated:
+        yield f"Have the scheduling gates of {counted(len(gang.gated), 'member')} removed"
+    if absent.members > len(gang.gated) or absent.by_role:
+        roles = listed([f"{count} of the role {role}" for role, count in absent.by_role.items()])
+        count = counted(max(1, absent.members - len(gang.gated)), "more member")
+        yield f"Create {count}{f', with {roles}' if roles else ''}, or lower {_minimum_key(gang)}"
+
+
+def _remedies(
+    state: ClusterState, gang: Gang, request: GangRequest, plan: GangPlan
+) -> Iterator[str]:
+    for search in preemptions(state, request):
+        list(search.survey())
+        if room := search.find():
+            nodes = listed(sorted({each.node for each in room.placements.values()}))
+            yield f"Wait: room is being made for it on {nodes}"
+            break
+    if request.topology == gang.topology != "":
+        anywhere = plan_gang(state, replace(request, topology=""))
+        if anywhere.is_whole:
+            yield f"Let it span several values of {gang.topology}, by removing {TOPOLOGY}"
+    if plan.placements and not request.needed.by_role:
+        least = len(plan.placements) + state.gangs.present(gang).total()
+        yield f"If it can run with {counted(least, 'member')}, set {_minimum_key(gang)} to that"
+
+
+def _minimum_key(gang: Gang) -> str:
+    return "its PodGroup's minMember" if gang.name.is_pod_group else SIZE

@@ -1,0 +1,58 @@
+"""What would let a waiting pod onto a node whose cards have room for it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpudeck.kube.objects import Taint
+from gpudeck.kube.selectors import CORDON, barring_taints, is_outage, is_selected
+from gpudeck.model.quantities import format_mib
+from gpudeck.model.wording import counted
+from gpudeck.operations.explain.diagnosis.waiter import Waiter
+
+_WAYS_SHOWN = 2
+
+
+class _Change(NamedTuple):
+    what: str
+    amount: str = ""
+
+
+def other_nodes(waiter: Waiter) -> Iterator[str]:
+    """Each names all that is in the way on its nodes, since one change alone would not do."""
+    table = waiter.state.ledger.table
+    ways: dict[tuple[_Change, ...], list[str]] = {}
+    # The node with the most to spare comes first, so that the pod has to give up the least.
+    nodes = waiter.barred_nodes_with_room()
+    for node in sorted(nodes, key=lambda node: -int(table.free_cpu_milli[table.columns[node]])):
+        if changes := _changes_for(waiter, node):
+            ways.setdefault(changes, []).append(node)
+    by_kind: dict[tuple[str, ...], tuple[_Change, ...]] = {}
+    for changes in sorted(ways, key=len):
+        by_kind.setdefault(tuple(each.what for each in changes), changes)
+    for changes in list(by_kind.values())[:_WAYS_SHOWN]:
+        first, *others = ways[changes]
+        where = f"{first} or {counted(len(others), 'more node')}" if others else first
+        text = ", and ".join(each.what + each.amount for each in changes)
+        yield f"{text[0].upper()}{text[1:]}, for the cards of {where}"
+
+
+def _changes_for(waiter: Waiter, name: str) -> tuple[_Change, ...]:
+    """Empty if none would do."""
+    table, needs, spec = waiter.state.ledger.table, waiter.needs, waiter.pod.spec
+    node, column = waiter.state.nodes.get(name), table.columns[name]
+    cpu_milli, memory_mib = int(table.free_cpu_milli[column]), int(table.free_host_mib[column])
+    changes = [_Change(_undoing(each)) for each in barring_taints(spec, node)]
+    if not is_selected(spec, node):
+        changes.append(_Change("widen its node selector or affinity"))
+    if needs.cpu_milli > max(0, cpu_milli):
+        changes.append(_Change("lower its CPU request to ", f"{cpu_milli}m"))
+    if needs.memory_mib > max(0, memory_mib):
+        changes.append(_Change("lower its memory request to ", format_mib(memory_mib)))
+    has_none = (needs.cpu_milli and cpu_milli <= 0) or (needs.memory_mib and memory_mib <= 0)
+    return () if has_none or table.free_pods[column] < 1 else tuple(dict.fromkeys(changes))
+
+
+def _undoing(taint: Taint) -> str:
+    if is_outage(taint):
+        return "have the node uncordoned" if taint.key == CORDON.key else "have the node repaired"
+    return f"tolerate the taint {taint.key}{f'={taint.value}' * bool(taint.value)}:{taint.effect}"

@@ -1,0 +1,36 @@
+"""Finds what `gpudeck explain` is asked about: a pod, or a workload."""
+
+from gpudeck.kube.client import Client
+from gpudeck.kube.listers import Lister
+from gpudeck.kube.objects import Pod
+from gpudeck.kube.paths import PODS, path_to
+from gpudeck.model.errors import InputError, quoted
+from gpudeck.operations.explain.report import Explanation, explanation_of
+from gpudeck.operations.explain.workload import explain_workload
+from gpudeck.snapshots.listing import if_allowed
+from gpudeck.snapshots.visible import visible_cluster
+from gpudeck.workloads.controllers import find_workload, kind_named
+
+
+async def explain_live(client: Client, target: str, namespace: str | None) -> Explanation:
+    prefix, _, name = target.rpartition("/")
+    namespace = namespace or (await client.credentials.current()).namespace
+    # A namespace may be called job, and then NAMESPACE/NAME goes first.
+    if (kind := kind_named(prefix)) and not await if_allowed(_find_pod(client, prefix, name)):
+        now = await visible_cluster(Lister(client), namespace, may_skip_pods=True)
+        pods = [each for each in now.pods if each.metadata.namespace == namespace]
+        workload = name.strip(".") and await find_workload(client, kind, namespace, name, pods)
+        if not workload:
+            raise InputError(f"the namespace {quoted(namespace)} has no {kind.name} {quoted(name)}")
+        return explain_workload(now, workload)
+    if prefix not in ("", "pod", "pods", "po"):
+        namespace = prefix
+    if (found := await _find_pod(client, namespace, name)) is None:
+        raise InputError(f"the namespace {quoted(namespace)} has no pod {quoted(name)}")
+    now = await visible_cluster(Lister(client), namespace, may_skip_pods=True)
+    # It may have been placed while the cluster was being read.
+    return explanation_of(now, now.pod(found.metadata.uid) or found)
+
+
+async def _find_pod(client: Client, namespace: str, name: str) -> Pod | None:
+    return await client.find(path_to(PODS, namespace, name), Pod) if name.strip(".") else None

@@ -1,0 +1,1 @@
+"""`gpudeck migrate`: what it takes to replace another GPU-sharing system."""

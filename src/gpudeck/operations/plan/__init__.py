@@ -1,0 +1,1 @@
+"""`gpudeck plan`: where pods would go."""

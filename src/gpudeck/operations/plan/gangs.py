@@ -1,0 +1,95 @@
+"""The gangs among the pods that `plan` is given."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from gpudeck.cluster.convert import membership_of, needs_of
+from gpudeck.cluster.gangs import Gang
+from gpudeck.cluster.node_filters import KubeFilters
+from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.gang_plans import GangRequest, WaitingMember, plan_gang
+from gpudeck.decisions.gang_requests import (
+    request_of,
+    waiting_member,
+    why_incomplete,
+    why_unplanned,
+)
+from gpudeck.dialects.advice import is_ours
+from gpudeck.dialects.gangs import GANG, is_routed
+from gpudeck.dialects.parse import why_left_alone
+from gpudeck.kube.objects import Pod
+from gpudeck.model.reasons import Reason
+from gpudeck.model.wording import counted
+from gpudeck.placement.engine import Placement
+
+
+class PlannedGangs:
+    def __init__(self, state: ClusterState, filters: KubeFilters) -> None:
+        self.unplaced: list[GangRequest] = []
+        """The gangs that have their members, and lack room."""
+        self._state = state
+        self._filters = filters
+        self._pods: dict[str, Pod] = {}
+        self._refused: dict[Gang, Counter[Reason]] = {}
+
+    def expect(self, pod: Pod) -> Pod:
+        """Every member has to be known before the first is placed. It is given a UID."""
+        settings = self._state.settings
+        if (membership := membership_of(pod)) is None:
+            return pod
+        comes = is_ours(pod.containers, settings) or is_routed(membership, settings)
+        if why_left_alone(pod.metadata.annotations, pod.containers, settings):
+            comes = False
+        spec = replace(pod.spec, scheduler_name=settings.scheduler_name) if comes else pod.spec
+        metadata = replace(pod.metadata, uid=f"planned-{len(self._pods)}")
+        if (owner := pod.controller) and owner.uid and membership.gang.source == "controller":
+            name = f"{owner.kind.lower()}/{owner.uid}"
+            metadata.annotations = metadata.annotations | {GANG: name}
+        return self.rejoin(Pod(metadata, spec))
+
+    def rejoin(self, pod: Pod) -> Pod:
+        """For one that is as the API server has it, and may be in a gang that runs."""
+        self._pods[pod.metadata.uid] = pod
+        self.note_node(pod, "")
+        return pod
+
+    def note_node(self, pod: Pod, node: str) -> None:
+        if pod.metadata.uid in self._pods:
+            # Like any other pod in a plan, a gated one is shown as it would be once it is let go.
+            spec = replace(pod.spec, node_name=node, scheduling_gates=())
+            self._state.gangs.put(Pod(pod.metadata, spec))
+
+    def start(self, pod: Pod) -> list[tuple[Pod, Placement]] | Counter[Reason]:
+        """The members that start together, or why they wait. Empty if the pod goes by itself."""
+        state, gang = self._state, self._state.gangs.of(pod.metadata.uid)
+        if not (gang and pod.metadata.uid in gang.waiting and state.gangs.holds_back(pod)):
+            return []
+        if gang in self._refused:
+            return self._refused[gang]
+        progress = state.gangs.progress(gang)
+        request = request_of(state, gang, self._members(gang))
+        plan = plan_gang(state, request, counts=True)
+        if (reason := why_incomplete(gang, progress)) is None and plan.is_whole:
+            return [(self._pods[uid], each) for uid, each in plan.placements.items()]
+        needed = f"it needs {counted(progress.needed.members, 'member')}"
+        if reason is None:
+            self.unplaced.append(request)
+            reason = why_unplanned(plan)
+            reason = reason._replace(
+                message=f"{reason.message}: {needed}, and {len(plan.placements):,} would fit"
+            )
+        elif progress.minimum:
+            message = f"{reason.message}: {needed}, and has {len(gang.waiting):,}"
+            reason = reason._replace(message=message)
+        self._refused[gang] = Counter([reason])
+        return self._refused[gang]
+
+    def _members(self, gang: Gang) -> Iterable[WaitingMember]:
+        state = self._state
+        for pod in filter(None, map(self._pods.get, gang.waiting)):
+            if (needs := needs_of(pod, state.settings)).request.asks:
+                state.learner.see(pod)
+            yield waiting_member(state, self._filters, pod, needs, frozenset())
+        state.learner.learn_now()

@@ -1,0 +1,179 @@
+"""Places pods one after another, by the scheduler's own rules over a snapshot."""
+
+from collections import Counter
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from gpudeck.admission.routing import is_taken_as_cpu_pod
+from gpudeck.cluster.convert import needs_of
+from gpudeck.cluster.node_filters import FeasibleNodes, KubeFilters
+from gpudeck.decisions.gang_plans import GangRequest, WaitingMember
+from gpudeck.decisions.placing import Shortlist, best_placement, decide, decide_on, scores
+from gpudeck.decisions.preemption.rules import by_reclaim, may_preempt
+from gpudeck.delivery.interface import delivery_of
+from gpudeck.dialects.advice import unserved_resources
+from gpudeck.dialects.parse import why_left_alone
+from gpudeck.fairshare.accounts import Account, borrower_of, capped
+from gpudeck.kube.objects import Pod
+from gpudeck.model.gangs import Quorum
+from gpudeck.model.grants import Grant
+from gpudeck.model.reasons import Reason, ReasonCode
+from gpudeck.operations.plan.gangs import PlannedGangs
+from gpudeck.placement.allocations import Allocation
+from gpudeck.placement.engine import Placement
+from gpudeck.placement.needs import PodNeeds
+from gpudeck.placement.reasons import codes_of, summary
+from gpudeck.placement.refusals import Unschedulable
+from gpudeck.placement.transaction import Transaction
+from gpudeck.snapshots.snapshot import Snapshot
+
+_MAY_RECLAIM = "it is within its team's guarantee, so it may reclaim borrowed room"
+
+
+class PlannedPod(msgspec.Struct, rename="camel", omit_defaults=True):
+    namespace: str
+    name: str
+    node: str | None
+    grant: Grant | None
+    reason: str | None
+    reason_codes: list[ReasonCode] = []
+    chosen_by_scores: bool = False
+    """Whether kube-scheduler's scores choose among several nodes, of which `node` is one."""
+    team: str | None = None
+    borrows: bool = False
+    """Whether it takes its team past a guarantee, so that another team could reclaim the room."""
+    gang: str | None = None
+    evicted_from: str | None = None
+    """For a pod of a node that the plan is without."""
+    new_node_shape: str | None = None
+    """For a pod that waits: the shape of the node that would be asked for."""
+
+
+class Planner:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._state = snapshot.state
+        self._filters = KubeFilters(snapshot.state)
+        self.gangs = PlannedGangs(self._state, self._filters)
+        self.unplaced: list[GangRequest] = []
+        """The pods that lack only room, each as a gang of one."""
+        self._started: dict[str, PlannedPod] = {}
+        """The members that were placed with an earlier one."""
+
+    def place(self, pod: Pod) -> PlannedPod:
+        """A pod that fits takes its room from those that follow."""
+        state, uid = self._state, pod.metadata.uid
+        if isinstance(started := self.gangs.start(pod), Counter):
+            planned = _waiting(pod, started)
+        else:
+            for member, each in started:
+                grant = each.grant if each.allocation.charges else None
+                self._started[member.metadata.uid] = self._placed(member, each.allocation, grant, 1)
+            planned = self._started.pop(uid) if uid in self._started else self._place(pod)
+        team, gang = state.teams.of(pod.metadata.namespace), state.gangs.of(uid)
+        planned.team = team.name if team else None
+        planned.gang = gang.name.name if gang else None
+        return planned
+
+    def _place(self, pod: Pod) -> PlannedPod:
+        state, settings = self._state, self._state.settings
+        if why := why_left_alone(pod.metadata.annotations, pod.containers, settings):
+            return _waiting(pod, Counter([Reason(ReasonCode.LEFT_TO_ANOTHER_SYSTEM, why)]))
+        needs = needs_of(pod, settings)
+        candidates = self._filters.feasible(pod, needs)
+        if lacking := self._lacking_resource(pod, needs):
+            why = f"no node that could take it offers {lacking}"
+            return _waiting(pod, Counter([Reason(ReasonCode.NODE_FULL, why)]))
+        if not needs.request.asks:
+            return self._place_without_cards(pod, needs, candidates)
+        # With no webhook, the scheduler gets the pod just as it is written.
+        if not settings.webhook and (
+            why := delivery_of(settings).pod_problem(pod, needs.request, settings)
+        ):
+            return _waiting(pod, Counter([Reason(ReasonCode.UNDELIVERABLE, why)]))
+
+        state.learner.see(pod)
+        state.learner.learn_now()
+        decision, choices = decide(state, pod, needs, candidates), 1
+        if isinstance(decision, Shortlist):
+            choices = len(decision.nodes)
+            likely = self._filters.likely_choice(
+                pod,
+                decision.nodes,
+                scores(state, needs, state.ledger.table.mask_of(decision.nodes)),
+            )
+            best = state.engine.place(capped(state, needs), state.ledger.table.mask_of(likely))
+            decision = best or decide_on(state, pod, needs, likely[0])
+        match decision:
+            case Placement():
+                return self._placed(pod, decision.allocation, decision.grant, choices)
+            case Unschedulable():
+                waiting = _waiting(pod, self._filtered_out(pod, needs) + decision.refusal.counts)
+                member = WaitingMember(pod, needs, self._filters.eligible_names(pod))
+                self.unplaced.append(GangRequest([member], Quorum(1)))
+                if may_preempt(state, pod) and by_reclaim(state, pod, needs, set()):
+                    waiting.reason = f"{waiting.reason}; {_MAY_RECLAIM}"
+                return waiting
+            case Reason():
+                return _waiting(pod, Counter([decision]))
+
+    def count_more(self, pod: Pod, *, most: int) -> int:
+        """How many more of it would fit. It takes no room."""
+        needs, tolerations = needs_of(pod, self._state.settings), pod.spec.tolerations
+        with Transaction(self._state.ledger) as transaction:
+            for count in range(most):
+                nodes = self._filters.feasible(pod, needs).nodes
+                needs = capped(self._state, needs)
+                if (placement := best_placement(self._state, needs, tolerations, nodes)) is None:
+                    return count
+                transaction.add(placement.allocation)
+        return most
+
+    def _lacking_resource(self, pod: Pod, needs: PodNeeds) -> str:
+        """A GPU resource that gpudeck does not read, such as a misspelt or a renamed one."""
+        for name in unserved_resources(pod.containers, self._state.settings):
+            is_for_gpus = "gpu" in name or "/mig-" in name
+            if is_for_gpus and (needs.request.asks or name not in self._state.nodes.offered):
+                return name
+        return ""
+
+    def _place_without_cards(
+        self, pod: Pod, needs: PodNeeds, candidates: FeasibleNodes
+    ) -> PlannedPod:
+        """On the emptiest node, which is roughly what the default scheduler chooses."""
+        table, nodes = self._state.ledger.table, candidates.nodes
+        if not nodes.any():
+            return _waiting(pod, self._filtered_out(pod, needs))
+        if is_taken_as_cpu_pod(pod, settings := self._state.settings):
+            spec = replace(pod.spec, scheduler_name=settings.profiles.cpu_pods)
+            match decide(self._state, replace(pod, spec=spec), needs, candidates):
+                case Placement(allocation=allocation):
+                    self._state.learner.see(pod)
+                    return self._placed(pod, allocation, None, 1)
+                case Shortlist(names):
+                    nodes = table.mask_of(names)
+        column = np.lexsort((table.name_ranks, -table.free_pods, -table.free_cpu_milli, ~nodes))[0]
+        return self._placed(pod, needs.on(table.names[column]), None, int(nodes.sum()))
+
+    def _filtered_out(self, pod: Pod, needs: PodNeeds) -> Counter[Reason]:
+        return Counter(self._filters.why_not(pod, needs).values())
+
+    def _placed(
+        self, pod: Pod, allocation: Allocation, grant: Grant | None, choices: int
+    ) -> PlannedPod:
+        team = borrower_of(self._state, allocation.namespace)
+        borrows = bool(team and Account(self._state, team).passed_by(allocation, "guaranteed"))
+        with Transaction(self._state.ledger) as transaction:
+            transaction.add(allocation)
+            transaction.commit()
+        self.gangs.note_node(pod, allocation.node)
+        names = pod.metadata.namespace, pod.metadata.name
+        return PlannedPod(
+            *names, allocation.node, grant, None, chosen_by_scores=choices > 1, borrows=borrows
+        )
+
+
+def _waiting(pod: Pod, reasons: Counter[Reason]) -> PlannedPod:
+    names = pod.metadata.namespace, pod.metadata.name
+    return PlannedPod(*names, None, None, summary(reasons), codes_of(reasons))

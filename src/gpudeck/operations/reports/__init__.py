@@ -1,0 +1,1 @@
+"""The reports on cards, gangs and workloads that several commands share."""

@@ -1,0 +1,1 @@
+"""`gpudeck usage`: the bill, from Prometheus."""

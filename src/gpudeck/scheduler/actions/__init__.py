@@ -1,0 +1,1 @@
+"""The writes that carry out a decision: touching, binding and evicting pods."""

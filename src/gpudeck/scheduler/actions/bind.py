@@ -1,0 +1,217 @@
+"""The one write that gives a pod its node and its cards."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from gpudeck.cluster.convert import checked_needs
+from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.gang_requests import STARTING
+from gpudeck.decisions.placing import decide_on
+from gpudeck.delivery.preloading import needs_bare_uuids
+from gpudeck.delivery.variables import binding_annotations
+from gpudeck.dialects.vocabulary import Outcome
+from gpudeck.kube.client import Client
+from gpudeck.kube.errors import ApiError, KubeError
+from gpudeck.kube.leases import Term
+from gpudeck.kube.objects import Pod
+from gpudeck.model.errors import InputError
+from gpudeck.model.reasons import Reason
+from gpudeck.model.requests import Request
+from gpudeck.placement.engine import Placement
+from gpudeck.placement.holds import HOLD_SECONDS
+from gpudeck.placement.needs import PodNeeds
+from gpudeck.placement.reservations import GangReservation, NewNodeReservation
+from gpudeck.scheduler.actions.touch import touch_with_retries
+from gpudeck.scheduler.libraries import Libraries
+
+UNCONFIRMED = "an earlier Binding of this pod is being settled"
+_TIMEOUT_SECONDS = 10.0
+
+
+class NotLeader(KubeError):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class _Assumed:
+    """What filter decided. It is kept for the bind that follows, which only names the pod."""
+
+    pod: Pod
+    needs: PodNeeds
+    placement: Placement | None
+    expires_s: float
+
+
+def has_gang_room(state: ClusterState, uid: str) -> bool:
+    """Room of another kind may be elsewhere, or not be charged to the member's team."""
+    room = state.reservations.find(uid)
+    return isinstance(room, GangReservation) and state.ledger.is_sound(room.allocation)
+
+
+class Binder:
+    def __init__(
+        self, state: ClusterState, client: Client, term: Term, libraries: Libraries
+    ) -> None:
+        self._libraries = libraries
+        self._state = state
+        self._client = client
+        self._term = term
+        self._assumed: dict[str, _Assumed] = {}
+        self._unconfirmed: asyncio.Queue[Pod] = asyncio.Queue()
+
+    def assume(self, pod: Pod, needs: PodNeeds, placement: Placement | None) -> None:
+        """With no placement, the cards are chosen at bind."""
+        uid, now_s = pod.metadata.uid, self._state.clock.monotonic_s()
+        if placement:
+            # Beside the hold it would count twice, and push the node's other pods off their room.
+            if isinstance(own := self._state.reservations.find(uid), NewNodeReservation):
+                self._state.reservations.drop(own)
+            self._state.holds.hold(uid, placement.allocation, now_s=now_s)
+        self._assumed[uid] = _Assumed(pod, needs, placement, now_s + HOLD_SECONDS)
+
+    def forget(self, uid: str) -> None:
+        self._state.holds.withdraw(uid)
+        self._assumed.pop(uid, None)
+
+    def expire(self, *, now_s: float) -> None:
+        self._assumed = {uid: each for uid, each in self._assumed.items() if each.expires_s > now_s}
+        self._state.holds.expire(now_s=now_s)
+
+    async def bind(self, path: str, uid: str, node: str) -> None:
+        assumed = self._assumed.pop(uid, None)
+        try:
+            await self._bind(assumed.pod if assumed else await self.fetch(path, uid), node, assumed)
+        except ApiError as error:
+            if not error.is_conflict:
+                raise
+            # Something changed the pod just now. One more attempt saves it a round of backoff.
+            await self._bind(await self.fetch(path, uid), node, None)
+
+    async def _bind(self, pod: Pod, node: str, assumed: _Assumed | None) -> None:
+        state, uid = self._state, pod.metadata.uid
+        # This comes first, since nothing may be awaited between checking the hold and sending.
+        await self._libraries.provide(pod, node)
+        if state.holds.is_settling(uid):
+            raise InputError(UNCONFIRMED)
+        pod = state.pods.newest(pod)
+        if assumed is None and state.gangs.holds_back(pod):
+            raise InputError(STARTING.message)
+        needs = (
+            assumed.needs if assumed and assumed.pod is pod else checked_needs(pod, state.settings)
+        )
+        held = (
+            assumed.placement if assumed and assumed.needs == needs and uid in state.holds else None
+        )
+        with state.reservations.lifted(uid, needs.workload):
+            if not (held and held.node == node and state.ledger.is_sound(held.allocation)):
+                state.holds.withdraw(uid)
+                if isinstance(decision := decide_on(state, pod, needs, node), Reason):
+                    raise InputError(decision.message)
+                held = decision
+                state.holds.hold(uid, held.allocation, now_s=state.clock.monotonic_s())
+        await self._send(pod, needs.request, held, {})
+
+    async def rehearse(
+        self, pod: Pod, needs: PodNeeds, placement: Placement, marks: Mapping[str, str]
+    ) -> None:
+        """A dry run, which raises whatever the API server's admission would."""
+        await self._libraries.provide(pod, placement.node)
+        body = self._binding(pod, needs.request, placement, marks, has_version=False)
+        await self._client.call(
+            "POST", f"{pod.path}/binding", body, query={"dryRun": "All"}, timeout_s=_TIMEOUT_SECONDS
+        )
+
+    async def bind_reserved(
+        self, pod: Pod, needs: PodNeeds, placement: Placement, marks: Mapping[str, str]
+    ) -> None:
+        """For a gang's member, whose reservation becomes its hold."""
+        state, uid = self._state, pod.metadata.uid
+        if not has_gang_room(state, uid):
+            raise InputError(f"it has lost its room on {placement.node}")
+        if state.holds.is_settling(uid):
+            raise InputError(UNCONFIRMED)
+        state.reservations.drop(state.reservations.find(uid))
+        state.holds.hold(uid, placement.allocation, now_s=state.clock.monotonic_s())
+        await self._send(state.pods.newest(pod), needs.request, placement, marks)
+
+    async def fetch(self, path: str, uid: str) -> Pod:
+        """The pod as it is now, if it can still be bound."""
+        pod = await self._client.get(path, Pod)
+        if pod.metadata.uid != uid:
+            raise InputError("the pod was replaced by another of the same name")
+        if pod.spec.node_name:
+            raise InputError(f"the pod is already bound to {pod.spec.node_name}")
+        return pod
+
+    async def _send(
+        self, pod: Pod, request: Request, placement: Placement, marks: Mapping[str, str]
+    ) -> None:
+        holds, uid, version = self._state.holds, pod.metadata.uid, pod.metadata.version
+        # The version was read before this check. So a new leader's touch of the pod comes later,
+        # and makes this Binding's precondition fail.
+        if not self._term.holds():
+            raise NotLeader("this gpudeck no longer leads")
+        body = self._binding(pod, request, placement, marks)
+        holds.sending(uid, version=version)
+        try:
+            await self._client.create(f"{pod.path}/binding", body, timeout_s=_TIMEOUT_SECONDS)
+        except BaseException as error:
+            if isinstance(error, ApiError) and error.is_refusal:
+                holds.refused(uid, version=version)
+                self._state.changed.emit()
+            else:
+                holds.unanswered(uid, version=version)
+                self._unconfirmed.put_nowait(pod)
+            raise
+
+    async def resolve_unconfirmed(self) -> None:
+        """A Binding that got no clear answer may still land, until its pod has a newer version."""
+        async with asyncio.TaskGroup() as settling:
+            while True:
+                settling.create_task(self._settle(await self._unconfirmed.get()))
+
+    async def _settle(self, pod: Pod) -> None:
+        now = await touch_with_retries(self._client, pod)
+        if now is None or now.is_finished or not now.spec.node_name:
+            self._state.holds.refused(pod.metadata.uid, version=pod.metadata.version)
+            self._state.changed.emit()
+
+    def _binding(
+        self,
+        pod: Pod,
+        request: Request,
+        placement: Placement,
+        marks: Mapping[str, str],
+        *,
+        has_version: bool = True,
+    ) -> dict[str, object]:
+        return {
+            "apiVersion": "v1",
+            "kind": "Binding",
+            "metadata": {
+                "name": pod.metadata.name,
+                "uid": pod.metadata.uid,
+                "resourceVersion": str(pod.metadata.version) if has_version else "",
+                "annotations": {**self._grant(pod, request, placement), **marks},
+            },
+            "target": {"kind": "Node", "name": placement.node},
+        }
+
+    def _grant(self, pod: Pod, request: Request, placement: Placement) -> dict[str, str]:
+        if not request.asks:
+            return {}
+        host, settings = self._state.ledger.hosts.get(placement.node), self._state.settings
+        if host is None:
+            raise InputError(f"its node {placement.node} is gone")
+        outcome = Outcome(
+            request,
+            placement.grant,
+            {card.uuid: card for card in host.cards},
+            settings,
+            round(self._state.clock.now().timestamp() * 1e6) * 1000,
+            driver_limit=host.has_driver_limits
+            and settings.has_driver_limit(pod.metadata.namespace),
+            cdi=host.uses_cdi and not needs_bare_uuids(pod),
+        )
+        return binding_annotations(outcome) | self._libraries.annotations(pod, request, placement)

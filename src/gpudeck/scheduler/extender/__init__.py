@@ -1,0 +1,1 @@
+"""Everything that exists because kube-scheduler calls gpudeck as an extender."""

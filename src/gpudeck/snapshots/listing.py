@@ -1,0 +1,141 @@
+"""A snapshot of a live cluster from lists of its objects, which is how the scheduler reads it."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable, Sequence
+from http import HTTPStatus
+from typing import TypeVar
+
+from gpudeck.cluster.foreign_claims import SLICES_QUERY
+from gpudeck.cluster.gangs import POD_GROUP_PATHS, readable_membership
+from gpudeck.cluster.installation import LEASE_NAME, Installed, find_installation
+from gpudeck.cluster.team_objects import TeamObject
+from gpudeck.kube.claims import Claim, ClaimObject, ClaimTemplate, DeviceClass, ResourceSlice
+from gpudeck.kube.client import Client
+from gpudeck.kube.disruption_budgets import DisruptionBudget
+from gpudeck.kube.errors import ApiError
+from gpudeck.kube.leases import Lease
+from gpudeck.kube.listers import Lister
+from gpudeck.kube.objects import UNFINISHED, Node, Object, Pod, succeeded_under
+from gpudeck.kube.paths import (
+    CLAIM_TEMPLATES,
+    CLAIMS,
+    DEVICE_CLASSES,
+    DISRUPTION_BUDGETS,
+    LEASES,
+    NAMESPACES,
+    NODES,
+    PODS,
+    QUOTAS,
+    RESOURCE_SLICES,
+    TEAMS,
+    path_to,
+)
+from gpudeck.kube.pod_groups import PodGroup
+from gpudeck.kube.quotas import Quota
+from gpudeck.model.errors import UnreadableRecord
+from gpudeck.model.gangs import PodGroupSystem
+from gpudeck.model.kept_room import KEPT_ROOM_ANNOTATION, KeptRoom, KeptRooms
+from gpudeck.model.settings import Settings
+from gpudeck.snapshots.snapshot import Snapshot
+
+T = TypeVar("T")
+Named = TypeVar("Named", Node, Pod)
+
+
+async def of_live_cluster(client: Client) -> Snapshot:
+    return await of_lists(Lister(client), await find_installation(client))
+
+
+async def of_lists(lister: Lister, installed: Installed | None) -> Snapshot:
+    nodes, pods = await asyncio.gather(lister.all(NODES, Node), lister.all(PODS, Pod, UNFINISHED))
+    return Snapshot(
+        installed.settings if installed else Settings(),
+        by_name(nodes),
+        by_name(pods),
+        await if_allowed(lister.all(*installed.heartbeats)) if installed else None,
+        await if_allowed(lister.all(DISRUPTION_BUDGETS, DisruptionBudget)) or (),
+        *await teams_and_namespaces(lister),
+        await if_allowed(lister.all(QUOTAS, Quota)) or (),
+        await pod_groups(lister),
+        await succeeded_members(lister, installed.settings, pods) if installed else (),
+        await _kept_rooms(lister.client, installed) if installed else (),
+        await claim_objects(lister, installed.settings) if installed else (),
+        await _if_served(lister.all(RESOURCE_SLICES, ResourceSlice, SLICES_QUERY)),
+        await _if_served(lister.all(CLAIMS, Claim)),
+    )
+
+
+async def pod_groups(lister: Lister, namespace: str = "") -> dict[PodGroupSystem, list[PodGroup]]:
+    by_system = {}
+    for system, path in POD_GROUP_PATHS.items():
+        try:
+            by_system[system] = await lister.all(path_to(path, namespace), PodGroup)
+        except ApiError as error:
+            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+                raise
+    return by_system
+
+
+async def claim_objects(
+    lister: Lister, settings: Settings, namespace: str = ""
+) -> list[ClaimObject]:
+    """What `plan` needs to read a pod's claims."""
+    if not settings.device_classes:
+        return []
+    templates = await if_allowed(lister.all(path_to(CLAIM_TEMPLATES, namespace), ClaimTemplate))
+    classes = await if_allowed(lister.all(DEVICE_CLASSES, DeviceClass))
+    return [*(templates or ()), *(classes or ())]
+
+
+async def succeeded_members(
+    lister: Lister, settings: Settings, pods: Iterable[Pod], namespace: str = ""
+) -> list[Pod]:
+    """They matter only to gangs, and listing them has the API server read every pod again."""
+    if not any(map(readable_membership, pods)):
+        return []
+    return await lister.all(path_to(PODS, namespace), Pod, succeeded_under(settings.scheduler_name))
+
+
+async def teams_and_namespaces(lister: Lister) -> tuple[list[TeamObject] | None, list[Object]]:
+    try:
+        teams = await if_allowed(lister.all(TEAMS, TeamObject))
+    except ApiError as error:
+        if not error.is_not_found:
+            raise
+        teams = []
+    namespaces = await if_allowed(lister.all(NAMESPACES, Object))
+    if namespaces is None and any(each.spec.namespace_selector for each in teams or ()):
+        return None, []
+    return teams, namespaces or []
+
+
+async def _kept_rooms(client: Client, installed: Installed) -> Sequence[KeptRoom]:
+    lease = await if_allowed(client.find(path_to(LEASES, installed.namespace, LEASE_NAME), Lease))
+    try:
+        kept = KeptRooms.decode((lease or Lease()).metadata.annotations[KEPT_ROOM_ANNOTATION])
+    except (KeyError, UnreadableRecord):
+        return ()
+    return kept.gathered + kept.held
+
+
+async def _if_served(listing: Awaitable[list[T]]) -> list[T]:
+    """Empty before Kubernetes 1.34, and for a user who may not list them."""
+    try:
+        return await if_allowed(listing) or []
+    except ApiError as error:
+        if not error.is_not_found:
+            raise
+    return []
+
+
+def by_name(objects: Iterable[Named]) -> list[Named]:
+    return sorted(objects, key=lambda each: (each.metadata.namespace, each.metadata.name))
+
+
+async def if_allowed(reading: Awaitable[T]) -> T | None:
+    try:
+        return await reading
+    except ApiError as error:
+        if error.status == HTTPStatus.FORBIDDEN:
+            return None
+        raise

@@ -1,0 +1,171 @@
+"""A snapshot of which only some namespaces were listed. The leader's digest gives the rest."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+
+from msgspec.structs import replace
+
+from gpudeck.clock import Clock
+from gpudeck.cluster.convert import bare_spec
+from gpudeck.cluster.state import ClusterState
+from gpudeck.cluster.team_objects import TeamObject
+from gpudeck.fairshare.reports import TeamReport, team_reports
+from gpudeck.kube.affinity import affinity_terms, anti_affinity_terms
+from gpudeck.kube.objects import Metadata, Node, Pod
+from gpudeck.model.grants import Charge
+from gpudeck.model.kept_room import KeptRoom, Purpose
+from gpudeck.model.reasons import Reason, ReasonCode
+from gpudeck.model.usage import Usage
+from gpudeck.placement.allocations import Allocation, Key
+from gpudeck.placement.ledger import Host
+from gpudeck.snapshots.digest import Answer, DigestNode, is_alias
+from gpudeck.snapshots.snapshot import Snapshot
+
+_CODES = {each.value: each for each in ReasonCode}
+
+
+@dataclass(kw_only=True)
+class PartialSnapshot(Snapshot):
+    """`nodes` is filled from the digest, which also gives the teams if `teams` is None."""
+
+    has_digest = True
+    answer: Answer
+    names: dict[str, str]
+    """By alias, for the objects that the user may read. The others go by their aliases."""
+    listed: set[str]
+    """The namespaces whose pods are all in `pods`."""
+    list_pods: Callable[[str, str], list[Pod]] | None = None
+    """Those of a namespace on a node, or on any, for a user who may read them. It blocks."""
+    _asked: set[tuple[str, str]] = field(default_factory=set)
+    _by_namespace: dict[str, list[Pod]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        nodes = sorted(self.answer.digest.nodes, key=lambda each: each.name)
+        self.nodes = [Node(Metadata(each.name, labels=each.labels), each.spec) for each in nodes]
+        self.answer.digest.nodes = nodes
+
+    def pod(self, uid: Key) -> Pod | None:
+        if uid not in self._by_uid and (allocation := self.state.ledger.allocations.get(uid)):
+            self._list_once(allocation.namespace, allocation.node)
+        return super().pod(uid)
+
+    def more_neighbours_of(self, pod: Pod) -> Sequence[Pod]:
+        namespace = pod.metadata.namespace
+        has_terms = affinity_terms(pod) or anti_affinity_terms(pod)
+        if has_terms or namespace in map(self._name, self.answer.digest.with_affinity):
+            self._list_once(namespace, "")
+        return self._by_namespace.get(namespace, ())
+
+    def _list_once(self, namespace: str, node: str) -> None:
+        if self.list_pods and namespace in self._unlisted and (namespace, node) not in self._asked:
+            self._asked.add((namespace, node))
+            pods = self.list_pods(namespace, node)
+            self._by_uid.update((each.metadata.uid, each) for each in pods)
+            if not node:
+                self._by_namespace[namespace] = pods
+
+    def team_reports(self) -> list[TeamReport]:
+        own = self.answer.own.team
+        # Only the leader knows which pods wait in the team's other namespaces.
+        if self.only_namespace:
+            return [own] if own else []
+        return [each for each in team_reports(self.state) if not is_alias(each.name)]
+
+    def usage_on(self, node: str) -> Usage | None:
+        return super().usage_on(node) or self.answer.own.usage.get(node)
+
+    @cached_property
+    def kept_rooms(self) -> list[KeptRoom]:
+        bound = self.state.ledger.allocations
+        kept = self.answer.digest.kept
+        return [each for each in kept if each.purpose == Purpose.DEFRAG or each.pod not in bound]
+
+    def _with_nodes(self) -> ClusterState:
+        # The leader has closed the nodes whose agents are silent.
+        state, digest = ClusterState(self.settings, Clock()), self.answer.digest
+        for lease in self.heartbeats or ():
+            state.heartbeats.put(lease)
+        state.nodes.offered = frozenset(digest.offered)
+        budgets = [self._name(alias) for alias, _ in digest.disruption_budgets]
+        for name, (_, allowed) in zip(budgets[1:], digest.disruption_budgets[1:], strict=True):
+            if name:
+                state.disruption_budgets.allowed[name] = allowed
+        for node, each in zip(self.nodes, digest.nodes, strict=True):
+            state.nodes.put_host(node, _host_of(each))
+        self._put_pods(state, budgets)
+        if digest.teams:
+            sums = ((self._name(alias), held) for alias, held in digest.holdings.items())
+            state.ledger.adopt_holdings(
+                {name: held for name, held in sums if name not in self.listed}
+            )
+        for team in digest.teams if self.teams is None else ():
+            spec = replace(team.spec, namespaces=tuple(map(self._name, team.spec.namespaces)))
+            state.teams.put(TeamObject(Metadata(self._name(team.alias), uid=team.alias), spec))
+        return state
+
+    def _put_pods(self, state: ClusterState, budgets: Sequence[str]) -> None:
+        namespaces, readable, listed = self._namespaces, self._unlisted, self.listed
+        state.disruption_budgets.assigned = {str(at): name for at, name in enumerate(budgets)}
+
+        @cache
+        def occupant(namespace: str, priority: int, budget: int, deleted: str | None) -> Pod:
+            """Pods that are alike share one. Its UID only leads to their disruption budget."""
+            own = Metadata("", namespace, str(budget), deletion_timestamp=deleted)
+            return Pod(own, bare_spec(priority))
+
+        workload_name = cache(lambda number: f"?{number}" if number else "")
+        for node in self.answer.digest.nodes:
+            uuids: dict[int | None, str] = {at: card.uuid for at, card in enumerate(node.cards)}
+            for pod in node.pods:
+                if (namespace := namespaces[pod.namespace]) in listed:
+                    continue
+                allocation = Allocation(
+                    node.name,
+                    tuple([Charge(uuids.get(at), *rest) for at, rest in pod.charges]),
+                    pod.cpu_milli,
+                    pod.memory_mib,
+                    namespace,
+                    workload_name(pod.workload) if namespace in readable else "",
+                    pod.priority,
+                    is_granted=pod.is_granted,
+                )
+                state.ledger.swap(pod.uid, allocation)
+                if pod.is_occupant:
+                    state.pods.occupy(
+                        pod.uid,
+                        occupant(
+                            namespace, pod.priority, pod.disruption_budget, pod.deletion_timestamp
+                        ),
+                        is_pinned=pod.is_pinned or namespace not in readable,
+                    )
+
+    @cached_property
+    def _namespaces(self) -> list[str]:
+        return list(map(self._name, self.answer.digest.namespaces))
+
+    def _name(self, alias: str) -> str:
+        return self.names.get(alias, alias)
+
+    @cached_property
+    def _unlisted(self) -> set[str]:
+        """The namespaces whose pods are read only when they are needed."""
+        readable = (each for each in self._namespaces if self.list_pods and not is_alias(each))
+        return {*readable} - self.listed
+
+
+def _host_of(node: DigestNode) -> Host:
+    closed = None
+    if node.closed:
+        # A newer leader may know more codes.
+        closed = Reason(_CODES.get(node.closed[0], ReasonCode.NODE_NOT_SET_UP), node.closed[1])
+    return Host(
+        node.name,
+        node.cards,
+        node.cpu_milli,
+        node.memory_mib,
+        node.pod_slots,
+        closed,
+        excesses=node.excesses,
+        proofs=node.proofs,
+    )

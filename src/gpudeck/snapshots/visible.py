@@ -1,0 +1,193 @@
+"""As much of a live cluster as the user may see.
+
+One who may list it all gets that, which works with gpudeck down too. Anybody else gets their own
+pods and the leader's digest, which comes through the API server's proxy to gpudeck's Service.
+"""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http import HTTPStatus
+
+import msgspec
+
+from gpudeck.cluster.gangs import readable_membership
+from gpudeck.cluster.installation import Installed, find_installation
+from gpudeck.dialects.quotas import held_keys
+from gpudeck.kube.client import Client
+from gpudeck.kube.credentials import Access
+from gpudeck.kube.disruption_budgets import DisruptionBudget
+from gpudeck.kube.errors import ApiError
+from gpudeck.kube.listers import Lister
+from gpudeck.kube.objects import UNFINISHED, Object, Pod, unfinished_on
+from gpudeck.kube.paths import (
+    DISRUPTION_BUDGETS,
+    NAMESPACES,
+    NODES,
+    PODS,
+    QUOTAS,
+    SERVICES,
+    path_to,
+)
+from gpudeck.kube.quotas import Quota
+from gpudeck.kube.watching import list_all
+from gpudeck.model.errors import Error, InputError, quoted
+from gpudeck.snapshots import digest, listing
+from gpudeck.snapshots.digest import Answer, alias_of
+from gpudeck.snapshots.listing import by_name, if_allowed
+from gpudeck.snapshots.partial import PartialSnapshot
+from gpudeck.snapshots.snapshot import Snapshot
+
+# Listing more than this takes seconds.
+MANY_PODS = 10_000
+# The chart's Role names it in just this way.
+_SERVICE = "https:gpudeck:443"
+
+
+class NoDigest(Error):
+    pass
+
+
+async def visible_cluster(
+    lister: Lister, namespace: str | None = None, *, may_skip_pods: bool = False
+) -> Snapshot:
+    """`namespace` is the one to read if the user may not read all, by default the context's.
+
+    `may_skip_pods` is for a caller that needs few pods by name, and saves listing a large cluster.
+    """
+    client = lister.client
+    if (installed := await find_installation(client)) is None:
+        return await listing.of_lists(lister, None)
+    pods, nodes, heartbeats, namespaces = await asyncio.gather(
+        *(
+            if_allowed(lister.count(path))
+            for path in (PODS, NODES, installed.heartbeats[0], NAMESPACES)
+        )
+    )
+    may_list, skips = None not in (pods, nodes), may_skip_pods and (pods or 0) > MANY_PODS
+    if may_list and heartbeats is not None and not skips:
+        return await listing.of_lists(lister, installed)
+    namespace = namespace or (await client.credentials.current()).namespace
+    try:
+        if None not in (pods, namespaces):
+            return await _of_all_namespaces(lister, installed, namespace, skips_pods=skips)
+        if not may_list:
+            return await _of_one_namespace(lister, installed, namespace)
+    except NoDigest:
+        if not may_list:
+            raise
+    return await listing.of_lists(lister, installed)
+
+
+async def _of_one_namespace(lister: Lister, installed: Installed, name: str) -> PartialSnapshot:
+    namespace = await if_allowed(lister.client.find(path_to(NAMESPACES, name=name), Object))
+    pods = await if_allowed(lister.all(path_to(PODS, name), Pod, UNFINISHED))
+    if namespace is None or pods is None:
+        raise InputError(
+            f"you may read neither the whole cluster nor the namespace {quoted(name)}; "
+            "name one of yours with -n"
+        )
+    answer = await _answer(lister.client, installed, namespace)
+    return PartialSnapshot(
+        installed.settings,
+        [],
+        by_name(pods),
+        disruption_budgets=(budgets := await _budgets(lister, name)),
+        teams=None,
+        quotas=await if_allowed(lister.all(path_to(QUOTAS, name), Quota)) or (),
+        pod_groups=await listing.pod_groups(lister, name),
+        succeeded=await listing.succeeded_members(lister, installed.settings, pods, name),
+        claim_objects=await listing.claim_objects(lister, installed.settings, name),
+        only_namespace=name,
+        answer=answer,
+        names=_names(answer, [namespace, *budgets]),
+        listed={name},
+    )
+
+
+async def _of_all_namespaces(
+    lister: Lister, installed: Installed, own: str, *, skips_pods: bool
+) -> PartialSnapshot:
+    client, settings = lister.client, installed.settings
+    teams, namespaces = await listing.teams_and_namespaces(lister)
+    namespace = next((each for each in namespaces if each.metadata.name == own), namespaces[0])
+    answer, pods, heartbeats, budgets, quotas = await asyncio.gather(
+        _answer(client, installed, namespace),
+        lister.all(PODS, Pod, unfinished_on("") if skips_pods else UNFINISHED),
+        if_allowed(lister.all(*installed.heartbeats)),
+        _budgets(lister),
+        if_allowed(lister.all(QUOTAS, Quota)),
+    )
+    names = _names(answer, [*namespaces, *budgets])
+    listed = {each.metadata.name for each in namespaces}
+    if skips_pods:
+        # The digest knows nothing of gangs, of quotas or of affinity.
+        listed &= {
+            own,
+            *(each.metadata.namespace for each in pods if readable_membership(each)),
+            *(
+                each.metadata.namespace
+                for each in quotas or ()
+                if held_keys(each.spec.hard, settings)
+            ),
+            *map(names.get, answer.digest.repelling),
+        }
+        pods = [each for each in pods if each.metadata.namespace not in listed]
+        for name in listed:
+            pods += await lister.all(path_to(PODS, name), Pod, UNFINISHED)
+    return PartialSnapshot(
+        settings,
+        [],
+        by_name(pods),
+        heartbeats,
+        budgets,
+        teams,
+        namespaces,
+        quotas=quotas or (),
+        pod_groups=await listing.pod_groups(lister),
+        succeeded=await listing.succeeded_members(lister, settings, pods),
+        claim_objects=await listing.claim_objects(lister, settings),
+        answer=answer,
+        names=names,
+        listed=listed,
+        list_pods=partial(_list_blocking, await client.credentials.current()),
+    )
+
+
+async def _answer(client: Client, installed: Installed, namespace: Object) -> Answer:
+    path = f"{path_to(SERVICES, installed.namespace)}/{_SERVICE}/proxy{digest.ROUTE}"
+    try:
+        body = await client.call("GET", path, query={"namespace": namespace.metadata.uid})
+        return msgspec.json.decode(body, type=Answer)
+    except ApiError as error:
+        if error.status == HTTPStatus.FORBIDDEN:
+            why = "you may not ask gpudeck's scheduler; have your group added to its tenantGroups"
+        elif error.is_not_found:
+            why = "the installed gpudeck is older than this command, and answers no tenant"
+        else:
+            why = "gpudeck's scheduler does not answer"
+        raise NoDigest(why) from error
+    except msgspec.DecodeError as error:
+        raise NoDigest("this command cannot read the answer of gpudeck's scheduler") from error
+
+
+async def _budgets(lister: Lister, namespace: str = "") -> list[DisruptionBudget]:
+    path = path_to(DISRUPTION_BUDGETS, namespace)
+    return await if_allowed(lister.all(path, DisruptionBudget)) or []
+
+
+def _names(answer: Answer, objects: list[Object]) -> dict[str, str]:
+    names = {alias_of(each.metadata.uid): each.full_name.removeprefix("/") for each in objects}
+    return names | answer.own.names
+
+
+def _list_blocking(access: Access, namespace: str, node: str) -> list[Pod]:
+    query = unfinished_on(node) if node else UNFINISHED
+
+    async def listed() -> list[Pod]:
+        async with Client(access) as client:
+            return await list_all(client, path_to(PODS, namespace), Pod, query)
+
+    # The caller's event loop may be running in this thread, and a thread can run only one.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, listed()).result()

@@ -1,0 +1,320 @@
+"""The pods that manifests would create."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from gpudeck.cluster.gangs import POD_GROUP_PATHS
+from gpudeck.cluster.team_objects import API_VERSION, TeamObject, refuse_unknown_fields, team_of
+from gpudeck.dialects.advice import find_key
+from gpudeck.dialects.options import USER_ANNOTATIONS
+from gpudeck.dialects.quotas import held_keys
+from gpudeck.kube.claims import KINDS as CLAIM_KINDS
+from gpudeck.kube.objects import Metadata, Node, Object, Owner, Pod
+from gpudeck.kube.paths import DRA_GROUP
+from gpudeck.kube.pod_groups import PodGroup
+from gpudeck.kube.quotas import Quota
+from gpudeck.kube.selectors import obstacle
+from gpudeck.model.errors import InputError, quoted
+from gpudeck.model.gangs import PodGroupSystem
+from gpudeck.model.settings import Settings
+from gpudeck.model.wording import listed
+from gpudeck.snapshots.snapshot import Snapshot
+from gpudeck.workloads.claims import PlannedClaims
+from gpudeck.workloads.documents import Document, located
+from gpudeck.workloads.kinds import (
+    VOLCANO_JOB,
+    WORKLOADS,
+    Json,
+    Replicas,
+    converted,
+    in_volcano_group,
+    volcano_group,
+)
+from gpudeck.workloads.surges import UpdateLimits, update_limits
+
+MAX_PODS = 200_000
+
+
+# They name resources, but no pod comes of them.
+_MAKING_NO_PODS = ("LimitRange", "Node", "ConfigMap")
+_LIMITS = (("gpudeck.io", "Team"), ("", "Namespace"), ("", "ResourceQuota"))
+_POD_GROUPS: dict[tuple[str, str], PodGroupSystem] = {
+    (path.split("/")[2], "PodGroup"): system for system, path in POD_GROUP_PATHS.items()
+}
+_GPU_RESOURCE = re.compile(
+    r"(?:nvidia\.com|volcano\.sh|aliyun\.com)/(?:v?gpu|mig-)[-\w]*|gpudeck\.io/(?:memory|gpu|compute)[-\w]*"
+)
+
+
+@dataclass(frozen=True)
+class WrittenPod:
+    pod: Pod
+    place: str
+    template: Json
+    """Replicas share one."""
+    update: UpdateLimits | None = None
+    """For a Deployment's."""
+
+    @property
+    def as_reviewed(self) -> Json:
+        """As the webhook would get it."""
+        own = self.pod.metadata
+        added = {
+            "namespace": own.namespace,
+            "ownerReferences": msgspec.to_builtins(own.owner_references),
+        }
+        return self.template | {"metadata": {**self.template.get("metadata", {}), **added}}
+
+
+@dataclass
+class Manifests:
+    pods: list[WrittenPod] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    """The objects that mention a GPU resource, and whose pods are not known."""
+    warnings: list[str] = field(default_factory=list)
+    teams: list[TeamObject] = field(default_factory=list)
+    namespaces: list[Object] = field(default_factory=list)
+    quotas: list[Quota] = field(default_factory=list)
+    pod_groups: list[tuple[PodGroupSystem, PodGroup]] = field(default_factory=list)
+
+
+def read_manifests(documents: Iterable[Document], start: Snapshot, namespace: str) -> Manifests:
+    found, claims, rest = Manifests(), PlannedClaims(start), []
+    for document in documents:
+        for place, written in _objects(document.content, document.place):
+            is_claim = _group_of(written) == DRA_GROUP and written["kind"] in CLAIM_KINDS
+            with located(place):
+                if is_claim and start.settings.device_classes:
+                    claims.add(_without_nulls(written), namespace)
+                else:
+                    rest.append((place, written))
+    for place, written in rest:
+        with located(place):
+            if (_group_of(written), written["kind"]) in (*_LIMITS, *_POD_GROUPS):
+                _add_limit(found, place, written, start, namespace)
+            else:
+                _add(found, place, written, start, namespace, claims)
+    return found
+
+
+def _add(
+    found: Manifests,
+    place: str,
+    written: Json,
+    start: Snapshot,
+    namespace: str,
+    claims: PlannedClaims,
+) -> None:
+    kind = _group_of(written), written["kind"]
+    if kind == ("", "Pod"):
+        replicas = [Replicas(written := _without_nulls(written), 1)]
+    elif kind in WORKLOADS:
+        written = _without_nulls(written)
+        replicas = list(WORKLOADS[kind](converted(written.get("spec", {}), dict)))
+        found.warnings += (f"{place}: {each}" for each in _misplaced_annotations(written, replicas))
+        if kind == VOLCANO_JOB:
+            own = converted(written, Object).metadata
+            metadata = Metadata(own.name or "job", own.namespace or namespace)
+            group = PodGroup(metadata, volcano_group(written.get("spec", {})))
+            found.pod_groups.append(("volcano", group))
+            replicas = [in_volcano_group(each, metadata.name) for each in replicas]
+    else:
+        replicas = []
+    is_deployment = kind == ("", "Deployment")
+    update = update_limits(written.get("spec", {})) if is_deployment else None
+    for each in replicas:
+        if each.template and start.settings.device_classes:
+            home = converted(written, Object).metadata.namespace or namespace
+            each = each._replace(template=claims.translated(each.template, home))
+        for pod in _pods(written, each, namespace, start.nodes):
+            found.pods.append(WrittenPod(pod, place, each.template or {}, update))
+            if len(found.pods) > MAX_PODS:
+                raise InputError(f"the manifests come to more than {MAX_PODS:,} pods")
+    if not replicas and (resource := _mentioned(written, start.settings)):
+        name = named.get("name", "") if isinstance(named := written.get("metadata"), dict) else ""
+        line = (
+            f"{place}: the {quoted(kind[1])[1:-1]} {quoted(name)} mentions {resource}, and was "
+            "skipped"
+        )
+        (found.warnings if kind[1] in _MAKING_NO_PODS else found.skipped).append(line)
+
+
+def _add_limit(
+    found: Manifests, place: str, written: Json, start: Snapshot, namespace: str
+) -> None:
+    named = converted(written := _without_nulls(written), Object)
+    if not named.metadata.name:
+        raise InputError(f"the {written['kind']} has no metadata.name")
+    if written["kind"] == "Team":
+        team = converted(written, TeamObject)
+        # As the API server would.
+        refuse_unknown_fields(written.get("spec", {}), team.spec, "spec")
+        team_of(team)
+        found.teams.append(team)
+    elif written["kind"] == "ResourceQuota":
+        quota = converted(written, Quota)
+        quota.metadata.namespace = quota.metadata.namespace or namespace
+        found.quotas.append(quota)
+        found.warnings += (f"{place}: {each}" for each in _unchecked_keys(quota, start.settings))
+    elif system := _POD_GROUPS.get((_group_of(written), written["kind"])):
+        group = converted(written, PodGroup)
+        group.metadata.namespace = group.metadata.namespace or namespace
+        found.pod_groups.append((system, group))
+        found.warnings += (
+            f"{place}: gpudeck does not read {each}" for each in group.ignored_fields
+        )
+    else:
+        found.namespaces.append(named)
+
+
+def _unchecked_keys(quota: Quota, settings: Settings) -> Iterator[str]:
+    held = {each.written for each in held_keys(quota.spec.hard, settings).values()}
+    if others := [key for key in quota.spec.hard if key not in held and _mentioned(key, settings)]:
+        yield (
+            f"the quota {quoted(quota.metadata.name)} has {listed(others)}, which plan does not "
+            "check"
+        )
+
+
+def _mentioned(value: object, settings: Settings) -> str:
+    """The first GPU resource in any key or text. Some kinds keep a pod's spec in a string."""
+    if isinstance(value, str):
+        if match := _GPU_RESOURCE.search(value):
+            return match[0][:80]
+        return next((each for each in settings.resource_aliases if each in value), "")
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    inner = value if isinstance(value, list) else ()
+    return next(filter(None, (_mentioned(each, settings) for each in inner)), "")
+
+
+def _misplaced_annotations(workload: Json, replicas: Sequence[Replicas]) -> Iterator[str]:
+    on_pods = {
+        key
+        for each in replicas
+        for key in converted(each.template or {}, Object).metadata.annotations
+    }
+    for name in converted(workload, Object).metadata.annotations:
+        key = find_key(name, "pod annotation")
+        if name not in on_pods and (name in USER_ANNOTATIONS or (key and "label" not in key.place)):
+            yield (
+                f"{name} has no effect on the {workload['kind']} itself; move it to its pod "
+                "template"
+            )
+
+
+def _objects(content: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each object, also from inside Lists."""
+    if isinstance(content, list):
+        content = {"kind": "List", "items": content}
+    if not isinstance(content, dict):
+        raise InputError(f"{place}: expected a Kubernetes object, not {quoted(content)}")
+    kind = content.get("kind")
+    if not isinstance(kind, str):
+        if "nodes" in content or "settings" in content:
+            return  # A cluster file, kept in one folder with its pods.
+        raise InputError(f"{place}: this is no Kubernetes object, since it has no kind")
+    if kind.endswith("List") and isinstance(items := content.get("items"), list):
+        for position, item in enumerate(items):
+            # The API server's own lists leave the kind out of their items.
+            is_bare = isinstance(item, dict) and kind != "List"
+            implied = {"kind": kind.removesuffix("List"), **item} if is_bare else item
+            yield from _objects(implied, f"{place}: items[{position}]")
+        return
+    group = _group_of(content)
+    is_meant_as_team = group == "gpudeck.io" or (kind, group) == ("Team", "")
+    if is_meant_as_team and (content.get("apiVersion"), kind) != (API_VERSION, "Team"):
+        raise InputError(f"{place}: a team has apiVersion: {API_VERSION} and kind: Team")
+    _refuse_misspelt(group, kind, place)
+    yield place, content
+
+
+def _refuse_misspelt(group: str, kind: str, place: str) -> None:
+    """Skipping a misspelt kind would quietly leave it out of the plan."""
+    read = (("", "Pod"), ("", "List"), *WORKLOADS, *_POD_GROUPS)
+    if (group, kind) in read:
+        return
+    is_odd = not (kind.isascii() and kind.isalnum())
+    known = {each.lower(): each for own, each in read if own == group or (is_odd and not own)}
+    folded = unicodedata.normalize("NFKC", kind).lower()
+    # Another project may have a real kind whose name is close to one that is read here.
+    cutoff = 1.0 if group and not is_odd else 0.85
+    if nearest := get_close_matches(folded[:100], known, n=1, cutoff=cutoff):
+        raise InputError(f"{place}: the kind {quoted(kind)} is written {known[nearest[0]]}")
+
+
+def _group_of(content: Json) -> str:
+    """Empty for the built-in groups. Other projects have kinds of the same names."""
+    group = str(content.get("apiVersion") or "v1").rpartition("/")[0]
+    return "" if group in ("apps", "batch", "extensions") else group
+
+
+def _pods(
+    written: Json, replicas: Replicas, namespace: str, nodes: Sequence[Node]
+) -> Iterator[Pod]:
+    kind, own = written["kind"], converted(written, Object).metadata
+    if not (name := str(own.name or written.get("metadata", {}).get("generateName") or "")):
+        raise InputError(f"the {kind} has no metadata.name")
+    if replicas.template is None:
+        raise InputError(f"the {kind} {name} has no pod template")
+    template, namespace = _checked(converted(replicas.template, Pod)), own.namespace or namespace
+    if kind == "Pod":
+        yield _fresh(template, name, namespace, own.owner_references)
+        return
+    if replicas.pods is None:
+        suiting = (node.metadata.name for node in nodes if not obstacle(template.spec, node))
+        specs = [replace(template.spec, node_name=node) for node in suiting]
+    elif 0 <= replicas.pods <= MAX_PODS:
+        specs = [template.spec] * replicas.pods
+    else:
+        raise InputError(f"the {kind} asks for {replicas.pods:,} pods; write 0 to {MAX_PODS:,}")
+    prefix = f"{name}-{replicas.role}" if replicas.role else name
+    each = replicas.pods_per_controller
+    for number, spec in enumerate(specs):
+        # The pods of one role are one workload, and those of one real controller share a UID.
+        owner = Owner(kind, prefix, True, f"{prefix}-{number // each}" if each > 0 else name)
+        yield _fresh(replace(template, spec=spec), f"{prefix}-{number}", namespace, (owner,))
+
+
+def _fresh(pod: Pod, name: str, namespace: str, owners: tuple[Owner, ...]) -> Pod:
+    """Without what the API server added, if it came from `kubectl get`."""
+    kept = pod.metadata
+    return Pod(
+        Metadata(
+            name,
+            namespace,
+            labels=kept.labels,
+            annotations=kept.annotations,
+            owner_references=owners,
+        ),
+        pod.spec,
+    )
+
+
+def _checked(pod: Pod) -> Pod:
+    names = [container.name for container in pod.containers]
+    if not pod.spec.containers:
+        raise InputError("the pod has no containers")
+    if len(set(names)) != len(names):
+        raise InputError("two containers of the pod have the same name")
+    for container in pod.containers:
+        for resource in container.resources.requests:
+            if "/" in resource and resource not in container.limits:
+                raise InputError(
+                    f"container {container.name}: Kubernetes wants {resource} under limits"
+                )
+    return pod
+
+
+def _without_nulls(value: Any) -> Any:
+    """Kubernetes takes a key with no value as absent."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
