@@ -5,15 +5,18 @@ import pytest
 
 from gpudeck.model.cards import Card
 from gpudeck.model.grants import Charge
+from gpudeck.model.workloads import WorkloadId
 from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.ledger import Host, Ledger
 from gpudeck.placement.transaction import Transaction
+
+WEB = WorkloadId("shop", "ReplicaSet", "web")
 
 
 def any_allocation(chance):
     node = chance.choice("ab")
     charges = (Charge(f"GPU-{node}", chance.randrange(1, 999)),)
-    return Allocation(node, charges, chance.randrange(99), workload=chance.choice(["", "web"]))
+    return Allocation(node, charges, chance.randrange(99), workload=chance.choice([None, WEB]))
 
 
 def filled(seed):
@@ -33,7 +36,7 @@ def change(target, seed):
 
 def contents(ledger):
     arrays = ledger.table.free_mib, ledger.table.free_cpu_milli, ledger.table.free_pods
-    return dict(ledger.allocations), dict(ledger.allocations_of("web")), str(arrays)
+    return dict(ledger.allocations), dict(ledger.allocations_of(WEB)), str(arrays)
 
 
 @pytest.mark.parametrize("seed", range(10))

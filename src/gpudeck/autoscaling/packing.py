@@ -219,4 +219,4 @@ class Packer:
 
 def _kind(member: WaitingMember) -> Hashable:
     """Pods of one kind fit the same nodes, whichever workloads they are of."""
-    return replace(member.needs, workload=""), node_rules(member.pod.spec)
+    return replace(member.needs, workload=None), node_rules(member.pod.spec)

@@ -39,6 +39,7 @@ from gpudeck.model.quotas import QuotaUse
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.model.requests import Request
 from gpudeck.model.settings import Settings
+from gpudeck.model.workloads import WorkloadId
 from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.ledger import Host
 from gpudeck.placement.needs import PodNeeds
@@ -267,17 +268,29 @@ def _requested(resources: Resources, resource: str) -> Quantity:
     return resources.requests.get(resource, resources.limits.get(resource, 0))
 
 
-def workload_of(pod: Pod) -> str:
-    """A Deployment's pods are one workload across its ReplicaSets, so a rollout stays spread."""
-    if owner := pod.controller:
-        name = owner.name.removesuffix(f"-{pod.metadata.labels.get('pod-template-hash')}")
-        return sys.intern(f"{pod.metadata.namespace}/{owner.kind}/{name}")
-    return ""
+def workload_of(pod: Pod) -> WorkloadId | None:
+    """Returns None for a pod that has no controller."""
+    if (owner := pod.controller) is None:
+        return None
+    name = owner.name.removesuffix(f"-{pod.metadata.labels.get('pod-template-hash')}")
+    return _shared_workload_id(sys.intern(pod.metadata.namespace), sys.intern(owner.kind), name)
+
+
+# The ledger keeps an ID for every pod, so replicas share one object to save memory.
+_shared_workload_id = lru_cache(maxsize=4096)(WorkloadId)
+
+
+def workload_name(pod: Pod) -> str | None:
+    """Returns the name that kubectl takes for the pod's workload, such as `deployment/web`."""
+    if not ((owner := pod.controller) and (workload := workload_of(pod))):
+        return None
+    is_deployment = owner.kind == "ReplicaSet" and workload.name != owner.name
+    return f"deployment/{workload.name}" if is_deployment else f"{owner.kind.lower()}/{owner.name}"
 
 
 def is_daemon(allocation: Allocation) -> bool:
     """Whether it is a DaemonSet's pod, of which a new node would get one too."""
-    return "/DaemonSet/" in allocation.workload
+    return allocation.workload is not None and allocation.workload.kind == "DaemonSet"
 
 
 def offered_by_others(node: Node, settings: Settings) -> frozenset[str]:

@@ -34,6 +34,7 @@ from gpudeck.model.grants import GRANT_ANNOTATION, is_being_resized
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.model.resizes import RESIZE_ANNOTATION
 from gpudeck.model.settings import Settings
+from gpudeck.model.workloads import WorkloadId
 from gpudeck.placement.allocations import Key
 from gpudeck.placement.engine import Engine
 from gpudeck.placement.growths import Growths
@@ -85,7 +86,7 @@ class ClusterState:
         self.quotas = Quotas(self.ledger, settings, self._limits_changed)
         self.contenders = Contenders()
         self.gangs = Gangs(settings)
-        self.greedy_workloads: dict[str, float] = {}
+        self.greedy_workloads: dict[WorkloadId, float] = {}
         """When a pod of each workload was last blamed for taking a neighbour's share."""
         self.limit_changes = 0
         """Goes up whenever a team, a namespace's team or a quota changes."""

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator
 
 from msgspec import field
 
+from gpudeck.cluster.convert import workload_name
 from gpudeck.decisions.capacity import Capacity
 from gpudeck.dialects.rivals import names_any_card
 from gpudeck.fairshare.reports import TeamReport
@@ -20,7 +21,6 @@ from gpudeck.operations.reports.gangs import (
     gang_reports,
     gathering_report,
 )
-from gpudeck.operations.reports.owners import workload_name
 from gpudeck.snapshots.snapshot import Snapshot
 from gpudeck.snapshots.visible import visible_cluster
 

@@ -6,6 +6,7 @@ import msgspec
 
 from gpudeck.model.grants import Charge
 from gpudeck.model.quotas import QuotaUse
+from gpudeck.model.workloads import WorkloadId
 
 
 class Allocation(msgspec.Struct, frozen=True, gc=False):
@@ -16,7 +17,7 @@ class Allocation(msgspec.Struct, frozen=True, gc=False):
     cpu_milli: int = 0
     memory_mib: int = 0
     namespace: str = ""
-    workload: str = ""
+    workload: WorkloadId | None = None
     priority: int = 0
     pod_slots: int = 1
     """How much it counts against the node's limit on pods."""
@@ -28,7 +29,7 @@ class Allocation(msgspec.Struct, frozen=True, gc=False):
 class Reserved(NamedTuple):
     """The key of room that is set aside, which no pod has been granted."""
 
-    owner: str
+    owner: str | WorkloadId
 
 
 Key = str | Reserved

@@ -163,7 +163,7 @@ class Engine:
     def _priced(self, needs: PodNeeds, nodes: Bools) -> tuple[_Memo, Floats]:
         """The shape's memo, brought up to date, and its costs within the mask."""
         table, policy = self.ledger.table, self._policy_of(needs)
-        workload = needs.workload if needs.request.policy == "spread" else ""
+        workload = needs.workload if needs.request.policy == "spread" else None
         caps = frozenset((each.unit, each.left, each.models) for each in needs.caps)
         shape = needs.request, needs.cpu_milli, needs.memory_mib, workload, caps
         memo = self._memos.pop(shape, None)

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -16,6 +16,7 @@ from gpudeck.model.reasons import Reason
 from gpudeck.model.slices import UNCUT, Cut
 from gpudeck.model.teams import Held
 from gpudeck.model.usage import Excess
+from gpudeck.model.workloads import WorkloadId
 from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.holdings import Holdings, held_by
 from gpudeck.placement.table import CardUse, HostRoom, NodeKind, Table
@@ -90,7 +91,7 @@ class Ledger:
         self._hosts: dict[str, Host] = {}
         self._allocations: dict[Key, Allocation] = {}
         self._by_node: defaultdict[str, dict[Key, Allocation]] = defaultdict(dict)
-        self._by_workload: defaultdict[str, dict[Key, Allocation]] = defaultdict(dict)
+        self._by_workload = defaultdict[WorkloadId | None, dict[Key, Allocation]](dict)
         self._table = Table()
         self._stale: set[str] = set()
         self._stale_hosts: set[str] = set()
@@ -131,7 +132,7 @@ class Ledger:
             return allocations
         return {key: host.corrected(key, each) for key, each in allocations.items()}
 
-    def allocations_of(self, workload: str) -> Mapping[Key, Allocation]:
+    def allocations_of(self, workload: WorkloadId | None) -> Mapping[Key, Allocation]:
         return self._by_workload.get(workload, {})
 
     def put_host(self, host: Host) -> None:
@@ -168,10 +169,8 @@ class Ledger:
             return before
         if before:
             del self._allocations[key]
-            for index, name in ((self._by_node, before.node), (self._by_workload, before.workload)):
-                index[name].pop(key, None)
-                if not index[name]:
-                    del index[name]
+            _unfile(self._by_node, before.node, key)
+            _unfile(self._by_workload, before.workload, key)
             self._stale.add(before.node)
             self._count(key, before, -1)
         if allocation:
@@ -282,3 +281,9 @@ class Ledger:
             self.cards_by_kind[kind] += times * (1 + len(others))
             if not self.cards_by_kind[kind]:
                 del self.cards_by_kind[kind]
+
+
+def _unfile(index: defaultdict[Any, dict[Key, Allocation]], heading: object, key: Key) -> None:
+    index[heading].pop(key, None)
+    if not index[heading]:
+        del index[heading]

@@ -9,6 +9,7 @@ from gpudeck.model.quotas import QuotaUse
 from gpudeck.model.reasons import Reason
 from gpudeck.model.requests import Request
 from gpudeck.model.teams import Unit
+from gpudeck.model.workloads import WorkloadId
 from gpudeck.placement.allocations import Allocation
 
 
@@ -28,8 +29,7 @@ class PodNeeds:
     cpu_milli: int = 0
     memory_mib: int = 0
     namespace: str = ""
-    workload: str = ""
-    """The same for all replicas of one workload."""
+    workload: WorkloadId | None = None
     quota_use: QuotaUse | None = None
     caps: tuple[Cap, ...] = ()
     """They hold only until the ledger changes."""

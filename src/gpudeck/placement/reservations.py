@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
+from gpudeck.model.workloads import WorkloadId
 from gpudeck.placement.allocations import Allocation, Key, Reserved
 from gpudeck.placement.ledger import Ledger
 from gpudeck.placement.needs import PodNeeds
@@ -23,7 +24,7 @@ class Reservation:
     expires_s: float
     awaited: Sequence[Key] = ()
     """Pods that are to go first, though their cards may not be in the way."""
-    workload: str = ""
+    workload: WorkloadId | None = None
     """If set, the room is for the pod of that workload which replaces `pod`."""
     is_requeued: bool = False
 
@@ -85,7 +86,7 @@ class Reservations:
     def of_kind(self, kind: type[R]) -> list[R]:
         return [each for each in [*self._by_key.values()] if isinstance(each, kind)]
 
-    def find(self, uid: str, workload: str = "") -> Reservation | None:
+    def find(self, uid: str, workload: WorkloadId | None = None) -> Reservation | None:
         found = self._by_key.get(Reserved(uid))
         return found or (self._by_key.get(Reserved(workload)) if workload else None)
 
@@ -110,7 +111,7 @@ class Reservations:
         return any(key in self._ledger.allocations for key in reservation.awaited)
 
     @contextmanager
-    def lifted(self, uid: str, workload: str) -> Iterator[Reservation | None]:
+    def lifted(self, uid: str, workload: WorkloadId | None) -> Iterator[Reservation | None]:
         """Takes the pod's reservation, if it has one, out of the ledger for a while."""
         with Transaction(self._ledger) as transaction:
             if reservation := self.find(uid, workload):

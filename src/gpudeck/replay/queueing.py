@@ -105,7 +105,7 @@ class Queue:
 
     def _start(self, number: int, now: int, among: Set[str] | None = None) -> bool:
         reservations, arrival = self._state.reservations, self._arrivals[number]
-        with reservations.lifted(str(number), "") as own:
+        with reservations.lifted(str(number), None) as own:
             placed = self._cluster.place(number, arrival.pod, among)
         if placed:
             reservations.drop(own)

@@ -6,7 +6,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -106,7 +106,7 @@ class _Maker:
     def __init__(self, state: ClusterState) -> None:
         self._state = state
         self._namespaces = _numbering()
-        self._workloads = _numbering("")
+        self._workloads = _numbering(None)
         self._budgets = _numbering("")
         self._nodes_by_namespace = defaultdict[str, set[str]](set)
 
@@ -211,6 +211,6 @@ class _Maker:
             )
 
 
-def _numbering(*first: str) -> dict[str, int]:
+def _numbering(*first: str | None) -> dict[Any, int]:
     """Gives each new key the next number."""
     return defaultdict(count(len(first)).__next__, {each: n for n, each in enumerate(first)})

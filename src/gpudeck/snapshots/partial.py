@@ -17,6 +17,7 @@ from gpudeck.model.grants import Charge
 from gpudeck.model.kept_room import KeptRoom, Purpose
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.model.usage import Usage
+from gpudeck.model.workloads import WorkloadId
 from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.ledger import Host
 from gpudeck.snapshots.digest import Answer, DigestNode, is_alias
@@ -114,7 +115,8 @@ class PartialSnapshot(Snapshot):
             own = Metadata("", namespace, str(budget), deletion_timestamp=deleted)
             return Pod(own, bare_spec(priority))
 
-        workload_name = cache(lambda number: f"?{number}" if number else "")
+        # The digest numbers the workloads, and gives neither their kinds nor their names.
+        workload = cache(lambda namespace, number: WorkloadId(namespace, "", f"?{number}"))
         for node in self.answer.digest.nodes:
             uuids: dict[int | None, str] = {at: card.uuid for at, card in enumerate(node.cards)}
             for pod in node.pods:
@@ -126,7 +128,9 @@ class PartialSnapshot(Snapshot):
                     pod.cpu_milli,
                     pod.memory_mib,
                     namespace,
-                    workload_name(pod.workload) if namespace in readable else "",
+                    workload(namespace, pod.workload)
+                    if pod.workload and namespace in readable
+                    else None,
                     pod.priority,
                     is_granted=pod.is_granted,
                 )

@@ -10,6 +10,7 @@ from gpudeck.kube.client import Client
 from gpudeck.kube.paths import NODES
 from gpudeck.model.expectations import EXPECTED_ANNOTATION, Expectation, Expectations
 from gpudeck.model.grants import Charge
+from gpudeck.model.workloads import WorkloadId
 from gpudeck.placement.ledger import Ledger
 
 # So that a command which is killed keeps nothing for long. It allows for clocks that differ.
@@ -23,7 +24,7 @@ class Room(NamedTuple):
     node: str
     charges: tuple[Charge, ...]
     pod: str = ""
-    workload: str = ""
+    workload: WorkloadId | None = None
     """`pod` and `workload` mean what they do in an `Expectation`."""
 
 
@@ -58,7 +59,12 @@ class Reserver:
         indexes = {card.uuid: card.index for card in self._ledger.hosts[node].cards}
         until = datetime.now(UTC) + _LASTS
         expected = tuple(
-            Expectation(pod, tuple(each.as_share(indexes) for each in charges), until, workload)
+            Expectation(
+                pod,
+                tuple(each.as_share(indexes) for each in charges),
+                until,
+                workload.encode() if workload else "",
+            )
             for name, charges, pod, workload in self._rooms
             if name == node
         )

@@ -148,8 +148,9 @@ def _rolling(
 
 
 def _runs(start: Snapshot, pod: Pod) -> bool:
-    workload = workload_of(pod).replace("/Deployment/", "/ReplicaSet/", 1)
-    return bool(start.state.ledger.allocations_of(workload))
+    """Whether the Deployment of a planned pod has pods in the cluster already."""
+    planned = workload_of(pod)
+    return bool(planned and start.state.ledger.allocations_of(replace(planned, kind="ReplicaSet")))
 
 
 def _rollout(planner: Planner, pod: Pod, limits: UpdateLimits) -> Rollout:

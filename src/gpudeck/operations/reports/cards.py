@@ -6,6 +6,7 @@ from typing import get_args
 import msgspec
 from msgspec import field
 
+from gpudeck.cluster.convert import workload_name
 from gpudeck.decisions.capacity import FreeRoom
 from gpudeck.decisions.probing import why_unproven
 from gpudeck.kube.objects import Metadata
@@ -14,7 +15,6 @@ from gpudeck.model.errors import UnreadableRecord
 from gpudeck.model.grants import GRANT_ANNOTATION, Charge, Grant
 from gpudeck.model.kept_room import KeptRoom
 from gpudeck.model.usage import CardUsage, ContainerUsage, Protection, Usage
-from gpudeck.operations.reports.owners import workload_name
 from gpudeck.placement.allocations import Key
 from gpudeck.placement.ledger import Host
 from gpudeck.snapshots.digest import is_alias

@@ -242,7 +242,7 @@ class GangStart:
         """kube-scheduler checks more than the plan did, so it may refuse the planned node."""
         state, uid, planned = self._state, member.pod.metadata.uid, member.placement.node
         domain = frozenset().union(*domains(state, self._topology, [planned]))
-        with state.reservations.lifted(uid, ""):
+        with state.reservations.lifted(uid, None):
             table, needs = state.ledger.table, capped(state, member.needs)
             nodes = candidates.mask(table) & table.mask_of(domain) & table.with_room_for(needs)
             placement = best_placement(state, needs, member.pod.spec.tolerations, nodes)

@@ -52,8 +52,8 @@ class Protector:
             neighbours = self._staying_on(node, excess.harms)
             if culprits and neighbours:
                 # This comes before the eviction, since the replacement is created at once.
-                if workload := self._state.ledger.allocations[excess.pod].workload:
-                    greedy[workload] = now_s
+                if taker := self._state.ledger.allocations[excess.pod].workload:
+                    greedy[taker] = now_s
                 with isolated(f"evicting {culprits[0].full_name}"):
                     try:
                         await self._remove(culprits[0], neighbours, self._describe(node, excess))

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from gpudeck.cluster.convert import workload_of
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.isolation import isolated
+from gpudeck.model.workloads import WorkloadId
 from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.reservations import DefragReservation
 
@@ -33,7 +34,7 @@ def reconcile_reservations(state: ClusterState) -> list[str]:
         elif not each.is_requeued and state.reservations.is_ready(each):
             each.is_requeued = True
             due.append(each)
-    unbound, workloads = state.pods.unbound, {each.workload for each in due} - {""}
+    unbound, workloads = state.pods.unbound, {each.workload for each in due} - {None}
     replacements = (
         uid for uid in (unbound if workloads else ()) if workload_of(unbound[uid]) in workloads
     )
@@ -43,7 +44,9 @@ def reconcile_reservations(state: ClusterState) -> list[str]:
 def _follow_expectations(state: ClusterState) -> None:
     now, now_s = state.clock.now(), state.clock.monotonic_s()
     asked = {
-        (each.pod, each.workload, node, each.charges): (now_s + (each.until - now).total_seconds())
+        (each.pod, WorkloadId.decode(each.workload), node, each.charges): (
+            now_s + (each.until - now).total_seconds()
+        )
         for node, expected in state.nodes.expected.items()
         for each in expected
         if each.until > now and (each.workload or not each.pod or each.pod in state.pods.unbound)
@@ -67,9 +70,12 @@ def _follow_expectations(state: ClusterState) -> None:
         )
 
 
-def _charged_to(state: ClusterState, uid: str, workload: str, room: Allocation) -> Allocation:
+def _charged_to(
+    state: ClusterState, uid: str, workload: WorkloadId | None, room: Allocation
+) -> Allocation:
     """To the pod's team and quotas, so that no other pod takes its place within their limits."""
     if old := state.ledger.allocations.get(uid):
         return replace(room, namespace=old.namespace, quota_use=old.quota_use)
     waiter = state.pods.unbound.get(uid)
-    return replace(room, namespace=waiter.metadata.namespace if waiter else workload.split("/")[0])
+    named = waiter.metadata if waiter else workload
+    return replace(room, namespace=named.namespace if named else "")

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
+from gpudeck.cluster.convert import workload_name
 from gpudeck.kube.objects import Pod
 from gpudeck.model.reasons import ReasonCode
 from gpudeck.model.wording import listed
 from gpudeck.operations.explain.diagnosis.findings import Finding
 from gpudeck.operations.explain.diagnosis.waiter import Waiter
-from gpudeck.operations.reports.owners import workload_name
 from gpudeck.placement.transaction import Transaction
 
 _MOST_TRIED_SINGLY = 32
