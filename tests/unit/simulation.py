@@ -22,7 +22,7 @@ from gpudeck.kube.selectors import obstacle
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.kept_room import KeptRooms
 from gpudeck.operations.explain.report import explanation_of
-from gpudeck.scheduler.extender.protocol import BindingArgs, ExtenderArgs
+from gpudeck.scheduler.extender.protocol import BindingArgs, ExtenderArgs, PreemptionArgs
 from gpudeck.scheduler.leader import Leader
 from gpudeck.snapshots.described import of_cluster_file
 from gpudeck.snapshots.snapshot import Snapshot
@@ -40,11 +40,15 @@ class Simulation:
         self.pods, self.teams, self.quotas, self.budgets = {}, {}, {}, {}
         self.evicted, self.events, self.touches = [], [], 0
         self.bind_errors = []
-        self.grace_s = 1
+        self.grace_s, self.latency_s = 1, 0
         self.on_bind = self.on_evict = lambda pod: None
         self.groups, self.succeeded = {}, {}
         self.before_binding = lambda pod, *, dry_run: None
         self.suits = lambda pod, node: not obstacle(pod.spec, self.start.state.nodes.get(node))
+        self.scheduling_order = lambda pod: (-pod.spec.priority, pod.metadata.creation_timestamp)
+        """The real kube-scheduler departs from this order, since it makes refused pods back off."""
+        self.delayed = set()
+        """The pods that are so far down kube-scheduler's queue that it does not come to them."""
         self._versions, self._due = itertools.count(1), set()
         self._assumed, self._binds = {}, set()
         self._leading = None
@@ -91,8 +95,17 @@ class Simulation:
                 created = self.state.clock.now() + timedelta(microseconds=next(self._versions))
                 written["metadata"] |= {"uid": name, "creationTimestamp": created.isoformat()}
                 self.pods[name] = slim(written)
+                if self.pods[name].spec.scheduling_gates:
+                    self._set_condition(name, "SchedulingGated", "Scheduling is blocked by gates")
                 self._changed(name)
                 self._due.add(name)
+
+    def ungate(self, *names):
+        """As in Kubernetes, the condition stays until kube-scheduler has tried the pod."""
+        for name in names:
+            self.pods[name].spec.scheduling_gates = ()
+            self._changed(name)
+            self._due.add(name)
 
     def protect(self, namespace):
         written = within(namespace, budget("all")) | {"spec": {"selector": {}}}
@@ -140,11 +153,12 @@ class Simulation:
     async def _schedule(self):
         while True:
             await asyncio.sleep(0.5)
-            due, self._due = [self.pods[name] for name in self._due if name in self.pods], set()
-            due.sort(key=lambda pod: (-pod.spec.priority, pod.metadata.creation_timestamp))
-            for pod in due:
+            due = [self.pods[name] for name in self._due - self.delayed if name in self.pods]
+            self._due &= self.delayed
+            for pod in sorted(due, key=self.scheduling_order):
                 name = pod.metadata.name
-                if name in self.pods and not (pod.spec.node_name or name in self._assumed):
+                is_placed = pod.spec.node_name or name in self._assumed
+                if name in self.pods and not (is_placed or pod.spec.scheduling_gates):
                     await self._try(pod)
 
     async def _try(self, pod):
@@ -171,12 +185,44 @@ class Simulation:
                 self._due.add(name)
                 return
             reasons += result.failed_and_unresolvable_nodes.values()
+        await self._preempt(pod, free)
         counted = ", ".join(f"{reasons.count(each)} {each}" for each in sorted(set(reasons)))
         message = f"0/{len(free)} nodes are available: {counted}."
         if (message := message if free else _NO_NODES) != pod.why_unscheduled:
-            others = (each for each in pod.status.conditions if each.type != "PodScheduled")
-            pod.status.conditions = (Condition("PodScheduled", "False", message), *others)
+            self._set_condition(name, "Unschedulable", message)
             self._changed(name)
+
+    async def _preempt(self, pod, free_milli):
+        """kube-scheduler's own preemption, on the nodes that lack only CPU."""
+        settings, picked = self.start.settings, {}
+        for node, spare_milli in free_milli.items():
+            spare_milli -= needs_of(pod, settings).cpu_milli
+            if spare_milli >= 0 or not self.suits(pod, node):
+                continue
+            lower = [
+                other
+                for other in self.pods.values()
+                if other.spec.node_name == node and other.spec.priority < pod.spec.priority
+            ]
+            spare_milli += sum(needs_of(other, settings).cpu_milli for other in lower)
+            for other in sorted(lower, key=lambda other: -other.spec.priority):
+                if 0 <= (milli := needs_of(other, settings).cpu_milli) <= spare_milli:
+                    spare_milli -= milli
+                elif spare_milli >= 0:
+                    victims = picked.setdefault(node, {"Pods": []})["Pods"]
+                    victims.append({"UID": other.metadata.uid})
+        if not picked or pod.spec.preemption_policy == "Never":
+            return
+        call = {"Pod": msgspec.to_builtins(pod), "NodeNameToMetaVictims": picked}
+        result = await self.leader.extender.preempt(msgspec.convert(call, PreemptionArgs))
+        for victims in list(result.node_name_to_meta_victims.values())[:1]:
+            for victim in victims.pods:
+                await self.call("DELETE", self.pods[victim.uid].path, {"dryRun": []})
+
+    def _set_condition(self, name, reason, message):
+        status = self.pods[name].status
+        others = (each for each in status.conditions if each.type != "PodScheduled")
+        status.conditions = (Condition("PodScheduled", "False", message, reason), *others)
 
     async def _bind(self, pod):
         name = pod.metadata.name
@@ -205,6 +251,9 @@ class Simulation:
             return b""
         self.touches += 1
         (pod := self._pod_at(path)).metadata.annotations |= patch["metadata"].get("annotations", {})
+        written = msgspec.convert(patch["status"].get("conditions", []), list[Condition])
+        by_type = {each.type: each for each in (*pod.status.conditions, *written)}
+        pod.status.conditions = tuple(by_type.values())
         self._changed(pod.metadata.name)
         self._due.add(pod.metadata.name)
         return msgspec.json.encode(pod)
@@ -229,6 +278,7 @@ class Simulation:
         return self._pod_at(path)
 
     async def call(self, method, path, options, **_):
+        await asyncio.sleep(self.latency_s)
         if path.endswith("/binding"):
             self.before_binding(self._pod_at(path), dry_run=True)
         elif not (pod := self._pod_at(path)).is_leaving and not options["dryRun"]:
