@@ -1,7 +1,15 @@
 import pytest
 
 
-@pytest.fixture
-def no_failure_is_swallowed(caplog):
+@pytest.fixture(autouse=True)
+def no_failure_is_swallowed(caplog, request):
+    """Fails a test in which gpudeck logged an exception, as its loops do before they carry on.
+
+    A test that provokes an exception names the type: `@pytest.mark.logs_failure(KeyError)`.
+    """
     yield
-    assert [each.exc_text for each in caplog.get_records("call") if each.exc_info] == []
+    marker = request.node.get_closest_marker("logs_failure")
+    expected_types = set(marker.args) if marker else set()
+    failures = [record for record in caplog.get_records("call") if record.exc_info]
+    logged_types = {record.exc_info[0] for record in failures}
+    assert logged_types == expected_types, "\n".join(str(record.exc_text) for record in failures)
