@@ -1,6 +1,5 @@
 """The agent's real NVML code, through the real nvidia-ml-py, down to a stand-in library."""
 
-import asyncio
 import os
 from dataclasses import replace
 
@@ -19,6 +18,7 @@ from tests.nvml.standin import (
     NOT_SUPPORTED,
     stand_in_cards,
 )
+from tests.waiting import eventually
 
 
 async def test_each_card_is_published_with_its_own_size_in_pci_order(driver):
@@ -76,7 +76,11 @@ async def test_a_card_that_fails_or_hangs_leaves_alone_and_returns_after_good_ch
     assert await agent.faults(2) == ["", "", fault, ""]
     cards[2].error = 0
     driver.show(cards)
-    await asyncio.sleep(0.5)
+
+    async def answers_again():
+        return not (await agent.surveyor.poll()).failures
+
+    await eventually(answers_again, "the end of the hung call")
     assert await agent.faults(GOOD_CHECKS - 1) == ["", "", fault, ""]
     assert await agent.faults() == [""] * 4
 
