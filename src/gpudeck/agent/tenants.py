@@ -9,6 +9,7 @@ from gpudeck.dialects.charges import PodCharges, as_delivered, read_charges
 from gpudeck.dialects.runtime import VISIBLE_DEVICES
 from gpudeck.kube.isolation import isolated
 from gpudeck.kube.objects import Pod
+from gpudeck.kube.store import Store
 from gpudeck.model.adoptions import Adoptions
 from gpudeck.model.cards import Card
 from gpudeck.model.errors import UnreadableRecord
@@ -82,37 +83,41 @@ class Allowance:
         return bool(self.container_id) and self.container_id in cgroup
 
 
-class Tenants:
+class Tenants(Store[Pod, tuple[Pod, PodCharges]]):
     """An observer of the node's pods."""
 
     def __init__(self, settings: Settings) -> None:
+        super().__init__(self._with_charges)
         self.cards: Sequence[NumberedCard] = ()
         self._settings = settings
-        self._pods: dict[str, tuple[Pod, PodCharges]] = {}
         self._corrections: dict[str, tuple[Charge, ...]] = {}
 
     @property
     def uids(self) -> Set[str]:
-        return self._pods.keys()
+        return self.items.keys()
 
     def on(self, uuid: str) -> list[Tenant]:
-        own = {position for position, card in enumerate(self.cards) if card.uuid == uuid}
+        positions = {position for position, card in enumerate(self.cards) if card.uuid == uuid}
         everyone = self._everyone()
         return [
-            each for each in everyone if not own.isdisjoint(each.charge.positions_in(self.cards))
+            tenant
+            for tenant in everyone
+            if not positions.isdisjoint(tenant.charge.positions_in(self.cards))
         ]
 
     def foreign_mib(self, reading: Reading, cgroups: Mapping[int, str]) -> int:
         """How much of the card is held outside these pods. `cgroups` is by PID."""
-        own_pids, granted_mib, unshown_mib = set[int](), 0, 0
+        own_pids = set[int]()
+        granted_mib = 0
+        unshown_mib = 0
         for tenant in self.on(reading.uuid):
             grant_mib = reading.used_mib if tenant.charge.whole else tenant.charge.memory_mib
             granted_mib += grant_mib
             processes = reading.processes or ()
             # A pod with no process on the card holds no managed memory there.
-            if own := [process for process in processes if tenant.owns(cgroups[process.pid])]:
-                own_pids.update(process.pid for process in own)
-                unshown_mib += max(0, grant_mib - sum(process.memory_mib for process in own))
+            if running := [process for process in processes if tenant.owns(cgroups[process.pid])]:
+                own_pids.update(process.pid for process in running)
+                unshown_mib += max(0, grant_mib - sum(process.memory_mib for process in running))
         return foreign_mib(reading, own_pids.__contains__, granted_mib, unshown_mib)
 
     def adopt(
@@ -122,37 +127,32 @@ class Tenants:
         uuids = {card.index: card.parent or card.uuid for card in cards}
         indexes = {card.uuid: card.index for card in cards}
         corrected = {}
-        for uid, (pod, held) in self._pods.items():
+        for uid, (pod, held) in self.items.items():
             if not held.charges or GRANT_ANNOTATION in pod.metadata.annotations:
                 continue
             with isolated(f"adopting {pod.full_name}"):
                 truth = self._as_delivered(pod, recorded(uid), cards)
                 noted = {
                     (
-                        uuids.get(each.card) if isinstance(each.card, int) else each.card,
-                        each.memory_mib,
+                        uuids.get(charge.card) if isinstance(charge.card, int) else charge.card,
+                        charge.memory_mib,
                     )
-                    for each in held.charges
+                    for charge in held.charges
                 }
-                if truth and {(each.card, each.memory_mib) for each in truth} != noted:
-                    corrected[uid] = tuple(each.as_share(indexes) for each in truth)
+                if truth and {(charge.card, charge.memory_mib) for charge in truth} != noted:
+                    corrected[uid] = tuple(charge.as_share(indexes) for charge in truth)
         adoptions = Adoptions.of(corrected)
         self._corrections = adoptions.charges()
         return adoptions
 
     @property
     def held_uuids(self) -> set[str]:
-        return {each.charge.card for each in self._everyone() if isinstance(each.charge.card, str)}
+        return {
+            tenant.charge.card for tenant in self._everyone() if isinstance(tenant.charge.card, str)
+        }
 
-    def put(self, item: Pod) -> None:
-        held = read_charges(item.metadata.annotations, item.containers, self._settings)
-        self._pods[item.metadata.uid] = item, held
-
-    def delete(self, item: Pod) -> None:
-        self._pods.pop(item.metadata.uid, None)
-
-    def keep_only(self, uids: Set[str], *, version: int) -> None:
-        self._pods = {uid: each for uid, each in self._pods.items() if uid in uids}
+    def _with_charges(self, pod: Pod) -> tuple[Pod, PodCharges]:
+        return pod, read_charges(pod.metadata.annotations, pod.containers, self._settings)
 
     def _as_delivered(
         self, pod: Pod, recorded: Mapping[str, Mapping[str, str]], cards: Sequence[Card]
@@ -160,11 +160,11 @@ class Tenants:
         variables = {name: dict(given) for name, given in recorded.items()}
         for container in pod.containers:
             # The kubelet lets a pod's own variable override the plugin's.
-            if (own := container.source_of(VISIBLE_DEVICES)) is not None:
-                variables.setdefault(container.name, {})[VISIBLE_DEVICES] = own
+            if (written := container.source_of(VISIBLE_DEVICES)) is not None:
+                variables.setdefault(container.name, {})[VISIBLE_DEVICES] = written
         return as_delivered(variables, pod.containers, cards, self._settings) or ()
 
     def _everyone(self) -> Iterator[Tenant]:
-        for uid, (pod, held) in self._pods.items():
+        for uid, (pod, held) in self.items.items():
             for charge in self._corrections.get(uid, held.charges):
                 yield Tenant(pod, charge)

@@ -1,4 +1,4 @@
-"""The Node and the ledger's host for a machine that a cluster file or a node shape describes."""
+"""Builds the Node and the ledger's host for a machine from a cluster file or a node shape."""
 
 from gpudeck.kube.objects import Metadata, Node, NodeSpec, NodeStatus, Taint
 from gpudeck.model.cards import INVENTORY_ANNOTATION, Inventory, node_labels
@@ -7,7 +7,7 @@ from gpudeck.placement.ledger import Host
 
 
 def node_of(node: SimulatedNode) -> Node:
-    """As it is once its agent has published its cards."""
+    """Returns the Node as it is after its agent has published its cards."""
     inventory = Inventory.of(node.cards)
     metadata = Metadata(
         node.name,

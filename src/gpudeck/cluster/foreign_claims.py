@@ -1,15 +1,16 @@
 """The cards that NVIDIA's own DRA driver has allocated. They count as held outside gpudeck."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from gpudeck.kube.claims import AllocatedDevice, Claim, ResourceSlice
 from gpudeck.kube.objects import Object
+from gpudeck.kube.store import Store
 from gpudeck.model import quantities
 from gpudeck.model.errors import InputError
 from gpudeck.placement.ledger import Host
@@ -22,35 +23,22 @@ T = TypeVar("T", bound=Object)
 V = TypeVar("V")
 
 
-class _ByPool(Generic[T, V]):
-    """An observer that keeps, by pool and then by UID, what `read` finds in each object."""
+class _ByPool(Store[T, dict[str, V]]):
+    """An observer that keeps what `read` finds in each object, by pool and then by UID."""
 
     def __init__(self, read: Callable[[T], dict[str, V]], on_change: Callable[[str], None]) -> None:
+        super().__init__(lambda item: read(item) or None, on_change=self._index)
         self.by_pool = defaultdict[str, dict[str, V]](dict)
-        self._pools: dict[str, list[str]] = {}
-        self._read = read
         self._on_change = on_change
 
-    def put(self, item: T) -> None:
-        self._set(item.metadata.uid, self._read(item))
-
-    def delete(self, item: T) -> None:
-        self._set(item.metadata.uid, {})
-
-    def keep_only(self, uids: Set[str], *, version: int) -> None:
-        for uid in self._pools.keys() - uids:
-            self._set(uid, {})
-
-    def _set(self, uid: str, found: dict[str, V]) -> None:
-        before = self._pools.pop(uid, [])
-        for pool in before:
-            del self.by_pool[pool][uid]
-            if not self.by_pool[pool]:
-                del self.by_pool[pool]
-        for pool, value in found.items():
-            self.by_pool[pool][uid] = value
-            self._pools.setdefault(uid, []).append(pool)
-        for pool in {*before, *found}:
+    def _index(self, uid: str, old: dict[str, V] | None, new: dict[str, V] | None) -> None:
+        for pool in {*(old or ()), *(new or ())}:
+            if new and pool in new:
+                self.by_pool[pool][uid] = new[pool]
+            else:
+                del self.by_pool[pool][uid]
+                if not self.by_pool[pool]:
+                    del self.by_pool[pool]
             self._on_change(pool)
 
 
@@ -67,7 +55,7 @@ class ForeignClaims:
         taken_mib = Counter[str]()
         for uuid, mib in self._taken(host):
             taken_mib[uuid] += mib
-        # The agent may see the same memory in use, so the two do not add up.
+        # The agent may report the same memory as in use, so the larger figure counts, not the sum.
         cards = []
         for card in host.cards:
             mib = min(card.usable_mib, taken_mib[card.uuid] + taken_mib[card.parent])
@@ -76,15 +64,14 @@ class ForeignClaims:
 
     def _taken(self, host: Host) -> Iterator[tuple[str, int]]:
         published = self.slices.by_pool.get(host.name, {}).values()
-        uuids = {device: uuid for each in published for device, uuid in each.items()}
+        uuids = {device: uuid for listed in published for device, uuid in listed.items()}
         for devices in self.claims.by_pool[host.name].values():
-            for each in devices:
-                mib = _share_mib(each)
-                # The kubelet removes the slices of a driver that has stopped, and its pods go on.
-                cards = (
-                    [uuids[each.device]] if uuids.get(each.device) else [c.uuid for c in host.cards]
-                )
-                yield from ((uuid, mib) for uuid in cards)
+            for device in devices:
+                # The kubelet removes the ResourceSlices of a driver that has stopped, while its
+                # pods keep running. A device that is no longer listed may be any of the cards.
+                uuid = uuids.get(device.device)
+                for taken in [uuid] if uuid else [card.uuid for card in host.cards]:
+                    yield taken, _share_mib(device)
 
 
 def _share_mib(device: AllocatedDevice) -> int:
@@ -95,17 +82,17 @@ def _share_mib(device: AllocatedDevice) -> int:
 
 def _allocated(claim: Claim) -> dict[str, list[AllocatedDevice]]:
     by_pool = defaultdict(list)
-    for each in claim.status.allocation.devices.results:
-        if each.driver == NVIDIA_DRIVER and not each.admin_access:
-            by_pool[each.pool].append(each)
+    for device in claim.status.allocation.devices.results:
+        if device.driver == NVIDIA_DRIVER and not device.admin_access:
+            by_pool[device.pool].append(device)
     return by_pool
 
 
 def _uuids(published: ResourceSlice) -> dict[str, dict[str, str]]:
-    """A MIG slice stands for its card."""
+    """Returns each device's UUID by pool and name. A MIG slice gets the UUID of its card."""
     uuids = {
-        each.name: found.string
-        for each in published.spec.devices
-        if (found := each.attributes.get("parentUUID") or each.attributes.get("uuid"))
+        device.name: uuid.string
+        for device in published.spec.devices
+        if (uuid := device.attributes.get("parentUUID") or device.attributes.get("uuid"))
     }
     return {published.spec.pool.name: uuids}

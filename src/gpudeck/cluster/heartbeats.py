@@ -1,92 +1,82 @@
-"""Which agents are alive. A node whose agent is silent may have cards that nobody is checking."""
+"""Tracks which agents are alive. Nobody checks the cards of a node whose agent is silent."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from gpudeck.clock import Clock
 from gpudeck.kube.leases import Lease
+from gpudeck.kube.store import Store
 from gpudeck.model.cards import HEARTBEAT_LABEL
 from gpudeck.model.errors import UnreadableRecord
 from gpudeck.model.usage import OVER_SHARE_ANNOTATION, USAGE_ANNOTATION, Excess, Usage, has_excesses
 
 QUERY = {"labelSelector": HEARTBEAT_LABEL}
-# A heartbeat that is listed, and not seen to arrive, is dated by another machine's clock.
+# A heartbeat that was not seen to arrive can be dated only by the agent's clock.
 _CLOCK_SKEW_SECONDS = 30.0
 
 
 @dataclass(frozen=True, slots=True)
 class _Beat:
-    uid: str
     version: str
     lapses_s: float
     over_share: str
     usage: str
 
 
-class Heartbeats:
+class Heartbeats(Store[Lease, _Beat]):
     """An observer of the agents' Leases.
 
     `on_change` is called with a node whose agent stops or starts, or reports other excesses.
     """
 
     def __init__(self, clock: Clock, on_change: Callable[[str], None]) -> None:
+        super().__init__(self._read, "spec.holder_identity", self._follow)
         self._clock = clock
         self._on_change = on_change
         self.excesses: dict[str, tuple[Excess, ...]] = {}
-        """By node, for the nodes whose live agent reports any."""
-        self._beats: dict[str, _Beat] = {}
+        """The excesses that each node's live agent reports. Nodes with none are left out."""
         self._alive: set[str] = set()
 
     def is_alive(self, node: str) -> bool:
         return node in self._alive
 
     def over_share(self) -> list[tuple[str, list[str]]]:
-        """By node, the UIDs of the pods that a live agent finds over their shares."""
-        beats = ((node, self._beats[node]) for node in self._alive)
+        """Returns each node with the UIDs of the pods that its agent finds over their shares."""
+        beats = ((node, self.items[node]) for node in self._alive)
         return [(node, beat.over_share.split(",")) for node, beat in beats if beat.over_share]
 
     def usage(self, node: str) -> Usage | None:
-        """None unless its agent is alive, and has reported it."""
-        if self.is_alive(node) and (written := self._beats[node].usage):
+        """Returns None unless the node's agent is alive and has reported the usage."""
+        if self.is_alive(node) and (written := self.items[node].usage):
             with suppress(UnreadableRecord):
                 return Usage.decode(written)
         return None
 
-    def put(self, item: Lease) -> None:
-        node, version = item.spec.holder_identity, item.metadata.resource_version
-        known, now_s = self._beats.get(node), self._clock.monotonic_s()
-        if known and known.version == version:
-            return
-        age_s = 0.0 if known else max(0.0, item.age_s(self._clock.now()) - _CLOCK_SKEW_SECONDS)
-        self._beats[node] = _Beat(
-            item.metadata.uid,
-            version,
-            now_s + item.spec.lease_duration_seconds - age_s,
-            item.metadata.annotations.get(OVER_SHARE_ANNOTATION, ""),
-            item.metadata.annotations.get(USAGE_ANNOTATION, ""),
-        )
-        self._mark(node, alive=self._beats[node].lapses_s > now_s)
-
-    def delete(self, item: Lease) -> None:
-        self._forget(item.spec.holder_identity)
-
-    def keep_only(self, uids: Set[str], *, version: int) -> None:
-        for node in [node for node, beat in self._beats.items() if beat.uid not in uids]:
-            self._forget(node)
-
     def expire(self, *, now_s: float) -> None:
-        for node in [node for node in self._alive if self._beats[node].lapses_s <= now_s]:
+        for node in [node for node in self._alive if self.items[node].lapses_s <= now_s]:
             self._mark(node, alive=False)
 
-    def _forget(self, node: str) -> None:
-        self._beats.pop(node, None)
-        self._mark(node, alive=False)
+    def _read(self, lease: Lease) -> _Beat:
+        known = self.items.get(lease.spec.holder_identity)
+        if known and known.version == lease.metadata.resource_version:
+            return known
+        age_s = 0.0 if known else max(0.0, lease.age_s(self._clock.now()) - _CLOCK_SKEW_SECONDS)
+        return _Beat(
+            lease.metadata.resource_version,
+            self._clock.monotonic_s() + lease.spec.lease_duration_seconds - age_s,
+            lease.metadata.annotations.get(OVER_SHARE_ANNOTATION, ""),
+            lease.metadata.annotations.get(USAGE_ANNOTATION, ""),
+        )
+
+    def _follow(self, node: str, old: _Beat | None, new: _Beat | None) -> None:
+        if new is not old:
+            self._mark(node, alive=new is not None and new.lapses_s > self._clock.monotonic_s())
 
     def _mark(self, node: str, *, alive: bool) -> None:
         before = node in self._alive, self.excesses.pop(node, ())
         (self._alive.add if alive else self._alive.discard)(node)
-        if alive and has_excesses(self._beats[node].usage) and (usage := self.usage(node)):
+        if alive and has_excesses(self.items[node].usage) and (usage := self.usage(node)):
             self.excesses[node] = usage.excesses
         if before != (alive, self.excesses.get(node, ())):
             self._on_change(node)

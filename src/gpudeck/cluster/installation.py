@@ -1,7 +1,6 @@
 """The objects by which commands find an installed gpudeck."""
 
 from dataclasses import dataclass
-from http import HTTPStatus
 
 import msgspec
 
@@ -18,9 +17,9 @@ SETTINGS_PATH = path_to(CONFIG_MAPS, "kube-public", "gpudeck")
 LEASE_NAME = "gpudeck-scheduler"
 KUBE_SCHEDULER_LEASE_NAME = "gpudeck-kube-scheduler"
 PEER_URL_ANNOTATION = "gpudeck.io/peer-url"
-# On the Lease, for `doctor`: why its holder does not serve. Empty if it does.
+# This annotation of the Lease tells `doctor` why the holder does not serve. It is empty otherwise.
 NOT_SERVING_ANNOTATION = "gpudeck.io/not-serving"
-# On the Lease, for every replica's webhook: the other systems' resources that some node offers.
+# This annotation of the Lease tells each webhook which resources of other systems the nodes offer.
 OFFERED_ANNOTATION = "gpudeck.io/offered-by-others"
 
 
@@ -31,7 +30,7 @@ class Installed:
 
     @property
     def heartbeats(self) -> tuple[str, type[Lease], dict[str, str]]:
-        """What to list."""
+        """The path, the type and the query with which to list the agents' Leases."""
         return path_to(LEASES, self.namespace), Lease, heartbeats.QUERY
 
 
@@ -40,8 +39,8 @@ async def find_installation(client: Client) -> Installed | None:
         published = await client.get(SETTINGS_PATH, ConfigMap)
         written = msgspec.json.decode(published.data.get("settings.json", "{}"), type=dict)
     except ApiError as error:
-        # The right to read it is installed with it.
-        if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+        # The chart also installs the right to read the ConfigMap, so a refusal means no gpudeck.
+        if error.is_unavailable:
             return None
         raise
     except msgspec.DecodeError as error:

@@ -1,4 +1,4 @@
-"""Tells the `pack` policy what pods ask for, and updates its prices off the request path."""
+"""Shows the `pack` policy what pods ask for, and updates its prices outside any request."""
 
 import asyncio
 import random
@@ -18,7 +18,7 @@ _PERIOD_SECONDS = 0.25
 
 
 class Learner:
-    """After a restart, a sample of the pods that exist stands in for those that were seen."""
+    """After a restart, a sample of the existing pods replaces the demand that was seen before."""
 
     def __init__(self, ledger: Ledger, settings: Settings) -> None:
         self.pack = Pack()
@@ -29,12 +29,12 @@ class Learner:
         self._chance = random.Random(0)
 
     def see(self, pod: Pod) -> None:
-        """Once for each pod that the policy places."""
+        """Records the pod's demand. Call this once for each pod that the policy places."""
         if self._sample is None:
             with isolated(f"learning from {pod.full_name}"), suppress(InputError):
                 self.pack.demand.observe(needs_of(pod, self._settings))
             return
-        # A list comes in order of namespace, so its last pods are no fair sample.
+        # Pods are listed by namespace, so the last pods of a list would be a biased sample.
         self._listed += 1
         if len(self._sample) < PODS_REMEMBERED:
             self._sample.append(pod)
@@ -42,12 +42,13 @@ class Learner:
             self._sample[slot] = pod
 
     def end_of_list(self) -> None:
-        sample, self._sample = self._sample or [], None
+        sample = self._sample or []
+        self._sample = None
         for pod in sample:
             self.see(pod)
 
     def learn_now(self) -> None:
-        """Blocks, so it is for commands. The scheduler uses `run`."""
+        """Blocks while it updates the prices, which suits commands. The scheduler uses `run`."""
         if census := self.pack.census_if_due(self._ledger.table):
             with isolated("working out new prices"):
                 self.pack.adopt(learn(census))

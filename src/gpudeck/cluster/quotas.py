@@ -1,9 +1,11 @@
-"""The ResourceQuotas that have keys for gpudeck to hold, and what they leave to a pod."""
+"""The ResourceQuotas with keys that gpudeck enforces, and how much they leave to a pod."""
 
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 from gpudeck.dialects.quotas import GRANTED_MEMORY, Hard, held_keys
 from gpudeck.kube.quotas import Quota
+from gpudeck.kube.store import Store
 from gpudeck.model.quotas import QuotaUse
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.model.settings import Settings
@@ -12,17 +14,21 @@ from gpudeck.placement.ledger import Ledger
 from gpudeck.placement.needs import Cap
 
 
-class Quotas:
-    """An observer of them all."""
+class _Held(NamedTuple):
+    quota: Quota
+    keys: Mapping[str, Hard]
 
+
+class Quotas(Store[Quota, _Held]):
     def __init__(self, ledger: Ledger, settings: Settings, on_change: Callable[[], None]) -> None:
+        super().__init__(self._read, "full_name", self._index)
         self._ledger = ledger
         self._settings = settings
         self._on_change = on_change
-        self._by_namespace: dict[str, dict[str, tuple[Quota, Mapping[str, Hard]]]] = {}
+        self._by_namespace: dict[str, dict[str, _Held]] = {}
 
     def over(self, ledger: Ledger) -> "Quotas":
-        """The same quotas, against another ledger's use."""
+        """Returns the same quotas, measured against the use in another ledger."""
         twin = Quotas(ledger, self._settings, lambda: None)
         twin._by_namespace = self._by_namespace
         return twin
@@ -35,31 +41,26 @@ class Quotas:
                     if key == GRANTED_MEMORY or wanted > left:
                         yield self._cap(quota, hard, used, left if key == GRANTED_MEMORY else 0)
 
-    def put(self, item: Quota) -> None:
-        namespace, name = item.metadata.namespace, item.metadata.name
-        if not (held := held_keys(item.spec.hard, self._settings)):
-            self.delete(item)
-            return
-        quotas = self._by_namespace.setdefault(namespace, {})
-        before, quotas[name] = quotas.get(name), (item, held)
-        # Its status changes with every pod.
-        if before is None or before[0].spec != item.spec:
-            self._on_change()
+    def _read(self, quota: Quota) -> _Held | None:
+        keys = held_keys(quota.spec.hard, self._settings)
+        return _Held(quota, keys) if keys else None
 
-    def delete(self, item: Quota) -> None:
-        quotas = self._by_namespace.get(item.metadata.namespace, {})
-        if quotas.pop(item.metadata.name, None):
-            if not quotas:
-                del self._by_namespace[item.metadata.namespace]
+    def _index(self, name: str, old: _Held | None, new: _Held | None) -> None:
+        if new:
+            self._by_namespace.setdefault(new.quota.metadata.namespace, {})[name] = new
+        elif old:
+            namespace = old.quota.metadata.namespace
+            del self._by_namespace[namespace][name]
+            if not self._by_namespace[namespace]:
+                del self._by_namespace[namespace]
+        # A quota's status changes with every pod, and does not affect placement.
+        if not (old and new and old.quota.spec == new.quota.spec):
             self._on_change()
-
-    def keep_only(self, uids: Set[str], *, version: int) -> None:
-        known = [quota for each in self._by_namespace.values() for quota, _ in each.values()]
-        for gone in (each for each in known if each.metadata.uid not in uids):
-            self.delete(gone)
 
     def _used(self, quota: Quota, key: str) -> int:
-        holdings, namespace, used = self._ledger.holdings, quota.metadata.namespace, 0
+        holdings = self._ledger.holdings
+        namespace = quota.metadata.namespace
+        used = 0
         for use, pods in holdings.pods_by_use.get(namespace, {}).items():
             if (amount := dict(use.amounts).get(key)) and quota.counts(dict(use.scopes)):
                 granted_mib = holdings.granted_mib_by_use[namespace][use]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from gpudeck.dialects import hami
 from gpudeck.dialects.parse import DIALECTS, per_card_names, per_card_resources
+from gpudeck.dialects.rivals import gpu_resources
 from gpudeck.model import quantities
 from gpudeck.model.lifetimes import peak
 from gpudeck.model.quantities import Quantity
@@ -33,8 +34,18 @@ class Hard(NamedTuple):
         return -(-amount // self.per_unit)
 
 
+def resource_of(key: str) -> str:
+    return key.removeprefix("requests.").removeprefix("limits.")
+
+
+def gpu_keys(hard: Mapping[str, Quantity], settings: Settings) -> list[str]:
+    """Returns a quota's keys that name a GPU resource, whoever enforces them."""
+    names = gpu_resources(settings)
+    return [key for key in hard if resource_of(key) in names]
+
+
 def held_keys(hard: Mapping[str, Quantity], settings: Settings) -> dict[str, Hard]:
-    """Those of a quota's keys that gpudeck holds, by their usual names."""
+    """Returns the keys of a quota that gpudeck enforces, by their usual names."""
     held, replaced = {}, per_card_resources(settings)
     # A resource that the operator renamed never had its usual name in a quota.
     replaced -= {*settings.resource_aliases.values()} - settings.resource_aliases.keys()
@@ -49,11 +60,13 @@ def held_keys(hard: Mapping[str, Quantity], settings: Settings) -> dict[str, Har
 
 
 def quota_amounts(request: Request, settings: Settings) -> dict[str, int]:
-    """By key. For `GRANTED_MEMORY`, the least that the pod can be granted."""
+    """Returns the pod's use of each key. For `GRANTED_MEMORY` that is the least it can get."""
     by_container = {ask.container: _amounts(ask, settings) for ask in request.asks}
     keys = dict.fromkeys(key for amounts in by_container.values() for key in amounts)
     return {
-        key: peak({name: each.get(key, 0) for name, each in by_container.items()}, request.stages)
+        key: peak(
+            {name: amounts.get(key, 0) for name, amounts in by_container.items()}, request.stages
+        )
         for key in keys
     }
 
@@ -63,7 +76,9 @@ def _amounts(ask: Ask, settings: Settings) -> dict[str, int]:
         return {}
     units = ask.memory_mib // DIALECTS[ask.dialect].unit_mib(settings)
     written = zip(names, (ask.cards, units, ask.memory_percent, ask.compute_percent), strict=True)
-    amounts = {f"requests.{settings.usual_name(name)}": each for name, each in written if each}
+    amounts = {
+        f"requests.{settings.usual_name(name)}": amount for name, amount in written if amount
+    }
     if ask.dialect == hami.NAME:
         amounts[GRANTED_MEMORY] = ask.cards * max(1, ask.memory_mib)
         if cores := 100 if ask.whole else ask.compute_percent:

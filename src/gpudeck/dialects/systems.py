@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpudeck.dialects import gpushare, hami, mig, native, vgpu, volcano
+from gpudeck.dialects.quotas import resource_of
 from gpudeck.model import quantities
 from gpudeck.model.quantities import Quantity
 from gpudeck.model.settings import Settings
@@ -97,7 +98,7 @@ def converted_quota(hard: Mapping[str, Quantity], settings: Settings) -> dict[st
     }
     added = {}
     for key, limit in hard.items():
-        resource = settings.usual_name(key.removeprefix("requests.").removeprefix("limits."))
+        resource = settings.usual_name(resource_of(key))
         number = int(quantities.parse(limit))
         if resource in units_mib:
             added[f"requests.{native.MEMORY}"] = f"{number * units_mib[resource]}Mi"

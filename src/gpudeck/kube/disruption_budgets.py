@@ -1,14 +1,15 @@
-"""PodDisruptionBudgets."""
+"""PodDisruptionBudgets (PDBs), and the evictions that they allow."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 
 from msgspec import field
 
 from gpudeck.kube.objects import LabelSelector, Metadata, Object, Slim
 from gpudeck.kube.selectors import selects
+from gpudeck.kube.store import Store
 
-# The API server refuses to evict a pod that has two budgets.
+# The API server refuses to evict a pod that two PDBs select.
 SEVERAL = "several budgets"
 
 
@@ -27,46 +28,39 @@ class DisruptionBudget(Object):
 
     @property
     def allowed(self) -> int:
-        """How many more pods it lets go."""
+        """How many more evictions the PDB allows. A PDB whose status is out of date allows none."""
         is_current = self.status.observed_generation >= self.metadata.generation
         return self.status.disruptions_allowed if is_current else 0
 
 
-class DisruptionBudgets:
-    """An observer of them all."""
-
+class DisruptionBudgets(Store[DisruptionBudget, DisruptionBudget]):
     def __init__(self) -> None:
+        super().__init__(lambda pdb: pdb, "full_name", self._index)
         self.allowed: dict[str, int] = {SEVERAL: 0}
-        """By full name, how many more pods each lets go."""
+        """How many more evictions each PDB allows, by its full name."""
         self.generation = 0
-        """Goes up whenever a budget allows more than it did."""
+        """This rises whenever a PDB is deleted, or allows more evictions than before."""
         self.assigned: dict[str, str] = {}
-        """By UID, the answer of `covering` for pods whose labels are not at hand."""
+        """The answers of `covering` for pods whose labels are not at hand, by UID."""
         self._by_namespace: defaultdict[str, dict[str, DisruptionBudget]] = defaultdict(dict)
 
     def __iter__(self) -> Iterator[DisruptionBudget]:
-        return (each for budgets in self._by_namespace.values() for each in budgets.values())
+        return iter(self.items.values())
 
     def covering(self, pod: Metadata) -> str:
-        """A key of `allowed`, or nothing."""
+        """Returns the pod's key in `allowed`, or an empty string if no PDB selects the pod."""
         if pod.uid in self.assigned:
             return self.assigned[pod.uid]
-        if not (budgets := self._by_namespace.get(pod.namespace)):
+        if not (pdbs := self._by_namespace.get(pod.namespace)):
             return ""
-        keys = [key for key, each in budgets.items() if selects(each.spec.selector, pod.labels)]
+        keys = [key for key, pdb in pdbs.items() if selects(pdb.spec.selector, pod.labels)]
         return SEVERAL if len(keys) > 1 else "".join(keys)
 
-    def put(self, item: DisruptionBudget) -> None:
-        self.generation += item.allowed > self.allowed.get(item.full_name, 0)
-        self._by_namespace[item.metadata.namespace][item.full_name] = item
-        self.allowed[item.full_name] = item.allowed
-
-    def delete(self, item: DisruptionBudget) -> None:
-        self._by_namespace[item.metadata.namespace].pop(item.full_name, None)
-        self.allowed.pop(item.full_name, None)
-        self.generation += 1
-
-    def keep_only(self, uids: Set[str], *, version: int) -> None:
-        for budgets in self._by_namespace.values():
-            for gone in [each for each in budgets.values() if each.metadata.uid not in uids]:
-                self.delete(gone)
+    def _index(self, name: str, old: DisruptionBudget | None, new: DisruptionBudget | None) -> None:
+        if new:
+            self.generation += new.allowed > self.allowed.get(name, 0)
+            self._by_namespace[new.metadata.namespace][name] = new
+            self.allowed[name] = new.allowed
+        elif old:
+            del self._by_namespace[old.metadata.namespace][name], self.allowed[name]
+            self.generation += 1

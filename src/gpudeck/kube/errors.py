@@ -75,6 +75,11 @@ class ApiError(KubeError):
         return self.status == HTTPStatus.NOT_FOUND
 
     @property
+    def is_unavailable(self) -> bool:
+        """Whether the resource is not installed, or the caller may not read it."""
+        return self.status in (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
+
+    @property
     def is_conflict(self) -> bool:
         return self.status == HTTPStatus.CONFLICT
 

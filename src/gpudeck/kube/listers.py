@@ -46,7 +46,12 @@ class WatchingLister(Lister):
             await self.count(path)
             seen = Everything[T]()
             watch = Watch(
-                self.client, path, kind, seen, query, if_absent=lambda: seen.items.clear()
+                self.client,
+                path,
+                kind,
+                seen,
+                query,
+                if_absent=lambda: seen.keep_only(set(), version=0),
             )
             self._watches[key] = watch, seen
             self._tasks.create_task(watch.run())

@@ -20,6 +20,7 @@ from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.isolation import decode_object, put_or_outline
 from gpudeck.kube.objects import Object, Pod, Slim
 from gpudeck.kube.paths import PODS
+from gpudeck.kube.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,8 @@ async def pages(
 ) -> AsyncIterator[Page[T]]:
     """A consistent list, a page at a time."""
     query = {**(query or {}), "limit": str(PAGE_SIZE)}
-    backoff, attempts = Backoff(), 0
+    backoff = Backoff()
+    attempts = 0
     while True:
         try:
             page = _decode_page(await client.call("GET", path, query=query), kind)
@@ -81,7 +83,8 @@ async def pages(
         yield page
         if not page.metadata.next_page:
             return
-        query, attempts = {**query, "continue": page.metadata.next_page}, 0
+        query = {**query, "continue": page.metadata.next_page}
+        attempts = 0
 
 
 def _decode_page(body: bytes, kind: type[T]) -> Page[T]:
@@ -174,7 +177,8 @@ class Watch(Generic[T]):
         timeout = aiohttp.ClientTimeout(total=_SILENCE_SECONDS, connect=10)
         async with self._client.open("GET", self._path, query=query, timeout=timeout) as response:
             # aiohttp's own line reader refuses long lines, and an object can be megabytes.
-            unfinished, self.failure = b"", ""
+            unfinished = b""
+            self.failure = ""
             async for chunk in response.content.iter_any():
                 *lines, unfinished = (unfinished + chunk).split(b"\n")
                 for line in filter(None, lines):
@@ -197,34 +201,16 @@ class Watch(Generic[T]):
         self._version = item.metadata.resource_version
 
 
-class Everything(Generic[T]):
-    """An observer that keeps every object."""
+class Everything(Store[T, T]):
+    """An observer that keeps every object by its UID."""
 
     def __init__(self) -> None:
-        self.items: dict[str, T] = {}
-
-    def put(self, item: T) -> None:
-        self.items[item.metadata.uid] = item
-
-    def delete(self, item: T) -> None:
-        self.items.pop(item.metadata.uid, None)
-
-    def keep_only(self, uids: Set[str], *, version: int) -> None:
-        self.items = {uid: each for uid, each in self.items.items() if uid in uids}
+        super().__init__(lambda item: item)
 
 
-class Latest(Generic[T]):
+class Latest(Everything[T]):
     """An observer for a watch of one object."""
 
-    def __init__(self) -> None:
-        self.item: T | None = None
-
-    def put(self, item: T) -> None:
-        self.item = item
-
-    def delete(self, item: T) -> None:
-        self.item = None
-
-    def keep_only(self, uids: Set[str], *, version: int) -> None:
-        if not uids:
-            self.item = None
+    @property
+    def item(self) -> T | None:
+        return next(reversed(self.items.values()), None)

@@ -23,6 +23,7 @@ from gpudeck.kube.errors import KubeError
 from gpudeck.kube.events import record_event
 from gpudeck.kube.objects import UNFINISHED, ConfigMap, Pod
 from gpudeck.kube.paths import CONFIG_MAPS, PODS, path_to
+from gpudeck.kube.store import Store
 from gpudeck.kube.watching import list_all
 from gpudeck.limiter.files import library_for, limiter_id
 from gpudeck.model.errors import InputError
@@ -55,24 +56,18 @@ class _Choice(NamedTuple):
         return library_name(self.architecture, self.limiter_id)
 
 
-class _Copy(NamedTuple):
-    uid: str
-    libraries: Set[str]
-
-
 def architecture_of(state: ClusterState, node: str) -> str:
     return state.nodes.label(node, "kubernetes.io/arch") or "unknown"
 
 
-class Libraries:
-    """An observer of the ConfigMaps."""
+class Libraries(Store[ConfigMap, Set[str]]):
+    """An observer of the ConfigMaps. It keeps the names of each namespace's libraries."""
 
     def __init__(self, state: ClusterState, client: Client, own_namespace: str) -> None:
+        super().__init__(lambda config_map: {*config_map.binary_data}, "metadata.namespace")
         self._own_namespace = own_namespace
         self._state = state
         self._client = client
-        self._copies: dict[str, _Copy] = {}
-        """By namespace."""
         self._deleted: asyncio.Queue[ConfigMap] = asyncio.Queue()
         self._writing = asyncio.Lock()
 
@@ -117,15 +112,9 @@ class Libraries:
                 # A namespace that is being deleted refuses this too, and no longer needs it.
                 log.info("cannot restore the limiter in %s: %s", namespace, error)
 
-    def put(self, item: ConfigMap) -> None:
-        self._copies[item.metadata.namespace] = _Copy(item.metadata.uid, {*item.binary_data})
-
     def delete(self, item: ConfigMap) -> None:
-        self._copies.pop(item.metadata.namespace, None)
+        super().delete(item)
         self._deleted.put_nowait(item)
-
-    def keep_only(self, uids: Set[str], *, version: int) -> None:
-        self._copies = {name: copy for name, copy in self._copies.items() if copy.uid in uids}
 
     def _choose(self, pod: Pod, node: str) -> _Choice | None:
         settings, host = self._state.settings, self._state.ledger.hosts.get(node)
@@ -148,7 +137,7 @@ class Libraries:
         return _Choice(architecture_of(self._state, node), chosen_id, uuids) if uuids else None
 
     def _holds(self, namespace: str, choice: _Choice) -> bool:
-        return namespace in self._copies and choice.library in self._copies[namespace].libraries
+        return choice.library in self.items.get(namespace, ())
 
     async def _add(self, namespace: str, choice: _Choice) -> None:
         present = await self._read(namespace)

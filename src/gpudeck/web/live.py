@@ -103,7 +103,7 @@ class LiveCluster:
                 self._probe_problem = ""
             except KubeError as error:
                 # These are answers too: gpudeck need not be installed.
-                is_answer = isinstance(error, ApiError) and error.status in (403, 404)
+                is_answer = isinstance(error, ApiError) and error.is_unavailable
                 self._probe_problem = "" if is_answer else _in_plain_words(error)
             await asyncio.sleep(_PERIOD_SECONDS)
 

@@ -1,7 +1,7 @@
 """A live workload, with the controllers under it and their pods."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -12,7 +12,7 @@ from gpudeck.kube.objects import Condition, Object, Pod, Slim
 from gpudeck.kube.paths import EVENTS, JOBS, REPLICA_SETS, STATEFUL_SETS, collection, path_to
 from gpudeck.kube.watching import list_all
 from gpudeck.snapshots.listing import if_allowed
-from gpudeck.workloads.kinds import WORKLOADS
+from gpudeck.workloads.kinds import WORKLOADS, Json
 
 _BUILT_IN_VERSIONS = {"Job": "batch/v1", "CronJob": "batch/v1", "ReplicationController": "v1"}
 _SHORT_NAMES = {
@@ -34,21 +34,37 @@ class Kind(NamedTuple):
     name: str
 
 
-class _Spec(Slim):
+class _RollingUpdate(Slim):
+    max_surge: int | str = "25%"
+    max_unavailable: int | str = "25%"
+
+
+class _Strategy(Slim):
+    type: str = "RollingUpdate"
+    rolling_update: _RollingUpdate = msgspec.field(default_factory=_RollingUpdate)
+
+
+class ControllerSpec(Slim):
+    """The fields that gpudeck reads from a controller of any kind."""
+
+    template: Json = msgspec.field(default_factory=dict)
     replicas: int | None = None
     parallelism: int | None = None
     completions: int | None = None
     suspend: bool = False
+    strategy: _Strategy = msgspec.field(default_factory=_Strategy)
+    volume_claim_templates: tuple[Object, ...] = ()
 
 
 class _Status(Slim):
     succeeded: int = 0
+    update_revision: str = ""
     desired_number_scheduled: int = 0
     conditions: tuple[Condition, ...] = ()
 
 
 class Controller(Object):
-    spec: _Spec = msgspec.field(default_factory=_Spec)
+    spec: ControllerSpec = msgspec.field(default_factory=ControllerSpec)
     status: _Status = msgspec.field(default_factory=_Status)
 
     @property
@@ -68,7 +84,7 @@ class Controller(Object):
 @dataclass
 class LiveWorkload:
     kind: Kind
-    written: dict[str, Any]
+    written: Json
     controllers: list[Controller]
     """The workload itself comes first."""
     failures: dict[str, str]
@@ -113,7 +129,7 @@ async def find_workload(
         for condition in each.status.conditions
         if (condition.type, condition.status) == ("ReplicaFailure", "True")
     }
-    return LiveWorkload(kind, decode(bytes(found), dict[str, Any]), controllers, failures)
+    return LiveWorkload(kind, decode(bytes(found), Json), controllers, failures)
 
 
 async def _collection(client: Client, kind: Kind) -> str | None:

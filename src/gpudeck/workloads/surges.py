@@ -7,24 +7,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpudeck.kube.objects import Slim
 from gpudeck.model.errors import InputError, quoted
+from gpudeck.workloads.controllers import ControllerSpec
 from gpudeck.workloads.kinds import Json, converted
-
-
-class _RollingUpdate(Slim):
-    max_surge: int | str = "25%"
-    max_unavailable: int | str = "25%"
-
-
-class _Strategy(Slim):
-    type: str = "RollingUpdate"
-    rolling_update: _RollingUpdate = msgspec.field(default_factory=_RollingUpdate)
-
-
-class _Spec(Slim):
-    replicas: int = 1
-    strategy: _Strategy = msgspec.field(default_factory=_Strategy)
 
 
 class UpdateLimits(NamedTuple):
@@ -43,12 +28,13 @@ class Rollout(msgspec.Struct, rename="camel"):
 
 def update_limits(spec: Json) -> UpdateLimits | None:
     """In pods, rounded as Kubernetes does. None if it starts no pod beside the old ones."""
-    read = converted(spec, _Spec)
-    written = read.strategy.rolling_update
-    surge = math.ceil(_pods("maxSurge", written.max_surge, read.replicas))
-    unavailable = math.floor(_pods("maxUnavailable", written.max_unavailable, read.replicas))
-    is_rolling = read.strategy.type != "Recreate" and read.replicas > 0 and surge > 0
-    return UpdateLimits(min(surge, read.replicas), unavailable) if is_rolling else None
+    deployment = converted(spec, ControllerSpec)
+    replicas = 1 if deployment.replicas is None else deployment.replicas
+    update = deployment.strategy.rolling_update
+    surge = math.ceil(_pods("maxSurge", update.max_surge, replicas))
+    unavailable = math.floor(_pods("maxUnavailable", update.max_unavailable, replicas))
+    is_rolling = deployment.strategy.type != "Recreate" and replicas > 0 and surge > 0
+    return UpdateLimits(min(surge, replicas), unavailable) if is_rolling else None
 
 
 def _pods(key: str, written: int | str, replicas: int) -> Fraction:

@@ -1,1 +1,1 @@
-"""Planning moves that gather free room, and carrying them out."""
+"""`gpudeck defrag`: plans moves that gather free room, and carries the moves out."""

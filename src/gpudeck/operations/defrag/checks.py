@@ -11,29 +11,33 @@ _MOST_PLANS = 20
 
 
 async def checked_plan(
-    client: Client, now: Snapshot, goal: Goal | None, most_moves: int, namespace: str | None
+    client: Client, snapshot: Snapshot, goal: Goal | None, most_moves: int, namespace: str | None
 ) -> tuple[list[Stage], list[str]]:
-    """With notes on what it leaves out. If a workload fails the check, it plans without it."""
-    staying, notes = set[Key](), list[str]()
+    """Returns a plan, and notes on what it omits. A workload that fails a check is left alone."""
+    staying = set[Key]()
+    notes = list[str]()
     for _ in range(_MOST_PLANS):
-        planner = DefragPlanner(now, namespace=namespace, staying=staying)
-        stages, before = planner.stages(goal, most_moves=most_moves), len(staying)
-        for move in (move for stage in stages for move in stage.gain.moves):
+        planner = DefragPlanner(snapshot, namespace=namespace, staying=staying)
+        stages = planner.stages(goal, most_moves=most_moves)
+        moves = [move for stage in stages for move in stage.gain.moves]
+        for move in moves:
             if move.uid not in staying and (
-                why := await objection(client, now, planner, move, notes)
+                why := await objection(client, snapshot, planner, move, notes)
             ):
-                notes.append(f"{moved_pod(now, move).full_name} stays: {why}.")
-                staying |= now.state.ledger.allocations_of(move.source.workload).keys() | {move.uid}
-        if len(staying) == before:
+                notes.append(f"{moved_pod(snapshot, move).full_name} stays: {why}.")
+                staying |= snapshot.state.ledger.allocations_of(move.source.workload).keys() | {
+                    move.uid
+                }
+        if staying.isdisjoint(move.uid for move in moves):
             return stages, [*dict.fromkeys(notes), *planner.notes]
     return [], [*dict.fromkeys(notes), f"None of {_MOST_PLANS} plans passed the checks."]
 
 
 async def objection(
-    client: Client, now: Snapshot, planner: DefragPlanner, move: Move, notes: list[str]
+    client: Client, snapshot: Snapshot, planner: DefragPlanner, move: Move, notes: list[str]
 ) -> str:
-    """Empty if there is none."""
-    old = moved_pod(now, move)
+    """Returns why the pod's replacement could not make the move, or an empty string if it could."""
+    old = moved_pod(snapshot, move)
     try:
         return planner.objection(move, await recreated(client, old))
     except NotRecreated as error:

@@ -1,7 +1,7 @@
-"""Which nodes are certain to take a pod. defrag has to know that before it evicts one."""
+"""Finds the nodes that are certain to take a pod, which defrag must know before it evicts."""
 
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -11,7 +11,7 @@ from gpudeck.dialects.rivals import gpu_resources
 from gpudeck.fairshare.accounts import capped
 from gpudeck.kube.affinity import Neighbours, affinity_terms, repels_other_namespaces
 from gpudeck.kube.fit_errors import nodes_by_message
-from gpudeck.kube.objects import Pod
+from gpudeck.kube.objects import Pod, Quantity
 from gpudeck.kube.selectors import has_required_spread, unchecked
 from gpudeck.model import quantities
 from gpudeck.placement.needs import PodNeeds
@@ -30,12 +30,12 @@ class Suitability:
         self._included: set[str] = set()
 
     def nodes_for(self, pod: Pod) -> Bools:
-        """In all but CPU, memory and cards. A pod that is bound is taken to have left."""
+        """Returns the nodes that suit the pod, CPU, memory and cards aside, once it is unbound."""
         namespace = pod.metadata.namespace
         if namespace not in self._included and (more := self._snapshot.more_neighbours_of(pod)):
             self._included.add(namespace)
             self.neighbours.include(more)
-        # These depend on every pod of a node, and a digest has too little of those.
+        # These rules depend on every pod of a node, and a digest says too little about the pods.
         if self._snapshot.has_digest and (
             repels_other_namespaces(pod) or _other_needs(pod, self._in_the_ledger)
         ):
@@ -46,21 +46,20 @@ class Suitability:
         return self._filters.eligible(unbound) & ~self._ledger.table.mask_of(barred)
 
     def destinations(self, pod: Pod, source: str) -> Bools:
-        """No node at all, unless it could also come back to `source`."""
-        nodes, home = self.nodes_for(pod), self._ledger.table.mask_of([source])
-        # These held when it was placed, but nothing here shows that they still do.
+        """Returns the nodes that the pod may move to, or none if it cannot return to `source`."""
+        nodes = self.nodes_for(pod)
+        home = self._ledger.table.mask_of([source])
+        # Affinity and spread held when the pod was placed, but nothing shows that they still hold.
         if affinity_terms(pod) or has_required_spread(pod.spec) or not (nodes & home).any():
             return nodes & False
-        # Only its own node is known to suit it in the ways that are not checked here.
+        # For the rules that are not checked here, only the pod's own node is known to suit it.
         return home if unchecked(pod.spec) or self.neighbours.is_named_by_others(pod) else nodes
 
     def waits_only_for_cards(self, pod: Pod, needs: PodNeeds, nodes: Bools) -> bool:
         """Whether kube-scheduler last reported only gpudeck's own reasons for all these nodes."""
         names = self._ledger.table.names_of(nodes & self._ledger.table.with_room_for(needs))
-        ours = {
-            each.message
-            for each in Refusal(self._ledger, capped(self._snapshot.state, needs), names).counts
-        }
+        reasons = Refusal(self._ledger, capped(self._snapshot.state, needs), names).counts
+        ours = {reason.message for reason in reasons}
         reported = nodes_by_message(pod.why_unscheduled)
         return sum(reported[message] for message in ours) >= len(names)
 
@@ -76,13 +75,7 @@ class Suitability:
     @cached_property
     def _free_of_others(self) -> dict[str, Counter[str]]:
         free = {
-            node.metadata.name: Counter(
-                {
-                    name: int(quantities.parse(each))
-                    for name, each in node.status.allocatable.items()
-                }
-            )
-            for node in self._snapshot.nodes
+            node.metadata.name: _amounts(node.status.allocatable) for node in self._snapshot.nodes
         }
         for pod in self._snapshot.pods:
             if pod.spec.node_name in free:
@@ -91,10 +84,13 @@ class Suitability:
 
 
 def _other_needs(pod: Pod, in_the_ledger: Set[str]) -> Counter[str]:
-    """Such as huge pages and RDMA devices, as if all of its containers ran at once."""
+    """Returns the pod's need of resources such as huge pages, as if all containers ran at once."""
     needs = Counter[str]()
     for container in pod.containers:
-        for name, amount in (container.limits | container.resources.requests).items():
-            if name not in in_the_ledger:
-                needs[name] += int(quantities.parse(amount))
+        asked = container.limits | container.resources.requests
+        needs.update(_amounts({name: asked[name] for name in asked.keys() - in_the_ledger}))
     return +needs
+
+
+def _amounts(written: Mapping[str, Quantity]) -> Counter[str]:
+    return Counter({name: int(quantities.parse(amount)) for name, amount in written.items()})

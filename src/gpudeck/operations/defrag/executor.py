@@ -1,6 +1,7 @@
-"""Carries out defrag's moves: keep the room, evict one pod, and see its replacement start there.
+"""Carries out defrag's moves: reserves the room, evicts one pod, and waits for its replacement.
 
-The pod's old room is kept from everybody until its replacement is bound, so that it can go back.
+The pod's old room stays reserved until the replacement is bound, so that the replacement can go
+back there.
 """
 
 import asyncio
@@ -30,7 +31,7 @@ from gpudeck.snapshots.listing import of_live_cluster
 from gpudeck.snapshots.snapshot import Snapshot
 
 _POLL_SECONDS = 0.5
-# Twice the longest backoff that kube-scheduler has by default.
+# This is twice the longest backoff that kube-scheduler has by default.
 _REFUSED_SECONDS = 20.0
 _GOING_BACK_SECONDS = 120
 
@@ -47,12 +48,11 @@ class Executor:
 
     async def carry_out(self, stages: Sequence[Stage]) -> None:
         for node in self._start.nodes:
-            for each in expectations_of(node):
-                if each.until > datetime.now(UTC):
-                    raise InputError(
-                        f"another defrag is at work on {node.metadata.name}; if it is not, "
-                        f"remove the node's annotation {EXPECTED_ANNOTATION}"
-                    )
+            if any(expected.until > datetime.now(UTC) for expected in expectations_of(node)):
+                raise InputError(
+                    f"another defrag is at work on {node.metadata.name}; if it is not, "
+                    f"remove the node's annotation {EXPECTED_ANNOTATION}"
+                )
         try:
             for stage in stages:
                 await self._carry_out(stage)
@@ -61,36 +61,37 @@ class Executor:
         self._report("Done.")
 
     async def _carry_out(self, stage: Stage) -> None:
-        room, waiter = Room(stage.gain.room.node, stage.gain.room.allocation.charges), stage.waiter
+        room = Room(stage.gain.room.node, stage.gain.room.allocation.charges)
+        waiter = stage.waiter
         for move in stage.gain.moves:
             await self._until(partial(self._evict, move, dry_run=True))
         for number, move in enumerate(stage.gain.moves):
-            # A freed card is kept too, or new pods would fill it as fast as it is emptied.
+            # The freed card is reserved too, or new pods would fill it as fast as it is emptied.
+            freed = room._replace(charges=room.charges + move.source.charges)
+            target = move.target.allocation
             await self._reserver.keep_only(
-                room._replace(charges=room.charges + move.source.charges),
-                Room(
-                    move.target.node, move.target.allocation.charges, move.uid, move.source.workload
-                ),
+                freed, Room(target.node, target.charges, move.uid, move.source.workload)
             )
             await self._check(stage, stage.gain.moves[number:])
             await self._move(move)
         if waiter:
             await self._reserver.keep_only(room._replace(pod=waiter.metadata.uid))
-            await self._until(partial(self._is_placed, waiter))
+            await self._until(partial(self._why_unplaced, waiter))
 
     async def _check(self, stage: Stage, moves: Sequence[Move]) -> None:
         """Raises unless the rest of the stage can still succeed in the cluster as it is now."""
-        now = await of_live_cluster(self._client)
-        planner, ledger = DefragPlanner(now), now.state.ledger
-        if stage.waiter and stage.waiter.metadata.uid not in now.state.pods.unbound:
+        snapshot = await of_live_cluster(self._client)
+        planner = DefragPlanner(snapshot)
+        ledger = snapshot.state.ledger
+        if stage.waiter and stage.waiter.metadata.uid not in snapshot.state.pods.unbound:
             raise InputError(f"stopped: {stage.waiter.full_name} no longer waits; plan again")
         for move in moves:
             name = self._old(move).full_name
             if move.uid not in planner.movable:
                 raise InputError(f"stopped: {name} is no longer there to be moved; plan again")
-            if why := await objection(self._client, now, planner, move, []):
+            if why := await objection(self._client, snapshot, planner, move, []):
                 raise InputError(f"stopped: {name} stays, since {why}; plan again")
-        steps: list[tuple[Key, Allocation]] = [(each.uid, each.target.allocation) for each in moves]
+        steps: list[tuple[Key, Allocation]] = [(move.uid, move.target.allocation) for move in moves]
         with Transaction(ledger) as transaction:
             for key, allocation in (*steps, (Reserved(""), stage.gain.room.allocation)):
                 transaction.put(key, allocation)
@@ -99,10 +100,11 @@ class Executor:
                     raise InputError(f"stopped: {why}; plan again")
 
     async def _move(self, move: Move) -> None:
-        old, before = self._old(move), (await self._siblings(move)).keys()
+        old = self._old(move)
+        before = (await self._siblings(move)).keys()
         refused_s: float | None = None
 
-        async def is_replaced() -> str:
+        async def why_not_replaced() -> str:
             nonlocal refused_s
             new, has_gone = await self._replacements(move, before)
             planned = [pod for pod in new if self._is_at_target(pod, move)]
@@ -112,37 +114,36 @@ class Executor:
                 return "" if has_gone else f"{old.full_name} has not gone"
             why = next((f": {pod.why_unscheduled}" for pod in new if pod.why_unscheduled), "")
             pending = f"the replacement of {old.full_name} did not start{why}"
-            refused_s = (
-                (refused_s or time.monotonic()) if why and has_gone and not planned else None
-            )
+            is_refused = why and has_gone and not planned
+            refused_s = (refused_s or time.monotonic()) if is_refused else None
             if refused_s and time.monotonic() - refused_s > _REFUSED_SECONDS:
                 raise InputError(f"stopped: {pending}")
             return pending
 
-        self._report(f"Moving {old.full_name} to {move.target.node}.")
+        node = move.target.node
+        self._report(f"Moving {old.full_name} to {node}.")
         await self._until(partial(self._evict, move))
         try:
-            message = (
-                f"Evicted by gpudeck defrag, so that its replacement runs on {move.target.node}."
-            )
+            message = f"Evicted by gpudeck defrag, so that its replacement runs on {node}."
             await record_event(self._client, "Pod", old.metadata, "Moved", message)
-            await self._until(is_replaced)
+            await self._until(why_not_replaced)
         except (InputError, asyncio.CancelledError):
             await self._send_back(move, before)
             raise
 
     async def _send_back(self, move: Move, before: Set[str]) -> None:
-        async def is_bound() -> str:
+        async def why_unbound() -> str:
             new, _ = await self._replacements(move, before)
             return "" if any(pod.spec.node_name for pod in new) else "it is not bound"
 
-        if not await is_bound():
+        if not await why_unbound():
             return
-        source, name = move.source, self._old(move).full_name
+        source = move.source
+        name = self._old(move).full_name
         self._report(f"Sending the replacement of {name} back to {source.node}.")
         await self._reserver.keep_only(Room(source.node, source.charges, move.uid, source.workload))
         try:
-            await self._until(is_bound, timeout_s=min(self._timeout_s, _GOING_BACK_SECONDS))
+            await self._until(why_unbound, timeout_s=min(self._timeout_s, _GOING_BACK_SECONDS))
         except InputError:
             self._report(f"The replacement of {name} has not gone back.")
 
@@ -155,9 +156,9 @@ class Executor:
             return f"the disruption budget of {self._old(move).full_name} does not let it go"
         return ""
 
-    async def _is_placed(self, waiter: Pod) -> str:
-        now = await self._client.find(waiter.path, Pod)
-        return f"{waiter.full_name} still waits" if now and not now.spec.node_name else ""
+    async def _why_unplaced(self, waiter: Pod) -> str:
+        pod = await self._client.find(waiter.path, Pod)
+        return f"{waiter.full_name} still waits" if pod and not pod.spec.node_name else ""
 
     async def _siblings(self, move: Move) -> dict[str, Pod]:
         path = path_to(PODS, move.source.namespace)
@@ -165,22 +166,23 @@ class Executor:
         return {pod.metadata.uid: pod for pod in pods if workload_of(pod) == move.source.workload}
 
     async def _replacements(self, move: Move, before: Set[str]) -> tuple[list[Pod], bool]:
-        """Also says whether the old pod has gone."""
-        now = await self._siblings(move)
-        new = [pod for uid, pod in now.items() if uid not in before and not pod.is_leaving]
-        return new, move.uid not in now
+        """Returns the workload's new pods, and whether the old pod has gone."""
+        siblings = await self._siblings(move)
+        new = [pod for uid, pod in siblings.items() if uid not in before and not pod.is_leaving]
+        return new, move.uid not in siblings
 
     def _old(self, move: Move) -> Pod:
         return self._start.state.pods.occupants[move.uid]
 
     def _is_at_target(self, pod: Pod, move: Move) -> bool:
-        cards = {each.card for each in charges_of(pod, self._start.settings).charges}
-        planned = {each.card for each in move.target.allocation.charges}
+        cards = {charge.card for charge in charges_of(pod, self._start.settings).charges}
+        planned = {charge.card for charge in move.target.allocation.charges}
         return pod.spec.node_name == move.target.node and cards <= planned
 
     async def _until(
         self, pending_reason: Callable[[], Awaitable[str]], *, timeout_s: int | None = None
     ) -> None:
+        """Polls until `pending_reason` returns an empty string."""
         timeout_s = timeout_s or self._timeout_s
         deadline_s = time.monotonic() + timeout_s
         while pending := await pending_reason():

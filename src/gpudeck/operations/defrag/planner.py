@@ -1,4 +1,4 @@
-"""Which pods of a snapshot may move, and a plan of moves for them."""
+"""Decides which pods of a snapshot may move, and plans their moves."""
 
 from collections.abc import Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass
@@ -30,12 +30,12 @@ Goal = Literal["waiting", "cards", "nodes"]
 class Stage:
     gain: Gain
     waiter: Pod | None
-    """The pod that then fits. None if a whole card or node is freed."""
+    """The waiting pod that fits after the moves, or None if they free a whole card or node."""
     empties_node: bool = False
 
 
 class DefragPlanner:
-    """It makes one plan, and leaves the snapshot's ledger as it was."""
+    """A planner makes one plan, and leaves the snapshot's ledger as it was."""
 
     def __init__(
         self,
@@ -46,16 +46,18 @@ class DefragPlanner:
         most_nodes: int | None = None,
     ) -> None:
         self.notes: list[str] = []
-        """What it left out, and why."""
-        self._snapshot, state = snapshot, snapshot.state
+        """What the plan leaves out, and why."""
+        self._snapshot = snapshot
+        state = snapshot.state
         self._suitability = Suitability(snapshot)
-        budgets, pinned = state.disruption_budgets, state.pods.pinned | staying
+        pdbs = state.disruption_budgets
+        pinned = state.pods.pinned | staying
         self.movable = {
             uid
             for uid, pod in state.pods.occupants.items()
             if uid not in pinned
             and namespace in (None, pod.metadata.namespace)
-            and budgets.allowed.get(budgets.covering(pod.metadata), 1) > 0
+            and pdbs.allowed.get(pdbs.covering(pod.metadata), 1) > 0
         }
         self._plan = Transaction(state.ledger)
         self._mover = Mover(
@@ -63,7 +65,7 @@ class DefragPlanner:
         )
 
     def stages(self, goal: Goal | None, *, most_moves: int) -> list[Stage]:
-        """With no goal, waiting pods come first, and cards only if none can be helped."""
+        """With no goal, it helps waiting pods, and frees cards only if no pod can be helped."""
         if goal == "nodes":
             nodes = removable_nodes(self._snapshot)
             with self._plan:
@@ -92,20 +94,21 @@ class DefragPlanner:
                 return
             if (needs := self._needs(pod)) is None:
                 continue
-            if (shape := _shape(pod, needs)) in passed_over:
+            if (signature := _signature(pod, needs)) in passed_over:
                 continue
             gain = self._room_for(pod, needs, most_moves)
             # The plan does not track ports or spread, so only one replica is certain to fit.
             if gain is None or set(unchecked(pod.spec)) & {"host ports", "topology spread"}:
-                passed_over.add(shape)
+                passed_over.add(signature)
             if gain:
                 most_moves -= len(gain.moves)
                 self._suitability.neighbours.add(pod, gain.room.node)
                 yield Stage(gain, pod)
 
     def objection(self, move: Move, replacement: Pod) -> str:
-        """Why the move does not suit the pod as it would be created again. Empty if it does."""
-        old, table = moved_pod(self._snapshot, move), self._snapshot.state.ledger.table
+        """Returns why the move does not suit the replacement, or an empty string if it does."""
+        old = moved_pod(self._snapshot, move)
+        table = self._snapshot.state.ledger.table
         is_ours = may_be_ours(replacement, self._snapshot.settings)
         if not is_ours or self._needs(replacement) != self._needs(old):
             return "its replacement would ask for something else"
@@ -120,7 +123,7 @@ class DefragPlanner:
         suitability = self._suitability
         nodes = suitability.nodes_for(pod)
         waiter = self._on(nodes, pod, needs)
-        # One that fits already waits for something that no move would change.
+        # A pod that already fits is waiting for something that no move would change.
         if self._mover.fits(waiter):
             return None
         others = unchecked(pod.spec)
@@ -133,8 +136,8 @@ class DefragPlanner:
 
     def _waiters(self) -> list[Pod]:
         state = self._snapshot.state
-        # Room for one member would not start its gang.
-        unbound = (each for each in state.pods.unbound.values() if not state.gangs.holds_back(each))
+        # Room for one member would not start the member's gang.
+        unbound = (pod for pod in state.pods.unbound.values() if not state.gangs.holds_back(pod))
         return sorted(
             (pod for pod in unbound if not (pod.spec.scheduling_gates or pod.is_leaving)),
             key=lambda pod: (-pod.spec.priority, pod.metadata.creation_timestamp or ""),
@@ -151,7 +154,8 @@ class DefragPlanner:
         pod = self._snapshot.pod(uid)
         if not pod or self._snapshot.why_unknown(pod) or (needs := self._needs(pod)) is None:
             return None
-        # If its move failed, it could not go back to a card that others have joined since.
+        # A pod that wants an idle card could not go back after a failed move, if other pods have
+        # joined its card.
         if any(ask.wants_idle for ask in needs.request.asks):
             return None
         return self._on(self._suitability.destinations(pod, pod.spec.node_name), pod, needs)
@@ -159,16 +163,16 @@ class DefragPlanner:
     def _on(self, nodes: Bools, pod: Pod, needs: PodNeeds) -> MovablePod:
         state = self._snapshot.state
 
-        def within_limits() -> PodNeeds:
-            """A pod that moves gives up what it holds first."""
+        def within_caps() -> PodNeeds:
+            """A pod that moves first gives up its room, which then counts against no cap."""
             with Transaction(state.ledger) as transaction:
                 transaction.release(pod.metadata.uid)
                 return capped(state, needs)
 
         def place(among: Bools, effort: Effort) -> Placement | None:
-            return best_placement(state, within_limits(), pod.spec.tolerations, among, effort)
+            return best_placement(state, within_caps(), pod.spec.tolerations, among, effort)
 
-        return MovablePod(within_limits(), nodes, place)
+        return MovablePod(within_caps(), nodes, place)
 
 
 def moved_pod(snapshot: Snapshot, move: Move) -> Pod:
@@ -177,5 +181,5 @@ def moved_pod(snapshot: Snapshot, move: Move) -> Pod:
     return pod
 
 
-def _shape(pod: Pod, needs: PodNeeds) -> Hashable:
+def _signature(pod: Pod, needs: PodNeeds) -> Hashable:
     return needs, node_rules(pod.spec), *unchecked(pod.spec)

@@ -9,22 +9,24 @@ _NEVER_REMOVED = {
 }.items()
 
 
-def removable_nodes(now: Snapshot) -> list[str]:
-    """The dearest first, and then the least used. With no shapes, any node, by its cards' size."""
-    ledger, shapes = now.state.ledger, now.settings.shapes
+def removable_nodes(snapshot: Snapshot) -> list[str]:
+    """Orders the nodes by cost and then by least use. With no shapes, card memory is the cost."""
+    ledger = snapshot.state.ledger
+    shapes = snapshot.settings.shapes
     table = ledger.table
-    size_mib, free_mib = table.usable_mib.sum(axis=0), table.free_mib.sum(axis=0)
+    size_mib = table.usable_mib.sum(axis=0)
+    free_mib = table.free_mib.sum(axis=0)
 
     def order(node: Node) -> tuple[int, int, str]:
-        shape = now.settings.shape_of(node.metadata.labels)
+        shape = snapshot.settings.shape_of(node.metadata.labels)
         column = table.columns[node.metadata.name]
-        price = shapes.index(shape) if shape else size_mib[column]
-        return -price, size_mib[column] - free_mib[column], node.metadata.name
+        cost = shapes.index(shape) if shape else size_mib[column]
+        return -cost, size_mib[column] - free_mib[column], node.metadata.name
 
     nodes = (
         node
-        for node in now.nodes
-        if (not shapes or now.settings.shape_of(node.metadata.labels))
+        for node in snapshot.nodes
+        if (not shapes or snapshot.settings.shape_of(node.metadata.labels))
         and _NEVER_REMOVED.isdisjoint(node.metadata.annotations.items())
     )
     return [node.metadata.name for node in sorted(nodes, key=order)]

@@ -1,4 +1,4 @@
-"""The pod that a controller would create in place of one of its own."""
+"""Predicts the pod that a controller would create in place of an evicted pod."""
 
 from http import HTTPStatus
 from typing import Any
@@ -8,40 +8,27 @@ from msgspec.structs import replace
 
 from gpudeck.kube.client import Client, decode
 from gpudeck.kube.errors import ApiError
-from gpudeck.kube.objects import Object, Pod, Slim
+from gpudeck.kube.objects import Pod
 from gpudeck.kube.paths import PODS, REPLICA_CONTROLLERS, path_to
 from gpudeck.kube.selectors import has_labels
 from gpudeck.model import quantities
 from gpudeck.model.errors import InputError
+from gpudeck.workloads.controllers import Controller
 
 _REVISION = "controller-revision-hash"
 _STATEFUL_LABELS = _REVISION, "statefulset.kubernetes.io/pod-name", "apps.kubernetes.io/pod-index"
 
 
 class NotRecreated(InputError):
-    """Says why the pod would not come back as it is."""
+    """The message says why the pod would not come back as it is."""
 
 
 class NotAllowed(InputError):
     """The caller may not read the controller."""
 
 
-class _Spec(Slim):
-    template: dict[str, Any] = msgspec.field(default_factory=dict)
-    volume_claim_templates: tuple[Object, ...] = ()
-
-
-class _Status(Slim):
-    update_revision: str = ""
-
-
-class _Controller(Object):
-    spec: _Spec = msgspec.field(default_factory=_Spec)
-    status: _Status = msgspec.field(default_factory=_Status)
-
-
 async def recreated(client: Client, pod: Pod) -> Pod:
-    """By a dry run, so that admission applies. It is given the old pod's name and UID."""
+    """Returns the replacement, with the old pod's name and UID. A dry run lets admission apply."""
     manifest = _manifest(await _controller_of(client, pod), pod)
     path = path_to(PODS, pod.metadata.namespace)
     try:
@@ -56,13 +43,13 @@ async def recreated(client: Client, pod: Pod) -> Pod:
     return Pod(kept, new.spec)
 
 
-async def _controller_of(client: Client, pod: Pod) -> _Controller:
+async def _controller_of(client: Client, pod: Pod) -> Controller:
     assert pod.controller is not None
-    kind, name = pod.controller.kind, pod.controller.name
+    kind = pod.controller.kind
+    name = pod.controller.name
+    path = path_to(REPLICA_CONTROLLERS[kind], pod.metadata.namespace, name)
     try:
-        controller = await client.find(
-            path_to(REPLICA_CONTROLLERS[kind], pod.metadata.namespace, name), _Controller
-        )
+        controller = await client.find(path, Controller)
     except ApiError as error:
         if error.status == HTTPStatus.FORBIDDEN:
             raise NotAllowed(str(error)) from None
@@ -74,11 +61,11 @@ async def _controller_of(client: Client, pod: Pod) -> _Controller:
     return controller
 
 
-def _manifest(controller: _Controller, pod: Pod) -> dict[str, Any]:
+def _manifest(controller: Controller, pod: Pod) -> dict[str, Any]:
     metadata, spec = (controller.spec.template.get(key) or {} for key in ("metadata", "spec"))
     labels = {key: value for key, value in pod.metadata.labels.items() if key in _STATEFUL_LABELS}
-    claims = [each.metadata.name for each in controller.spec.volume_claim_templates]
-    volumes = [each for each in spec.get("volumes") or () if each["name"] not in claims]
+    claims = [claim.metadata.name for claim in controller.spec.volume_claim_templates]
+    volumes = [volume for volume in spec.get("volumes") or () if volume["name"] not in claims]
     volumes += (
         {"name": name, "persistentVolumeClaim": {"claimName": f"{name}-{pod.metadata.name}"}}
         for name in claims
@@ -94,7 +81,7 @@ def _manifest(controller: _Controller, pod: Pod) -> dict[str, Any]:
 
 
 def _fits_quota_once_gone(error: ApiError) -> bool:
-    """A full quota refuses the dry run, perhaps only since the old pod still counts."""
+    """A full quota may refuse the dry run only because the old pod still counts against it."""
     usage = error.exceeded_quota
     return bool(usage) and all(
         quantities.parse(used) <= quantities.parse(hard) for used, hard in usage
@@ -102,8 +89,9 @@ def _fits_quota_once_gone(error: ApiError) -> bool:
 
 
 def _is_made_from(pod: Pod, template: Pod) -> bool:
-    """Compares only what affects its node and its cards, and allows for what admission adds."""
-    written, running = template.spec, pod.spec
+    """Compares only the fields that affect placement, and allows for what admission adds."""
+    written = template.spec
+    running = pod.spec
     limits = {container.name: container.limits for container in pod.containers}
     return (
         has_labels(pod.metadata.labels, template.metadata.labels)

@@ -26,7 +26,7 @@ class PlannedGain(msgspec.Struct, rename="camel", omit_defaults=True):
     moves: list[PlannedMove]
     room: Spot
     pod: str | None
-    """The waiting pod that then fits there. None if a whole card or node is freed."""
+    """The waiting pod that fits after the moves, or None if they free a whole card or node."""
     empties_node: bool = False
 
     def __str__(self) -> str:
@@ -35,19 +35,17 @@ class PlannedGain(msgspec.Struct, rename="camel", omit_defaults=True):
         return f"{self.pod} fits on {self.room}" if self.pod else f"{self.room} is wholly free"
 
 
-def described(now: Snapshot, stage: Stage) -> PlannedGain:
+def described(snapshot: Snapshot, stage: Stage) -> PlannedGain:
     def spot(allocation: Allocation) -> Spot:
-        host = now.state.ledger.hosts[allocation.node]
-        uuids = {each.card for each in allocation.charges}
-        return Spot(
-            allocation.node, sorted(card.index for card in host.cards if card.uuid in uuids)
-        )
+        host = snapshot.state.ledger.hosts[allocation.node]
+        uuids = {charge.card for charge in allocation.charges}
+        indexes = sorted(card.index for card in host.cards if card.uuid in uuids)
+        return Spot(host.name, indexes)
 
     moves = []
     for move in stage.gain.moves:
-        pod = moved_pod(now, move).metadata
-        moves.append(
-            PlannedMove(pod.namespace, pod.name, spot(move.source), spot(move.target.allocation))
-        )
+        pod = moved_pod(snapshot, move).metadata
+        spots = spot(move.source), spot(move.target.allocation)
+        moves.append(PlannedMove(pod.namespace, pod.name, *spots))
     waiter = stage.waiter.full_name if stage.waiter else None
     return PlannedGain(moves, spot(stage.gain.room.allocation), waiter, stage.empties_node)

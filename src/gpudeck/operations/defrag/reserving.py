@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
@@ -13,10 +12,11 @@ from gpudeck.model.grants import Charge
 from gpudeck.model.workloads import WorkloadId
 from gpudeck.placement.ledger import Ledger
 
-# So that a command which is killed keeps nothing for long. It allows for clocks that differ.
+# Reservations expire, so that a killed command holds no room for long. The time allows for clock
+# skew.
 _LASTS = timedelta(minutes=3)
 _RENEW_SECONDS = 30.0
-# Time for the scheduler's watch to show the annotation before the replacement is created.
+# The scheduler's watch has to show the annotation before the replacement is created.
 _NOTICE_SECONDS = 1.0
 
 
@@ -26,6 +26,10 @@ class Room(NamedTuple):
     pod: str = ""
     workload: WorkloadId | None = None
     """`pod` and `workload` mean what they do in an `Expectation`."""
+
+    def expected(self, indexes: dict[str, int], until: datetime) -> Expectation:
+        shares = tuple(charge.as_share(indexes) for charge in self.charges)
+        return Expectation(self.pod, shares, until, self.workload.encode() if self.workload else "")
 
 
 class Reserver:
@@ -37,37 +41,29 @@ class Reserver:
         self._written_s = 0.0
 
     async def keep_only(self, *rooms: Room) -> None:
-        """One node's rooms change in one step, so that nobody can slip in between."""
-        self._rooms, nodes = rooms, {each.node for each in rooms}
+        """Replaces the reservations with one write for each node, so that no pod slips in."""
+        self._rooms = rooms
+        nodes = {room.node for room in rooms}
         for node in self._annotated - nodes:
             await self._write(node)
             self._annotated.remove(node)
         self._annotated |= nodes
-        await self._write_all(nodes)
+        await self._write_all()
         await asyncio.sleep(_NOTICE_SECONDS if rooms else 0)
 
     async def renew_if_due(self) -> None:
         if time.monotonic() - self._written_s > _RENEW_SECONDS:
-            await self._write_all(self._annotated)
+            await self._write_all()
 
-    async def _write_all(self, nodes: Iterable[str]) -> None:
+    async def _write_all(self) -> None:
         self._written_s = time.monotonic()
-        for node in nodes:
+        for node in self._annotated:
             await self._write(node)
 
     async def _write(self, node: str) -> None:
         indexes = {card.uuid: card.index for card in self._ledger.hosts[node].cards}
         until = datetime.now(UTC) + _LASTS
-        expected = tuple(
-            Expectation(
-                pod,
-                tuple(each.as_share(indexes) for each in charges),
-                until,
-                workload.encode() if workload else "",
-            )
-            for name, charges, pod, workload in self._rooms
-            if name == node
-        )
+        expected = tuple(room.expected(indexes, until) for room in self._rooms if room.node == node)
         written = Expectations(1, expected).encode() if expected else None
         patch = {"metadata": {"annotations": {EXPECTED_ANNOTATION: written}}}
         await self._client.patch(f"{NODES}/{node}", patch)

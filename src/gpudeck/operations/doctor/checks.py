@@ -1,8 +1,7 @@
-"""The list of checks, and running them."""
+"""Lists the checks, and runs them."""
 
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
-from http import HTTPStatus
 from typing import Literal
 
 from gpudeck.cluster.installation import find_installation
@@ -71,12 +70,10 @@ async def _run(name: str, context: Context) -> CheckResult:
         async for finding in _CHECKS[name](context):
             result.findings.append(finding)
     except (NotChecked, ApiError) as error:
-        if isinstance(error, ApiError) and error.status not in (
-            HTTPStatus.FORBIDDEN,
-            HTTPStatus.NOT_FOUND,
-        ):
+        if isinstance(error, ApiError) and not error.is_unavailable:
             raise
-        result.status, result.note = "skipped", str(error)
+        result.status = "skipped"
+        result.note = str(error)
     if result.findings:
         is_mild = all(finding.is_warning for finding in result.findings)
         result.status = "warning" if is_mild else "failed"

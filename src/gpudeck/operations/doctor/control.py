@@ -1,4 +1,4 @@
-"""The webhook, the policy and the two schedulers."""
+"""Checks the webhook, the admission policy and the two schedulers."""
 
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
@@ -18,7 +18,6 @@ from gpudeck.kube.errors import ApiError
 from gpudeck.kube.leases import Lease
 from gpudeck.kube.objects import Object, Pod
 from gpudeck.kube.paths import ADMISSION_BINDINGS, ADMISSION_POLICIES, LEASES, PODS, path_to
-from gpudeck.model.settings import Settings
 from gpudeck.operations.doctor.findings import Context, Finding, NotChecked
 
 _POLICIES = ("gpudeck-limiter", "gpudeck-grants", "gpudeck-agent", "gpudeck-devices")
@@ -31,15 +30,8 @@ _WITHOUT_WEBHOOK = (
 )
 
 
-def _managed_resources(settings: Settings) -> str:
-    entries = (
-        f"{{name: {name}, ignoredByScheduler: true}}" for name in resources_at_the_node(settings)
-    )
-    return f"[{', '.join(entries)}]"
-
-
 def restricted_pod(name: str, container: dict[str, Any], **spec: object) -> dict[str, Any]:
-    """One that any Pod Security level admits."""
+    """Returns the manifest of a pod that every Pod Security level admits."""
     security = {
         "runAsNonRoot": True,
         "runAsUser": 65532,
@@ -52,20 +44,19 @@ def restricted_pod(name: str, container: dict[str, Any], **spec: object) -> dict
 
 
 async def webhook(context: Context) -> AsyncIterator[Finding]:
-    if not context.now.settings.webhook:
-        raise NotChecked(_WITHOUT_WEBHOOK.format(_managed_resources(context.now.settings)))
+    settings = context.settings
+    if not settings.webhook:
+        names = resources_at_the_node(settings)
+        entries = ", ".join(f"{{name: {name}, ignoredByScheduler: true}}" for name in names)
+        raise NotChecked(_WITHOUT_WEBHOOK.format(f"[{entries}]"))
     if not await context.client.find(WEBHOOKS_PATH, Object):
         yield Finding("the MutatingWebhookConfiguration gpudeck is missing", _REINSTALL)
         return
-    settings = context.now.settings
-    trial = restricted_pod(
-        "gpudeck-doctor", {"image": "none", "resources": {"limits": {native.MEMORY: "1Gi"}}}
-    )
+    container = {"image": "none", "resources": {"limits": {native.MEMORY: "1Gi"}}}
+    trial = restricted_pod("gpudeck-doctor", container)
     path = path_to(PODS, context.namespace)
     try:
-        admitted = decode(
-            await context.client.call("POST", path, trial, query={"dryRun": "All"}), Pod
-        )
+        admitted = await context.client.call("POST", path, trial, query={"dryRun": "All"})
     except ApiError as error:
         if error.status < HTTPStatus.INTERNAL_SERVER_ERROR:
             raise NotChecked(
@@ -77,7 +68,7 @@ async def webhook(context: Context) -> AsyncIterator[Finding]:
             "port, by default 8443, and if it cannot reach pods at all, set scheduler.hostNetwork",
         )
         return
-    if admitted.spec.scheduler_name in settings.profiles:
+    if decode(admitted, Pod).spec.scheduler_name in settings.profiles:
         return
     if settings.namespace_selector:
         raise NotChecked(
@@ -89,22 +80,18 @@ async def webhook(context: Context) -> AsyncIterator[Finding]:
 async def policy(context: Context) -> AsyncIterator[Finding]:
     for resource in (ADMISSION_POLICIES, ADMISSION_BINDINGS):
         kind = resource.rpartition("/")[2]
-        for name in _POLICIES if context.now.settings.webhook else _POLICIES[:3]:
+        for name in _POLICIES if context.settings.webhook else _POLICIES[:3]:
             if not await context.client.find(path_to(resource, name=name), Object):
-                yield Finding(
-                    "part of the admission policy is missing", _REINSTALL, f"{kind}/{name}"
-                )
+                subject = f"{kind}/{name}"
+                yield Finding("part of the admission policy is missing", _REINSTALL, subject)
 
 
 async def scheduler(context: Context) -> AsyncIterator[Finding]:
     for name, container in ((LEASE_NAME, "gpudeck"), (KUBE_SCHEDULER_LEASE_NAME, "kube-scheduler")):
-        lease = (
-            await context.client.find(path_to(LEASES, context.own_namespace, name), Lease)
-            or Lease()
-        )
-        is_fresh = (
-            lease.age_s(datetime.now(UTC)) < lease.spec.lease_duration_seconds + _CLOCK_SKEW_SECONDS
-        )
+        path = path_to(LEASES, context.own_namespace, name)
+        lease = await context.client.find(path, Lease) or Lease()
+        age_s = lease.age_s(datetime.now(UTC))
+        is_fresh = age_s < lease.spec.lease_duration_seconds + _CLOCK_SKEW_SECONDS
         logs = context.see(f"logs deployment/gpudeck-scheduler -c {container}")
         if not (lease.spec.holder_identity and is_fresh):
             yield Finding(f"no {container} container leads, so GPU pods are not placed", logs)

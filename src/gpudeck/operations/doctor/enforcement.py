@@ -1,4 +1,4 @@
-"""Whether the nodes have proven a limit on shares."""
+"""Checks whether each node has proven that it can hold a share to its memory limit."""
 
 from collections.abc import AsyncIterator
 
@@ -14,9 +14,9 @@ _UNTIL_PROBED = "new shares there have only the watchdog until the probe has run
 
 
 async def limits(context: Context) -> AsyncIterator[Finding]:
-    if not context.now.settings.probes_nodes:
+    if not context.settings.probes_nodes:
         raise NotChecked("nodes are probed only under enforcement auto, with the webhook")
-    ledger = context.now.state.ledger
+    ledger = context.state.ledger
     proofs = [(host, proof) for host in ledger.hosts.values() for proof in host.proofs]
     if not any(proof.verdicts or proof.untried for _, proof in proofs):
         raise NotChecked("no node has a driver to probe; a sandbox has only simulated cards")

@@ -1,25 +1,35 @@
-"""What a check is given, and what it gives back."""
+"""The input and the output of a check."""
 
 from dataclasses import dataclass
 
 import msgspec
 
+from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.client import Client
+from gpudeck.model.settings import Settings
 from gpudeck.snapshots.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
 class Context:
     client: Client
-    now: Snapshot
+    snapshot: Snapshot
     own_namespace: str
-    """Where gpudeck is installed."""
+    """The namespace in which gpudeck is installed."""
     namespace: str
-    """Where trial pods are submitted."""
+    """The namespace in which trial pods are created."""
     may_run_pods: bool = False
 
+    @property
+    def settings(self) -> Settings:
+        return self.snapshot.settings
+
+    @property
+    def state(self) -> ClusterState:
+        return self.snapshot.state
+
     def see(self, command: str) -> str:
-        """Advice to look at gpudeck's own objects."""
+        """Returns advice to run a kubectl command in gpudeck's namespace."""
         return f"see `kubectl -n {self.own_namespace} {command}`"
 
 
@@ -29,8 +39,8 @@ class Finding(msgspec.Struct, frozen=True):
     subject: str = ""
     """The node, pod or namespace that has the problem."""
     is_warning: bool = msgspec.field(name="warning", default=False)
-    """It may be no fault of the installation, so it does not fail the check."""
+    """A warning may be no fault of the installation, so it does not fail the check."""
 
 
 class NotChecked(Exception):
-    """The message says why, and what it would take."""
+    """The message says why the check could not run, and what the check needs."""

@@ -1,12 +1,11 @@
-"""Teams and quotas."""
+"""Checks the teams and the ResourceQuotas."""
 
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
 
 from gpudeck.dialects import hami
 from gpudeck.dialects.parse import accepted_resources, resources_at_the_node
-from gpudeck.dialects.quotas import held_keys
-from gpudeck.dialects.rivals import gpu_resources
+from gpudeck.dialects.quotas import gpu_keys, held_keys
 from gpudeck.fairshare.reports import team_reports
 from gpudeck.kube.paths import QUOTAS
 from gpudeck.kube.quotas import Quota
@@ -25,9 +24,9 @@ _FIXES = {
 
 
 async def teams(context: Context) -> AsyncIterator[Finding]:
-    if context.now.teams is None:
+    if context.snapshot.teams is None:
         raise NotChecked("this takes the right to list teams.gpudeck.io and namespaces")
-    for team in team_reports(context.now.state):
+    for team in team_reports(context.state):
         for problem in team.problems:
             # An autoscaler may add the cards when they are needed.
             is_mild = problem.reason in ("GuaranteesBeyondCapacity", "ModelMatchesNoCard")
@@ -35,71 +34,52 @@ async def teams(context: Context) -> AsyncIterator[Finding]:
 
 
 async def quotas(context: Context) -> AsyncIterator[Finding]:
-    settings, by_namespace = context.now.settings, defaultdict(list)
+    settings = context.settings
+    by_namespace = defaultdict(list)
+    class_keys = {f"{name}.deviceclass.resource.k8s.io/devices" for name in settings.device_classes}
     for quota in await list_all(context.client, QUOTAS, Quota):
-        if _gpu_keys(quota, settings):
+        if gpu_keys(quota.spec.hard, settings):
             by_namespace[quota.metadata.namespace].append(quota)
-        of_classes = {
-            f"{each}.deviceclass.resource.k8s.io/devices" for each in settings.device_classes
-        }
-        if dead := sorted(of_classes & quota.spec.hard.keys()):
+        if dead := sorted(class_keys & quota.spec.hard.keys()):
             yield Finding(
                 f"nothing counts {listed(dead)} in the quota {quota.metadata.name}, since gpudeck "
                 "creates no claim",
                 "put the namespace in a Team, and take that key out of the quota",
                 quota.metadata.namespace,
             )
-    for namespace, own in sorted(by_namespace.items()):
-        team = context.now.state.teams.of(namespace)
-        for problem, fix in _ways_around(
-            own, settings, has_rival=hami.CARDS in context.now.state.nodes.offered
-        ):
-            if team:
+    has_rival = hami.CARDS in context.state.nodes.offered
+    for namespace, gpu_quotas in sorted(by_namespace.items()):
+        for problem, fix in _ways_around(gpu_quotas, settings, has_rival=has_rival):
+            if team := context.state.teams.of(namespace):
                 problem += f", up to the limits of team {team.name}"
-                yield Finding(
-                    problem, "take the GPU keys out of the quota", namespace, is_warning=True
-                )
+                fix = "take the GPU keys out of the quota"
+                yield Finding(problem, fix, namespace, is_warning=True)
             else:
                 yield Finding(problem, f"put the namespace in a Team, or {fix}", namespace)
 
 
-def _gpu_keys(quota: Quota, settings: Settings) -> list[str]:
-    names = gpu_resources(settings)
-    return [
-        key
-        for key in quota.spec.hard
-        if key.removeprefix("requests.").removeprefix("limits.") in names
-    ]
-
-
 def _ways_around(
-    own: Sequence[Quota], settings: Settings, *, has_rival: bool
+    gpu_quotas: Sequence[Quota], settings: Settings, *, has_rival: bool
 ) -> Iterator[tuple[str, str]]:
-    """Each with its fix. A quota counts each resource name by itself."""
-    for quota in own:
-        held = {each.written for each in held_keys(quota.spec.hard, settings).values()}
-        if dead := [
-            key
-            for key in _gpu_keys(quota, settings)
-            if key not in held and not key.startswith("requests.")
-        ]:
+    """Yields each way around the quotas, with its fix. A quota counts each resource name apart."""
+    for quota in gpu_quotas:
+        held = {hard.written for hard in held_keys(quota.spec.hard, settings).values()}
+        unheld = (key for key in gpu_keys(quota.spec.hard, settings) if key not in held)
+        if dead := [key for key in unheld if not key.startswith("requests.")]:
             yield (
                 f"nothing counts {listed(dead)} in the quota {quota.metadata.name}, so pods can "
                 "pass it",
                 "write requests. before the resource's name",
             )
-        if (
-            has_rival
-            and f"requests.{hami.CARDS}" in held
-            and hami.CARDS not in accepted_resources(settings)
-        ):
+        is_left_to_rival = has_rival and hami.CARDS not in accepted_resources(settings)
+        if is_left_to_rival and f"requests.{hami.CARDS}" in held:
             yield (
                 "pods that are left to NVIDIA's plugin do not see gpudeck's use of the quota "
                 f"{quota.metadata.name}",
                 "set takeNvidiaGpu",
             )
     # A pod outside a quota's scopes is not counted at all.
-    covered = {key for each in own if not each.is_scoped for key in each.spec.hard}
+    covered = {key for quota in gpu_quotas if not quota.is_scoped for key in quota.spec.hard}
     wanted = (f"requests.{name}" for name in resources_at_the_node(settings))
     if missing := [key for key in wanted if key not in covered]:
         yield (

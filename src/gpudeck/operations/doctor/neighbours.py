@@ -1,4 +1,4 @@
-"""Other software on the cluster that gpudeck's nodes do not agree with."""
+"""Finds other software in the cluster that conflicts with gpudeck on its nodes."""
 
 from collections.abc import AsyncIterator
 
@@ -16,7 +16,7 @@ from gpudeck.operations.doctor.findings import Context, Finding
 from gpudeck.operations.doctor.nodes import with_cards
 from gpudeck.snapshots.listing import if_allowed
 
-AUTOSCALER_STATUS = path_to(CONFIG_MAPS, "kube-system", "cluster-autoscaler-status")
+_AUTOSCALER_STATUS = path_to(CONFIG_MAPS, "kube-system", "cluster-autoscaler-status")
 # Each cloud provider of Cluster Autoscaler knows a GPU node by one of these.
 _AUTOSCALER_LABELS = (
     "k8s.amazonaws.com/accelerator",
@@ -57,7 +57,7 @@ async def dra_driver(context: Context) -> AsyncIterator[Finding]:
     if not (path := await preferred_collection(context.client, DRA_GROUP, "resourceslices")):
         return
     slices = await list_all(context.client, path, ResourceSlice, SLICES_QUERY)
-    theirs = {each.spec.node_name for each in slices}
+    theirs = {published.spec.node_name for published in slices}
     for node in with_cards(context):
         if node.metadata.name in theirs:
             yield Finding(
@@ -68,11 +68,15 @@ async def dra_driver(context: Context) -> AsyncIterator[Finding]:
             )
 
 
+async def has_cluster_autoscaler(context: Context) -> bool:
+    return await if_allowed(context.client.find(_AUTOSCALER_STATUS, Object)) is not None
+
+
 async def autoscaler(context: Context) -> AsyncIterator[Finding]:
-    is_running = await if_allowed(context.client.find(AUTOSCALER_STATUS, Object)) is not None
+    is_running = await has_cluster_autoscaler(context)
     for node in with_cards(context):
         labels = node.metadata.labels
-        label = next((each for each in _AUTOSCALER_LABELS if each in labels), None)
+        label = next((known for known in _AUTOSCALER_LABELS if known in labels), None)
         lists_gpus = quantities.parse(node.status.allocatable.get(hami.CARDS, 0)) > 0
         if label and not lists_gpus and labels.get(_GKE_DRA_LABEL) != "true":
             yield Finding(

@@ -1,4 +1,4 @@
-"""The agents, their cards, and other plugins that hand out the same cards."""
+"""Checks the agents and their cards, and finds other plugins that hand out the same cards."""
 
 import json
 from collections.abc import AsyncIterator, Iterator
@@ -29,18 +29,18 @@ _FAULTY_CARD = (
 
 
 async def agents(context: Context) -> AsyncIterator[Finding]:
-    now, delivery = context.now, delivery_of(context.now.settings)
+    settings = context.settings
+    delivery = delivery_of(settings)
     see_agent = context.see("describe pods -l app.kubernetes.io/component=agent")
     refusals = _refused_agents(context)
     for node in _ours(context):
         name = node.metadata.name
         if name in refusals:
-            yield Finding(
-                f"the runtime refuses to start the agent: {refusals[name]}", _LOST_CARD, name
-            )
+            problem = f"the runtime refuses to start the agent: {refusals[name]}"
+            yield Finding(problem, _LOST_CARD, name)
             continue
         if INVENTORY_ANNOTATION not in node.metadata.annotations:
-            if now.settings.node_selector or node.metadata.labels.keys() & GPU_NODE_LABELS:
+            if settings.node_selector or node.metadata.labels.keys() & GPU_NODE_LABELS:
                 yield Finding("no agent has reported", f"{see_agent}; {_NEEDS_RUNTIME}", name)
             continue
         try:
@@ -48,33 +48,25 @@ async def agents(context: Context) -> AsyncIterator[Finding]:
         except UnreadableRecord as error:
             yield Finding(str(error), "run the same release of gpudeck everywhere", name)
             continue
-        if inventory.cards and now.state.is_silent(name):
+        if inventory.cards and context.state.is_silent(name):
             yield Finding("the agent is silent, so the node takes no new pods", see_agent, name)
         elif inventory.problem:
-            yield Finding(
-                inventory.problem,
-                _NEEDS_RUNTIME if inventory.problem_code == FaultCode.NO_DRIVER else see_agent,
-                name,
-            )
+            lacks_driver = inventory.problem_code == FaultCode.NO_DRIVER
+            yield Finding(inventory.problem, _NEEDS_RUNTIME if lacks_driver else see_agent, name)
         elif (
             inventory.cards
             and delivery.HAS_KUBELET_PLUGIN
-            and delivery.node_problem(node.status.allocatable, inventory, now.settings)
+            and delivery.node_problem(node.status.allocatable, inventory, settings)
         ):
             plugin = "device" if delivery.LISTS_RESOURCES else "DRA"
-            yield Finding(
-                f"the {plugin} plugin is not registered",
-                f"{see_agent}; check agent.kubeletDir",
-                name,
-            )
-        for fault in (
-            *inventory.unread,
-            *(f"card {card.index}: {card.fault}" for card in inventory.allocatable if card.fault),
-        ):
+            fix = f"{see_agent}; check agent.kubeletDir"
+            yield Finding(f"the {plugin} plugin is not registered", fix, name)
+        faulty = (card for card in inventory.allocatable if card.fault)
+        for fault in (*inventory.unread, *(f"card {card.index}: {card.fault}" for card in faulty)):
             yield Finding(fault, _FAULTY_CARD, name)
-    if not any(host.cards for host in now.state.ledger.hosts.values()):
+    if not any(host.cards for host in context.state.ledger.hosts.values()):
         yield Finding("no node has published any cards", _NEEDS_RUNTIME)
-    elif now.heartbeats is None:
+    elif context.snapshot.heartbeats is None:
         raise NotChecked(
             f"finding silent agents needs the right to list Leases in {context.own_namespace}"
         )
@@ -82,9 +74,8 @@ async def agents(context: Context) -> AsyncIterator[Finding]:
 
 async def rival_plugins(context: Context) -> AsyncIterator[Finding]:
     for node in with_cards(context):
-        for resource in rival_resources(
-            node.status.allocatable, inventory_of(node), context.now.settings
-        ):
+        inventory = inventory_of(node)
+        for resource in rival_resources(node.status.allocatable, inventory, context.settings):
             yield Finding(
                 f"another plugin hands out the cards as {resource}, so gpudeck declines the node",
                 "stop that plugin there, or leave the node to it with gpudeck's nodeSelector",
@@ -94,12 +85,10 @@ async def rival_plugins(context: Context) -> AsyncIterator[Finding]:
 
 async def stale_capacity(context: Context) -> AsyncIterator[Finding]:
     for node in with_cards(context):
-        for resource in stale_resources(
-            node.status.allocatable, inventory_of(node), context.now.settings
-        ):
-            removal = json.dumps(
-                {"status": {"capacity": {resource: None}, "allocatable": {resource: None}}}
-            )
+        inventory = inventory_of(node)
+        for resource in stale_resources(node.status.allocatable, inventory, context.settings):
+            removed = {resource: None}
+            removal = json.dumps({"status": {"capacity": removed, "allocatable": removed}})
             yield Finding(
                 f"an old plugin left a capacity of 0 for {resource}, which would fail pods",
                 f"kubectl patch node NODE --subresource=status --type=merge -p '{removal}'",
@@ -108,10 +97,10 @@ async def stale_capacity(context: Context) -> AsyncIterator[Finding]:
 
 
 def _refused_agents(context: Context) -> dict[str, str]:
-    """By node, what the container runtime said."""
+    """Returns the container runtime's message for each node on which it refuses the agent."""
     return {
         pod.spec.node_name: pod.start_error
-        for pod in context.now.pods
+        for pod in context.snapshot.pods
         if pod.metadata.namespace == context.own_namespace
         and pod.metadata.labels.get("app.kubernetes.io/component") == "agent"
         and pod.start_error
@@ -120,11 +109,9 @@ def _refused_agents(context: Context) -> dict[str, str]:
 
 
 def with_cards(context: Context) -> Iterator[Node]:
-    return (
-        node for node in _ours(context) if context.now.state.ledger.hosts[node.metadata.name].cards
-    )
+    return (node for node in _ours(context) if context.state.ledger.hosts[node.metadata.name].cards)
 
 
 def _ours(context: Context) -> Iterator[Node]:
-    selector = context.now.settings.node_selector
-    return (node for node in context.now.nodes if has_labels(node.metadata.labels, selector))
+    selector = context.settings.node_selector
+    return (node for node in context.snapshot.nodes if has_labels(node.metadata.labels, selector))

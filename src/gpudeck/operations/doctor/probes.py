@@ -1,4 +1,4 @@
-"""Short-lived pods that list the cards that they can see."""
+"""Runs short-lived pods that list the cards which they can see."""
 
 import asyncio
 import re
@@ -13,14 +13,15 @@ from gpudeck.kube.paths import DAEMON_SETS, EVENTS, PODS, path_to
 from gpudeck.kube.watching import list_all
 from gpudeck.operations.doctor.control import restricted_pod
 from gpudeck.operations.doctor.findings import Context, NotChecked
+from gpudeck.workloads.controllers import Controller
 
 NODES_PROBED = 5
 
 _TIMEOUT_SECONDS = 120
-# A warning that has stood for this long is taken to be the cause, and not a passing one.
+# A warning that lasts this long is taken to be the cause of the failure.
 _WARNING_SECONDS = 15
 _IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
-# A row of `gpudeck agent --list-cards`, which every release's image has.
+# This matches a row of `gpudeck agent --list-cards`, which the image of every release has.
 _CARD_ROW = re.compile(r"^\d+ +(\S+) +(\S+)", re.MULTILINE)
 
 
@@ -28,9 +29,9 @@ _CARD_ROW = re.compile(r"^\d+ +(\S+) +(\S+)", re.MULTILINE)
 class ProbeResult:
     pod: Pod
     failure: str = ""
-    """Why it did not get as far as listing a card."""
+    """Why the pod failed before it listed any card."""
     sizes: dict[str, str] = field(default_factory=dict)
-    """The MiB of each card that it saw, by UUID."""
+    """The size in MiB of each card that the pod saw, by UUID."""
 
     @property
     def has_run(self) -> bool:
@@ -38,22 +39,21 @@ class ProbeResult:
 
     @property
     def lacks_image(self) -> bool:
-        waits = (each.state.waiting for each in self.pod.container_statuses)
-        return any(each and each.reason in _IMAGE_REASONS for each in waits)
+        waits = (status.state.waiting for status in self.pod.container_statuses)
+        return any(waiting and waiting.reason in _IMAGE_REASONS for waiting in waits)
 
 
 async def probe_manifest(context: Context, **container: object) -> dict[str, Any]:
-    """It has the agent's image, which the nodes have already pulled."""
-    agent = await context.client.find(
-        path_to(DAEMON_SETS, context.own_namespace, "gpudeck-agent"), dict
-    )
+    """Returns a probe's manifest. It uses the agent's image, which the nodes have pulled."""
+    path = path_to(DAEMON_SETS, context.own_namespace, "gpudeck-agent")
+    agent = await context.client.find(path, Controller)
     if agent is None:
         raise NotChecked("there is no DaemonSet gpudeck-agent; a sandbox runs no containers")
-    like = agent["spec"]["template"]["spec"]
+    agent_pod = agent.spec.template["spec"]
     return restricted_pod(
         "gpudeck-probe",
         {
-            "image": like["containers"][0]["image"],
+            "image": agent_pod["containers"][0]["image"],
             "imagePullPolicy": "IfNotPresent",
             "args": ["agent", "--list-cards"],
             "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -63,7 +63,7 @@ async def probe_manifest(context: Context, **container: object) -> dict[str, Any
         activeDeadlineSeconds=2 * _TIMEOUT_SECONDS,
         terminationGracePeriodSeconds=1,
         automountServiceAccountToken=False,
-        imagePullSecrets=like.get("imagePullSecrets", []),
+        imagePullSecrets=agent_pod.get("imagePullSecrets", []),
     )
 
 
@@ -75,7 +75,7 @@ async def create_probe(
 
 
 async def finish_probe(client: Client, pod: Pod) -> ProbeResult:
-    """Waits for its result, and deletes it."""
+    """Waits for the probe's result, and deletes the pod."""
     try:
         warned_s = 0
         for _ in range(_TIMEOUT_SECONDS):
@@ -103,15 +103,15 @@ async def _listed_cards(client: Client, pod: Pod) -> dict[str, str]:
 
 
 def _why_failed(pod: Pod) -> str:
-    ends = (each.state.terminated for each in pod.container_statuses)
+    ends = (status.state.terminated for status in pod.container_statuses)
     last_output = [end.message or end.reason for end in ends if end and end.reason != "Completed"]
     return " ".join((pod.start_error or pod.status.message or " ".join(last_output)).split())
 
 
 async def _warning(client: Client, pod: Pod) -> str:
-    """A sandbox or a volume that cannot be set up shows only in an Event."""
+    """Returns why the pod has not started. Only an Event shows a failed pod sandbox or volume."""
     if not pod.spec.node_name:
         return pod.why_unscheduled or "no scheduler has tried it"
     query = {"fieldSelector": f"involvedObject.uid={pod.metadata.uid},source=kubelet"}
     events = await list_all(client, path_to(EVENTS, pod.metadata.namespace), Event, query)
-    return next((each.message for each in events if each.reason.startswith("Failed")), "")
+    return next((event.message for event in events if event.reason.startswith("Failed")), "")

@@ -1,4 +1,4 @@
-"""The container runtime: whether it starts GPU pods, and whether other pods can reach cards too."""
+"""Checks that the container runtime starts GPU pods, and hides the cards from other pods."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -28,7 +28,7 @@ _HIDE = "set hideCards=true, or make runc the default and set runtimeClassName"
 
 
 async def runtime_class(context: Context) -> AsyncIterator[Finding]:
-    name = context.now.settings.runtime_class_name
+    name = context.settings.runtime_class_name
     if name and not await context.client.find(path_to(RUNTIME_CLASSES, name=name), Object):
         yield Finding(
             f"there is no RuntimeClass {name}, so GPU pods cannot be created",
@@ -38,31 +38,31 @@ async def runtime_class(context: Context) -> AsyncIterator[Finding]:
 
 async def containers(context: Context) -> AsyncIterator[Finding]:
     # A pod that is being deleted needs no fix, and may be the probe of an earlier run.
-    for pod in (each for each in context.now.pods if not each.is_leaving):
-        if GRANT_ANNOTATION in pod.metadata.annotations and pod.start_error:
+    for pod in context.snapshot.pods:
+        if GRANT_ANNOTATION in pod.metadata.annotations and pod.start_error and not pod.is_leaving:
             yield Finding(
                 f"the runtime refuses to start it: {pod.start_error}",
                 "if that is about its cards, create the pod again, since their names are fixed "
                 f"when it is bound; first, {RUNTIME_ADVICE}",
                 pod.full_name,
-                # It may be the tenant's own mistake, such as a command that does not exist.
+                # The cause may be the tenant's mistake, such as a command that does not exist.
                 is_warning=True,
             )
 
 
 async def hidden_cards(context: Context) -> AsyncIterator[Finding]:
-    settings = context.now.settings
+    settings = context.settings
     if settings.hides_cards:
         return
     nodes = [node.metadata.name for node in islice(with_cards(context), NODES_PROBED)]
     if not settings.runtime_class_name and settings.device_list_strategy == "envvar":
-        # The agents got at their cards with no runtime class, and so can any pod.
+        # The agents reached their cards with no runtime class, so any other pod can too.
         if nodes:
             yield Finding(_EXPOSED, _HIDE)
         return
     if not context.may_run_pods:
         raise NotChecked("only a pod can tell whether others can see the cards too; add --probe")
-    # This is what a CUDA image amounts to: a pod with no request that asks for every card.
+    # A CUDA image sets this variable, so its pod asks for every card without a request.
     manifest = await probe_manifest(context, env=[{"name": VISIBLE_DEVICES, "value": "all"}])
     results = await asyncio.gather(*(_probe(context, manifest, node) for node in nodes))
     for node, result in zip(nodes, results, strict=True):
@@ -74,11 +74,6 @@ async def hidden_cards(context: Context) -> AsyncIterator[Finding]:
 
 
 async def _probe(context: Context, manifest: dict[str, Any], node: str) -> ProbeResult:
-    pod = await create_probe(
-        context.client,
-        context.own_namespace,
-        manifest,
-        nodeName=node,
-        tolerations=[{"operator": "Exists"}],
-    )
+    spec = {"nodeName": node, "tolerations": [{"operator": "Exists"}]}
+    pod = await create_probe(context.client, context.own_namespace, manifest, **spec)
     return await finish_probe(context.client, pod)

@@ -1,26 +1,26 @@
-"""Node shapes that do not work, and an autoscaler that has none to work with."""
+"""Finds node shapes that do not work, and an autoscaler that has been given no shapes."""
 
 from collections.abc import AsyncIterator, Iterator
 from datetime import UTC, datetime
 
 from gpudeck.autoscaling.shape_status import CONFIG_MAP, Cause, ShapeStatus
-from gpudeck.kube.objects import ConfigMap, Object
+from gpudeck.kube.objects import ConfigMap
 from gpudeck.kube.paths import CONFIG_MAPS, path_to
 from gpudeck.kube.selectors import is_outage
 from gpudeck.model.shapes import NodeShape
 from gpudeck.model.wording import listed
 from gpudeck.operations.doctor.findings import Context, Finding
-from gpudeck.operations.doctor.neighbours import AUTOSCALER_STATUS
+from gpudeck.operations.doctor.neighbours import has_cluster_autoscaler
 from gpudeck.operations.doctor.nodes import with_cards
-from gpudeck.snapshots.listing import if_allowed
 
 _KARPENTER_LABEL = "karpenter.sh/nodepool"
 
 
 async def node_shapes(context: Context) -> AsyncIterator[Finding]:
-    settings = context.now.settings
+    settings = context.settings
     if not settings.shapes:
-        if await _has_autoscaler(context):
+        has_label = (_KARPENTER_LABEL in node.metadata.labels for node in with_cards(context))
+        if any(has_label) or await has_cluster_autoscaler(context):
             yield Finding(
                 "the cluster has an autoscaler, which adds no node for gpudeck's pods",
                 "describe its GPU node groups in nodeShapes",
@@ -34,12 +34,6 @@ async def node_shapes(context: Context) -> AsyncIterator[Finding]:
             yield finding
 
 
-async def _has_autoscaler(context: Context) -> bool:
-    if any(_KARPENTER_LABEL in node.metadata.labels for node in with_cards(context)):
-        return True
-    return await if_allowed(context.client.find(AUTOSCALER_STATUS, Object)) is not None
-
-
 def _findings(context: Context, shape: NodeShape, status: ShapeStatus) -> Iterator[Finding]:
     if status.measured and status.measured.lacks_cards_of(shape):
         yield Finding(
@@ -48,8 +42,8 @@ def _findings(context: Context, shape: NodeShape, status: ShapeStatus) -> Iterat
             shape.name,
         )
     if pause := status.pause(datetime.now(UTC)):
-        own, patch = context.own_namespace, f'{{"data":{{"{shape.name}":null}}}}'
-        reset = f"`kubectl -n {own} patch configmap {CONFIG_MAP} -p '{patch}'`"
+        patch = f'{{"data":{{"{shape.name}":null}}}}'
+        reset = f"`kubectl -n {context.own_namespace} patch configmap {CONFIG_MAP} -p '{patch}'`"
         if pause.cause == Cause.NO_NODE_CAME:
             advice = f"for the autoscaler's reason, {context.see('get events')}"
         else:
@@ -61,10 +55,10 @@ def _findings(context: Context, shape: NodeShape, status: ShapeStatus) -> Iterat
             # A cloud runs out of machines now and then.
             is_warning=pause.cause == Cause.NO_NODE_CAME,
         )
-    stated = {each.key for each in shape.machine.taints}
-    for node in (each for each in with_cards(context) if shape.has(each.metadata.labels)):
-        hard = (each for each in node.spec.taints if each.effect != "PreferNoSchedule")
-        if others := sorted({each.key for each in hard if not is_outage(each)} - stated):
+    stated = {taint.key for taint in shape.machine.taints}
+    for node in (node for node in with_cards(context) if shape.has(node.metadata.labels)):
+        hard = (taint for taint in node.spec.taints if taint.effect != "PreferNoSchedule")
+        if others := sorted({taint.key for taint in hard if not is_outage(taint)} - stated):
             yield Finding(
                 f"the shape lacks the taint {listed(others)}, which {node.metadata.name} has",
                 "if its node group has that taint, add it to the shape, or no placeholder fits",

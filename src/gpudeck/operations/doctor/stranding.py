@@ -1,4 +1,4 @@
-"""Idle cards that no pod can use, since their node has run out of CPU or memory."""
+"""Finds idle cards that no pod can use, because their node has run out of CPU or memory."""
 
 from collections.abc import AsyncIterator
 from statistics import median_low
@@ -13,19 +13,23 @@ _FEWER_REQUESTS = "have its GPU pods request less, or use machines with more for
 
 
 async def stranded_cards(context: Context) -> AsyncIterator[Finding]:
-    """Judged by the median of what the cluster's GPU pods request."""
-    ledger, table = context.now.state.ledger, context.now.state.ledger.table
-    if not (tenants := [each for each in ledger.allocations.values() if each.charges]):
+    """A card is stranded if its node lacks the median request of the cluster's GPU pods."""
+    ledger = context.state.ledger
+    table = context.state.ledger.table
+    if not (
+        tenants := [allocation for allocation in ledger.allocations.values() if allocation.charges]
+    ):
         return
     usual = PodNeeds(
         Request((), ()),
-        median_low(each.cpu_milli for each in tenants),
-        median_low(each.memory_mib for each in tenants),
+        median_low(tenant.cpu_milli for tenant in tenants),
+        median_low(tenant.memory_mib for tenant in tenants),
     )
-    idle, shortages = (table.idle & table.in_service).sum(axis=0), table.shortages(usual)
+    idle = (table.idle & table.in_service).sum(axis=0)
+    shortages = table.shortages(usual)
     for name in sorted(table.names_of((shortages["cpu"] | shortages["memory"]) & (idle > 0))):
         column = table.columns[name]
-        others = {key for key, each in ledger.allocations_on(name).items() if not each.charges}
+        others = {key for key, held in ledger.allocations_on(name).items() if not held.charges}
         room = ledger.room(name, without=others)
         if shortages["cpu"][column]:
             lack = f"the {usual.cpu_milli / 1000:g} CPUs"
@@ -44,5 +48,5 @@ async def stranded_cards(context: Context) -> AsyncIterator[Finding]:
 
 def _keep_others_off(context: Context) -> str:
     taint = "taint the GPU nodes and name the taint in toleratedTaints"
-    way = taint if context.now.settings.take_cpu_pods else f"set takeCpuPods=true, or {taint}"
+    way = taint if context.settings.take_cpu_pods else f"set takeCpuPods=true, or {taint}"
     return f"pods that want no card have taken it; {way}"

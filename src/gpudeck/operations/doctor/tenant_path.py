@@ -1,4 +1,4 @@
-"""A GPU pod takes a tenant's whole path: webhook, scheduler, kubelet and runtime."""
+"""Sends a GPU pod along a tenant's whole path: webhook, scheduler, kubelet and runtime."""
 
 import asyncio
 from collections import Counter
@@ -27,8 +27,9 @@ from gpudeck.operations.doctor.probes import (
 )
 from gpudeck.operations.doctor.runtime import RUNTIME_ADVICE
 
-# Manifests for nvidia.com/gpu need no toleration for this, so a tenant's pod often has none.
+# Manifests that ask for nvidia.com/gpu need not tolerate this taint, so tenants' pods often do not.
 _POOL_TAINT = "nvidia.com/gpu"
+_SEE_ABOVE = "see the findings above"
 _NODE_CONDITIONS = "node.kubernetes.io/"
 # A quota on CPU or memory refuses a pod that sets none.
 _REQUESTS = {"cpu": "10m", "memory": "64Mi"}
@@ -40,7 +41,7 @@ async def gpu_pod(context: Context) -> AsyncIterator[Finding]:
         raise NotChecked("only a pod can tell whether a grant reaches its container; add --probe")
     if not await _may_create_pods(context.client, context.namespace):
         raise NotChecked(f"you may not create pods in {context.namespace}; name another with -n")
-    limits, spec = _smallest_request(context.now.settings)
+    limits, spec = _smallest_request(context.settings)
     manifest = await probe_manifest(
         context, resources={"requests": _REQUESTS, "limits": _LIMITS | limits}
     )
@@ -52,14 +53,14 @@ async def gpu_pod(context: Context) -> AsyncIterator[Finding]:
     outcomes = await asyncio.gather(
         *(_probe(context, manifest, node) for node in nodes), return_exceptions=True
     )
-    for finding in (each for each in outcomes if isinstance(each, Finding)):
+    for finding in (outcome for outcome in outcomes if isinstance(outcome, Finding)):
         yield finding
-    for error in (each for each in outcomes if isinstance(each, BaseException)):
+    for error in (outcome for outcome in outcomes if isinstance(outcome, BaseException)):
         raise error
 
 
 def _smallest_request(settings: Settings) -> tuple[dict[str, str], dict[str, str]]:
-    """The limits, and what a tenant has to put in the spec where there is no webhook to do so."""
+    """Returns the resource limits, and the fields that a tenant must set if there is no webhook."""
     if settings.webhook:
         return {native.MEMORY: "1Mi"}, {}
     spec = {"runtimeClassName": settings.runtime_class_name} if settings.runtime_class_name else {}
@@ -69,26 +70,26 @@ def _smallest_request(settings: Settings) -> tuple[dict[str, str], dict[str, str
 
 
 def _nodes_to_probe(context: Context, probe: Pod) -> list[Node]:
-    """Those with room, taking turns among the runtime's modes and the models of card."""
-    now = context.now
+    """Returns nodes with room, chosen in turn from each runtime mode and each model of card."""
+    state = context.state
     probe.spec.tolerations = (Toleration(operator="Exists"),)
-    needs = needs_of(probe, now.settings)
-    roomy = set(
-        now.state.engine.fitting_nodes(needs, KubeFilters(now.state).feasible(probe, needs).nodes)
-    )
-    seen, turns = Counter[object](), []
-    for node in now.nodes:
+    needs = needs_of(probe, context.settings)
+    roomy = set(state.engine.fitting_nodes(needs, KubeFilters(state).feasible(probe, needs).nodes))
+    seen = Counter[object]()
+    turns = []
+    for node in context.snapshot.nodes:
         is_up = not any(taint.key.startswith(_NODE_CONDITIONS) for taint in node.spec.taints)
         if node.metadata.name in roomy and is_up:
-            host = now.state.ledger.hosts[node.metadata.name]
+            host = state.ledger.hosts[node.metadata.name]
             kind = host.uses_cdi, host.cards[0].model
             seen.update([kind, host.uses_cdi])
             turns.append(((seen[kind], seen[host.uses_cdi], host.name), node))
-    return [node for _, node in sorted(turns, key=lambda each: each[0])[:NODES_PROBED]]
+    return [node for _, node in sorted(turns, key=lambda turn: turn[0])[:NODES_PROBED]]
 
 
 async def _probe(context: Context, manifest: dict[str, Any], node: Node) -> Finding | None:
-    name, settings = node.metadata.name, context.now.settings
+    name = node.metadata.name
+    settings = context.settings
     pin = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [name]}]}
     required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [pin]}}
     taints = {taint.key for taint in node.spec.taints if taint.effect != "PreferNoSchedule"}
@@ -101,7 +102,7 @@ async def _probe(context: Context, manifest: dict[str, Any], node: Node) -> Find
             tolerations=[{"key": key, "operator": "Exists"} for key in taints - {_POOL_TAINT}],
         )
     except ApiError as error:
-        return Finding(f"a GPU pod cannot be created: {error}", "see the findings above", name)
+        return Finding(f"a GPU pod cannot be created: {error}", _SEE_ABOVE, name)
     if settings.namespace_selector and pod.spec.scheduler_name not in settings.profiles:
         await context.client.call("DELETE", pod.path)
         raise NotChecked(
@@ -112,22 +113,19 @@ async def _probe(context: Context, manifest: dict[str, Any], node: Node) -> Find
         raise NotChecked(f"{context.namespace} cannot pull gpudeck's image; name another with -n")
     if not result.pod.spec.node_name:
         is_not_tolerated = _POOL_TAINT in taints and _POOL_TAINT not in settings.tolerated_taints
-        fix = (
-            f"add {_POOL_TAINT} to toleratedTaints"
-            if is_not_tolerated
-            else "see the findings above"
-        )
+        fix = f"add {_POOL_TAINT} to toleratedTaints" if is_not_tolerated else _SEE_ABOVE
         return Finding(f"a GPU pod is not placed: {result.failure}", fix, name)
     return judge(result)
 
 
 def judge(result: ProbeResult) -> Finding | None:
-    pod, node = result.pod, result.pod.spec.node_name
+    pod = result.pod
+    node = result.pod.spec.node_name
     if result.failure:
         what = "sees no card" if result.has_run else "does not start"
         return Finding(f"a GPU pod {what}: {result.failure}", RUNTIME_ADVICE, node)
     if GRANT_ANNOTATION not in pod.metadata.annotations:
-        return Finding("a GPU pod ran with no grant", "see the findings above", node)
+        return Finding("a GPU pod ran with no grant", _SEE_ABOVE, node)
     (share,) = Grant.decode(pod.metadata.annotations[GRANT_ANNOTATION]).shares
     if result.sizes.keys() != {share.uuid}:
         return Finding(
@@ -145,8 +143,7 @@ def judge(result: ProbeResult) -> Finding | None:
 
 
 async def _may_create_pods(client: Client, namespace: str) -> bool:
-    """A refusal of the person who runs this says nothing about the installation."""
+    """A user's lack of the right to create pods says nothing about the installation."""
     asked = {"resourceAttributes": {"namespace": namespace, "verb": "create", "resource": "pods"}}
-    return bool(
-        decode(await client.create(ACCESS_REVIEWS, {"spec": asked}), dict)["status"]["allowed"]
-    )
+    review = decode(await client.create(ACCESS_REVIEWS, {"spec": asked}), dict)
+    return bool(review["status"]["allowed"])

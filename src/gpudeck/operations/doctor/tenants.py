@@ -1,4 +1,4 @@
-"""Tenants' pods."""
+"""Finds tenants' pods whose cards are unknown, or which will never get a grant."""
 
 from collections.abc import AsyncIterator
 
@@ -13,23 +13,24 @@ from gpudeck.operations.doctor.nodes import with_cards
 
 
 async def grants(context: Context) -> AsyncIterator[Finding]:
-    settings = context.now.settings
+    settings = context.settings
+    snapshot = context.snapshot
     nodes = {node.metadata.name for node in with_cards(context)}
-    for pod in context.now.pods:
+    for pod in snapshot.pods:
         name = pod.full_name
-        if pod.spec.node_name in nodes and (problem := context.now.why_unknown(pod)):
+        if pod.spec.node_name in nodes and (problem := snapshot.why_unknown(pod)):
             yield Finding(
                 f"its card is not known ({problem}), so its memory is kept free on every card",
                 "delete the pod, so that it is created again with a grant",
                 name,
             )
-        elif context.now.is_corrected(pod) and not charges_of(pod, settings).problem:
+        elif snapshot.is_corrected(pod) and not charges_of(pod, settings).problem:
             yield Finding(
                 "the kubelet gave it other cards than its annotations say, and is believed",
                 "delete the pod before handing its node back, since the old system would not",
                 name,
             )
-        elif context.now.is_stranded(pod):
+        elif snapshot.is_stranded(pod):
             yield Finding(
                 f"it asks only for {hami.CARDS}, which gpudeck leaves to other plugins, and "
                 "nothing places it",
@@ -47,13 +48,12 @@ async def grants(context: Context) -> AsyncIterator[Finding]:
 
 
 def _missed_the_webhook(pod: Pod, settings: Settings) -> bool:
-    if may_be_ours(pod, settings) or why_left_alone(
-        pod.metadata.annotations, pod.containers, settings
-    ):
+    annotations = pod.metadata.annotations
+    if may_be_ours(pod, settings) or why_left_alone(annotations, pod.containers, settings):
         return False
     try:
         asks = needs_of(pod, settings).request.asks
     except InputError:
         return True
-    # Outside the selector, another system's words are that system's business.
+    # Outside the namespace selector, a request in another dialect belongs to the other system.
     return any(ask.dialect == native.NAME or not settings.namespace_selector for ask in asks)

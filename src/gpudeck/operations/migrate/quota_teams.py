@@ -6,6 +6,7 @@ from typing import Any
 
 from gpudeck.cluster.team_objects import API_VERSION
 from gpudeck.dialects import gpushare, hami, native, vgpu, volcano
+from gpudeck.dialects.quotas import resource_of
 from gpudeck.kube.quotas import Quota
 from gpudeck.model import quantities
 from gpudeck.model.quantities import MIB
@@ -28,7 +29,7 @@ def teams_for(quotas: Iterable[Quota], settings: Settings) -> list[dict[str, Any
     for quota in (each for each in quotas if not each.is_scoped):
         own = limits[quota.metadata.namespace]
         for key, written in quota.spec.hard.items():
-            resource = settings.usual_name(key.removeprefix("requests.").removeprefix("limits."))
+            resource = settings.usual_name(resource_of(key))
             amount = int(quantities.parse(written))
             own[resource] = min(amount, own.get(resource, amount))
     amounts = {namespace: _amount(own, settings) for namespace, own in sorted(limits.items())}

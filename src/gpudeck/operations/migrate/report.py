@@ -16,7 +16,7 @@ from gpudeck.dialects.parse import asks_only_for_nvidia_gpu
 from gpudeck.dialects.rivals import cordoned_cards, names_any_card
 from gpudeck.dialects.systems import System
 from gpudeck.kube.client import Client
-from gpudeck.kube.objects import ConfigMap, Object, Pod
+from gpudeck.kube.objects import ConfigMap, Pod
 from gpudeck.kube.paths import CONFIG_MAPS, DAEMON_SETS, DEPLOYMENTS, QUOTAS
 from gpudeck.kube.quotas import Quota
 from gpudeck.kube.watching import list_all, pages
@@ -27,6 +27,7 @@ from gpudeck.model.wording import listed
 from gpudeck.operations.migrate.quota_teams import teams_for
 from gpudeck.snapshots.listing import if_allowed, of_live_cluster
 from gpudeck.snapshots.snapshot import Snapshot
+from gpudeck.workloads.controllers import Controller
 
 NODE_LABEL = "gpudeck.io/enabled"
 NAMESPACE_LABEL = "gpudeck.io/enabled"
@@ -59,14 +60,10 @@ class Migration(msgspec.Struct, rename="camel"):
     """The Teams that hold each namespace to its quota in every dialect."""
 
 
-class _Workload(Object):
-    spec: dict[str, Any] = msgspec.field(default_factory=dict)
-
-
 async def live_migration(client: Client) -> Migration:
     now, quotas = await of_live_cluster(client), await list_all(client, QUOTAS, Quota)
-    deployments = await if_allowed(list_all(client, DEPLOYMENTS, _Workload))
-    workloads = [*await list_all(client, DAEMON_SETS, _Workload), *(deployments or ())]
+    deployments = await if_allowed(list_all(client, DEPLOYMENTS, Controller))
+    workloads = [*await list_all(client, DAEMON_SETS, Controller), *(deployments or ())]
     sources = [source for each in workloads for source in _flags_of(each)]
     async for page in pages(client, CONFIG_MAPS, ConfigMap):
         for each in (each for each in page.items if CONFIG_MAP_NAMES.search(each.metadata.name)):
@@ -77,8 +74,8 @@ async def live_migration(client: Client) -> Migration:
     return migration
 
 
-def _flags_of(workload: _Workload) -> Iterator[ConfigSource]:
-    for each in workload.spec["template"]["spec"]["containers"]:
+def _flags_of(workload: Controller) -> Iterator[ConfigSource]:
+    for each in workload.spec.template["spec"]["containers"]:
         variables = (f"{entry['name']}={entry.get('value', '')}" for entry in each.get("env", []))
         words = [*each.get("command", []), *each.get("args", []), *variables]
         yield ConfigSource(workload.metadata.name, " ".join(words), is_config_map=False)
