@@ -47,7 +47,7 @@ async def test_a_caller_that_hangs_up_is_no_error(work, caplog):
     assert logged_errors(caplog) == []
 
 
-@pytest.mark.logs_failure(ConnectionResetError)
+@pytest.mark.logs_failure(of=ConnectionResetError)
 async def test_the_loss_of_another_connection_is_an_error(caplog):
     async def handle(_):
         raise ConnectionResetError
