@@ -39,10 +39,7 @@ def admitted(number: int, chance: random.Random, limits: dict[str, str] | None =
     pod = workload.pod(number, chance, limits)
     pod["metadata"]["namespace"] = f"team-{number % NAMESPACES}"
     pod["metadata"] |= {"uid": f"{number:036d}", "resourceVersion": "1", "managedFields": _BALLAST}
-    for change in prepare_pod(pod, Settings()).patch:
-        target = pod["spec"]["containers"][0] if change["path"].endswith("/env") else pod["spec"]
-        target[change["path"].rpartition("/")[2]] = change["value"]
-    return pod
+    return prepare_pod(pod, Settings()).edited
 
 
 def team(number: int, nodes: int) -> Json:

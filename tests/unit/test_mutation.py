@@ -1,3 +1,5 @@
+import copy
+
 import jsonpatch
 import pytest
 
@@ -27,6 +29,42 @@ def test_a_second_pass_changes_nothing_and_warns_of_nothing():
     assert len(warnings) == 5
     assert once["metadata"]["annotations"] == {}
     assert prepare_pod(once, Settings(runtime_class_name="nvidia")).patch == []
+
+
+def test_the_patch_gives_the_edited_copy_and_leaves_the_written_pod_alone():
+    copied = {"gpudeck.io/grant": "{}", "env.gpudeck.io/a~1.X": "1", "kept/~": "yes"}
+    manifest = pod("p", "1Gi", nodeName="n", annotations=copied, futureField=None)
+    untouched = copy.deepcopy(manifest)
+    changes = prepare_pod(manifest, Settings())
+    assert manifest == untouched
+    assert jsonpatch.apply_patch(manifest, changes.patch) == changes.edited
+    assert changes.edited["metadata"]["annotations"] == {"kept/~": "yes"}
+    assert changes.edited["spec"]["futureField"] is None
+
+
+def test_containers_that_share_a_yaml_anchor_are_edited_apart():
+    anchored = {"limits": {"nvidia.com/gpu": "1", "nvidia.com/gpumem": "3000"}}
+    manifest = pod("p", *(container(name, resources=anchored) for name in "ab"))
+    edited = prepare_pod(manifest, Settings(delivery="dra")).edited
+    assert [written["resources"]["claims"] for written in edited["spec"]["containers"]] == [
+        [{"name": "gpudeck-a"}],
+        [{"name": "gpudeck-b"}],
+    ]
+
+
+def test_a_writer_stops_owning_only_the_fields_that_were_rewritten():
+    def owned(spec_fields, container_fields):
+        containers = {'k:{"name":"main"}': {f"f:{name}": {} for name in container_fields}}
+        spec = {f"f:{name}": {} for name in spec_fields} | {"f:containers": containers}
+        return [{"manager": "helm", "fieldsV1": {"f:spec": spec}}, {"manager": "no fields"}]
+
+    manifest = pod("p", "1Gi", tolerations=[{"operator": "Exists"}])
+    manifest["metadata"]["managedFields"] = owned(
+        ["schedulerName", "tolerations"], ["env", "resources"]
+    )
+    assert prepared(manifest)[0]["metadata"]["managedFields"] == owned(
+        ["tolerations"], ["resources"]
+    )
 
 
 def test_the_containers_own_variables_are_kept_and_can_refer_to_the_grant():

@@ -1,8 +1,8 @@
-"""Warnings for vLLM and JAX, which take a fraction of the card as soon as they start. Pure.
+"""Warnings for vLLM and JAX, which take a fraction of the card as soon as they start.
 
-Under a limit, the program sees its share as the card, so the fraction is a fraction of the share.
-Without a limit, it is a fraction of the whole card. Either way, the CUDA context and the loaded
-kernels come on top of the fraction.
+Under a memory limit, the program sees its share as the card, so it takes a fraction of the share.
+Without a memory limit, the program takes a fraction of the whole card. Either way, the CUDA context
+and the loaded kernels come on top of the fraction.
 """
 
 import math
@@ -80,7 +80,7 @@ class _Sizing:
 
     @property
     def fraction(self) -> float | None:
-        """None if the value cannot be told from the pod."""
+        """The fraction, or None if the pod does not reveal it."""
         if self.written is None:
             return self.framework.default_fraction
         try:
@@ -92,7 +92,7 @@ class _Sizing:
 
 
 def sizing_warnings(container: Json, ask: Ask, *, sees_share: bool) -> list[str]:
-    """`sees_share` is whether a limit may show the program its share as the card's size."""
+    """`sees_share` is true if a memory limit may report the share as the card's size."""
     if not needs_limit(ask):
         return []
     command, variables = _command_and_variables(container)
@@ -202,7 +202,7 @@ def _ask_for_more(framework: _Framework, share: str) -> str:
 
 
 def _card_and_share_mib(ask: Ask) -> tuple[int, int]:
-    """The smallest common card that could hold the share, and the share's size on that card."""
+    """Returns the size of the smallest common card that could hold the share, and of the share."""
     if ask.memory_percent:
         return _COMMON_CARDS_MIB[0], _COMMON_CARDS_MIB[0] * ask.memory_percent // 100
     larger_cards_mib = (card_mib for card_mib in _COMMON_CARDS_MIB if card_mib >= ask.memory_mib)
@@ -210,18 +210,18 @@ def _card_and_share_mib(ask: Ask) -> tuple[int, int]:
 
 
 def _highest_fraction(framework: _Framework, share_mib: int, *, of_mib: int) -> float:
-    """The largest fraction of `of_mib`, in hundredths, that fits the share with the overhead."""
+    """Returns the largest two-digit fraction of `of_mib` that fits the share with the overhead."""
     return (share_mib - framework.overhead_mib) * 100 // of_mib / 100
 
 
 def _image_words(image: str) -> set[str]:
-    """The words of an image's own name. Its registry, folders and tag say too little about it."""
+    """Returns the words of an image's name. The registry, folders and tag reveal too little."""
     name = re.split("[:@]", image.rpartition("/")[2])[0]
     return set(re.split("[-_.]", name))
 
 
 def _command_and_variables(container: Json) -> tuple[str, dict[str, str]]:
-    """The command as plain words between single spaces, and the variables that it runs with.
+    """Returns the command as plain words between single spaces, and the command's variables.
 
     Flattening the command lets one search serve both a list of arguments and a shell's script.
     """

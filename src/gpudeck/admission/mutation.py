@@ -1,6 +1,6 @@
-"""What the webhook changes in a pod. Pure, and a second pass over its own result changes nothing.
+"""What the webhook changes in a new pod. A second pass over the result changes nothing.
 
-It edits the pod's own JSON, so fields that gpudeck has never heard of are kept.
+The webhook edits the pod as plain JSON, so the pod keeps fields that gpudeck has never heard of.
 """
 
 from collections.abc import Mapping, Set
@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpudeck.admission.changes import Changes, Json
+from gpudeck.admission.changes import Changes, Json, containers_in, replace_resources
 from gpudeck.admission.claims.grants import set_grant_claims
+from gpudeck.admission.decoding import checked_pod
 from gpudeck.admission.frameworks import sizing_warnings
 from gpudeck.admission.ownership import disown_changed_fields
 from gpudeck.admission.preloading import mount_limiter
-from gpudeck.admission.routing import may_be_sampled, route, turn_node_name_into_affinity
-from gpudeck.admission.shape import checked_pod
-from gpudeck.admission.tolerations import missing_keys
+from gpudeck.admission.routing import may_be_sampled, membership_of, route
+from gpudeck.admission.tolerations import untolerated_keys
 from gpudeck.delivery.enforcement import DRIVER_VARIABLES, needs_limit
 from gpudeck.delivery.interface import delivery_of
 from gpudeck.delivery.variables import (
@@ -28,13 +28,8 @@ from gpudeck.delivery.variables import (
 )
 from gpudeck.dialects import native
 from gpudeck.dialects.advice import warnings_for
-from gpudeck.dialects.gangs import SIZE, is_routed, read_membership
-from gpudeck.dialects.parse import (
-    DIALECTS,
-    per_card_resources,
-    read_request,
-    why_left_alone,
-)
+from gpudeck.dialects.gangs import SIZE, is_routed
+from gpudeck.dialects.parse import DIALECTS, per_card_resources, read_request, why_left_alone
 from gpudeck.dialects.runtime import NO_DEVICES, VISIBLE_DEVICES
 from gpudeck.dialects.translation import NOTE_ANNOTATION, native_totals, write_notes
 from gpudeck.kube.objects import Pod, PodSpec
@@ -47,10 +42,12 @@ from gpudeck.model.usage import why_too_small
 
 
 class _Wiring(NamedTuple):
+    """The variables that the webhook gives to one container."""
+
     variables: list[Json]
-    reserved: Set[str]
-    """The names that the container may not set itself."""
-    why: str
+    reserved_names: Set[str]
+    reason: str
+    """Why the container may not set a variable with one of the reserved names."""
 
 
 _HIDING = _Wiring(
@@ -67,32 +64,32 @@ _NO_PREFERENCES = (
 
 def prepare_pod(written: Json, settings: Settings, *, offered: Set[str] = frozenset()) -> Changes:
     """Raises InputError for a request that makes no sense."""
-    pod, changes = checked_pod(written), Changes()
+    pod = checked_pod(written)
     if not pod.spec.containers:
         raise msgspec.ValidationError("it has no containers")
-    own = pod.metadata
-    if why := why_left_alone(own.annotations, pod.containers, settings):
-        ignored = [f"{SIZE} has no effect, since {why}"] * (SIZE in own.annotations)
-        return Changes([], ignored + _warnings(pod, settings, offered))
-    request = read_request(pod.metadata.annotations, pod.containers, settings)
-    membership = read_membership(own.namespace, own.annotations, own.labels, pod.controller)
-    check_room_for_grant(pod.metadata.annotations, request)
+    metadata = pod.metadata
+    changes = Changes(written)
+    if reason := why_left_alone(metadata.annotations, pod.containers, settings):
+        if SIZE in metadata.annotations:
+            changes.warnings.append(f"{SIZE} has no effect, since {reason}")
+        changes.warnings += _warnings(pod, settings, offered)
+        return changes
+    request = read_request(metadata.annotations, pod.containers, settings)
+    membership = membership_of(pod)
+    check_room_for_grant(metadata.annotations, request)
     asks = {ask.container: ask for ask in request.asks}
-    namespace = pod.metadata.namespace
     changes.warnings += _warnings(pod, settings, offered)
     _strip_grant(pod, settings, changes)
-    for group in ("initContainers", "containers"):
-        for position, container in enumerate(written["spec"].get(group, [])):
-            path, ask = f"/spec/{group}/{position}", asks.get(container["name"])
-            wiring = _wiring(ask, settings, namespace) if ask else _HIDING
-            _wire(path, container, wiring, changes)
-            if ask and ask.memory_mib and (warning := why_too_small(ask.memory_mib)):
-                changes.warnings.append(f"container {ask.container}: {warning}")
-            _rewrite_resources(path, container, ask, settings, changes)
+    for container in containers_in(changes.spec):
+        ask = asks.get(container["name"])
+        _wire(container, _wiring(ask, settings, metadata.namespace) if ask else _HIDING, changes)
+        if ask and ask.memory_mib and (warning := why_too_small(ask.memory_mib)):
+            changes.warnings.append(f"container {ask.container}: {warning}")
+        _rewrite_resources(container, ask, settings)
     claims = {name: claim for name in asks if (claim := delivery_of(settings).claim_of(name))}
-    set_grant_claims(written, claims, changes)
+    set_grant_claims(changes.spec, claims)
     if translated := [ask for ask in request.asks if DIALECTS[ask.dialect].IS_PER_CARD]:
-        changes.annotate(written, NOTE_ANNOTATION, write_notes(translated))
+        changes.annotate(NOTE_ANNOTATION, write_notes(translated))
     if asks:
         changes.warnings += _privilege_warnings(pod)
         _suit_gpu_nodes(pod.spec, settings, changes)
@@ -101,31 +98,30 @@ def prepare_pod(written: Json, settings: Settings, *, offered: Set[str] = frozen
     if asks or (membership and is_routed(membership, settings)):
         is_sampled = not (membership or claims) and may_be_sampled(pod, request, settings)
         route(pod.spec, settings, changes, is_sampled=is_sampled)
-        if pod.spec.node_name:
-            turn_node_name_into_affinity(written["spec"], changes)
-    disown_changed_fields(written, changes)
-    shares = {name: ask for name, ask in asks.items() if needs_limit(ask)}
-    _prepare_limits(written["spec"], pod, shares, settings, changes)
+    disown_changed_fields(changes)
+    _prepare_memory_limits(pod, asks, settings, changes)
     return changes
 
 
-def _prepare_limits(
-    spec: Json, pod: Pod, shares: Mapping[str, Ask], settings: Settings, changes: Changes
+def _prepare_memory_limits(
+    pod: Pod, asks: Mapping[str, Ask], settings: Settings, changes: Changes
 ) -> None:
-    """`shares` are by container, for the containers that have only part of a card."""
     namespace = pod.metadata.namespace
+    shares = {name: ask for name, ask in asks.items() if needs_limit(ask)}
     is_enforced = settings.enforces(namespace) or PROBE_LABEL in pod.metadata.labels
     wanted = shares.keys() if settings.uses_limiter and is_enforced else set()
-    limited = mount_limiter(spec, wanted, changes)
-    for container in (*spec.get("initContainers", []), *spec["containers"]):
+    with_limiter = mount_limiter(wanted, changes)
+    for container in containers_in(changes.written["spec"]):
         if ask := shares.get(container["name"]):
-            sees_share = ask.container in limited or settings.has_driver_limit(namespace)
+            sees_share = ask.container in with_limiter or settings.has_driver_limit(namespace)
             changes.warnings += sizing_warnings(container, ask, sees_share=sees_share)
 
 
 def advise(written: Json, settings: Settings, *, offered: Set[str]) -> Changes:
-    """Only warnings. `offered` are the resources that other plugins serve."""
-    return Changes([], _warnings(checked_pod(written), settings, offered))
+    """Warns, and edits nothing. `offered` names the resources that other plugins serve."""
+    changes = Changes(written)
+    changes.warnings += _warnings(checked_pod(written), settings, offered)
+    return changes
 
 
 def _warnings(pod: Pod, settings: Settings, offered: Set[str]) -> list[str]:
@@ -134,80 +130,76 @@ def _warnings(pod: Pod, settings: Settings, offered: Set[str]) -> list[str]:
 
 
 def hide_cards(written: Json, earlier: Json | None) -> Changes:
-    """In each container that has no grant coming. `earlier` is the pod before `kubectl debug`."""
-    changes = Changes()
+    """Hides the cards from each new container that will get no grant.
+
+    When `kubectl debug` adds a container, `earlier` is the pod without that container.
+    """
     pod = checked_pod(written)
-    groups = ("initContainers", "containers") if earlier is None else ("ephemeralContainers",)
-    spared = {each.name for each in msgspec.convert(earlier or {}, Pod).spec.ephemeral_containers}
+    changes = Changes(written)
+    if earlier is None:
+        containers = containers_in(changes.spec)
+    else:
+        containers = changes.spec.get("ephemeralContainers", [])
+    spared = {old.name for old in msgspec.convert(earlier or {}, Pod).spec.ephemeral_containers}
     spared |= {
-        each.name
-        for each in pod.containers
-        if each.source_of(VISIBLE_DEVICES) == field_path(each.name, VISIBLE_DEVICES)
+        container.name
+        for container in pod.containers
+        if container.source_of(VISIBLE_DEVICES) == field_path(container.name, VISIBLE_DEVICES)
     }
-    for group in groups:
-        for position, container in enumerate(written.get("spec", {}).get(group, [])):
-            if container["name"] not in spared:
-                _wire(f"/spec/{group}/{position}", container, _HIDING, changes)
+    for container in containers:
+        if container["name"] not in spared:
+            _wire(container, _HIDING, changes)
     return changes
 
 
-def _privilege_warnings(pod: Pod) -> list[str]:
-    """For a GPU pod."""
+def _privilege_warnings(gpu_pod: Pod) -> list[str]:
     return [
-        f"container {each.name} is privileged, so it sees every card of its node, and CUDA's "
+        f"container {container.name} is privileged, so it sees every card of its node, and CUDA's "
         "device 0 may be another pod's"
-        for each in pod.containers
-        if each.security_context and each.security_context.privileged
+        for container in gpu_pod.containers
+        if container.security_context and container.security_context.privileged
     ]
 
 
-def _rewrite_resources(
-    path: str, container: Json, ask: Ask | None, settings: Settings, changes: Changes
-) -> None:
+def _rewrite_resources(container: Json, ask: Ask | None, settings: Settings) -> None:
+    """Replaces per-card amounts with gpudeck's own totals, and adds what the delivery needs."""
     resources = container.get("resources", {})
-    dropped = per_card_resources(settings)
+    per_card = per_card_resources(settings)
     added: Json = {}
-    if ask and DIALECTS[ask.dialect].IS_PER_CARD and not dropped.isdisjoint(resources["limits"]):
+    if ask and DIALECTS[ask.dialect].IS_PER_CARD and not per_card.isdisjoint(resources["limits"]):
         added |= native_totals(ask)
     elif ask and ask.alone:
         added[native.GPU] = native_totals(ask)[native.GPU]
     if ask:
         added |= delivery_of(settings).ADDED_RESOURCES
-    for side in ("limits", "requests"):
-        present = resources.get(side, {})
-        wanted = {
-            name: each for name, each in present.items() if name not in {*dropped, native.SLOT}
-        } | added
-        if wanted != present:
-            changes.set(f"{path}/resources/{side}", wanted)
+    replace_resources(container, dropped={*per_card, native.SLOT}, added=added)
 
 
 def _strip_grant(pod: Pod, settings: Settings, changes: Changes) -> None:
     for key in pod.metadata.annotations:
         if is_written_by_gpudeck(key, settings):
-            changes.remove_annotation(key)
+            del changes.edited["metadata"]["annotations"][key]
     if GRANT_ANNOTATION in pod.metadata.annotations:
         changes.warnings.append(f"{GRANT_ANNOTATION} was dropped: each pod gets a grant of its own")
 
 
-def _wire(path: str, container: Json, wiring: _Wiring, changes: Changes) -> None:
-    present, kept = container.get("env", []), []
-    for variable in present:
+def _wire(container: Json, wiring: _Wiring, changes: Changes) -> None:
+    kept = []
+    for variable in container.get("env", []):
         if _is_wired_to_grant(variable):
             continue
-        if variable["name"] not in wiring.reserved:
+        if variable["name"] not in wiring.reserved_names:
             kept.append(variable)
         elif variable not in (*wiring.variables, *_FIXED.values()):
             changes.warnings.append(
-                f"container {container['name']}: {variable['name']} was replaced: {wiring.why}"
+                f"container {container['name']}: {variable['name']} was replaced: {wiring.reason}"
             )
-    # Ours come first, so that the container's own variables can refer to them as $(NAME).
-    if wiring.variables + kept != present:
-        changes.set(f"{path}/env", wiring.variables + kept)
+    # gpudeck's variables come first, so that the container's own can refer to them as $(NAME).
+    container["env"] = wiring.variables + kept
 
 
 def reserved_variables(ask: Ask) -> set[str]:
-    """Those that a GPU container may not set itself."""
+    """Returns the names of the variables that a GPU container may not set itself."""
     return {*variable_names(ask), *FIXED_VARIABLES, *DRIVER_VARIABLES}
 
 
@@ -226,7 +218,7 @@ def _from_grant(container: str, name: str) -> Json:
 
 
 def _is_wired_to_grant(variable: Json) -> bool:
-    """By an earlier pass, perhaps in the pod or container that this one was copied from."""
+    """Whether an earlier pass wired the variable, perhaps in a pod that has since been copied."""
     path: str = variable.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath", "")
     return path.startswith(f"metadata.annotations['{VALUE_PREFIX}") and path.endswith(
         f".{variable['name']}']"
@@ -234,18 +226,16 @@ def _is_wired_to_grant(variable: Json) -> bool:
 
 
 def _suit_gpu_nodes(spec: PodSpec, settings: Settings, changes: Changes) -> None:
-    if (keys := missing_keys(spec, settings)) and not spec.tolerations:
-        changes.set("/spec/tolerations", [])
-    for key in keys:
-        changes.set("/spec/tolerations/-", {"key": key, "operator": "Exists"})
+    for key in untolerated_keys(spec, settings):
+        changes.spec.setdefault("tolerations", []).append({"key": key, "operator": "Exists"})
     is_needed = settings.runtime_class_name and delivery_of(settings).USES_NVIDIAS_RUNTIME
     if not is_needed or spec.runtime_class_name == settings.runtime_class_name:
         return
     if spec.runtime_class_name:
-        # It may be a sandboxed runtime, and swapping that would quietly weaken the pod.
+        # The pod may have chosen a sandboxed runtime, and replacing that would weaken the pod.
         changes.warnings.append(
             f"runtimeClassName {spec.runtime_class_name} was kept; unless it uses NVIDIA's "
             "runtime, the pod sees no card"
         )
     else:
-        changes.set("/spec/runtimeClassName", settings.runtime_class_name)
+        changes.spec["runtimeClassName"] = settings.runtime_class_name

@@ -1,13 +1,14 @@
-"""Refuses a pod that a quota could never hold, where Kubernetes no longer sees its resources.
+"""Refuses a pod that asks for more than the whole of a ResourceQuota.
 
-What other pods use is in the leader's ledger. The scheduler counts that, and has the pod wait.
+Kubernetes cannot make this check for resources that the webhook has rewritten. The webhook does not
+know what other pods use, so a pod that only exceeds what is left is made to wait by the scheduler.
 """
 
 import asyncio
 import logging
 
 from gpudeck.admission.changes import Json
-from gpudeck.admission.shape import checked_pod
+from gpudeck.admission.decoding import checked_pod
 from gpudeck.dialects.parse import read_request, why_left_alone
 from gpudeck.dialects.quotas import held_keys, quota_amounts
 from gpudeck.kube.client import Client
@@ -25,24 +26,24 @@ _TIMEOUT_SECONDS = 2.0
 
 async def check_quotas(client: Client, written: Json, settings: Settings) -> None:
     pod = checked_pod(written)
-    annotations, namespace = pod.metadata.annotations, pod.metadata.namespace
+    annotations = pod.metadata.annotations
+    namespace = pod.metadata.namespace
     if not namespace or why_left_alone(annotations, pod.containers, settings):
         return
-    if not (
-        amounts := quota_amounts(read_request(annotations, pod.containers, settings), settings)
-    ):
+    amounts = quota_amounts(read_request(annotations, pod.containers, settings), settings)
+    if not amounts:
         return
     try:
-        # Read afresh, since a quota is often applied together with its pods.
+        # A cache could be stale, since a quota is often applied together with its pods.
         async with asyncio.timeout(_TIMEOUT_SECONDS):
             quotas = await list_all(client, path_to(QUOTAS, namespace), Quota)
     except (KubeError, TimeoutError) as error:
         log.warning("cannot read the quotas of %s: %r", namespace, error)
         return
-    for quota in (each for each in quotas if each.counts(scopes_of(pod.spec))):
+    for quota in quotas:
         held = held_keys(quota.spec.hard, settings)
         over = {key: hard for key, hard in held.items() if amounts.get(key, 0) > hard.amount}
-        if over:
+        if over and quota.counts(scopes_of(pod.spec)):
             requested = (
                 f"{hard.written}={hard.in_units(amounts[key])}" for key, hard in over.items()
             )

@@ -1,8 +1,8 @@
 """Sends a pod to the right profile of gpudeck's kube-scheduler."""
 
 from gpudeck.admission.changes import Changes, Json
+from gpudeck.admission.decoding import checked_pod
 from gpudeck.admission.ownership import disown_changed_fields
-from gpudeck.admission.shape import checked_pod
 from gpudeck.dialects import native
 from gpudeck.dialects.advice import is_foreign
 from gpudeck.dialects.gangs import read_membership
@@ -10,6 +10,7 @@ from gpudeck.dialects.parse import accepted_resources, names_our_resources
 from gpudeck.kube.objects import Pod, PodSpec
 from gpudeck.kube.selectors import has_soft_preferences, unchecked
 from gpudeck.model.errors import InputError
+from gpudeck.model.gangs import Membership
 from gpudeck.model.requests import Request
 from gpudeck.model.settings import Settings
 
@@ -18,77 +19,81 @@ _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 def route(spec: PodSpec, settings: Settings, changes: Changes, *, is_sampled: bool) -> None:
-    name = settings.profiles.sampled if is_sampled else settings.profiles.every_node
-    if spec.scheduler_name != name:
-        changes.set("/spec/schedulerName", name)
-        if spec.scheduler_name not in (*_DEFAULT_SCHEDULER, *settings.profiles):
-            changes.warnings.append(f"schedulerName {spec.scheduler_name} was replaced by {name}")
+    profile = settings.profiles.sampled if is_sampled else settings.profiles.every_node
+    changes.spec["schedulerName"] = profile
+    if spec.scheduler_name not in (*_DEFAULT_SCHEDULER, *settings.profiles):
+        changes.warnings.append(f"schedulerName {spec.scheduler_name} was replaced by {profile}")
+    # A pod with a node name would skip the scheduler, and the ledger would not count the pod.
+    if spec.node_name:
+        changes.spec["affinity"] = pinned_affinity(changes.spec)
+        del changes.spec["nodeName"]
+        changes.warnings.append(
+            f"nodeName became an affinity for {spec.node_name}, so that gpudeck can choose the "
+            "cards"
+        )
 
 
 def may_be_sampled(pod: Pod, request: Request, settings: Settings) -> bool:
-    """Only if gpudeck can tell by itself which of the other nodes would suit the pod."""
+    """Whether gpudeck can tell by itself which nodes outside a sample would suit the pod."""
     spec = pod.spec
     if not settings.sample_nodes or spec.scheduler_name == settings.profiles.every_node:
         return False
-    named = {name for each in pod.containers for name in (*each.limits, *each.resources.requests)}
+    resource_names = {
+        name
+        for container in pod.containers
+        for name in (*container.limits, *container.resources.requests)
+    }
     return (
         request.policy == "pack"
-        and named <= {"cpu", "memory", native.SLOT, *accepted_resources(settings)}
+        and resource_names <= {"cpu", "memory", native.SLOT, *accepted_resources(settings)}
         and not (unchecked(spec) or has_soft_preferences(spec))
     )
 
 
 def route_cpu_pod(written: Json, settings: Settings) -> Changes:
-    changes = Changes()
+    changes = Changes(written)
     if is_taken_as_cpu_pod(checked_pod(written), settings):
-        changes.set("/spec/schedulerName", settings.profiles.cpu_pods)
-        disown_changed_fields(written, changes)
+        changes.spec["schedulerName"] = settings.profiles.cpu_pods
+        disown_changed_fields(changes)
     return changes
 
 
 def is_taken_as_cpu_pod(pod: Pod, settings: Settings) -> bool:
-    spec, owner = pod.spec, pod.controller
+    resource_names = (name for container in pod.containers for name in container.limits)
     return (
         settings.take_cpu_pods
-        and spec.scheduler_name in _DEFAULT_SCHEDULER
-        and not (spec.node_name or (owner and owner.kind == "DaemonSet"))
+        and pod.spec.scheduler_name in _DEFAULT_SCHEDULER
+        and not (pod.spec.node_name or (pod.controller and pod.controller.kind == "DaemonSet"))
         and not _is_in_a_gang(pod)
-        # These may be for another system's GPUs.
-        and not spec.resource_claims
-        and not any(is_foreign(name, settings) for each in pod.containers for name in each.limits)
+        # A claim or a foreign resource may ask for another system's GPUs.
+        and not pod.spec.resource_claims
+        and not any(is_foreign(name, settings) for name in resource_names)
         and not names_our_resources(pod.containers, settings)
     )
 
 
+def membership_of(pod: Pod) -> Membership | None:
+    metadata = pod.metadata
+    return read_membership(
+        metadata.namespace, metadata.annotations, metadata.labels, pod.controller
+    )
+
+
 def _is_in_a_gang(pod: Pod) -> bool:
-    own = pod.metadata
     try:
-        return bool(read_membership(own.namespace, own.annotations, own.labels, pod.controller))
+        return bool(membership_of(pod))
     except InputError:
         return True
 
 
-def turn_node_name_into_affinity(spec: Json, changes: Changes) -> None:
-    """A pod with a node name would skip the scheduler, and so the ledger."""
-    changes.set("/spec/affinity", pinned_affinity(spec))
-    changes.remove("/spec/nodeName")
-    changes.warnings.append(
-        f"nodeName became an affinity for {spec['nodeName']}, so that gpudeck can choose the cards"
-    )
-
-
 def pinned_affinity(spec: Json) -> Json:
-    """The pod's affinity, narrowed to the node that it names."""
+    """Returns the pod's affinity, narrowed to the node in the pod's `nodeName`."""
     pin = {"key": "metadata.name", "operator": "In", "values": [spec["nodeName"]]}
     affinity = spec.get("affinity", {})
     node_affinity = affinity.get("nodeAffinity", {})
-    # Terms are alternatives, so each of them needs the pin.
-    terms = [
-        {
-            **term,
-            "matchFields": [*(each for each in term.get("matchFields", []) if each != pin), pin],
-        }
-        for term in node_affinity.get(_REQUIRED, {}).get("nodeSelectorTerms") or [{}]
-    ]
-    node_affinity = {**node_affinity, _REQUIRED: {"nodeSelectorTerms": terms}}
-    return {**affinity, "nodeAffinity": node_affinity}
+    terms = []
+    # The terms are alternatives, so every term needs the pin.
+    for term in node_affinity.get(_REQUIRED, {}).get("nodeSelectorTerms") or [{}]:
+        other_fields = [field for field in term.get("matchFields", []) if field != pin]
+        terms.append(term | {"matchFields": [*other_fields, pin]})
+    return {**affinity, "nodeAffinity": node_affinity | {_REQUIRED: {"nodeSelectorTerms": terms}}}

@@ -1,6 +1,7 @@
-"""The tolerations that GPU pods are given.
+"""The tolerations that the webhook gives to GPU pods.
 
-Kubernetes adds one for a GPU pool's taint only to pods that ask for the resource of that name.
+Kubernetes adds a toleration for a GPU pool's taint only if the pod asks for the resource that has
+the taint's name, and most of gpudeck's pods ask for other resources.
 """
 
 from msgspec.structs import replace
@@ -12,20 +13,17 @@ from gpudeck.kube.selectors import tolerates
 from gpudeck.model.settings import Settings
 
 
-def missing_keys(spec: PodSpec, settings: Settings) -> list[str]:
-    """The taints that the pod does not tolerate yet, whatever their values."""
-    broad = [each for each in spec.tolerations if each.operator == "Exists"]
-    keys = delivery_of(settings).TOLERATED_TAINTS
-    return [
-        key
-        for key in dict.fromkeys([*keys, *settings.tolerated_taints])
-        if not tolerates(broad, Taint(key, "NoSchedule"))
-    ]
+def untolerated_keys(spec: PodSpec, settings: Settings) -> list[str]:
+    """Returns the keys of the taints that a GPU pod should tolerate for any value, but does not."""
+    broad = [toleration for toleration in spec.tolerations if toleration.operator == "Exists"]
+    keys = dict.fromkeys([*delivery_of(settings).TOLERATED_TAINTS, *settings.tolerated_taints])
+    return [key for key in keys if not tolerates(broad, Taint(key, "NoSchedule"))]
 
 
 def with_tolerations(pod: Pod, settings: Settings) -> Pod:
-    """A pod from a manifest, with those that the webhook would add."""
-    annotations, keys = pod.metadata.annotations, missing_keys(pod.spec, settings)
+    """Returns a pod from a manifest with the tolerations that the webhook would add."""
+    annotations = pod.metadata.annotations
+    keys = untolerated_keys(pod.spec, settings)
     if (
         not (settings.webhook and keys)
         or why_left_alone(annotations, pod.containers, settings)

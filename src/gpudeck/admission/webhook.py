@@ -11,58 +11,58 @@ from aiohttp import web
 from gpudeck.admission.changes import Changes, Json
 from gpudeck.admission.claims.requests import note_shares
 from gpudeck.admission.claims.translation import fetch_objects, translate_claims
+from gpudeck.admission.decoding import checked_pod
 from gpudeck.admission.mutation import advise, hide_cards, prepare_pod
 from gpudeck.admission.quotas import check_quotas
 from gpudeck.admission.reapplying import keep_rewritten_fields
 from gpudeck.admission.routing import route_cpu_pod
-from gpudeck.admission.shape import checked_pod
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
 
-# Any pod can reach the webhook. A review holds two objects, each of at most 3 MiB.
+# Any pod can reach the webhook, so a body is capped. A review has two objects of at most 3 MiB.
 MAX_REVIEW_BYTES = 8 << 20
 
 
-class _Question(msgspec.Struct, rename="camel"):
+class _AdmissionRequest(msgspec.Struct, rename="camel"):
     uid: str
     object: dict[str, Any]
     old_object: dict[str, Any] | None = None
 
 
 class _Review(msgspec.Struct):
-    request: _Question
+    request: _AdmissionRequest
 
 
 def routes(
     client: Client, settings: Settings, *, offered: Callable[[], Set[str]]
 ) -> list[web.RouteDef]:
-    """`offered` gives the resources that other plugins serve."""
+    """`offered` returns the names of the resources that other plugins serve."""
 
-    async def mutate(asked: _Question) -> Changes:
-        changes = prepare_pod(asked.object, settings, offered=offered())
-        await check_quotas(client, asked.object, settings)
+    async def mutate(request: _AdmissionRequest) -> Changes:
+        changes = prepare_pod(request.object, settings, offered=offered())
+        await check_quotas(client, request.object, settings)
         return changes
 
-    async def claims(asked: _Question) -> Changes:
-        objects = await fetch_objects(client, checked_pod(asked.object), settings)
-        return translate_claims(asked.object, objects, settings)
+    async def claims(request: _AdmissionRequest) -> Changes:
+        objects = await fetch_objects(client, checked_pod(request.object), settings)
+        return translate_claims(request.object, objects, settings)
 
-    async def templates(asked: _Question) -> Changes:
-        return note_shares(asked.object, settings, is_new=asked.old_object is None)
+    async def templates(request: _AdmissionRequest) -> Changes:
+        return note_shares(request.object, settings, is_new=request.old_object is None)
 
-    async def cpu_pods(asked: _Question) -> Changes:
-        return route_cpu_pod(asked.object, settings)
+    async def cpu_pods(request: _AdmissionRequest) -> Changes:
+        return route_cpu_pod(request.object, settings)
 
-    async def warn(asked: _Question) -> Changes:
-        return advise(asked.object, settings, offered=offered())
+    async def warn(request: _AdmissionRequest) -> Changes:
+        return advise(request.object, settings, offered=offered())
 
-    async def reapply(asked: _Question) -> Changes:
-        return keep_rewritten_fields(asked.object, asked.old_object or {}, settings)
+    async def reapply(request: _AdmissionRequest) -> Changes:
+        return keep_rewritten_fields(request.object, request.old_object or {}, settings)
 
-    async def hide(asked: _Question) -> Changes:
-        return hide_cards(asked.object, asked.old_object)
+    async def hide(request: _AdmissionRequest) -> Changes:
+        return hide_cards(request.object, request.old_object)
 
     reviews = {"/mutate": mutate, "/advise": warn, "/reapply": reapply, "/hide": hide}
     reviews |= {"/claims": claims, "/claim-templates": templates, "/cpu-pods": cpu_pods}
@@ -70,12 +70,12 @@ def routes(
 
 
 async def _review(
-    decide: Callable[[_Question], Awaitable[Changes]], request: web.Request
+    decide: Callable[[_AdmissionRequest], Awaitable[Changes]], call: web.Request
 ) -> web.Response:
-    body = await request.clone(client_max_size=MAX_REVIEW_BYTES).read()
+    body = await call.clone(client_max_size=MAX_REVIEW_BYTES).read()
     try:
-        question = msgspec.json.decode(body, type=_Review).request
-        response = _allowed(await decide(question))
+        request = msgspec.json.decode(body, type=_Review).request
+        response = _allowed(await decide(request))
     except InputError as error:
         response = {
             "allowed": False,
@@ -88,14 +88,14 @@ async def _review(
     review = {
         "apiVersion": "admission.k8s.io/v1",
         "kind": "AdmissionReview",
-        "response": {"uid": question.uid, **response},
+        "response": {"uid": request.uid, **response},
     }
     return web.Response(body=msgspec.json.encode(review), content_type="application/json")
 
 
 def _allowed(changes: Changes) -> Json:
     response: Json = {"allowed": True, "warnings": changes.warnings}
-    if changes.patch:
-        # Bytes are encoded as base64, which is the form that the API server wants.
-        response |= {"patchType": "JSONPatch", "patch": msgspec.json.encode(changes.patch)}
+    if patch := changes.patch:
+        # msgspec encodes bytes as base64, which is the form that the API server wants.
+        response |= {"patchType": "JSONPatch", "patch": msgspec.json.encode(patch)}
     return response

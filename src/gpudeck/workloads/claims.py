@@ -13,7 +13,7 @@ from gpudeck.model.errors import InputError
 from gpudeck.snapshots.snapshot import Snapshot
 from gpudeck.workloads.kinds import Json, converted
 
-# The second has the same fields.
+# v1beta2 has the same fields as v1.
 _VERSIONS = (claims.API_VERSION, f"{DRA_GROUP}/v1beta2")
 
 
@@ -27,26 +27,26 @@ class PlannedClaims:
         self._put(start.claim_objects)
 
     def add(self, written: Json, namespace: str) -> None:
-        """It takes the place of the cluster's own of that name."""
+        """Adds an object from a manifest, which replaces the cluster's object of the same name."""
         if written.get("apiVersion") not in _VERSIONS:
             raise InputError(f"plan reads a {written['kind']} of {claims.API_VERSION}")
         if written["kind"] == "ResourceClaimTemplate":
             converted(written, ClaimTemplate)
-            written = note_shares(written, self._settings, is_new=True).applied_to(written)
+            written = note_shares(written, self._settings, is_new=True).edited
         item = converted(written, claims.KINDS[written["kind"]])
         item.metadata.namespace = item.metadata.namespace or namespace
         self._put([item])
 
     def translated(self, template: Json, namespace: str) -> Json:
-        """A pod, or a pod's template."""
+        """Returns a pod or a pod template with its claims turned into gpudeck's resources."""
         if not converted(template, Pod).spec.resource_claims:
             return template
-        changes = translate_claims(template, self._by_namespace[namespace], self._settings)
-        return changes.applied_to(template)
+        return translate_claims(template, self._by_namespace[namespace], self._settings).edited
 
     def _put(self, items: Iterable[ClaimObject]) -> None:
         for item in items:
-            name, objects = item.metadata.name, self._by_namespace[item.metadata.namespace]
+            name = item.metadata.name
+            objects = self._by_namespace[item.metadata.namespace]
             match item:
                 case ClaimTemplate():
                     objects.templates[name] = item

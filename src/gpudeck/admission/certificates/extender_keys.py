@@ -1,7 +1,8 @@
 """Mutual TLS between the extender and its kube-scheduler, for a pod on the host's network.
 
-There, every process of the node can reach the pod's loopback. The two containers share one key,
-which is made for the pod and never leaves it. Its certificate is the only one that either trusts.
+On the host's network, every process of the node can reach the pod's loopback address. The two
+containers share one key, which is made for the pod and never leaves the pod. Each container trusts
+only the certificate of that key.
 """
 
 import ssl
@@ -12,7 +13,7 @@ from gpudeck.admission.certificates.issuing import issue
 from gpudeck.model.errors import InputError
 
 ADDRESS = "127.0.0.1"
-# kube-scheduler reads the files once, so they have to outlast any pod.
+# kube-scheduler reads the files once, so the certificate has to outlast any pod.
 _LIFETIME = timedelta(days=36500)
 
 

@@ -1,7 +1,7 @@
-"""The webhook's certificates, and the order in which one replaces another.
+"""The webhook's certificates, and the order in which one certificate replaces another.
 
 A certificate is served only after the API server has trusted it for a while, and it stays trusted
-after it is replaced. So no call ever meets a certificate that its caller does not know.
+after it is replaced. So the API server is never shown a certificate that it does not know.
 """
 
 import ipaddress
@@ -22,7 +22,7 @@ _FILES = ("tls.crt", "tls.key", "ca.crt")
 
 @dataclass(frozen=True)
 class Pair:
-    """All in PEM."""
+    """A certificate, its private key and its authority, all in PEM format."""
 
     certificate: bytes
     key: bytes
@@ -30,7 +30,7 @@ class Pair:
 
     @classmethod
     def read(cls, data: Mapping[str, bytes], prefix: str = "") -> Self | None:
-        """None unless the Secret has a whole pair whose key is its certificate's."""
+        """Returns None unless the Secret holds a certificate and the matching key."""
         certificate, key, authority = (data.get(prefix + name, b"") for name in _FILES)
         try:
             public_key = x509.load_pem_x509_certificate(certificate).public_key()
@@ -47,7 +47,7 @@ class Pair:
         return x509.load_pem_x509_certificate(self.certificate).not_valid_after_utc <= now
 
     def is_due(self, hosts: Sequence[str], now: datetime) -> bool:
-        """Two thirds through its life, or made for other names."""
+        """Whether the certificate is two thirds through its life, or lacks one of the hosts."""
         parsed = x509.load_pem_x509_certificate(self.certificate)
         life = parsed.not_valid_after_utc - parsed.not_valid_before_utc - _CLOCK_SKEW
         names = {
@@ -56,20 +56,19 @@ class Pair:
             if isinstance(extension.value, x509.SubjectAlternativeName)
             for name in extension.value
         }
-        return now >= parsed.not_valid_after_utc - life / 3 or not names >= set(
-            map(_general_name, hosts)
-        )
+        is_old = now >= parsed.not_valid_after_utc - life / 3
+        return is_old or not names.issuperset(map(_general_name, hosts))
 
 
 def issue(
     hosts: Sequence[str], *, now: datetime, lifetime: timedelta, also_for_clients: bool = False
 ) -> Pair:
-    """Self-signed. It is its own authority, so there is no long-lived CA key to guard."""
+    """Returns a self-signed certificate, so that there is no long-lived CA key to guard."""
     usages = [ExtendedKeyUsageOID.SERVER_AUTH]
     if also_for_clients:
         usages.append(ExtendedKeyUsageOID.CLIENT_AUTH)
     key = ec.generate_private_key(ec.SECP256R1())
-    # OpenSSL looks an authority up by name, so each needs a name of its own.
+    # OpenSSL looks an authority up by name, so each certificate needs a name of its own.
     name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"gpudeck-{secrets.token_hex(4)}")])
     certificate = (
         x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
@@ -91,7 +90,7 @@ def issue(
 
 @dataclass(frozen=True)
 class Keyring:
-    """What the replicas share through their Secret."""
+    """The keys that the scheduler's replicas share through their Secret."""
 
     serving: Pair | None = None
     coming: Pair | None = None
@@ -108,7 +107,7 @@ class Keyring:
         )
 
     def write(self) -> dict[str, bytes | None]:
-        """As a merge patch, where None removes a key."""
+        """Returns the Secret's data as a merge patch, in which None removes a key."""
         return {
             **dict.fromkeys(f"next-{name}" for name in _FILES),
             **(self.serving.write() if self.serving else {}),
@@ -123,10 +122,10 @@ class Keyring:
             self.retired_authority,
             *(pair.authority for pair in (self.serving, self.coming) if pair),
         )
-        return b"".join(each.strip() + b"\n" for each in dict.fromkeys(authorities) if each)
+        return b"".join(pem.strip() + b"\n" for pem in dict.fromkeys(authorities) if pem)
 
     def offered(self, pair: Pair, now: datetime) -> Self:
-        """With nothing valid to serve, there is nothing to lose by serving it at once."""
+        """Makes `pair` the next to be served, or serves it at once if no other pair is valid."""
         if self.serving is None or self.serving.is_expired(now):
             return replace(self, serving=pair, coming=None)
         return replace(self, coming=pair)

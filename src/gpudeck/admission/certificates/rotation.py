@@ -1,6 +1,7 @@
 """Keeps the Secret, the webhook's CA bundle and the served certificate in step, with no restart.
 
-Every replica runs this. Each write has a version precondition, so they cannot undo each other.
+Every replica runs this loop. Each write has a version precondition, so no replica can undo the
+write of another.
 """
 
 import asyncio
@@ -38,18 +39,21 @@ class _Webhook(Slim):
 class _Webhooks(Object):
     webhooks: tuple[_Webhook, ...] = ()
 
+    def names_without(self, bundle: bytes) -> list[str]:
+        return [hook.name for hook in self.webhooks if hook.client_config.ca_bundle != bundle]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Rotation:
     hosts: Sequence[str]
     lifetime_s: float
     issuer_secret: str = ""
-    """A Secret that somebody else, such as cert-manager, keeps a certificate in."""
+    """The name of a Secret in which another issuer, such as cert-manager, keeps a certificate."""
     period_s: float = 5.0
 
     @property
     def settle_s(self) -> float:
-        """Time for every API server and every replica to learn of a new authority."""
+        """How long the API servers and the replicas get to learn of a new authority."""
         return 3 * self.period_s
 
 
@@ -60,7 +64,7 @@ class CertificateRotator:
         self.peer_token = secrets.token_hex(32)
         self.peer_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self.server_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        """A listener cannot swap its context, so this one passes connections to the current one."""
+        """A listener cannot swap its context, so this context forwards to `_serving_tls`."""
         self.server_tls.sni_callback = self._choose_context
         self._serving_tls = self.server_tls
         self._client = client
@@ -95,7 +99,8 @@ class CertificateRotator:
         self.ready.set()
 
     async def _advance(self, keyring: Keyring, webhooks: _Webhooks) -> Keyring:
-        now, rotation = datetime.now(UTC), self._rotation
+        now = datetime.now(UTC)
+        rotation = self._rotation
         keyring = replace(keyring, peer_token=keyring.peer_token or secrets.token_hex(32).encode())
         if keyring.coming:
             return keyring.promoted() if self._has_settled(keyring.bundle, webhooks) else keyring
@@ -109,7 +114,7 @@ class CertificateRotator:
         return keyring
 
     def _has_settled(self, bundle: bytes, webhooks: _Webhooks) -> bool:
-        if any(each.client_config.ca_bundle != bundle for each in webhooks.webhooks):
+        if webhooks.names_without(bundle):
             self._trusted_since = (b"", 0.0)
             return False
         if self._trusted_since[0] != bundle:
@@ -117,8 +122,7 @@ class CertificateRotator:
         return time.monotonic() - self._trusted_since[1] >= self._rotation.settle_s
 
     async def _publish(self, bundle: bytes, webhooks: _Webhooks) -> None:
-        stale = [each.name for each in webhooks.webhooks if each.client_config.ca_bundle != bundle]
-        if stale:
+        if stale := webhooks.names_without(bundle):
             patch = {
                 "metadata": {"resourceVersion": webhooks.metadata.resource_version},
                 "webhooks": [

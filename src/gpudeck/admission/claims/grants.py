@@ -2,38 +2,34 @@
 
 from collections.abc import Collection, Mapping
 
-from gpudeck.admission.changes import Changes, Json
+from gpudeck.admission.changes import Json, containers_in, put
 from gpudeck.delivery.dra import TEMPLATE
 
 
 def set_grant_claims(
-    written: Json, wanted: Mapping[str, str], changes: Changes, *, dropped: Collection[str] = ()
+    spec: Json, by_container: Mapping[str, str], *, dropped: Collection[str] = ()
 ) -> None:
-    """Leaves the pod with just these, by container. `dropped` are other claims that have to go.
+    """Leaves a pod with exactly these grant claims, and without the claims named in `dropped`.
 
-    Any that it came with were copied, and might let a container name another's cards.
+    A grant claim that the pod came with was copied from elsewhere. It is removed, since it might
+    let one container name the cards of another.
     """
-    present = written.get("spec", {}).get("resourceClaims", [])
-    copied = (each["name"] for each in present if each.get("resourceClaimTemplateName") == TEMPLATE)
-    if gone := {*copied, *wanted.values(), *dropped}:
-        replace_claims(written, gone, wanted, changes)
+    claims = spec.get("resourceClaims", [])
+    copied = [
+        claim["name"] for claim in claims if claim.get("resourceClaimTemplateName") == TEMPLATE
+    ]
+    remove_claims(spec, {*copied, *by_container.values(), *dropped})
+    for name in by_container.values():
+        claim = {"name": name, "resourceClaimTemplateName": TEMPLATE}
+        spec.setdefault("resourceClaims", []).append(claim)
+    for container in containers_in(spec):
+        if claim_name := by_container.get(container["name"]):
+            resources = container.setdefault("resources", {})
+            resources.setdefault("claims", []).append({"name": claim_name})
 
 
-def replace_claims(
-    written: Json, gone: Collection[str], wanted: Mapping[str, str], changes: Changes
-) -> None:
-    """Takes claims out of the pod and its containers, and adds the grant claims that are wanted."""
-    spec = written.get("spec", {})
-    present = spec.get("resourceClaims", [])
-    entries = [each for each in present if each["name"] not in gone]
-    entries += [{"name": name, "resourceClaimTemplateName": TEMPLATE} for name in wanted.values()]
-    if entries != present:
-        changes.set("/spec/resourceClaims", entries)
-    for group in ("initContainers", "containers"):
-        for position, container in enumerate(spec.get(group, [])):
-            present = container.get("resources", {}).get("claims", [])
-            uses = [each for each in present if each["name"] not in gone]
-            if own := wanted.get(container["name"]):
-                uses.append({"name": own})
-            if uses != present:
-                changes.set(f"/spec/{group}/{position}/resources/claims", uses)
+def remove_claims(spec: Json, names: Collection[str]) -> None:
+    """Removes the named claims from the pod and from its containers."""
+    lists = [(container.get("resources", {}), "claims") for container in containers_in(spec)]
+    for parent, key in [(spec, "resourceClaims"), *lists]:
+        put(parent, key, [claim for claim in parent.get(key, []) if claim["name"] not in names])

@@ -1,4 +1,4 @@
-"""What a claim template asks of cards. Whatever gpudeck would not honour is refused."""
+"""Reads which cards a claim template asks for, and refuses what gpudeck would not honour."""
 
 import operator
 from collections.abc import Iterable, Mapping
@@ -18,8 +18,8 @@ from gpudeck.model.errors import InputError, quoted
 from gpudeck.model.selections import ANY_CARD, Selection
 from gpudeck.model.settings import Settings
 
-# By request, the memory that a template asked for when it was written. Up to 1.35 the API server
-# drops that field, and only a webhook sees it.
+# This annotation records the memory that each request of a template asked for. Up to Kubernetes
+# 1.35 the API server drops that field before storing the template, so only a webhook sees it.
 SHARES_ANNOTATION = "gpudeck.io/shares"
 _MEMORY_NAMES = ("memory", "gpu.nvidia.com/memory")
 
@@ -27,25 +27,34 @@ _MEMORY_NAMES = ("memory", "gpu.nvidia.com/memory")
 class CardRequest(NamedTuple):
     cards: int
     memory_mib: int
-    """0 for whole cards."""
+    """The size of the share, or 0 for whole cards."""
     selection: Selection
 
 
 def note_shares(written: Json, settings: Settings, *, is_new: bool) -> Changes:
-    """For a template. An update that shows no size may only have been read back without it."""
-    template, changes = msgspec.convert(written, ClaimTemplate), Changes()
-    own = [each for each in template.devices.requests if each.classes & {*settings.device_classes}]
-    sizes = {each.name: size for each in own if each.exactly and (size := _capacity(each.exactly))}
-    if own and (is_new or sizes):
+    """Records the sizes that a template asks for in the template's annotation.
+
+    An update with no size keeps the annotation, since the API server may have dropped the size.
+    """
+    template = msgspec.convert(written, ClaimTemplate)
+    changes = Changes(written)
+    classes = set(settings.device_classes)
+    for_cards = [request for request in template.devices.requests if request.classes & classes]
+    sizes = {
+        request.name: size
+        for request in for_cards
+        if request.exactly and (size := _capacity(request.exactly))
+    }
+    if for_cards and (is_new or sizes):
         noted = (_noted_shares(template) or {}) | sizes
-        changes.annotate(written, SHARES_ANNOTATION, msgspec.json.encode(noted).decode())
+        changes.annotate(SHARES_ANNOTATION, msgspec.json.encode(noted).decode())
     return changes
 
 
 def read_template(
     template: ClaimTemplate, classes: Mapping[str, DeviceClass], settings: Settings
 ) -> dict[str, CardRequest]:
-    """By name. Empty if it is for another driver."""
+    """Returns the template's requests by name, or none if the template is for another driver."""
     devices = template.devices
     if devices.classes.isdisjoint(settings.device_classes):
         return {}
@@ -76,30 +85,29 @@ def _request(
             raise InputError(f"gpudeck does not read {field}; drop that")
     if not 1 <= devices.count <= MAX_CARDS_PER_NODE:
         raise InputError(f"its count is {devices.count}; write 1 to {MAX_CARDS_PER_NODE}")
-    of_class = classes.get(devices.device_class_name, DeviceClass()).spec
-    own = (
-        each
-        for each in template.devices.config
-        if request.name in (each.requests or [request.name])
-    )
+    class_spec = classes.get(devices.device_class_name, DeviceClass()).spec
     noted = _noted_shares(template)
-    written = _capacity(devices) or (noted or {}).get(request.name)
-    configured, usual = _configured_size(own), _configured_size(of_class.config)
-    if not (written or configured or noted is not None):
+    capacity_size = _capacity(devices) or (noted or {}).get(request.name)
+    config_size = _configured_size(
+        config
+        for config in template.devices.config
+        if not config.requests or request.name in config.requests
+    )
+    class_size = _configured_size(class_spec.config)
+    if not (capacity_size or config_size or noted is not None):
         raise InputError(
             "the template was created before gpudeck read its class, and the API server may have "
             "dropped a size from it; delete it and create it again"
         )
-    if written and configured:
+    if capacity_size and config_size:
         raise InputError("it has a size in both capacity and config; keep one")
-    size = written or configured or usual
+    size = capacity_size or config_size or class_size
     if size and devices.count > 1:
         raise InputError(
             f"it asks for shares of {devices.count} cards; use {native.MEMORY} with {SPLIT}"
         )
-    selections = (
-        read_selector(each.cel.expression) for each in of_class.selectors + devices.selectors
-    )
+    selectors = class_spec.selectors + devices.selectors
+    selections = (read_selector(selector.cel.expression) for selector in selectors)
     memory_mib = native.memory_mib(size, "its memory") if size else 0
     return CardRequest(devices.count, memory_mib, reduce(operator.and_, selections, ANY_CARD))
 
@@ -112,9 +120,9 @@ def _capacity(devices: Devices) -> str:
 
 
 def _configured_size(configs: Iterable[Configuration]) -> str:
-    """As in Kubernetes, the last counts."""
+    """Returns the size in the last config, since the last config also wins in Kubernetes."""
     size = ""
-    for opaque in (each.opaque for each in configs):
+    for opaque in (config.opaque for config in configs):
         if opaque.driver != DRIVER:
             raise InputError(
                 f"gpudeck does not read the config for {quoted(opaque.driver)}; drop it"

@@ -1,4 +1,4 @@
-"""The parts of a pod that the webhook edits as plain JSON, checked before it does."""
+"""Decodes a pod, and checks the types of the parts that the webhook edits as plain JSON."""
 
 import msgspec
 from msgspec import field
@@ -46,11 +46,10 @@ class _Spec(Slim):
     ephemeral_containers: tuple[_Container, ...] = ()
     volumes: tuple[_Named, ...] = ()
     affinity: _Affinity = field(default_factory=_Affinity)
-    security_context: Slim = field(default_factory=Slim)
 
 
 def checked_pod(written: Json) -> Pod:
-    """Raises msgspec.ValidationError for what no API server would send."""
+    """Raises msgspec.ValidationError for a pod that no API server would send."""
     pod = msgspec.convert(written, Pod)
     msgspec.convert(written.get("spec", {}), _Spec)
     return pod
