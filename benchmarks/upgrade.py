@@ -3,7 +3,7 @@
 Each step applies that commit's own chart, and then replaces the two replicas and one node's agent
 in turn, so old and new run side by side. The other agents are always of this checkout.
 
-    python -m benchmarks.upgrade --commit cfa47d7
+    python -m benchmarks.upgrade --commit 9593450
 """
 
 import argparse
@@ -168,7 +168,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--commit", default="cfa47d7")
+    parser.add_argument("--commit", default="9593450")
     parser.add_argument("--hand-overs", type=int, default=6)
     parser.add_argument("--dir", type=Path, help="keep the logs here")
     flags = parser.parse_args()

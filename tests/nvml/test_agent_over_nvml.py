@@ -124,15 +124,6 @@ async def test_an_xids_quarantine_outlasts_a_later_fault_and_a_restart(driver, s
     assert (await restarted.check()).cards == (Card(card.uuid, 0, "Tesla T4", 16384),)
 
 
-async def test_an_xid_that_the_first_release_published_keeps_its_quarantine(driver):
-    (card,) = stand_in_cards(1)
-    driver.show([card])
-    old = Card(card.uuid, 0, "Tesla T4", 16384, fault="the driver reported Xid 48")
-    agent = Agent(Inventory.of((old,)))
-    assert (await agent.check(GOOD_CHECKS_AFTER_XID - 1)).cards[0].xid == 48
-    assert await agent.faults() == [""]
-
-
 @pytest.mark.parametrize(("action", "need"), [(1, "a reset"), (4, "a reset"), (2, "a reboot")])
 async def test_a_card_that_needs_a_reset_or_a_reboot_stays_out_until_it_has_had_one(
     driver, action, need

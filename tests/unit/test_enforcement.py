@@ -9,7 +9,6 @@ from gpudeck.agent.hardware.source import Process, Reading
 from gpudeck.agent.tenants import Tenants
 from gpudeck.agent.watchdog import Evidence, Watchdog
 from gpudeck.delivery.enforcement import driver_variables
-from gpudeck.delivery.preloading import needs_bare_uuids
 from gpudeck.model.cards import Card
 from gpudeck.model.grants import Grant, Share
 from gpudeck.model.settings import Settings
@@ -117,17 +116,6 @@ def test_the_drivers_limit_is_never_above_the_size_of_a_card():
         return driver_variables(shares, cards)["NVIDIA_GPU_MEMORY_LIMIT"]
 
     assert (limit(1491, 8192), limit(7455, 40960)) == ("8192", "14910")
-
-
-def test_only_a_pod_with_the_first_releases_limiter_needs_bare_uuids():
-    def needs(manifest, *, without=""):
-        for each in manifest["spec"]["containers"] + manifest["spec"]["initContainers"]:
-            each["env"] = [variable for variable in each["env"] if variable["name"] != without]
-        return needs_bare_uuids(slim(manifest))
-
-    assert needs(old_pod(), without="GPUDECK_CARD_UUIDS")
-    assert not needs(old_pod())
-    assert not needs(admitted(MIXED)[0], without="GPUDECK_CARD_UUIDS")
 
 
 def watch(used_mib, *, namespace="team", limiter_mib=None, **share):

@@ -51,13 +51,10 @@ def test_what_cannot_be_resized_says_why(manifest, settings, name, gib, words):
         resized(*running(manifest, **settings), gib, name)
 
 
-def test_a_limiter_that_would_not_follow_is_refused():
+def test_a_pod_with_the_limiter_of_release_0_1_can_be_resized():
     state, made = running(pod("p", "2Gi"))
-    (installer,) = made.spec.init_containers = slim(old_pod()).spec.init_containers
+    made.spec.init_containers = slim(old_pod()).spec.init_containers
     assert resized(state, made, 4).more.charges[0].memory_mib == 2048
-    installer.env = installer.env[:1]
-    with pytest.raises(InputError, match="reads its size only once"):
-        resized(state, made, 4)
 
 
 def test_only_what_passes_the_pods_peak_is_held():

@@ -67,24 +67,17 @@ def test_a_released_record_opens_whole(kind, name):
 
 
 @pytest.mark.parametrize(
-    ("written", "code", "xid"),
+    ("written", "code"),
     [
-        ({"fault": "the card has vanished"}, "Vanished", None),
-        ({"fault": "the driver reported Xid 79"}, "Xid", 79),
-        ({"fault": "the card is in MIG mode"}, "Other", None),
-        ({"fault": "reworded", "faultCode": "Vanished"}, "Vanished", None),
-        ({"fault": "unheard of", "faultCode": "FromALaterRelease"}, "Other", None),
-        ({}, None, None),
+        ({"fault": "the card has vanished"}, None),
+        ({"fault": "reworded", "faultCode": "Vanished"}, "Vanished"),
+        ({"fault": "unheard of", "faultCode": "FromALaterRelease"}, "Other"),
     ],
 )
-def test_a_fault_gets_its_code_whichever_release_wrote_it(written, code, xid):
-    card = {"uuid": "GPU-a", "index": 0, "model": "T4", "memoryMiB": 15360, **written}
-    text = json.dumps({"v": 1, "cards": [card], "problem": "the driver cannot be used: NVML"})
-    inventory = Inventory.decode(text).with_fault_codes()
-    assert [(each.fault, each.fault_code, each.xid) for each in inventory.cards] == [
-        (written.get("fault", ""), code, xid)
-    ]
-    assert inventory.problem_code == "NoDriver"
+def test_a_fault_opens_whichever_release_wrote_it(written, code):
+    stored = {"uuid": "GPU-a", "index": 0, "model": "T4", "memoryMiB": 15360, **written}
+    (card,) = Inventory.decode(json.dumps({"v": 1, "cards": [stored]})).cards
+    assert (card.fault, card.fault_code) == (written["fault"], code)
 
 
 def test_a_released_cluster_file_opens_whole():

@@ -53,7 +53,7 @@ _NO_INVENTORY = Inventory.of(()).encode()
 
 def inventory_of(node: Object) -> Inventory:
     written = node.metadata.annotations.get(INVENTORY_ANNOTATION, _NO_INVENTORY)
-    return Inventory.decode(written).with_fault_codes()
+    return Inventory.decode(written)
 
 
 def host_of(node: Node, settings: Settings) -> Host:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.state import ClusterState
-from gpudeck.delivery.preloading import has_fixed_limiter, has_limiter
+from gpudeck.delivery.preloading import has_limiter
 from gpudeck.delivery.variables import expects_driver_limit, value_annotation, variables
 from gpudeck.dialects.rivals import gpu_resources
 from gpudeck.dialects.runtime import VISIBLE_DEVICES
@@ -110,10 +110,6 @@ def _resizable(state: ClusterState, pod: Pod, name: str) -> tuple[Grant, Share, 
             "that is an init container",
         ),
         (expects_driver_limit(pod.containers), "the driver holds it to its first size"),
-        (
-            has_fixed_limiter(pod),
-            "its limiter is of a release that reads its size only once",
-        ),
     ):
         if is_wrong:
             raise InputError(f"{why}; create the pod again with the size that it needs")

@@ -26,7 +26,7 @@ def claim_of(container: str) -> str:
 
 
 def variables_in_pod(names: tuple[str, ...]) -> tuple[str, ...]:
-    """A pod's own variables outrank a plugin's, so the two that name the cards are pinned there."""
+    """Pins the variables that name the cards, since a pod's variables outrank a plugin's."""
     return VISIBLE_DEVICES, CARD_UUIDS
 
 
@@ -43,7 +43,7 @@ def pod_problem(pod: Pod, request: Request, settings: Settings) -> str:
 def node_problem(
     allocatable: Mapping[str, Quantity], inventory: Inventory, settings: Settings
 ) -> str:
-    """The plugin is also missing for a moment after the kubelet restarts."""
+    # The plugin is also unregistered for a moment after the kubelet restarts.
     if inventory.serves and all(is_offered(allocatable, name) for name in inventory.serves):
         return ""
     return "gpudeck's device plugin is not registered with the node's kubelet"

@@ -1,7 +1,7 @@
 """The devices that gpudeck's plugin lists to the kubelet.
 
-They are placeholders: the ledger decides what fits. They are named as the older plugins name them,
-since a kubelet fails a pod if it holds an ID that the current plugin does not list.
+The devices are only tokens, since the ledger decides what fits. They have the IDs that the older
+plugins use, since a kubelet fails a pod that holds an ID which the current plugin does not list.
 """
 
 from collections.abc import Iterator, Mapping, Sequence, Set
@@ -15,7 +15,7 @@ from gpudeck.model.cards import Card
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
 
-# gRPC's default, which the kubelet keeps. The list cannot be split.
+# The kubelet keeps gRPC's default message size, and a list of devices cannot be split.
 MAX_MESSAGE_BYTES = 4 << 20
 _BYTES_PER_DEVICE = 13
 _SLOTS = 1024
@@ -27,13 +27,13 @@ _UNLISTABLE = (native.MEMORY, native.COMPUTE, native.SLOT)
 @dataclass(frozen=True)
 class Listing:
     serves: dict[str, list[str]]
-    """IDs by resource, for those that new pods may ask for."""
+    """The device IDs of each resource that new pods may ask for."""
     keeps: dict[str, list[str]]
-    """Only the IDs that running pods hold, for resources that new pods will not get."""
+    """The device IDs that running pods hold, of each resource that new pods will not get."""
 
 
 def deliverable_resources(settings: Settings) -> list[str]:
-    """Under `device-plugin`, a container gets its grant only if it asks for one of these."""
+    """Under `device-plugin`, a container gets its grant only by asking for one of these."""
     if settings.webhook:
         return [native.SLOT]
     return [name for name in resources_at_the_node(settings) if name not in _UNLISTABLE]
@@ -42,9 +42,9 @@ def deliverable_resources(settings: Settings) -> list[str]:
 def listing(
     cards: Sequence[Card], known: Set[str], held: Mapping[str, Set[str]], settings: Settings
 ) -> Listing:
-    """`known` are the resources that some plugin has served here, and `held` their IDs in use."""
+    """`known` names the resources that any plugin has served here. `held` has their IDs in use."""
     needed = deliverable_resources(settings)
-    # The kubelet will ask a plugin about these, whether or not the slot brings the grant.
+    # The kubelet will ask a plugin about these resources, whether or not the slot brings the grant.
     inherited = [
         name
         for name in resources_at_the_node(settings)
@@ -72,7 +72,7 @@ def _fitting_ids(
     if resource == native.SLOT:
         return [str(number) for number in range(_SLOTS)]
     if resource in mig.RESOURCES:
-        # Enough for any way of cutting the cards, so that the list need not follow a recut.
+        # These IDs suffice for any way of cutting the cards, so a recut does not change the list.
         return sorted({*map(str, range(_MOST_SLICES_OF_A_CARD * len(cards))), *held})
     counts = [_units(resource, card, settings) for card in cards]
     usual = (
@@ -80,19 +80,19 @@ def _fitting_ids(
         for card, count in zip(cards, counts, strict=True)
         for n in range(count)
     )
-    # Where the older plugin's names would not fit, it cannot have been running here.
+    # If the older plugin's IDs do not fit in a message, that plugin cannot have run on this node.
     short = (f"{number:x}" for number in range(max(1, sum(counts))))
-    return _within_limit(chain(usual, sorted(held))) or _within_limit(chain(short, sorted(held)))
+    return _if_they_fit(chain(usual, sorted(held))) or _if_they_fit(chain(short, sorted(held)))
 
 
-def _within_limit(ids: Iterator[str]) -> list[str]:
+def _if_they_fit(ids: Iterator[str]) -> list[str]:
     listed: dict[str, None] = {}
     size_bytes = 0
-    for each in ids:
-        size_bytes += (each not in listed) * (_BYTES_PER_DEVICE + len(each))
+    for device_id in ids:
+        size_bytes += (device_id not in listed) * (_BYTES_PER_DEVICE + len(device_id))
         if size_bytes > MAX_MESSAGE_BYTES:
             return []
-        listed[each] = None
+        listed[device_id] = None
     return list(listed)
 
 

@@ -35,17 +35,17 @@ def claim_of(container: str) -> str:
 
 
 def claims_in(pod: Pod) -> dict[str, str]:
-    """By container: the entry of `spec.resourceClaims` that brings its cards."""
-    entries = {
-        each.name
-        for each in pod.spec.resource_claims
-        if each.resource_claim_template_name == TEMPLATE
+    """Returns, by container, the name of the claim that brings the container's cards."""
+    grant_claims = {
+        claim.name
+        for claim in pod.spec.resource_claims
+        if claim.resource_claim_template_name == TEMPLATE
     }
     return {
-        each.name: use.name
-        for each in (pod.containers if entries else ())
-        for use in each.resources.claims
-        if use.name in entries
+        container.name: use.name
+        for container in (pod.containers if grant_claims else ())
+        for use in container.resources.claims
+        if use.name in grant_claims
     }
 
 
@@ -55,9 +55,9 @@ def variables_in_pod(names: tuple[str, ...]) -> tuple[str, ...]:
 
 def pod_problem(pod: Pod, request: Request, settings: Settings) -> str:
     wanted = {ask.container: claim_of(ask.container) for ask in request.asks}
-    uses = [use for each in pod.containers for use in each.resources.claims]
-    is_each_own = sum(use.name in wanted.values() for use in uses) == len(wanted)
-    return "" if claims_in(pod) == wanted and is_each_own else MISSED_WEBHOOK
+    uses = [use for container in pod.containers for use in container.resources.claims]
+    is_unshared = sum(use.name in wanted.values() for use in uses) == len(wanted)
+    return "" if claims_in(pod) == wanted and is_unshared else MISSED_WEBHOOK
 
 
 def node_problem(

@@ -1,4 +1,4 @@
-"""Which containers are held to their shares, and the variables that ask the driver for that."""
+"""Which containers are held to their shares, and the variables for the driver's limit."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,8 +6,8 @@ from gpudeck.model.cards import Card
 from gpudeck.model.grants import Share
 from gpudeck.model.requests import Ask
 
-# NVIDIA's toolkit fails a container that has either of these, even empty, if the driver has no
-# limits.
+# If the driver cannot limit memory, NVIDIA's toolkit fails any container that has either of these
+# variables, even with an empty value.
 DRIVER_RESERVE = "NVIDIA_GPU_MEMORY_REQUEST"
 DRIVER_LIMIT = "NVIDIA_GPU_MEMORY_LIMIT"
 DRIVER_VARIABLES = (DRIVER_RESERVE, DRIVER_LIMIT)
@@ -18,9 +18,10 @@ def needs_limit(ask: Ask) -> bool:
 
 
 def driver_variables(shares: Sequence[Share], cards: Mapping[str, Card]) -> dict[str, str]:
-    """One limit serves all of a container's cards, and the driver refuses one above a card's size.
+    """Returns the variables that make the driver limit a container's memory.
 
-    The reserve is 0, since it would outlive its container.
+    One memory limit serves all of a container's cards, and the driver refuses a limit above a
+    card's size. The reserve is 0, since a reserve would outlive its container.
     """
     largest_share_mib = max(share.memory_mib for share in shares)
     smallest_card_mib = min(cards[share.uuid].usable_mib for share in shares)

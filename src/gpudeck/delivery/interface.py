@@ -1,4 +1,4 @@
-"""What differs between deliveries. A new one is a module of this shape, listed in `_DELIVERIES`."""
+"""What differs between deliveries. Each delivery is a module that is listed in `_DELIVERIES`."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -24,25 +24,25 @@ class Delivery(Protocol):
     LISTS_RESOURCES: bool
     """Whether nodes list GPU resources, which the kubelet then checks pods against."""
     USES_NVIDIAS_RUNTIME: bool
-    """Whether GPU pods need it, and so are given `runtimeClassName`."""
+    """Whether GPU pods need NVIDIA's runtime, and so are given `runtimeClassName`."""
     ADDED_RESOURCES: Mapping[str, str]
-    """What the webhook adds to each GPU container's limits."""
+    """What the webhook adds to each GPU container's resource limits."""
     TOLERATED_TAINTS: tuple[str, ...]
     """The keys of the tolerations that the webhook adds to each GPU pod."""
 
     def claim_of(self, container: str) -> str:
-        """The name of the claim that the webhook adds for a GPU container, if it adds one."""
+        """Returns the name of the claim that the webhook adds for a GPU container, if any."""
 
     def variables_in_pod(self, names: tuple[str, ...]) -> tuple[str, ...]:
-        """Which of a container's variables the webhook writes into its spec."""
+        """Returns the variables that the webhook writes into a container's spec."""
 
     def pod_problem(self, pod: Pod, request: Request, settings: Settings) -> str:
-        """Why a grant could not reach the pod's containers. Empty if it could."""
+        """Returns why a grant could not reach the pod's containers, or an empty string."""
 
     def node_problem(
         self, allocatable: Mapping[str, Quantity], inventory: Inventory, settings: Settings
     ) -> str:
-        """Why a GPU pod would fail on the node. Empty if it would not."""
+        """Returns why a GPU pod would fail on the node, or an empty string."""
 
 
 _DELIVERIES: dict[str, Delivery] = {"env": env, "device-plugin": device_plugin, "dra": dra}

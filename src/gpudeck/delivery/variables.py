@@ -21,7 +21,7 @@ from gpudeck.model.settings import Settings
 VALUE_PREFIX = "env.gpudeck.io/"
 CARD_UUIDS = "GPUDECK_CARD_UUIDS"
 MEMORY_MIB = "GPUDECK_MEMORY_MIB"
-# It travels like a variable, but the container gets it as the file /etc/ld.so.preload.
+# This value travels like a variable, but the container gets it as the file /etc/ld.so.preload.
 PRELOAD = "ld.so.preload"
 # CUDA would otherwise number the fastest card first.
 FIXED_VARIABLES = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
@@ -35,8 +35,10 @@ MISSED_WEBHOOK = (
 # An annotation's name has 63 characters, and the variable's name needs room too.
 _MAX_CONTAINER_CHARACTERS = 28
 _MAX_ANNOTATION_BYTES = 256 << 10
-# Generous sizes for what a Binding writes.
-_BYTES_PER_POD, _BYTES_PER_VARIABLE, _BYTES_PER_CARD = 1024, 80, 240
+# These sizes overestimate what a Binding writes.
+_BYTES_PER_POD = 1024
+_BYTES_PER_VARIABLE = 80
+_BYTES_PER_CARD = 240
 
 
 class WiredContainer(Protocol):
@@ -44,7 +46,7 @@ class WiredContainer(Protocol):
     def name(self) -> str: ...
 
     def source_of(self, variable: str) -> str | None:
-        """The variable's literal value, or the path of the pod field that it is read from."""
+        """Returns the variable's literal value, or the path of the pod field that fills it."""
 
 
 def variable_names(ask: Ask) -> tuple[str, ...]:
@@ -79,7 +81,7 @@ def field_path(container: str, variable: str) -> str:
 
 
 def binding_annotations(outcome: Outcome) -> dict[str, str]:
-    """All that a Binding writes on the pod."""
+    """Returns every annotation that a Binding writes on the pod."""
     written = {GRANT_ANNOTATION: outcome.grant.encode()}
     for ask in outcome.request.asks:
         for variable, value in variables(ask, outcome).items():
@@ -91,7 +93,7 @@ def binding_annotations(outcome: Outcome) -> dict[str, str]:
 
 
 def check_room_for_grant(annotations: Mapping[str, str], request: Request) -> None:
-    """A Binding is not held to the limit, but every later write to its pod would be refused."""
+    """A Binding may exceed the size limit of annotations, but later writes to the pod then fail."""
     used_bytes = sum(
         len(key) + len(value.encode(errors="replace")) for key, value in annotations.items()
     )
@@ -106,7 +108,7 @@ def check_room_for_grant(annotations: Mapping[str, str], request: Request) -> No
 
 
 def delivered_variables(annotations: Mapping[str, str], container: str) -> dict[str, str]:
-    """What a Binding wrote for one container. Empty if it has no grant."""
+    """Returns the variables that a Binding wrote for a container. Without a grant it has none."""
     prefix = value_annotation(container, "")
     return {
         key.removeprefix(prefix): value
@@ -135,5 +137,6 @@ def is_wired(request: Request, containers: Sequence[WiredContainer]) -> bool:
 
 def expects_driver_limit(containers: Sequence[WiredContainer]) -> bool:
     return any(
-        each.source_of(DRIVER_LIMIT) == field_path(each.name, DRIVER_LIMIT) for each in containers
+        container.source_of(DRIVER_LIMIT) == field_path(container.name, DRIVER_LIMIT)
+        for container in containers
     )

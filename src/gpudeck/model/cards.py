@@ -9,19 +9,17 @@ import msgspec
 from msgspec.structs import replace
 
 from gpudeck.model import records
-from gpudeck.model.faults import MIG_MODE, VANISHED, Fault, FaultCode
+from gpudeck.model.faults import MIG_MODE, Fault, FaultCode
 from gpudeck.model.slices import NAME_INFIX, UNCUT, Cut
 
 INVENTORY_ANNOTATION = "gpudeck.io/inventory"
-# Written by operators, not by the agent: a comma list of UUIDs or host indexes.
+# An operator writes this annotation, as a comma-separated list of UUIDs or host indexes.
 CORDON_ANNOTATION = "gpudeck.io/cordoned-cards"
 HEARTBEAT_LABEL = "gpudeck.io/heartbeat"
 MODEL_LABEL = "gpudeck.io/model"
 CARD_MEMORY_LABEL = "gpudeck.io/card-memory-mib"
 NODE_LABELS = (MODEL_LABEL, CARD_MEMORY_LABEL)
 MAX_CARDS_PER_NODE = 64
-
-
 # A display server holds a few MiB of a card that is otherwise idle. A CUDA context takes more.
 IDLE_FOREIGN_MIB = 64
 
@@ -29,25 +27,25 @@ IDLE_FOREIGN_MIB = 64
 class Card(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     uuid: str
     index: records.CardIndex
-    """NVML's number for the card on its host. A MIG slice has its parent's."""
+    """NVML's number for the card on its host. A MIG slice has its parent card's number."""
     model: str
     memory_mib: records.Mebibytes = msgspec.field(name="memoryMiB")
     reserved_mib: records.Mebibytes = msgspec.field(name="reservedMiB", default=0)
-    """Kept by the driver."""
+    """The memory that the driver keeps for itself."""
     foreign_mib: records.Mebibytes = msgspec.field(name="foreignMiB", default=0)
-    """Held by processes outside gpudeck."""
+    """The memory that processes outside gpudeck hold."""
     fault: str = ""
-    """Why the card takes no new pods. Empty while it is in service."""
+    """Why the card takes no new pods, in words for people. A card in service has no fault."""
     link_group: records.CardIndex | None = None
-    """The same for cards of one node that NVLink joins."""
+    """Cards of one node that NVLink joins have the same link group."""
     numa_node: records.CardIndex | None = None
     xid: int | None = None
-    """The Xid that it is in quarantine for. `fault` may name something that came after."""
+    """The Xid that the card is in quarantine for. `fault` may describe a later problem."""
     fault_code: FaultCode | None = None
     profile: str = ""
-    """Such as `1g.10gb`. Only a MIG slice has this, and the two that follow."""
+    """A MIG profile, such as `1g.10gb`. Only a MIG slice has a profile and a parent."""
     parent: str = ""
-    """The UUID of the card that it is cut from."""
+    """The UUID of the card that the slice is cut from."""
     parent_mib: records.Mebibytes = msgspec.field(name="parentMiB", default=0)
 
     def is_among(self, names: Set[str]) -> bool:
@@ -75,7 +73,7 @@ class Card(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
 class Inventory(msgspec.Struct, frozen=True, omit_defaults=True):
     v: int
     cards: Annotated[tuple[Card, ...], msgspec.Meta(max_length=MAX_CARDS_PER_NODE)]
-    """In PCI order, which is the order that CUDA numbers them in."""
+    """The cards in PCI order, which is the order in which CUDA numbers them."""
     problem: str = ""
     """Why none of the cards can be used."""
     unread: tuple[str, ...] = ()
@@ -83,16 +81,16 @@ class Inventory(msgspec.Struct, frozen=True, omit_defaults=True):
     serves: tuple[str, ...] = ()
     """The resources that gpudeck's device plugin offers to new pods."""
     keeps: tuple[str, ...] = ()
-    """Those that it lists only for the pods of an older plugin."""
+    """The resources that the device plugin lists only for the pods of an older plugin."""
     driver_limits: bool = msgspec.field(name="driverLimits", default=False)
-    """Whether the driver can limit a container's memory. Checked only under `driverLimit`."""
+    """Whether the driver can limit a container's memory. Only `driverLimit` has this checked."""
     cdi: bool = False
     """Whether NVIDIA's runtime is in one of its CDI modes."""
     problem_code: FaultCode | None = msgspec.field(name="problemCode", default=None)
     prepares_claims: bool = msgspec.field(name="preparesClaims", default=False)
     """Whether the kubelet has registered gpudeck's DRA plugin."""
     slices: Annotated[tuple[Card, ...], msgspec.Meta(max_length=2 * MAX_CARDS_PER_NODE)] = ()
-    """Kept apart from `cards`, since an earlier release would share them like any card."""
+    """The MIG slices. The cards that they are cut from are in `cards`."""
     driver: str = ""
     """The driver's version. Simulated cards have no driver."""
     limiter: str = ""
@@ -104,7 +102,7 @@ class Inventory(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def of(cls, cards: Sequence[Card]) -> Self:
-        """A slice brings its parent, if that is not among them."""
+        """Builds an inventory, and adds the parent of any slice whose parent is not in `cards`."""
         whole: dict[str, Card] = {}
         for card in cards:
             if card.profile:
@@ -120,15 +118,15 @@ class Inventory(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def allocatable(self) -> tuple[Card, ...]:
-        """What the ledger counts: a card that is cut gives way to its slices."""
+        """The cards that the ledger counts. A card that is cut is replaced by its slices."""
         if not self.slices:
             return self.cards
-        found: list[Card] = []
+        counted: list[Card] = []
         for card in self.cards:
-            slices = [each for each in self.slices if each.parent == card.uuid]
-            is_cut = any(each.fault_code != FaultCode.VANISHED for each in slices)
-            found += slices if is_cut else [card, *slices]
-        return tuple(found)
+            slices = [part for part in self.slices if part.parent == card.uuid]
+            is_cut = any(part.fault_code != FaultCode.VANISHED for part in slices)
+            counted += slices if is_cut else [card, *slices]
+        return tuple(counted)
 
     @classmethod
     def decode(cls, text: str) -> Self:
@@ -137,13 +135,6 @@ class Inventory(msgspec.Struct, frozen=True, omit_defaults=True):
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
 
-    def with_fault_codes(self) -> Self:
-        """Migrates an inventory from an agent that stored its faults only as messages."""
-        code = self.problem_code
-        if code is None and self.problem.startswith("the driver cannot be used"):
-            code = FaultCode.NO_DRIVER
-        return replace(self, cards=tuple(map(_with_fault_code, self.cards)), problem_code=code)
-
 
 def _parent_of(part: Card) -> Card:
     model = part.model.rpartition(NAME_INFIX)[0] or part.model
@@ -151,18 +142,8 @@ def _parent_of(part: Card) -> Card:
     return card.failed(MIG_MODE)
 
 
-def _with_fault_code(card: Card) -> Card:
-    if card.fault_code or not card.fault:
-        return card
-    if (xid := card.fault.removeprefix("the driver reported Xid ")).isdecimal() and len(xid) < 10:
-        return replace(card, fault_code=FaultCode.XID, xid=int(xid))
-    return card.failed(
-        VANISHED if card.fault == VANISHED.message else Fault(FaultCode.OTHER, card.fault)
-    )
-
-
 def node_labels(cards: Sequence[Card]) -> dict[str, str]:
-    """For node selectors, and so for Kueue's flavors: the model, and the smallest card's size."""
+    """Returns the model and the smallest card's size, for node selectors and Kueue's flavors."""
     if not cards:
         return {}
     names = {re.sub(r"[^A-Za-z0-9._]+", "-", card.model)[:63].strip("-._") for card in cards}

@@ -18,7 +18,7 @@ class FaultCode(StrEnum):
 
     @classmethod
     def _missing_(cls, value: object) -> "FaultCode":
-        """A newer agent may know more codes."""
+        """Reads an unknown code as OTHER, since a newer agent may know more codes."""
         return cls.OTHER
 
 
@@ -27,7 +27,6 @@ class Fault(NamedTuple):
     message: str
 
 
-# A scheduler from before the codes acts on this message, so it may not be reworded.
 VANISHED = Fault(FaultCode.VANISHED, "the card has vanished")
 CORDONED = Fault(FaultCode.CORDONED, "cordoned")
 MIG_MODE = Fault(FaultCode.MIG_MODE, "the card is in MIG mode")

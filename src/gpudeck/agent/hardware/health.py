@@ -72,7 +72,7 @@ class Health:
         self._fallback_memory_mib = fallback_memory_mib
         self._records = {
             card.uuid: _Record.restored(card, position)
-            for position, card in enumerate(published.with_fault_codes().everything)
+            for position, card in enumerate(published.everything)
         }
 
     def check(self, poll: Poll, foreign_mib: Mapping[str, int], held: Set[str]) -> Inventory:

@@ -8,7 +8,6 @@ from gpudeck.cluster.convert import checked_needs
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.gang_requests import STARTING
 from gpudeck.decisions.placing import decide_on
-from gpudeck.delivery.preloading import needs_bare_uuids
 from gpudeck.delivery.variables import binding_annotations
 from gpudeck.dialects.vocabulary import Outcome
 from gpudeck.kube.client import Client
@@ -212,6 +211,6 @@ class Binder:
             round(self._state.clock.now().timestamp() * 1e6) * 1000,
             driver_limit=host.has_driver_limits
             and settings.has_driver_limit(pod.metadata.namespace),
-            cdi=host.uses_cdi and not needs_bare_uuids(pod),
+            cdi=host.uses_cdi,
         )
         return binding_annotations(outcome) | self._libraries.annotations(pod, request, placement)
