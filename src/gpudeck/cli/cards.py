@@ -19,7 +19,7 @@ def show_node(node: NodeReport, *, wide: bool) -> None:
     closed += output.plain(f"  {node.caveat}" if node.caveat else "", "yellow")
     rows = [_row(card, is_closed=bool(node.closed), wide=wide) for card in node.cards]
     table = output.table(list(rows[0]), (list(each.values()) for each in rows)) if rows else Text()
-    output.show(output.plain(node.name, "bold cyan") + closed, table, Text())
+    output.show(output.plain(node.name, "bold cyan") + closed, table, "")
 
 
 def unnamed(pods: int) -> str:

@@ -22,4 +22,4 @@ async def cleanup(
     """
     async with connection.client() as client:
         nodes = await clean_up(client, namespace)
-    output.show(output.plain(f"Cleaned {counted(len(nodes), 'node')}."))
+    output.show(f"Cleaned {counted(len(nodes), 'node')}.")

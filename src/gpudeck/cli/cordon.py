@@ -36,7 +36,5 @@ async def _change(
         cards = await set_cordoned(client, node, names, cordoned=cordoned)
     for card in cards:
         output.show(
-            output.plain(
-                f"{node} card {card.index} ({card.uuid}) {'cordoned' if cordoned else 'uncordoned'}"
-            )
+            f"{node} card {card.index} ({card.uuid}) {'cordoned' if cordoned else 'uncordoned'}"
         )

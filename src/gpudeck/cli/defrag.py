@@ -40,17 +40,17 @@ def defrag(
         async with connection.client() as client:
             # A digest lacks the annotations that keep a node from being removed.
             if apply or goal == "nodes":
-                now = await of_live_cluster(client)
+                snapshot = await of_live_cluster(client)
             else:
-                now = await visible_cluster(Lister(client), namespace, may_skip_pods=True)
-            stages, notes = await checked_plan(client, now, goal, max_moves, namespace)
-            gains = [described(now, stage) for stage in stages]
+                snapshot = await visible_cluster(Lister(client), namespace, may_skip_pods=True)
+            stages, notes = await checked_plan(client, snapshot, goal, max_moves, namespace)
+            gains = [described(snapshot, stage) for stage in stages]
             if not output.dumped({"gains": gains, "notes": notes}, output_format):
                 for note in notes:
                     output.show(output.plain(note, "yellow"))
                 _show(gains, goal, is_applied=apply)
             if apply and stages:
-                await Executor(client, now, timeout_seconds, output.progress).carry_out(stages)
+                await Executor(client, snapshot, timeout_seconds, output.progress).carry_out(stages)
 
     if run_until_signalled(work()):
         raise InputError("interrupted; no more pods are moved")
@@ -59,7 +59,7 @@ def defrag(
 def _show(gains: list[PlannedGain], goal: Goal | None, *, is_applied: bool) -> None:
     if not gains:
         aim = "empty a node" if goal == "nodes" else "fit a waiting pod or free a card"
-        output.show(output.plain(f"No moves were found that would {aim}."))
+        output.show(f"No moves were found that would {aim}.")
         return
     for gain in gains:
         rows = [
@@ -69,10 +69,10 @@ def _show(gains: list[PlannedGain], goal: Goal | None, *, is_applied: bool) -> N
         output.show(
             output.table(("MOVE", "FROM", "TO"), rows),
             output.plain(f"Then {gain}.", "green"),
-            output.plain(""),
+            "",
         )
     moves = counted(sum(len(gain.moves) for gain in gains), "move")
     freed = "empty node" if goal == "nodes" else "more whole card"
     won = counted(len(gains), "more pod" if gains[0].pod else freed)
     hint = "" if is_applied else " --apply carries them out."
-    output.show(output.plain(f"{moves}, for {won}.{hint}"))
+    output.show(f"{moves}, for {won}.{hint}")

@@ -58,22 +58,22 @@ async def _run(directory: Path) -> None:
     ) as box:
         for number, (path, cluster) in enumerate(examples.items(), 1):
             title, story = introduction(path / "pods.yaml")
-            output.show(Text(), Text(f"{number}. {title}", "bold"), Text(story), Text())
+            output.show("", Text(f"{number}. {title}", "bold"), Text(story), "")
             is_first = True
-            async for now in run_example(box, path, cluster):
+            async for snapshot in run_example(box, path, cluster):
                 if not is_first:
-                    output.show(Text(), Text("And then:"), Text())
-                _show_status(now)
+                    output.show("", Text("And then:"), "")
+                _show_status(snapshot)
                 _show_events(await eviction_events(box.client))
-                _show_variables(now.pods)
+                _show_variables(snapshot.pods)
                 is_first = False
-    output.show(Text(), Text("What to try next", "bold"), Text(_NEXT))
+    output.show("", Text("What to try next", "bold"), Text(_NEXT))
     # Not folded, so that it can be copied.
     print(f"The examples above are in:\n  {EXAMPLES}")
 
 
-def _show_status(now: Snapshot) -> None:
-    report = status_of(now)
+def _show_status(snapshot: Snapshot) -> None:
+    report = status_of(snapshot)
     # Every example would otherwise say again that simulated cards cannot be probed.
     for node in report.nodes:
         node.enforcement = []
@@ -83,7 +83,7 @@ def _show_status(now: Snapshot) -> None:
 def _show_events(told: list[events.Event]) -> None:
     if told:
         rows = [(event.involved_object.name, event.reason, event.message) for event in told]
-        output.show(Text(), output.table(("POD", "EVENT", "MESSAGE"), rows))
+        output.show("", output.table(("POD", "EVENT", "MESSAGE"), rows))
 
 
 def _show_variables(pods: list[Pod]) -> None:
@@ -91,9 +91,9 @@ def _show_variables(pods: list[Pod]) -> None:
     for pod in pods:
         if "demo-shows-variables" in pod.metadata.labels:
             container = pod.spec.containers[0]
-            output.show(Text(), Text(f"Inside {pod.metadata.name}:"))
+            output.show("", Text(f"Inside {pod.metadata.name}:"))
             for variable in container.env:
                 value = pod.metadata.annotations.get(
                     value_annotation(container.name, variable.name)
                 )
-                output.show(output.plain(f"  {variable.name}={value or variable.value}"))
+                output.show(f"  {variable.name}={value or variable.value}")

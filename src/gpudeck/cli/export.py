@@ -1,6 +1,5 @@
 """`gpudeck export`."""
 
-import asyncio
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
@@ -9,10 +8,9 @@ from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, Connection
 from gpudeck.operations.export import cluster_file
 from gpudeck.snapshots.listing import of_live_cluster
-from gpudeck.snapshots.snapshot import Snapshot
 
 
-def export(
+async def export(
     *,
     output_format: Annotated[Literal["yaml", "json"], Parameter(name=("--output", "-o"))] = "yaml",
     connection: Connection = AS_KUBECTL,
@@ -22,9 +20,6 @@ def export(
     Args:
         output_format: The output format.
     """
-
-    async def read() -> Snapshot:
-        async with connection.client() as client:
-            return await of_live_cluster(client)
-
-    output.dumped(cluster_file(asyncio.run(read())), output_format)
+    async with connection.client() as client:
+        snapshot = await of_live_cluster(client)
+    output.dumped(cluster_file(snapshot), output_format)

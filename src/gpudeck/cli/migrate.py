@@ -23,7 +23,7 @@ async def migrate(*, output_format: Output = None, connection: Connection = AS_K
     if migration.found:
         _show(migration, named=None if output_format == "wide" else _NAMED)
     else:
-        output.show(output.plain("No node is run by a system that gpudeck replaces."))
+        output.show("No node is run by a system that gpudeck replaces.")
 
 
 def _show(migration: Migration, *, named: int | None) -> None:
@@ -34,7 +34,7 @@ def _show(migration: Migration, *, named: int | None) -> None:
         output.show(
             output.plain(title, "bold"),
             *(Padding.indent(output.plain(line), 2) for line in listed),
-            output.plain(""),
+            "",
         )
 
     section(

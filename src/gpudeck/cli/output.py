@@ -19,11 +19,9 @@ _most_columns = _PIPE_COLUMNS
 
 
 def printable(text: str) -> str:
-    return (
-        text
-        if text.isprintable()
-        else "".join(each if each.isprintable() else "?" for each in text)
-    )
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -57,10 +55,12 @@ def has_width() -> bool:
 
 
 def show(*lines: RenderableType) -> None:
+    """Prints each line. A string is printed as plain text."""
     console = Console()
     console.width = min(_most_columns, console.width if sys.stdout.isatty() else _PIPE_COLUMNS)
     for line in lines:
-        for segments in console.render_lines(line, pad=False):
+        drawn = plain(line) if isinstance(line, str) else line
+        for segments in console.render_lines(drawn, pad=False):
             text = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
             text.rstrip()
             console.print(text, soft_wrap=True)

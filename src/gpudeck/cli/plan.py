@@ -63,11 +63,7 @@ def plan(
         if result.pods:
             _show(result.pods, wide=output_format == "wide")
         else:
-            output.show(
-                output.plain(
-                    "The manifests have no pods." if files else "No pod would have to move."
-                )
-            )
+            output.show("The manifests have no pods." if files else "No pod would have to move.")
         output.show(*_purchases(result), *map(_rollout, result.rollouts))
         if result.not_checked and result.pods:
             _show_outlook(result.more or [], result.not_checked)
@@ -120,7 +116,7 @@ def _rollout(rollout: Rollout) -> Text:
 def _show_outlook(more: list[More], not_checked: list[str]) -> None:
     for each in more:
         count = f"{'at least ' * each.at_least}{each.count:,}" if each.count else "no"
-        output.show(output.plain(f"After that, {count} more of {each.name} would fit."))
+        output.show(f"After that, {count} more of {each.name} would fit.")
     output.show(output.plain(f"Not checked: {'; '.join(not_checked)}.", "dim"))
 
 
@@ -139,8 +135,8 @@ def _show(planned: list[PlannedPod], *, wide: bool) -> None:
     fitting = sum(bool(each.node) for each in planned)
     output.show(
         output.table(("NAMESPACE", "NAME", "NODE", "CARDS"), rows),
-        output.plain(""),
-        output.plain(f"{fitting:,} of {counted(len(planned), 'pod')} would be placed."),
+        "",
+        f"{fitting:,} of {counted(len(planned), 'pod')} would be placed.",
     )
     if any(each.chosen_by_scores for each in planned):
         output.show(output.plain(_SCORED, "dim"))

@@ -55,6 +55,4 @@ def resize(
         raise InputError(str(error)) from None
     if not output.dumped(done, output_format):
         size = format_mib(done.memory_mib)
-        output.show(
-            output.plain(f"Container {done.container} of {done.namespace}/{done.name} has {size}.")
-        )
+        output.show(f"Container {done.container} of {done.namespace}/{done.name} has {size}.")

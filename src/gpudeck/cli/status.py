@@ -51,7 +51,7 @@ def show_report(report: Status, *, details: bool = False, wide: bool = False) ->
     is_large = len(report.nodes) > _MOST_NODES_IN_DETAIL
     most = _MOST_ROWS if is_large and not details else None
     if not report.nodes:
-        output.show(output.plain("No node has published any cards. Is gpudeck's agent running?"))
+        output.show("No node has published any cards. Is gpudeck's agent running?")
     if is_large:
         _show_models(report)
     for node in () if most else report.nodes:
@@ -61,17 +61,17 @@ def show_report(report: Status, *, details: bool = False, wide: bool = False) ->
         _show_rows(("TAKING NO NEW PODS", "WHY"), _unavailable(report), most)
         _show_rows(("POD", "NODE", "CARD", "GRANTED"), _own_pods(report), most)
     if report.teams:
-        output.show(Text())
+        output.show("")
         show_teams(report.teams[:most])
         _show_rest(len(report.teams), most)
     if report.gangs:
-        output.show(Text())
+        output.show("")
         show_gangs(report.gangs[:most])
         _show_rest(len(report.gangs), most)
     if each := report.gathering:
         owner = f"{'the gang ' * each.is_gang}{each.namespace}/{each.name}"
         cards = listed([f"card {card.index} of {card.node}" for card in each.cards])
-        output.show(Text(), output.plain(f"Room is being gathered for {owner} on {cards}."))
+        output.show("", f"Room is being gathered for {owner} on {cards}.")
     _show_rows(("WAITING", "FOR", "WHY"), _waiting(report, is_grouped=not details), most)
     _show_rows(("LIMIT NOT PROVEN ON", "WHY"), _unproven(report), most)
     _show_rows(("NOT HELD TO ITS SHARE", "WHY"), _caveats(report), most)
@@ -79,7 +79,7 @@ def show_report(report: Status, *, details: bool = False, wide: bool = False) ->
     _show_rows(("ON AN UNKNOWN CARD", "WHY"), unknown, most)
     if most:
         hint = "`gpudeck status NODE` shows one node's cards, and --details shows everything."
-        output.show(Text(), Text(hint, "dim"))
+        output.show("", Text(hint, "dim"))
 
 
 def show_gangs(gangs: list[GangReport]) -> None:
@@ -122,7 +122,7 @@ def _show_models(report: Status) -> None:
         "LARGEST SHARE",
     )
     rows = [*report.models, report.total] if len(report.models) > 1 else report.models
-    output.show(output.table(headings, map(row, rows)), Text())
+    output.show(output.table(headings, map(row, rows)), "")
 
 
 def _show_free(report: Status) -> None:
@@ -140,7 +140,7 @@ def _show_free(report: Status) -> None:
     output.show(Text(line))
     if (own_mib := report.largest_share_for_namespace_mib) is not None:
         line = f"Largest share that would fit now in {report.namespace}: {_share(own_mib)}."
-        output.show(output.plain(line))
+        output.show(line)
 
 
 def _share(mib: int) -> str:
@@ -204,7 +204,7 @@ def _caveats(report: Status) -> list[tuple[str, str]]:
 
 def _show_rows(headings: Sequence[str], rows: Sequence[Sequence[str]], most: int | None) -> None:
     if rows:
-        output.show(Text(), output.table(headings, rows[:most]))
+        output.show("", output.table(headings, rows[:most]))
         _show_rest(len(rows), most)
 
 

@@ -31,7 +31,7 @@ def teams(
     if found.teams:
         show_teams(found.teams, wide=output_format == "wide")
     else:
-        output.show(output.plain("There are no teams."))
+        output.show("There are no teams.")
 
 
 def show_teams(reports: Sequence[TeamReport], *, wide: bool = False) -> None:

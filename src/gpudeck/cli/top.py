@@ -39,11 +39,7 @@ def top(
         return
     if not pods:
         output.show(
-            output.plain(
-                f"No pod is known to be idle for {idle_for}."
-                if idle_for
-                else "No pod holds a card."
-            )
+            f"No pod is known to be idle for {idle_for}." if idle_for else "No pod holds a card."
         )
     else:
         figures = ("GRANTED MiB", "USED MiB", "BUSY")
@@ -51,7 +47,7 @@ def top(
         of_cards = [(*_cells(each), each.model) for each in cards]
         output.show(
             output.table(("POD", "NODE", "CARD", *figures, "IDLE FOR"), of_pods),
-            Text(),
+            "",
             output.table(("NODE", "CARD", *figures, "MODEL"), of_cards),
         )
 

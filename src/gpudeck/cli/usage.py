@@ -83,7 +83,7 @@ def _write_csv(report: UsageReport, keys: list[Key]) -> None:
 def _show(report: UsageReport, keys: list[Key]) -> None:
     period = f"from {report.since:%Y-%m-%d %H:%M} to {report.until:%Y-%m-%d %H:%M} UTC"
     if not report.rows:
-        output.show(output.plain(f"No card was granted {period}."))
+        output.show(f"No card was granted {period}.")
         return
     rows = [
         [
@@ -94,4 +94,4 @@ def _show(report: UsageReport, keys: list[Key]) -> None:
         for row in report.rows
     ]
     headings = [*(key.upper() for key in keys), "GRANTED", "USED"]
-    output.show(output.plain(f"Card-hours {period}:"), output.table(headings, rows))
+    output.show(f"Card-hours {period}:", output.table(headings, rows))

@@ -1,4 +1,4 @@
-"""What a new pod could get. Every total that a command or a metric shows comes from here."""
+"""Works out what a new pod could get. Every total in a command or a metric comes from here."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
@@ -20,33 +20,34 @@ _MEMORY_QUOTA = f"requests.{native.MEMORY}"
 
 
 class Capacity(msgspec.Struct, rename="camel", kw_only=True):
-    """Of the cards of one model, or of all."""
+    """The totals for the cards of one model, or for all cards."""
 
     model: str | None
     nodes: int
     cards: int
-    """A card that is cut counts as its MIG slices."""
+    """A card that is cut into MIG slices counts once for each slice."""
     unavailable_cards: int
-    """Those that take no new pods, or whose node takes none."""
+    """How many cards take no new pods, or are on a node that takes none."""
     free_whole_cards: int
     free_slices: int
     memory_mib: int = field(name="memoryMiB")
     granted_mib: int = field(name="grantedMiB")
     excess_mib: int = field(name="excessMiB")
-    """What pods use beyond their grants. It is not free."""
+    """How much pods use beyond their grants. This memory is not free."""
     offered_mib: int = field(name="offeredMiB")
-    """This and what follows leave out the unavailable cards."""
+    """This field and the following ones leave out the unavailable cards."""
     kept_mib: int = field(name="keptMiB")
-    """What would be free, if it were not held or gathered for a pod."""
+    """How much more would be free if no room were held or gathered for a pod."""
     free_mib: int = field(name="freeMiB")
     largest_free_share_mib: int = field(name="largestFreeShareMiB")
 
 
 class FreeRoom:
-    """Its arrays are indexed like the ledger's table. It holds until the ledger changes."""
+    """The arrays are indexed like the ledger's table, and are valid until the ledger changes."""
 
     def __init__(self, state: ClusterState) -> None:
-        self._state, ledger = state, state.ledger
+        self._state = state
+        ledger = state.ledger
         self._table = table = ledger.table
         self.available = table.in_service & ~table.mask_of(state.nodes.outages)
         self.free_mib = table.free_mib * self.available
@@ -58,10 +59,9 @@ class FreeRoom:
         self._excess_mib = np.zeros_like(table.free_mib)
         nodes = {ledger.allocations[key].node for key in self.kept_keys} & ledger.hosts.keys()
         for node in nodes | {host.name for host in ledger.hosts.values() if host.excesses}:
-            uses = zip(
-                ledger.hosts[node].cards, ledger.uses(node, without=self.kept_keys), strict=True
-            )
-            for position, (card, use) in enumerate(uses):
+            uses = ledger.uses(node, without=self.kept_keys)
+            for position, card in enumerate(ledger.hosts[node].cards):
+                use = uses[position]
                 cell = position, table.columns[node]
                 free_unless_kept_mib[cell] = use.free_mib(card)
                 ungranted_mib = use._replace(excess_mib=0).free_mib(card)
@@ -74,11 +74,12 @@ class FreeRoom:
         return closed.message if closed else self._state.nodes.outages.get(node)
 
     def by_model(self, nodes: Iterable[str] | None = None) -> list[Capacity]:
-        found = (self.total(nodes, model) for model in sorted(self._table.models))
-        return [each for each in found if each.cards]
+        totals = (self.total(nodes, model) for model in sorted(self._table.models))
+        return [total for total in totals if total.cards]
 
     def total(self, nodes: Iterable[str] | None = None, model: str | None = None) -> Capacity:
-        table, chosen = self._table, self._table.present
+        table = self._table
+        chosen = self._table.present
         if nodes is not None:
             chosen &= table.mask_of(nodes)
         if model is not None:
@@ -102,7 +103,7 @@ class FreeRoom:
     def largest_share_for(
         self, namespace: str, quotas: Sequence[Quota], nodes: Iterable[str]
     ) -> int:
-        """In MiB, within its team's limits and its quota of gpudeck's own memory resource."""
+        """Returns the MiB that fit within the team's limit and any quota on gpudeck.io/memory."""
         table = self._table
         among = table.mask_of(nodes) & self.available.any(axis=0) & (table.free_pods > 0)
 
@@ -112,11 +113,11 @@ class FreeRoom:
             return self._state.engine.place(needs, among) is None
 
         left_mib = (
-            (quantities.parse(hard) - quantities.parse(each.status.used.get(_MEMORY_QUOTA, 0)))
+            (quantities.parse(hard) - quantities.parse(quota.status.used.get(_MEMORY_QUOTA, 0)))
             // quantities.MIB
-            for each in quotas
-            if each.metadata.namespace == namespace and not each.is_scoped
-            if (hard := each.spec.hard.get(_MEMORY_QUOTA)) is not None
+            for quota in quotas
+            if quota.metadata.namespace == namespace and not quota.is_scoped
+            if (hard := quota.spec.hard.get(_MEMORY_QUOTA)) is not None
         )
         most_mib = min([int(np.max(self.free_mib * among, initial=0)), *left_mib])
         return bisect_left(range(1, most_mib + 1), True, key=is_too_large)

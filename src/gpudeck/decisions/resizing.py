@@ -1,4 +1,4 @@
-"""Whether a running share may have another size, and what is then written on its pod."""
+"""Decides whether a running share may change its size, and what is then written on its pod."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.state import ClusterState
 from gpudeck.delivery.preloading import has_limiter
 from gpudeck.delivery.variables import expects_driver_limit, value_annotation, variables
-from gpudeck.dialects.rivals import gpu_resources
+from gpudeck.dialects.quotas import gpu_keys
 from gpudeck.dialects.runtime import VISIBLE_DEVICES
 from gpudeck.dialects.vocabulary import Outcome
 from gpudeck.fairshare.accounts import Account
@@ -24,7 +24,7 @@ from gpudeck.model.resizes import ResizeOutcome, ResizeRequest
 from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.transaction import Transaction
 
-# The limiter leaves a share within this of its whole card to the driver, and then counts nothing.
+# The limiter counts nothing for a share that is within this many MiB of its whole card.
 _ALL_BUT_MIB = 2
 _KUEUE_LABELS = ("kueue.x-k8s.io/queue-name", "kueue.x-k8s.io/managed")
 _KUEUE_ANNOTATION = "kueue.x-k8s.io/workload"
@@ -35,47 +35,47 @@ class Resize(NamedTuple):
     message: str
     annotations: Mapping[str, str] = {}
     more: Allocation | None = None
-    """What has to be held until the pod is seen with those."""
+    """The extra room that must be held until the pod is seen with `annotations`."""
 
 
 def decide_resize(
     state: ClusterState, pod: Pod, request: ResizeRequest, quotas: Sequence[Quota]
 ) -> Resize:
-    """`quotas` are its namespace's. Raises InputError with the reason for a refusal."""
-    name, new_mib = request.container, request.memory_mib
+    """`quotas` are those of the pod's namespace. A refusal raises InputError with the reason."""
+    name = request.container
+    new_mib = request.memory_mib
     grant, share, card = _resizable(state, pod, name)
     if max(new_mib, share.memory_mib) > card.usable_mib - _ALL_BUT_MIB:
         raise InputError(
             f"a share is resized only below the {format_mib(card.usable_mib)} of its card; for "
             "all of one, create the pod again"
         )
-    share = replace(
-        share, first_mib=share.first_mib or share.memory_mib, shrinking=None, growing=""
-    )
-    limits = _variables(state, pod, name, _with(grant, name, replace(share, memory_mib=new_mib)))
+    first_mib = share.first_mib or share.memory_mib
+    share = replace(share, first_mib=first_mib, shrinking=None, growing="")
+    sizes = _variables(state, pod, name, _with(grant, name, replace(share, memory_mib=new_mib)))
     if new_mib < share.memory_mib:
         shrinking = replace(share, shrinking=Shrink(new_mib, pod.metadata.resource_version))
         message = (
             f"container {name} is limited to {format_mib(new_mib)}, and keeps "
             f"{format_mib(share.memory_mib)} until it is seen to use no more than that"
         )
-        return Resize(
-            ResizeOutcome.SHRINKING, message, limits | _stored(_with(grant, name, shrinking))
-        )
-    if new_mib > max(share.memory_mib, share.first_mib or 0):
+        annotations = sizes | _stored(_with(grant, name, shrinking))
+        return Resize(ResizeOutcome.SHRINKING, message, annotations)
+    if new_mib > max(share.memory_mib, first_mib):
         _refuse_past_quota(state, pod, quotas)
     share = replace(share, memory_mib=new_mib)
-    outcome, message = ResizeOutcome.RESIZED, _has(name, new_mib)
+    outcome = ResizeOutcome.RESIZED
+    message = _has(name, new_mib)
     if has_limiter(pod, name):
         share = replace(share, growing=pod.metadata.resource_version)
         outcome = ResizeOutcome.GROWING
         message = f"container {name} is granted {format_mib(new_mib)}, and its limiter is to follow"
     grown = _with(grant, name, share)
-    return Resize(outcome, message, limits | _stored(grown), _room_for(state, pod, grown, card))
+    return Resize(outcome, message, sizes | _stored(grown), _room_for(state, pod, grown, card))
 
 
 def finished_resize(state: ClusterState, pod: Pod) -> Resize | None:
-    """For a pod with a share that is growing or shrinking: None until its agent sees that done."""
+    """Returns the end of a growth or a shrink, or None until the agent has confirmed it."""
     grant = Grant.decode(pod.metadata.annotations[GRANT_ANNOTATION])
     usage = state.heartbeats.usage(pod.spec.node_name)
     reports = [seen for seen in usage.containers if seen.pod == pod.metadata.uid] if usage else []
@@ -97,18 +97,17 @@ def _resizable(state: ClusterState, pod: Pod, name: str) -> tuple[Grant, Share, 
     grant = Grant.decode(pod.metadata.annotations[GRANT_ANNOTATION])
     if not (shares := grant.containers.get(name)):
         raise InputError(f"it has no container {quoted(name)} with a share")
-    share, host = shares[0], state.ledger.hosts.get(pod.spec.node_name)
-    card = next((each for each in host.cards if each.uuid == share.uuid), None) if host else None
+    share = shares[0]
+    host = state.ledger.hosts.get(pod.spec.node_name)
+    card = next((card for card in host.cards if card.uuid == share.uuid), None) if host else None
     if card is None:
         raise InputError("its node no longer lists its card")
+    init_names = {container.name for container in pod.containers if container.role == "init"}
     for is_wrong, why in (
         (pod.is_leaving, "it is being deleted"),
         (share.whole, "it has its card to itself"),
         (len(shares) > 1, "it has shares of several cards"),
-        (
-            any(each.name == name and each.role == "init" for each in pod.containers),
-            "that is an init container",
-        ),
+        (name in init_names, "that is an init container"),
         (expects_driver_limit(pod.containers), "the driver holds it to its first size"),
     ):
         if is_wrong:
@@ -117,34 +116,32 @@ def _resizable(state: ClusterState, pod: Pod, name: str) -> tuple[Grant, Share, 
 
 
 def _refuse_past_quota(state: ClusterState, pod: Pod, quotas: Sequence[Quota]) -> None:
-    """Both count the pod's spec, which stays as it was."""
-    names, scopes, own = gpu_resources(state.settings), scopes_of(pod.spec), pod.metadata
-    for quota in (each for each in quotas if each.counts(scopes)):
-        if any(
-            key.removeprefix("requests.").removeprefix("limits.") in names
-            for key in quota.spec.hard
-        ):
+    """A ResourceQuota and Kueue both count the pod's spec, which a resize does not change."""
+    metadata = pod.metadata
+    for quota in quotas:
+        if quota.counts(scopes_of(pod.spec)) and gpu_keys(quota.spec.hard, state.settings):
             raise InputError(
                 f"the quota {quota.metadata.name} would not count the growth; create the pod "
                 "again, or have a Team take that quota's place"
             )
-    if _KUEUE_ANNOTATION in own.annotations or not own.labels.keys().isdisjoint(_KUEUE_LABELS):
+    if _KUEUE_ANNOTATION in metadata.annotations or metadata.labels.keys() & _KUEUE_LABELS:
         raise InputError("Kueue would not count the growth; create the pod again")
 
 
 def _room_for(state: ClusterState, pod: Pod, grown: Grant, card: Card) -> Allocation | None:
-    """None if the pod's peak stays as it is, as it may beside a large init container."""
-    ledger, uid = state.ledger, pod.metadata.uid
-    old, charges = ledger.allocations[uid], grown.charges_of(pod.containers)
-    more_mib = sum(each.memory_mib for each in charges) - sum(
-        each.memory_mib for each in old.charges
-    )
+    """Returns the extra room, or None if a larger init container already sets the pod's peak."""
+    ledger = state.ledger
+    uid = pod.metadata.uid
+    old = ledger.allocations[uid]
+    charges = grown.charges_of(pod.containers)
+    old_mib = sum(charge.memory_mib for charge in old.charges)
+    more_mib = sum(charge.memory_mib for charge in charges) - old_mib
     if more_mib <= 0:
         return None
     host = ledger.hosts[old.node]
     if why := card.fault or (host.closed and host.closed.message):
         raise InputError(f"its card takes nothing more: {why}")
-    # What the pod already uses beyond its share is kept from other pods, but not from the pod.
+    # Memory that the pod already uses beyond its share is closed to other pods, but not to itself.
     own_mib = sum(charge.memory_mib for charge in old.charges if charge.card == card.uuid)
     others = ledger.uses(old.node, without=[uid])[host.cards.index(card)]
     if more_mib > (free_mib := max(0, others.free_mib(card) - own_mib)):
@@ -156,28 +153,24 @@ def _room_for(state: ClusterState, pod: Pod, grown: Grant, card: Card) -> Alloca
     if team := state.teams.of(old.namespace):
         with Transaction(ledger) as transaction:
             transaction.release(uid)
-            account = Account(state, team)
-            if team.budget_of(card.model) is None or account.passed_by(
-                replace(old, charges=charges), "limit"
-            ):
+            new = replace(old, charges=charges)
+            if team.budget_of(card.model) is None or Account(state, team).passed_by(new, "limit"):
                 raise InputError(f"team {team.name} would pass its limit")
-    return Allocation(
-        old.node, (Charge(card.uuid, more_mib),), namespace=old.namespace, pod_slots=0
-    )
+    growth = Charge(card.uuid, more_mib)
+    return Allocation(old.node, (growth,), namespace=old.namespace, pod_slots=0)
 
 
 def _variables(state: ClusterState, pod: Pod, name: str, grant: Grant) -> dict[str, str]:
-    """The limiter reads its size from one of these, and a restarted container gets them all."""
-    request, (share,) = needs_of(pod, state.settings).request, grant.containers[name]
-    asks = {each.container: each for each in request.asks}
+    """Returns the container's variables as annotations. The limiter reads its size from one."""
+    request = needs_of(pod, state.settings).request
+    (share,) = grant.containers[name]
+    asks = {ask.container: ask for ask in request.asks}
     if name not in asks:
         raise InputError("gpudeck no longer reads the resources of that container")
     asks[name] = dataclasses.replace(asks[name], memory_mib=share.memory_mib, memory_percent=0)
-    cards = {each.uuid: each for each in state.ledger.hosts[pod.spec.node_name].cards}
-    outcome = Outcome(
-        dataclasses.replace(request, asks=tuple(asks.values())), grant, cards, state.settings, 0
-    )
-    named = variables(asks[name], outcome)
+    cards = {card.uuid: card for card in state.ledger.hosts[pod.spec.node_name].cards}
+    request = dataclasses.replace(request, asks=tuple(asks.values()))
+    named = variables(asks[name], Outcome(request, grant, cards, state.settings, 0))
     del named[VISIBLE_DEVICES]
     return {value_annotation(name, variable): value for variable, value in named.items()}
 

@@ -4,6 +4,7 @@ import asyncio
 from typing import Any, TypeVar
 
 from gpudeck.kube.client import Client, Query
+from gpudeck.kube.errors import ApiError
 from gpudeck.kube.objects import Object
 from gpudeck.kube.watching import Everything, Watch, count, list_all
 
@@ -17,12 +18,21 @@ class Lister:
     async def all(self, path: str, kind: type[T], query: Query | None = None) -> list[T]:
         return await list_all(self.client, path, kind, query)
 
+    async def available(self, path: str, kind: type[T], query: Query | None = None) -> list[T]:
+        """Returns no objects if their resource is not installed, or the user may not list it."""
+        try:
+            return await self.all(path, kind, query)
+        except ApiError as error:
+            if error.is_unavailable:
+                return []
+            raise
+
     async def count(self, path: str) -> int:
         return await count(self.client, path)
 
 
 class WatchingLister(Lister):
-    """For a program that asks again and again. The first call for a path starts its watch."""
+    """A lister for a program that asks repeatedly. The first call for a path starts a watch."""
 
     def __init__(self, client: Client, tasks: asyncio.TaskGroup) -> None:
         super().__init__(client)
@@ -35,14 +45,14 @@ class WatchingLister(Lister):
         return any(watch.failure for watch, _ in self._watches.values())
 
     async def count(self, path: str) -> int:
-        """As it first was, since etcd has to walk every key for it."""
+        """Returns the first count of the path, because etcd has to walk every key to count."""
         if path not in self._counts:
             self._counts[path] = await super().count(path)
         return self._counts[path]
 
     async def all(self, path: str, kind: type[T], query: Query | None = None) -> list[T]:
         if (key := (path, str(query))) not in self._watches:
-            # A watch would try for ever where a list says what is wrong.
+            # A watch would retry a refusal for ever, whereas a list raises the error.
             await self.count(path)
             seen = Everything[T]()
             watch = Watch(

@@ -14,28 +14,27 @@ from gpudeck.model.errors import InputError
 from gpudeck.model.expectations import EXPECTED_ANNOTATION
 from gpudeck.model.probes import PROBE_LABEL, PROBES_ANNOTATION
 
+_ANNOTATIONS = (
+    INVENTORY_ANNOTATION,
+    CORDON_ANNOTATION,
+    ADOPTIONS_ANNOTATION,
+    EXPECTED_ANNOTATION,
+    PROBES_ANNOTATION,
+)
+
 
 async def clean_up(client: Client, namespace: str) -> list[str]:
     """Returns the nodes that had annotations."""
     if await find_installation(client):
         raise InputError("gpudeck is still installed; run helm uninstall, which does this too")
-    ours = dict.fromkeys(
-        (
-            INVENTORY_ANNOTATION,
-            CORDON_ANNOTATION,
-            ADOPTIONS_ANNOTATION,
-            EXPECTED_ANNOTATION,
-            PROBES_ANNOTATION,
-        )
-    )
     nodes = [
         node.metadata.name
         for node in await list_all(client, NODES, Object)
-        if ours.keys() & node.metadata.annotations.keys()
+        if not node.metadata.annotations.keys().isdisjoint(_ANNOTATIONS)
     ]
+    removal = {"annotations": dict.fromkeys(_ANNOTATIONS), "labels": dict.fromkeys(NODE_LABELS)}
     for node in nodes:
-        patch = {"metadata": {"annotations": ours, "labels": dict.fromkeys(NODE_LABELS)}}
-        await unless_gone(client.patch(f"{NODES}/{node}/status", patch))
+        await unless_gone(client.patch(f"{NODES}/{node}/status", {"metadata": removal}))
     await client.call("DELETE", path_to(LEASES, namespace), query=heartbeats.QUERY)
     for name in (LEASE_NAME, KUBE_SCHEDULER_LEASE_NAME):
         await unless_gone(client.call("DELETE", path_to(LEASES, namespace, name)))
@@ -45,7 +44,7 @@ async def clean_up(client: Client, namespace: str) -> list[str]:
 
 
 async def _remove_unused_libraries(client: Client) -> None:
-    """A pod that was bound with the limiter loads the library whenever it starts a process."""
+    """Keeps the libraries in use, because a pod loads its limiter for each new process."""
     named = {"fieldSelector": f"metadata.name={CONFIG_MAP}"}
     for copy in await list_all(client, CONFIG_MAPS, Object, named):
         namespace = copy.metadata.namespace

@@ -16,7 +16,7 @@ _ATTEMPTS = 5
 async def set_cordoned(
     client: Client, node: str, names: Sequence[str], *, cordoned: bool
 ) -> list[Card]:
-    """`names` are host indexes or UUIDs."""
+    """`names` are the cards' host indexes or UUIDs. Returns the cards that they name."""
     path = path_to(NODES, name=node)
     for attempt in range(1, _ATTEMPTS + 1):
         metadata = (await client.get(path, Object)).metadata
@@ -27,7 +27,7 @@ async def set_cordoned(
         cards = [_find(known, name, node) for name in names]
         lists = {key: cordoned_cards(metadata.annotations, [key]) for key in CORDON_KEYS}
         if cordoned:
-            # By UUID, so that the cordon follows the card if its index changes.
+            # The UUID is stored, so that the cordon follows the card if its index changes.
             lists = {CORDON_ANNOTATION: lists[CORDON_ANNOTATION] | {card.uuid for card in cards}}
         else:
             freed = {name for card in cards for name in _names(card, card.uuid)}
@@ -44,12 +44,13 @@ async def set_cordoned(
 
 
 def _names(card: Card, uuid: str) -> list[str]:
-    """An index stands for a whole card, and so for none of its slices alone."""
+    """Returns the names that refer to the card. An index never refers to a single MIG slice."""
     return [uuid] if card.profile else [uuid, str(card.index)]
 
 
 def _find(cards: tuple[Card, ...], name: str, node: str) -> Card:
-    # A card that vanished may have left its index to the one that replaced it.
+    # A card that has vanished may share its index with its replacement, so healthy cards come
+    # first.
     for card in sorted(cards, key=lambda card: bool(card.fault)):
         if name.strip().lower() in _names(card, card.uuid.lower()):
             return card

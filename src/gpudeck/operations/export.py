@@ -1,4 +1,4 @@
-"""A snapshot as a cluster file, from which `plan` comes to the same answers."""
+"""Writes a snapshot as a cluster file, from which `plan` reaches the same answers."""
 
 import msgspec
 
@@ -13,47 +13,47 @@ from gpudeck.placement.ledger import Host
 from gpudeck.snapshots.file_objects import written_objects
 from gpudeck.snapshots.snapshot import Snapshot
 
+_ANNOTATIONS = ADOPTIONS_ANNOTATION, EXPECTED_ANNOTATION
 
-def cluster_file(now: Snapshot) -> Json:
-    if now.teams is None:
+
+def cluster_file(snapshot: Snapshot) -> Json:
+    if snapshot.teams is None:
         raise InputError("you may not list the teams and namespaces, so the file would lack them")
-    usual, hosts = Settings().to_mapping(), now.state.ledger.hosts
-    written = {
-        "settings": {
-            key: each
-            for key, each in now.settings.to_mapping().items()
-            # A file with slices has other dialects by default.
-            if each != usual[key] or key == "dialects"
-        },
-        "podGroupSystems": list(now.pod_groups),
-        "keptRoom": msgspec.to_builtins(now.kept),
+    defaults = Settings().to_mapping()
+    hosts = snapshot.state.ledger.hosts
+    settings = {
+        key: value
+        for key, value in snapshot.settings.to_mapping().items()
+        # The default dialects differ in a file with MIG slices, so the dialects are always written.
+        if value != defaults[key] or key == "dialects"
     }
-    nodes = [_node(each, hosts[each.metadata.name]) for each in now.nodes]
-    return {"v": 1, **_set(written), "nodes": nodes, "objects": list(written_objects(now))}
+    kept = msgspec.to_builtins(snapshot.kept)
+    written = {"settings": settings, "podGroupSystems": list(snapshot.pod_groups), "keptRoom": kept}
+    nodes = [_node(node, hosts[node.metadata.name]) for node in snapshot.nodes]
+    objects = list(written_objects(snapshot))
+    return {"v": 1, **_nonempty(written), "nodes": nodes, "objects": objects}
 
 
 def _node(node: Node, host: Host) -> Json:
-    annotations, allocatable = node.metadata.annotations, node.status.allocatable
-    # A file's node has some of each, and a node that cannot be read has none.
+    annotations = node.metadata.annotations
+    allocatable = node.status.allocatable
+    # A node in a file must have some CPU and memory, but an unreadable node has none.
     sizes = {"cpu": f"{max(1, host.cpu_milli)}m", "memory": f"{max(1, host.memory_mib)}Mi"}
     written = {
         "labels": {"kubernetes.io/hostname": host.name[:63].rstrip("-.")} | node.metadata.labels,
-        "taints": [_set(msgspec.to_builtins(each)) for each in node.spec.taints],
+        "taints": [_nonempty(msgspec.to_builtins(taint)) for taint in node.spec.taints],
         "unschedulable": node.spec.unschedulable,
         "closed": host.closed and host.closed._asdict(),
-        "resources": {name: each for name, each in allocatable.items() if "/" in name},
-        "annotations": {
-            key: annotations[key]
-            for key in (ADOPTIONS_ANNOTATION, EXPECTED_ANNOTATION)
-            if key in annotations
-        },
+        "resources": {name: amount for name, amount in allocatable.items() if "/" in name},
+        "annotations": {key: annotations[key] for key in _ANNOTATIONS if key in annotations},
         "cards": list(map(_card, host.cards)),
         "excesses": list(msgspec.to_builtins(host.excesses)),
     }
-    return {"name": host.name, **sizes, "pods": host.pods, **_set(written)}
+    return {"name": host.name, **sizes, "pods": host.pods, **_nonempty(written)}
 
 
 def _card(card: Card) -> Json:
+    cut = {"profile": card.profile, "parent": card.parent}
     groups = {"linkGroup": card.link_group, "numaNode": card.numa_node}
     written = {
         "model": card.model or "unknown",
@@ -61,16 +61,11 @@ def _card(card: Card) -> Json:
         "reserved": card.reserved_mib and f"{card.reserved_mib}Mi",
         "foreign": card.foreign_mib and f"{card.foreign_mib}Mi",
         "fault": " ".join(card.fault.split()),
-        "slice": card.profile
-        and {
-            "profile": card.profile,
-            "parent": card.parent,
-            "parentMemory": f"{card.parent_mib}Mi",
-        },
+        "slice": card.profile and cut | {"parentMemory": f"{card.parent_mib}Mi"},
     }
-    known = {key: each for key, each in groups.items() if each is not None}
-    return {"uuid": card.uuid, "index": card.index, **_set(written), **known}
+    known = {key: number for key, number in groups.items() if number is not None}
+    return {"uuid": card.uuid, "index": card.index, **_nonempty(written), **known}
 
 
-def _set(written: Json) -> Json:
-    return {key: each for key, each in written.items() if each}
+def _nonempty(written: Json) -> Json:
+    return {key: value for key, value in written.items() if value}

@@ -42,7 +42,8 @@ async def resize_share(
     request = ResizeRequest(1, _container_of(pod, container), memory_mib)
     asking = {"uid": pod.metadata.uid, "annotations": {RESIZE_ANNOTATION: request.encode()}}
     await client.patch(pod.path, {"metadata": asking})
-    deadline_s, told = time.monotonic() + timeout_s, ""
+    deadline_s = time.monotonic() + timeout_s
+    told = ""
     while pending := _pending(await client.find(pod.path, Pod), pod, request):
         if time.monotonic() > deadline_s:
             raise InputError(f"not done after {timeout_s} s, and the request stands: {pending}")
@@ -56,24 +57,30 @@ def _container_of(pod: Pod, named: str | None) -> str:
     if pod.is_finished or GRANT_ANNOTATION not in pod.metadata.annotations:
         raise InputError(f"{pod.full_name} holds no share that gpudeck has granted")
     granted = Grant.decode(pod.metadata.annotations[GRANT_ANNOTATION]).containers
-    names = [each.name for each in pod.containers if each.name in granted and each.role != "init"]
+    names = [
+        container.name
+        for container in pod.containers
+        if container.name in granted and container.role != "init"
+    ]
     if named is None and len(names) != 1:
-        raise InputError(
-            f"name one of its containers with -c: {listed(names) or 'none has a share'}"
-        )
+        choices = listed(names) or "none has a share"
+        raise InputError(f"name one of its containers with -c: {choices}")
     return named or names[0]
 
 
-def _pending(now: Pod | None, asked: Pod, request: ResizeRequest) -> str:
-    """Empty once it is done. Raises InputError if it never will be."""
-    if now is None or now.metadata.uid != asked.metadata.uid or now.is_finished:
+def _pending(latest: Pod | None, asked: Pod, request: ResizeRequest) -> str:
+    """Returns what the resize waits for, or "" once it is done. Raises if it never will be."""
+    if latest is None or latest.metadata.uid != asked.metadata.uid or latest.is_finished:
         raise InputError(f"{asked.full_name} has ended")
-    if RESIZE_ANNOTATION in now.metadata.annotations:
+    if RESIZE_ANNOTATION in latest.metadata.annotations:
         return _UNANSWERED
-    answer = next((each for each in now.status.conditions if each.type == RESIZE_CONDITION), None)
+    answer = next(
+        (condition for condition in latest.status.conditions if condition.type == RESIZE_CONDITION),
+        None,
+    )
     if answer and answer.reason == ResizeOutcome.REFUSED:
         raise InputError(f"{asked.full_name} was not resized: {answer.message}")
-    shares = Grant.decode(now.metadata.annotations[GRANT_ANNOTATION]).containers
+    shares = Grant.decode(latest.metadata.annotations[GRANT_ANNOTATION]).containers
     for share in shares.get(request.container, ()):
         if share.shrinking and share.shrinking.memory_mib == request.memory_mib:
             size = format_mib(request.memory_mib)

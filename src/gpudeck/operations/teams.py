@@ -14,19 +14,12 @@ class TeamList(msgspec.Struct):
 
 
 async def live_teams(client: Client, name: str | None, namespace: str | None) -> TeamList:
-    now = await visible_cluster(Lister(client), namespace)
-    if now.teams is None and not now.has_digest:
+    snapshot = await visible_cluster(Lister(client), namespace)
+    if snapshot.teams is None and not snapshot.has_digest:
         raise InputError("this takes the right to list teams.gpudeck.io and namespaces")
-    reports = now.team_reports()
-    if name and not any(each.name == name for each in reports):
-        where = (
-            f"the namespace {quoted(now.only_namespace)}" if now.only_namespace else "the cluster"
-        )
+    reports = [report for report in snapshot.team_reports() if name in (None, "", report.name)]
+    if name and not reports:
+        only = snapshot.only_namespace
+        where = f"the namespace {quoted(only)}" if only else "the cluster"
         raise InputError(f"{where} has no team {quoted(name)}")
-    return TeamList(
-        [
-            each
-            for each in reports
-            if name in (None, "", each.name) and namespace in (None, *each.namespaces)
-        ]
-    )
+    return TeamList([report for report in reports if namespace in (None, *report.namespaces)])

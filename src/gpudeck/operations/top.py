@@ -1,4 +1,6 @@
-"""Granted beside used memory, as `gpudeck top -o json` prints it."""
+"""The granted and the used memory, as `gpudeck top -o json` prints them."""
+
+from typing import Any
 
 import msgspec
 from msgspec import field
@@ -11,12 +13,12 @@ class Use(msgspec.Struct, rename="camel", kw_only=True):
     node: str
     card: int
     profile: str | None
-    """Set if it is a MIG slice of that card."""
+    """This is set if the use is of a MIG slice of the card."""
     granted_mib: int = field(name="grantedMiB")
     used_mib: int | None = field(name="usedMiB")
     utilisation_percent: int | None
     compute_percent: int
-    """What is reserved."""
+    """The compute that is reserved, which may differ from the utilisation."""
 
 
 class CardTop(Use, kw_only=True):
@@ -34,62 +36,51 @@ class PodTop(Use, kw_only=True):
     team: str | None
     idle_seconds: int | None
     containers: list[ContainerTop]
-    """Only if it has several on the card."""
+    """This is empty unless the pod has several containers on the card."""
 
 
 def uses_of(report: Status, *, idle_for_s: int | None = None) -> tuple[list[PodTop], list[CardTop]]:
-    """With `idle_for_s`, only the pods that have been idle for that long, and their cards."""
+    """`idle_for_s` keeps only the pods that have been idle for that long, and their cards."""
 
     def is_shown(pod: PodOnCard) -> bool:
-        return idle_for_s is None or (
-            pod.idle_seconds is not None and pod.idle_seconds >= idle_for_s
-        )
+        idle_s = pod.idle_seconds
+        return idle_for_s is None or (idle_s is not None and idle_s >= idle_for_s)
 
-    pods, cards = [], []
+    pods = []
+    cards = []
     for node in report.nodes:
-        for card in (each for each in node.cards if any(map(is_shown, each.pods))):
-            cards.append(
-                CardTop(
-                    node=node.name,
-                    card=card.index,
-                    profile=card.profile,
-                    model=card.model,
-                    memory_mib=card.memory_mib,
-                    granted_mib=card.granted_mib,
-                    used_mib=card.used_mib,
-                    utilisation_percent=card.utilisation_percent,
-                    compute_percent=card.compute_percent,
-                )
-            )
-            pods += [
-                PodTop(
-                    namespace=each.namespace,
-                    name=each.name,
-                    team=each.team,
-                    idle_seconds=each.idle_seconds,
-                    node=node.name,
-                    card=card.index,
-                    profile=card.profile,
-                    granted_mib=each.memory_mib,
-                    used_mib=each.used_mib,
-                    utilisation_percent=each.utilisation_percent,
-                    compute_percent=each.compute_percent,
-                    containers=[_of_container(node.name, card, own) for own in each.containers],
-                )
-                for each in filter(is_shown, card.pods)
-            ]
-    pods.sort(key=lambda each: (each.used_mib is None, (each.used_mib or 0) - each.granted_mib))
+        for card in node.cards:
+            if shown := [_of_pod(node.name, card, pod) for pod in card.pods if is_shown(pod)]:
+                pods += shown
+                use = _use(node.name, card, card)
+                cards.append(CardTop(model=card.model, memory_mib=card.memory_mib, **use))
+    pods.sort(key=lambda pod: (pod.used_mib is None, (pod.used_mib or 0) - pod.granted_mib))
     return pods, cards
 
 
-def _of_container(node: str, card: CardReport, container: ContainerOnCard) -> ContainerTop:
-    return ContainerTop(
-        name=container.name,
-        node=node,
-        card=card.index,
-        profile=card.profile,
-        granted_mib=container.memory_mib,
-        used_mib=container.used_mib,
-        utilisation_percent=container.utilisation_percent,
-        compute_percent=container.compute_percent,
+def _of_pod(node: str, card: CardReport, pod: PodOnCard) -> PodTop:
+    return PodTop(
+        namespace=pod.namespace,
+        name=pod.name,
+        team=pod.team,
+        idle_seconds=pod.idle_seconds,
+        containers=[
+            ContainerTop(name=part.name, **_use(node, card, part)) for part in pod.containers
+        ],
+        **_use(node, card, pod),
     )
+
+
+def _use(
+    node: str, card: CardReport, user: CardReport | PodOnCard | ContainerOnCard
+) -> dict[str, Any]:
+    """Returns the fields of a `Use`, for the whole card or for one pod or container on it."""
+    return {
+        "node": node,
+        "card": card.index,
+        "profile": card.profile,
+        "granted_mib": user.granted_mib if isinstance(user, CardReport) else user.memory_mib,
+        "used_mib": user.used_mib,
+        "utilisation_percent": user.utilisation_percent,
+        "compute_percent": user.compute_percent,
+    }

@@ -1,4 +1,4 @@
-"""The snapshot of a cluster that a cluster file describes."""
+"""Builds the snapshot of a cluster that a cluster file describes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ class _FileSnapshot(Snapshot):
     described: Mapping[str, SimulatedNode]
 
     def _with_nodes(self) -> ClusterState:
-        """Only the file says which nodes are closed, since it has no agents and no plugins."""
+        """A described cluster has no agents or plugins, so the file says which nodes are closed."""
         state = super()._with_nodes()
         for node in list(state.nodes):
             host = state.ledger.hosts[node.metadata.name]
@@ -30,18 +30,18 @@ class _FileSnapshot(Snapshot):
 
 
 def of_cluster_file(cluster: Cluster) -> Snapshot:
-    found = read_objects(cluster.objects)
+    objects = read_objects(cluster.objects)
     return _FileSnapshot(
         cluster.settings,
         by_name(map(node_of, cluster.nodes)),
-        by_name(each for each in found.pods if not each.is_finished),
-        disruption_budgets=found.disruption_budgets,
-        teams=found.teams,
-        namespaces=found.namespaces,
-        quotas=found.quotas,
-        pod_groups={each: [] for each in cluster.pod_group_systems} | found.pod_groups,
-        succeeded=[each for each in found.pods if each.status.phase == "Succeeded"],
+        by_name(pod for pod in objects.pods if not pod.is_finished),
+        disruption_budgets=objects.disruption_budgets,
+        teams=objects.teams,
+        namespaces=objects.namespaces,
+        quotas=objects.quotas,
+        pod_groups={system: [] for system in cluster.pod_group_systems} | objects.pod_groups,
+        succeeded=[pod for pod in objects.pods if pod.status.phase == "Succeeded"],
         kept=cluster.kept_room,
-        claim_objects=found.claim_objects,
+        claim_objects=objects.claim_objects,
         described={node.name: node for node in cluster.nodes},
     )

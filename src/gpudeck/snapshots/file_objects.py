@@ -1,4 +1,4 @@
-"""The `objects` of a cluster file, read and written."""
+"""Reads and writes the `objects` of a cluster file."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import msgspec
+from msgspec import NODEFAULT
 from msgspec.structs import fields, replace
 
 from gpudeck.cluster.gangs import POD_GROUP_PATHS
@@ -26,7 +27,7 @@ from gpudeck.snapshots.snapshot import Snapshot
 _POD_GROUP_VERSIONS = {
     system: "/".join(path.split("/")[2:4]) for system, path in POD_GROUP_PATHS.items()
 }
-# Other annotations, like the containers' variables, may hold secrets, and no placement reads them.
+# Other annotations may hold secrets, as may environment variables, and placement reads neither.
 _PLACEMENT_KEYS = re.compile(
     r"(?i)gpu|volcano|hami\.io|nvidia|aliyun|^scheduling\.|config\.mirror|safe-to-evict|not-disrupt"
 )
@@ -45,31 +46,31 @@ class FileObjects:
 
 
 def read_objects(written: Sequence[Json]) -> FileObjects:
-    found, groups = FileObjects(), {each: list[PodGroup]() for each in POD_GROUP_PATHS}
+    objects = FileObjects()
+    groups = {system: list[PodGroup]() for system in POD_GROUP_PATHS}
     kinds: dict[tuple[str, str], tuple[type[Object], list[Any]]] = {
-        ("v1", "Pod"): (Pod, found.pods),
-        ("v1", "Namespace"): (Object, found.namespaces),
-        ("v1", "ResourceQuota"): (Quota, found.quotas),
-        ("policy/v1", "PodDisruptionBudget"): (DisruptionBudget, found.disruption_budgets),
-        (API_VERSION, "Team"): (TeamObject, found.teams),
-        **{(_POD_GROUP_VERSIONS[each], "PodGroup"): (PodGroup, groups[each]) for each in groups},
-        **{
-            (claims.API_VERSION, name): (kind, found.claim_objects)
-            for name, kind in claims.KINDS.items()
-        },
+        ("v1", "Pod"): (Pod, objects.pods),
+        ("v1", "Namespace"): (Object, objects.namespaces),
+        ("v1", "ResourceQuota"): (Quota, objects.quotas),
+        ("policy/v1", "PodDisruptionBudget"): (DisruptionBudget, objects.disruption_budgets),
+        (API_VERSION, "Team"): (TeamObject, objects.teams),
     }
+    for system, version in _POD_GROUP_VERSIONS.items():
+        kinds[version, "PodGroup"] = PodGroup, groups[system]
+    for name, kind in claims.KINDS.items():
+        kinds[claims.API_VERSION, name] = kind, objects.claim_objects
     uids = set[str]()
-    for position, each in enumerate(written):
+    for position, manifest in enumerate(written):
         with at(f"objects[{position}]"):
-            if (key := (str(each.get("apiVersion")), str(each.get("kind")))) not in kinds:
+            if (key := (str(manifest.get("apiVersion")), str(manifest.get("kind")))) not in kinds:
                 known = ", ".join(dict.fromkeys(kind for _, kind in kinds))
                 raise InputError(f"{quoted(' '.join(key))} is none of {known}")
-            kinds[key][1].append(item := _read(each, kinds[key][0]))
+            kinds[key][1].append(item := _read(manifest, kinds[key][0]))
             if item.metadata.uid in uids:
                 raise InputError(f"the {key[1]} {quoted(item.metadata.name)} appears twice")
             uids.add(item.metadata.uid)
-    found.pod_groups = {system: each for system, each in groups.items() if each}
-    return found
+    objects.pod_groups = {system: listed for system, listed in groups.items() if listed}
+    return objects
 
 
 def _read(written: Json, kind: type[Object]) -> Object:
@@ -77,35 +78,34 @@ def _read(written: Json, kind: type[Object]) -> Object:
         item = msgspec.convert(written, kind)
     except msgspec.ValidationError as error:
         raise InputError(str(error).replace("$.", "")) from None
-    own = item.metadata
-    if not own.name:
+    metadata = item.metadata
+    if not metadata.name:
         raise InputError(f"the {written['kind']} has no metadata.name")
     if written["kind"] not in ("Namespace", "Team", "DeviceClass"):
-        own.namespace = own.namespace or "default"
-    own.uid = own.uid or f"{written['apiVersion']}/{written['kind']}/{item.full_name}"
+        metadata.namespace = metadata.namespace or "default"
+    metadata.uid = metadata.uid or f"{written['apiVersion']}/{written['kind']}/{item.full_name}"
     return item
 
 
-def written_objects(now: Snapshot) -> Iterator[Json]:
-    """Only the fields that placement reads."""
-    for namespace in now.namespaces:
+def written_objects(snapshot: Snapshot) -> Iterator[Json]:
+    """Yields the snapshot's objects, with only the fields that placement reads."""
+    for namespace in snapshot.namespaces:
         # Whoever knows a namespace's UID may read its part of the digest.
         yield _written("v1", "Namespace", Object(replace(namespace.metadata, uid="")))
-    for team in now.teams or ():
+    for team in snapshot.teams or ():
         yield _written(API_VERSION, "Team", replace(team, status={}))
-    yield from (_written("v1", "ResourceQuota", each) for each in now.quotas)
-    yield from (
-        _written("policy/v1", "PodDisruptionBudget", each) for each in now.disruption_budgets
-    )
-    for system, groups in now.pod_groups.items():
-        yield from (_written(_POD_GROUP_VERSIONS[system], "PodGroup", each) for each in groups)
+    yield from (_written("v1", "ResourceQuota", quota) for quota in snapshot.quotas)
+    for pdb in snapshot.disruption_budgets:
+        yield _written("policy/v1", "PodDisruptionBudget", pdb)
+    for system, groups in snapshot.pod_groups.items():
+        yield from (_written(_POD_GROUP_VERSIONS[system], "PodGroup", group) for group in groups)
     for name, kind in claims.KINDS.items():
-        alike = (each for each in now.claim_objects if isinstance(each, kind))
-        yield from (_written(claims.API_VERSION, name, each) for each in alike)
-    for pod in (*now.pods, *now.succeeded):
-        conditions = tuple(each for each in pod.status.conditions if each.type == "Ready")
-        status = PodStatus(phase=pod.status.phase, conditions=conditions)
-        volumes = tuple(each for each in pod.spec.volumes if each != Volume())
+        alike = (item for item in snapshot.claim_objects if isinstance(item, kind))
+        yield from (_written(claims.API_VERSION, name, item) for item in alike)
+    for pod in (*snapshot.pods, *snapshot.succeeded):
+        ready = (condition for condition in pod.status.conditions if condition.type == "Ready")
+        status = PodStatus(phase=pod.status.phase, conditions=tuple(ready))
+        volumes = tuple(volume for volume in pod.spec.volumes if volume != Volume())
         yield _written("v1", "Pod", Pod(pod.metadata, replace(pod.spec, volumes=volumes), status))
 
 
@@ -127,21 +127,17 @@ def _without_defaults(value: Any) -> Any:
     if isinstance(value, claims.Opaque) and not _PLACEMENT_KEYS.search(value.driver):
         return {"driver": value.driver}
     return {
-        key: _without_defaults(own)
+        key: _without_defaults(member)
         for name, key, default in _fields_of(type(value))
-        if (own := getattr(value, name)) != default
+        if (member := getattr(value, name)) != default
     }
 
 
 @cache
 def _fields_of(kind: type[msgspec.Struct]) -> list[tuple[str, str, object]]:
-    """Each one's name in Python and in JSON, and its default."""
-    return [
-        (
-            each.name,
-            each.encode_name,
-            each.default if each.default_factory is msgspec.NODEFAULT else each.default_factory(),
-        )
-        for each in fields(kind)
-        if each.name not in _LEFT_OUT
-    ]
+    """Returns each field's name in Python, its name in JSON, and its default."""
+    described = []
+    for info in fields(kind):
+        default = info.default if info.default_factory is NODEFAULT else info.default_factory()
+        described.append((info.name, info.encode_name, default))
+    return [entry for entry in described if entry[0] not in _LEFT_OUT]

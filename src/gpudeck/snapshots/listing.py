@@ -1,4 +1,4 @@
-"""A snapshot of a live cluster from lists of its objects, which is how the scheduler reads it."""
+"""Builds a snapshot of a live cluster from lists of its objects, as the scheduler does."""
 
 import asyncio
 from collections.abc import Awaitable, Iterable, Sequence
@@ -53,15 +53,15 @@ async def of_lists(lister: Lister, installed: Installed | None) -> Snapshot:
         by_name(nodes),
         by_name(pods),
         await if_allowed(lister.all(*installed.heartbeats)) if installed else None,
-        await if_allowed(lister.all(DISRUPTION_BUDGETS, DisruptionBudget)) or (),
+        await lister.available(DISRUPTION_BUDGETS, DisruptionBudget),
         *await teams_and_namespaces(lister),
-        await if_allowed(lister.all(QUOTAS, Quota)) or (),
+        await lister.available(QUOTAS, Quota),
         await pod_groups(lister),
         await succeeded_members(lister, installed.settings, pods) if installed else (),
         await _kept_rooms(lister.client, installed) if installed else (),
         await claim_objects(lister, installed.settings) if installed else (),
-        await _if_served(lister.all(RESOURCE_SLICES, ResourceSlice, SLICES_QUERY)),
-        await _if_served(lister.all(CLAIMS, Claim)),
+        await lister.available(RESOURCE_SLICES, ResourceSlice, SLICES_QUERY),
+        await lister.available(CLAIMS, Claim),
     )
 
 
@@ -71,7 +71,7 @@ async def pod_groups(lister: Lister, namespace: str = "") -> dict[PodGroupSystem
         try:
             by_system[system] = await lister.all(path_to(path, namespace), PodGroup)
         except ApiError as error:
-            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+            if not error.is_unavailable:
                 raise
     return by_system
 
@@ -79,18 +79,17 @@ async def pod_groups(lister: Lister, namespace: str = "") -> dict[PodGroupSystem
 async def claim_objects(
     lister: Lister, settings: Settings, namespace: str = ""
 ) -> list[ClaimObject]:
-    """What `plan` needs to read a pod's claims."""
+    """Returns the templates and device classes that `plan` needs to read a pod's claims."""
     if not settings.device_classes:
         return []
-    templates = await if_allowed(lister.all(path_to(CLAIM_TEMPLATES, namespace), ClaimTemplate))
-    classes = await if_allowed(lister.all(DEVICE_CLASSES, DeviceClass))
-    return [*(templates or ()), *(classes or ())]
+    templates = await lister.available(path_to(CLAIM_TEMPLATES, namespace), ClaimTemplate)
+    return [*templates, *await lister.available(DEVICE_CLASSES, DeviceClass)]
 
 
 async def succeeded_members(
     lister: Lister, settings: Settings, pods: Iterable[Pod], namespace: str = ""
 ) -> list[Pod]:
-    """They matter only to gangs, and listing them has the API server read every pod again."""
+    """Lists succeeded pods only if a gang exists, since the API server must scan every pod."""
     if not any(map(readable_membership, pods)):
         return []
     return await lister.all(path_to(PODS, namespace), Pod, succeeded_under(settings.scheduler_name))
@@ -104,7 +103,7 @@ async def teams_and_namespaces(lister: Lister) -> tuple[list[TeamObject] | None,
             raise
         teams = []
     namespaces = await if_allowed(lister.all(NAMESPACES, Object))
-    if namespaces is None and any(each.spec.namespace_selector for each in teams or ()):
+    if namespaces is None and any(team.spec.namespace_selector for team in teams or ()):
         return None, []
     return teams, namespaces or []
 
@@ -118,18 +117,8 @@ async def _kept_rooms(client: Client, installed: Installed) -> Sequence[KeptRoom
     return kept.gathered + kept.held
 
 
-async def _if_served(listing: Awaitable[list[T]]) -> list[T]:
-    """Empty before Kubernetes 1.34, and for a user who may not list them."""
-    try:
-        return await if_allowed(listing) or []
-    except ApiError as error:
-        if not error.is_not_found:
-            raise
-    return []
-
-
 def by_name(objects: Iterable[Named]) -> list[Named]:
-    return sorted(objects, key=lambda each: (each.metadata.namespace, each.metadata.name))
+    return sorted(objects, key=lambda item: (item.metadata.namespace, item.metadata.name))
 
 
 async def if_allowed(reading: Awaitable[T]) -> T | None:

@@ -1,7 +1,8 @@
-"""As much of a live cluster as the user may see.
+"""Reads as much of a live cluster as the user may see.
 
-One who may list it all gets that, which works with gpudeck down too. Anybody else gets their own
-pods and the leader's digest, which comes through the API server's proxy to gpudeck's Service.
+A user who may list everything gets full lists, which works even while gpudeck is down. Any other
+user gets their own pods and the leader's digest. The digest comes through the API server's proxy to
+gpudeck's Service.
 """
 
 import asyncio
@@ -38,9 +39,9 @@ from gpudeck.snapshots.listing import by_name, if_allowed
 from gpudeck.snapshots.partial import PartialSnapshot
 from gpudeck.snapshots.snapshot import Snapshot
 
-# Listing more than this takes seconds.
+# Listing more pods than this takes seconds.
 MANY_PODS = 10_000
-# The chart's Role names it in just this way.
+# The chart's Role allows only this spelling of the Service's name.
 _SERVICE = "https:gpudeck:443"
 
 
@@ -58,13 +59,11 @@ async def visible_cluster(
     client = lister.client
     if (installed := await find_installation(client)) is None:
         return await listing.of_lists(lister, None)
-    pods, nodes, heartbeats, namespaces = await asyncio.gather(
-        *(
-            if_allowed(lister.count(path))
-            for path in (PODS, NODES, installed.heartbeats[0], NAMESPACES)
-        )
-    )
-    may_list, skips = None not in (pods, nodes), may_skip_pods and (pods or 0) > MANY_PODS
+    paths = PODS, NODES, installed.heartbeats[0], NAMESPACES
+    counts = (if_allowed(lister.count(path)) for path in paths)
+    pods, nodes, heartbeats, namespaces = await asyncio.gather(*counts)
+    may_list = None not in (pods, nodes)
+    skips = may_skip_pods and (pods or 0) > MANY_PODS
     if may_list and heartbeats is not None and not skips:
         return await listing.of_lists(lister, installed)
     namespace = namespace or (await client.credentials.current()).namespace
@@ -88,51 +87,48 @@ async def _of_one_namespace(lister: Lister, installed: Installed, name: str) -> 
             "name one of yours with -n"
         )
     answer = await _answer(lister.client, installed, namespace)
+    pdbs = await lister.available(path_to(DISRUPTION_BUDGETS, name), DisruptionBudget)
     return PartialSnapshot(
         installed.settings,
         [],
         by_name(pods),
-        disruption_budgets=(budgets := await _budgets(lister, name)),
+        disruption_budgets=pdbs,
         teams=None,
-        quotas=await if_allowed(lister.all(path_to(QUOTAS, name), Quota)) or (),
+        quotas=await lister.available(path_to(QUOTAS, name), Quota),
         pod_groups=await listing.pod_groups(lister, name),
         succeeded=await listing.succeeded_members(lister, installed.settings, pods, name),
         claim_objects=await listing.claim_objects(lister, installed.settings, name),
         only_namespace=name,
         answer=answer,
-        names=_names(answer, [namespace, *budgets]),
+        names=_names(answer, [namespace, *pdbs]),
         listed={name},
     )
 
 
 async def _of_all_namespaces(
-    lister: Lister, installed: Installed, own: str, *, skips_pods: bool
+    lister: Lister, installed: Installed, default_namespace: str, *, skips_pods: bool
 ) -> PartialSnapshot:
-    client, settings = lister.client, installed.settings
+    client = lister.client
+    settings = installed.settings
     teams, namespaces = await listing.teams_and_namespaces(lister)
-    namespace = next((each for each in namespaces if each.metadata.name == own), namespaces[0])
-    answer, pods, heartbeats, budgets, quotas = await asyncio.gather(
+    known = {item.metadata.name: item for item in namespaces}
+    namespace = known.get(default_namespace, namespaces[0])
+    answer, pods, heartbeats, pdbs, quotas = await asyncio.gather(
         _answer(client, installed, namespace),
         lister.all(PODS, Pod, unfinished_on("") if skips_pods else UNFINISHED),
         if_allowed(lister.all(*installed.heartbeats)),
-        _budgets(lister),
-        if_allowed(lister.all(QUOTAS, Quota)),
+        lister.available(DISRUPTION_BUDGETS, DisruptionBudget),
+        lister.available(QUOTAS, Quota),
     )
-    names = _names(answer, [*namespaces, *budgets])
-    listed = {each.metadata.name for each in namespaces}
+    names = _names(answer, [*namespaces, *pdbs])
+    listed = set(known)
     if skips_pods:
-        # The digest knows nothing of gangs, of quotas or of affinity.
-        listed &= {
-            own,
-            *(each.metadata.namespace for each in pods if readable_membership(each)),
-            *(
-                each.metadata.namespace
-                for each in quotas or ()
-                if held_keys(each.spec.hard, settings)
-            ),
-            *map(names.get, answer.digest.repelling),
-        }
-        pods = [each for each in pods if each.metadata.namespace not in listed]
+        # The digest omits gangs, quotas and affinity, so namespaces that use them are listed.
+        members = [*filter(readable_membership, pods)]
+        enforced = [quota for quota in quotas if held_keys(quota.spec.hard, settings)]
+        needed = {item.metadata.namespace for item in (*members, *enforced)}
+        listed &= {default_namespace, *needed, *map(names.get, answer.digest.repelling)}
+        pods = [pod for pod in pods if pod.metadata.namespace not in listed]
         for name in listed:
             pods += await lister.all(path_to(PODS, name), Pod, UNFINISHED)
     return PartialSnapshot(
@@ -140,10 +136,10 @@ async def _of_all_namespaces(
         [],
         by_name(pods),
         heartbeats,
-        budgets,
+        pdbs,
         teams,
         namespaces,
-        quotas=quotas or (),
+        quotas=quotas,
         pod_groups=await listing.pod_groups(lister),
         succeeded=await listing.succeeded_members(lister, settings, pods),
         claim_objects=await listing.claim_objects(lister, settings),
@@ -171,13 +167,8 @@ async def _answer(client: Client, installed: Installed, namespace: Object) -> An
         raise NoDigest("this command cannot read the answer of gpudeck's scheduler") from error
 
 
-async def _budgets(lister: Lister, namespace: str = "") -> list[DisruptionBudget]:
-    path = path_to(DISRUPTION_BUDGETS, namespace)
-    return await if_allowed(lister.all(path, DisruptionBudget)) or []
-
-
 def _names(answer: Answer, objects: list[Object]) -> dict[str, str]:
-    names = {alias_of(each.metadata.uid): each.full_name.removeprefix("/") for each in objects}
+    names = {alias_of(item.metadata.uid): item.full_name.removeprefix("/") for item in objects}
     return names | answer.own.names
 
 

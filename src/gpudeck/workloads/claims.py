@@ -1,4 +1,4 @@
-"""The claims of the pods that `plan` is given, read as the webhook would read them."""
+"""Translates the claims of the pods that `plan` is given, as the webhook would."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from gpudeck.admission.claims.requests import note_shares
 from gpudeck.admission.claims.translation import ClaimObjects, translate_claims
 from gpudeck.kube import claims
+from gpudeck.kube.apply import Json
 from gpudeck.kube.claims import Claim, ClaimObject, ClaimTemplate, DeviceClass
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.paths import DRA_GROUP
 from gpudeck.model.errors import InputError
 from gpudeck.snapshots.snapshot import Snapshot
-from gpudeck.workloads.kinds import Json, converted
+from gpudeck.workloads.kinds import converted
 
 # v1beta2 has the same fields as v1.
 _VERSIONS = (claims.API_VERSION, f"{DRA_GROUP}/v1beta2")

@@ -1,18 +1,18 @@
-"""A live workload, with the controllers under it and their pods."""
+"""Reads controllers of any kind, and finds a live workload's controllers and pods."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
 
+from gpudeck.kube.apply import Json
 from gpudeck.kube.client import Client, decode
 from gpudeck.kube.discovery import preferred_collection
 from gpudeck.kube.events import Event
+from gpudeck.kube.listers import Lister
 from gpudeck.kube.objects import Condition, Object, Pod, Slim
 from gpudeck.kube.paths import EVENTS, JOBS, REPLICA_SETS, STATEFUL_SETS, collection, path_to
-from gpudeck.kube.watching import list_all
-from gpudeck.snapshots.listing import if_allowed
-from gpudeck.workloads.kinds import WORKLOADS, Json
+from gpudeck.workloads.kinds import WORKLOADS
 
 _BUILT_IN_VERSIONS = {"Job": "batch/v1", "CronJob": "batch/v1", "ReplicationController": "v1"}
 _SHORT_NAMES = {
@@ -30,8 +30,12 @@ _FAILED_CREATE = {"fieldSelector": "reason=FailedCreate"}
 
 class Kind(NamedTuple):
     group: str
-    """As in `WORKLOADS`."""
+    """The group is empty for a built-in kind, as in `WORKLOADS`."""
     name: str
+
+    @property
+    def plural(self) -> str:
+        return f"{self.name.lower()}s"
 
 
 class _RollingUpdate(Slim):
@@ -69,9 +73,10 @@ class Controller(Object):
 
     @property
     def wanted_pods(self) -> int:
-        """How many should exist now. 0 for a kind that does not say."""
+        """How many pods should exist now. This is 0 for a kind that does not say."""
         spec = self.spec
-        holding = {each.type for each in self.status.conditions if each.status == "True"}
+        conditions = self.status.conditions
+        holding = {condition.type for condition in conditions if condition.status == "True"}
         if spec.suspend or holding & {"Complete", "Failed"}:
             return 0
         if spec.parallelism is None:
@@ -88,19 +93,19 @@ class LiveWorkload:
     controllers: list[Controller]
     """The workload itself comes first."""
     failures: dict[str, str]
-    """By a controller's UID, why it last failed to create a pod."""
+    """Why each controller last failed to create a pod, by its UID."""
 
     def pods_among(self, pods: list[Pod]) -> list[Pod]:
-        uids = {each.metadata.uid for each in self.controllers}
-        return [each for each in pods if each.controller and each.controller.uid in uids]
+        uids = {controller.metadata.uid for controller in self.controllers}
+        return [pod for pod in pods if pod.controller and pod.controller.uid in uids]
 
 
 def kind_named(word: str) -> Kind | None:
-    """As kubectl takes it: `deploy`, `Jobs`, `pytorchjobs.kubeflow.org`."""
+    """Reads a kind as kubectl does, such as `deploy`, `Jobs` or `pytorchjobs.kubeflow.org`."""
     name, _, group = _SHORT_NAMES.get(word.lower(), word.lower()).partition(".")
     group = "" if group in ("apps", "batch") else group
-    kinds = (Kind(*each) for each in WORKLOADS if name in (each[1].lower(), f"{each[1].lower()}s"))
-    return next((each for each in kinds if group in ("", each.group)), None)
+    kinds = (Kind(*key) for key in WORKLOADS if group in ("", key[0]))
+    return next((kind for kind in kinds if name in (kind.name.lower(), kind.plural)), None)
 
 
 async def find_workload(
@@ -108,48 +113,50 @@ async def find_workload(
 ) -> LiveWorkload | None:
     if (path := await _collection(client, kind)) is None:
         return None
-    if (found := await client.find(path_to(path, namespace, name), msgspec.Raw)) is None:
+    if (body := await client.find(path_to(path, namespace, name), msgspec.Raw)) is None:
         return None
     between = [REPLICA_SETS, STATEFUL_SETS, JOBS]
     if kind.group == "ray.io":
         between.append(f"{path.rpartition('/')[0]}/rayclusters")
+    lister = Lister(client)
     others: list[Controller] = []
-    for each in between:
-        others += await if_allowed(list_all(client, path_to(each, namespace), Controller)) or ()
-    controllers = _with_descendants(decode(bytes(found), Controller), others, pods)
-    events = await if_allowed(list_all(client, path_to(EVENTS, namespace), Event, _FAILED_CREATE))
+    for resource in between:
+        others += await lister.available(path_to(resource, namespace), Controller)
+    controllers = _with_descendants(decode(bytes(body), Controller), others, pods)
+    events = await lister.available(path_to(EVENTS, namespace), Event, _FAILED_CREATE)
     failures = {
-        each.involved_object.uid: each.message
-        for each in sorted(events or (), key=lambda each: each.last_timestamp or "")
+        event.involved_object.uid: event.message
+        for event in sorted(events, key=lambda event: event.last_timestamp or "")
     }
-    # A condition outlasts the events.
+    # Events expire, but a controller's condition stays.
     failures |= {
-        each.metadata.uid: condition.message
-        for each in controllers
-        for condition in each.status.conditions
+        controller.metadata.uid: condition.message
+        for controller in controllers
+        for condition in controller.status.conditions
         if (condition.type, condition.status) == ("ReplicaFailure", "True")
     }
-    return LiveWorkload(kind, decode(bytes(found), Json), controllers, failures)
+    return LiveWorkload(kind, decode(bytes(body), Json), controllers, failures)
 
 
 async def _collection(client: Client, kind: Kind) -> str | None:
-    """None if the kind is not installed."""
-    plural = f"{kind.name.lower()}s"
+    """Returns the path of the kind's objects, or None if the kind is not installed."""
     if kind.group:
-        return await preferred_collection(client, kind.group, plural)
-    return collection(_BUILT_IN_VERSIONS.get(kind.name, "apps/v1"), plural)
+        return await preferred_collection(client, kind.group, kind.plural)
+    return collection(_BUILT_IN_VERSIONS.get(kind.name, "apps/v1"), kind.plural)
 
 
 def _with_descendants(
     top: Controller, others: list[Controller], pods: list[Pod]
 ) -> list[Controller]:
     """A pod may be an owner too: a LeaderWorkerSet's leader owns its workers' StatefulSet."""
-    family, uids, known = [top], {top.metadata.uid}, 0
+    family = [top]
+    uids = {top.metadata.uid}
+    known = 0
     while known < len(uids):
         known = len(uids)
-        for each in (*others, *pods):
-            owners = {owner.uid for owner in each.metadata.owner_references}
-            if each.metadata.uid not in uids and owners & uids:
-                uids.add(each.metadata.uid)
-                family += [each] if isinstance(each, Controller) else []
+        for child in (*others, *pods):
+            owners = {owner.uid for owner in child.metadata.owner_references}
+            if child.metadata.uid not in uids and owners & uids:
+                uids.add(child.metadata.uid)
+                family += [child] if isinstance(child, Controller) else []
     return family

@@ -21,7 +21,7 @@ from gpudeck.snapshots.file_objects import read_objects
 MAX_FILE_BYTES = 64 << 20
 MAX_DEPTH = 100
 MAX_ALIASED_VALUES = 2_000_000
-# Each takes some hundred bytes to build. A real file of the largest size has about half as many.
+# Each value takes some hundred bytes of memory. A real 64 MiB file has about half this many.
 MAX_LINES_AND_COMMAS = 6_000_000
 _ESCAPE = re.compile(r"(\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2}))|\\.")
 _SUFFIXES = (".yaml", ".yml", ".json")
@@ -39,7 +39,7 @@ Source = str | PathLike[str] | Mapping[str, Any] | Iterable["Source | None"]
 class Document:
     content: Any
     place: str
-    """Its file, and its first line if the file has several."""
+    """The document's file, with the document's first line if the file has several documents."""
 
 
 @contextmanager
@@ -51,14 +51,13 @@ def located(place: str) -> Iterator[None]:
 
 
 def read_documents(source: str) -> Iterator[Document]:
-    """From a file, from the manifests in a folder, or from standard input if `source` is `-`."""
+    """Reads a file, the manifests in a folder, or standard input if `source` is `-`."""
     path = Path(source)
     if source == "-" or not isdir(source):  # noqa: PTH112 - unlike Path's, it never raises
         yield from _documents_of(source)
         return
-    files = sorted(
-        each for each in path.iterdir() if each.suffix.lower() in _SUFFIXES and not each.is_dir()
-    )
+    entries = (entry for entry in path.iterdir() if entry.suffix.lower() in _SUFFIXES)
+    files = sorted(entry for entry in entries if not entry.is_dir())
     if not files:
         raise InputError(f"{source}: the folder has no .yaml, .yml or .json file")
     for file in files:
@@ -66,18 +65,18 @@ def read_documents(source: str) -> Iterator[Document]:
 
 
 def documents_in(sources: Source, name: str) -> Iterator[Document]:
-    """From paths and parsed objects, in lists or alone. Errors place an object by `name`."""
+    """Reads paths and parsed objects, alone or in lists. Errors refer to an object by `name`."""
     if isinstance(sources, str | PathLike):
         yield from read_documents(_as_path(sources))
     elif isinstance(sources, Iterable) and not isinstance(sources, Mapping | bytes):
-        for position, each in enumerate(sources):
-            yield from documents_in(each, f"{name}[{position}]") if each is not None else ()
+        for position, source in enumerate(sources):
+            yield from documents_in(source, f"{name}[{position}]") if source is not None else ()
     else:
         yield _parsed(sources, name)
 
 
 def _parsed(content: object, name: str) -> Document:
-    """By way of JSON, so that tuples and dates become what a file would give."""
+    """Passes the object through JSON, so that tuples and dates become what a file would give."""
     try:
         return Document(msgspec.json.decode(msgspec.json.encode(content)), name)
     except (TypeError, ValueError, RecursionError) as error:
@@ -120,7 +119,7 @@ def read_text(source: str) -> str:
     if len(content) > MAX_FILE_BYTES:
         raise InputError(f"{source}: the file is larger than {MAX_FILE_BYTES >> 20} MiB")
     try:
-        # UTF-8 or UTF-16, with or without a byte order mark. Windows PowerShell writes the latter.
+        # Windows PowerShell writes UTF-16. Either encoding may have a byte order mark.
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
@@ -130,7 +129,8 @@ def read_text(source: str) -> str:
 
 
 def _documents_of(source: str) -> list[Document]:
-    text, name = read_text(source), "standard input" if source == "-" else source
+    text = read_text(source)
+    name = "standard input" if source == "-" else source
     if text.count("\n") + text.count(",") > MAX_LINES_AND_COMMAS:
         raise InputError(
             f"{name}: the file has more than {MAX_LINES_AND_COMMAS:,} lines and commas"
@@ -139,7 +139,7 @@ def _documents_of(source: str) -> list[Document]:
         text = _ESCAPE.sub(_joined, text)
     try:
         _check_size(text)
-        found = list(_load(text))
+        loaded = list(_load(text))
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         place = f"{name}:{mark.line + 1}:{mark.column + 1}" if mark else name
@@ -152,7 +152,7 @@ def _documents_of(source: str) -> list[Document]:
     except ValueError as error:
         raise InputError(f"{name}: {str(error)[:200]}") from None
     return [
-        Document(content, f"{name}:{line}" if len(found) > 1 else name) for line, content in found
+        Document(content, f"{name}:{line}" if len(loaded) > 1 else name) for line, content in loaded
     ]
 
 
@@ -181,7 +181,7 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
         return super().construct_mapping(node, deep)
 
 
-# Kubernetes reads these as text.
+# Kubernetes reads values with these tags as text.
 for _tag in ("timestamp", "value"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
 
@@ -196,7 +196,7 @@ def _load(text: str) -> Iterator[tuple[int, Any]]:
 
 @dataclass
 class _Extent:
-    """Of a list or a mapping, with its aliases expanded."""
+    """The size of a list or a mapping, with its aliases expanded."""
 
     anchor: str | None = None
     values: int = 1
@@ -208,29 +208,28 @@ class _Extent:
 
 
 def _check_size(text: str) -> None:
-    """Before anything is built: depth would overflow the stack, and aliases can multiply."""
+    """Runs before any value is built, because depth overflows the stack and aliases multiply."""
     anchored: dict[str | None, _Extent] = {}
-    enclosing, aliased, scalar = [_Extent()], 0, _Extent(depth=0)
+    enclosing = [_Extent()]
+    aliased = 0
+    scalar = _Extent(depth=0)
     for event in yaml.parse(text, _Loader):
         inner = scalar
+        mark = event.start_mark
         if isinstance(event, yaml.CollectionStartEvent):
             enclosing.append(_Extent(event.anchor))
         elif isinstance(event, yaml.CollectionEndEvent):
             inner = anchored[enclosing[-1].anchor] = enclosing[-1]
             enclosing.pop()
         elif isinstance(event, yaml.AliasEvent):
-            if any(each.anchor == event.anchor for each in enclosing):
-                raise _refusal(
-                    f"the alias *{event.anchor} lies inside its own anchor", event.start_mark
-                )
+            if any(extent.anchor == event.anchor for extent in enclosing):
+                raise _refusal(f"the alias *{event.anchor} lies inside its own anchor", mark)
             inner = anchored.get(event.anchor, scalar)
             if (aliased := aliased + inner.values) > MAX_ALIASED_VALUES:
-                raise _refusal(
-                    f"aliases expand to more than {MAX_ALIASED_VALUES:,} values", event.start_mark
-                )
+                raise _refusal(f"aliases expand to more than {MAX_ALIASED_VALUES:,} values", mark)
         enclosing[-1].take_in(inner)
         if len(enclosing) - 1 + inner.depth > MAX_DEPTH:
-            raise _refusal(f"values are nested more than {MAX_DEPTH} deep", event.start_mark)
+            raise _refusal(f"values are nested more than {MAX_DEPTH} deep", mark)
 
 
 def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:

@@ -1,27 +1,27 @@
-"""The pod templates of each kind of workload, and how many pods its controller makes of each."""
+"""Finds the pod templates in each kind of workload, and how many pods each template makes."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from gpudeck.dialects import volcano
+from gpudeck.kube.apply import Json
 from gpudeck.kube.objects import Slim
 from gpudeck.kube.pod_groups import PodGroupSpec
 from gpudeck.model.errors import InputError
 
 T = TypeVar("T")
-Json = dict[str, Any]
 
 
 class Replicas(NamedTuple):
     template: Json | None
     pods: int | None
-    """None for one on each node."""
+    """The number of pods, or None for one pod on each node."""
     role: str = ""
-    """Goes into the pods' names, in a workload that has several templates."""
+    """In a workload with several templates, the role becomes part of each pod's name."""
     pods_per_controller: int = 0
-    """If set, the workload makes a controller of its own for each so many of these pods."""
+    """If this is set, the workload creates one controller for each group of this many pods."""
 
 
 class _Replicated(Slim):
@@ -57,6 +57,10 @@ class _JobSet(Slim):
 class _VolcanoTask(_Replicated):
     replicas: int = 0
     min_available: int | None = None
+
+    @property
+    def minimum(self) -> int:
+        return self.replicas if self.min_available is None else self.min_available
 
 
 class _VolcanoJob(Slim):
@@ -122,11 +126,10 @@ def _cron_job(spec: Json) -> Iterator[Replicas]:
 
 
 def _job_set(spec: Json) -> Iterator[Replicas]:
-    for each in converted(spec, _JobSet).replicated_jobs:
-        one = _at_once(each.template.spec)
-        yield Replicas(
-            one.template, _product(each.replicas, one.pods or 0), each.name, one.pods or 0
-        )
+    for replicated in converted(spec, _JobSet).replicated_jobs:
+        job = _at_once(replicated.template.spec)
+        pods = job.pods or 0
+        yield Replicas(job.template, _product(replicated.replicas, pods), replicated.name, pods)
 
 
 def _at_once(job: _Job) -> Replicas:
@@ -140,13 +143,11 @@ def _volcano_job(spec: Json) -> Iterator[Replicas]:
 
 
 def volcano_group(spec: Json) -> PodGroupSpec:
-    """The PodGroup that a Volcano Job's controller makes, with the defaults of its webhook."""
+    """Returns the PodGroup that Volcano would create for a Job, with its webhook's defaults."""
     job = converted(spec, _VolcanoJob)
-    least = [
-        each.replicas if each.min_available is None else each.min_available for each in job.tasks
-    ]
-    by_task = {each.name: pods for each, pods in zip(job.tasks, least, strict=True) if each.name}
-    return PodGroupSpec(job.min_available or sum(least), by_task)
+    minimums = [(task.name, task.minimum) for task in job.tasks]
+    by_task = {name: pods for name, pods in minimums if name}
+    return PodGroupSpec(job.min_available or sum(pods for _, pods in minimums), by_task)
 
 
 def in_volcano_group(replicas: Replicas, name: str) -> Replicas:
@@ -155,9 +156,8 @@ def in_volcano_group(replicas: Replicas, name: str) -> Replicas:
     metadata = converted(template.get("metadata", {}), dict)
     added = {volcano.GROUP_ANNOTATIONS[0]: name, volcano.TASK: replicas.role}
     annotations = converted(metadata.get("annotations", {}), dict) | added
-    return replicas._replace(
-        template=template | {"metadata": metadata | {"annotations": annotations}}
-    )
+    metadata = metadata | {"annotations": annotations}
+    return replicas._replace(template=template | {"metadata": metadata})
 
 
 def _leader_worker_set(spec: Json) -> Iterator[Replicas]:
@@ -170,13 +170,13 @@ def _leader_worker_set(spec: Json) -> Iterator[Replicas]:
 
 def _kubeflow_job(spec: Json) -> Iterator[Replicas]:
     """Each framework has its own field, such as `pytorchReplicaSpecs`."""
-    for roles in (each for field, each in spec.items() if str(field).endswith("ReplicaSpecs")):
-        for role, each in converted(roles, dict[str, _Replicated]).items():
-            yield Replicas(each.template, each.replicas, role.lower())
+    for roles in (value for field, value in spec.items() if str(field).endswith("ReplicaSpecs")):
+        for role, workload in converted(roles, dict[str, _Replicated]).items():
+            yield Replicas(workload.template, workload.replicas, role.lower())
 
 
 def _train_job(spec: Json) -> Iterator[Replicas]:
-    """The rest of its pods' spec is in a TrainingRuntime."""
+    """A TrainJob states only the resources. The rest of the pod spec is in a TrainingRuntime."""
     trainer = converted(spec, _TrainJob).trainer
     if trainer.resources_per_node:
         container = {"name": "node", "resources": trainer.resources_per_node}
@@ -188,7 +188,7 @@ def _ray_cluster(spec: Json) -> Iterator[Replicas]:
 
 
 def _ray_owner(spec: Json) -> Iterator[Replicas]:
-    """A RayJob may instead select a cluster that exists."""
+    """A RayJob that selects an existing cluster has no cluster spec, and makes no pods."""
     owner = converted(spec, _RayOwner)
     if cluster := owner.ray_cluster_spec or owner.ray_cluster_config:
         yield from _ray_groups(cluster)
@@ -203,7 +203,7 @@ def _ray_groups(cluster: _RayCluster) -> Iterator[Replicas]:
 
 
 def _product(first: int, second: int) -> int:
-    """Negative if either is, so that two wrong counts do not make a right one."""
+    """The result is negative if either count is, so that two wrong counts make no valid one."""
     return min(first, second) if min(first, second) < 0 else first * second
 
 
@@ -217,7 +217,7 @@ def converted(written: object, kind: type[T]) -> T:
 
 VOLCANO_JOB = "batch.volcano.sh", "Job"
 _KUBEFLOW_JOBS = ("PyTorchJob", "TFJob", "MPIJob", "XGBoostJob", "PaddleJob", "JAXJob", "MXJob")
-# By API group and kind. The group of every built-in kind is written as "".
+# The keys are an API group and a kind. Every built-in kind has the group "".
 WORKLOADS: dict[tuple[str, str], Callable[[Json], Iterator[Replicas]]] = {
     ("", "Deployment"): _replicated,
     ("", "ReplicaSet"): _replicated,

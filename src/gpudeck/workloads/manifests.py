@@ -1,4 +1,4 @@
-"""The pods that manifests would create."""
+"""Works out which pods a set of manifests would create."""
 
 import re
 import unicodedata
@@ -15,6 +15,7 @@ from gpudeck.cluster.team_objects import API_VERSION, TeamObject, refuse_unknown
 from gpudeck.dialects.advice import find_key
 from gpudeck.dialects.options import USER_ANNOTATIONS
 from gpudeck.dialects.quotas import held_keys
+from gpudeck.kube.apply import Json
 from gpudeck.kube.claims import KINDS as CLAIM_KINDS
 from gpudeck.kube.objects import Metadata, Node, Object, Owner, Pod
 from gpudeck.kube.paths import DRA_GROUP
@@ -31,7 +32,6 @@ from gpudeck.workloads.documents import Document, located
 from gpudeck.workloads.kinds import (
     VOLCANO_JOB,
     WORKLOADS,
-    Json,
     Replicas,
     converted,
     in_volcano_group,
@@ -40,11 +40,9 @@ from gpudeck.workloads.kinds import (
 from gpudeck.workloads.surges import UpdateLimits, update_limits
 
 MAX_PODS = 200_000
-
-
-# They name resources, but no pod comes of them.
+# Objects of these kinds may name GPU resources, but they create no pods.
 _MAKING_NO_PODS = ("LimitRange", "Node", "ConfigMap")
-_LIMITS = (("gpudeck.io", "Team"), ("", "Namespace"), ("", "ResourceQuota"))
+_RULES = (("gpudeck.io", "Team"), ("", "Namespace"), ("", "ResourceQuota"))
 _POD_GROUPS: dict[tuple[str, str], PodGroupSystem] = {
     (path.split("/")[2], "PodGroup"): system for system, path in POD_GROUP_PATHS.items()
 }
@@ -58,26 +56,24 @@ class WrittenPod:
     pod: Pod
     place: str
     template: Json
-    """Replicas share one."""
+    """Replicas share one template object."""
     update: UpdateLimits | None = None
-    """For a Deployment's."""
+    """Only the pods of a Deployment have this."""
 
     @property
     def as_reviewed(self) -> Json:
-        """As the webhook would get it."""
-        own = self.pod.metadata
-        added = {
-            "namespace": own.namespace,
-            "ownerReferences": msgspec.to_builtins(own.owner_references),
-        }
+        """The pod as the webhook would receive it."""
+        owners = msgspec.to_builtins(self.pod.metadata.owner_references)
+        added = {"namespace": self.pod.metadata.namespace, "ownerReferences": owners}
         return self.template | {"metadata": {**self.template.get("metadata", {}), **added}}
 
 
 @dataclass
 class Manifests:
+    claims: PlannedClaims
     pods: list[WrittenPod] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
-    """The objects that mention a GPU resource, and whose pods are not known."""
+    """A line for each object that mentions a GPU resource, but whose pods are unknown."""
     warnings: list[str] = field(default_factory=list)
     teams: list[TeamObject] = field(default_factory=list)
     namespaces: list[Object] = field(default_factory=list)
@@ -86,132 +82,112 @@ class Manifests:
 
 
 def read_manifests(documents: Iterable[Document], start: Snapshot, namespace: str) -> Manifests:
-    found, claims, rest = Manifests(), PlannedClaims(start), []
+    """`namespace` is for the objects that name none."""
+    manifests = Manifests(PlannedClaims(start))
+    rest = []
+    # A pod may come before the claim that it uses, so the claims are read first.
     for document in documents:
         for place, written in _objects(document.content, document.place):
             is_claim = _group_of(written) == DRA_GROUP and written["kind"] in CLAIM_KINDS
-            with located(place):
-                if is_claim and start.settings.device_classes:
-                    claims.add(_without_nulls(written), namespace)
-                else:
-                    rest.append((place, written))
-    for place, written in rest:
-        with located(place):
-            if (_group_of(written), written["kind"]) in (*_LIMITS, *_POD_GROUPS):
-                _add_limit(found, place, written, start, namespace)
+            if is_claim and start.settings.device_classes:
+                with located(place):
+                    manifests.claims.add(_without_nulls(written), namespace)
             else:
-                _add(found, place, written, start, namespace, claims)
-    return found
+                rest.append((place, written))
+    for place, written in rest:
+        is_rule = (_group_of(written), written["kind"]) in (*_RULES, *_POD_GROUPS)
+        with located(place):
+            (_add_rule if is_rule else _add_pods)(manifests, place, written, start, namespace)
+    return manifests
 
 
-def _add(
-    found: Manifests,
-    place: str,
-    written: Json,
-    start: Snapshot,
-    namespace: str,
-    claims: PlannedClaims,
-) -> None:
+def _add_pods(into: Manifests, place: str, written: Json, start: Snapshot, namespace: str) -> None:
     kind = _group_of(written), written["kind"]
+    replicas = []
     if kind == ("", "Pod"):
         replicas = [Replicas(written := _without_nulls(written), 1)]
     elif kind in WORKLOADS:
         written = _without_nulls(written)
         replicas = list(WORKLOADS[kind](converted(written.get("spec", {}), dict)))
-        found.warnings += (f"{place}: {each}" for each in _misplaced_annotations(written, replicas))
-        if kind == VOLCANO_JOB:
-            own = converted(written, Object).metadata
-            metadata = Metadata(own.name or "job", own.namespace or namespace)
-            group = PodGroup(metadata, volcano_group(written.get("spec", {})))
-            found.pod_groups.append(("volcano", group))
-            replicas = [in_volcano_group(each, metadata.name) for each in replicas]
-    else:
-        replicas = []
-    is_deployment = kind == ("", "Deployment")
-    update = update_limits(written.get("spec", {})) if is_deployment else None
-    for each in replicas:
-        if each.template and start.settings.device_classes:
+        into.warnings += (f"{place}: {text}" for text in _misplaced_annotations(written, replicas))
+    if kind == VOLCANO_JOB:
+        job = converted(written, Object).metadata
+        metadata = Metadata(job.name or "job", job.namespace or namespace)
+        group = PodGroup(metadata, volcano_group(written.get("spec", {})))
+        into.pod_groups.append(("volcano", group))
+        replicas = [in_volcano_group(role, metadata.name) for role in replicas]
+    update = update_limits(written.get("spec", {})) if kind == ("", "Deployment") else None
+    for role in replicas:
+        if role.template and start.settings.device_classes:
             home = converted(written, Object).metadata.namespace or namespace
-            each = each._replace(template=claims.translated(each.template, home))
-        for pod in _pods(written, each, namespace, start.nodes):
-            found.pods.append(WrittenPod(pod, place, each.template or {}, update))
-            if len(found.pods) > MAX_PODS:
+            role = role._replace(template=into.claims.translated(role.template, home))
+        for pod in _pods(written, role, namespace, start.nodes):
+            into.pods.append(WrittenPod(pod, place, role.template or {}, update))
+            if len(into.pods) > MAX_PODS:
                 raise InputError(f"the manifests come to more than {MAX_PODS:,} pods")
     if not replicas and (resource := _mentioned(written, start.settings)):
         name = named.get("name", "") if isinstance(named := written.get("metadata"), dict) else ""
-        line = (
-            f"{place}: the {quoted(kind[1])[1:-1]} {quoted(name)} mentions {resource}, and was "
-            "skipped"
-        )
-        (found.warnings if kind[1] in _MAKING_NO_PODS else found.skipped).append(line)
+        subject = f"the {quoted(kind[1])[1:-1]} {quoted(name)}"
+        lines = into.warnings if kind[1] in _MAKING_NO_PODS else into.skipped
+        lines.append(f"{place}: {subject} mentions {resource}, and was skipped")
 
 
-def _add_limit(
-    found: Manifests, place: str, written: Json, start: Snapshot, namespace: str
-) -> None:
+def _add_rule(into: Manifests, place: str, written: Json, start: Snapshot, namespace: str) -> None:
+    """Adds an object that makes no pods, but affects where and whether pods are placed."""
     named = converted(written := _without_nulls(written), Object)
     if not named.metadata.name:
         raise InputError(f"the {written['kind']} has no metadata.name")
     if written["kind"] == "Team":
         team = converted(written, TeamObject)
-        # As the API server would.
+        # The API server would refuse unknown fields too.
         refuse_unknown_fields(written.get("spec", {}), team.spec, "spec")
         team_of(team)
-        found.teams.append(team)
+        into.teams.append(team)
     elif written["kind"] == "ResourceQuota":
         quota = converted(written, Quota)
         quota.metadata.namespace = quota.metadata.namespace or namespace
-        found.quotas.append(quota)
-        found.warnings += (f"{place}: {each}" for each in _unchecked_keys(quota, start.settings))
+        into.quotas.append(quota)
+        into.warnings += (f"{place}: {text}" for text in _unchecked_keys(quota, start.settings))
     elif system := _POD_GROUPS.get((_group_of(written), written["kind"])):
         group = converted(written, PodGroup)
         group.metadata.namespace = group.metadata.namespace or namespace
-        found.pod_groups.append((system, group))
-        found.warnings += (
-            f"{place}: gpudeck does not read {each}" for each in group.ignored_fields
-        )
+        into.pod_groups.append((system, group))
+        into.warnings += (f"{place}: gpudeck does not read {name}" for name in group.ignored_fields)
     else:
-        found.namespaces.append(named)
+        into.namespaces.append(named)
 
 
 def _unchecked_keys(quota: Quota, settings: Settings) -> Iterator[str]:
-    held = {each.written for each in held_keys(quota.spec.hard, settings).values()}
+    held = {hard.written for hard in held_keys(quota.spec.hard, settings).values()}
     if others := [key for key in quota.spec.hard if key not in held and _mentioned(key, settings)]:
-        yield (
-            f"the quota {quoted(quota.metadata.name)} has {listed(others)}, which plan does not "
-            "check"
-        )
+        name = quoted(quota.metadata.name)
+        yield f"the quota {name} has {listed(others)}, which plan does not check"
 
 
 def _mentioned(value: object, settings: Settings) -> str:
-    """The first GPU resource in any key or text. Some kinds keep a pod's spec in a string."""
+    """Returns the first GPU resource in any key or text. Some kinds keep a pod spec as text."""
     if isinstance(value, str):
         if match := _GPU_RESOURCE.search(value):
             return match[0][:80]
-        return next((each for each in settings.resource_aliases if each in value), "")
+        return next((alias for alias in settings.resource_aliases if alias in value), "")
     if isinstance(value, dict):
         value = [*value, *value.values()]
     inner = value if isinstance(value, list) else ()
-    return next(filter(None, (_mentioned(each, settings) for each in inner)), "")
+    return next(filter(None, (_mentioned(item, settings) for item in inner)), "")
 
 
 def _misplaced_annotations(workload: Json, replicas: Sequence[Replicas]) -> Iterator[str]:
-    on_pods = {
-        key
-        for each in replicas
-        for key in converted(each.template or {}, Object).metadata.annotations
-    }
+    templates = [converted(role.template or {}, Object) for role in replicas]
+    on_pods = {key for template in templates for key in template.metadata.annotations}
     for name in converted(workload, Object).metadata.annotations:
         key = find_key(name, "pod annotation")
         if name not in on_pods and (name in USER_ANNOTATIONS or (key and "label" not in key.place)):
-            yield (
-                f"{name} has no effect on the {workload['kind']} itself; move it to its pod "
-                "template"
-            )
+            kind = workload["kind"]
+            yield f"{name} has no effect on the {kind} itself; move it to its pod template"
 
 
 def _objects(content: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object, also from inside Lists."""
+    """Yields each object with its place, including the objects inside Lists."""
     if isinstance(content, list):
         content = {"kind": "List", "items": content}
     if not isinstance(content, dict):
@@ -219,7 +195,7 @@ def _objects(content: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]]:
     kind = content.get("kind")
     if not isinstance(kind, str):
         if "nodes" in content or "settings" in content:
-            return  # A cluster file, kept in one folder with its pods.
+            return  # This is a cluster file, which may share a folder with its pods.
         raise InputError(f"{place}: this is no Kubernetes object, since it has no kind")
     if kind.endswith("List") and isinstance(items := content.get("items"), list):
         for position, item in enumerate(items):
@@ -242,7 +218,11 @@ def _refuse_misspelt(group: str, kind: str, place: str) -> None:
     if (group, kind) in read:
         return
     is_odd = not (kind.isascii() and kind.isalnum())
-    known = {each.lower(): each for own, each in read if own == group or (is_odd and not own)}
+    known = {
+        name.lower(): name
+        for its_group, name in read
+        if its_group == group or (is_odd and not its_group)
+    }
     folded = unicodedata.normalize("NFKC", kind).lower()
     # Another project may have a real kind whose name is close to one that is read here.
     cutoff = 1.0 if group and not is_odd else 0.85
@@ -251,7 +231,7 @@ def _refuse_misspelt(group: str, kind: str, place: str) -> None:
 
 
 def _group_of(content: Json) -> str:
-    """Empty for the built-in groups. Other projects have kinds of the same names."""
+    """Returns the API group, or "" for a built-in one. Other projects reuse built-in kinds."""
     group = str(content.get("apiVersion") or "v1").rpartition("/")[0]
     return "" if group in ("apps", "batch", "extensions") else group
 
@@ -259,14 +239,16 @@ def _group_of(content: Json) -> str:
 def _pods(
     written: Json, replicas: Replicas, namespace: str, nodes: Sequence[Node]
 ) -> Iterator[Pod]:
-    kind, own = written["kind"], converted(written, Object).metadata
-    if not (name := str(own.name or written.get("metadata", {}).get("generateName") or "")):
+    kind = written["kind"]
+    metadata = converted(written, Object).metadata
+    if not (name := str(metadata.name or written.get("metadata", {}).get("generateName") or "")):
         raise InputError(f"the {kind} has no metadata.name")
     if replicas.template is None:
         raise InputError(f"the {kind} {name} has no pod template")
-    template, namespace = _checked(converted(replicas.template, Pod)), own.namespace or namespace
+    template = _checked(converted(replicas.template, Pod))
+    namespace = metadata.namespace or namespace
     if kind == "Pod":
-        yield _fresh(template, name, namespace, own.owner_references)
+        yield _fresh(template, name, namespace, metadata.owner_references)
         return
     if replicas.pods is None:
         suiting = (node.metadata.name for node in nodes if not obstacle(template.spec, node))
@@ -276,26 +258,19 @@ def _pods(
     else:
         raise InputError(f"the {kind} asks for {replicas.pods:,} pods; write 0 to {MAX_PODS:,}")
     prefix = f"{name}-{replicas.role}" if replicas.role else name
-    each = replicas.pods_per_controller
+    group_size = replicas.pods_per_controller
     for number, spec in enumerate(specs):
-        # The pods of one role are one workload, and those of one real controller share a UID.
-        owner = Owner(kind, prefix, True, f"{prefix}-{number // each}" if each > 0 else name)
+        # The pods of one role are one workload, and the pods of one real controller share its UID.
+        owner = Owner(
+            kind, prefix, True, f"{prefix}-{number // group_size}" if group_size > 0 else name
+        )
         yield _fresh(replace(template, spec=spec), f"{prefix}-{number}", namespace, (owner,))
 
 
 def _fresh(pod: Pod, name: str, namespace: str, owners: tuple[Owner, ...]) -> Pod:
-    """Without what the API server added, if it came from `kubectl get`."""
-    kept = pod.metadata
-    return Pod(
-        Metadata(
-            name,
-            namespace,
-            labels=kept.labels,
-            annotations=kept.annotations,
-            owner_references=owners,
-        ),
-        pod.spec,
-    )
+    """Returns the pod without the fields that the API server adds, as `kubectl get` shows."""
+    kept = Metadata(name, namespace, labels=pod.metadata.labels, owner_references=owners)
+    return Pod(replace(kept, annotations=pod.metadata.annotations), pod.spec)
 
 
 def _checked(pod: Pod) -> Pod:
@@ -316,5 +291,5 @@ def _checked(pod: Pod) -> Pod:
 def _without_nulls(value: Any) -> Any:
     """Kubernetes takes a key with no value as absent."""
     if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

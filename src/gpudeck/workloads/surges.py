@@ -1,4 +1,4 @@
-"""Whether a Deployment's rolling update has room for the pods that it starts beside the old."""
+"""The limits of a Deployment's rolling update, and the report on whether its surge pods fit."""
 
 import math
 import re
@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import msgspec
 
+from gpudeck.kube.apply import Json
 from gpudeck.model.errors import InputError, quoted
 from gpudeck.workloads.controllers import ControllerSpec
-from gpudeck.workloads.kinds import Json, converted
+from gpudeck.workloads.kinds import converted
 
 
 class UpdateLimits(NamedTuple):
@@ -23,11 +24,11 @@ class Rollout(msgspec.Struct, rename="camel"):
     surge: int
     surge_that_fits: int
     stalls: bool
-    """Whether no new pod fits, and no old one may stop first."""
+    """Whether the update is stuck, because no new pod fits and no old pod may stop first."""
 
 
 def update_limits(spec: Json) -> UpdateLimits | None:
-    """In pods, rounded as Kubernetes does. None if it starts no pod beside the old ones."""
+    """Returns the limits in pods, rounded as Kubernetes does, or None if there is no surge."""
     deployment = converted(spec, ControllerSpec)
     replicas = 1 if deployment.replicas is None else deployment.replicas
     update = deployment.strategy.rolling_update
@@ -38,6 +39,6 @@ def update_limits(spec: Json) -> UpdateLimits | None:
 
 
 def _pods(key: str, written: int | str, replicas: int) -> Fraction:
-    if not (found := re.fullmatch(r"([0-9]{1,9})(%?)", str(written))):
+    if not (match := re.fullmatch(r"([0-9]{1,9})(%?)", str(written))):
         raise InputError(f"{key} is {quoted(written)}; write a number of pods or a percentage")
-    return Fraction(int(found[1]) * replicas, 100) if found[2] else Fraction(found[1])
+    return Fraction(int(match[1]) * replicas, 100) if match[2] else Fraction(match[1])

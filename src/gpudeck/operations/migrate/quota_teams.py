@@ -1,4 +1,4 @@
-"""The Teams that are equivalent to a cluster's quotas on GPU resources, for `migrate`."""
+"""Builds the Teams that are equivalent to a cluster's quotas on GPU resources."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -24,15 +24,15 @@ _PERCENTS = (
 
 
 def teams_for(quotas: Iterable[Quota], settings: Settings) -> list[dict[str, Any]]:
-    """One for each namespace. A quota reserves nothing, but nobody could evict pods within it."""
-    limits = defaultdict[str, dict[str, int]](dict)
-    for quota in (each for each in quotas if not each.is_scoped):
-        own = limits[quota.metadata.namespace]
+    """Makes each quota a guarantee, since no other tenant could evict the pods within it."""
+    hard = defaultdict[str, dict[str, int]](dict)
+    for quota in (quota for quota in quotas if not quota.is_scoped):
+        lowest = hard[quota.metadata.namespace]
         for key, written in quota.spec.hard.items():
             resource = settings.usual_name(resource_of(key))
             amount = int(quantities.parse(written))
-            own[resource] = min(amount, own.get(resource, amount))
-    amounts = {namespace: _amount(own, settings) for namespace, own in sorted(limits.items())}
+            lowest[resource] = min(amount, lowest.get(resource, amount))
+    amounts = {namespace: _amount(lowest, settings) for namespace, lowest in sorted(hard.items())}
     return [
         {
             "apiVersion": API_VERSION,
@@ -45,8 +45,8 @@ def teams_for(quotas: Iterable[Quota], settings: Settings) -> list[dict[str, Any
     ]
 
 
-def _amount(limits: dict[str, int], settings: Settings) -> dict[str, object]:
-    """A budget has one unit. Memory says most, since a count may be of shares of any size."""
+def _amount(hard: dict[str, int], settings: Settings) -> dict[str, object]:
+    """A budget has one unit. Memory is preferred, because a count may be of shares of any size."""
     units_bytes = {
         native.MEMORY: 1,
         hami.MEMORY: MIB * hami.unit_mib(settings),
@@ -55,10 +55,10 @@ def _amount(limits: dict[str, int], settings: Settings) -> dict[str, object]:
         gpushare.MEMORY: MIB * gpushare.unit_mib(settings),
     }
     # Keys of different dialects mostly restate one another, or close a dialect with 0.
-    if size_bytes := max(limits.get(name, 0) * unit for name, unit in units_bytes.items()):
+    if size_bytes := max(hard.get(name, 0) * unit for name, unit in units_bytes.items()):
         return {"memory": f"{size_bytes // MIB}Mi"}
-    cards = max(limits.get(name, 0) for name in _CARDS)
-    percent = max(limits.get(name, 0) for name in _PERCENTS)
-    if limits.keys().isdisjoint({*units_bytes, *_CARDS, *_PERCENTS}):
+    cards = max(hard.get(name, 0) for name in _CARDS)
+    percent = max(hard.get(name, 0) for name in _PERCENTS)
+    if hard.keys().isdisjoint({*units_bytes, *_CARDS, *_PERCENTS}):
         return {}
     return {"cards": min(1_000_000, cards or percent / 100)}

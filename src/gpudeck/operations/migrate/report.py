@@ -45,7 +45,7 @@ class Migration(msgspec.Struct, rename="camel"):
     units: list[str]
     values: dict[str, Any]
     quotas: dict[str, dict[str, str]]
-    """By namespace/name, the keys to add."""
+    """The keys to add to each quota, by the quota's namespace/name."""
     steps: list[str]
     way_back: list[str]
     drain_before_going_back: list[str]
@@ -55,68 +55,61 @@ class Migration(msgspec.Struct, rename="camel"):
     lost: list[str]
     """The old configuration, and the keys of pods and nodes, that gpudeck will not act on."""
     cordons: list[str]
-    """Commands that keep excluded cards out of use. They go before the node is adopted."""
+    """The commands that keep excluded cards out of use. Run them before the node is adopted."""
     teams: list[dict[str, Any]]
     """The Teams that hold each namespace to its quota in every dialect."""
 
 
 async def live_migration(client: Client) -> Migration:
-    now, quotas = await of_live_cluster(client), await list_all(client, QUOTAS, Quota)
+    snapshot = await of_live_cluster(client)
+    quotas = await list_all(client, QUOTAS, Quota)
     deployments = await if_allowed(list_all(client, DEPLOYMENTS, Controller))
     workloads = [*await list_all(client, DAEMON_SETS, Controller), *(deployments or ())]
-    sources = [source for each in workloads for source in _flags_of(each)]
+    sources = [source for workload in workloads for source in _flags_of(workload)]
     async for page in pages(client, CONFIG_MAPS, ConfigMap):
-        for each in (each for each in page.items if CONFIG_MAP_NAMES.search(each.metadata.name)):
-            sources += (ConfigSource(each.metadata.name, text) for text in each.data.values())
-    migration = plan_migration(now, quotas, sources)
+        for config_map in page.items:
+            if CONFIG_MAP_NAMES.search(name := config_map.metadata.name):
+                sources += (ConfigSource(name, text) for text in config_map.data.values())
+    migration = plan_migration(snapshot, quotas, sources)
     if deployments is None:
         migration.lost.append("HAMi's default policies, if any: you may not list Deployments.")
     return migration
 
 
 def _flags_of(workload: Controller) -> Iterator[ConfigSource]:
-    for each in workload.spec.template["spec"]["containers"]:
-        variables = (f"{entry['name']}={entry.get('value', '')}" for entry in each.get("env", []))
-        words = [*each.get("command", []), *each.get("args", []), *variables]
+    for container in workload.spec.template["spec"]["containers"]:
+        entries = container.get("env", [])
+        variables = (f"{entry['name']}={entry.get('value', '')}" for entry in entries)
+        words = [*container.get("command", []), *container.get("args", []), *variables]
         yield ConfigSource(workload.metadata.name, " ".join(words), is_config_map=False)
 
 
 def plan_migration(
-    now: Snapshot, quotas: Sequence[Quota], sources: Sequence[ConfigSource]
+    snapshot: Snapshot, quotas: Sequence[Quota], sources: Sequence[ConfigSource]
 ) -> Migration:
     config = read_old_config(sources)
     # The pods are read with the old system's names, which gpudeck may not have been given yet.
-    aliases = now.settings.resource_aliases | config.values.get("resourceAliases", {})
-    now = replace(now, settings=replace(now.settings, resource_aliases=aliases))
+    aliases = snapshot.settings.resource_aliases | config.values.get("resourceAliases", {})
+    snapshot = replace(snapshot, settings=replace(snapshot.settings, resource_aliases=aliases))
     by_node = {
         node.metadata.name: systems.systems_of(node.status.capacity, node.metadata.annotations)
-        for node in now.nodes
+        for node in snapshot.nodes
     }
-    present = [
-        system for system in systems.SYSTEMS if any(system in each for each in by_node.values())
-    ]
-    pods = [
-        pod
-        for pod in now.pods
-        if pod.spec.node_name and names_any_card(pod.containers, now.settings)
-    ]
+    running = [system for node_systems in by_node.values() for system in node_systems]
+    present = [system for system in systems.SYSTEMS if system in running]
+    bound = (pod for pod in snapshot.pods if pod.spec.node_name)
+    pods = [pod for pod in bound if names_any_card(pod.containers, snapshot.settings)]
     ours = [pod for pod in pods if GRANT_ANNOTATION in pod.metadata.annotations]
     theirs = [pod for pod in pods if GRANT_ANNOTATION not in pod.metadata.annotations]
-    found = []
+    present_systems = []
     for system in present:
-        nodes = {name for name, each in by_node.items() if system in each}
-        own = [pod for pod in theirs if pod.spec.node_name in nodes]
-        found.append(
-            Found(
-                system.title,
-                sorted(nodes),
-                len(own),
-                [pod.full_name for pod in own if now.why_unknown(pod)],
-            )
-        )
-    inferred, units = _units(now, present, [each.text for each in sources])
-    _take_plain_pods(now, by_node, config)
-    config.lost += _lost_keys(now, pods)
+        nodes = {name for name in by_node if system in by_node[name]}
+        its_pods = [pod for pod in theirs if pod.spec.node_name in nodes]
+        unknown = [pod.full_name for pod in its_pods if snapshot.why_unknown(pod)]
+        present_systems.append(Found(system.title, sorted(nodes), len(its_pods), unknown))
+    inferred, units = _units(snapshot, present, [source.text for source in sources])
+    _take_plain_pods(snapshot, by_node, config)
+    config.lost += _lost_keys(snapshot, pods)
     values = {
         "delivery": "device-plugin",
         "dialects": ["native", *(system.dialect for system in present)],
@@ -125,36 +118,27 @@ def plan_migration(
         "nodeSelector": {NODE_LABEL: "true"},
         "namespaceSelector": {"matchLabels": {NAMESPACE_LABEL: "true"}},
     }
-    if classes := Counter(
-        pod.spec.runtime_class_name for pod in theirs if pod.spec.runtime_class_name
-    ):
+    if classes := Counter(filter(None, (pod.spec.runtime_class_name for pod in theirs))):
         values.setdefault("runtimeClassName", classes.most_common(1)[0][0])
     settings = Settings.from_mapping(values, ignore_unknown=True)
     converted = {
         quota.full_name: systems.converted_quota(quota.spec.hard, settings) for quota in quotas
     }
-    unseen = [
-        pod
-        for pod in ours
-        if not systems.is_counted_after_hand_back(
-            [each.limits for each in pod.containers], by_node.get(pod.spec.node_name, ())
-        )
-    ]
-    holders = pods if delivery_of(now.settings).LISTS_RESOURCES else theirs
+    drained = [pod for pod in ours if not _is_counted_after_hand_back(pod, by_node)]
+    drained += filter(snapshot.is_corrected, theirs)
+    holders = pods if delivery_of(snapshot.settings).LISTS_RESOURCES else theirs
     return Migration(
-        found=found,
+        found=present_systems,
         units=units,
         values=values,
         quotas={name: added for name, added in converted.items() if added},
         steps=_steps(present),
         way_back=_WAY_BACK,
-        drain_before_going_back=[
-            pod.full_name for pod in (*unseen, *filter(now.is_corrected, theirs))
-        ],
-        not_replaced=_not_replaced(now, present),
-        carried_over=[*dict.fromkeys(config.carried), *_honoured_cordons(now)],
+        drain_before_going_back=[pod.full_name for pod in drained],
+        not_replaced=_not_replaced(snapshot, present),
+        carried_over=[*dict.fromkeys(config.carried), *_honoured_cordons(snapshot)],
         lost=list(dict.fromkeys(config.lost)),
-        cordons=_cordons(now, config),
+        cordons=_cordons(snapshot, config),
         teams=teams_for(quotas, settings),
         blocks_env_delivery=[
             *(f"pod {pod.full_name} holds a plugin's devices" for pod in holders),
@@ -163,22 +147,24 @@ def plan_migration(
     )
 
 
-def _take_plain_pods(now: Snapshot, by_node: Mapping[str, list[System]], config: OldConfig) -> None:
+def _is_counted_after_hand_back(pod: Pod, by_node: Mapping[str, list[System]]) -> bool:
+    limits = [container.limits for container in pod.containers]
+    return systems.is_counted_after_hand_back(limits, by_node.get(pod.spec.node_name, ()))
+
+
+def _take_plain_pods(
+    snapshot: Snapshot, by_node: Mapping[str, list[System]], config: OldConfig
+) -> None:
     """Pods that ask only for nvidia.com/gpu have no other plugin on a node that HAMi has left."""
-    hamis = {
-        name for name, each in by_node.items() if any(one.dialect == hami.NAME for one in each)
-    }
+    settings = snapshot.settings
+    hamis = {name for name in by_node for system in by_node[name] if system.dialect == hami.NAME}
     # If HAMi's count has another name, nvidia.com/gpu is NVIDIA's own plugin's.
-    if not hamis or hami.CARDS in now.settings.resource_aliases.values():
+    if not hamis or hami.CARDS in settings.resource_aliases.values():
         return
-    plain = [pod for pod in now.pods if asks_only_for_nvidia_gpu(pod.containers, now.settings)]
+    plain = [pod for pod in snapshot.pods if asks_only_for_nvidia_gpu(pod.containers, settings)]
     if theirs := [pod for pod in plain if pod.spec.node_name in ("", *hamis)]:
-        config.carry(
-            f"HAMi's placing of pods that ask only for {hami.CARDS}, such as "
-            f"{theirs[0].full_name},",
-            "takeNvidiaGpu",
-            True,
-        )
+        feature = f"HAMi's placing of pods that ask only for {hami.CARDS}"
+        config.carry(f"{feature}, such as {theirs[0].full_name},", "takeNvidiaGpu", True)
     else:
         config.lost.append(
             f"HAMi also places pods that ask only for {hami.CARDS}. It has none now; if any are "
@@ -186,76 +172,66 @@ def _take_plain_pods(now: Snapshot, by_node: Mapping[str, list[System]], config:
         )
 
 
-def _lost_keys(now: Snapshot, pods: Sequence[Pod]) -> list[str]:
+def _resources_of(pod: Pod) -> Iterator[str]:
+    return (name for container in pod.containers for name in container.limits)
+
+
+def _lost_keys(snapshot: Snapshot, pods: Sequence[Pod]) -> list[str]:
     where: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for pod in pods:
         annotations = pod.metadata.annotations
-        resources = {
-            now.settings.usual_name(name) for each in pod.containers for name in each.limits
-        }
-        for place, names in (("pod annotation", annotations), ("resource", sorted(resources))):
+        resources = sorted(set(map(snapshot.settings.usual_name, _resources_of(pod))))
+        for place, names in (("pod annotation", annotations), ("resource", resources)):
             for name in names:
-                if (
-                    (key := find_key(name, place))
-                    and not key.is_record
-                    and key.objects_to(annotations)
-                ):
+                key = find_key(name, place)
+                if key and not key.is_record and key.objects_to(annotations):
                     where[name, key.note].append(pod.full_name)
-    for node in now.nodes:
+    for node in snapshot.nodes:
         for name in node.metadata.annotations:
             if (key := find_key(name, "node annotation")) and key.answer != "honoured":
                 where[name, key.note].append(node.metadata.name)
     return [f"{name}, on {listed(users)}: it {note}." for (name, note), users in where.items()]
 
 
-def _honoured_cordons(now: Snapshot) -> list[str]:
-    nodes = [
-        each.metadata.name
-        for each in now.nodes
-        if cordoned_cards(each.metadata.annotations, [hami.CORDON])
-    ]
+def _honoured_cordons(snapshot: Snapshot) -> list[str]:
+    known = (node.metadata for node in snapshot.nodes)
+    nodes = [node.name for node in known if cordoned_cards(node.annotations, [hami.CORDON])]
     return [f"{hami.CORDON} is still honoured, on {listed(nodes)}."] if nodes else []
 
 
-def _cordons(now: Snapshot, config: OldConfig) -> list[str]:
-    known = {node.metadata.name: node.metadata.annotations for node in now.nodes}
+def _cordons(snapshot: Snapshot, config: OldConfig) -> list[str]:
+    known = {node.metadata.name: node.metadata.annotations for node in snapshot.nodes}
     commands = []
     for node, excluded in config.excluded.items():
         cards = sorted({*excluded, *cordoned_cards(known.get(node, {}), [CORDON_ANNOTATION])})
         annotation = f"{CORDON_ANNOTATION}={','.join(cards)}"
-        commands.append(
-            shlex.join(["kubectl", "annotate", "--overwrite", f"node/{node}", annotation])
-        )
+        words = "kubectl", "annotate", "--overwrite", f"node/{node}", annotation
+        commands.append(shlex.join(words))
     return commands
 
 
 def _units(
-    now: Snapshot, present: Sequence[System], configuration: Sequence[str]
+    snapshot: Snapshot, present: Sequence[System], configuration: Sequence[str]
 ) -> tuple[dict[str, Any], list[str]]:
     dialects = {system.dialect for system in present}
     volcano_factors, hami_factors = systems.configured_factors(configuration)
     from_sizes = {
-        systems.volcano_factor(node.status.capacity, node.metadata.labels) for node in now.nodes
+        systems.volcano_factor(node.status.capacity, node.metadata.labels)
+        for node in snapshot.nodes
     }
+    gpushare_units = {systems.gpushare_unit(node.status.capacity) for node in snapshot.nodes}
+    factor_source = "the plugin's configuration" if volcano_factors else "the cards' sizes"
+    # Each row has a setting, the dialects that use it, the values seen, and where they were seen.
     evidence: list[tuple[str, set[str], set[Any], str]] = [
-        (
-            "gpushareUnit",
-            {"gpushare"},
-            {systems.gpushare_unit(node.status.capacity) for node in now.nodes},
-            "the nodes' capacity",
-        ),
-        (
-            "volcanoMemoryFactor",
-            {"volcano", "vgpu"},
-            volcano_factors or from_sizes,
-            "the plugin's configuration" if volcano_factors else "the cards' sizes",
-        ),
+        ("gpushareUnit", {"gpushare"}, gpushare_units, "the nodes' capacity"),
+        ("volcanoMemoryFactor", {"volcano", "vgpu"}, volcano_factors or from_sizes, factor_source),
         ("hamiMemoryFactor", {"hami"}, hami_factors, "HAMi's ConfigMap"),
     ]
-    values, notes = {}, []
+    values = {}
+    notes = []
     for setting, users, seen, source in evidence:
         if dialects & users:
-            seen = {each for each in seen if each and (isinstance(each, str) or each <= 1024)}
+            seen = {value for value in seen if value and (isinstance(value, str) or value <= 1024)}
             if len(seen) == 1:
                 values[setting] = seen.pop()
                 notes.append(f"{setting} is {values[setting]}, by {source}.")
@@ -296,18 +272,17 @@ _WAY_BACK = [
 ]
 
 
-def _not_replaced(now: Snapshot, present: Sequence[System]) -> list[str]:
+def _not_replaced(snapshot: Snapshot, present: Sequence[System]) -> list[str]:
     where: defaultdict[str, list[str]] = defaultdict(list)
-    for node in now.nodes:
+    for node in snapshot.nodes:
         for feature in systems.unreplaced_on(node.status.capacity, node.metadata.labels):
             where[feature].append(node.metadata.name)
-    for pod in now.pods:
-        is_native = any(native.PREFIX in name for each in pod.containers for name in each.limits)
+    for pod in snapshot.pods:
+        is_native = any(native.PREFIX in name for name in _resources_of(pod))
         is_gang = volcano.keeps(pod.metadata.annotations, Settings()) and not is_native
-        if is_gang and names_any_card(pod.containers, now.settings):
+        if is_gang and names_any_card(pod.containers, snapshot.settings):
             where[_VOLCANOS_GANGS].append(pod.full_name)
     if capped := [system.title for system in present if not system.counts_our_pods]:
-        where["The cap on cores, and that on memory where a node fails the limiter's probe"] = (
-            capped
-        )
+        feature = "The cap on cores, and that on memory where a node fails the limiter's probe"
+        where[feature] = capped
     return [f"{feature}: {listed(names, most=5)}" for feature, names in where.items()]

@@ -1,4 +1,4 @@
-"""Each card of a node and who holds it, as `status`, `explain` and the dashboard show them."""
+"""Reports each card of a node and the pods on it, for `status`, `explain` and the dashboard."""
 
 from collections import defaultdict
 from typing import get_args
@@ -42,16 +42,16 @@ class PodOnCard(Record):
     used_mib: int | None = field(name="usedMiB")
     utilisation_percent: int | None
     protection: Protection | None
-    """The weakest of its containers'. None if the node's agent is silent."""
+    """The weakest protection among the pod's containers, or None if the node's agent is silent."""
     caveat: str | None
     over_share: bool
     team: str | None = None
     idle_seconds: int | None = None
-    """How long the pod has computed nothing. None if it is busy, or that is not known."""
+    """How long the pod has computed nothing, or None if it is busy or that is unknown."""
     workload: str | None = None
-    """Such as `deployment/web`."""
+    """The name that kubectl takes for the workload, such as `deployment/web`."""
     containers: tuple[ContainerOnCard, ...] = ()
-    """Only if its agent reports several on the card."""
+    """This is empty unless the agent reports several of the pod's containers on the card."""
     excess_mib: int = field(name="excessMiB", default=0)
     """The most that the pod has lately used beyond `memory_mib`."""
 
@@ -60,7 +60,7 @@ class KeptOnCard(Record):
     purpose: str
     memory_mib: int = field(name="memoryMiB")
     pod: str | None
-    """With its namespace. None if it is not among those that are named."""
+    """The pod's namespace/name, or None if the report does not name that namespace's pods."""
 
 
 class CardReport(Record):
@@ -72,9 +72,9 @@ class CardReport(Record):
     foreign_mib: int = field(name="foreignMiB")
     granted_mib: int = field(name="grantedMiB")
     excess_mib: int = field(name="excessMiB")
-    """What its pods use beyond their grants."""
+    """How much the card's pods use beyond their grants."""
     free_mib: int = field(name="freeMiB")
-    """What a new pod could get: 0 on a card that takes none."""
+    """How much a new pod could get. This is 0 on a card that takes no pods."""
     compute_percent: int
     used_mib: int | None = field(name="usedMiB")
     utilisation_percent: int | None
@@ -82,13 +82,13 @@ class CardReport(Record):
     fault: str | None
     pods: list[PodOnCard]
     unnamed_pods: int
-    """Those of other namespaces than the one that is shown."""
+    """How many pods on the card belong to namespaces that the report does not name."""
     kept_mib: int = field(name="keptMiB")
-    """What would be free but for `kept`."""
+    """How much more would be free without the room in `kept`."""
     kept: list[KeptOnCard]
     profile: str | None = None
     parent: str | None = None
-    """A UUID. Only a MIG slice has these two."""
+    """The UUID of a MIG slice's card. Only a slice has `profile` and `parent`."""
 
 
 class EnforcementReport(Record):
@@ -106,30 +106,33 @@ class NodeReport(Record):
     caveat: str | None
     cards: list[CardReport]
     enforcement: list[EnforcementReport]
-    """Empty unless the setting `enforcement` is `auto`."""
+    """This is empty unless the setting `enforcement` is `auto`."""
 
 
 class NodeReporter:
-    """For use while the snapshot keeps its room. `namespace` limits which pods are named."""
+    """Use this inside `Snapshot.keeping_room`. With `namespace`, only its pods are named."""
 
-    def __init__(self, now: Snapshot, namespace: str | None = None) -> None:
-        self.free = FreeRoom(now.state)
-        self._now = now
+    def __init__(self, snapshot: Snapshot, namespace: str | None = None) -> None:
+        self.free = FreeRoom(snapshot.state)
+        self._snapshot = snapshot
         self._namespace = namespace
         self._kept = defaultdict[str, list[KeptRoom]](list)
-        for room in now.kept_rooms:
+        for room in snapshot.kept_rooms:
             self._kept[room.node].append(room)
 
     def card(self, host: Host, uuid: str) -> CardReport:
-        """It reads only that card's pods."""
-        return next(each for each in self.report(host, uuid).cards if each.uuid == uuid)
+        """Reports one card, and reads only that card's pods."""
+        return next(card for card in self.report(host, uuid).cards if card.uuid == uuid)
 
     def report(self, host: Host, only_card: str | None = None) -> NodeReport:
-        ledger, free, usage = self._now.state.ledger, self.free, self._now.usage_on(host.name)
-        readings = {each.uuid: each for each in usage.cards} if usage else {}
+        ledger = self._snapshot.state.ledger
+        free = self.free
+        usage = self._snapshot.usage_on(host.name)
+        readings = {reading.uuid: reading for reading in usage.cards} if usage else {}
         uses = ledger.uses(host.name, without=free.kept_keys)
         column = ledger.table.columns[host.name]
-        holders, cards = self._holders(host, usage, only_card), []
+        holders = self._holders(host, usage, only_card)
+        cards = []
         for position, (card, use) in enumerate(zip(host.cards, uses, strict=True)):
             reading = readings.get(card.uuid, CardUsage(uuid=card.uuid))
             cards.append(
@@ -174,33 +177,31 @@ class NodeReporter:
     def _holders(
         self, host: Host, usage: Usage | None, only_card: str | None
     ) -> list[list[PodOnCard]]:
-        """Of each card."""
-        state = self._now.state
+        """Returns the pods on each card, in the order of the host's cards."""
+        state = self._snapshot.state
         seen: defaultdict[tuple[Key, str], list[ContainerUsage]] = defaultdict(list)
-        for each in usage.containers if usage else ():
-            seen[each.pod, each.uuid].append(each)
+        for container in usage.containers if usage else ():
+            seen[container.pod, container.uuid].append(container)
         holders: list[list[PodOnCard]] = [[] for _ in host.cards]
         for uid, allocation in state.ledger.allocations_on(host.name).items():
             is_named = allocation.charges and self._namespace in (None, allocation.namespace)
-            if only_card and not any(
-                host.cards[position].uuid == only_card
-                for charge in allocation.charges
-                for position in charge.positions_in(host.cards)
-            ):
+            held = (at for charge in allocation.charges for at in charge.positions_in(host.cards))
+            if only_card and not any(host.cards[position].uuid == only_card for position in held):
                 continue
-            if not (is_named and (pod := self._now.pod(uid))):
+            if not (is_named and (pod := self._snapshot.pod(uid))):
                 continue
-            own, team = pod.metadata, state.teams.of(allocation.namespace)
+            metadata = pod.metadata
+            team = state.teams.of(allocation.namespace)
             for charge in allocation.charges:
-                # The protection to show until the agent has seen the pod's processes.
+                # This protection is shown until the agent has seen the pod's processes.
                 unseen: Protection | None = "watchdog" if usage else None
-                if charge.whole or not state.settings.enforces(own.namespace):
+                if charge.whole or not state.settings.enforces(metadata.namespace):
                     unseen = "whole" if charge.whole else "none"
                 for position in charge.positions_in(host.cards):
                     card = host.cards[position]
-                    holder = _holder(own, charge, card, seen[uid, card.uuid], unseen)
+                    holder = _holder(metadata, charge, card, seen[uid, card.uuid], unseen)
                     holder.team = team.name if team and not is_alias(team.name) else None
-                    holder.idle_seconds = usage.idle_seconds.get(own.uid) if usage else None
+                    holder.idle_seconds = usage.idle_seconds.get(metadata.uid) if usage else None
                     holder.excess_mib = host.excess_mib(uid, charge, card)
                     holder.workload = workload_name(pod)
                     holders[position].append(holder)
@@ -209,7 +210,7 @@ class NodeReporter:
     def _kept_on(self, host: Host, card: Card) -> list[KeptOnCard]:
         kept: list[KeptOnCard] = []
         for room in self._kept.get(host.name, ()):
-            pod = self._now.pod(room.pod)
+            pod = self._snapshot.pod(room.pod)
             name = pod and self._namespace in (None, pod.metadata.namespace) and pod.full_name
             kept += (
                 KeptOnCard(purpose=room.purpose, memory_mib=share.memory_mib, pod=name or None)
@@ -222,22 +223,21 @@ class NodeReporter:
 def _holder(
     pod: Metadata, charge: Charge, card: Card, seen: list[ContainerUsage], unseen: Protection | None
 ) -> PodOnCard:
-    # A container that uses nothing, such as a finished init container, says nothing of the limit.
-    telling = [each for each in seen if each.used_mib] or seen
-    weakest = min(
-        telling, key=lambda each: get_args(Protection).index(each.protection), default=None
-    )
+    # A container that uses nothing, such as a finished init container, proves no protection.
+    telling = [usage for usage in seen if usage.used_mib] or seen
+    strength = get_args(Protection).index
+    weakest = min(telling, key=lambda usage: strength(usage.protection), default=None)
     return PodOnCard(
         namespace=pod.namespace,
         name=pod.name,
         memory_mib=charge.memory_mib or card.offered_mib,
         compute_percent=charge.compute_percent,
         whole=charge.whole,
-        used_mib=_total([each.used_mib for each in seen]),
-        utilisation_percent=_total([each.utilisation_percent for each in seen]),
+        used_mib=_total([usage.used_mib for usage in seen]),
+        utilisation_percent=_total([usage.utilisation_percent for usage in seen]),
         protection=weakest.protection if weakest else unseen,
         caveat=weakest.caveat or None if weakest else None,
-        over_share=any(each.is_over for each in seen),
+        over_share=any(usage.is_over for usage in seen),
         containers=_containers(pod, card, seen) if len(seen) > 1 else (),
     )
 
@@ -251,14 +251,14 @@ def _containers(
         return ()
     return tuple(
         ContainerOnCard(
-            name=each.container,
+            name=usage.container,
             memory_mib=share.memory_mib,
             compute_percent=share.compute_percent,
-            used_mib=each.used_mib,
-            utilisation_percent=each.utilisation_percent,
+            used_mib=usage.used_mib,
+            utilisation_percent=usage.utilisation_percent,
         )
-        for each in seen
-        for share in granted.get(each.container, ())
+        for usage in seen
+        for share in granted.get(usage.container, ())
         if share.uuid == card.uuid
     )
 

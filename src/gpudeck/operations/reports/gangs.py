@@ -1,6 +1,7 @@
 """The gangs and the gathered room, as `status` and `explain` show them."""
 
 from collections.abc import Iterator
+from itertools import starmap
 
 import msgspec
 
@@ -17,9 +18,9 @@ class GangReport(msgspec.Struct, rename="camel", kw_only=True):
     """Where the name comes from: annotation, controller, volcano or coscheduling."""
     phase: Phase
     minimum: int | None
-    """None while its PodGroup does not exist."""
+    """This is None while the gang's PodGroup does not exist."""
     members: int
-    """Those that exist, and are neither finished nor being deleted."""
+    """How many members exist, and are neither finished nor being deleted."""
     bound: int
     gated: int
     succeeded: int
@@ -58,15 +59,13 @@ def gang_report(state: ClusterState, gang: Gang) -> GangReport:
     )
 
 
-def gathering_report(now: Snapshot) -> GatheringReport | None:
-    """None too if the room is for a pod that the user may not read."""
-    rooms = [each for each in now.kept_rooms if each.purpose == Purpose.GATHERING]
-    if not (rooms and (pod := now.pod(rooms[0].pod))):
+def gathering_report(snapshot: Snapshot) -> GatheringReport | None:
+    """Returns None if no room is being gathered, or the user may not read the room's pod."""
+    rooms = [room for room in snapshot.kept_rooms if room.purpose == Purpose.GATHERING]
+    if not (rooms and (pod := snapshot.pod(rooms[0].pod))):
         return None
-    gang = now.state.gangs.of(rooms[0].pod)
-    is_gang = gang is not None and now.state.gangs.progress(gang).holds_back
+    gang = snapshot.state.gangs.of(rooms[0].pod)
+    is_gang = gang is not None and snapshot.state.gangs.progress(gang).holds_back
     cards = sorted({(room.node, share.index) for room in rooms for share in room.shares})
     name = gang.name.name if gang and is_gang else pod.metadata.name
-    return GatheringReport(
-        pod.metadata.namespace, name, is_gang, [GatheredCard(*each) for each in cards]
-    )
+    return GatheringReport(pod.metadata.namespace, name, is_gang, [*starmap(GatheredCard, cards)])

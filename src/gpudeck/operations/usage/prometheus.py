@@ -1,4 +1,4 @@
-"""Instant queries to a Prometheus server."""
+"""Sends instant queries to a Prometheus server."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -16,7 +16,7 @@ class Series(msgspec.Struct):
     metric: dict[str, str]
     value: tuple[float, float] = (0, 0)
     values: list[tuple[float, float]] = []
-    """For a range. Each is a time in seconds, and a sample."""
+    """A range has these. Each pair is a time in seconds and a sample."""
 
 
 class _Data(msgspec.Struct):
@@ -34,13 +34,14 @@ class Prometheus:
         self._session = session
         self._url = url
         self.name = str(url.with_user(None).with_query(None))
-        """Without any password."""
+        """The server's URL without any password, for messages."""
 
     async def query(self, expression: str, *, at_ms: int) -> list[Series]:
         query = {**self._url.query, "query": expression, "time": f"{at_ms / 1000:.3f}"}
         try:
             async with self._session.get(self._url / "api/v1/query", params=query) as response:
-                status, body = f"{response.status} {response.reason}", await response.read()
+                status = f"{response.status} {response.reason}"
+                body = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = error if isinstance(error, OSError) and str(error) else type(error).__name__
             raise Error(f"cannot reach {self.name}: {cause}") from None
