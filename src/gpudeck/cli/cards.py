@@ -1,4 +1,4 @@
-"""A node's cards as bars, for `status` and the demo."""
+"""Draws a node's cards as bars, for `status` and the demo."""
 
 import math
 import sys
@@ -18,7 +18,7 @@ def show_node(node: NodeReport, *, wide: bool) -> None:
     closed = output.plain(f"  takes no new pods: {node.closed}" if node.closed else "", "red")
     closed += output.plain(f"  {node.caveat}" if node.caveat else "", "yellow")
     rows = [_row(card, is_closed=bool(node.closed), wide=wide) for card in node.cards]
-    table = output.table(list(rows[0]), (list(each.values()) for each in rows)) if rows else Text()
+    table = output.table(list(rows[0]), (list(row.values()) for row in rows)) if rows else Text()
     output.show(output.plain(node.name, "bold cyan") + closed, table, "")
 
 
@@ -31,11 +31,11 @@ def beyond_shares(excess_mib: int) -> str:
 
 
 def _row(card: CardReport, *, is_closed: bool, wide: bool) -> dict[str, str | Text]:
-    """By heading."""
+    """Returns the card's cells, by the heading of each column."""
     remarks = [output.plain(_holder(holder)) for holder in card.pods]
     if card.unnamed_pods:
         remarks.append(output.plain(unnamed(card.unnamed_pods), "dim"))
-    remarks += (output.plain(_kept(each), "yellow") for each in card.kept)
+    remarks += (output.plain(_kept(room), "yellow") for room in card.kept)
     if card.excess_mib:
         remarks.append(output.plain(beyond_shares(card.excess_mib), "yellow"))
     if card.foreign_mib:

@@ -63,8 +63,8 @@ def _show(gains: list[PlannedGain], goal: Goal | None, *, is_applied: bool) -> N
         return
     for gain in gains:
         rows = [
-            (f"{each.namespace}/{each.name}", str(each.source), str(each.target))
-            for each in gain.moves
+            (f"{move.namespace}/{move.name}", str(move.source), str(move.target))
+            for move in gain.moves
         ]
         output.show(
             output.table(("MOVE", "FROM", "TO"), rows),

@@ -68,7 +68,7 @@ async def _run(directory: Path) -> None:
                 _show_variables(snapshot.pods)
                 is_first = False
     output.show("", Text("What to try next", "bold"), Text(_NEXT))
-    # Not folded, so that it can be copied.
+    # The path is not folded, so that it can be copied.
     print(f"The examples above are in:\n  {EXAMPLES}")
 
 
@@ -87,7 +87,7 @@ def _show_events(told: list[events.Event]) -> None:
 
 
 def _show_variables(pods: list[Pod]) -> None:
-    """As a kubelet would fill them in, for the pods that the example marks."""
+    """Shows the variables of the pods that the example marks, as a kubelet would set them."""
     for pod in pods:
         if "demo-shows-variables" in pod.metadata.labels:
             container = pod.spec.containers[0]

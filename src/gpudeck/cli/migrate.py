@@ -40,13 +40,13 @@ def _show(migration: Migration, *, named: int | None) -> None:
     section(
         "Found",
         (
-            f"{each.system}: {counted(len(each.nodes), 'node')}, {counted(each.pods, 'GPU pod')}"
-            for each in migration.found
+            f"{old.system}: {counted(len(old.nodes), 'node')}, {counted(old.pods, 'GPU pod')}"
+            for old in migration.found
         ),
     )
     section(
         "Pods whose annotations name no card",
-        (name for each in migration.found for name in each.pods_on_unknown_cards),
+        (name for system in migration.found for name in system.pods_on_unknown_cards),
         most=named,
     )
     section("Units", migration.units)

@@ -1,4 +1,4 @@
-"""Printing. Text from a cluster or a file is never taken for markup or for terminal codes."""
+"""Prints the commands' output. Outside text is never read as markup or as terminal codes."""
 
 import json
 import sys
@@ -40,12 +40,12 @@ def short_name(namespace: str, name: str) -> str:
 
 
 def as_cell(text: str) -> str:
-    """For CSV. A spreadsheet would run a cell that starts like a formula."""
+    """Escapes a CSV cell, because a spreadsheet would run one that starts like a formula."""
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
 def fold_at(columns: int) -> None:
-    """From now on, in a pipe and in a wider terminal too."""
+    """Folds all later output at this width, even in a pipe or a wider terminal."""
     global _most_columns
     _most_columns = columns
 
@@ -75,7 +75,7 @@ def warn(text: str) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
-    """As kubectl draws one. Only the last column is folded, unless the terminal is very narrow."""
+    """Draws a table as kubectl does. A short column is never folded, unless it is the last."""
     cells = [[plain(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
     drawn = Table(box=None, pad_edge=False, header_style="bold")
     for position, heading in enumerate(headings):
@@ -89,7 +89,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Tabl
 
 
 def dumped(document: object, output_format: str | None) -> bool:
-    """Prints it if the format is JSON or YAML, and says whether it did."""
+    """Prints the document if the format is JSON or YAML, and returns whether it did."""
     if output_format not in ("json", "yaml"):
         return False
     encoded = msgspec.json.encode(document)

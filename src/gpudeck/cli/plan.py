@@ -71,7 +71,7 @@ def plan(
             objects = counted(len(result.skipped), "object")
             output.show(output.plain(f"{objects} with GPU resources could not be planned.", "red"))
     return (
-        0 if all(each.node for each in result.pods) and not result.skipped else _DOES_NOT_FIT_STATUS
+        0 if all(pod.node for pod in result.pods) and not result.skipped else _DOES_NOT_FIT_STATUS
     )
 
 
@@ -92,11 +92,11 @@ def describe_grant(grant: Grant | None, *, wide: bool = False) -> str:
 def _purchases(result: Plan) -> Iterator[Text]:
     if result.new_nodes:
         nodes = " and ".join(
-            f"{counted(each.count, 'node')} of the shape {each.shape}"
-            + (each.zone and f" in {each.zone}")
-            for each in result.new_nodes
+            f"{counted(order.count, 'node')} of the shape {order.shape}"
+            + (order.zone and f" in {order.zone}")
+            for order in result.new_nodes
         )
-        helped = sum(bool(each.new_node_shape) for each in result.pods)
+        helped = sum(bool(pod.new_node_shape) for pod in result.pods)
         rest = "The rest" if result.fits_with_new_nodes else f"{helped:,} more"
         yield output.plain(f"{rest} would fit on {nodes}.")
     elif result.new_nodes is not None:
@@ -114,29 +114,29 @@ def _rollout(rollout: Rollout) -> Text:
 
 
 def _show_outlook(more: list[More], not_checked: list[str]) -> None:
-    for each in more:
-        count = f"{'at least ' * each.at_least}{each.count:,}" if each.count else "no"
-        output.show(f"After that, {count} more of {each.name} would fit.")
+    for outlook in more:
+        count = f"{'at least ' * outlook.at_least}{outlook.count:,}" if outlook.count else "no"
+        output.show(f"After that, {count} more of {outlook.name} would fit.")
     output.show(output.plain(f"Not checked: {'; '.join(not_checked)}.", "dim"))
 
 
 def _show(planned: list[PlannedPod], *, wide: bool) -> None:
     rows = [
         (
-            each.namespace,
-            each.name,
-            f"{each.node}*" if each.chosen_by_scores else each.node or "-",
-            output.plain(f"waits: {each.reason}", "yellow")
-            if each.reason
-            else describe_grant(each.grant, wide=wide) + ", borrowed" * each.borrows,
+            pod.namespace,
+            pod.name,
+            f"{pod.node}*" if pod.chosen_by_scores else pod.node or "-",
+            output.plain(f"waits: {pod.reason}", "yellow")
+            if pod.reason
+            else describe_grant(pod.grant, wide=wide) + ", borrowed" * pod.borrows,
         )
-        for each in planned
+        for pod in planned
     ]
-    fitting = sum(bool(each.node) for each in planned)
+    fitting = sum(bool(pod.node) for pod in planned)
     output.show(
         output.table(("NAMESPACE", "NAME", "NODE", "CARDS"), rows),
         "",
         f"{fitting:,} of {counted(len(planned), 'pod')} would be placed.",
     )
-    if any(each.chosen_by_scores for each in planned):
+    if any(pod.chosen_by_scores for pod in planned):
         output.show(output.plain(_SCORED, "dim"))

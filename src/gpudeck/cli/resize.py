@@ -1,6 +1,5 @@
 """`gpudeck resize`."""
 
-import asyncio
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -10,10 +9,10 @@ from gpudeck.cli.options import AS_KUBECTL, POSITIVE, Connection, Namespace, Out
 from gpudeck.dialects import native
 from gpudeck.model.errors import InputError, UnreadableRecord
 from gpudeck.model.quantities import format_mib
-from gpudeck.operations.resize import Resized, resize_share
+from gpudeck.operations.resize import resize_share
 
 
-def resize(
+async def resize(
     pod: str,
     /,
     *,
@@ -33,24 +32,21 @@ def resize(
         timeout_seconds: How long to wait for it.
         namespace: Its namespace, instead of the context's.
     """
-    memory_mib, (prefix, _, name) = native.memory_mib(memory, "--memory"), pod.rpartition("/")
-
-    async def ask() -> Resized:
+    memory_mib = native.memory_mib(memory, "--memory")
+    prefix, _, name = pod.rpartition("/")
+    if prefix not in ("", "pod", "pods", "po"):
+        namespace = prefix
+    try:
         async with connection.client() as client:
-            own = prefix if prefix not in ("", "pod", "pods", "po") else namespace
-            own = own or (await client.credentials.current()).namespace
-            return await resize_share(
+            done = await resize_share(
                 client,
-                own,
+                namespace or (await client.credentials.current()).namespace,
                 name,
                 container,
                 memory_mib,
                 timeout_s=timeout_seconds,
                 report=output.progress,
             )
-
-    try:
-        done = asyncio.run(ask())
     except UnreadableRecord as error:
         raise InputError(str(error)) from None
     if not output.dumped(done, output_format):

@@ -68,9 +68,9 @@ def show_report(report: Status, *, details: bool = False, wide: bool = False) ->
         output.show("")
         show_gangs(report.gangs[:most])
         _show_rest(len(report.gangs), most)
-    if each := report.gathering:
-        owner = f"{'the gang ' * each.is_gang}{each.namespace}/{each.name}"
-        cards = listed([f"card {card.index} of {card.node}" for card in each.cards])
+    if gathering := report.gathering:
+        owner = f"{'the gang ' * gathering.is_gang}{gathering.namespace}/{gathering.name}"
+        cards = listed([f"card {card.index} of {card.node}" for card in gathering.cards])
         output.show("", f"Room is being gathered for {owner} on {cards}.")
     _show_rows(("WAITING", "FOR", "WHY"), _waiting(report, is_grouped=not details), most)
     _show_rows(("LIMIT NOT PROVEN ON", "WHY"), _unproven(report), most)
@@ -85,30 +85,30 @@ def show_report(report: Status, *, details: bool = False, wide: bool = False) ->
 def show_gangs(gangs: list[GangReport]) -> None:
     rows = [
         (
-            short_name(each.namespace, each.name),
-            each.phase,
-            "unknown" if each.minimum is None else f"{each.minimum:,}",
-            *(f"{count:,}" for count in (each.members, each.bound, each.succeeded)),
+            short_name(gang.namespace, gang.name),
+            gang.phase,
+            "unknown" if gang.minimum is None else f"{gang.minimum:,}",
+            *(f"{count:,}" for count in (gang.members, gang.bound, gang.succeeded)),
         )
-        for each in gangs
+        for gang in gangs
     ]
     output.show(output.table(("GANG", "PHASE", "MINIMUM", "MEMBERS", "BOUND", "SUCCEEDED"), rows))
 
 
 def _show_models(report: Status) -> None:
-    def row(each: Capacity) -> list[str]:
+    def row(capacity: Capacity) -> list[str]:
         counts = (
-            each.nodes,
-            each.cards,
-            each.unavailable_cards,
-            each.free_whole_cards + each.free_slices,
+            capacity.nodes,
+            capacity.cards,
+            capacity.unavailable_cards,
+            capacity.free_whole_cards + capacity.free_slices,
         )
         return [
-            each.model or "All",
+            capacity.model or "All",
             *(f"{count:,}" for count in counts),
-            f"{100 * each.granted_mib // max(1, each.memory_mib)}%",
-            f"{each.free_mib // MIB_PER_GIB:,}",
-            _share(each.largest_free_share_mib),
+            f"{100 * capacity.granted_mib // max(1, capacity.memory_mib)}%",
+            f"{capacity.free_mib // MIB_PER_GIB:,}",
+            _share(capacity.largest_free_share_mib),
         ]
 
     headings = (
@@ -168,7 +168,7 @@ def _unavailable(report: Status) -> list[tuple[str, str]]:
     for node in report.nodes:
         if node.closed:
             by_reason[node.closed].append(node.name)
-        for card in (each for each in node.cards if each.fault):
+        for card in (card for card in node.cards if card.fault):
             by_reason[f"out of service: {card.fault}"].append(f"card {card.index} of {node.name}")
     return [(listed(names, most=3), reason) for reason, names in by_reason.items()]
 
@@ -193,7 +193,7 @@ def _own_pods(report: Status) -> list[tuple[str, ...]]:
 
 def _caveats(report: Status) -> list[tuple[str, str]]:
     reasons = {}
-    for holder in (each for node in report.nodes for card in node.cards for each in card.pods):
+    for holder in (pod for node in report.nodes for card in node.cards for pod in card.pods):
         excess = f"it uses {format_mib(holder.used_mib or 0)}, and is over its share"
         # A pod that has not touched its card has had no chance to show its limiter.
         caveat = None if holder.used_mib == 0 else holder.caveat

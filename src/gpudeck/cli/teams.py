@@ -25,11 +25,11 @@ def teams(
         namespace: Only this namespace's team.
         all_namespaces: Every team, which is the default.
     """
-    found = api.teams(name, namespace=None if all_namespaces else namespace, **asdict(connection))
-    if output.dumped(found, output_format):
+    listing = api.teams(name, namespace=None if all_namespaces else namespace, **asdict(connection))
+    if output.dumped(listing, output_format):
         return
-    if found.teams:
-        show_teams(found.teams, wide=output_format == "wide")
+    if listing.teams:
+        show_teams(listing.teams, wide=output_format == "wide")
     else:
         output.show("There are no teams.")
 
@@ -38,14 +38,19 @@ def show_teams(reports: Sequence[TeamReport], *, wide: bool = False) -> None:
     rows = []
     for team in reports:
         extra = [str(team.weight), ",".join(team.namespaces)] if wide else []
-        for each in team.budgets:
-            amounts = map(each.format, (each.guaranteed, each.limit, each.used, each.borrowed))
-            rows.append([team.name, each.title, *amounts, str(each.waiting_pods), *extra])
+        for budget in team.budgets:
+            amounts = map(
+                budget.format, (budget.guaranteed, budget.limit, budget.used, budget.borrowed)
+            )
+            rows.append([team.name, budget.title, *amounts, str(budget.waiting_pods), *extra])
         if not team.budgets:
             rows.append([team.name, "none", *"----", str(team.waiting_pods), *extra])
     headings = ["TEAM", "BUDGET", "GUARANTEED", "LIMIT", "USED", "BORROWED", "WAITING"]
     output.show(output.table(headings + ["WEIGHT", "NAMESPACES"] * wide, rows))
     for team in reports:
         output.show(
-            *(output.plain(f"{team.name}: {each.message}.", "yellow") for each in team.problems)
+            *(
+                output.plain(f"{team.name}: {problem.message}.", "yellow")
+                for problem in team.problems
+            )
         )

@@ -43,8 +43,8 @@ def top(
         )
     else:
         figures = ("GRANTED MiB", "USED MiB", "BUSY")
-        of_pods = [row for each in pods for row in _rows(each)]
-        of_cards = [(*_cells(each), each.model) for each in cards]
+        of_pods = [row for pod in pods for row in _rows(pod)]
+        of_cards = [(*_cells(card), card.model) for card in cards]
         output.show(
             output.table(("POD", "NODE", "CARD", *figures, "IDLE FOR"), of_pods),
             "",

@@ -37,8 +37,10 @@ async def usage(
         token: A bearer token for Prometheus.
         output_format: The output format.
     """
-    now, keys = datetime.now(UTC), _keys(by)
-    start, end = _moment(since, now), min(now, _moment(until, now))
+    now = datetime.now(UTC)
+    keys = _keys(by)
+    start = _moment(since, now)
+    end = min(now, _moment(until, now))
     if start >= end:
         raise InputError("the period is empty: --since has to be before --until, and before now")
     async with connect(prometheus, token=token.strip()) as server:
@@ -52,8 +54,8 @@ async def usage(
 
 
 def _keys(by: str) -> list[Key]:
-    known: dict[str, Key] = {each: each for each in get_args(Key)}
-    names = dict.fromkeys(each.strip() for each in by.split(","))
+    known: dict[str, Key] = {key: key for key in get_args(Key)}
+    names = dict.fromkeys(name.strip() for name in by.split(","))
     for name in names:
         if name not in known:
             raise InputError(f"--by: there is no key {quoted(name)}; {suggestion(name, known)}")

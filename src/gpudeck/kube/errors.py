@@ -40,7 +40,7 @@ class ApiError(KubeError):
         said = ("request is too large", "message larger than max")
         return self.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE or (
             self.status == HTTPStatus.INTERNAL_SERVER_ERROR
-            and any(each in str(self) for each in said)
+            and any(phrase in str(self) for phrase in said)
         )
 
     @property
@@ -66,8 +66,8 @@ class ApiError(KubeError):
     @property
     def exceeded_quota(self) -> list[tuple[str, str]]:
         """What is used and what is allowed, of each resource that a quota refused."""
-        found = re.search(r"exceeded quota: .*, used: (\S+), limited: (\S+)$", str(self))
-        amounts = (re.findall(r"=([^,]+)", each) for each in (found.groups() if found else ()))
+        match = re.search(r"exceeded quota: .*, used: (\S+), limited: (\S+)$", str(self))
+        amounts = (re.findall(r"=([^,]+)", group) for group in (match.groups() if match else ()))
         return list(zip(*amounts, strict=False))
 
     @property

@@ -92,7 +92,7 @@ def _decode_page(body: bytes, kind: type[T]) -> Page[T]:
         return msgspec.json.decode(body, type=Page[kind])  # type: ignore[valid-type]
     except msgspec.DecodeError:
         raw = decode(body, _RawPage)
-        return Page(raw.metadata, [decode_object(bytes(each), kind) for each in raw.items])
+        return Page(raw.metadata, [decode_object(bytes(item), kind) for item in raw.items])
 
 
 async def list_all(client: Client, path: str, kind: type[T], query: Query | None = None) -> list[T]:

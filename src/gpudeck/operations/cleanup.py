@@ -24,7 +24,7 @@ _ANNOTATIONS = (
 
 
 async def clean_up(client: Client, namespace: str) -> list[str]:
-    """Returns the nodes that had annotations."""
+    """Returns the names of the nodes from which gpudeck's annotations were removed."""
     if await find_installation(client):
         raise InputError("gpudeck is still installed; run helm uninstall, which does this too")
     nodes = [

@@ -52,7 +52,7 @@ class NoDigest(Error):
 async def visible_cluster(
     lister: Lister, namespace: str | None = None, *, may_skip_pods: bool = False
 ) -> Snapshot:
-    """`namespace` is the one to read if the user may not read all, by default the context's.
+    """A user who may not read all namespaces reads `namespace`, or else the context's namespace.
 
     `may_skip_pods` is for a caller that needs few pods by name, and saves listing a large cluster.
     """

@@ -24,5 +24,5 @@ async def limits(context: Context) -> AsyncIterator[Finding]:
         if why := why_unproven(ledger, host, proof):
             has_failed = any(verdict.failure for verdict in proof.verdicts)
             fix = _AFTER_FAILURE if has_failed else _UNTIL_PROBED
-            # Pods still start there, so the installation works.
+            # Pods still start on the node, so this is only a warning.
             yield Finding(f"on its {proof.model}, {why}", fix, host.name, is_warning=True)

@@ -36,7 +36,7 @@ async def grants(context: Context) -> AsyncIterator[Finding]:
                 "nothing places it",
                 "set takeNvidiaGpu=true, and create the pod again",
                 name,
-                # An autoscaler may be about to add a node for it.
+                # An autoscaler may be about to add a node for the pod.
                 is_warning=True,
             )
         elif not pod.spec.node_name and _missed_the_webhook(pod, settings):

@@ -158,7 +158,7 @@ def _take_plain_pods(
     """Pods that ask only for nvidia.com/gpu have no other plugin on a node that HAMi has left."""
     settings = snapshot.settings
     hamis = {name for name in by_node for system in by_node[name] if system.dialect == hami.NAME}
-    # If HAMi's count has another name, nvidia.com/gpu is NVIDIA's own plugin's.
+    # If HAMi's count of cards has another name, nvidia.com/gpu belongs to NVIDIA's plugin.
     if not hamis or hami.CARDS in settings.resource_aliases.values():
         return
     plain = [pod for pod in snapshot.pods if asks_only_for_nvidia_gpu(pod.containers, settings)]

@@ -72,7 +72,8 @@ async def usage_report(
     for position, counter in enumerate(_COUNTERS):
         increases = await _increases(prometheus, counter, runs, sorted(marks), since_ms)
         for labels, increase in increases:
-            # Without honor_labels, Prometheus keeps `namespace` for the scheduler's own.
+            # Without honor_labels, Prometheus renames a label that clashes with one of the
+            # target's.
             group = tuple(labels.get(f"exported_{key}", labels.get(key, "")) for key in by)
             seconds[group][position] += increase
     rows = [
