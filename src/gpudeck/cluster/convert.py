@@ -273,11 +273,13 @@ def workload_of(pod: Pod) -> WorkloadId | None:
     if (owner := pod.controller) is None:
         return None
     name = owner.name.removesuffix(f"-{pod.metadata.labels.get('pod-template-hash')}")
-    return _shared_workload_id(sys.intern(pod.metadata.namespace), sys.intern(owner.kind), name)
+    return _shared_workload_id(pod.metadata.namespace, owner.kind, name)
 
 
-# The ledger keeps an ID for every pod, so replicas share one object to save memory.
-_shared_workload_id = lru_cache(maxsize=4096)(WorkloadId)
+@lru_cache(maxsize=4096)
+def _shared_workload_id(namespace: str, kind: str, name: str) -> WorkloadId:
+    """The ledger keeps an ID for every pod, so replicas share one object to save memory."""
+    return WorkloadId(sys.intern(namespace), sys.intern(kind), name)
 
 
 def workload_name(pod: Pod) -> str | None:
