@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # The Kubernetes release that the sandbox and the tests run: 1.31, 1.32, 1.33 or 1.34.
 KUBERNETES ?= 1.34
+# How many clusters `make test-cluster` runs at once. Each spends much of its time waiting.
+CLUSTERS ?= 3
 # `make image` uses the first of these that works. A docker client with no engine does not.
 BUILDERS ?= docker podman buildah
 IMAGE ?= gpudeck:$(shell sed -n 's/^appVersion: //p' charts/gpudeck/Chart.yaml)
@@ -9,7 +11,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 export GPUDECK_KUBERNETES_VERSION := $(KUBERNETES)
 
-.PHONY: demo install image test test-fast test-gpu faults fuzz check format generate lock
+.PHONY: demo install image test test-cluster test-fast test-gpu faults fuzz check format generate lock
 
 demo: $(INSTALLED)
 	$(BIN)/gpudeck demo
@@ -22,9 +24,14 @@ image:
 	done; \
 	echo "make image needs a working one of: $(BUILDERS)" >&2; exit 1
 
-# One worker has the clusters, one at a time, and the other has the rest.
+# `test` and `test-cluster` together run every test once, since each selects what the other omits.
+QUICK_TESTS := not cluster or tour
+
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "$(QUICK_TESTS)" $(PYTEST_ARGS)
+
+test-cluster: $(INSTALLED)
+	$(BIN)/pytest --numprocesses $(CLUSTERS) --dist loadgroup -m "not ($(QUICK_TESTS))" $(PYTEST_ARGS)
 
 test-fast: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --dist worksteal -m "not cluster" $(PYTEST_ARGS)

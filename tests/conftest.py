@@ -1,14 +1,14 @@
+"""Decides which tests need a cluster, which of them share one, and in which order they run."""
+
 from contextlib import suppress
 
 import pytest
 
-_WITH_A_CLUSTER = {"controlplane", "faults", "kubelet", "test_sandbox.py"}
-
-# `make test-gpu` runs without it.
+# `make test-gpu` runs without Hypothesis.
 with suppress(ImportError):
     from hypothesis import HealthCheck, settings
 
-    # Seeded, so that a failure in CI is the same failure here.
+    # The examples are seeded, so that a failure in CI is the same failure here.
     unhurried = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
     settings.register_profile("seeded", unhurried, derandomize=True)
     settings.register_profile("fuzz", unhurried, derandomize=False, max_examples=5000)
@@ -17,18 +17,33 @@ with suppress(ImportError):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    for item in items if config.pluginmanager.hasplugin("xdist") else ():
-        if _WITH_A_CLUSTER & {item.path.name, item.path.parent.name}:
+    # `make test-gpu` runs without xdist, and without the markers that pyproject.toml declares.
+    if not config.pluginmanager.hasplugin("xdist"):
+        return
+    for item in items:
+        if cluster := _cluster_of(item):
             item.add_marker(pytest.mark.cluster)
-        group = "clusters" if item.get_closest_marker("cluster") else "rest"
-        if not item.get_closest_marker("xdist_group"):
-            item.add_marker(pytest.mark.xdist_group(group))
-    # Each change of settings restarts the scheduler, so tests with the same ones run together.
-    places = [n for n, item in enumerate(items) if item.path.parent.name == "controlplane"]
-    for place, item in zip(places, sorted((items[n] for n in places), key=_settings), strict=True):
+            # xdist sends a whole group to one worker, so each cluster is started only once.
+            item.add_marker(pytest.mark.xdist_group(cluster))
+        if item.get_closest_marker("tour") and (cluster != "controlplane" or _settings_of(item)):
+            raise pytest.UsageError(f"{item.nodeid}: the tour has one sandbox, at default settings")
+    # Each change of settings restarts the scheduler, so tests with the same settings run together.
+    places = [place for place, item in enumerate(items) if _cluster_of(item) == "controlplane"]
+    ordered = sorted((items[place] for place in places), key=_settings_of)
+    for place, item in zip(places, ordered, strict=True):
         items[place] = item
 
 
-def _settings(item):
+def _cluster_of(item):
+    """Names the cluster that the test runs in. Returns None if the test needs no cluster."""
+    folder = item.path.parent.name
+    if folder in ("faults", "kubelet"):
+        return folder
+    if folder == "controlplane" and "box" in item.fixturenames:
+        return folder
+    return "own-sandbox" if item.get_closest_marker("cluster") else None
+
+
+def _settings_of(item):
     marker = item.get_closest_marker("settings")
     return str(marker.kwargs) if marker else ""

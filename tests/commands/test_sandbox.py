@@ -24,6 +24,7 @@ async def processes_under(directory):
     return [line for line in listed.out.splitlines() if str(directory) in line]
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 async def test_a_sandbox_serves_kubectl_and_leaves_no_process(tmp_path, ending):
     if ending == signal.SIGKILL and sys.platform != "linux":
@@ -57,6 +58,7 @@ async def test_a_sandbox_serves_kubectl_and_leaves_no_process(tmp_path, ending):
     await eventually(none_is_left)
 
 
+@pytest.mark.cluster
 async def test_a_sandbox_brings_back_an_exported_cluster_and_grows_it(tmp_path, monkeypatch):
     # The oldest release is the strictest about the chart's CEL, and no other test in CI runs it.
     monkeypatch.setenv("GPUDECK_KUBERNETES_VERSION", min(RELEASES))
@@ -84,6 +86,7 @@ async def test_without_the_binaries_the_demo_says_so_and_points_to_plan(tmp_path
     assert "gpudeck plan" in ran.err.splitlines()[-1]
 
 
+@pytest.mark.cluster
 async def test_the_demo_runs_from_a_wheel_built_from_the_source_distribution(tmp_path):
     built = await run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
     assert built.status == 0, built.err

@@ -54,11 +54,21 @@ class SimulatedLab(Lab):
         await asyncio.gather(*map(self.box.nodes.add, simulated))
         return simulated
 
-    async def events(self, reason, namespace="default"):
-        listed = await self.get(
-            f"/api/v1/namespaces/{namespace}/events?fieldSelector=reason={reason}"
-        )
-        return [each["message"] for each in listed["items"]]
+    async def events(self, reason, namespace="default", *, at_least=0):
+        """Returns the messages. An Event follows the action that it tells of, and may be late."""
+
+        async def look():
+            listed = await self.get(
+                f"/api/v1/namespaces/{namespace}/events?fieldSelector=reason={reason}"
+            )
+            assert len(listed["items"]) >= at_least, f"too few Events of the reason {reason}"
+            return listed
+
+        return [event["message"] for event in (await eventually(look))["items"]]
+
+    async def metric(self, name):
+        lines = (await self.scheduler.status.call("GET", "/metrics")).decode().splitlines()
+        return next(float(line.split()[1]) for line in lines if line.startswith(f"{name} "))
 
     async def restart_scheduler(self):
         await self.scheduler.process.stop()
@@ -107,8 +117,14 @@ async def relay(box):
     await relay.stop()
 
 
+@pytest.fixture(scope="package")
+def scheduler_log(box):
+    with box.installation.scheduler.process.log.open() as log:
+        yield log
+
+
 @pytest.fixture
-async def lab(box, relay, request):
+async def lab(box, relay, scheduler_log, request):
     marker = request.node.get_closest_marker("settings")
     await box.installation.change_settings(Settings.from_mapping(marker.kwargs if marker else {}))
     lab = SimulatedLab(box, relay)
@@ -117,7 +133,8 @@ async def lab(box, relay, request):
     box.nodes.check_period_s = 10
     yield lab
     await lab.close()
-    assert "Traceback" not in lab.scheduler.process.log.read_text()
+    # Each line is read once, so that one traceback does not fail every later test too.
+    assert "Traceback" not in scheduler_log.read()
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import aiohttp
 from aiohttp import web
@@ -12,6 +12,8 @@ class Relay:
     def __init__(self, upstream):
         self._upstream = upstream
         self._watches = set()
+        self._watches_may_pass = asyncio.Event()
+        self._watches_may_pass.set()
         self.reset()
 
     def reset(self):
@@ -41,6 +43,15 @@ class Relay:
     def cut_watches(self):
         for watch in self._watches:
             watch.cancel()
+
+    @contextmanager
+    def watches_held(self):
+        """gpudeck hears of no change until the block ends, however slow the machine is."""
+        self._watches_may_pass.clear()
+        try:
+            yield
+        finally:
+            self._watches_may_pass.set()
 
     def writes_to_pods(self):
         return [path for method, path, _ in self.requests if method != "GET" and "/pods/" in path]
@@ -91,6 +102,7 @@ class Relay:
                     await response.prepare(request)
                     while (item := await chunks.get())[1]:
                         await asyncio.sleep(item[0] - loop.time())
+                        await self._watches_may_pass.wait()
                         await response.write(item[1])
             finally:
                 receiving.cancel()

@@ -50,6 +50,7 @@ async def test_a_copy_of_a_running_pod_gets_a_grant_of_its_own(lab):
     assert len(placed["spec"]["containers"][0]["env"]) == len(placed.env())
 
 
+@pytest.mark.tour
 async def test_a_pod_cannot_choose_its_own_visible_devices(lab):
     (gpu,) = await lab.add_nodes(node("gpu", cards()))
     main = container("main", "1Gi", env=ALL_CARDS, securityContext={"privileged": True})
@@ -121,6 +122,7 @@ async def test_containers_that_a_later_webhook_injects_are_wired_too(lab, tmp_pa
     assert placed.env("proxy") == {"NVIDIA_VISIBLE_DEVICES": "void"}
 
 
+@pytest.mark.tour
 async def test_while_gpudeck_is_down_only_gpu_pods_are_held_back(lab):
     await lab.add_nodes(node("gpu", cards()))
     await lab.place(pod("holder", 1))
@@ -136,6 +138,7 @@ async def test_while_gpudeck_is_down_only_gpu_pods_are_held_back(lab):
     await lab.settled(running=3)
 
 
+@pytest.mark.tour
 async def test_each_amount_has_one_meaning_or_is_refused_with_the_right_form(lab):
     await lab.add_nodes(node("gpu", cards("80Gi")))
     assert (await lab.place(pod("suffix", "16Gi"))).shares == {"main": [(0, 16384)]}

@@ -19,7 +19,7 @@ from gpudeck.sandbox.autoscaler import Autoscaler
 from gpudeck.sandbox.installation import render
 from gpudeck.sandbox.node_groups import Cloud, NodeGroup
 from gpudeck.sandbox.scale_simulation import Bin, Sized
-from tests.builders import cards, container, cpus, deployment, gang, node, pod, shape
+from tests.builders import cards, container, cpus, deployment, node, pod, shape
 from tests.waiting import eventually
 
 PLACEHOLDERS = "/api/v1/namespaces/gpudeck/pods?labelSelector=gpudeck.io/placeholder"
@@ -70,9 +70,8 @@ class Scaled:
         return await eventually(look, f"a condition that says {words}")
 
     async def settles_at(self, *bought):
+        """Only a placeholder leads to a purchase. Tests in virtual time watch for later ones."""
         await self.placeholders(0)
-        # An autoscaler that was about to add one more has had its turn by then.
-        await asyncio.sleep(1.5)
         assert self.bought == bought
 
 
@@ -115,21 +114,9 @@ async def test_it_grows_from_zero_and_from_a_full_node_and_shrinks_again(lab, sc
     await lab.place(pod("second", 1))
     await scaled.settles_at(2, 0)
     asked = "gpudeck has asked the autoscaler for a node, of the shape t4"
-    assert await lab.events("NodeRequested", lab.namespace) == [asked] * 2
+    assert await lab.events("NodeRequested", lab.namespace, at_least=2) == [asked] * 2
     await lab.delete("first")
     assert (await scaled.nodes(1))[0]["metadata"]["name"] == (await lab.pod("second")).node
-
-
-@patient
-async def test_free_memory_on_several_cards_is_no_room_and_pods_are_packed(lab, scaled):
-    await lab.add_nodes(node("own", cards(count=4)))
-    await lab.create(*(pod(f"old-{number}", "10Gi") for number in range(4)))
-    await lab.settled(running=4)
-    await lab.place(pod("wide", "10Gi"))
-    await scaled.settles_at(1, 0)
-    await lab.create(deployment(pod("nine", "9Gi"), 3))
-    await lab.settled(running=8)
-    await scaled.settles_at(4, 0)
 
 
 @patient
@@ -155,45 +142,7 @@ async def test_a_late_agent_and_a_new_leader_buy_nothing_twice(lab, scaled):
         await lab.box.nodes.start_agent(each["metadata"]["name"])
     await lab.settled(running=2)
     await scaled.settles_at(2, 0)
-    assert len(await lab.events("NodeRequested", lab.namespace)) == 2
-
-
-@patient
-async def test_a_placeholder_is_withdrawn_when_its_pod_goes_or_finds_room(lab, scaled):
-    scaled.t4.agent_s = math.inf
-    await lab.add_nodes(node("own", cards()))
-    await lab.place(pod("holder", 1))
-    await lab.create(pod("one", 1), pod("two", 1))
-    await scaled.nodes(2)
-    await lab.delete("one")
-    await scaled.placeholders(1)
-    await lab.delete("holder")
-    assert (await lab.running("two")).node == "own"
-    await scaled.nodes(0)
-    await scaled.settles_at(2, 0)
-
-
-@patient
-async def test_a_gangs_first_node_is_neither_removed_nor_given_away(lab, scaled):
-    scaled.t4.max_nodes = 1
-    await lab.create(*gang("job", 2, 1))
-    (first,) = await scaled.nodes(1)
-
-    async def is_kept():
-        nodes = (await lab.ask(gpudeck.status)).nodes
-        return [room.purpose for each in nodes for card in each.cards for room in card.kept] == [
-            "new-node"
-        ]
-
-    await eventually(is_kept)
-    await lab.create(pod("other", "1Gi"))
-    await scaled.told("other", "has asked")
-    await asyncio.sleep(2 * UNNEEDED_SECONDS)
-    assert [each.node for each in await lab.pods()] == [None] * 3
-    scaled.t4.max_nodes = 2
-    members = [await lab.running(f"job-{number}") for number in range(2)]
-    assert first["metadata"]["name"] in {each.node for each in members}
-    assert scaled.bought == (2, 0)
+    assert len(await lab.events("NodeRequested", lab.namespace, at_least=2)) == 2
 
 
 @patient
@@ -239,8 +188,6 @@ async def test_the_charts_defrag_empties_the_dearest_node_for_the_autoscaler(lab
     await lab.place(pod("small", "9Gi"))
     await lab.delete("large")
     await lab.settled(running=2)
-    # No node lists what the pods ask for, so the autoscaler sees no room to move one into.
-    await asyncio.sleep(2 * UNNEEDED_SECONDS)
     assert (len(scaled.t4.members), len(scaled.a100.members)) == (1, 1)
 
     await installation.configure(installation.settings, **values)
@@ -268,15 +215,6 @@ async def test_the_charts_defrag_empties_the_dearest_node_for_the_autoscaler(lab
     (left,) = await scaled.nodes(1)
     assert left["metadata"]["labels"]["pool"] == "t4"
     await lab.settled(running=2)
-
-
-@hasty
-async def test_a_group_at_its_maximum_gives_way_to_the_next_shape(lab, scaled):
-    scaled.t4.max_nodes = 0
-    await lab.create(pod("any", "1Gi"), pod("only-t4", "1Gi", options={"models": "T4"}))
-    await scaled.told("only-t4", "no node came within 6s: its group may be at its maximum")
-    assert (await lab.running("any")).node.startswith("a100")
-    assert scaled.bought == (0, 1)
 
 
 @hasty

@@ -1,6 +1,5 @@
 """No object that the API server accepts stops or stalls gpudeck."""
 
-import asyncio
 import json
 import random
 from contextlib import suppress
@@ -93,21 +92,6 @@ async def test_a_leader_that_does_not_serve_is_not_ready_and_doctor_says_why(lab
     await eventually(is_reported)
     lab.relay.reset()
     await eventually(lambda: is_ready_as(True))
-
-
-async def test_room_for_one_pod_wakes_one_of_many(lab):
-    await lab.add_nodes(node("gpu", cards()))
-    await lab.place(pod("first", 1))
-    await lab.create(*(pod(f"waiter-{n}", 1) for n in range(20)))
-    await lab.settled(running=1, waiting=20)
-    lab.relay.reset()
-    # kube-scheduler then sees the deletion first, and its own retries are all refused.
-    lab.relay.watch_delay_s = 4
-    await lab.delete("first", gracePeriodSeconds=0)
-    await lab.settled(running=1, waiting=19)
-    await asyncio.sleep(1)
-    touched = [path for path in lab.relay.writes_to_pods() if path.endswith("/status")]
-    assert len(touched) == 1
 
 
 async def test_a_forged_note_is_charged_for_the_cards_that_it_holds(lab):

@@ -93,6 +93,7 @@ async def test_a_node_with_a_soft_taint_is_used_last(lab):
     ]
 
 
+@pytest.mark.tour
 async def test_each_container_gets_its_own_share_or_no_card(lab):
     (gpu,) = await lab.add_nodes(node("gpu", cards()))
     containers = container("one", "1Gi"), container("none"), container("two", "2Gi")

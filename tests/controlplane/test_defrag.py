@@ -25,6 +25,7 @@ async def expectations(lab):
     return [each for each in nodes if "gpudeck.io/expected" in each["metadata"]["annotations"]]
 
 
+@pytest.mark.tour
 async def test_one_move_lets_a_waiting_whole_card_pod_run(lab):
     await lab.add_nodes(node("a", cards()), node("b", cards()))
     # Left to itself, each replacement would go straight back to the card that was freed.

@@ -52,6 +52,7 @@ async def test_each_card_has_its_own_size(lab):
     assert "the largest has 6,072 MiB" in (await lab.kubectl("describe", "pod", "too-big")).out
 
 
+@pytest.mark.tour
 async def test_mib_read_as_gib_waits_and_suggests_the_unit(lab):
     _, manifests = await set_up(lab, "2-next-card")
     await lab.create(*manifests.values())
@@ -59,6 +60,7 @@ async def test_mib_read_as_gib_waits_and_suggests_the_unit(lab):
         await lab.waiting(name, "set gpushareUnit to MiB")
 
 
+@pytest.mark.tour
 async def test_whole_cards_are_never_given_twice(lab):
     _, manifests = await set_up(lab, "4-whole-cards")
     held = []
@@ -74,6 +76,7 @@ async def test_whole_cards_are_never_given_twice(lab):
     assert (await lab.running("ninth")).indexes[0] in held[1]
 
 
+@pytest.mark.tour
 async def test_whole_cards_and_shares_mix_on_one_node(lab):
     node, manifests = await set_up(lab, "5-no-modes")
     whole, *sharing = [await lab.place(manifest) for manifest in manifests.values()]
@@ -82,6 +85,7 @@ async def test_whole_cards_and_shares_mix_on_one_node(lab):
     assert [pod.shares["main"] for pod in sharing] == [[(1, 4096)], [(1, 4096)]]
 
 
+@pytest.mark.tour
 async def test_a_pod_chooses_cards_by_index_model_or_preference(lab):
     node, manifests = await set_up(lab, "6-choose-card")
     pods = {name: await lab.place(manifest) for name, manifest in manifests.items()}

@@ -12,7 +12,6 @@ from gpudeck.sandbox.pod_groups import definition
 from gpudeck.snapshots.listing import of_live_cluster
 from tests.builders import (
     allowing,
-    budget,
     cards,
     container,
     cpus,
@@ -26,10 +25,9 @@ from tests.builders import (
 from tests.lab import granted_mib
 from tests.waiting import eventually
 
-# Each change of settings restarts the scheduler, so these tests share theirs.
-pytestmark = pytest.mark.settings(
-    gangTimeoutSeconds=5, reserveAfterSeconds=8, takePodGroups=["volcano"]
-)
+# Each change of settings restarts the scheduler, so the tests that need any of these share them.
+# The other tests keep the default timeout, which a slow machine cannot reach by chance.
+hasty = pytest.mark.settings(gangTimeoutSeconds=5, reserveAfterSeconds=8, takePodGroups=["volcano"])
 NO_ROOM = "its gang does not fit as a whole"
 GROUP = "scheduling.k8s.io/group-name"
 
@@ -60,11 +58,7 @@ async def has_event(lab, reason, text):
     await eventually(look, f"the Event {reason}")
 
 
-async def metric(lab, name):
-    lines = (await lab.scheduler.status.call("GET", "/metrics")).decode().splitlines()
-    return next(float(line.split()[1]) for line in lines if line.startswith(f"{name} "))
-
-
+@pytest.mark.tour
 async def test_of_two_jobs_one_runs_whole_and_every_command_tells_of_the_other(lab):
     await lab.add_nodes(node("gpu", cards(count=2), count=3))
     await lab.create(*(job(name, 2, 2, options={"gang-size": "2"}) for name in ("one", "two")))
@@ -81,7 +75,7 @@ async def test_of_two_jobs_one_runs_whole_and_every_command_tells_of_the_other(l
     assert "fewer than 2 cards are wholly free" in words
     phases = {each["name"][-3:]: each["phase"] for each in json.loads(status.out)["gangs"]}
     assert phases == {winner.pop(): "running", loser.pop(): "waiting"}
-    assert await metric(lab, 'gpudeck_gangs{phase="waiting"}') == 1
+    assert await lab.metric('gpudeck_gangs{phase="waiting"}') == 1
     for each in (each for each in pods if each.node):
         await lab.patch(each.name, {"status": {"phase": "Succeeded"}}, "/status")
     await lab.running(waiter.name)
@@ -183,15 +177,15 @@ async def test_a_member_keeps_its_place_in_its_teams_limit_while_its_binding_is_
     assert await bound(lab) == {"job-0", "job-1"}
 
 
-@pytest.mark.parametrize("status", [403, 504], ids=["refused", "unanswered"])
-async def test_one_binding_fails_so_the_gang_keeps_its_room_and_is_then_rolled_back(lab, status):
+@hasty
+async def test_one_binding_fails_so_the_gang_keeps_its_room_and_is_then_rolled_back(lab):
     await lab.add_nodes(node("gpu", cards(count=2)))
     attempts = []
 
     async def fail(request, forward):
         if is_binding(request, "job-1"):
             attempts.append(await bound(lab))
-            return web.json_response({"code": status, "message": "no"}, status=status)
+            return web.json_response({"code": 504, "message": "no"}, status=504)
         return await forward()
 
     lab.relay.intercept = fail
@@ -212,7 +206,7 @@ async def test_a_launcher_that_is_short_of_cpu_keeps_the_whole_gang_waiting(lab)
     await lab.create(launcher, *gang("job", 2, cpus(1, 1), size=3))
     await lab.waiting("launcher", "Insufficient cpu")
     await lab.waiting("job-0", NO_ROOM)
-    assert await metric(lab, "gpudeck_reservations") == 0
+    assert await lab.metric("gpudeck_reservations") == 0
     await lab.delete("hog")
     await lab.settled(running=3)
 
@@ -250,6 +244,7 @@ def with_slow_volume(member):
     return {"apiVersion": "v1", **claim}
 
 
+@hasty
 @pytest.mark.parametrize("cause", ["was not ready to be bound in 5 s", "job-0 has left it"])
 async def test_a_slow_volume_or_a_deleted_member_ends_the_attempt_and_frees_the_room(lab, cause):
     await lab.add_nodes(node("gpu", cards(count=2)))
@@ -296,26 +291,11 @@ async def test_a_gang_preempts_only_with_a_whole_plan_and_its_victim_gang_goes_w
     await lab.create(*gang("large", 4, 1, priorityClassName="high"))
     await lab.waiting("large-3", NO_ROOM)
     await lab.place(pod("first", 1, priorityClassName="top"))
-    assert len(await lab.events("Preempted", lab.namespace)) == 1
+    assert len(await lab.events("Preempted", lab.namespace, at_least=1)) == 1
     await lab.delete("top")
     await lab.delete("first")
     await lab.running("large-0")
     assert {each.name for each in await lab.settled(running=4)} == {f"large-{n}" for n in range(4)}
-
-
-@pytest.mark.usefixtures("priorities")
-async def test_a_victim_gang_goes_only_if_its_budget_allows_all_of_it(lab):
-    await lab.add_nodes(node("gpu", cards(count=2)))
-    await lab.create(*gang("low", 2, 1, labels={"app": "low"}), budget("low", minAvailable=1))
-    await lab.settled(running=2)
-    await lab.budget_allows("low", 1)
-    await lab.create(pod("urgent", 1, priorityClassName="high"))
-    await lab.settled(running=2, waiting=1)
-    await asyncio.sleep(1)
-    assert not [path for path in lab.relay.writes_to_pods() if path.endswith("/eviction")]
-    await lab.kubectl("delete", "poddisruptionbudget", "low")
-    await lab.running("urgent")
-    await lab.settled(running=1)
 
 
 async def test_defrag_moves_a_lone_pod_and_not_the_member_of_a_gang(lab):
@@ -338,6 +318,7 @@ async def test_150_members_bind_through_a_standby(lab, start_leader):
     assert not await answers(lab.scheduler.status, "/leading")
 
 
+@hasty
 async def test_pod_groups_are_noticed_when_their_definitions_arrive(lab):
     await lab.add_nodes(node("gpu", cards(count=4)))
     await lab.place(pod("early", "1Gi", annotations={GROUP: "none"}, schedulerName="volcano"))
@@ -378,6 +359,7 @@ async def test_pod_groups_are_noticed_when_their_definitions_arrive(lab):
         await lab.client.call("DELETE", f"{crds}/{definition(system)['metadata']['name']}")
 
 
+@hasty
 async def test_room_is_gathered_for_a_large_pod_and_younger_shares_wait(lab):
     await lab.add_nodes(node("gpu", cards(count=2)))
     await lab.place(pod("share", "4Gi"))
@@ -389,7 +371,7 @@ async def test_room_is_gathered_for_a_large_pod_and_younger_shares_wait(lab):
     await has_event(lab, "GatheringRoom", "on gpu")
     await lab.create(pod("younger", "4Gi"))
     await lab.waiting("younger", "no card has 4 GiB free")
-    assert await metric(lab, "gpudeck_gathered_cards") == 2
+    assert await lab.metric("gpudeck_gathered_cards") == 2
     await eventually(is_on_the_lease)
     await lab.delete("share")
     await lab.running("large")

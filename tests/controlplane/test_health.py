@@ -22,13 +22,18 @@ def on(index, name, limits="1Gi"):
     return pod(name, limits, options={"cards": str(index)})
 
 
+@pytest.mark.tour
 async def test_a_failing_card_is_taken_out_alone_named_with_its_pods_and_brought_back(lab, source):
     await lab.place(on(2, "tenant"))
     working, source.cards[2] = source.cards[2], SourceError("NVML: GPU is lost")
     source.xids.append(Xid(source.cards[0].uuid, 31))
     (told,) = await eventually(lambda: lab.events("CardOutOfService", lab.namespace))
     assert told == f"Card 2 ({working.uuid}) of gpu takes no new pods: NVML: GPU is lost."
-    assert f"{told} Its pods: {lab.namespace}/tenant." in await lab.events("CardOutOfService")
+
+    async def is_told_on_the_node():
+        return f"{told} Its pods: {lab.namespace}/tenant." in await lab.events("CardOutOfService")
+
+    await eventually(is_told_on_the_node)
     assert (await lab.place(pod("the-rest", 3))).indexes == [0, 1, 3]
     await lab.create(on(2, "waiter"))
     await lab.waiting("waiter", "out of service")
@@ -92,7 +97,7 @@ async def test_pods_whose_card_was_swapped_are_flagged_and_a_controllers_are_rep
         len(
             [
                 each
-                for each in await lab.events("CardOutOfService", lab.namespace)
+                for each in await lab.events("CardOutOfService", lab.namespace, at_least=2)
                 if "vanished" in each
             ]
         )

@@ -5,6 +5,7 @@ import signal
 import time
 from dataclasses import replace
 
+import pytest
 from aiohttp import web
 
 from gpudeck.agent.hardware.source import Process
@@ -15,6 +16,7 @@ from tests.prometheus import prometheus
 from tests.waiting import eventually
 
 
+@pytest.mark.tour
 async def test_a_standby_forwards_and_takes_over_as_soon_as_the_leader_is_told_to_stop(
     lab, start_leader
 ):

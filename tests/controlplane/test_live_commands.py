@@ -1,10 +1,13 @@
 import json
 
+import pytest
+
 from gpudeck.kube import watching
 from gpudeck.kube.objects import Pod
 from tests.builders import cards, deployment, node, pod
 
 
+@pytest.mark.tour
 async def test_status_shows_each_card_its_pods_and_what_is_free(lab):
     await lab.add_nodes(node("gpu", cards(count=3, model="[bold]T4[/]")))
     await lab.place(pod("whole", 1))
@@ -31,6 +34,7 @@ async def test_status_shows_each_card_its_pods_and_what_is_free(lab):
     ]
 
 
+@pytest.mark.tour
 async def test_plan_starts_from_the_live_cluster_and_foretells_the_grant(lab):
     await lab.add_nodes(node("a", cards(count=2)), node("b", cards("24Gi")))
     await lab.place(pod("holder", "10Gi"))
@@ -70,6 +74,7 @@ async def test_plan_counts_what_more_would_fit_where_the_pod_may_go(lab):
     assert "After that, 5 more of new would fit.\nNot checked: volumes; the quotas" in shown
 
 
+@pytest.mark.tour
 async def test_explain_gives_the_gap_and_its_holders_after_the_events_have_gone(lab):
     await lab.add_nodes(node("gpu", cards(count=2)))
     for name in ("first", "second"):

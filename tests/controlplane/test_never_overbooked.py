@@ -1,5 +1,6 @@
 import asyncio
 
+import pytest
 from aiohttp import web
 
 from tests.builders import cards, node, pod
@@ -32,6 +33,7 @@ async def test_whole_cards_stay_counted_across_a_restart(lab):
     assert sorted(held) == [0, 1, 2, 3]
 
 
+@pytest.mark.tour
 async def test_a_burst_fills_each_card_exactly_while_the_watch_lags(lab):
     await lab.add_nodes(node("gpu", cards("80Gi", 8)))
     await lab.place(pod("first", "40Gi"))
@@ -80,6 +82,7 @@ async def test_a_binding_whose_reply_is_lost_keeps_its_card(lab):
     await lab.waiting("late", "no card has 15 GiB free")
 
 
+@pytest.mark.tour
 async def test_a_binding_that_arrives_after_it_was_given_up_is_void(lab):
     await lab.add_nodes(node("gpu", cards()))
     delayed = []

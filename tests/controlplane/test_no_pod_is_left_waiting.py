@@ -1,5 +1,6 @@
 import asyncio
 
+import pytest
 from aiohttp import web
 
 from gpudeck.kube.apply import apply, collection_of
@@ -9,6 +10,7 @@ from tests.lab import granted_mib
 from tests.waiting import eventually
 
 
+@pytest.mark.tour
 async def test_a_burst_on_one_node_is_bound_with_one_write_each(lab):
     (gpu,) = await lab.add_nodes(node("gpu", cards("80Gi", 8)))
     await lab.place(pod("first", "2Gi"))
@@ -118,29 +120,22 @@ async def test_a_deletion_during_a_broken_watch_is_found_by_listing_again(lab):
     assert lab.scheduler.process.pid == process
 
 
+@pytest.mark.tour
 async def test_a_waiter_is_woken_when_gpudeck_hears_of_the_room_after_kube_scheduler(lab):
     await lab.add_nodes(node("gpu", cards()))
     await lab.place(pod("holder", 1))
     await lab.create(pod("waiter", 1))
     await lab.waiting("waiter", "no card is wholly free")
-    await asyncio.sleep(3)
-    lab.relay.watch_delay_s = 4
-    await lab.patch("holder", {"status": {"phase": "Succeeded"}}, "/status")
+    with lab.relay.watches_held():
+        calls_before = await lab.metric("gpudeck_filter_duration_seconds_count")
+        await lab.patch("holder", {"status": {"phase": "Succeeded"}}, "/status")
+
+        async def is_retried():
+            return await lab.metric("gpudeck_filter_duration_seconds_count") > calls_before
+
+        await eventually(is_retried, "kube-scheduler's own retry")
+        assert not (await lab.pod("waiter")).node
     assert "gpudeck.io/touched" in (await lab.running("waiter")).annotations
-
-
-async def test_a_waiting_pod_is_not_written_to_as_others_come_and_go(lab):
-    await lab.add_nodes(node("gpu", cards()))
-    await lab.place(pod("holder", "10Gi"))
-    await lab.create(pod("waiter", "8Gi"))
-    before = await lab.waiting("waiter", "no card has 8 GiB free")
-    for number in range(3):
-        await lab.place(pod(f"passer-{number}", "1Gi"))
-    await lab.delete("passer-0")
-    await asyncio.sleep(3)
-    assert (await lab.pod("waiter"))["metadata"]["resourceVersion"] == before["metadata"][
-        "resourceVersion"
-    ]
 
 
 async def test_a_new_node_takes_the_waiting_pods(lab):

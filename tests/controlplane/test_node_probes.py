@@ -84,7 +84,7 @@ async def test_a_node_is_probed_by_a_tenants_path_and_only_then_limits_shares(la
     strict = await lab.neighbour(gpus="yes")
     await strict.create(quota({"count/configmaps": 0}))
     assert PRELOAD not in (await strict.place(tenant("unlimited", "1Gi"))).annotations
-    assert len(await lab.events("NoLimiter", strict.namespace)) == 1
+    assert len(await lab.events("NoLimiter", strict.namespace, at_least=1)) == 1
 
 
 async def test_a_probe_gives_way_to_a_tenant_and_its_failure_is_told(lab, home):

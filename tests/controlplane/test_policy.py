@@ -18,6 +18,7 @@ async def nvidia(lab):
     await apply(lab.client, NVIDIA_RUNTIME)
 
 
+@pytest.mark.tour
 async def test_a_grant_and_its_values_cannot_be_edited_added_or_removed(lab):
     await lab.add_nodes(node("gpu", cards()))
     await lab.place(pod("granted", {GPUSHARE_MEMORY: 1}))

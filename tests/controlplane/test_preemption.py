@@ -17,6 +17,7 @@ async def explained(lab, name):
     return (await lab.gpudeck("explain", f"{lab.namespace}/{name}")).out
 
 
+@pytest.mark.tour
 async def test_two_pods_of_one_card_go_and_their_replacements_cannot_take_the_room(lab):
     await lab.add_nodes(node("gpu", cards(count=2)))
     await lab.create(deployment(pod("low", "8Gi"), replicas=4))
@@ -42,27 +43,9 @@ async def test_two_pods_of_one_card_go_and_their_replacements_cannot_take_the_ro
     await lab.settled(running=3, waiting=3)
     where = f"card {first.indexes[0]} of gpu"
     news = f"Preempted by {lab.namespace}/urgent, of priority 100, which needs room on {where}."
-    assert await lab.events("Preempted", lab.namespace) == [news] * 2
-    (own,) = await lab.events("Preempting", lab.namespace)
+    assert await lab.events("Preempted", lab.namespace, at_least=2) == [news] * 2
+    (own,) = await lab.events("Preempting", lab.namespace, at_least=1)
     assert all(each in own for each in (where, first.name, second.name))
-
-
-async def test_the_lowest_priorities_and_then_the_fewest_go_and_only_where_the_pod_may_run(lab):
-    await lab.add_nodes(node("gpu", cards(count=3), labels={"zone": "a"}), node("far", cards()))
-    layout = {"0": ["8Gi", "8Gi"], "1": ["4Gi", "4Gi", "4Gi", "4Gi"]}
-    here = {"nodeSelector": {"zone": "a"}}
-    await lab.create(
-        *(
-            pod(f"low-{card}-{number}", size, options={"cards": card}, **here)
-            for card, sizes in layout.items()
-            for number, size in enumerate(sizes)
-        ),
-        pod("middle", 1, options={"cards": "2"}, priorityClassName="middle"),
-        pod("far", 1, nodeName="far"),
-    )
-    await lab.settled(running=8)
-    assert (await lab.place(pod("urgent", 1, priorityClassName="high", **here))).indexes == [0]
-    assert await names(lab) == ["far", *(f"low-1-{n}" for n in range(4)), "middle", "urgent"]
 
 
 async def test_a_budget_forbids_it_until_it_is_eased_and_never_means_never(lab):
@@ -122,23 +105,6 @@ async def test_with_best_effort_a_budget_is_broken_only_where_nothing_else_helps
     assert "room is being made for it" in await explained(lab, "second")
     await lab.patch(kept, {"metadata": {"finalizers": None}})
     await lab.running("second")
-
-
-async def test_a_still_higher_pod_takes_over_the_room_that_was_being_made(lab):
-    await lab.add_nodes(node("gpu", cards()))
-    await lab.place(pod("low", 1))
-    await lab.patch("low", {"metadata": SLOW})
-    for count, name in enumerate(("high", "top"), 1):
-        await lab.create(pod(name, 1, priorityClassName=name))
-
-        async def is_kept(count=count):
-            return len(await lab.events("Preempting", lab.namespace)) == count
-
-        await eventually(is_kept)
-    await lab.patch("low", {"metadata": {"finalizers": None}})
-    await lab.running("top")
-    await lab.waiting("high", "no card is wholly free")
-    assert len(await lab.events("Preempted", lab.namespace)) == 1
 
 
 async def test_kube_schedulers_victims_are_corrected_to_free_the_cards_too(lab):

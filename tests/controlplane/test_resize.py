@@ -11,12 +11,15 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from gpudeck.agent.watchdog import CHECKS_SHRUNK
+from gpudeck.model.usage import USAGE_ANNOTATION, Usage
 from tests.builders import GPUSHARE_MEMORY, allowing, cards, container, node, pod, quota, team
 from tests.controlplane.test_watchdog import run_on_card
 from tests.lab import granted_mib
 from tests.waiting import eventually
 
 REQUEST = "gpudeck.io/resize"
+HEARTBEAT = "/apis/coordination.k8s.io/v1/namespaces/gpudeck/leases/agent-gpu"
 
 
 @pytest.fixture
@@ -40,6 +43,21 @@ async def answer(lab, name):
         )
 
     return (await eventually(look))["message"]
+
+
+async def reports_of_unknown_use(lab, owner, *, count):
+    """Returns what the agent says of the pod, in `count` heartbeats that do not know its use."""
+    reports_by_version = {}
+
+    async def has_enough():
+        metadata = (await lab.get(HEARTBEAT))["metadata"]
+        for report in Usage.decode(metadata["annotations"][USAGE_ANNOTATION]).containers:
+            if report.pod == owner["metadata"]["uid"] and report.used_mib is None:
+                reports_by_version[metadata["resourceVersion"]] = report
+        return len(reports_by_version) >= count
+
+    await eventually(has_enough, "the agent's reports")
+    return reports_by_version.values()
 
 
 def is_growth(request, body):
@@ -86,15 +104,16 @@ async def test_a_tenant_grows_and_shrinks_its_own_pod_and_no_other(lab):
     assert (await lab.pod("waiter")).node is None
     source = lab.box.nodes.sources["gpu"]
     source.cards[0] = replace(source.cards[0], processes=None)
-    await asyncio.sleep(1.5)
-    assert (await lab.pod("notebook")).shares == {"main": [(0, 12288)]}, (
-        "unknown use proves nothing"
-    )
+    # Unknown use proves nothing, however often the agent checks.
+    reports = await reports_of_unknown_use(lab, notebook, count=CHECKS_SHRUNK + 1)
+    assert {report.shrunk for report in reports} == {""}
+    assert (await lab.pod("notebook")).shares == {"main": [(0, 12288)]}
     run_on_card(lab, (notebook, "main", 6000, 0))
     await lab.running("waiter")
     assert granted_mib(await lab.pods()) == {("gpu", 0): 12288}
 
 
+@pytest.mark.tour
 async def test_growth_keeps_to_the_teams_limit_and_cannot_get_around_a_quota(lab):
     await lab.place(pod("pair", container("main", "4Gi"), container("side", "1Gi")))
     await lab.set_team(team(lab.namespace, allowing("6Gi", "8Gi")))
@@ -123,7 +142,12 @@ async def test_two_growths_and_a_new_pod_race_for_room_that_fits_one(lab):
     await lab.settled(running=2)
     lab.relay.watch_delay_s = 1
     await asyncio.gather(ask(lab, "first", 10), ask(lab, "second", 10))
-    await asyncio.sleep(1.4)
+
+    async def has_one_grown():
+        return granted_mib(await lab.pods()) != {("gpu", 0): 8192}
+
+    # The new pod then reaches filter before the lagging watch shows the growth.
+    await eventually(has_one_grown)
     await lab.create(pod("third", "6Gi"))
     for name in ("first", "second"):
         await answer(lab, name)

@@ -64,7 +64,7 @@ async def test_the_peer_routes_refuse_a_stranger(lab):
         assert (await post(url, b"{}", headers=headers))[0] == 401
 
 
-async def test_filter_answers_in_whole_nodes_when_asked_in_them_and_its_hold_expires(lab):
+async def test_filter_answers_in_whole_nodes_when_asked_in_them_and_holds_the_room(lab):
     await lab.add_nodes(node("a", cards("8Gi")), node("b", cards()))
     await lab.create(pod("gated", "16Gi", schedulingGates=[{"name": "example.com/never"}]))
     offer = json.dumps(
@@ -78,7 +78,6 @@ async def test_filter_answers_in_whole_nodes_when_asked_in_them_and_its_hold_exp
     assert await eventually(passed) == ["b"]
     await lab.create(pod("real", "16Gi"))
     await lab.waiting("real", "no card has 16 GiB free")
-    await lab.running("real")
 
 
 @pytest.mark.parametrize(

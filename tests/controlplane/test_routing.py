@@ -8,20 +8,13 @@ from tests.waiting import eventually
 pytestmark = pytest.mark.settings(sampleNodes=True, takeCpuPods=True)
 
 
-async def nominations(lab):
-    lines = (await lab.scheduler.status.call("GET", "/metrics")).decode().splitlines()
-    return next(
-        float(each.split()[1]) for each in lines if each.startswith("gpudeck_nominations_t")
-    )
-
-
 async def test_cards_outside_the_sample_are_found_waited_for_and_preempted(lab, priorities):
     # Two samples in three have no card.
     await lab.add_nodes(node("plain", count=298))
     await lab.add_nodes(
         node("small", cards(count=1), labels={"host": "small"}), node("large", cards(count=4))
     )
-    before = await nominations(lab)
+    before = await lab.metric("gpudeck_nominations_total")
 
     # The best node is one that only kube-scheduler knows a reason against.
     term = {"labelSelector": {"matchLabels": {"app": "shy"}}, "topologyKey": "host"}
@@ -38,7 +31,7 @@ async def test_cards_outside_the_sample_are_found_waited_for_and_preempted(lab, 
     await lab.delete("whole-0")
     assert (await lab.running("waits")).node == "large"
     assert (await lab.place(pod("urgent", 4, priorityClassName="high"))).node == "large"
-    assert await nominations(lab) > before
+    assert await lab.metric("gpudeck_nominations_total") > before
 
 
 async def test_a_pod_with_no_card_strands_none_and_is_created_while_gpudeck_is_down(lab):

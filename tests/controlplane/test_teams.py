@@ -70,6 +70,7 @@ async def test_a_burst_in_every_dialect_stops_at_the_limit_under_two_leaders(lab
     )
 
 
+@pytest.mark.tour
 async def test_teams_reclaim_from_each_other_past_priorities_budgets_and_cpu(lab):
     await lab.add_nodes(node("gpu", cards(count=4), cpu=8))
     other = await lab.neighbour()
@@ -86,7 +87,7 @@ async def test_teams_reclaim_from_each_other_past_priorities_budgets_and_cpu(lab
     await other.create(deployment(pod("owner", shape), 4))
     await other.settled(running=3, waiting=1)
     await lab.settled(running=1, waiting=3)
-    assert len(await lab.events("Reclaimed", lab.namespace)) == 3
+    assert len(await lab.events("Reclaimed", lab.namespace, at_least=3)) == 3
     found = gpudeck.teams(kubeconfig=lab.plane.kubeconfig).teams
     assert [(each.name, each.budgets[0].used, each.waiting_pods) for each in found] == [
         ("a", 1, 3),
@@ -99,7 +100,7 @@ async def test_teams_reclaim_from_each_other_past_priorities_budgets_and_cpu(lab
     await lab.settled(running=1, waiting=1)
     await other.settled(running=3, waiting=1)
     # kube-scheduler would gladly have evicted the others for the CPU.
-    assert len(await lab.events("Reclaimed", other.namespace)) == 1
+    assert len(await lab.events("Reclaimed", other.namespace, at_least=1)) == 1
     assert await lab.events("Preempted", other.namespace) == []
 
 

@@ -34,6 +34,7 @@ async def others(lab):
     return sibling, stranger
 
 
+@pytest.mark.tour
 async def test_a_tenant_sees_their_own_and_no_other_name(lab, others):
     viewer = await lab.user("view")
     await lab.create(pod("waiter", "4Gi", options={"cards": "0"}))
@@ -74,11 +75,11 @@ async def test_a_tenant_sees_their_own_and_no_other_name(lab, others):
         for secret in ("secret", *(each.namespace for each in others)):
             assert secret not in ran.out + ran.err
 
-    writes = [each for each in lab.relay.requests if each[0] != "GET" and "/leases/" not in each[1]]
+    lab.relay.reset()
     await lab.ask(gpudeck.status, kubeconfig=viewer)
-    assert writes == [
-        each for each in lab.relay.requests if each[0] != "GET" and "/leases/" not in each[1]
-    ]
+    # The leader writes its Lease and the teams' statuses by the clock, whoever asks.
+    writes = [path for method, path, _ in lab.relay.requests if method != "GET"]
+    assert [path for path in writes if "/leases/" not in path and "/teams/" not in path] == []
     with pytest.raises(
         gpudeck.Error, match="you may read neither the whole cluster nor the namespace"
     ):

@@ -48,6 +48,7 @@ async def crowd(lab):
     )
 
 
+@pytest.mark.tour
 async def test_a_pod_that_stays_over_its_share_is_named_once_and_left_running(lab):
     await crowd(lab)
     (news,) = await eventually(lambda: lab.events("OverShare", lab.namespace))
@@ -106,7 +107,7 @@ async def test_a_replica_that_takes_a_neighbours_share_is_evicted_once_and_both_
         return [each.indexes for each in await lab.pods() if each.node] == [[1]]
 
     await eventually(is_replaced)
-    assert len(await lab.events("Evicted", lab.namespace)) == 1
+    assert len(await lab.events("Evicted", lab.namespace, at_least=1)) == 1
 
 
 @pytest.mark.settings(overSharePolicy="evict")

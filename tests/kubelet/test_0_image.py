@@ -1,4 +1,4 @@
-"""It needs no cluster, so it builds the image while the other worker runs the control plane's."""
+"""This file runs first, so that the image is built under the longer timeout of its test."""
 
 import json
 import tarfile
@@ -6,7 +6,6 @@ import tarfile
 import pytest
 
 
-@pytest.mark.xdist_group("rest")
 @pytest.mark.timeout(900)
 def test_the_image_runs_gpudeck_and_not_as_root(image):
     with tarfile.open(image) as archive:
