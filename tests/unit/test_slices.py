@@ -28,6 +28,7 @@ from tests.builders import (
     team,
 )
 from tests.unit.simulation import Simulation
+from tests.unit.virtual_time import in_virtual_time
 
 CUT = node("gpu", cut("3g.40gb", "2g.20gb", "1g.10gb"))
 MIG_MODE = {"nvidia.com/vgpu-mode": "mig"}
@@ -170,6 +171,7 @@ def test_slices_are_exported_and_are_not_whole_cards():
     assert (total.free_whole_cards, total.free_slices) == (1, 4)
 
 
+@in_virtual_time
 async def test_a_slice_costs_a_team_its_part_of_the_card():
     run = Simulation(CUT)
     run.apply(team("red", allowing(0.375, 0.375, models=["A100"])))
@@ -178,6 +180,7 @@ async def test_a_slice_costs_a_team_its_part_of_the_card():
     assert "the pod needs 0.125 cards or more" in run.reason("red-2")
 
 
+@in_virtual_time
 async def test_preemption_frees_the_one_slice_that_suits():
     run = Simulation(node("gpu", cut("2g.20gb", "1g.10gb"), cards()))
     await run.after(pod("a-whole", 1), pod("a-small", "1Gi"), pod("a-large", "12Gi"))
