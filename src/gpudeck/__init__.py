@@ -10,18 +10,21 @@ __all__ = [
     "Plan",
     "Status",
     "TeamList",
+    "WaitingQueue",
     "__version__",
     "explain",
     "plan",
+    "queue",
     "status",
     "teams",
 ]
 
 if TYPE_CHECKING:
-    from gpudeck.api import explain, plan, status, teams
+    from gpudeck.api import explain, plan, queue, status, teams
     from gpudeck.model.errors import Error
     from gpudeck.operations.explain.report import Explanation
     from gpudeck.operations.plan.report import Plan
+    from gpudeck.operations.queue import WaitingQueue
     from gpudeck.operations.status import Status
     from gpudeck.operations.teams import TeamList
 else:

@@ -15,6 +15,7 @@ from gpudeck.model.errors import Error, InputError
 from gpudeck.operations.explain.live import explain_live
 from gpudeck.operations.explain.report import Explanation
 from gpudeck.operations.plan.report import Plan, plan_manifests
+from gpudeck.operations.queue import WaitingQueue, live_queue
 from gpudeck.operations.status import Status, live_status
 from gpudeck.operations.teams import TeamList, live_teams
 from gpudeck.snapshots import snapshot
@@ -87,6 +88,20 @@ def status(
         namespace: Name only this namespace's pods. All pods are still counted.
     """
     return _with_client(lambda client: live_status(client, node, namespace), kubeconfig, context)
+
+
+def queue(
+    *,
+    namespace: str | None = None,
+    kubeconfig: str | PathLike[str] | None = None,
+    context: str | None = None,
+) -> WaitingQueue:
+    """The waiting pods and gangs, in the order in which they get free room.
+
+    Args:
+        namespace: Only this namespace's entries. They keep their positions in the whole queue.
+    """
+    return _with_client(lambda client: live_queue(client, namespace), kubeconfig, context)
 
 
 def teams(

@@ -7,6 +7,10 @@ from xml.etree import ElementTree
 import pytest
 
 from gpudeck.cli.main import run
+from gpudeck.replay.arrivals import Arrival
+from gpudeck.replay.queueing import QueuedReplay
+from gpudeck.replay.running import ReplayedCluster
+from gpudeck.replay.traces import TraceNode, TracePod
 
 NODES = "sn,cpu_milli,memory_mib,gpu,model\nsmall,8000,1000,1,T4\nlarge,8000,1000,2,V100\n"
 PODS = (
@@ -134,7 +138,7 @@ def test_a_mistake_is_named(replay, flags, files, message):
     assert message in replay("--policy=pack", *flags, **files)
 
 
-def test_with_a_queue_gathering_shortens_the_waits_of_large_pods(replay):
+def test_with_a_queue_small_pods_wait_for_the_room_that_is_gathered(replay):
     nodes = "sn,cpu_milli,memory_mib,gpu,model\n" + "".join(
         f"n{n},64000,9999,2,T4\n" for n in range(8)
     )
@@ -142,8 +146,17 @@ def test_with_a_queue_gathering_shortens_the_waits_of_large_pods(replay):
         "name,cpu_milli,memory_mib,num_gpu,gpu_milli\nlarge,1000,10,2,1000\n"
         + "small,1000,10,1,250\n" * 30
     )
-    flags = "--departures", "--queue", "--policy=spread"
-    off, on = replay(*flags, "--seeds=2", nodes=nodes, pods=pods)["spread"].values()
-    assert on["large"]["mean"] < off["large"]["mean"]
-    assert on["small"]["mean"] >= off["small"]["mean"]
+    flags = "--departures", "--queue", "--policy=spread", "--reserve-after=0.5"
+    off, on = replay(*flags, "--seeds=8", nodes=nodes, pods=pods)["spread"].values()
+    assert on["small"]["mean"] > off["small"]["mean"]
     assert "--queue needs --departures" in replay("--queue")
+
+
+@pytest.mark.parametrize(("reserve_after", "starts"), [(0, False), (0.5, True)])
+def test_a_steady_stream_of_shares_overtakes_a_large_pod_unless_room_is_gathered(
+    reserve_after, starts
+):
+    small, large = TracePod("small", 1, 1, 1, 250), TracePod("large", 1, 1, 2, 1000)
+    arrivals = [Arrival(large if now == 10 else small, now + 6) for now in range(90)]
+    cluster = ReplayedCluster([TraceNode("n", 99, 99, 2, "T4")], "pack", trace=(), seed=None)
+    assert (10 in QueuedReplay(cluster, arrivals, reserve_after).run().started_at) == starts

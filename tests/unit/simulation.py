@@ -147,7 +147,7 @@ class Simulation:
         now.pod_groups = {"volcano": list(self.groups.values())}
         if self.leader.kept_room:
             kept = KeptRooms.decode(self.leader.kept_room)
-            now.kept = kept.gathered + kept.held
+            now.kept = kept.rooms
         return now
 
     async def _schedule(self):
@@ -278,7 +278,8 @@ class Simulation:
         return self._pod_at(path)
 
     async def call(self, method, path, options, **_):
-        await asyncio.sleep(self.latency_s)
+        if self.latency_s:
+            await asyncio.sleep(self.latency_s)
         if path.endswith("/binding"):
             self.before_binding(self._pod_at(path), dry_run=True)
         elif not (pod := self._pod_at(path)).is_leaving and not options["dryRun"]:

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpudeck.admission.mutation import prepare_pod
-from gpudeck.cluster import state as cluster_state
+from gpudeck.cluster import pods as cluster_pods
 from gpudeck.cluster.convert import needs_of
+from gpudeck.decisions.upkeep import follow_defrag
 from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.isolation import decode_object
 from gpudeck.kube.leases import Lease, Term
@@ -28,7 +29,6 @@ from gpudeck.operations.plan.planner import Planner
 from gpudeck.operations.status import status_of
 from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.effort import UNITS_PER_POD, Effort
-from gpudeck.scheduler.controllers.reservations import reconcile_reservations
 from gpudeck.scheduler.extender.protocol import ExtenderArgs
 from gpudeck.scheduler.leader import Leader
 from gpudeck.snapshots.described import of_cluster_file
@@ -75,7 +75,7 @@ def test_every_object_is_read_whole_and_an_ordinary_pod_is_still_placed(seed):
         each.metadata.read_error for each in (*now.nodes, *now.pods, *now.disruption_budgets)
     )
 
-    reconcile_reservations(state)
+    list(follow_defrag(state))
     extender = Leader(state, None, Term(lambda: True, state.clock.now)).extender
 
     def verdict_on(waiting, nodes):
@@ -95,7 +95,7 @@ def test_every_object_is_read_whole_and_an_ordinary_pod_is_still_placed(seed):
 def test_a_pod_that_cannot_be_read_closes_the_cards_of_its_node_and_no_others(monkeypatch):
     now, read = (
         snapshot_of(node("a", cards(count=2)), node("b", cards())),
-        cluster_state.allocation_of,
+        cluster_pods.allocation_of,
     )
 
     def allocation_of(bound, held):
@@ -103,7 +103,7 @@ def test_a_pod_that_cannot_be_read_closes_the_cards_of_its_node_and_no_others(mo
             raise OverflowError("a fault that nobody has found yet")
         return read(bound, held)
 
-    monkeypatch.setattr(cluster_state, "allocation_of", allocation_of)
+    monkeypatch.setattr(cluster_pods, "allocation_of", allocation_of)
     now.pods.append(stored(pod("odd", "1Gi", nodeName="a"), Pod))
     planner = Planner(now)
     assert [planner.place(slim(pod("plain", "9Gi"))).node for _ in range(2)] == ["b", None]

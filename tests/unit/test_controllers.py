@@ -52,6 +52,7 @@ class World:
         written = pod(name, size, priority=priority, labels={"app": name})
         written = jsonpatch.apply_patch(written, prepare_pod(written, Settings()).patch)
         written["metadata"] |= {"uid": name, "namespace": "default"}
+        written["metadata"]["creationTimestamp"] = self.state.clock.now().isoformat()
         self.pods[name] = slim(written)
         self.state.pods.put(self.pods[name])
         return self.fits(name)
@@ -92,7 +93,8 @@ async def test_only_as_many_pods_are_requeued_as_fit_and_then_those_behind_them(
     world.delete("holder")
     assert await world.touched_within(1) == ["waiter-0", "waiter-1"]
     # kube-scheduler brings neither back, as if it had refused them itself.
-    assert await world.touched_within(3) == ["waiter-2", "waiter-3"]
+    assert await world.touched_within(8) == []
+    assert await world.touched_within(2) == ["waiter-2", "waiter-3"]
 
 
 @in_virtual_time

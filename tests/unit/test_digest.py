@@ -5,6 +5,7 @@ import asyncio
 import msgspec
 import pytest
 
+from gpudeck.decisions.queue import Queue
 from gpudeck.fairshare.reports import team_reports
 from gpudeck.model.errors import InputError
 from gpudeck.operations.defrag.planner import DefragPlanner
@@ -22,7 +23,11 @@ from tests.unit.virtual_time import in_virtual_time
 
 async def seen_by(whole, *, is_tenant):
     """The answer as it is sent, and the snapshot that a command makes of it."""
-    server = DigestServer(whole.state, lambda: list(team_reports(whole.state)))
+    server = DigestServer(
+        whole.state,
+        whole.cycle_over(whole.state.scratch_copy()).queue,
+        lambda: list(team_reports(whole.state)),
+    )
     sent = await server.answer(f"uid-{OWN}")
     answer = msgspec.json.decode(sent, type=Answer)
     readable = [OWN] if is_tenant else [OWN, *OTHERS]
@@ -87,7 +92,8 @@ async def test_an_operator_gets_the_same_answers_without_listing_every_pod():
 
 
 async def test_it_is_given_only_for_a_namespaces_uid():
-    server = DigestServer(Fleet(0).snapshot().state, list)
+    state = Fleet(0).snapshot().state
+    server = DigestServer(state, Queue(state), list)
     for wrong in ("", OWN, alias_of(f"uid-{OWN}")):
         with pytest.raises(InputError, match="no namespace of this UID"):
             await server.answer(wrong)
@@ -100,7 +106,7 @@ async def test_many_who_ask_at_once_share_one_digest(monkeypatch):
     monkeypatch.setattr(
         state.ledger, "allocations_on", lambda name: walks.append(name) or on_node(name)
     )
-    server = DigestServer(state, list)
+    server = DigestServer(state, Queue(state), list)
     answers = await asyncio.gather(*(server.answer(f"uid-{OWN}") for _ in range(20)))
     assert len(set(answers)) == 1
     assert sorted(walks) == sorted(state.ledger.hosts)

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("no_failure_is_swallowed")
 
 
 def gathered_for(sim):
-    return {each.pod: each.allocation.node for each in sim.state.reservations.gathered}
+    return {each.pod: each.allocation.node for each in sim.state.reservations.of("gathering")}
 
 
 async def full_of_shares(nodes=1, **settings):

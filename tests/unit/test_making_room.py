@@ -10,6 +10,7 @@ import pytest
 
 from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.team_objects import TeamObject
+from gpudeck.decisions.upkeep import follow_defrag
 from gpudeck.dialects.options import PINNED_LABEL, STAYS_PUT
 from gpudeck.kube.objects import Condition, Owner
 from gpudeck.model.clusters import parse_cluster
@@ -18,8 +19,8 @@ from gpudeck.model.grants import Share
 from gpudeck.operations.defrag.planner import DefragPlanner
 from gpudeck.operations.explain.diagnosis.diagnose import diagnose
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
+from gpudeck.placement.losses import Importance, Weight
 from gpudeck.placement.victims import Evictable, VictimRules, VictimSearch
-from gpudeck.scheduler.controllers.reservations import reconcile_reservations
 from gpudeck.snapshots.described import of_cluster_file
 from tests.builders import (
     COMPUTE,
@@ -111,7 +112,11 @@ def crowded(chance, *, pods, nodes=NODES):
 def cheapest_victim_set(world, waiter, budgets):
     def evictable(uid):
         priority = world.state.ledger.allocations[uid].priority
-        return Evictable(priority, "odd" * (int(uid[-1]) % 2)) if priority < 2 else None
+        return (
+            Evictable(Importance(priority=priority), "odd" * (int(uid[-1]) % 2))
+            if priority < 2
+            else None
+        )
 
     search = VictimSearch(
         world.state.ledger,
@@ -133,7 +138,7 @@ def test_a_preemption_fits_its_pod_within_the_budgets_and_spares_all_that_it_can
         if not (victim_set and victim_set.victims):
             continue
         carried_out += 1
-        assert sum(evictable(uid).budget == "odd" for uid in victim_set.victims) <= allowed, seed
+        assert sum(evictable(uid).pdb == "odd" for uid in victim_set.victims) <= allowed, seed
         ledger = world.state.ledger
         allocations = {uid: ledger.allocations[uid] for uid in victim_set.victims}
         for uid in allocations:
@@ -153,12 +158,15 @@ def test_for_one_share_no_other_set_of_victims_is_cheaper(wanted_gib, compute):
     def cost(world, victims, evictable):
         lost_mib, pods = Counter(), Counter()
         for uid in victims:
-            pods[evictable(uid).priority] += 1
+            pods[evictable(uid).importance] += 1
             for share in world.shares[uid]:
                 percent = 100 if share.whole else share.compute_percent
                 of_card_mib = world.offered_mib[share.uuid] * percent // 100
-                lost_mib[evictable(uid).priority] += max(share.memory_mib, of_card_mib)
-        return tuple((each, lost_mib[each], pods[each]) for each in sorted(pods, reverse=True))
+                lost_mib[evictable(uid).importance] += max(share.memory_mib, of_card_mib)
+        return tuple(
+            (each, Weight(capacity_mib=lost_mib[each]), pods[each])
+            for each in sorted(pods, reverse=True)
+        )
 
     compared = 0
     for seed in range(60):
@@ -301,7 +309,7 @@ def test_an_expectation_is_kept_for_as_long_as_the_node_asks_for_it():
     def idle_while_asking(uuid, *, seconds=60):
         until = datetime.now(UTC) + timedelta(seconds=seconds)
         state.nodes.expected["a"] = (Expectation("", (Share(uuid, 0, 16384, whole=True),), until),)
-        reconcile_reservations(state)
+        list(follow_defrag(state))
         return [not use.pods for use in state.ledger.uses("a")]
 
     assert idle_while_asking(uuids[0]) == [False, True, True]

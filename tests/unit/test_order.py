@@ -9,8 +9,6 @@ from tests.unit.elastic import Elastic
 from tests.unit.simulation import Simulation
 from tests.unit.virtual_time import in_virtual_time
 
-pytestmark = pytest.mark.xfail(reason="waiting pods start in no dependable order")
-
 URGENT = {"priority": 1000, "preemptionPolicy": "Never"}
 GATED = {"schedulingGates": [{"name": "example.com/wait"}]}
 VOLUME = {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]}

@@ -8,7 +8,7 @@ import pytest
 from gpudeck.cluster.convert import needs_of
 from gpudeck.kube.objects import Owner
 from gpudeck.model import quantities
-from gpudeck.operations.explain.diagnosis.diagnose import cause_for, diagnose
+from gpudeck.operations.explain.diagnosis.diagnose import diagnose, finding_for
 from tests.builders import COMPUTE, GPU, MEMORY, PERCENT, allowing, cards, cpus, node, pod, team
 from tests.unit.fleets import OWN, Fleet
 from tests.unit.test_making_room import World
@@ -176,7 +176,10 @@ def test_each_remedy_places_the_pod():
         now = fleet.snapshot()
         before = dict(now.state.ledger.allocations)
         told = diagnose(now, now.pods[-1])
-        assert (cause_for(now, now.pods[-1]), now.state.ledger.allocations) == (told.cause, before)
+        assert (finding_for(now, now.pods[-1]).cause, now.state.ledger.allocations) == (
+            told.cause,
+            before,
+        )
         # This one says why reclaim does not help, and asks nothing of anybody.
         for remedy in (each for each in told.remedies if not each.startswith("It is within")):
             matches = {each: match for each in STEPS if (match := re.fullmatch(each, remedy))}

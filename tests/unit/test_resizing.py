@@ -69,7 +69,7 @@ def test_a_growth_is_held_until_a_later_version_is_seen_and_then_counts_once():
     made.metadata.owner_references = (Owner("ReplicaSet", "web", controller=True),)
     made.status.conditions = (Condition("Ready", "True"),)
     resize = resized(state, made, 5)
-    state.growths.hold("uid", resize.more, version=7)
+    state.holds.hold_growth("uid", resize.more, version=7)
     state.pods.put(made)
     assert (state.ledger.uses("gpu")[0].memory_mib, may_move(made, state.settings)) == (5120, True)
     made.metadata.annotations |= resize.annotations

@@ -185,8 +185,8 @@ def test_gathered_room_is_read_and_written_as_released():
     kept = KeptRooms(1, (KeptRoom("uid", "a", (Share("GPU-a", 3, 4096),)),))
     assert KeptRooms.decode(written) == kept
     assert kept.encode() == written
-    # An older command needs the field, also where nothing is gathered.
-    assert json.loads(KeptRooms(1, (), kept.gathered).encode())["rooms"] == []
+    held = written.replace('"rooms":', '"rooms":[],"held":')
+    assert KeptRooms.decode(held).held == kept.rooms
 
 
 def test_a_shapes_status_opens_whole_for_the_same_definition_and_for_no_other():

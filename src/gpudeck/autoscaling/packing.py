@@ -17,7 +17,7 @@ from gpudeck.decisions.placing import best_placement
 from gpudeck.fairshare.accounts import capped
 from gpudeck.kube.affinity import keeps_apart, repelling_keys, shares_host_port
 from gpudeck.kube.objects import Node, Pod
-from gpudeck.kube.selectors import node_rules, obstacle, values_named
+from gpudeck.kube.selectors import node_rules, values_named
 from gpudeck.model.reasons import ReasonCode
 from gpudeck.model.shapes import NodeShape
 from gpudeck.model.simulated_nodes import SimulatedNode
@@ -60,7 +60,6 @@ class Packer:
         self._pods_on: defaultdict[str, list[Pod]] = defaultdict(list)
         self._has_exclusive_pods = False
         self._pools: dict[Hashable, list[Pool]] = {}
-        self._suits: dict[tuple[bytes, str], bool] = {}
         self._unserved: dict[Hashable, Unserved] = {}
 
     def expect(self, node: Node, shape: str) -> None:
@@ -69,20 +68,20 @@ class Packer:
         self._put(replace(machine, labels=node.metadata.labels))
         self._starting.append(machine.name)
 
-    def dearness(self, request: GangRequest) -> int:
-        """The position of the dearest shape that any of its pods needs. Pack the dearest first."""
+    def cost_rank(self, request: GangRequest) -> int:
+        """Returns the position of the costliest shape that any of the pods needs."""
         names = list(self._shapes)
-        pools = (self._pools_for(alike[0]) for alike in request.shapes.values())
+        pools = (self._pools_for(alike[0]) for alike in request.by_signature.values())
         return max((names.index(each[0].shape) for each in pools if each), default=0)
 
     def place(
         self, request: GangRequest, *, without: Set[str] = frozenset()
     ) -> dict[str, Placement] | Unserved:
         """By UID. `without` are shapes that may not grow for it."""
-        firsts = [alike[0] for alike in request.shapes.values()]
+        firsts = [alike[0] for alike in request.by_signature.values()]
         kinds = tuple(
             (_kind(first), first.nodes, first.role, len(rest))
-            for first, *rest in request.shapes.values()
+            for first, *rest in request.by_signature.values()
         )
         key = kinds, request.needed.members, request.topology, *request.near, *without
         if key in self._unserved:
@@ -141,10 +140,10 @@ class Packer:
 
     def _plan(self, request: GangRequest, more: Sequence[str], *, counts: bool = False) -> GangPlan:
         nodes = {}
-        for shape, (first, *_) in request.shapes.items():
+        for signature, (first, *_) in request.by_signature.items():
             suiting = first.nodes.difference(self._starting).union(self._suiting(first.pod, more))
-            nodes[shape] = suiting - self._barred(first.pod)
-        members = [replace(each, nodes=nodes[each.shape]) for each in request.members]
+            nodes[signature] = suiting - self._barred(first.pod)
+        members = [replace(member, nodes=nodes[member.signature]) for member in request.members]
         return plan_gang(self._state, replace(request, members=members), counts=counts)
 
     def _lack(self, request: GangRequest, pools: list[Pool]) -> Lack:
@@ -200,11 +199,9 @@ class Packer:
         self._state.nodes.put_host(node_of(machine), open_host(machine))
 
     def _suiting(self, pod: Pod, names: Collection[str]) -> list[str]:
-        rules, suits = node_rules(pod.spec), self._suits
-        for name in names:
-            if (rules, name) not in suits:
-                suits[rules, name] = not obstacle(pod.spec, self._state.nodes.get(name))
-        return [name for name in names if suits[rules, name]]
+        table = self._state.ledger.table
+        suits = self._state.node_filters.check(pod, table.mask_of(names)).yes
+        return [name for name in names if suits[table.columns[name]]]
 
     def _barred(self, pod: Pod) -> set[str]:
         """The nodes that it may not share with the pods that have been packed."""

@@ -1,7 +1,7 @@
 """One look at the cluster: which nodes to ask for, and what to tell the pods that wait."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
@@ -11,43 +11,42 @@ from gpudeck.autoscaling.node_plan import NodePlan
 from gpudeck.autoscaling.placeholders import ZONE_LABEL, Placeholder, Pool
 from gpudeck.autoscaling.shape_status import ShapeReport, ShapeStatus
 from gpudeck.autoscaling.survey import ShapeNodes, measure, survey
-from gpudeck.autoscaling.waiters import TENTATIVE, Waiters
-from gpudeck.cluster.node_filters import KubeFilters
 from gpudeck.cluster.state import ClusterState
-from gpudeck.placement.reservations import NewNodeReservation
+from gpudeck.decisions.queue import Queue
+from gpudeck.model.kept_room import Purpose
 
 # A pod that is due to be gone within about the time that a node takes to start counts as gone.
 _LEAVING_SOON = timedelta(minutes=2)
 
 
 class Review:
-    """It changes nothing. `run` fills in its results."""
+    """A review changes nothing in the cluster. `run` fills in its attributes."""
 
     def __init__(
         self,
         state: ClusterState,
-        filters: KubeFilters,
-        barred_nodes: Callable[[str], frozenset[str]],
+        queue: Queue,
         standing: Sequence[Placeholder],
         statuses: Mapping[str, ShapeStatus],
     ) -> None:
         self.statuses = dict(statuses)
-        """By shape, with what this look has learnt."""
+        """The status of each shape, with what this review has learnt."""
         self.nodes = {each.name: ShapeNodes() for each in state.settings.shapes}
         self.standing = defaultdict[Pool, list[Placeholder]](list)
-        """From the oldest."""
+        """The placeholders of each pool, with the oldest first."""
         self.demands: dict[Pool, Demand] = {}
         self.plan: NodePlan
         self.has_paused = False
-        """Whether it has paused a shape, which outdates all of the above but `statuses`."""
-        self._state, self._now = state, state.clock.now()
-        self._filters, self._barred_nodes = filters, barred_nodes
+        """Whether the review has paused a shape, which outdates every result but `statuses`."""
+        self._state = state
+        self._now = state.clock.now()
+        self._queue = queue
         self._asked_before = self._now - timedelta(seconds=state.settings.node_timeout_seconds)
         for each in sorted(standing):
             self.standing[each.pool].append(each)
 
     def run(self) -> Iterator[None]:
-        """It yields where a caller may pause."""
+        """Yields wherever the caller may pause."""
         # 1. The nodes that there are say what a shape really is, and whether it works again.
         scratch = self._scratch_copy()
         new_since = dict.fromkeys(self.nodes, self._asked_before)
@@ -57,12 +56,9 @@ class Review:
         self._learn(scratch)
         self._release_leaving(scratch)
 
-        # 2. The waiting pods are packed onto those nodes, and onto as few new ones as they need.
+        # 2. The entries that the cycle has left are packed onto those nodes, and onto new ones.
         self.plan = plan = NodePlan(scratch, self.nodes, self.statuses, self._now)
-        finder = Waiters(self._state, self._filters, self._barred_nodes, plan.empty.keys())
-        yield from finder.find()
-        plan.notices = dict.fromkeys(finder.busy)
-        yield from plan.pack(finder.found)
+        yield from plan.pack(self._state, self._queue)
 
         # 3. Each node that is planned on, and has no tenant yet, needs a placeholder.
         self.demands = demand_by_pool(
@@ -101,12 +97,12 @@ class Review:
 
     def _scratch_copy(self) -> ClusterState:
         scratch = self._state.scratch_copy()
-        for key, each in self._state.reservations.by_key.items():
-            # New nodes are shared out afresh. Gathered room is lifted only for its own waiter.
-            if isinstance(each, NewNodeReservation):
-                scratch.ledger.release(key)
-            elif isinstance(each, TENTATIVE):
-                scratch.reservations.add(each)
+        for room in self._state.reservations:
+            # New nodes are shared out afresh. Gathered room is lifted only for its own entry.
+            if room.purpose == Purpose.NEW_NODE:
+                scratch.ledger.release(room.key)
+            elif not room.terms.is_firm:
+                scratch.reservations.add(room)
         return scratch
 
     def _release_leaving(self, scratch: ClusterState) -> None:

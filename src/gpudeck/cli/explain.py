@@ -42,6 +42,8 @@ def show_explanation(explanation: Explanation, *, wide: bool = False) -> None:
     name = f"{kind}{explanation.namespace}/{explanation.name}"
     stop = "" if explanation.summary.endswith((".", "?")) else "."
     output.show(output.plain(f"{name} {explanation.summary}{stop}", "bold"))
+    if explanation.waiting and explanation.waiting.position:
+        output.show(output.plain(f"Its position in the queue is {explanation.waiting.position:,}."))
     if explanation.pods:
         _show_pods(explanation.pods)
     if explanation.devices:

@@ -19,6 +19,7 @@ _COMMANDS = {
     "sandbox": "Run a real control plane with gpudeck and simulated nodes.",
     "status": "Show each card, the pods on it, and what is free.",
     "top": "Show granted beside used memory, for each pod and card.",
+    "queue": "List the waiting pods and gangs, in the order in which they get free room.",
     "teams": "Show each team's guarantees, use, borrowing and waiting pods.",
     "usage": "Report card-hours, granted and used, from Prometheus.",
     "explain": "Say why a pod or a workload waits and what would help, or where it is.",

@@ -7,11 +7,9 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from gpudeck.cluster.domains import domains
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.placing import best_placement, in_reservation
 from gpudeck.fairshare.accounts import Bound, capped
-from gpudeck.fairshare.order import FOR_ANOTHER_TEAM, in_turn
 from gpudeck.kube.affinity import repelling_keys, shares_host_port
 from gpudeck.kube.objects import Pod
 from gpudeck.model.gangs import Quorum
@@ -27,8 +25,8 @@ from gpudeck.placement.table import Bools, Ints
 from gpudeck.placement.transaction import Transaction
 
 DOMAINS_TRIED = 8
-# Work that is done for each pair of shapes, or over the cluster for each shape, stops at this many.
-MOST_SHAPES = 64
+# Work that grows with the number of different members in a gang stops at this many signatures.
+MOST_SIGNATURES = 64
 _ORDERS_TRIED = 3
 _UNITS_PER_MEMBER = 600
 _NO_NODE = Reason(ReasonCode.NODE_FULL, "no node that it may use has its CPU and memory free")
@@ -39,7 +37,7 @@ class WaitingMember:
     pod: Pod
     needs: PodNeeds
     nodes: frozenset[str]
-    """Those that suit it in all but CPU, memory and cards."""
+    """The nodes that suit the pod in everything but their free room."""
     role: str = ""
 
     @property
@@ -47,74 +45,80 @@ class WaitingMember:
         return self.pod.metadata.uid
 
     @cached_property
-    def shape(self) -> Hashable:
+    def signature(self) -> Hashable:
+        """Members with the same signature are interchangeable."""
         return self.needs, self.nodes, self.role
 
 
 @dataclass(frozen=True)
 class GangRequest:
     members: Sequence[WaitingMember]
-    """Of members that are alike, the first are preferred."""
+    """Among identical members, the earlier ones are placed first."""
     needed: Quorum
     topology: str = ""
     near: Sequence[Allocation] = ()
-    """Those of the members that are bound."""
+    """The allocations of the members that are already bound."""
 
     @cached_property
-    def shapes(self) -> dict[Hashable, list[WaitingMember]]:
-        by_shape: dict[Hashable, list[WaitingMember]] = {}
+    def by_signature(self) -> dict[Hashable, list[WaitingMember]]:
+        groups: dict[Hashable, list[WaitingMember]] = {}
         for member in self.members:
-            by_shape.setdefault(member.shape, []).append(member)
-        return by_shape
+            groups.setdefault(member.signature, []).append(member)
+        return groups
 
     @property
     def has_enough_members(self) -> bool:
-        roles = Counter(each.role for each in self.members)
+        roles = Counter(member.role for member in self.members)
         return not self.needed.less(len(self.members), roles).members
 
     @cached_property
     def largest_first(self) -> list[WaitingMember]:
-        shapes = sorted(self.shapes.values(), key=lambda alike: _size(alike[0].needs), reverse=True)
-        return [member for alike in shapes for member in alike]
+        groups = sorted(
+            self.by_signature.values(), key=lambda alike: _size(alike[0].needs), reverse=True
+        )
+        return [member for alike in groups for member in alike]
 
 
 @dataclass
 class GangPlan:
     missing: Quorum
     placements: dict[str, Placement] = field(default_factory=dict)
-    """By UID."""
+    """The placement of each member that found room, by UID."""
     blocked: WaitingMember | None = None
     """The first member that found no room."""
     reasons: Counter[Reason] = field(default_factory=Counter)
-    """Why it found none."""
+    """Why the blocked member found no room."""
 
     @property
     def is_whole(self) -> bool:
         return not self.missing.members
 
 
-def plan_gang(state: ClusterState, request: GangRequest, *, counts: bool = False) -> GangPlan:
-    """With `counts`, a gang that plainly does not fit is planned too, to see how much does."""
-    best, effort = GangPlan(request.needed), effort_for(request, _UNITS_PER_MEMBER)
+def plan_gang(
+    state: ClusterState, request: GangRequest, *, bound: Bound = "limit", counts: bool = False
+) -> GangPlan:
+    """With `counts`, a gang that plainly does not fit is planned too, to see how much fits."""
+    best = GangPlan(request.needed)
+    effort = effort_for(request, _UNITS_PER_MEMBER)
     room = room_by_domain(state, request)
-    # The tightest first, which keeps the large domains for large gangs.
-    roomy = (each for each in room if room[each] >= request.needed.members)
+    # The tightest domain is tried first, which keeps the large domains for large gangs.
+    roomy = (domain for domain in room if room[domain] >= request.needed.members)
     tried = sorted(roomy, key=room.__getitem__)
     if counts and not tried:
         tried = [max(room, key=room.__getitem__, default=frozenset())]
     for domain in tried[: DOMAINS_TRIED - 1] + tried[DOMAINS_TRIED - 1 :][-1:]:
-        order = sorted(request.largest_first, key=lambda each: not _reserved(state, each))
+        order = sorted(request.largest_first, key=lambda member: not _reserved(state, member))
         for number in range(_ORDERS_TRIED):
             with Transaction(state.ledger) as transaction:
-                trial = Trial(state, request, domain, transaction, effort)
+                trial = Trial(state, request, domain, transaction, effort, bound)
                 plan = trial.run(order, follows_reservations=not number)
             if plan.is_whole:
                 return plan
             best = plan if len(plan.placements) > len(best.placements) or not best.blocked else best
-            is_uniform = len(request.shapes) == 1 and not _reserved(state, order[0])
+            is_uniform = len(request.by_signature) == 1 and not _reserved(state, order[0])
             if effort.is_spent or is_uniform or plan.blocked is None:
                 break
-            # Others may have taken the only room that this one can use.
+            # Other members may have taken the only room that the blocked member can use.
             order.sort(key=partial(_differs, plan.blocked))
     return best
 
@@ -124,27 +128,27 @@ def effort_for(request: GangRequest, units_per_member: int) -> Effort:
 
 
 def room_by_domain(state: ClusterState, request: GangRequest) -> dict[frozenset[str], int]:
-    """At most how many such members each domain could take. Quick, and seldom far too high."""
-    near = (each.node for each in request.near)
-    every = domains(state, request.topology, near)
+    """Returns a quick upper bound on how many of the members each topology domain could take."""
+    near = (allocation.node for allocation in request.near)
+    domains = state.node_filters.domains(request.topology, near)
     with Transaction(state.ledger) as transaction:
         _lift_reservations(state, request, transaction)
         table = state.ledger.table
         numbers: Ints = np.zeros(len(table.names), np.int64)
-        for number, domain in enumerate(every, 1):
+        for number, domain in enumerate(domains, 1):
             numbers[table.columns_of(domain)] = number
-        usable, spare = np.zeros((2, len(every) + 1), np.int64)
-        for first, *others in request.shapes.values():
+        usable, spare = np.zeros((2, len(domains) + 1), np.int64)
+        for first, *others in request.by_signature.values():
             copies = copies_by_node(table, first.needs) * table.mask_of(first.nodes)
-            by_domain = np.bincount(numbers, copies, len(every) + 1).astype(np.int64)
+            by_domain = np.bincount(numbers, copies, len(domains) + 1).astype(np.int64)
             usable += np.minimum(by_domain, 1 + len(others))
             spare += by_domain
     room = np.where(usable >= request.needed.members, spare, usable)
-    return dict(zip(every, room[1:].tolist(), strict=True))
+    return dict(zip(domains, room[1:].tolist(), strict=True))
 
 
 class Trial:
-    """Places members one after another in a transaction, each close to those before it."""
+    """Places members one after another in a transaction, each close to the members before it."""
 
     def __init__(
         self,
@@ -153,7 +157,7 @@ class Trial:
         domain: frozenset[str],
         transaction: Transaction,
         effort: Effort,
-        bound: Bound = "limit",
+        bound: Bound,
     ) -> None:
         _lift_reservations(state, request, transaction)
         self._state = state
@@ -163,12 +167,10 @@ class Trial:
         self._bound = bound
         self._domain = state.ledger.table.mask_of(domain)
         self._nodes: dict[Hashable, Bools] = {}
-        self._domains: dict[str, dict[str, frozenset[str]]] = {}
         self._used: dict[str, set[int]] = {}
-        """By node, the positions of the gang's cards."""
+        """For each node, the positions of the cards that the gang has there."""
         self._wanted = 1
-        """How many more like the member in hand are to be placed."""
-        self._is_yielding = False
+        """How many members like the one in hand are still to be placed."""
         for allocation in request.near:
             self._note(allocation)
 
@@ -177,39 +179,39 @@ class Trial:
         order: Sequence[WaitingMember],
         *,
         follows_reservations: bool = False,
-        make_room: Callable[[WaitingMember], Placement | None] | None = None,
+        make_room: Callable[[WaitingMember], Placement | None] = lambda member: None,
     ) -> GangPlan:
-        plan, full = GangPlan(self._request.needed), set[Hashable]()
-        left = {shape: len(alike) for shape, alike in self._request.shapes.items()}
+        plan = GangPlan(self._request.needed)
+        unplaceable = set[Hashable]()
+        left = {signature: len(alike) for signature, alike in self._request.by_signature.items()}
         for member in order:
-            if member.shape in full or not plan.missing.wants(member.role):
+            if member.signature in unplaceable or not plan.missing.wants(member.role):
                 continue
-            self._wanted = min(left[member.shape], plan.missing.members)
+            self._wanted = min(left[member.signature], plan.missing.members)
             placement = self._in_reservation(member) if follows_reservations else None
-            if make_room:
-                placement = self.place(member) or make_room(member)
-            else:
-                placement = placement or self._in_turn(member)
+            placement = placement or self.place(member) or make_room(member)
             if placement is None:
-                full.add(member.shape)
+                unplaceable.add(member.signature)
                 if plan.blocked is None:
-                    plan.blocked, plan.reasons = member, self._why_not(member)
+                    plan.blocked = member
+                    plan.reasons = self._why_not(member)
                 continue
             self._take(member, placement.allocation)
-            left[member.shape] -= 1
+            left[member.signature] -= 1
             plan.placements[member.uid] = placement
             plan.missing = plan.missing.less(1, {member.role: 1})
         return plan
 
     def nodes_for(self, member: WaitingMember) -> Bools:
-        if member.shape not in self._nodes:
-            self._nodes[member.shape] = self._domain & self._state.ledger.table.mask_of(
+        if member.signature not in self._nodes:
+            self._nodes[member.signature] = self._domain & self._state.ledger.table.mask_of(
                 member.nodes
             )
-        return self._nodes[member.shape]
+        return self._nodes[member.signature]
 
     def place(self, member: WaitingMember, only: str = "") -> Placement | None:
-        state, table = self._state, self._state.ledger.table
+        state = self._state
+        table = state.ledger.table
         if self._effort.is_spent:
             return None
         needs = capped(state, member.needs, self._bound)
@@ -224,25 +226,20 @@ class Trial:
             found = place(among, self._effort) or found
         return found and (self._in_one_link_group(needs, found.node) or found)
 
-    def _in_turn(self, member: WaitingMember) -> Placement | None:
-        if (best := self.place(member)) is None:
-            return None
-        placement = in_turn(self._state, member.needs, best, partial(self.place, member))
-        self._is_yielding = placement is None
-        return placement
-
     def _in_reservation(self, member: WaitingMember) -> Placement | None:
-        state, table = self._state, self._state.ledger.table
+        state = self._state
+        table = state.ledger.table
         if (reservation := state.reservations.find(member.uid)) is None:
             return None
         nodes = self.nodes_for(member) & table.with_room_for(member.needs)
         if not (nodes & table.mask_of([reservation.allocation.node])).any():
             return None
-        return in_reservation(state, capped(state, member.needs), reservation)
+        return in_reservation(state, capped(state, member.needs, self._bound), reservation)
 
     def _like(self, best: Placement) -> Bools:
         """Closeness does not outweigh the model that the policy chose, or a soft taint."""
-        table, tainted = self._state.ledger.table, self._state.nodes.soft_taints
+        table = self._state.ledger.table
+        tainted = self._state.nodes.soft_taints
         alike = ~table.mask_of(() if best.node in tainted else tainted)
         for position in self._positions(best.allocation)[:1]:
             model = table.model_id[position, table.columns[best.node]]
@@ -250,33 +247,31 @@ class Trial:
         return alike
 
     def _in_one_link_group(self, needs: PodNeeds, node: str) -> Placement | None:
-        ledger, used = self._state.ledger, self._used.get(node, set())
+        ledger = self._state.ledger
+        used = self._used.get(node, set())
         if self._wanted == 1 and not used:
             return None
         for positions in link_groups(ledger.table, node, needs, used, self._wanted):
-            uuids = (ledger.hosts[node].cards[each].uuid for each in positions)
+            uuids = (ledger.hosts[node].cards[position].uuid for position in positions)
             here = ledger.table.mask_of([node])
             if placement := self._state.engine.place(needs.on_cards(uuids), here, self._effort):
                 return placement
         return None
 
     def _take(self, member: WaitingMember, allocation: Allocation) -> None:
-        state, shapes = self._state, self._request.shapes
+        state = self._state
+        groups = self._request.by_signature
+        node = allocation.node
         self._transaction.add(allocation)
         self._note(allocation)
-        # kube-scheduler checks these too, but only once the room is reserved.
-        for other, *_ in shapes.values() if len(shapes) <= MOST_SHAPES else ():
-            barred = {allocation.node} if shares_host_port(member.pod, other.pod) else set()
-            for key in repelling_keys(member.pod, other.pod):
-                if state.nodes.label(allocation.node, key) is not None:
-                    barred |= self._domain_around(allocation.node, key)
+        # kube-scheduler checks ports and anti-affinity too, but only once the room is reserved.
+        for other, *_ in groups.values() if len(groups) <= MOST_SIGNATURES else ():
+            barred = {node} if shares_host_port(member.pod, other.pod) else set()
+            for label in repelling_keys(member.pod, other.pod):
+                if state.nodes.label(node, label) is not None:
+                    barred.update(*state.node_filters.domains(label, [node]))
             if barred:
                 self.nodes_for(other)[state.ledger.table.columns_of(barred)] = False
-
-    def _domain_around(self, node: str, key: str) -> frozenset[str]:
-        if key not in self._domains:
-            self._domains[key] = {n: each for each in domains(self._state, key) for n in each}
-        return self._domains[key][node]
 
     def _note(self, allocation: Allocation) -> None:
         self._used.setdefault(allocation.node, set()).update(self._positions(allocation))
@@ -284,12 +279,11 @@ class Trial:
     def _positions(self, allocation: Allocation) -> list[int]:
         host = self._state.ledger.hosts.get(allocation.node)
         cards = host.cards if host else ()
-        return [each for charge in allocation.charges for each in charge.positions_in(cards)]
+        return [at for charge in allocation.charges for at in charge.positions_in(cards)]
 
     def _why_not(self, member: WaitingMember) -> Counter[Reason]:
-        table, needs = self._state.ledger.table, capped(self._state, member.needs, self._bound)
-        if self._is_yielding:
-            return Counter([FOR_ANOTHER_TEAM])
+        table = self._state.ledger.table
+        needs = capped(self._state, member.needs, self._bound)
         nodes = self.nodes_for(member) & table.with_room_for(needs) & table.present.any(axis=0)
         if not (needs.request.asks and nodes.any()):
             return Counter([_NO_NODE])
@@ -307,7 +301,7 @@ def _reserved(state: ClusterState, member: WaitingMember) -> bool:
 
 
 def _differs(one: WaitingMember, other: WaitingMember) -> bool:
-    return one.shape != other.shape
+    return one.signature != other.signature
 
 
 def _spreads(needs: PodNeeds) -> bool:

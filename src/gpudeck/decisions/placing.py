@@ -1,7 +1,7 @@
-"""Where a pod goes. The scheduler and every command follow these rules.
+"""Where one pod goes among the nodes that kube-scheduler offers.
 
-Nothing here awaits or changes the ledger, so a caller can hold a placement before anything else
-takes its room.
+Nothing here awaits or changes the ledger, so the caller can hold a placement before any other pod
+takes its room. Whether it is the pod's turn is for `cycle.py` to decide.
 """
 
 from collections.abc import Sequence
@@ -12,21 +12,20 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from gpudeck.cluster.convert import is_cpu_pod
-from gpudeck.cluster.domains import domain_of
 from gpudeck.cluster.node_filters import FeasibleNodes
 from gpudeck.cluster.state import ClusterState
-from gpudeck.fairshare.accounts import capped
-from gpudeck.fairshare.order import FOR_ANOTHER_TEAM, in_turn, kept_for_others
+from gpudeck.fairshare.accounts import Bound, capped
 from gpudeck.kube.objects import Pod, Toleration
 from gpudeck.kube.selectors import has_soft_preferences, tolerates
 from gpudeck.model.grants import Grant
+from gpudeck.model.kept_room import Purpose
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.model.requests import NodeThenCard
 from gpudeck.placement.effort import Effort
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.reasons import Refusal
-from gpudeck.placement.refusals import Unschedulable
+from gpudeck.placement.refusals import Unschedulable, shared
 from gpudeck.placement.reservations import Reservation
 from gpudeck.placement.table import Bools, Table
 
@@ -48,7 +47,7 @@ class Candidates(Protocol):
     def mask(self, table: Table) -> Bools: ...
 
     def surely_has(self, node: str) -> bool:
-        """A quick check, which may miss a node that is there."""
+        """This check is quick, but it may miss a node that is a candidate."""
 
 
 class Shortlist(NamedTuple):
@@ -58,12 +57,12 @@ class Shortlist(NamedTuple):
 
 
 Decision = Placement | Shortlist | Unschedulable | Reason
-"""A bare reason holds for every node, and more room would not help."""
+"""A bare `Reason` holds for every node."""
 
 
 def decide(state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidates) -> Decision:
-    # A member that joins a running gang stays in its topology domain.
-    if (domain := domain_of(state, pod)) is not None:
+    # A member that joins a running gang stays in the gang's topology domain.
+    if (domain := state.domain_of(pod)) is not None:
         table = state.ledger.table
         candidates = FeasibleNodes(table, candidates.mask(table) & table.mask_of(domain))
         if not candidates.names:
@@ -71,54 +70,49 @@ def decide(state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidate
     if not needs.request.asks:
         return _without_cards(state, pod, needs, candidates)
     effort = Effort()
+    has_preferences = has_soft_preferences(pod.spec)
     with state.reservations.lifted(pod.metadata.uid, needs.workload) as reservation:
-        # 1. Its team's limits and its namespace's quotas cap what it may take.
-        needs = _adjusted(state, needs)
+        # 1. The team's limits and the namespace's quotas cap what the pod may take.
+        needs = adjusted(state, needs)
 
-        # 2. A pod takes the room that is reserved for it. A replacement waits for that room.
-        if reservation:
+        # 2. A pod takes its reserved room. If that is merely free room, preferences come first.
+        if reservation and not (has_preferences and reservation.purpose == Purpose.BINDING):
             is_candidate = reservation.allocation.node in candidates.names
             if is_candidate and (placement := in_reservation(state, needs, reservation)):
                 return placement
-            # The old pod's CPU or ports may be all that keeps it off the planned node.
+            # The old pod's CPU or ports may be all that keeps its replacement off the node.
             if reservation.workload and state.reservations.awaits_anyone(reservation):
                 return BEING_MOVED
 
-        # 3. If a pod like it was refused and nothing has changed since, so is this one.
+        # 3. If an identical pod was refused and nothing has changed since, this pod is refused too.
         elif (cached := state.refusals.get(needs)) and cached.nodes == frozenset(candidates.names):
             return cached
 
-        # 4. It gets the best cards by its policy. If it fits nowhere, it waits, with a reason for
-        # each node.
-        kept = kept_for_others(state, pod, needs)
-
-        @cache
-        def nodes() -> Bools:
-            return candidates.mask(state.ledger.table) & ~state.ledger.table.mask_of(kept)
-
-        def place() -> Placement | None:
-            return best_placement(state, needs, pod.spec.tolerations, nodes(), effort)
-
-        best = _shortcut(state, needs, candidates, effort) or place()
-        if best is None and not _fits_any(state, needs, kept, candidates, effort):
+        # 4. The pod gets the best cards by its policy, or waits with a reason for each node.
+        table = state.ledger.table
+        roomy = table.with_room_for(needs)
+        # kube-scheduler knows nothing of reservations, so it offers their CPU and memory.
+        kept = table.mask_of(room.allocation.node for room in state.reservations) & ~roomy
+        nodes = cache(lambda: candidates.mask(table) & ~kept)
+        best = _shortcut(state, needs, candidates, effort) or best_placement(
+            state, needs, pod.spec.tolerations, nodes(), effort
+        )
+        if best is None:
+            if kept.any() and state.engine.place(needs, kept & candidates.mask(table), effort):
+                refusal = Refusal(state.ledger, needs, candidates.names, _KEPT)
+                return Unschedulable(shared(frozenset(candidates.names)), refusal)
             refused = state.refusals.refuse(needs, candidates.names)
             return refused._replace(is_cut_short=effort.is_spent)
 
-        # 5. A pod that would borrow gets only what the teams ahead of it leave.
-        if best is None or (placement := in_turn(state, needs, best, place)) is None:
-            why = FOR_ANOTHER_TEAM if best else _KEPT
-            refusal = Refusal(state.ledger, needs, candidates.names, why)
-            return Unschedulable(frozenset(candidates.names), refusal, is_yielding=best is not None)
-
-        # 6. Only kube-scheduler can weigh soft preferences, so it is given every node that fits.
-        if has_soft_preferences(pod.spec) and placement is best:
+        # 5. Only kube-scheduler can weigh soft preferences, so it is given every node that fits.
+        if has_preferences:
             return Shortlist(state.engine.fitting_nodes(needs, nodes(), effort) or [best.node])
-        return placement
+        return best
 
 
 def scores(state: ClusterState, needs: PodNeeds, nodes: Bools) -> dict[str, int]:
-    """From 0 to 10, for a shortlist. By rank, since costs can be orders of magnitude apart."""
-    costs = state.engine.costs(_adjusted(state, needs), nodes)
+    """Scores a shortlist from 0 to 10. Costs can be far apart, so only their ranks are used."""
+    costs = state.engine.costs(adjusted(state, needs), nodes)
     fitting = np.isfinite(costs)
     if state.settings.take_cpu_pods and not needs.request.asks:
         costs[~state.ledger.table.has_cards] = -np.inf
@@ -129,11 +123,11 @@ def scores(state: ClusterState, needs: PodNeeds, nodes: Bools) -> dict[str, int]
 
 
 def decide_on(state: ClusterState, pod: Pod, needs: PodNeeds, node: str) -> Placement | Reason:
-    """The cards on a node that has been chosen already."""
+    """Chooses the cards on a node that has already been chosen."""
     if not needs.request.asks:
         return Placement(Grant.of({}), needs.on(node))
     with state.reservations.lifted(pod.metadata.uid, needs.workload) as reservation:
-        needs = _adjusted(state, needs)
+        needs = adjusted(state, needs)
         if reservation and reservation.allocation.node == node:
             placement = in_reservation(state, needs, reservation)
         else:
@@ -151,7 +145,7 @@ def best_placement(
 ) -> Placement | None:
     """Nodes with a PreferNoSchedule taint come last.
 
-    kube-scheduler would see to that when it scores, but it scores nothing if only one node passes.
+    kube-scheduler would avoid them when it scores, but it scores nothing if only one node passes.
     """
     if state.nodes.soft_taints:
         is_tolerated = cache(partial(tolerates, tolerations))
@@ -163,21 +157,22 @@ def best_placement(
     return state.engine.place(needs, nodes, effort)
 
 
-def _adjusted(state: ClusterState, needs: PodNeeds) -> PodNeeds:
-    """With its caps. The replacement of a pod that took a neighbour's share gets the emptiest card.
+def adjusted(state: ClusterState, needs: PodNeeds, bound: Bound = "limit") -> PodNeeds:
+    """Adds the pod's caps, and sends the replacement of a greedy pod to the emptiest card.
 
-    Packed beside a neighbour again, the replacement would take as much, and be evicted in its turn.
+    Beside a neighbour, that replacement would take the neighbour's share too, and be evicted again.
     """
     if needs.workload in state.greedy_workloads:
         needs = replace(needs, request=replace(needs.request, policy=_EMPTIEST))
-    return capped(state, needs)
+    return capped(state, needs, bound)
 
 
 def _without_cards(
     state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidates
 ) -> Placement | Shortlist:
-    """Under `takeCpuPods`: a node with no cards, or else where it strands the fewest."""
-    everywhere, table = Shortlist(list(candidates.names)), state.ledger.table
+    """Under `takeCpuPods`, a pod goes to a node without cards, or where it strands the fewest."""
+    everywhere = Shortlist(list(candidates.names))
+    table = state.ledger.table
     if not is_cpu_pod(pod, state.settings) or has_soft_preferences(pod.spec):
         return everywhere
     avoided = {*table.names_of(table.has_cards), *state.nodes.soft_taints}
@@ -196,15 +191,6 @@ def _shortcut(
     if best is None or best in state.nodes.soft_taints or not candidates.surely_has(best):
         return None
     return state.engine.place(needs, table.mask_of([best]), effort)
-
-
-def _fits_any(
-    state: ClusterState, needs: PodNeeds, nodes: list[str], candidates: Candidates, effort: Effort
-) -> bool:
-    table = state.ledger.table
-    return bool(
-        nodes and state.engine.place(needs, table.mask_of(nodes) & candidates.mask(table), effort)
-    )
 
 
 def in_reservation(

@@ -11,10 +11,10 @@ from gpudeck.placement.engine import Placement
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.table import Bools
 
-# kube-scheduler looks until it has found this many, so a shorter list has all that there are.
+# kube-scheduler looks until it has found this many nodes, so a shorter list is complete.
 SAMPLE_NODES = 100
-# In cards. Above the policy's differences between nodes, and below the cost of a scarce card, a
-# slice, unlinked cards or a model that the pod likes less.
+# The unit is cards. The tolerance is above the policy's differences between nodes, and below the
+# cost of a scarce card, a slice, unlinked cards or a model that the pod likes less.
 _TOLERANCE = 1.0
 
 
@@ -27,11 +27,12 @@ def decide_from_sample(
     *,
     is_nominated: bool = False,
 ) -> Decision:
-    """Within the sample if that is nearly as good, or is the one node that was nominated.
+    """Chooses within the sample if that is nearly as good, or if it is the one nominated node.
 
-    Otherwise it is among all of the `suited` nodes, so a refusal holds for the whole cluster.
+    Otherwise the choice is among all `suited` nodes, so that a refusal holds for the whole cluster.
     """
-    table, suited = state.ledger.table, suited | sample
+    table = state.ledger.table
+    suited = suited | sample
     if sample.any() and not state.reservations.find(pod.metadata.uid, needs.workload):
         costs = state.engine.estimates(capped(state, needs), suited)
         best = int(np.where(sample, costs, np.inf).argmin())
@@ -47,7 +48,7 @@ def decide_from_sample(
 
 
 def _on_one_node(state: ClusterState, pod: Pod, needs: PodNeeds, nodes: Bools) -> Decision:
-    """Only one can be nominated. A pod has preferences only if it got them while it was gated."""
+    """Only one node can be nominated. A sampled pod can have gained preferences while gated."""
     decision = decide(state, pod, needs, FeasibleNodes(state.ledger.table, nodes))
     if isinstance(decision, Shortlist):
         return decide_on(state, pod, needs, decision.nodes[0])

@@ -23,9 +23,9 @@ class Account:
     def __init__(self, state: ClusterState, team: Team) -> None:
         self.team = team
         self.held = [Held()] * len(team.budgets)
-        """By budget."""
+        """What the team holds of each of its budgets."""
         self.outside: dict[str, Held] = {}
-        """By model, on cards that no budget matches, and on those that are not known."""
+        """By model, what the team holds on unknown cards and on cards that no budget matches."""
         self._ledger = state.ledger
         self._positions = _positions(team, state.ledger.card_kinds)
         by_namespace = state.ledger.holdings.by_namespace
@@ -37,7 +37,7 @@ class Account:
             self._add(by_namespace.get(namespace, {}).items(), 1)
 
     def used(self, position: int) -> int:
-        """A card that is not known could be of any budget, so it counts against each."""
+        """An unknown card could belong to any budget, so it counts against every budget."""
         unit = self.team.budgets[position].unit
         return self.held[position][unit] + self.outside.get(UNKNOWN_MODEL, Held())[unit]
 
@@ -46,15 +46,15 @@ class Account:
         return max(0, self.held[position][budget.unit] - budget.guaranteed)
 
     @property
-    def standing(self) -> float:
-        """The cards that it has borrowed, over its weight. The lowest is lent to first."""
-        nanocards = sum(each.nanocards for model, each in self.outside.items() if model)
+    def fair_share(self) -> float:
+        """The cards that the team has borrowed, over its weight. The lowest is lent to first."""
+        nanocards = sum(held.nanocards for model, held in self.outside.items() if model)
         for position, (budget, held) in enumerate(zip(self.team.budgets, self.held, strict=True)):
             nanocards += held.nanocards * self.borrowed(position) // max(1, held[budget.unit])
         return nanocards / (CARD * self.team.weight)
 
     def costs(self, key: Key, allocation: Allocation) -> dict[int, int]:
-        """By the position of each budget that it counts against."""
+        """Returns what an allocation costs each budget, by the budget's position."""
         costs: dict[int, int] = {}
         for model, held in self._ledger.held(key, allocation):
             if (position := self._positions.get(model)) is not None:
@@ -63,7 +63,7 @@ class Account:
         return costs
 
     def passed_by(self, allocation: Allocation, bound: Bound) -> dict[int, int]:
-        """By position, how far a new allocation would take each of its budgets past the bound."""
+        """Returns, by position, how far a new allocation would take each budget past the bound."""
         excess = {
             position: self.used(position) + cost - getattr(self.team.budgets[position], bound)
             for position, cost in self.costs(Reserved(""), allocation).items()
@@ -77,12 +77,13 @@ class Account:
                 self._add(self._ledger.held(key, allocation), -1)
 
     def models(self, position: int | None) -> frozenset[str]:
-        """Those of the cluster's models that count against a budget, or against none."""
-        return frozenset(model for model, own in self._positions.items() if own == position)
+        """Returns the models that count against a budget. The position None is for no budget."""
+        return frozenset(model for model, at in self._positions.items() if at == position)
 
     def caps(self, bound: Bound) -> Iterator[Cap]:
         for position, budget in enumerate(self.team.budgets):
-            used, most = self.used(position), getattr(budget, bound)
+            used = self.used(position)
+            most = getattr(budget, bound)
             message = (
                 f"team {self.team.name} would pass its limit of {format_amount(most, budget.unit)} "
                 f"of {budget.title}: it uses {format_amount(used, budget.unit)}"
@@ -102,7 +103,7 @@ class Account:
 
 
 def borrower_of(state: ClusterState, namespace: str) -> Team | None:
-    """Its team. The pods of no team have one too, where the settings make them borrowers."""
+    """Returns the namespace's team. Under `teamless: borrow`, all the others form one team."""
     is_borrowing = state.settings.teamless == "borrow" and state.teams.by_name
     return state.teams.of(namespace) or (TEAMLESS if is_borrowing else None)
 
@@ -110,7 +111,7 @@ def borrower_of(state: ClusterState, namespace: str) -> Team | None:
 def capped(
     state: ClusterState, needs: PodNeeds, bound: Bound = "limit", *, without: Iterable[Key] = ()
 ) -> PodNeeds:
-    """With what its quotas and its team leave to it now, or would `without` some of its pods."""
+    """Adds what the pod's quotas and team leave to it, once the pods `without` have gone."""
     caps = list(state.quotas.caps(needs.namespace, needs.quota_use)) if needs.quota_use else []
     team = borrower_of(state, needs.namespace)
     if state.teams.may_select(needs.namespace):
@@ -124,4 +125,4 @@ def capped(
 
 @lru_cache(maxsize=4096)
 def _positions(team: Team, kinds: frozenset[CardKind]) -> Mapping[str, int | None]:
-    return {each.model: team.budget_of(each.model) for each in kinds}
+    return {kind.model: team.budget_of(kind.model) for kind in kinds}

@@ -1,31 +1,65 @@
-"""kube-scheduler's message on a pod that fits no node. It records its reasons nowhere else."""
+"""Reads why kube-scheduler has not placed a pod.
+
+kube-scheduler records its reasons only as English, in the message of the condition `PodScheduled`.
+This module is the only one that interprets that message.
+"""
 
 import re
 from collections import Counter
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from gpudeck.kube.objects import Pod
+
+_HOST_RESOURCES = {"cpu", "memory", "pods"}
+# The reasons of kube-scheduler's own filters begin with these words, and no reason of gpudeck does.
+_OWN_REASONS = ("node(s) ", "Insufficient ", "Too many ", "cannot allocate", "node has pod using")
 
 
-def without_preemption(message: str) -> str:
-    """Drops what kube-scheduler adds to every message about its claims and its preemption."""
-    message = re.sub(r"\. (no new claims to deallocate, )?preemption: .*", "", message)
-    return message.removesuffix(".")
+class FitError(NamedTuple):
+    """What the last attempt to schedule a pod has shown."""
+
+    summary: str = ""
+    """The message, without what kube-scheduler adds to every one about claims and preemption."""
+    nodes_by_reason: Mapping[str, int] = {}
+    """The most common reason is first."""
+    is_unschedulable: bool = False
+    """False if the pod is untried or gated, or if the attempt ended in an error."""
+    is_turned_away: bool = False
+    """True if no node passed kube-scheduler's own filters, so that gpudeck was never asked."""
+    fails_before_nodes: bool = False
+    """True if no node could help the pod, as when its PersistentVolumeClaim is missing."""
+    lacks_host_room: bool = False
+    """True if some node has too little CPU or memory, or too few pod slots."""
+    lacks_other_resource: bool = False
+    """True if some node has too little of a resource that gpudeck's ledger does not count."""
 
 
-def nodes_by_message(message: str) -> Counter[str]:
-    """Empty unless it is of the form `0/3 nodes are available: 2 one reason, 1 another`."""
-    listing = re.fullmatch(r"0/\d+ nodes are available: (\d+ .*)", without_preemption(message))
-    counts = (
-        (each.partition(" ") for each in re.split(r", (?=\d+ )", listing[1])) if listing else ()
+def fit_error_of(pod: Pod) -> FitError:
+    for condition in pod.status.conditions:
+        if (condition.type, condition.status) == ("PodScheduled", "False"):
+            return read_fit_error(condition.message, condition.reason)
+    return FitError()
+
+
+@lru_cache(maxsize=256)
+def read_fit_error(message: str, reason: str = "Unschedulable") -> FitError:
+    summary = re.sub(r"\. (no new claims to deallocate, )?preemption: .*", "", message)
+    summary = summary.removesuffix(".")
+    if reason != "Unschedulable":
+        return FitError(summary)
+    # The usual form is "0/3 nodes are available: 2 one reason, 1 another".
+    refusal = re.match(r"0/\d+ nodes are available: (\d+ .*)?", summary)
+    items = re.split(r", (?=\d+ )", refusal[1]) if refusal and refusal[1] else []
+    counts = Counter({item.partition(" ")[2]: int(item.partition(" ")[0]) for item in items})
+    lacking = {text.split()[-1] for text in counts if text.startswith(("Insuff", "Too many "))}
+    return FitError(
+        summary,
+        dict(counts.most_common()),
+        is_unschedulable=True,
+        is_turned_away=all(text.startswith(_OWN_REASONS) for text in counts),
+        fails_before_nodes=bool(refusal) and not counts,
+        lacks_host_room=bool(lacking & _HOST_RESOURCES),
+        lacks_other_resource=bool(lacking - _HOST_RESOURCES),
     )
-    return Counter({text: int(count) for count, _, text in counts})
-
-
-def fails_before_nodes(message: str) -> bool:
-    """Whether it was refused for something that no node changes, such as a missing volume claim."""
-    is_refusal = re.match(r"0/\d+ nodes are available: ", message) is not None
-    return is_refusal and not nodes_by_message(message)
-
-
-def lacks_only_host_room(message: str) -> bool:
-    """Whether some node is short of CPU, memory or pod slots, and none of any other resource."""
-    short = set(re.findall(r"\d (?:Insufficient|Too many) ([^\s,]*[^\s,.])", message))
-    return bool(short) and short <= {"cpu", "memory", "pods"}

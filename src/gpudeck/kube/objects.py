@@ -339,6 +339,7 @@ class Pod(Object):
 
     @property
     def why_unscheduled(self) -> str:
+        """kube-scheduler's message, for people. Decisions go by `fit_error_of` instead."""
         conditions = (each for each in self.status.conditions if each.type == "PodScheduled")
         return next((each.message for each in conditions if each.status == "False"), "")
 

@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 # All of a gang is planned at once, and each member keeps a call of kube-scheduler open.
 MAX_GANG_SIZE = 1024
+# A pod condition. Every member gets it before the first is evicted, so that any leader can finish.
+EVICTION_CONDITION = "gpudeck.io/GangEviction"
 
 PodGroupSystem = Literal["volcano", "coscheduling"]
 

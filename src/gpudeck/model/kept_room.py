@@ -1,4 +1,4 @@
-"""Room that is kept for pods which are not bound yet, as the leader tells the commands of it."""
+"""The stored form of the leader's holds and reservations, which the commands read."""
 
 from enum import StrEnum
 from typing import Self
@@ -13,30 +13,38 @@ KEPT_ROOM_ANNOTATION = "gpudeck.io/gathered"
 
 
 class Purpose(StrEnum):
-    GATHERING = "gathering"
-    PREEMPTION = "preemption"
-    GANG = "gang"
-    NEW_NODE = "new-node"
-    DEFRAG = "defrag"
     BINDING = "binding"
+    """It is the pod's turn, and kube-scheduler is about to bind the pod."""
+    GANG = "gang"
+    """The whole gang fits, and its members are coming through kube-scheduler."""
+    PREEMPTION = "preemption"
+    """Other pods are being evicted from this room."""
+    GATHERING = "gathering"
+    """The pod has waited long, so no later pod is let in while this room drains."""
+    NEW_NODE = "new-node"
+    """The autoscaler has added this node for the pod."""
+    REPLACEMENT = "replacement"
+    """A running gang has lost the member that had this room."""
+    DEFRAG = "defrag"
+    """`gpudeck defrag` has asked for this room, in an annotation of the node."""
 
 
 class KeptRoom(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     pod: str
-    """A UID. For defrag it may be empty, or that of the pod whose replacement is to come."""
+    """The UID of the waiting pod or of the pod to be replaced. Empty for room that stays free."""
     node: str
     shares: tuple[Share, ...]
     cpu_milli: records.Mebibytes = 0
     memory_mib: records.Mebibytes = field(name="memoryMiB", default=0)
     purpose: str = Purpose.GATHERING
-    """A newer leader may know more purposes than `Purpose` has."""
+    """A newer leader may write a purpose that `Purpose` lacks."""
 
 
 class KeptRooms(msgspec.Struct, frozen=True, omit_defaults=True):
     v: int
-    gathered: tuple[KeptRoom, ...] = field(name="rooms")
+    rooms: tuple[KeptRoom, ...]
     held: tuple[KeptRoom, ...] = ()
-    """Apart from `gathered`, since older commands take all of that to be gathered."""
+    """Release 0.1 stored every purpose but gathering here. The field is now only read."""
 
     @classmethod
     def decode(cls, text: str) -> Self:

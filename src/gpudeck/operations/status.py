@@ -12,7 +12,7 @@ from gpudeck.kube.client import Client
 from gpudeck.kube.listers import Lister
 from gpudeck.kube.objects import Pod
 from gpudeck.model.errors import InputError, quoted
-from gpudeck.operations.explain.diagnosis.diagnose import cause_for
+from gpudeck.operations.explain.diagnosis.diagnose import finding_for
 from gpudeck.operations.explain.diagnosis.findings import schedulers_cause
 from gpudeck.operations.reports.cards import NodeReport, NodeReporter, Record
 from gpudeck.operations.reports.gangs import (
@@ -118,7 +118,7 @@ def _waiting(now: Snapshot, pods: list[Pod], reports: list[TeamReport]) -> Itera
             continue
         alike = own.namespace, (pod.controller or own).name, pod.why_unscheduled
         if alike not in causes and len(causes) < _WORKLOADS_DIAGNOSED:
-            causes[alike] = cause_for(now, pod)
+            causes[alike] = finding_for(now, pod).cause
         yield WaitingPod(
             namespace=own.namespace,
             name=own.name,

@@ -8,30 +8,52 @@ from typing import NamedTuple
 
 from gpudeck.placement.allocations import Key
 
-# The search is exact for up to six pods of one priority on a card, and a beam search beyond.
+# The search is exact for up to six equally important pods on a card, and a beam search beyond.
 _WAYS_KEPT = 64
 
 
+class Importance(NamedTuple):
+    """Any number of less important victims are cheaper than one more important victim."""
+
+    is_pod: bool = True
+    """A reservation is cheaper than any pod, because taking its room evicts nobody."""
+    breaks_pdb: bool = False
+    priority: int = 0
+
+
+class Weight(NamedTuple):
+    """Compares sets of equally important victims. The first field counts most."""
+
+    borrowers: int = 0
+    """Reclaim evicts as few pods as it can."""
+    team_ranks: int = 0
+    """The sum of the ranks of the borrowers' teams. The team that has borrowed most has rank 0."""
+    capacity_mib: int = 0
+    """All that the victims hold, on any card."""
+
+    def plus(self, other: "Weight") -> "Weight":
+        return Weight(self[0] + other[0], self[1] + other[1], self[2] + other[2])
+
+
 class Loss(NamedTuple):
-    priority: int
-    capacity_mib: int
-    """All that the pod holds, on any card."""
+    importance: Importance
+    weight: Weight
 
 
 class Level(NamedTuple):
-    """The victims of one priority."""
+    """The victims of one importance."""
 
-    priority: int
-    capacity_mib: int
+    importance: Importance
+    weight: Weight
     pods: int
 
 
 Cost = tuple[Level, ...]
-"""From the highest priority down, so that low ones win, then little capacity, then few pods."""
+"""The most important victims come first, so that costs can be compared as tuples."""
 
 
 class Amount(NamedTuple):
-    """Of one card."""
+    """A part of one card."""
 
     memory_mib: int
     compute_percent: int
@@ -50,33 +72,35 @@ class Occupant(NamedTuple):
 
 
 class _Way(NamedTuple):
-    lost_mib: int
+    lost: Weight
     pods: int
     victims: tuple[int, ...]
 
 
 def cost_of(losses: Iterable[Loss]) -> Cost:
-    by_priority = defaultdict(list)
-    for priority, capacity_mib in losses:
-        by_priority[priority].append(capacity_mib)
-    levels = (Level(priority, sum(each), len(each)) for priority, each in by_priority.items())
-    return tuple(sorted(levels, reverse=True))
+    levels: dict[Importance, Level] = {}
+    for importance, weight in losses:
+        if level := levels.get(importance):
+            levels[importance] = Level(importance, level.weight.plus(weight), level.pods + 1)
+        else:
+            levels[importance] = Level(importance, weight, 1)
+    return tuple(sorted(levels.values(), reverse=True))
 
 
 def cheapest_victims(occupants: Sequence[Occupant], spare: Amount) -> dict[Key, Loss] | None:
-    """So that the rest take no more than `spare`. None if those that have to stay take more."""
-    by_priority = defaultdict(list)
+    """Chooses victims so that the other pods take no more than `spare`, if that is possible."""
+    by_importance = defaultdict(list)
     for key, amount, loss in occupants:
         if loss is None:
             spare = spare.less(amount)
         else:
-            by_priority[loss.priority].append((loss, amount, key))
+            by_importance[loss.importance].append((loss, amount, key))
     if min(spare) < 0:
         return None
     victims: dict[Key, Loss] = {}
-    for priority in sorted(by_priority, reverse=True):
-        equals = sorted(by_priority[priority], reverse=True)
-        sizes = tuple((loss.capacity_mib, amount) for loss, amount, _ in equals)
+    for importance in sorted(by_importance, reverse=True):
+        equals = sorted(by_importance[importance], reverse=True)
+        sizes = tuple((loss.weight, amount) for loss, amount, _ in equals)
         spare, numbers = _least_loss(sizes, spare)
         victims |= {equals[number][2]: equals[number][0] for number in numbers}
     return victims
@@ -84,18 +108,18 @@ def cheapest_victims(occupants: Sequence[Occupant], spare: Amount) -> dict[Key, 
 
 @lru_cache(maxsize=4096)
 def _least_loss(
-    pods: tuple[tuple[int, Amount], ...], spare: Amount
+    pods: tuple[tuple[Weight, Amount], ...], spare: Amount
 ) -> tuple[Amount, tuple[int, ...]]:
-    """A knapsack: what is spare afterwards, and which of these pods go."""
-    ways = {spare: _Way(0, 0, ())}
-    for number, (capacity_mib, amount) in enumerate(pods):
+    """Solves a knapsack. Returns what is spare afterwards, and the positions of the victims."""
+    ways = {spare: _Way(Weight(), 0, ())}
+    for number, (weight, amount) in enumerate(pods):
         longer = {
-            left: _Way(way.lost_mib + capacity_mib, way.pods + 1, (*way.victims, number))
+            left: _Way(way.lost.plus(weight), way.pods + 1, (*way.victims, number))
             for left, way in ways.items()
         }
         for left, way in ways.items():
             if min(after := left.less(amount)) >= 0:
                 longer[after] = min(way, longer.get(after, way))
-        ways = dict(heapq.nsmallest(_WAYS_KEPT, longer.items(), key=lambda each: each[1]))
-    left = min(ways, key=lambda each: (ways[each].lost_mib, ways[each].pods, -each.memory_mib))
-    return left, ways[left].victims
+        ways = dict(heapq.nsmallest(_WAYS_KEPT, longer.items(), key=lambda item: item[1]))
+    best = min(ways, key=lambda left: (ways[left].lost, ways[left].pods, -left.memory_mib))
+    return best, ways[best].victims

@@ -1,72 +1,83 @@
-"""Room set aside for one pod while others are still leaving it.
+"""Room that is set aside for a pod which cannot be bound yet.
 
-A reservation lies in the ledger on top of their allocations, so nobody else fits there. It is never
-bound: its own pod is placed afresh, with the reservation lifted.
+A reservation is an allocation in the ledger, so no other pod fits there. It may lie on top of the
+allocations of pods that are still leaving. A reservation is never bound: its pod is placed afresh
+while the reservation is lifted. So a reservation can keep pods out, but it can never overbook.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from gpudeck.model.gangs import GangName
+from gpudeck.model.kept_room import Purpose
 from gpudeck.model.workloads import WorkloadId
 from gpudeck.placement.allocations import Allocation, Key, Reserved
 from gpudeck.placement.ledger import Ledger
-from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.transaction import Transaction
 
 
-@dataclass(kw_only=True)
+class Terms(NamedTuple):
+    """The rules of one purpose. Every reservation also keeps its pod's CPU and memory."""
+
+    is_charged: bool = False
+    """Whether the room counts against the pod's team and quotas."""
+    is_firm: bool = False
+    """Whether the pod can count on the room, and so neither preempts nor asks for a node."""
+    yields_to_priority: bool = False
+    """Whether a preemptor of the same team and of a higher priority may take the room."""
+    yields_to_earlier: bool = False
+    """Whether any entry that is ahead in the queue may take the room."""
+    outlasts_hold: bool = False
+    """Whether the room is kept until the pod is bound, even if an attempt to bind it fails."""
+
+
+TERMS = {
+    Purpose.BINDING: Terms(is_charged=True, is_firm=True, yields_to_priority=True),
+    Purpose.PREEMPTION: Terms(
+        is_charged=True, is_firm=True, yields_to_priority=True, outlasts_hold=True
+    ),
+    Purpose.GANG: Terms(is_charged=True, is_firm=True),
+    Purpose.DEFRAG: Terms(is_charged=True, is_firm=True, outlasts_hold=True),
+    Purpose.REPLACEMENT: Terms(is_charged=True),
+    Purpose.GATHERING: Terms(yields_to_earlier=True),
+    Purpose.NEW_NODE: Terms(),
+}
+
+
+@dataclass(eq=False)
 class Reservation:
-    allocation: Allocation
+    purpose: Purpose
     pod: str
-    """A UID."""
-    expires_s: float
+    """The UID of the pod that the room is for."""
+    allocation: Allocation
+    expires_s: float = math.inf
+    priority: int = 0
     awaited: Sequence[Key] = ()
-    """Pods that are to go first, though their cards may not be in the way."""
+    """The pods that have to go first. They may hold CPU or a team's budget rather than cards."""
     workload: WorkloadId | None = None
-    """If set, the room is for the pod of that workload which replaces `pod`."""
-    is_requeued: bool = False
+    """If this is set, the room is for the workload's next pod, which replaces `pod`."""
+    gang: GangName | None = None
+    """If this is set, the room is for a member of the gang."""
+    released_version: int | None = None
+    """The pod's version when its room was ready. kube-scheduler is then asked to try the pod."""
 
     @property
     def key(self) -> Reserved:
-        return Reserved(self.workload or self.pod)
+        return _key(self.pod, self.workload)
 
-
-@dataclass(kw_only=True)
-class PreemptorReservation(Reservation):
-    priority: int
-    """A preemptor of the same team and a higher priority may take the room."""
-    is_reclaim: bool = False
-    is_for_gang: bool = False
-
-
-class GangReservation(Reservation):
-    """It lasts from the moment that all of a gang fits until its member's Binding is sent."""
-
-
-@dataclass(kw_only=True)
-class GatheredReservation(Reservation):
-    """For a pod that has waited long. Nobody is evicted for it, and no team is charged for it."""
-
-    needs: PodNeeds
-    priority: int
-    is_borrowed: bool = True
-    """Whether it is outside any guarantee, so that a team within its own may take the room."""
-
-
-class NewNodeReservation(Reservation):
-    """On a node that the autoscaler has added for the pod. No team is charged for it."""
-
-
-class DefragReservation(Reservation):
-    """It lasts for as long as a node's annotation asks for it."""
-
-
-R = TypeVar("R", bound=Reservation)
+    @property
+    def terms(self) -> Terms:
+        return TERMS[self.purpose]
 
 
 class Reservations:
+    """A pod has at most one reservation."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._by_key: dict[Key, Reservation] = {}
@@ -75,45 +86,44 @@ class Reservations:
     def by_key(self) -> Mapping[Key, Reservation]:
         return self._by_key
 
-    @property
-    def of_preemptors(self) -> list[PreemptorReservation]:
-        return self.of_kind(PreemptorReservation)
+    def __iter__(self) -> Iterator[Reservation]:
+        """The caller may add and drop reservations while it iterates."""
+        return iter([*self._by_key.values()])
 
-    @property
-    def gathered(self) -> list[GatheredReservation]:
-        return self.of_kind(GatheredReservation)
-
-    def of_kind(self, kind: type[R]) -> list[R]:
-        return [each for each in [*self._by_key.values()] if isinstance(each, kind)]
+    def of(self, purpose: Purpose) -> list[Reservation]:
+        return [reservation for reservation in self if reservation.purpose == purpose]
 
     def find(self, uid: str, workload: WorkloadId | None = None) -> Reservation | None:
-        found = self._by_key.get(Reserved(uid))
-        return found or (self._by_key.get(Reserved(workload)) if workload else None)
+        return self._by_key.get(Reserved(uid)) or self._by_key.get(_key(uid, workload))
 
     def add(self, reservation: Reservation) -> None:
+        """Replaces any earlier reservation for the same pod."""
+        if not reservation.terms.is_charged:
+            reservation.allocation = replace(reservation.allocation, namespace="", quota_use=None)
         self._by_key[reservation.key] = reservation
         self._ledger.put(reservation.key, reservation.allocation)
 
-    def drop(self, reservation: Reservation | None) -> None:
-        if reservation and self.stands(reservation):
-            del self._by_key[reservation.key]
-            self._ledger.release(reservation.key)
+    def drop(self, *reservations: Reservation | None) -> None:
+        for reservation in reservations:
+            if reservation and self.stands(reservation):
+                del self._by_key[reservation.key]
+                self._ledger.release(reservation.key)
 
     def stands(self, reservation: Reservation) -> bool:
-        """Whether it has been neither dropped nor replaced."""
+        """Whether the reservation has been neither dropped nor replaced."""
         return self._by_key.get(reservation.key) is reservation
-
-    def is_ready(self, reservation: Reservation) -> bool:
-        """Whether the pods in its way have gone."""
-        return not self.awaits_anyone(reservation) and self._ledger.is_sound(reservation.allocation)
 
     def awaits_anyone(self, reservation: Reservation) -> bool:
         return any(key in self._ledger.allocations for key in reservation.awaited)
 
     @contextmanager
-    def lifted(self, uid: str, workload: WorkloadId | None) -> Iterator[Reservation | None]:
+    def lifted(self, uid: str, workload: WorkloadId | None = None) -> Iterator[Reservation | None]:
         """Takes the pod's reservation, if it has one, out of the ledger for a while."""
         with Transaction(self._ledger) as transaction:
             if reservation := self.find(uid, workload):
                 transaction.release(reservation.key)
             yield reservation
+
+
+def _key(uid: str, workload: WorkloadId | None) -> Reserved:
+    return Reserved(workload.encode() if workload else uid)

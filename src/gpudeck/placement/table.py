@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _CARD_FIELDS, _FIXED_CARD_FIELDS = 16, 12
 _NODE_FIELDS = 4
+_SETS_CACHED = 32
 
 
 class CardUse(NamedTuple):
@@ -147,9 +148,10 @@ class Table(Cards):
         """The revision in which each column was last written."""
         self._uuids: list[tuple[str, ...]] = []
         self._spare: list[int] = []
-        self._largest_gap = 0, 0
-        """The revision at which it was found, and its MiB."""
+        self._gaps = -1, np.zeros(0, np.int64)
+        """The revision at which the gaps were worked out, and each node's largest gap in MiB."""
         self._name_ranks: Ints | None = None
+        self._columns_by_set: dict[frozenset[str], Ints] = {}
         self._cells_by_uuid: dict[str, tuple[int, int]] | None = None
         self._cards: Ints = np.zeros((_CARD_FIELDS, 1, 0), np.int64)
         self._nodes: Ints = np.zeros((_NODE_FIELDS, 0), np.int64)
@@ -158,6 +160,7 @@ class Table(Cards):
 
     def copy(self) -> "Table":
         twin = copy.copy(self)
+        twin._columns_by_set = {}
         twin.names, twin.columns = self.names.copy(), self.columns.copy()
         twin.models, twin.sizes_mib = self.models.copy(), self.sizes_mib.copy()
         twin.kinds, twin.changed_at = self.kinds.copy(), self.changed_at.copy()
@@ -217,6 +220,7 @@ class Table(Cards):
             self._nodes[:, column] = 0
             self.names[column] = ""
             self._spare.append(column)
+            self._columns_by_set = {}
 
     def mask_of(self, nodes: Iterable[str]) -> Bools:
         """Nodes that the table does not know are left out."""
@@ -225,8 +229,15 @@ class Table(Cards):
         return mask[:-1]
 
     def columns_of(self, nodes: Iterable[str]) -> Ints:
-        """-1 for a node that the table does not know."""
-        return np.fromiter(map(self.columns.get, nodes, repeat(-1)), np.int64)
+        """A node that the table does not know has the column -1."""
+        if not isinstance(nodes, frozenset):
+            return np.fromiter(map(self.columns.get, nodes, repeat(-1)), np.int64)
+        # The queue asks about the same few sets of thousands of nodes again and again.
+        if nodes not in self._columns_by_set:
+            if len(self._columns_by_set) == _SETS_CACHED:
+                self._columns_by_set = {}
+            self._columns_by_set[nodes] = self.columns_of(iter(nodes))
+        return self._columns_by_set[nodes]
 
     def names_of(self, nodes: Bools) -> list[str]:
         return list(compress(self.names, nodes.tolist()))
@@ -248,12 +259,13 @@ class Table(Cards):
             "memory": (self.free_host_mib < needs.memory_mib) & (needs.memory_mib > 0),
         }
 
-    def has_gap_for(self, memory_mib: int) -> bool:
-        """False if no card could take such a share. It is quick while the table does not change."""
-        if self._largest_gap[0] != self.revision:
+    def with_gap_for(self, needs: PodNeeds) -> Bools:
+        """The nodes that might have a card for the pod. It is quick while nothing changes."""
+        if self._gaps[0] != self.revision:
             gaps_mib = np.where(self.idle, self.nominal_mib, self.free_mib) * self.in_service
-            self._largest_gap = self.revision, int(gaps_mib.max(initial=0))
-        return max(1, memory_mib) <= self._largest_gap[1]
+            self._gaps = self.revision, gaps_mib.max(axis=0)
+        sizes_mib = (max(1, ask.memory_mib) for ask in needs.request.asks)
+        return self._gaps[1] >= max(sizes_mib, default=0)
 
     def cell_of(self, uuid: str) -> tuple[int, int] | None:
         """`uuid` is in lower case."""
@@ -289,6 +301,7 @@ class Table(Cards):
             self._grow(width=self._cards.shape[1], length=length + 1 + length // 8)
         column = self.columns[node] = self._spare.pop()
         self.names[column] = node
+        self._columns_by_set = {}
         self._name_ranks = None
         return column
 

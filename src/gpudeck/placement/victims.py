@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import count
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -19,31 +20,48 @@ from gpudeck.placement.effort import Effort
 from gpudeck.placement.engine import Engine, Placement
 from gpudeck.placement.fit import Part, allowed_cards, parts_of
 from gpudeck.placement.ledger import Host, Ledger
-from gpudeck.placement.losses import Amount, Cost, Loss, Occupant, cheapest_victims, cost_of
+from gpudeck.placement.losses import (
+    Amount,
+    Cost,
+    Importance,
+    Loss,
+    Occupant,
+    Weight,
+    cheapest_victims,
+    cost_of,
+)
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.table import Bools
 from gpudeck.placement.transaction import Transaction
 
-# The ranking goes by a pod's largest parts. The engine then tries them all.
+# The ranking goes by a pod's largest parts. The engine then tries all of the parts.
 _PARTS_RANKED = 4
 _COPY_UNITS = 150
 _PRICE_UNITS = 40
+_SETS_COMPARED = 8
 
 
 class Evictable(NamedTuple):
-    priority: int = 0
-    budget: str = ""
-    """The disruption budget that it counts against."""
+    """The terms on which a pod or a reservation may be removed."""
+
+    importance: Importance = Importance()
+    pdb: str = ""
+    """The PodDisruptionBudget that the eviction counts against."""
     borrowed: tuple[tuple[Hashable, int], ...] = ()
-    """What it takes from each surplus, if it may go only as a borrower."""
-    extra_mib: int = 0
-    """Added to its capacity, to make it a dearer victim."""
-    others_mib: int = 0
-    """The capacity of the pods that would have to go with it."""
+    """What the pod takes from each of its team's surpluses, if it may go only as a borrower."""
+    weight: Weight = Weight()
+    """The pod's weight, apart from its capacity."""
+    gang_weight: Weight = Weight()
+    """The weight of the other members that would have to go with the pod."""
 
     @property
     def draws(self) -> tuple[tuple[Hashable, int], ...]:
-        return (*self.borrowed, (self.budget, 1)) if self.budget else self.borrowed
+        return (*self.borrowed, (self.pdb, 1)) if self.pdb else self.borrowed
+
+    def loss(self, capacity_mib: int) -> Loss:
+        """Returns the loss of this pod alone."""
+        borrowers, team_ranks, _ = self.weight
+        return Loss(self.importance, Weight(borrowers, team_ranks, capacity_mib))
 
 
 @dataclass(frozen=True)
@@ -51,12 +69,12 @@ class VictimRules:
     evictable: Callable[[Key], Evictable | None]
     """None for a pod or a reservation that has to stay."""
     allowed: Mapping[Hashable, int]
-    """How many more pods each disruption budget lets go, and how much each surplus is."""
+    """How many more pods each PodDisruptionBudget lets go, and how large each surplus is."""
     is_leaving: Callable[[Key], bool] = lambda key: False
     weighs_capacity: bool = True
-    """Whether larger victims cost more. If not, only their number counts."""
+    """Whether larger victims cost more. Otherwise only the number of victims counts."""
     frees_host: bool = False
-    """Whether they also have to leave the pod its CPU and memory. If not, the node has those."""
+    """Whether the victims also have to free the CPU and memory that the pod needs."""
 
     def allows(self, drawn: Mapping[Hashable, int]) -> bool:
         return all(amount <= self.allowed.get(key, amount) for key, amount in drawn.items())
@@ -67,6 +85,8 @@ class VictimSet:
     victims: tuple[Key, ...]
     cost: Cost
     placement: Placement
+    leaving: tuple[Key, ...] = ()
+    """The pods on other nodes that are already going, and that also have to be gone first."""
 
     @property
     def pods(self) -> list[str]:
@@ -93,11 +113,11 @@ class VictimSearch:
         self._effort = effort
         self._parts = parts_of(needs.request)
         self.nodes: set[str] = set()
-        """Those on which room might be made."""
+        """The nodes on which room might be made."""
         self._options: list[_Option] = []
         self._order = count()
         self._known: dict[Key, Evictable | None] = {}
-        """For the node in hand."""
+        """The answers of `rules.evictable` for the node in hand."""
 
     def consider(self, nodes: Iterable[str]) -> None:
         table = self._ledger.table
@@ -134,7 +154,7 @@ class VictimSearch:
             self._add_options(host.name, parts, by_part, is_short=bool(short[columns[at]]))
 
     def victim_sets(self) -> Iterator[VictimSet]:
-        """The cheapest first, for as long as the effort lasts."""
+        """Yields the cheapest set first, for as long as the effort lasts."""
         proven: list[tuple[Cost, int, VictimSet]] = []
         while self._options and not self._effort.is_spent:
             option = heapq.heappop(self._options)
@@ -145,7 +165,7 @@ class VictimSearch:
         yield from (victim_set for *_, victim_set in sorted(proven))
 
     def under(self, rules: VictimRules) -> "VictimSearch":
-        """A copy that has considered the same nodes."""
+        """Returns a copy with other rules, which has already considered the same nodes."""
         search = VictimSearch(self._ledger, self._needs, rules, self._effort)
         search._options, search._order = [*self._options], self._order
         return search
@@ -153,18 +173,23 @@ class VictimSearch:
     def cheapest(
         self, nodes: Bools, complete: Callable[[VictimSet], VictimSet | None]
     ) -> VictimSet | None:
-        """For one of several like pods. An option is kept for the next, while it works."""
-        while self._options and not self._effort.is_spent:
+        """Returns the cheapest victim set that `complete` accepts.
+
+        Evicting a whole gang raises a set's cost, so up to eight sets are compared. An option that
+        works is kept, because it may also serve the next identical pod.
+        """
+        proven: list[tuple[VictimSet, _Option]] = []
+        while self._options and not self._effort.is_spent and len(proven) < _SETS_COMPARED:
+            if any(victims.cost <= self._options[0].cost for victims, _ in proven):
+                break
             option = heapq.heappop(self._options)
             column = self._ledger.table.columns.get(option.node)
-            if column is not None and nodes[column] and (found := self._try(option)):
-                if (found := complete(found)) is None:
-                    continue
-                is_cheapest = not self._options or found.cost <= self._options[0].cost
-                heapq.heappush(self._options, option._replace(cost=found.cost))
-                if is_cheapest:
-                    return found
-        return None
+            victims = self._try(option) if column is not None and nodes[column] else None
+            if victims := victims and complete(victims):
+                proven.append((victims, option))
+        for victims, option in proven:
+            heapq.heappush(self._options, option._replace(cost=victims.cost))
+        return min((victims for victims, _ in proven), key=attrgetter("cost"), default=None)
 
     def _try(self, option: _Option) -> VictimSet | None:
         """Removes every possible victim from the option's cards, then spares all that it can."""
@@ -217,7 +242,7 @@ class VictimSearch:
     def _pool(
         self, host: Host, allocations: Mapping[Key, Allocation], option: _Option
     ) -> dict[Key, Loss]:
-        """The possible victims. Under a tight budget, the likely and the large come first."""
+        """Returns the possible victims. If not all may go, likely and large ones are preferred."""
         there = {
             key: pod
             for key, allocation in allocations.items()
@@ -245,7 +270,12 @@ class VictimSearch:
 
     def _loss(self, host: Host, allocation: Allocation, pod: Evictable) -> Loss:
         capacity_mib = host.capacity_mib(allocation) if self._rules.weighs_capacity else 0
-        return Loss(pod.priority, capacity_mib + pod.extra_mib + pod.others_mib)
+        loss = pod.loss(capacity_mib)
+        return (
+            Loss(pod.importance, loss.weight.plus(pod.gang_weight))
+            if any(pod.gang_weight)
+            else loss
+        )
 
     def _rank(self, victims: Mapping[Key, Loss]) -> tuple[bool, Cost]:
         """Victims that may not all go come last."""
@@ -253,7 +283,7 @@ class VictimSearch:
         return not self._rules.allows(drawn), cost_of(victims.values())
 
     def _occupants(self, host: Host) -> list[list[Occupant]]:
-        """Of each card."""
+        """Returns the occupants of each card."""
         occupants: list[list[Occupant]] = [[] for _ in host.cards]
         for key, allocation in self._ledger.allocations_on(host.name).items():
             if allocation.charges and not self._rules.is_leaving(key):
@@ -302,7 +332,7 @@ class VictimSearch:
 
 
 def _spare_beside(part: Part, left_mib: int) -> Amount:
-    """What other pods may take of a card on which the part leaves this much."""
+    """Returns what other pods may take of a card on which the part leaves `left_mib`."""
     memory_mib = 0 if part.whole or part.wants_idle else max(0, left_mib)
     # A part that asks for no compute fits beside any amount of it.
     return Amount(memory_mib, 100 - part.compute_percent if part.compute_percent else 1 << 30)

@@ -10,7 +10,7 @@ from multiprocessing import get_context
 from typing import Literal, TypeVar
 
 from gpudeck.replay import arrivals, running
-from gpudeck.replay.queueing import Queue
+from gpudeck.replay.queueing import QueuedReplay
 from gpudeck.replay.running import PolicyName, ReplayedCluster, Run
 from gpudeck.replay.scoring import QueueScore, Score, mean_of, queue_mean_of, queue_score, score
 from gpudeck.replay.traces import CARD_MILLI, TraceNode, TracePod
@@ -43,7 +43,7 @@ class Experiment:
 
     def run_queue(self, policy: PolicyName, seed: int, reserve_after: float) -> QueueScore:
         coming = self.arrivals(seed)
-        run = Queue(self._cluster(policy, seed), coming, reserve_after).run()
+        run = QueuedReplay(self._cluster(policy, seed), coming, reserve_after).run()
         return queue_score(coming, run, self.capacity_milli)
 
     def _cluster(self, policy: PolicyName, seed: int) -> ReplayedCluster:

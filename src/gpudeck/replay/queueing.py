@@ -1,117 +1,94 @@
-"""Pods that do not fit wait in a queue, with room gathered for the oldest or without."""
+"""Replays a trace through the scheduler's own queue and cycle, so that pods wait for room."""
 
 import heapq
 import math
-from collections import deque
-from collections.abc import Hashable, Sequence, Set
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from datetime import UTC, datetime
 
-from gpudeck.decisions.gang_plans import GangRequest, WaitingMember
-from gpudeck.decisions.gathering import Gatherer, Waiter
+from gpudeck.clock import Clock
+from gpudeck.decisions.cycle import Cycle
 from gpudeck.kube.objects import Metadata, Pod
-from gpudeck.model.gangs import Quorum
-from gpudeck.placement.needs import PodNeeds
 from gpudeck.replay.arrivals import LIFETIMES, Arrival
 from gpudeck.replay.running import ReplayedCluster, needs_of
 
-# How often, in a mean lifetime, the waiters are looked over.
-_STEPS_PER_LIFETIME = 500
+# The whole cycle runs this many times in a mean lifetime. Its allocation runs at every arrival.
+_CYCLES_PER_LIFETIME = 500
 
 
 @dataclass
 class QueuedRun:
     allocated_milli: list[int] = field(default_factory=list)
-    """After each arrival."""
+    """What is allocated after each arrival."""
     started_at: dict[int, int] = field(default_factory=dict)
-    """By the time of its arrival, for each pod that started."""
+    """For each pod that started, the time of its start, by the time of its arrival."""
 
 
-class Queue:
-    """As kube-scheduler's: the oldest is tried first, and one that does not fit blocks nobody."""
+class _TraceClock(Clock):
+    """One pod arrives each second."""
 
+    arrival = 0
+
+    def monotonic_s(self) -> float:
+        return self.arrival
+
+    def now(self) -> datetime:
+        return datetime.fromtimestamp(self.arrival, UTC)
+
+
+class QueuedReplay:
     def __init__(
         self, cluster: ReplayedCluster, arrivals: Sequence[Arrival], reserve_after: float
     ) -> None:
-        """`reserve_after` is in mean lifetimes. 0 gathers no room."""
-        self._cluster, self._state = cluster, cluster.state
+        """`reserve_after` is in mean lifetimes. With 0, no room is gathered."""
+        self._cluster = cluster
+        self._state = cluster.state
+        self._state.clock = self._clock = _TraceClock()
         self._arrivals = arrivals
         self._lifetime = len(arrivals) / LIFETIMES
-        self._gatherer = Gatherer(self._state, reserve_after * self._lifetime or math.inf)
-        self._every_node = frozenset(self._state.ledger.hosts)
-        self._by_shape: dict[PodNeeds, deque[int]] = {}
-        self._waiters: dict[Hashable, Waiter] = {}
+        self._cycle = Cycle(self._state, gather_after_s=reserve_after * self._lifetime)
         self._leaving: list[tuple[float, int]] = []
         self._result = QueuedRun()
 
     def run(self) -> QueuedRun:
-        period = math.ceil(self._lifetime / _STEPS_PER_LIFETIME)
+        period = math.ceil(self._lifetime / _CYCLES_PER_LIFETIME)
+        every_node = frozenset(self._state.ledger.hosts)
         for now, arrival in enumerate(self._arrivals):
-            freed = set()
+            self._clock.arrival = now
             while self._leaving and self._leaving[0][0] <= now:
                 earlier = heapq.heappop(self._leaving)[1]
-                freed.add(self._cluster.remove(earlier, self._arrivals[earlier].pod))
-            if not now % period:
-                freed |= self._gather(now)
-            self._retry(freed, now)
+                self._cluster.remove(earlier, self._arrivals[earlier].pod)
+            for _ in self._cycle.run() if now % period == 0 else ():
+                pass
+            self._start_released()
             self._cluster.observe(arrival.pod)
-            if not self._start(now, now):
-                self._enqueue(now)
+            if self._cluster.place(now, arrival.pod):
+                self._started(now)
+            else:
+                created = self._clock.now().isoformat()
+                pod = Pod(Metadata(str(now), uid=str(now), creation_timestamp=created))
+                self._cycle.queue.refused(pod, needs_of(arrival.pod), every_node)
             self._result.allocated_milli.append(self._cluster.allocated_milli)
         return self._result
 
-    def _enqueue(self, number: int) -> None:
-        needs = needs_of(self._arrivals[number].pod)
-        self._by_shape.setdefault(needs, deque()).append(number)
-        if needs.request.asks:
-            self._waiters[str(number)] = Waiter(0, number, partial(self._request, number, needs))
+    def _start_released(self) -> None:
+        """Plays kube-scheduler, which binds each released pod where its room is reserved."""
+        reservations = self._state.reservations
+        while not self._cycle.allocate() or self._cycle.queue.released:
+            for uid in [*self._cycle.queue.released]:
+                reservations.drop(room := reservations.find(uid))
+                self._cycle.queue.remove(uid)
+                number = int(uid)
+                pod = self._arrivals[number].pod
+                # A pod with no cards may belong to the default scheduler, which chooses for itself.
+                if room and pod.cards:
+                    self._cluster.take(number, pod, room.allocation)
+                else:
+                    self._cluster.place(number, pod)
+                self._started(number)
 
-    def _request(self, number: int, needs: PodNeeds) -> GangRequest:
-        pod = Pod(Metadata(uid=str(number)))
-        return GangRequest([WaitingMember(pod, needs, self._every_node)], Quorum(1))
-
-    def _gather(self, now: int) -> set[str]:
-        """Returns the nodes whose room is no longer kept."""
-        before = self._state.reservations.gathered
-        for _ in self._gatherer.step(self._waiters, now):
-            pass
-        return {
-            each.allocation.node for each in before if not self._state.reservations.stands(each)
-        }
-
-    def _retry(self, freed: set[str], now: int) -> None:
-        """The waiters fitted nowhere before, so only these nodes can take one."""
-        for room in self._state.reservations.gathered if freed else ():
-            if self._start(number := int(room.pod), now, {*freed, room.allocation.node}):
-                self._by_shape[room.needs].remove(number)
-                freed.add(room.allocation.node)
-        heads = [(alike[0], needs) for needs, alike in self._by_shape.items() if freed and alike]
-        heapq.heapify(heads)
-        while heads:
-            number, needs = heapq.heappop(heads)
-            if self._may_fit(number, freed) and self._start(number, now, freed):
-                (alike := self._by_shape[needs]).popleft()
-                if alike:
-                    heapq.heappush(heads, (alike[0], needs))
-
-    def _may_fit(self, number: int, nodes: Set[str]) -> bool:
-        """It spares the engine most of the queue."""
-        table, pod = self._state.ledger.table, self._arrivals[number].pod
-        return any(
-            table.free_cpu_milli[column] >= pod.cpu_milli
-            and (table.free_mib[:, column] >= pod.card_milli).sum() >= pod.cards
-            for column in map(table.columns.__getitem__, nodes)
-        )
-
-    def _start(self, number: int, now: int, among: Set[str] | None = None) -> bool:
-        reservations, arrival = self._state.reservations, self._arrivals[number]
-        with reservations.lifted(str(number), None) as own:
-            placed = self._cluster.place(number, arrival.pod, among)
-        if placed:
-            reservations.drop(own)
-            self._waiters.pop(str(number), None)
-            self._result.started_at[number] = now
-            # A pod's life begins when it starts, or when the cluster has first filled.
-            delay = max(now, self._lifetime) - max(number, self._lifetime)
-            heapq.heappush(self._leaving, (arrival.leaves_at + delay, number))
-        return placed is not None
+    def _started(self, number: int) -> None:
+        now = self._result.started_at[number] = self._clock.arrival
+        # A pod's life begins when the pod starts, or when the cluster has first filled.
+        delay = max(now, self._lifetime) - max(number, self._lifetime)
+        heapq.heappush(self._leaving, (self._arrivals[number].leaves_at + delay, number))

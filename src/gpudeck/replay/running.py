@@ -12,6 +12,7 @@ import numpy as np
 from gpudeck.clock import Clock
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.placing import best_placement
+from gpudeck.kube.objects import Metadata, Node
 from gpudeck.model.cards import Card
 from gpudeck.model.requests import Ask, CardChoice, Request
 from gpudeck.model.settings import Settings
@@ -60,9 +61,8 @@ class ReplayedCluster:
                 Card(f"{position}.{index}", index, node.model, CARD_MILLI)
                 for index in range(node.cards)
             )
-            state.ledger.put_host(
-                Host(f"{position:07d}", cards, node.cpu_milli, node.memory_mib, pods=_POD_SLOTS)
-            )
+            host = Host(f"{position:07d}", cards, node.cpu_milli, node.memory_mib, _POD_SLOTS)
+            state.nodes.put_host(Node(Metadata(host.name)), host)
         policies: dict[str, Policy] = {
             "pack": state.learner.pack,
             "best-fit": BestFit(),
@@ -82,29 +82,28 @@ class ReplayedCluster:
     def place(
         self, number: int, pod: TracePod, among: Iterable[str] | None = None
     ) -> tuple[str, tuple[int, ...]] | None:
-        """Its node and its cards."""
-        table, needs, indexes = self.state.ledger.table, needs_of(pod), tuple[int, ...]()
+        """Returns the pod's node and the indexes of its cards."""
+        table = self.state.ledger.table
+        needs = needs_of(pod)
         roomy = table.with_room_for(needs) & (True if among is None else table.mask_of(among))
         if not self._is_the_policys(pod):
             allocation = _least_allocated(table, needs, roomy)
-        elif placement := best_placement(self.state, needs, (), roomy):
-            allocation = placement.allocation
-            indexes = tuple(share.index for share in placement.grant.shares)
-        else:
-            allocation = None
-        if allocation is None:
+            return (self.take(number, pod, allocation), ()) if allocation else None
+        if (placement := best_placement(self.state, needs, (), roomy)) is None:
             return None
+        indexes = tuple(share.index for share in placement.grant.shares)
+        return self.take(number, pod, placement.allocation), indexes
+
+    def take(self, number: int, pod: TracePod, allocation: Allocation) -> str:
+        """Starts a pod in room that has been chosen for it. Returns the node's name."""
         self.state.ledger.put(str(number), allocation)
         self.allocated_milli += pod.gpu_milli
-        return self._order[int(allocation.node)].name, indexes
+        return self._order[int(allocation.node)].name
 
-    def remove(self, number: int, pod: TracePod) -> str:
-        """Returns the ledger's name for the node that it leaves."""
-        node = self.state.ledger.allocations[str(number)].node
+    def remove(self, number: int, pod: TracePod) -> None:
         self.state.ledger.release(str(number))
         self.allocated_milli -= pod.gpu_milli
         self.state.learner.pack.demand.left += self._is_the_policys(pod)
-        return node
 
     def _is_the_policys(self, pod: TracePod) -> bool:
         return bool(pod.cards) or not self._spreads_cpu_pods

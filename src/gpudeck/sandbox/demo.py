@@ -13,7 +13,7 @@ from gpudeck.fairshare.reports import team_reports
 from gpudeck.kube.apply import apply
 from gpudeck.kube.client import Client
 from gpudeck.kube.events import Event
-from gpudeck.kube.fit_errors import nodes_by_message
+from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.paths import EVENTS, PODS, SERVICE_ACCOUNTS, TEAMS, path_to
 from gpudeck.kube.watching import list_all
@@ -119,11 +119,11 @@ def _has_settled(now: Snapshot) -> Iterator[bool]:
     for gang in state.gangs.by_name.values():
         if not why_incomplete(gang, state.gangs.progress(gang)):
             for uid in gang.waiting:
-                yield NO_ROOM.message in state.pods.unbound[uid].why_unscheduled
+                yield NO_ROOM.message in fit_error_of(state.pods.unbound[uid]).nodes_by_reason
 
 
 def _has_an_answer(pod: Pod) -> bool:
-    reasons = nodes_by_message(pod.why_unscheduled)
+    reasons = fit_error_of(pod).nodes_by_reason
     # The scheduler may be asked before it has heard of the new node.
     is_early = NO_CARDS.message in reasons or AGENT_IS_SILENT.message in reasons
     return pod.status.phase == "Running" or (bool(reasons) and not is_early)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from gpudeck.cluster.kept_room import kept_rooms
 from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.queue import Queue
 from gpudeck.fairshare.reports import TeamReport
 from gpudeck.kube.affinity import repels_other_namespaces
 from gpudeck.kube.disruption_budgets import SEVERAL
@@ -34,15 +35,21 @@ _IN_TWO_TEAMS = "one of its namespaces is in another team too, and counts only a
 class _Made(NamedTuple):
     encoded: bytes
     nodes_by_namespace: dict[str, set[str]]
+    positions: dict[str, dict[str, int]]
+    """The positions of the waiting pods, by namespace and UID."""
+    queue_length: int
     own_parts: dict[str, bytes]
 
 
 class DigestServer:
-    def __init__(self, state: ClusterState, reports: Callable[[], Sequence[TeamReport]]) -> None:
+    def __init__(
+        self, state: ClusterState, queue: Queue, reports: Callable[[], Sequence[TeamReport]]
+    ) -> None:
         self._state = state
+        self._queue = queue
         self._reports = reports
         self._turn = asyncio.Lock()
-        self._made = _Made(b"", {}, {})
+        self._made = _Made(b"", {}, {}, 0, {})
         self._lasts_until_s = self._next_answer_s = -math.inf
 
     async def answer(self, namespace_uid: str) -> bytes:
@@ -54,8 +61,8 @@ class DigestServer:
             if namespace is None:
                 raise InputError("gpudeck's scheduler knows no namespace of this UID")
             if (began_s := clock.monotonic_s()) >= self._lasts_until_s:
-                self._made = _Made(b"", {}, {})  # So that there are never two in memory.
-                self._made = await _Maker(self._state).make()
+                self._made = _Made(b"", {}, {}, 0, {})  # So that there are never two in memory.
+                self._made = await _Maker(self._state).make(self._queue)
                 ended_s = clock.monotonic_s()
                 self._lasts_until_s = ended_s + _REUSE_FACTOR * (ended_s - began_s)
             made = self._made
@@ -74,13 +81,16 @@ class DigestServer:
                     whole, {key for key, each in there if each.namespace == namespace}
                 )
             await pacer.pause_if_due()
+        part = OwnPart(
+            None, {}, usage, self._made.positions.get(namespace, {}), self._made.queue_length
+        )
         if (team := state.teams.of(namespace)) is None:
-            return OwnPart(None, {}, usage)
+            return part
         reports = (
             _seen_from(namespace, each) for each in self._reports() if each.name == team.name
         )
         alias = alias_of(state.teams.objects[team.name].metadata.uid)
-        return OwnPart(next(reports, None), {alias: team.name}, usage)
+        return replace(part, team=next(reports, None), names={alias: team.name})
 
 
 def _seen_from(namespace: str, report: TeamReport) -> TeamReport:
@@ -110,13 +120,19 @@ class _Maker:
         self._budgets = _numbering("")
         self._nodes_by_namespace = defaultdict[str, set[str]](set)
 
-    async def make(self) -> _Made:
+    async def make(self, queue: Queue) -> _Made:
         # Somebody is waiting for it, so it rests only for long enough to let other calls in.
         state, pacer, nodes = self._state, Pacer(rest_factor=0.2), []
         for name in list(state.ledger.hosts):
             if host := state.ledger.hosts.get(name):
                 # Encoded at once, so that the leader never holds all of it twice as objects.
                 nodes.append(msgspec.Raw(msgspec.json.encode(self._node(host))))
+            await pacer.pause_if_due()
+        positions = defaultdict[str, dict[str, int]](dict)
+        position = 0
+        for position, turn in enumerate(queue.in_order(), 1):
+            namespace = turn.entry.first.pod.metadata.namespace
+            positions[namespace] |= dict.fromkeys(turn.entry.pods, position)
             await pacer.pause_if_due()
         budgets = {each.full_name: alias_of(each.metadata.uid) for each in state.disruption_budgets}
         budgets[SEVERAL] = SEVERAL
@@ -135,7 +151,7 @@ class _Maker:
             self._namespaces_of(with_affinity),
             self._namespaces_of(filter(repels_other_namespaces, with_affinity)),
         )
-        return _Made(msgspec.json.encode(digest), self._nodes_by_namespace, {})
+        return _Made(msgspec.json.encode(digest), self._nodes_by_namespace, positions, position, {})
 
     def _holdings(self) -> dict[str, dict[str, Held]]:
         """Of bound pods, and only where teams need them: the leader keeps them up ever after."""

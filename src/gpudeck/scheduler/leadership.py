@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Set
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 
 from gpudeck.clock import Clock
@@ -40,7 +41,7 @@ from gpudeck.kube.quotas import Quota
 from gpudeck.kube.watching import Watch, list_all
 from gpudeck.model.settings import Settings
 from gpudeck.scheduler import libraries
-from gpudeck.scheduler.actions.touch import touch_all
+from gpudeck.scheduler.actions.touch import for_each, touch_with_retries
 from gpudeck.scheduler.controllers.resizing import fence_resizes
 from gpudeck.scheduler.leader import Leader
 from gpudeck.serving.loops import Loop
@@ -220,7 +221,7 @@ class Leadership:
         """Voids each Binding that an earlier leader may still have in flight.
 
         Whatever landed before the touch is in the list that follows. The touch also sends every
-        waiting pod through filter again, which is how this leader learns of them.
+        waiting pod through filter again, which tells this leader the nodes that each pod may use.
         """
         query = {"fieldSelector": "spec.nodeName="}
         backoff = Backoff()
@@ -231,6 +232,5 @@ class Leadership:
                 log.warning("listing the waiting pods: %s", error)
                 await backoff.wait(error)
             else:
-                return await touch_all(
-                    self._client, (pod for pod in unbound if may_be_ours(pod, self._settings))
-                )
+                ours = (pod for pod in unbound if may_be_ours(pod, self._settings))
+                return await for_each(ours, partial(touch_with_retries, self._client))

@@ -13,7 +13,9 @@ from gpudeck.autoscaling.shape_status import ShapeReport
 from gpudeck.cluster.gangs import Phase
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.capacity import FreeRoom
+from gpudeck.decisions.queue import Queue
 from gpudeck.fairshare.reports import TeamReport
+from gpudeck.model.kept_room import Purpose
 from gpudeck.model.quantities import MIB
 from gpudeck.model.resizes import ResizeOutcome
 
@@ -65,13 +67,20 @@ for _cause in ("preempted", "reclaimed", "idle", "over-share", "lost-card", "hal
 
 
 class ClusterMetrics(Collector):
-    def __init__(self, state_if_leading: Callable[[], ClusterState | None]) -> None:
+    def __init__(self, state_if_leading: Callable[[], tuple[ClusterState, Queue] | None]) -> None:
         self._state_if_leading = state_if_leading
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        state = self._state_if_leading()
-        yield GaugeMetricFamily("gpudeck_leader", "Whether this replica leads.", state is not None)
-        if state:
+        leading = self._state_if_leading()
+        yield GaugeMetricFamily(
+            "gpudeck_leader", "Whether this replica leads.", leading is not None
+        )
+        if leading:
+            state, queue = leading
+            entries = sum(len(line.entries) for line in list(queue.lines.values()))
+            yield GaugeMetricFamily(
+                "gpudeck_queue_entries", "Pods and gangs in the queue.", entries
+            )
             yield from _cards(state)
             yield from _proofs(state)
             yield from _waiting(state)
@@ -188,15 +197,11 @@ def _waiting(state: ClusterState) -> Iterator[GaugeMetricFamily]:
     waiting = list(state.pods.waiting())
     oldest = min(filter(None, (pod.metadata.creation_timestamp for pod in waiting)), default=None)
     age_s = (state.clock.now() - datetime.fromisoformat(oldest)).total_seconds() if oldest else 0
-    reserved = len(state.reservations.by_key) - len(state.reservations.gathered)
+    reserved = sum(room.purpose != Purpose.GATHERING for room in state.reservations)
     for name, meaning, value in (
         ("waiting_pods", "GPU pods that have no node.", len(waiting)),
         ("longest_wait_seconds", "The age of the oldest of them.", max(0, age_s)),
-        (
-            "holds",
-            "Bindings and growths that the watch has yet to show.",
-            len(state.holds) + len(state.growths),
-        ),
+        ("holds", "Bindings and growths that the watch has yet to show.", len(state.holds)),
         ("reservations", "Pods for which room is being made.", reserved),
     ):
         yield GaugeMetricFamily(f"gpudeck_{name}", meaning, value)
@@ -208,7 +213,7 @@ def _gangs(state: ClusterState) -> Iterator[GaugeMetricFamily]:
     for phase in get_args(Phase):
         family.add_metric([phase], phases[phase])
     yield family
-    rooms = [each.allocation for each in state.reservations.gathered]
+    rooms = [room.allocation for room in state.reservations.of(Purpose.GATHERING)]
     cards = {(room.node, charge.card) for room in rooms for charge in room.charges}
     yield GaugeMetricFamily(
         "gpudeck_gathered_cards", "Cards on which room is being gathered.", len(cards)

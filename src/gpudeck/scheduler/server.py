@@ -155,7 +155,9 @@ async def _open_client(connect: Callable[[], Client], stack: AsyncExitStack) -> 
 
 def _status_routes(leadership: Leadership, rotator: CertificateRotator) -> list[web.RouteDef]:
     metrics.REGISTRY.register(
-        metrics.ClusterMetrics(lambda: each.state if (each := leadership.leader) else None)
+        metrics.ClusterMetrics(
+            lambda: (leader.state, leader.cycle.queue) if (leader := leadership.leader) else None
+        )
     )
     metrics.REGISTRY.register(
         metrics.TeamMetrics(lambda: each.team_status.reports if (each := leadership.leader) else ())

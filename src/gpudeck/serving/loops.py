@@ -1,19 +1,26 @@
 """Running a process's event loops: until a signal, in other threads, and without hogging them."""
 
 import asyncio
+import logging
 import signal
 import threading
 import time
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, TypeVar
 
 from gpudeck.kube.errors import KubeError
+from gpudeck.kube.isolation import isolated
 from gpudeck.model.errors import Error
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _SLICE_SECONDS = 0.005
+# A step that has computed for long is followed by a pause of this multiple of that time.
+_REST_FACTOR = 5
+_LONGEST_REST_SECONDS = 30.0
 
 
 class Loop:
@@ -45,13 +52,39 @@ class Pacer:
     """Keeps a long background job to a part of its event loop's time, by default half."""
 
     def __init__(self, *, rest_factor: float = 1.0) -> None:
+        self.worked_s = 0.0
+        """How long the job has run between its pauses."""
         self._rest_factor = rest_factor
         self._since_s = time.perf_counter()
 
     async def pause_if_due(self) -> None:
         if (worked_s := time.perf_counter() - self._since_s) > _SLICE_SECONDS:
+            self.worked_s += worked_s
             await asyncio.sleep(min(self._rest_factor * worked_s, 1.0))
             self._since_s = time.perf_counter()
+
+
+@contextmanager
+def logging_failures(what: str) -> Iterator[None]:
+    """Logs a failure instead of raising it. The API server's errors get no traceback."""
+    with isolated(what):
+        try:
+            yield
+        except KubeError as error:
+            log.warning("%s failed: %s", what, error)
+
+
+async def repeat(what: str, step: Callable[[], Awaitable[float | None]], period_s: float) -> None:
+    """Runs a step for ever. A failure is logged, and the step is tried again after its period.
+
+    A step that computes much returns how many seconds it computed for. The pause then grows, so
+    that the step cannot hog the scheduler in a large cluster.
+    """
+    while True:
+        busy_s = None
+        with logging_failures(what):
+            busy_s = await step()
+        await asyncio.sleep(max(period_s, min(_LONGEST_REST_SECONDS, _REST_FACTOR * (busy_s or 0))))
 
 
 def run_until_signalled(work: Coroutine[Any, Any, None]) -> bool:

@@ -33,13 +33,13 @@ def is_alias(name: str) -> bool:
 
 
 class BoundPod(msgspec.Struct, array_like=True, gc=False):
-    """An array in JSON, since there may be 100,000. New fields go last."""
+    """In JSON this is an array, because there may be 100,000 pods. New fields go last."""
 
     uid: str
     namespace: int
     """A position in `Digest.namespaces`."""
     workload: int
-    """The same for the replicas of one workload, and 0 for a pod of none."""
+    """The replicas of one workload have the same number. A pod with no controller has 0."""
     charges: list[tuple[int | None, tuple[int, int, bool]]]
     """The card's position on its node, or None for any, and the rest of a `Charge`."""
     cpu_milli: int
@@ -71,7 +71,7 @@ class DigestNode(msgspec.Struct, rename="camel", gc=False):
 class DigestTeam(msgspec.Struct):
     alias: str
     spec: TeamSpec
-    """It names its namespaces by their aliases, and selects none."""
+    """The spec names the team's namespaces by their aliases, and has no selector."""
 
 
 class Digest(msgspec.Struct, rename="camel"):
@@ -79,12 +79,12 @@ class Digest(msgspec.Struct, rename="camel"):
     namespaces: list[str]
     teams: list[DigestTeam]
     disruption_budgets: list[tuple[str, int]]
-    """Each one's alias, and how many more pods it lets go. The first stands for none."""
+    """The alias of each PodDisruptionBudget, and how many pods it lets go. The first is a blank."""
     kept: list[KeptRoom]
     offered: list[str]
     """The resources of other systems that any node has room for."""
     holdings: dict[str, dict[str, Held]]
-    """By namespace and model."""
+    """What the bound pods hold, by namespace and model."""
     with_affinity: list[str]
     """The namespaces with a pod that has to be near others, or away from them."""
     repelling: list[str]
@@ -96,9 +96,12 @@ class OwnPart(msgspec.Struct, rename="camel"):
 
     team: TeamReport | None
     names: dict[str, str]
-    """By alias: its team's."""
+    """The name of the namespace's team, by its alias."""
     usage: dict[str, Usage]
-    """By node, for those that the namespace has pods on, without the other namespaces' pods."""
+    """The usage of the namespace's own pods, by node."""
+    positions: dict[str, int] = {}
+    """The position in the queue of each of the namespace's waiting pods, by UID."""
+    queue_length: int = 0
 
 
 class Answer(msgspec.Struct):

@@ -114,7 +114,7 @@ async def _kept_rooms(client: Client, installed: Installed) -> Sequence[KeptRoom
         kept = KeptRooms.decode((lease or Lease()).metadata.annotations[KEPT_ROOM_ANNOTATION])
     except (KeyError, UnreadableRecord):
         return ()
-    return kept.gathered + kept.held
+    return kept.rooms + kept.held
 
 
 def by_name(objects: Iterable[Named]) -> list[Named]:

@@ -1,6 +1,6 @@
 """A snapshot of which only some namespaces were listed. The leader's digest gives the rest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
@@ -33,11 +33,11 @@ class PartialSnapshot(Snapshot):
     has_digest = True
     answer: Answer
     names: dict[str, str]
-    """By alias, for the objects that the user may read. The others go by their aliases."""
+    """The name of each object that the user may read, by alias. Others keep their aliases."""
     listed: set[str]
     """The namespaces whose pods are all in `pods`."""
     list_pods: Callable[[str, str], list[Pod]] | None = None
-    """Those of a namespace on a node, or on any, for a user who may read them. It blocks."""
+    """Lists a namespace's pods on one node, or on all nodes. The call blocks."""
     _asked: set[tuple[str, str]] = field(default_factory=set)
     _by_namespace: dict[str, list[Pod]] = field(default_factory=dict)
 
@@ -72,6 +72,15 @@ class PartialSnapshot(Snapshot):
         if self.only_namespace:
             return [own] if own else []
         return [each for each in team_reports(self.state) if not is_alias(each.name)]
+
+    @cached_property
+    def positions(self) -> Mapping[str, int]:
+        """Only the leader knows which pods of other namespaces are ahead."""
+        return self.answer.own.positions if self.only_namespace else super().positions
+
+    @property
+    def queue_length(self) -> int:
+        return self.answer.own.queue_length if self.only_namespace else super().queue_length
 
     def usage_on(self, node: str) -> Usage | None:
         return super().usage_on(node) or self.answer.own.usage.get(node)

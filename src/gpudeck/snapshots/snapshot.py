@@ -4,17 +4,20 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from gpudeck.clock import Clock
 from gpudeck.cluster.convert import charges_of
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_objects import TeamObject
+from gpudeck.decisions.cycle import Cycle
+from gpudeck.decisions.entries import Entry
 from gpudeck.dialects import hami
 from gpudeck.dialects.parse import asks_only_for_nvidia_gpu
 from gpudeck.fairshare.reports import TeamReport, team_reports
 from gpudeck.kube.claims import Claim, ClaimObject, ResourceSlice
 from gpudeck.kube.disruption_budgets import DisruptionBudget
+from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.kube.isolation import put_or_outline
 from gpudeck.kube.leases import Lease
 from gpudeck.kube.objects import Node, Object, Pod
@@ -25,43 +28,51 @@ from gpudeck.model.kept_room import KeptRoom, Purpose
 from gpudeck.model.settings import Settings
 from gpudeck.model.usage import Usage
 from gpudeck.placement.allocations import Allocation, Key
+from gpudeck.placement.reservations import Reservation
 from gpudeck.placement.transaction import Transaction
+
+
+class Forecast(NamedTuple):
+    entries: list[Entry]
+    """The queue, in order."""
+    given_room: set[str]
+    """The UIDs of the pods that have room, or would get the room that is free."""
 
 
 @dataclass
 class Snapshot:
     settings: Settings
     nodes: list[Node]
-    """By name."""
+    """The nodes are sorted by name."""
     pods: list[Pod]
-    """Those that have not finished, by namespace and name."""
+    """The pods that have not finished, sorted by namespace and name."""
     heartbeats: list[Lease] | None = None
-    """None if they cannot be read. Every agent is then taken to be alive."""
+    """This is None if the user may not read the Leases. Every agent then counts as alive."""
     disruption_budgets: Sequence[DisruptionBudget] = ()
     teams: Sequence[TeamObject] | None = ()
-    """None if they, or the namespaces that they select, cannot be read."""
+    """This is None if the user may not read the Teams, or the namespaces that Teams select."""
     namespaces: Sequence[Object] = ()
     quotas: Sequence[Quota] = ()
     pod_groups: Mapping[PodGroupSystem, Sequence[PodGroup]] = field(default_factory=dict)
-    """Of the systems whose CRD is installed."""
+    """The PodGroups of each system whose CRD is installed."""
     succeeded: Sequence[Pod] = ()
     kept: Sequence[KeptRoom] = ()
-    """As the leader last told it, which may be a few seconds ago."""
+    """The leader's reservations, which may be a few seconds old."""
     claim_objects: Sequence[ClaimObject] = ()
-    """Only where the settings have device classes."""
+    """These are read only if the settings have device classes."""
     nvidia_slices: Sequence[ResourceSlice] = ()
     allocated_claims: Sequence[Claim] = ()
     only_namespace: str | None = None
-    """Set if the user may read no other."""
+    """This is set if the user may read only one namespace."""
     has_digest: ClassVar[bool] = False
-    """If so, the ledger may count pods that are not in `pods`."""
+    """With the leader's digest, the ledger may count pods that are not in `pods`."""
 
     @cached_property
     def state(self) -> ClusterState:
         state = self._with_nodes()
         self.pods[:] = [put_or_outline(state.pods.put, pod) for pod in self.pods]
-        for budget in self.disruption_budgets:
-            put_or_outline(state.disruption_budgets.put, budget)
+        for pdb in self.disruption_budgets:
+            put_or_outline(state.disruption_budgets.put, pdb)
         for namespace in self.namespaces:
             state.teams.namespaces.put(namespace)
         for team in self.teams or ():
@@ -89,11 +100,11 @@ class Snapshot:
         return state
 
     def pod(self, uid: Key) -> Pod | None:
-        """None if it is gone, or the user may not read it."""
+        """Returns None if the pod is gone, or if the user may not read it."""
         return self._by_uid.get(uid)
 
     def more_neighbours_of(self, pod: Pod) -> Sequence[Pod]:
-        """The pods of its namespace that `pods` lacks, if affinity could tie any of them to it."""
+        """Returns the unlisted pods of a pod's namespace, if affinity could tie them to the pod."""
         return ()
 
     @cached_property
@@ -101,42 +112,86 @@ class Snapshot:
         return {pod.metadata.uid: pod for pod in self.pods}
 
     def team_reports(self) -> list[TeamReport]:
-        """Of the teams that the user may know of."""
+        """Reports only the teams that the user may know of."""
         return list(team_reports(self.state))
 
     def usage_on(self, node: str) -> Usage | None:
-        """None unless its agent is alive, and has reported it."""
+        """Returns None unless the node's agent is alive and has reported its usage."""
         return self.state.heartbeats.usage(node)
 
     @cached_property
     def kept_rooms(self) -> list[KeptRoom]:
         now = self.state.clock.now()
+        unbound = self.state.pods.unbound
         return [
-            *(each for each in self.kept if each.pod in self.state.pods.unbound),
             *(
-                KeptRoom(each.pod, node, each.shares, purpose=Purpose.DEFRAG)
-                for node, expected in self.state.nodes.expected.items()
-                for each in expected
-                if each.until > now
+                room
+                for room in self.kept
+                if room.pod in unbound or room.purpose == Purpose.REPLACEMENT
+            ),
+            *(
+                KeptRoom(expected.pod, node, expected.shares, purpose=Purpose.DEFRAG)
+                for node, expectations in self.state.nodes.expected.items()
+                for expected in expectations
+                if expected.until > now
             ),
         ]
 
     @contextmanager
     def keeping_room(self, *, but_for: Collection[str] = ()) -> Iterator[Transaction]:
-        """Has the kept room in the ledger for a while. `but_for` are UIDs."""
+        """Puts the kept room in the ledger for a while, except the room of the pods `but_for`."""
         with Transaction(self.state.ledger) as transaction:
-            for room in (each for each in self.kept_rooms if each.pod not in but_for):
-                charges = tuple(share.charge for share in room.shares)
-                on_host, slots = (room.cpu_milli, room.memory_mib), room.purpose != Purpose.DEFRAG
-                transaction.add(Allocation(room.node, charges, *on_host, pod_slots=int(slots)))
+            for room in self.kept_rooms:
+                if room.pod not in but_for:
+                    transaction.add(_allocation_of(room))
             yield transaction
 
+    def cycle_over(self, state: ClusterState) -> Cycle:
+        """Rebuilds the leader's reservations and its queue, in this state or in a copy of it."""
+        with Transaction(state.ledger) as transaction:
+            for room in self.kept_rooms:
+                if room.pod in state.pods.unbound and room.purpose != Purpose.DEFRAG:
+                    state.reservations.add(_reservation_of(state, room))
+                else:
+                    transaction.add(_allocation_of(room))
+            transaction.commit()
+        cycle = Cycle(state)
+        cycle.restore()
+        for queued in [*cycle.queue.pods.values()]:
+            error = fit_error_of(queued.pod)
+            # Only the leader has been told which nodes suit a refused pod's volumes or ports.
+            if error.is_unschedulable and (
+                error.lacks_other_resource or not state.pods.has_only_known_rules(queued.pod)
+            ):
+                cycle.queue.turn_away(queued)
+        return cycle
+
+    @cached_property
+    def forecast(self) -> Forecast:
+        """Runs the cycle's allocation over a copy of the ledger."""
+        scratch = self.state.scratch_copy()
+        cycle = self.cycle_over(scratch)
+        entries = [turn.entry for turn in cycle.queue.in_order()]
+        while not cycle.allocate():
+            pass
+        return Forecast(entries, {room.pod for room in scratch.reservations if room.terms.is_firm})
+
+    @cached_property
+    def positions(self) -> Mapping[str, int]:
+        """The position in the queue of each waiting pod, by UID. The first position is 1."""
+        entries = enumerate(self.forecast.entries, 1)
+        return {uid: position for position, entry in entries for uid in entry.pods}
+
+    @property
+    def queue_length(self) -> int:
+        return len(self.forecast.entries)
+
     def is_stranded(self, pod: Pod) -> bool:
-        """Whether it waits for nvidia.com/gpu, with no node or no scheduler to give it that."""
+        """Whether the pod waits for nvidia.com/gpu, and no node or scheduler will serve it."""
         if pod.spec.node_name or pod.spec.scheduling_gates or self.settings.take_nvidia_gpu:
             return False
         is_unserved = hami.CARDS not in self.state.nodes.offered
-        is_untried = not pod.why_unscheduled and pod.spec.scheduler_name not in (
+        is_untried = not fit_error_of(pod).summary and pod.spec.scheduler_name not in (
             "",
             "default-scheduler",
         )
@@ -145,12 +200,12 @@ class Snapshot:
         )
 
     def is_corrected(self, pod: Pod) -> bool:
-        """Whether its kubelet's record stands in place of its annotations."""
+        """Whether the kubelet's record of the pod's cards overrides the pod's annotations."""
         host = self.state.ledger.hosts.get(pod.spec.node_name)
         return host is not None and pod.metadata.uid in host.corrections
 
     def why_unknown(self, pod: Pod) -> str:
-        """Empty unless the pod is bound, and nothing tells which cards it has."""
+        """Says why a bound pod's cards cannot be told. The result is empty if they can."""
         if self.is_corrected(pod):
             return ""
         held = charges_of(pod, self.settings)
@@ -160,3 +215,19 @@ class Snapshot:
             if isinstance(charge.card, int) and charge.card not in indexes:
                 return f"its annotations name card {charge.card}, which its node does not have"
         return held.problem
+
+
+def _allocation_of(room: KeptRoom, namespace: str = "") -> Allocation:
+    charges = tuple(share.charge for share in room.shares)
+    slots = int(room.purpose != Purpose.DEFRAG)
+    return Allocation(
+        room.node, charges, room.cpu_milli, room.memory_mib, namespace, pod_slots=slots
+    )
+
+
+def _reservation_of(state: ClusterState, room: KeptRoom) -> Reservation:
+    allocation = _allocation_of(room, state.pods.unbound[room.pod].metadata.namespace)
+    if room.purpose in (Purpose.GATHERING, Purpose.NEW_NODE, Purpose.REPLACEMENT):
+        return Reservation(Purpose(room.purpose), room.pod, allocation)
+    # The record does not say how far along a firm reservation is, so the cycle leaves it alone.
+    return Reservation(Purpose.DEFRAG, room.pod, allocation, released_version=0)

@@ -1,48 +1,59 @@
-"""A gang as a victim: it loses the members beyond its minimum, and otherwise all of them."""
+"""A gang as a victim: it loses only the members beyond its minimum, or else all of its members."""
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import replace
-from functools import cache
+from functools import cache, reduce
 
 from gpudeck.cluster.gangs import Gang
 from gpudeck.cluster.state import ClusterState
+from gpudeck.model.kept_room import Purpose
 from gpudeck.placement.allocations import Key
-from gpudeck.placement.losses import Loss, cost_of
-from gpudeck.placement.reservations import GangReservation
+from gpudeck.placement.losses import Importance, Loss, Weight, cost_of
 from gpudeck.placement.victims import Evictable, VictimRules, VictimSet
 
 
+def chosen_victims(state: ClusterState) -> set[Key]:
+    """Returns the pods that are already chosen as victims, but are not yet being deleted."""
+    pods = state.pods
+    awaited = (uid for room in state.reservations.of(Purpose.PREEMPTION) for uid in room.awaited)
+    chosen = (uid for uid in (*awaited, *pods.condemned) if uid in pods.occupants)
+    return {*chosen} - pods.leaving
+
+
+def is_being_evicted(state: ClusterState, gang: Gang) -> bool:
+    return bool(gang.bound) and not gang.bound.keys().isdisjoint(chosen_victims(state))
+
+
 def with_gangs(state: ClusterState, rules: VictimRules) -> VictimRules:
-    """A member that would take its gang with it is ranked by what all of them hold."""
+    """Ranks a member that would take its gang with it by what the whole gang holds."""
 
     @cache
     def is_starting(gang: Gang) -> bool:
-        return any(
-            uid in state.holds or isinstance(state.reservations.find(uid), GangReservation)
-            for uid in gang.waiting
-        )
+        rooms = filter(None, map(state.reservations.find, gang.waiting))
+        is_reserved = any(room.purpose == Purpose.GANG for room in rooms)
+        return is_reserved or not gang.waiting.keys().isdisjoint(state.holds)
 
     @cache
-    def of_whole(gang: Gang) -> Loss | None:
+    def loss_of_whole(gang: Gang) -> Loss | None:
         if (members := _evictable(rules, _staying(state, rules, gang))) is None:
             return None
-        losses = [_loss(state, uid, each) for uid, each in members.items()]
-        priority = max((each.priority for each in losses), default=0)
-        return Loss(priority, sum(each.capacity_mib for each in losses))
+        losses = [loss_of(state, uid, member) for uid, member in members.items()]
+        importance = max((loss.importance for loss in losses), default=Importance())
+        return Loss(importance, reduce(Weight.plus, (loss.weight for loss in losses), Weight()))
 
     def evictable(uid: Key) -> Evictable | None:
-        pod, gang = rules.evictable(uid), state.gangs.of(uid)
-        if pod is None or gang is None:
+        pod = rules.evictable(uid)
+        if pod is None or (gang := state.gangs.of(uid)) is None:
             return pod
         if is_starting(gang):
             return None
         if not _breaks(state, gang, [uid]):
             return pod
-        if (whole := of_whole(gang)) is None:
+        if (whole := loss_of_whole(gang)) is None:
             return None
-        others_mib = whole.capacity_mib - _loss(state, uid, pod).capacity_mib
-        return pod._replace(priority=whole.priority, others_mib=others_mib)
+        without_pod = Weight(*(-amount for amount in loss_of(state, uid, pod).weight))
+        return pod._replace(importance=whole.importance, gang_weight=whole.weight.plus(without_pod))
 
     return replace(rules, evictable=evictable)
 
@@ -53,27 +64,20 @@ def breaks_a_gang(state: ClusterState, victims: Collection[Key]) -> bool:
     return any(gang.bound.keys() - victims and _breaks(state, gang, victims) for gang in gangs)
 
 
-def _breaks(state: ClusterState, gang: Gang, gone: Iterable[Key]) -> bool:
-    """Whether it would be below its minimum without these bound members."""
-    minimum = state.gangs.minimum(gang)
-    roles = Counter(each.membership.role for uid in gone if (each := gang.bound.get(str(uid))))
-    left = state.gangs.present(gang) - roles
-    return bool(minimum and minimum.less(left.total(), left).members)
-
-
 def with_whole_gangs(
-    state: ClusterState, rules: VictimRules, found: VictimSet, *, straddles: bool = False
+    state: ClusterState, rules: VictimRules, chosen: VictimSet, *, straddles: bool = False
 ) -> VictimSet | None:
-    """Adds the rest of each gang that would break. None if they may not all go.
+    """Adds the rest of each gang that would break. Returns None if those members may not all go.
 
-    With `straddles`, a gang goes whole even if only part of it is on borrowed room.
+    With `straddles`, a gang goes whole even if only a part of it is on borrowed room.
     """
-    if not (gangs := {gang for uid in found.pods if (gang := state.gangs.of(uid))}):
-        return found
-    victims, chosen = dict.fromkeys(found.victims), chosen_victims(state)
+    if not (gangs := {gang for uid in chosen.pods if (gang := state.gangs.of(uid))}):
+        return chosen
+    victims = dict.fromkeys(chosen.victims)
+    chosen_before = chosen_victims(state)
     for gang in gangs:
-        staying = [uid for uid in _staying(state, rules, gang) if uid not in chosen]
-        if _breaks(state, gang, gang.bound.keys() - {*staying} | {*found.victims}):
+        staying = [uid for uid in _staying(state, rules, gang) if uid not in chosen_before]
+        if _breaks(state, gang, gang.bound.keys() - {*staying} | {*chosen.victims}):
             victims |= dict.fromkeys(staying)
     if (pods := _evictable(rules, victims)) is None:
         return None
@@ -82,14 +86,22 @@ def with_whole_gangs(
         drawn.update(dict((pod._replace(borrowed=()) if straddles else pod).draws))
     if not rules.allows(drawn):
         return None
-    cost = cost_of(_loss(state, uid, pod) for uid, pod in pods.items())
-    return replace(found, victims=tuple(victims), cost=cost)
+    cost = cost_of(loss_of(state, uid, pod) for uid, pod in pods.items())
+    return replace(chosen, victims=tuple(victims), cost=cost)
 
 
-def chosen_victims(state: ClusterState) -> set[Key]:
-    """Those that are chosen already, but not yet evicted."""
-    uids = {uid for each in state.reservations.of_preemptors for uid in each.awaited}
-    return {uid for uid in uids - state.pods.leaving if uid in state.pods.occupants}
+def loss_of(state: ClusterState, uid: Key, pod: Evictable) -> Loss:
+    allocation = state.ledger.allocations.get(uid)
+    host = allocation and state.ledger.hosts.get(allocation.node)
+    return pod.loss(host.capacity_mib(allocation) if host and allocation else 0)
+
+
+def _breaks(state: ClusterState, gang: Gang, gone: Iterable[Key]) -> bool:
+    """Whether the gang would be below its minimum without some of its bound members."""
+    minimum = state.gangs.minimum(gang)
+    members = filter(None, (gang.bound.get(str(uid)) for uid in gone))
+    left = state.gangs.present(gang) - Counter(member.membership.role for member in members)
+    return bool(minimum and minimum.less(left.total(), left).members)
 
 
 def _staying(state: ClusterState, rules: VictimRules, gang: Gang) -> list[Key]:
@@ -101,10 +113,3 @@ def _staying(state: ClusterState, rules: VictimRules, gang: Gang) -> list[Key]:
 def _evictable(rules: VictimRules, uids: Collection[Key]) -> dict[Key, Evictable] | None:
     pods = {uid: pod for uid in uids if (pod := rules.evictable(uid))}
     return pods if len(pods) == len(uids) else None
-
-
-def _loss(state: ClusterState, uid: Key, pod: Evictable) -> Loss:
-    allocation = state.ledger.allocations.get(uid)
-    host = allocation and state.ledger.hosts.get(allocation.node)
-    held_mib = host.capacity_mib(allocation) if host and allocation else 0
-    return Loss(pod.priority, held_mib + pod.extra_mib)

@@ -1,4 +1,4 @@
-"""The ways in which room may be made for a pod, and whom each may evict."""
+"""The ways in which room may be made for a pod, and which pods each way may evict."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Set
@@ -7,44 +7,42 @@ from datetime import datetime, timedelta
 from itertools import chain
 from typing import NamedTuple
 
-from gpudeck.cluster.domains import domain_of
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.preemption.gangs import chosen_victims, with_gangs
 from gpudeck.fairshare.accounts import capped
-from gpudeck.fairshare.borrowers import Borrowers, short_of_host_room, within_guarantee
-from gpudeck.fairshare.order import gives_way, kept_for_others
+from gpudeck.fairshare.borrowers import Borrowers, within_guarantee
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.selectors import requires_affinity_to
 from gpudeck.placement.allocations import Key
+from gpudeck.placement.losses import Importance
 from gpudeck.placement.needs import PodNeeds
-from gpudeck.placement.reservations import GatheredReservation, PreemptorReservation
 from gpudeck.placement.victims import Evictable, VictimRules
 
 # A pod that is still there this long after its grace period may never go.
 OVERDUE = timedelta(seconds=60)
-# Below any pod's priority, since taking a reservation's room evicts nobody.
-_OF_A_RESERVATION = -(1 << 40)
-# Added to a priority, so that any other pod goes before one whose budget would be broken.
-_PROTECTED = 1 << 40
+NOT_A_POD = Evictable(Importance(is_pod=False))
 
 
 class Attempt(NamedTuple):
+    """One set of rules on which pods may be evicted."""
+
     needs: PodNeeds
-    """With the caps that the pod would have once its victims are gone."""
-    nodes: Set[str]
+    """The pod's needs, with the caps that it would have once its victims are gone."""
     rules: VictimRules
     is_reclaim: bool = False
-    """Whether the victims are other teams' borrowers, and not pods of lower priority."""
-    breaks_budgets: bool = False
+    """Whether the victims are other teams' borrowers, rather than pods of lower priority."""
+    breaks_pdbs: bool = False
 
-    def breaking_budgets(self) -> "Attempt":
+    def breaking_pdbs(self) -> "Attempt":
+        """Returns an attempt that breaks a PodDisruptionBudget where no other victim will do."""
+
         def evictable(uid: Key) -> Evictable | None:
             if (pod := self.rules.evictable(uid)) is None:
                 return None
-            is_protected = self.rules.allowed.get(pod.budget, 1) < 1
-            return pod._replace(priority=pod.priority + _PROTECTED * is_protected, budget="")
+            breaks_pdb = self.rules.allowed.get(pod.pdb, 1) < 1
+            return pod._replace(importance=pod.importance._replace(breaks_pdb=breaks_pdb), pdb="")
 
-        return self._replace(rules=replace(self.rules, evictable=evictable), breaks_budgets=True)
+        return self._replace(rules=replace(self.rules, evictable=evictable), breaks_pdbs=True)
 
 
 def may_preempt(state: ClusterState, pod: Pod) -> bool:
@@ -53,109 +51,97 @@ def may_preempt(state: ClusterState, pod: Pod) -> bool:
 
 def outranks_anyone(state: ClusterState, pod: Pod) -> bool:
     """Priority counts only within a team, and among the pods of no team."""
-    reserved, gathered = state.reservations.of_preemptors, state.reservations.gathered
+    rooms = (room for room in state.reservations if room.terms.yields_to_priority)
     others = chain(
         state.pods.priorities.items(),
-        ((each.priority, [each.allocation.namespace]) for each in reserved),
-        ((each.priority, [each.needs.namespace]) for each in gathered),
+        ((room.priority, [room.allocation.namespace]) for room in rooms),
     )
     return any(
         priority < pod.spec.priority
-        and any(state.teams.are_together(each, pod.metadata.namespace) for each in namespaces)
+        and any(state.teams.are_together(other, pod.metadata.namespace) for other in namespaces)
         for priority, namespaces in others
     )
 
 
-def attempts(state: ClusterState, pod: Pod, needs: PodNeeds, nodes: Set[str]) -> Iterator[Attempt]:
-    """In the order in which to try them. `nodes` suit the pod in all but their cards."""
-    if may_preempt(state, pod) and (reclaim := by_reclaim(state, pod, needs, nodes)):
+def attempts(
+    state: ClusterState, pod: Pod, needs: PodNeeds, yielding: Set[Key] = frozenset()
+) -> Iterator[Attempt]:
+    """Yields the attempts in the order to try them. The `yielding` reservations may be taken."""
+    if may_preempt(state, pod) and (reclaim := by_reclaim(state, pod, needs, yielding)):
         yield reclaim
-        # A guarantee would be worth little if a borrower's own budget could void it.
-        yield reclaim.breaking_budgets()
-    yield (preemption := by_priority(state, pod, needs, nodes))
-    if state.settings.disruption_budgets == "best-effort":
-        yield preemption.breaking_budgets()
+        # A guarantee would be worth little if a borrower's own PodDisruptionBudget could void it.
+        yield reclaim.breaking_pdbs()
+    if may_preempt(state, pod) and outranks_anyone(state, pod):
+        yield (preemption := by_priority(state, pod, needs, yielding))
+        if state.settings.disruption_budgets == "best-effort":
+            yield preemption.breaking_pdbs()
 
 
-def by_reclaim(state: ClusterState, pod: Pod, needs: PodNeeds, nodes: Set[str]) -> Attempt | None:
-    """None unless the pod is within its team's guarantee, and some team borrows."""
+def by_reclaim(
+    state: ClusterState, pod: Pod, needs: PodNeeds, yielding: Set[Key] = frozenset()
+) -> Attempt | None:
+    """Returns None unless the pod is within its team's guarantee, and there is room to get back."""
     if not (within := within_guarantee(state, needs)):
         return None
-    gathered, borrowers = _gathered_room(state, pod, needs), Borrowers(state)
-    if not (borrowers.names or any(each.pod != pod.metadata.uid for each in gathered.values())):
+    chosen = chosen_victims(state)
+    borrowers = Borrowers(state, chosen | state.pods.leaving)
+    # The room of a borrower that is already leaving must not be lent out again.
+    if not (borrowers or chosen or state.pods.leaving):
         return None
 
     def evictable(uid: Key) -> Evictable | None:
-        if uid in gathered:
-            return Evictable(_OF_A_RESERVATION)
+        if uid in yielding:
+            return NOT_A_POD
         other = _removable(state, pod, uid)
         if other is None or state.teams.are_together(other.metadata.namespace, needs.namespace):
             return None
         return borrowers.evictable(uid, other)
 
-    # One victim may free the room of several pods, so those that are chosen already count as gone.
-    chosen, is_leaving = chosen_victims(state), _is_leaving(state)
-    rules = VictimRules(
-        evictable,
-        {**_allowed(state), **borrowers.surpluses},
-        lambda uid: uid in chosen or is_leaving(uid),
-        frees_host=True,
-    )
-    short, domain = short_of_host_room(state, pod, needs), domain_of(state, pod)
-    usable = {*nodes, *(short if domain is None else short & domain)}
-    return Attempt(within, usable, with_gangs(state, rules), is_reclaim=True)
+    # One victim may free the room of several pods, so a victim that is chosen counts as gone.
+    is_leaving = _is_leaving(state)
+    allowed = {**_allowed_by_pdbs(state), **borrowers.surpluses}
+    rules = VictimRules(evictable, allowed, lambda uid: uid in chosen or is_leaving(uid))
+    return Attempt(within, with_gangs(state, rules), is_reclaim=True)
 
 
-def by_priority(state: ClusterState, pod: Pod, needs: PodNeeds, nodes: Set[str]) -> Attempt:
-    gathered = _gathered_room(state, pod, needs)
-
+def by_priority(
+    state: ClusterState, pod: Pod, needs: PodNeeds, yielding: Set[Key] = frozenset()
+) -> Attempt:
     def evictable(uid: Key) -> Evictable | None:
-        if uid in gathered:
-            return Evictable(_OF_A_RESERVATION)
+        if uid in yielding:
+            return NOT_A_POD
         allocation = state.ledger.allocations.get(uid)
-        is_own = allocation and state.teams.are_together(allocation.namespace, needs.namespace)
-        if not (is_own and may_preempt(state, pod)):
+        is_teammate = allocation and state.teams.are_together(allocation.namespace, needs.namespace)
+        if not (is_teammate and may_preempt(state, pod)):
             return None
-        if reservation := state.reservations.by_key.get(uid):
-            is_lower = (
-                isinstance(reservation, PreemptorReservation)
-                and reservation.priority < pod.spec.priority
-            )
-            return Evictable(_OF_A_RESERVATION) if is_lower else None
+        if room := state.reservations.by_key.get(uid):
+            is_lower = room.terms.yields_to_priority and room.priority < pod.spec.priority
+            return NOT_A_POD if is_lower else None
         other = _removable(state, pod, uid)
         if other is None or other.spec.priority >= pod.spec.priority:
             return None
-        return Evictable(other.spec.priority, state.disruption_budgets.covering(other.metadata))
+        pdb = state.disruption_budgets.covering(other.metadata)
+        return Evictable(Importance(priority=other.spec.priority), pdb)
 
-    rules = with_gangs(state, VictimRules(evictable, _allowed(state), _is_leaving(state)))
-    outranks = outranks_anyone(state, pod)
-    own = own_pods(state, needs) if outranks else ()
-    gone = (uid for uid in own if rules.is_leaving(uid) or evictable(uid))
-    usable = {*nodes}.difference(kept_for_others(state, pod, needs)) if outranks else set()
-    return Attempt(capped(state, needs, without=gone), usable, rules)
+    rules = with_gangs(state, VictimRules(evictable, _allowed_by_pdbs(state), _is_leaving(state)))
+    gone = (uid for uid in teammates(state, needs) if rules.is_leaving(uid) or evictable(uid))
+    return Attempt(capped(state, needs, without=gone), rules)
 
 
-def own_pods(state: ClusterState, needs: PodNeeds) -> list[Key]:
-    """The occupants of its team. None for a pod of no team."""
+def teammates(state: ClusterState, needs: PodNeeds) -> list[Key]:
+    """Returns the occupants of the pod's team. A pod of no team has no teammates."""
     if (team := state.teams.of(needs.namespace)) is None:
         return []
-    members = state.teams.members[team.name]
-    return [uid for uid, each in state.pods.occupants.items() if each.metadata.namespace in members]
-
-
-def _gathered_room(
-    state: ClusterState, pod: Pod, needs: PodNeeds
-) -> dict[Key, GatheredReservation]:
-    """That which the pod may take."""
-    gathered = state.reservations.gathered
-    return {each.key: each for each in gathered if gives_way(state, each, pod, needs)}
+    namespaces = state.teams.members[team.name]
+    occupants = state.pods.occupants.items()
+    return [uid for uid, pod in occupants if pod.metadata.namespace in namespaces]
 
 
 def _removable(state: ClusterState, pod: Pod, uid: Key) -> Pod | None:
     other = state.pods.occupants.get(uid) if uid in state.ledger.allocations else None
     if (gang := state.gangs.of(uid)) and gang is state.gangs.of(pod.metadata.uid):
         return None
-    # The pod could not run without one that it has to be near.
+    # The preemptor could not run without a pod that its affinity requires.
     if other is None or other.is_leaving or requires_affinity_to(pod.spec, other.metadata.labels):
         return None
     return other
@@ -166,17 +152,14 @@ def _is_leaving(state: ClusterState) -> Callable[[Key], bool]:
 
     def is_leaving(uid: Key) -> bool:
         due = (other := state.pods.occupants.get(uid)) and other.metadata.deletion_timestamp
-        return bool(due and now < datetime.fromisoformat(due) + OVERDUE)
+        return now < datetime.fromisoformat(due) + OVERDUE if due else uid in state.pods.condemned
 
     return is_leaving
 
 
-def _allowed(state: ClusterState) -> dict[Hashable, int]:
-    spent = promised(state)
-    return {name: pods - spent[name] for name, pods in state.disruption_budgets.allowed.items()}
-
-
-def promised(state: ClusterState) -> Counter[str]:
-    """By disruption budget, the victims that are chosen already."""
+def _allowed_by_pdbs(state: ClusterState) -> dict[Hashable, int]:
+    """Other preemptors' victims will use up a part of each PodDisruptionBudget."""
+    pdbs = state.disruption_budgets
     victims = (state.pods.occupants[uid].metadata for uid in chosen_victims(state))
-    return Counter(filter(None, map(state.disruption_budgets.covering, victims)))
+    promised = Counter(map(pdbs.covering, victims))
+    return {name: pods - promised[name] for name, pods in pdbs.allowed.items()}

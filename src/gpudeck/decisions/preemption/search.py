@@ -1,13 +1,17 @@
-"""Which pods have to go for all of a gang to fit. Preemption and gathering both ask this."""
+"""The one search for the pods that have to go so that a whole entry fits.
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+Preemption, reclaim, gathering and `explain` all use it, each with its own `Attempt`.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.gang_plans import (
     DOMAINS_TRIED,
-    MOST_SHAPES,
+    MOST_SIGNATURES,
     GangRequest,
     Trial,
     WaitingMember,
@@ -20,7 +24,9 @@ from gpudeck.fairshare.accounts import Bound
 from gpudeck.kube.affinity import affinity_terms
 from gpudeck.kube.selectors import has_required_spread
 from gpudeck.placement.allocations import Key
+from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.placement.engine import Placement
+from gpudeck.placement.losses import Cost
 from gpudeck.placement.transaction import Transaction
 from gpudeck.placement.victims import VictimSearch, VictimSet
 
@@ -33,14 +39,21 @@ Completion = Callable[[Attempt, VictimSet], VictimSet | None]
 @dataclass(frozen=True)
 class Room:
     placements: dict[str, Placement]
-    """By UID, for all the members that are needed."""
+    """The placement of each member that is needed, by UID."""
     victims: Sequence[Key]
-    leaving: Sequence[str]
-    """The pods in its way that are going already."""
+    """The pods to evict, and the reservations to drop."""
+    leaving: Sequence[Key] = ()
+    """The pods in the way that are already going."""
+    cost: Cost = ()
+    """The cost of the dearest member's victims."""
+
+    @property
+    def nodes(self) -> list[str]:
+        return sorted({placement.node for placement in self.placements.values()})
 
     @property
     def awaited(self) -> list[str]:
-        return [*(key for key in self.victims if isinstance(key, str)), *self.leaving]
+        return [key for key in chain(self.victims, self.leaving) if isinstance(key, str)]
 
 
 class RoomSearch:
@@ -51,26 +64,26 @@ class RoomSearch:
         state: ClusterState,
         request: GangRequest,
         attempt: Attempt,
-        complete: Completion = lambda attempt, found: found,
+        complete: Completion = lambda attempt, victims: victims,
     ) -> None:
-        """`complete` adds the victims that others entail, or refuses a set."""
-        # kube-scheduler evicts for one pod at a time, so a gang's CPU is found here too.
+        """`complete` adds the victims that a set of victims entails, or refuses the set."""
         self.attempt = attempt._replace(rules=replace(attempt.rules, frees_host=True))
         self._state = state
         self._request = request
         self._complete = complete
-        self._effort = effort_for(request, _UNITS_PER_MEMBER)
+        self._effort = Effort(UNITS_PER_PREEMPTION + _UNITS_PER_MEMBER * request.needed.members)
         self._searches: dict[Hashable, VictimSearch] = {}
 
-    def survey(self, *, enough: int | None = None) -> Iterator[None]:
-        """It yields where a caller may pause. It stops once it has `enough` options for a shape."""
-        ledger, shapes = self._state.ledger, self._request.shapes
-        for shape, (member, *_) in shapes.items() if len(shapes) <= MOST_SHAPES else ():
+    def survey(self, *, enough: int | None = None, only: Set[str] | None = None) -> Iterator[None]:
+        """Yields wherever the caller may pause. It stops at `enough` nodes for each member."""
+        groups = self._request.by_signature
+        for signature, (member, *_) in groups.items() if len(groups) <= MOST_SIGNATURES else ():
             if not member.needs.request.asks:
                 continue
-            attempt = self._attempt_of(member, self.attempt)
-            search = VictimSearch(ledger, attempt.needs, attempt.rules, self._effort)
-            self._searches[shape], nodes = search, self._emptiest_first(member.nodes)
+            attempt = _attempt_of(member, self.attempt)
+            search = VictimSearch(self._state.ledger, attempt.needs, attempt.rules, self._effort)
+            self._searches[signature] = search
+            nodes = self._emptiest_first(member.nodes if only is None else member.nodes & only)
             for start in range(0, len(nodes), _NODES_BETWEEN_PAUSES):
                 if enough is not None and len(search.nodes) >= enough:
                     break
@@ -83,59 +96,70 @@ class RoomSearch:
         likeliest = sorted(free, key=lambda domain: -free[domain] - len(domain & possible))
         return next(filter(None, map(self._within, likeliest[:DOMAINS_TRIED])), None)
 
+    def run(self, *, only: Set[str] | None = None) -> Room | None:
+        """Searches with no pause, for a caller that has nothing else to do."""
+        for _ in self.survey(only=only):
+            pass
+        return self.find()
+
     def _within(self, domain: frozenset[str]) -> Room | None:
-        state, victims, leaving = self._state, list[Key](), list[str]()
+        state = self._state
+        victims: list[Key] = []
+        leaving: list[Key] = []
+        costs: list[Cost] = [()]
         allowed = dict(self.attempt.rules.allowed)
-        attempt = self.attempt._replace(rules=replace(self.attempt.rules, allowed=allowed))
-        rules = attempt.rules
-        searches = {shape: each.under(rules) for shape, each in self._searches.items()}
+        rules = replace(self.attempt.rules, allowed=allowed)
+        attempt = self.attempt._replace(rules=rules)
+        searches = {signature: search.under(rules) for signature, search in self._searches.items()}
 
         def make_room(member: WaitingMember) -> Placement | None:
-            if member.shape not in searches:
+            search = searches.get(member.signature)
+            complete = partial(self._complete, _attempt_of(member, attempt))
+            if not (search and (chosen := search.cheapest(trial.nodes_for(member), complete))):
                 return None
-            complete = partial(self._complete, self._attempt_of(member, attempt))
-            if (
-                found := searches[member.shape].cheapest(trial.nodes_for(member), complete)
-            ) is None:
-                return None
-            for pod in filter(None, map(rules.evictable, found.victims)):
-                for budget, amount in pod.draws:
-                    if budget in allowed:
-                        allowed[budget] -= amount
-            there = state.ledger.allocations_on(node := found.placement.node)
-            going = [key for key in there if isinstance(key, str) and rules.is_leaving(key)]
-            victims.extend(found.victims)
+            for victim in filter(None, map(rules.evictable, chosen.victims)):
+                for allowance, amount in victim.draws:
+                    if allowance in allowed:
+                        allowed[allowance] -= amount
+            there = state.ledger.allocations_on(chosen.placement.node)
+            going = [*chosen.leaving, *filter(rules.is_leaving, there)]
+            victims.extend(chosen.victims)
             leaving.extend(going)
-            for key in (*found.victims, *going):
+            costs.append(chosen.cost)
+            for key in (*chosen.victims, *going):
                 transaction.release(key)
-            return trial.place(member, only=node)
+            # A member of a gang is placed afresh, so that it is close to the other members.
+            is_alone = len(self._request.members) == 1
+            return chosen.placement if is_alone else trial.place(member, only=chosen.placement.node)
 
         with Transaction(state.ledger) as transaction:
             bound: Bound = "guaranteed" if attempt.is_reclaim else "limit"
-            trial = Trial(state, self._request, domain, transaction, self._effort, bound)
+            effort = effort_for(self._request, _UNITS_PER_MEMBER)
+            trial = Trial(state, self._request, domain, transaction, effort, bound)
             plan = trial.run(self._request.largest_first, make_room=make_room)
         is_made = plan.is_whole and (victims or leaving)
-        return Room(plan.placements, victims, leaving) if is_made else None
+        return Room(plan.placements, victims, leaving, max(costs)) if is_made else None
 
-    def _emptiest_first(self, nodes: frozenset[str]) -> list[str]:
+    def _emptiest_first(self, nodes: Set[str]) -> list[str]:
         table = self._state.ledger.table
         free_mib = table.free_mib.sum(axis=0).tolist()
         known = sorted(nodes & table.columns.keys())
         return sorted(known, key=lambda node: -free_mib[table.columns[node]])
 
-    @staticmethod
-    def _attempt_of(member: WaitingMember, attempt: Attempt) -> Attempt:
-        return attempt._replace(needs=replace(member.needs, caps=attempt.needs.caps))
 
-
-def preemptions(state: ClusterState, request: GangRequest) -> Iterator[RoomSearch]:
-    """In the order in which to try them. A gang is only as important as its least member."""
-    pods = [each.pod for each in request.members]
-    # Nobody is evicted for a plan that kube-scheduler may then refuse.
-    if any(affinity_terms(each) or has_required_spread(each.spec) for each in pods):
+def preemptions(
+    state: ClusterState, request: GangRequest, yielding: Set[Key] = frozenset()
+) -> Iterator[RoomSearch]:
+    """Yields the searches in the order to try them. A gang preempts as its least member would."""
+    pods = [member.pod for member in request.members]
+    # Nobody is evicted for a plan that kube-scheduler may refuse once it sees the members together.
+    is_tied = any(affinity_terms(pod) or has_required_spread(pod.spec) for pod in pods)
+    if not pods or (len(pods) > 1 and is_tied):
         return
-    least = min(pods, key=lambda each: (each.spec.preemption_policy != "Never", each.spec.priority))
-    largest = request.largest_first[0]
-    for attempt in attempts(state, least, largest.needs, largest.nodes):
-        if attempt.nodes:
-            yield RoomSearch(state, request, attempt, partial(completed, state))
+    least = min(pods, key=lambda pod: (pod.spec.preemption_policy != "Never", pod.spec.priority))
+    for attempt in attempts(state, least, request.largest_first[0].needs, yielding):
+        yield RoomSearch(state, request, attempt, partial(completed, state))
+
+
+def _attempt_of(member: WaitingMember, attempt: Attempt) -> Attempt:
+    return attempt._replace(needs=replace(member.needs, caps=attempt.needs.caps))

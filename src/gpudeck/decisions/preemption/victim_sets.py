@@ -3,150 +3,112 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from itertools import islice
 
 from gpudeck.cluster.state import ClusterState
-from gpudeck.decisions.preemption.gangs import breaks_a_gang, with_whole_gangs
-from gpudeck.decisions.preemption.rules import Attempt, own_pods
+from gpudeck.decisions.preemption.gangs import breaks_a_gang, loss_of, with_whole_gangs
+from gpudeck.decisions.preemption.rules import Attempt, teammates
 from gpudeck.fairshare.accounts import Account
 from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.effort import Effort
-from gpudeck.placement.losses import Loss, cost_of
-from gpudeck.placement.victims import VictimRules, VictimSearch, VictimSet
-
-_SETS_TRIED = 8
+from gpudeck.placement.losses import Importance, Weight, cost_of
+from gpudeck.placement.victims import Evictable, VictimRules, VictimSearch, VictimSet
 
 
-def first_to_succeed(
-    state: ClusterState, attempt: Attempt, search: VictimSearch
-) -> VictimSet | None:
-    """Or a later one, if whole gangs make the first dearer than it looked."""
-    best = None
-    for found in islice(search.victim_sets(), _SETS_TRIED):
-        if whole := completed(state, attempt, found):
-            best = min(best or whole, whole, key=lambda each: each.cost)
-            if best.cost <= found.cost:
-                break
-    return best
-
-
-def completed(state: ClusterState, attempt: Attempt, found: VictimSet) -> VictimSet | None:
-    """With all the other pods that would have to go too. None if those may not."""
-    within = _within_limit(state, attempt, found)
-    # A gang that is partly on borrowed room would otherwise keep that from its owner for good.
-    straddles = attempt.is_reclaim and attempt.breaks_budgets
+def completed(state: ClusterState, attempt: Attempt, chosen: VictimSet) -> VictimSet | None:
+    """Adds every other pod that would have to go too. Returns None if such a pod may not go."""
+    within = _within_limit(state, attempt, chosen)
+    # A gang that is partly on borrowed room would otherwise keep that room from its owner for good.
+    straddles = attempt.is_reclaim and attempt.breaks_pdbs
     return within and with_whole_gangs(state, attempt.rules, within, straddles=straddles)
 
 
-def _within_limit(state: ClusterState, attempt: Attempt, found: VictimSet) -> VictimSet | None:
-    """Adds the team's own pods, on any node, that have to go for its limit to hold."""
+def _within_limit(state: ClusterState, attempt: Attempt, chosen: VictimSet) -> VictimSet | None:
+    """Adds the team's own pods, on any node, that have to go for the team's limit to hold."""
     if attempt.is_reclaim or (team := state.teams.of(attempt.needs.namespace)) is None:
-        return found
-    rules, allocations = attempt.rules, state.ledger.allocations
-    if not (account := Account(state, team)).passed_by(found.placement.allocation, "limit"):
-        return found
-    own = set(own_pods(state, attempt.needs))
-    gone = {*filter(rules.is_leaving, own), *found.victims}
-    account.discount(gone & (own | state.reservations.by_key.keys()))
-    if not (excess := Counter(account.passed_by(found.placement.allocation, "limit"))):
-        return found
-    pool = {uid: each for uid in own - gone if (each := rules.evictable(uid))}
-    frees = {uid: Counter(account.costs(uid, allocations[uid])) for uid in pool}
+        return chosen
+    rules = attempt.rules
+    account = Account(state, team)
+    if not account.passed_by(chosen.placement.allocation, "limit"):
+        return chosen
+    in_team = state.ledger.allocations.keys() & teammates(state, attempt.needs)
+    chosen = replace(chosen, leaving=tuple(filter(rules.is_leaving, in_team)))
+    gone = {*chosen.leaving, *chosen.victims}
+    account.discount(gone & (in_team | state.reservations.by_key.keys()))
+    if not (excess := Counter(account.passed_by(chosen.placement.allocation, "limit"))):
+        return chosen
+    pool = {uid: pod for uid in in_team - gone if (pod := rules.evictable(uid))}
+    frees = {uid: Counter(account.costs(uid, state.ledger.allocations[uid])) for uid in pool}
 
-    def order(uid: Key) -> tuple[int, int, bool, int, str]:
-        """The lowest priority, and then the smallest that is enough alone, or else the largest."""
+    def preference(uid: Key) -> tuple[Importance, Weight, bool, int, str]:
+        """The least important goes first: the smallest that is enough, or else the largest."""
         is_enough = excess <= frees[uid]
-        return (
-            pool[uid].priority,
-            pool[uid].others_mib,
-            not is_enough,
-            frees[uid].total() * (1 if is_enough else -1),
-            str(uid),
-        )
+        size = frees[uid].total() * (1 if is_enough else -1)
+        return pool[uid].importance, pool[uid].gang_weight, not is_enough, size, str(uid)
 
-    drawn = Counter[Hashable](
-        each.budget for uid in found.victims if (each := rules.evictable(uid))
-    )
-    added, freed = list[Key](), Counter[int]()
-    for uid in sorted(pool, key=order):
-        if (excess - freed) & frees[uid] and rules.allows(
-            after := drawn + Counter([pool[uid].budget])
-        ):
+    drawn = Counter[Hashable](pod.pdb for pod in map(rules.evictable, chosen.victims) if pod)
+    added: list[Key] = []
+    freed = Counter[int]()
+    for uid in sorted(pool, key=preference):
+        if (excess - freed) & frees[uid] and rules.allows(drawn + Counter([pool[uid].pdb])):
             added.append(uid)
-            drawn, freed = after, freed + frees[uid]
+            drawn[pool[uid].pdb] += 1
+            freed += frees[uid]
     if not excess <= freed:
         return None
     for uid in added[::-1]:
         if excess <= freed - frees[uid]:
             added.remove(uid)
             freed -= frees[uid]
-    return replace(found, victims=(*found.victims, *added))
-
-
-def awaited(state: ClusterState, attempt: Attempt, found: VictimSet) -> list[Key]:
-    """The victims, and the pods that are leaving already with the CPU or the budget it needs."""
-    ledger, room, others = state.ledger, found.placement.allocation, list[Key]()
-    if attempt.is_reclaim:
-        is_short = room.node not in ledger.table.names_of(ledger.table.with_room_for(attempt.needs))
-        others += ledger.allocations_on(room.node) if is_short else ()
-    elif (team := state.teams.of(room.namespace)) and Account(state, team).passed_by(room, "limit"):
-        others += own_pods(state, attempt.needs)
-    victims = [uid for uid in found.pods if uid in ledger.allocations]
-    return [*victims, *filter(attempt.rules.is_leaving, others)]
+    return replace(chosen, victims=(*chosen.victims, *added))
 
 
 def corrected(
-    state: ClusterState,
-    attempt: Attempt,
-    node: str,
-    picked: Sequence[str],
-    effort: Effort,
+    state: ClusterState, attempt: Attempt, node: str, picked: Sequence[str], effort: Effort
 ) -> VictimSet | None:
-    """Adds victims for cards to those that kube-scheduler `picked` for CPU, memory or the like."""
-    needs, rules = attempt.needs, attempt.rules
-    allocations, host = state.ledger.allocations_on(node), state.ledger.hosts.get(node)
-    if host is None or effort.is_spent:
+    """Adds victims for cards to those that kube-scheduler `picked` for CPU, memory or ports."""
+    needs = attempt.needs
+    rules = attempt.rules
+    if node not in state.ledger.hosts or effort.is_spent:
         return None
-    # kube-scheduler may know of a pod that our watch has not shown yet.
-    allocations = {**dict.fromkeys(picked, Allocation(node)), **allocations}
+    # kube-scheduler may know of a pod that gpudeck's watch has not shown yet.
+    allocations: dict[Key, Allocation] = dict.fromkeys(picked, Allocation(node))
+    allocations |= state.ledger.allocations_on(node)
     holders = (allocations[uid].namespace for uid in picked if allocations[uid].charges)
-    if not all(state.teams.are_together(each, needs.namespace) for each in holders):
+    if not all(state.teams.are_together(holder, needs.namespace) for holder in holders):
         return None
-    spent = Counter(each.budget for uid in picked if (each := rules.evictable(uid)))
-    left: dict[Hashable, int] = {
-        key: rules.allowed[key] - pods for key, pods in spent.items() if key
-    }
+    spent = Counter(pod.pdb for pod in map(rules.evictable, picked) if pod and pod.pdb)
+    left: dict[Hashable, int] = {pdb: rules.allowed[pdb] - pods for pdb, pods in spent.items()}
     if min(left.values(), default=0) < 0:
         return None
-    without_them = VictimRules(
+    without_picked = VictimRules(
         rules.evictable,
         {**rules.allowed, **left},
         lambda uid: uid in picked or rules.is_leaving(uid),
     )
-    search = VictimSearch(state.ledger, needs, without_them, effort)
+    search = VictimSearch(state.ledger, needs, without_picked, effort)
     search.consider([node])
-    if (found := next(search.victim_sets(), None)) is None:
+    if (for_cards := next(search.victim_sets(), None)) is None:
         return None
 
     def has_room_without(victims: Sequence[Key]) -> bool:
         room = state.ledger.room(node, without=victims)
-        on_host = needs.cpu_milli, needs.memory_mib, 1
-        return all(has >= wanted for has, wanted in zip(room, on_host, strict=True))
+        wanted = needs.cpu_milli, needs.memory_mib, 1
+        return all(has >= amount for has, amount in zip(room, wanted, strict=True))
 
-    victims: list[Key] = [*picked, *found.victims]
-    # Those that go for their cards may free enough CPU too. If a spared pod was in the way for some
-    # other reason as well, kube-scheduler picks it again.
-    if found.victims and not has_room_without([]):
+    victims: list[Key] = [*picked, *for_cards.victims]
+    # The victims for cards may free enough CPU too. If a spared pod was also in the way for some
+    # other reason, kube-scheduler picks that pod again.
+    if for_cards.victims and not has_room_without([]):
         for uid in [uid for uid in picked if not allocations[uid].charges]:
-            if has_room_without([each for each in victims if each != uid]):
+            if has_room_without([other for other in victims if other != uid]):
                 victims.remove(uid)
-    losses = (
-        Loss(
-            (rules.evictable(uid) or allocations[uid]).priority, host.capacity_mib(allocations[uid])
-        )
-        for uid in victims
-    )
-    found = replace(found, victims=tuple(victims), cost=cost_of(losses))
-    # kube-scheduler evicts on one node only, so neither a limit nor a gang may call for others.
-    is_all = _within_limit(state, attempt, found) == found and not breaks_a_gang(state, victims)
-    return found if is_all else None
+
+    def terms(uid: Key) -> Evictable:
+        return rules.evictable(uid) or Evictable(Importance(priority=allocations[uid].priority))
+
+    cost = cost_of(loss_of(state, uid, terms(uid)) for uid in victims)
+    chosen = replace(for_cards, victims=tuple(victims), cost=cost)
+    # kube-scheduler evicts on one node only, so neither a limit nor a gang may call for more.
+    whole = _within_limit(state, attempt, chosen)
+    is_enough = whole and whole.victims == chosen.victims and not breaks_a_gang(state, victims)
+    return whole if is_enough else None

@@ -6,11 +6,10 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from gpudeck.cluster.node_filters import KubeFilters
 from gpudeck.dialects.rivals import gpu_resources
 from gpudeck.fairshare.accounts import capped
 from gpudeck.kube.affinity import Neighbours, affinity_terms, repels_other_namespaces
-from gpudeck.kube.fit_errors import nodes_by_message
+from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.kube.objects import Pod, Quantity
 from gpudeck.kube.selectors import has_required_spread, unchecked
 from gpudeck.model import quantities
@@ -22,7 +21,7 @@ from gpudeck.snapshots.snapshot import Snapshot
 
 class Suitability:
     def __init__(self, snapshot: Snapshot) -> None:
-        self._filters = KubeFilters(snapshot.state)
+        self._filters = snapshot.state.node_filters
         self._snapshot = snapshot
         self._in_the_ledger = {"cpu", "memory", *gpu_resources(snapshot.settings)}
         self._ledger = snapshot.state.ledger
@@ -60,8 +59,8 @@ class Suitability:
         names = self._ledger.table.names_of(nodes & self._ledger.table.with_room_for(needs))
         reasons = Refusal(self._ledger, capped(self._snapshot.state, needs), names).counts
         ours = {reason.message for reason in reasons}
-        reported = nodes_by_message(pod.why_unscheduled)
-        return sum(reported[message] for message in ours) >= len(names)
+        reported = fit_error_of(pod).nodes_by_reason
+        return sum(reported.get(message, 0) for message in ours) >= len(names)
 
     def _short_of_others(self, pod: Pod) -> set[str]:
         if not (wanted := _other_needs(pod, self._in_the_ledger)):

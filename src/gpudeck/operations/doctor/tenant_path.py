@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 
 from gpudeck.cluster.convert import needs_of
-from gpudeck.cluster.node_filters import KubeFilters
 from gpudeck.delivery.preloading import has_limiter
 from gpudeck.dialects import gpushare, native
 from gpudeck.kube.client import Client, decode
@@ -74,7 +73,7 @@ def _nodes_to_probe(context: Context, probe: Pod) -> list[Node]:
     state = context.state
     probe.spec.tolerations = (Toleration(operator="Exists"),)
     needs = needs_of(probe, context.settings)
-    roomy = set(state.engine.fitting_nodes(needs, KubeFilters(state).feasible(probe, needs).nodes))
+    roomy = set(state.engine.fitting_nodes(needs, state.node_filters.feasible(probe, needs).nodes))
     seen = Counter[object]()
     turns = []
     for node in context.snapshot.nodes:

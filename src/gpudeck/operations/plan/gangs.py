@@ -1,18 +1,17 @@
 """The gangs among the pods that `plan` is given."""
 
 from collections import Counter
-from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from gpudeck.cluster.convert import membership_of, needs_of
 from gpudeck.cluster.gangs import Gang
-from gpudeck.cluster.node_filters import KubeFilters
 from gpudeck.cluster.state import ClusterState
-from gpudeck.decisions.gang_plans import GangRequest, WaitingMember, plan_gang
+from gpudeck.decisions.allocate import StartGang
+from gpudeck.decisions.cycle import Cycle
+from gpudeck.decisions.entries import Certainty
+from gpudeck.decisions.gang_plans import GangRequest, plan_gang
 from gpudeck.decisions.gang_requests import (
-    request_of,
-    waiting_member,
     why_incomplete,
     why_unplanned,
 )
@@ -26,11 +25,11 @@ from gpudeck.placement.engine import Placement
 
 
 class PlannedGangs:
-    def __init__(self, state: ClusterState, filters: KubeFilters) -> None:
+    def __init__(self, state: ClusterState, cycle: Cycle) -> None:
         self.unplaced: list[GangRequest] = []
         """The gangs that have their members, and lack room."""
         self._state = state
-        self._filters = filters
+        self._cycle = cycle
         self._pods: dict[str, Pod] = {}
         self._refused: dict[Gang, Counter[Reason]] = {}
 
@@ -68,11 +67,23 @@ class PlannedGangs:
             return []
         if gang in self._refused:
             return self._refused[gang]
+        queue = self._cycle.queue
+        for member in filter(None, map(self._pods.get, gang.waiting)):
+            if (needs := needs_of(member, state.settings)).request.asks:
+                state.learner.see(member)
+            entry = queue.refused(member, needs, state.node_filters.eligible_names(member))
+        state.learner.learn_now()
+        self._cycle.allocate()
+        request = entry.request(state, Certainty.LIKELY)
+        state.reservations.drop(*entry.reservations(state))
+        for uid in [*entry.pods]:
+            queue.remove(uid)
+        for action in self._cycle.actions:
+            if isinstance(action, StartGang) and action.entry is entry:
+                return [(self._pods[uid], placed) for uid, placed in action.placements.items()]
         progress = state.gangs.progress(gang)
-        request = request_of(state, gang, self._members(gang))
         plan = plan_gang(state, request, counts=True)
-        if (reason := why_incomplete(gang, progress)) is None and plan.is_whole:
-            return [(self._pods[uid], each) for uid, each in plan.placements.items()]
+        reason = why_incomplete(gang, progress)
         needed = f"it needs {counted(progress.needed.members, 'member')}"
         if reason is None:
             self.unplaced.append(request)
@@ -85,11 +96,3 @@ class PlannedGangs:
             reason = reason._replace(message=message)
         self._refused[gang] = Counter([reason])
         return self._refused[gang]
-
-    def _members(self, gang: Gang) -> Iterable[WaitingMember]:
-        state = self._state
-        for pod in filter(None, map(self._pods.get, gang.waiting)):
-            if (needs := needs_of(pod, state.settings)).request.asks:
-                state.learner.see(pod)
-            yield waiting_member(state, self._filters, pod, needs, frozenset())
-        state.learner.learn_now()

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from gpudeck.admission.routing import is_taken_as_cpu_pod
 from gpudeck.cluster.convert import needs_of
-from gpudeck.cluster.node_filters import FeasibleNodes, KubeFilters
+from gpudeck.cluster.node_filters import FeasibleNodes
 from gpudeck.decisions.gang_plans import GangRequest, WaitingMember
-from gpudeck.decisions.placing import Shortlist, best_placement, decide, decide_on, scores
+from gpudeck.decisions.placing import Decision, Shortlist, best_placement, decide, decide_on, scores
 from gpudeck.decisions.preemption.rules import by_reclaim, may_preempt
 from gpudeck.delivery.interface import delivery_of
 from gpudeck.dialects.advice import unserved_resources
@@ -19,6 +19,7 @@ from gpudeck.fairshare.accounts import Account, borrower_of, capped
 from gpudeck.kube.objects import Pod
 from gpudeck.model.gangs import Quorum
 from gpudeck.model.grants import Grant
+from gpudeck.model.kept_room import Purpose
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.operations.plan.gangs import PlannedGangs
 from gpudeck.placement.allocations import Allocation
@@ -54,8 +55,12 @@ class PlannedPod(msgspec.Struct, rename="camel", omit_defaults=True):
 class Planner:
     def __init__(self, snapshot: Snapshot) -> None:
         self._state = snapshot.state
-        self._filters = KubeFilters(snapshot.state)
-        self.gangs = PlannedGangs(self._state, self._filters)
+        self._filters = snapshot.state.node_filters
+        self._cycle = snapshot.cycle_over(snapshot.state)
+        # The pods that already wait in the cluster are ahead of any that are created now.
+        while not self._cycle.allocate():
+            pass
+        self.gangs = PlannedGangs(self._state, self._cycle)
         self.unplaced: list[GangRequest] = []
         """The pods that lack only room, each as a gang of one."""
         self._started: dict[str, PlannedPod] = {}
@@ -63,7 +68,8 @@ class Planner:
 
     def place(self, pod: Pod) -> PlannedPod:
         """A pod that fits takes its room from those that follow."""
-        state, uid = self._state, pod.metadata.uid
+        state = self._state
+        uid = pod.metadata.uid
         if isinstance(started := self.gangs.start(pod), Counter):
             planned = _waiting(pod, started)
         else:
@@ -77,7 +83,8 @@ class Planner:
         return planned
 
     def _place(self, pod: Pod) -> PlannedPod:
-        state, settings = self._state, self._state.settings
+        state = self._state
+        settings = state.settings
         if why := why_left_alone(pod.metadata.annotations, pod.containers, settings):
             return _waiting(pod, Counter([Reason(ReasonCode.LEFT_TO_ANOTHER_SYSTEM, why)]))
         needs = needs_of(pod, settings)
@@ -95,7 +102,8 @@ class Planner:
 
         state.learner.see(pod)
         state.learner.learn_now()
-        decision, choices = decide(state, pod, needs, candidates), 1
+        decision = self._decide(pod, needs, candidates)
+        choices = 1
         if isinstance(decision, Shortlist):
             choices = len(decision.nodes)
             likely = self._filters.likely_choice(
@@ -112,11 +120,23 @@ class Planner:
                 waiting = _waiting(pod, self._filtered_out(pod, needs) + decision.refusal.counts)
                 member = WaitingMember(pod, needs, self._filters.eligible_names(pod))
                 self.unplaced.append(GangRequest([member], Quorum(1)))
-                if may_preempt(state, pod) and by_reclaim(state, pod, needs, set()):
+                if may_preempt(state, pod) and by_reclaim(state, pod, needs):
                     waiting.reason = f"{waiting.reason}; {_MAY_RECLAIM}"
                 return waiting
             case Reason():
                 return _waiting(pod, Counter([decision]))
+
+    def _decide(self, pod: Pod, needs: PodNeeds, candidates: FeasibleNodes) -> Decision:
+        """Brings the pod to filter, and again if the cycle then lets it take gathered room."""
+        state = self._state
+        decision = self._cycle.filter(pod, needs, candidates)
+        if isinstance(decision, Unschedulable) and state.reservations.of(Purpose.GATHERING):
+            self._cycle.allocate()
+            decision = self._cycle.filter(pod, needs, candidates)
+        state.reservations.drop(state.reservations.find(pod.metadata.uid))
+        # The pod has had its answer, and no room comes free later in a plan.
+        self._cycle.queue.remove(pod.metadata.uid)
+        return decision
 
     def count_more(self, pod: Pod, *, most: int) -> int:
         """How many more of it would fit. It takes no room."""

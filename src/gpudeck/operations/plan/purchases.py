@@ -24,7 +24,7 @@ def needed_nodes(
     shapes = measured_shapes(state)
     left = {shape.name: count for shape, count in shapes}
     packer, served = Packer(state.scratch_copy(), [shape for shape, _ in shapes], left), {}
-    for request in sorted(unplaced, key=packer.dearness, reverse=True):
+    for request in sorted(unplaced, key=packer.cost_rank, reverse=True):
         if not isinstance(placed := packer.place(request), Unserved):
             for uid, each in placed.items():
                 served[uid] = pool.shape if (pool := packer.new_nodes.get(each.node)) else ""

@@ -22,6 +22,8 @@ from gpudeck.workloads.documents import Document, located
 from gpudeck.workloads.manifests import Manifests, WrittenPod, read_manifests
 from gpudeck.workloads.surges import Rollout, UpdateLimits
 
+# A planned pod is younger than every pod in the cluster, whatever this machine's clock says.
+_YOUNGEST = "9999-01-01T00:00:00Z"
 _MOST_MORE = 1000
 _WORKLOADS_COUNTED = 10
 _NEVER_CHECKED = (
@@ -67,8 +69,6 @@ def plan_manifests(
     evicted = remove_nodes(start, removed, plan.warnings)
     manifests = read_manifests(documents, start, namespace)
     _apply_limits(start.state, manifests)
-    with start.keeping_room() as transaction:
-        transaction.commit()
     planner = Planner(start)
     again = [
         planner.gangs.rejoin(replace(pod, spec=replace(pod.spec, node_name=""))) for pod in evicted
@@ -120,6 +120,7 @@ def _admitted(start: Snapshot, planner: Planner, manifests: Manifests) -> list[P
                     f"{written.place}: {each}" for each in _warnings(written, start)
                 )
             written.pod.metadata.uid = f"planned-{len(pods)}"
+            written.pod.metadata.creation_timestamp = _YOUNGEST
             pods.append(planner.gangs.expect(with_tolerations(written.pod, start.settings)))
     return pods
 

@@ -11,30 +11,26 @@ from gpudeck.decisions.placing import decide_on
 from gpudeck.delivery.variables import binding_annotations
 from gpudeck.dialects.vocabulary import Outcome
 from gpudeck.kube.client import Client
-from gpudeck.kube.errors import ApiError, KubeError
+from gpudeck.kube.errors import ApiError
 from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Pod
 from gpudeck.model.errors import InputError
+from gpudeck.model.kept_room import Purpose
 from gpudeck.model.reasons import Reason
 from gpudeck.model.requests import Request
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.holds import HOLD_SECONDS
 from gpudeck.placement.needs import PodNeeds
-from gpudeck.placement.reservations import GangReservation, NewNodeReservation
-from gpudeck.scheduler.actions.touch import touch_with_retries
+from gpudeck.scheduler.actions.touch import NotLeader, touch_with_retries
 from gpudeck.scheduler.libraries import Libraries
 
 UNCONFIRMED = "an earlier Binding of this pod is being settled"
 _TIMEOUT_SECONDS = 10.0
 
 
-class NotLeader(KubeError):
-    pass
-
-
 @dataclass(frozen=True, slots=True)
 class _Assumed:
-    """What filter decided. It is kept for the bind that follows, which only names the pod."""
+    """What filter decided. The bind call that follows names only the pod and its node."""
 
     pod: Pod
     needs: PodNeeds
@@ -43,9 +39,9 @@ class _Assumed:
 
 
 def has_gang_room(state: ClusterState, uid: str) -> bool:
-    """Room of another kind may be elsewhere, or not be charged to the member's team."""
+    """Room of another purpose may be elsewhere, or may not be charged to the member's team."""
     room = state.reservations.find(uid)
-    return isinstance(room, GangReservation) and state.ledger.is_sound(room.allocation)
+    return bool(room and room.purpose == Purpose.GANG and state.ledger.is_sound(room.allocation))
 
 
 class Binder:
@@ -61,11 +57,12 @@ class Binder:
 
     def assume(self, pod: Pod, needs: PodNeeds, placement: Placement | None) -> None:
         """With no placement, the cards are chosen at bind."""
-        uid, now_s = pod.metadata.uid, self._state.clock.monotonic_s()
+        uid = pod.metadata.uid
+        now_s = self._state.clock.monotonic_s()
         if placement:
-            # Beside the hold it would count twice, and push the node's other pods off their room.
-            if isinstance(own := self._state.reservations.find(uid), NewNodeReservation):
-                self._state.reservations.drop(own)
+            # Drop the pod's reservation first. Otherwise the ledger counts the pod twice.
+            if (room := self._state.reservations.find(uid)) and not room.terms.outlasts_hold:
+                self._state.reservations.drop(room)
             self._state.holds.hold(uid, placement.allocation, now_s=now_s)
         self._assumed[uid] = _Assumed(pod, needs, placement, now_s + HOLD_SECONDS)
 
@@ -74,7 +71,7 @@ class Binder:
         self._assumed.pop(uid, None)
 
     def expire(self, *, now_s: float) -> None:
-        self._assumed = {uid: each for uid, each in self._assumed.items() if each.expires_s > now_s}
+        self._assumed = {uid: pod for uid, pod in self._assumed.items() if pod.expires_s > now_s}
         self._state.holds.expire(now_s=now_s)
 
     async def bind(self, path: str, uid: str, node: str) -> None:
@@ -88,7 +85,8 @@ class Binder:
             await self._bind(await self.fetch(path, uid), node, None)
 
     async def _bind(self, pod: Pod, node: str, assumed: _Assumed | None) -> None:
-        state, uid = self._state, pod.metadata.uid
+        state = self._state
+        uid = pod.metadata.uid
         # This comes first, since nothing may be awaited between checking the hold and sending.
         await self._libraries.provide(pod, node)
         if state.holds.is_settling(uid):
@@ -114,7 +112,7 @@ class Binder:
     async def rehearse(
         self, pod: Pod, needs: PodNeeds, placement: Placement, marks: Mapping[str, str]
     ) -> None:
-        """A dry run, which raises whatever the API server's admission would."""
+        """Sends the Binding as a dry run, which raises whatever admission would refuse."""
         await self._libraries.provide(pod, placement.node)
         body = self._binding(pod, needs.request, placement, marks, has_version=False)
         await self._client.call(
@@ -124,8 +122,9 @@ class Binder:
     async def bind_reserved(
         self, pod: Pod, needs: PodNeeds, placement: Placement, marks: Mapping[str, str]
     ) -> None:
-        """For a gang's member, whose reservation becomes its hold."""
-        state, uid = self._state, pod.metadata.uid
+        """Binds a member of a gang. The member's reservation becomes its hold."""
+        state = self._state
+        uid = pod.metadata.uid
         if not has_gang_room(state, uid):
             raise InputError(f"it has lost its room on {placement.node}")
         if state.holds.is_settling(uid):
@@ -135,7 +134,7 @@ class Binder:
         await self._send(state.pods.newest(pod), needs.request, placement, marks)
 
     async def fetch(self, path: str, uid: str) -> Pod:
-        """The pod as it is now, if it can still be bound."""
+        """Returns the pod as it is now. Raises InputError if the pod can no longer be bound."""
         pod = await self._client.get(path, Pod)
         if pod.metadata.uid != uid:
             raise InputError("the pod was replaced by another of the same name")
@@ -146,11 +145,13 @@ class Binder:
     async def _send(
         self, pod: Pod, request: Request, placement: Placement, marks: Mapping[str, str]
     ) -> None:
-        holds, uid, version = self._state.holds, pod.metadata.uid, pod.metadata.version
+        holds = self._state.holds
+        uid = pod.metadata.uid
+        version = pod.metadata.version
         # The version was read before this check. So a new leader's touch of the pod comes later,
         # and makes this Binding's precondition fail.
         if not self._term.holds():
-            raise NotLeader("this gpudeck no longer leads")
+            raise NotLeader
         body = self._binding(pod, request, placement, marks)
         holds.sending(uid, version=version)
         try:
@@ -171,8 +172,8 @@ class Binder:
                 settling.create_task(self._settle(await self._unconfirmed.get()))
 
     async def _settle(self, pod: Pod) -> None:
-        now = await touch_with_retries(self._client, pod)
-        if now is None or now.is_finished or not now.spec.node_name:
+        touched = await touch_with_retries(self._client, pod)
+        if touched is None or touched.is_finished or not touched.spec.node_name:
             self._state.holds.refused(pod.metadata.uid, version=pod.metadata.version)
             self._state.changed.emit()
 

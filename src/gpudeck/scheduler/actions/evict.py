@@ -1,50 +1,29 @@
-"""Carries out a preemption, but only once it is known that every victim may go."""
+"""Evicts pods. Every eviction of the leader goes through here."""
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Sequence
+from http import HTTPStatus
+from typing import Literal
 
-from gpudeck.cluster.gangs import Gang
 from gpudeck.cluster.state import ClusterState
-from gpudeck.decisions.preemption.rules import OVERDUE
+from gpudeck.decisions.making_room import Evict
 from gpudeck.kube.client import Client
 from gpudeck.kube.disruption_budgets import SEVERAL, DisruptionBudget
 from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.events import record_event
 from gpudeck.kube.evictions import evict, preempt
 from gpudeck.kube.leases import Term
-from gpudeck.kube.objects import Pod
+from gpudeck.kube.objects import Pod, timestamp
 from gpudeck.kube.paths import DISRUPTION_BUDGETS, path_to
+from gpudeck.model.gangs import EVICTION_CONDITION
 from gpudeck.model.wording import listed
-from gpudeck.placement.allocations import Key
 from gpudeck.scheduler import metrics
+from gpudeck.scheduler.actions.touch import NotLeader, for_each, patch_pod
 
-_USUAL_GRACE_SECONDS = 30
+Cause = Literal["preempted", "reclaimed", "idle", "over-share", "lost-card", "half-bound"]
 
-
-class PreemptionPlan(NamedTuple):
-    pod: Pod
-    where: str
-    victims: list[Pod]
-    """None of those that kube-scheduler removes itself."""
-    breaks_budgets: bool
-    reclaiming_team: str
-    """Empty if the victims go by priority."""
-
-
-def displace(state: ClusterState, victims: Iterable[Key], requeue: Callable[[str], None]) -> None:
-    """Drops those victims that are reservations."""
-    for key in victims:
-        if displaced := state.reservations.by_key.get(key):
-            state.reservations.drop(displaced)
-            requeue(displaced.pod)
-
-
-def gone_by_s(state: ClusterState, victims: Iterable[Pod]) -> float:
-    graces_s = (each.spec.termination_grace_period_seconds for each in victims)
-    lasts_s = max(graces_s, default=_USUAL_GRACE_SECONDS) + OVERDUE.total_seconds()
-    return state.clock.monotonic_s() + lasts_s
+_MAKING_ROOM = "gpudeck is making room for another pod"
 
 
 class Evictor:
@@ -53,81 +32,132 @@ class Evictor:
         self._client = client
         self._term = term
         self._turn = asyncio.Lock()
+        """Plans take turns, so that each finds the PodDisruptionBudgets as the last left them."""
 
-    async def carry_out(self, plan: PreemptionPlan) -> bool:
-        """One at a time, so that each finds its budgets as the one before left them."""
+    async def remove(
+        self, pod: Pod, cause: Cause, *, breaks_pdb_since: str = "", dry_run: bool = False
+    ) -> bool:
+        """Evicts a pod within its PodDisruptionBudget, unless a reason for breaking that is given.
+
+        Returns False if the pod was already gone.
+        """
+        if not self._term.holds():
+            raise NotLeader
         try:
-            async with self._turn:
-                await self._carry_out(plan)
-        except KubeError as error:
-            self._state.reservations.drop(self._state.reservations.find(plan.pod.metadata.uid))
-            message = f"Could not make room on {plan.where}: {error}"
-            await record_event(
-                self._client, "Pod", plan.pod.metadata, "PreemptionFailed", message, warning=True
-            )
-            return False
+            if breaks_pdb_since:
+                await preempt(self._client, pod, breaks_pdb_since, dry_run=dry_run)
+            else:
+                await evict(self._client, pod, dry_run=dry_run)
+        except ApiError as error:
+            if error.is_not_found or error.is_uid_mismatch:
+                return False
+            raise
+        metrics.EVICTIONS.labels(cause).inc(not dry_run)
         return True
 
-    async def _carry_out(self, plan: PreemptionPlan) -> None:
-        pod, where, gone = plan.pod, plan.where, list[Pod]()
-        gangs = {
-            each.metadata.uid: self._state.gangs.of(each.metadata.uid) for each in plan.victims
-        }
-        broken = set[Gang | None]()
+    async def carry_out(self, plan: Evict) -> bool:
+        """Evicts the victims, but only once it is known that every one of them may go."""
+        metrics.PREEMPTIONS.inc()
+        about = plan.pod.metadata
+        try:
+            async with self._turn:
+                evicted = await self._evict_all(plan)
+        except KubeError as error:
+            message = f"Could not make room on {plan.where}: {error}"
+            await record_event(
+                self._client, "Pod", about, "PreemptionFailed", message, warning=True
+            )
+            return False
+        names = listed([victim.full_name for victim in evicted], most=8) or "other pods"
+        message = f"Room on {plan.where} is kept for it, and it waits for {names} to go."
+        await record_event(self._client, "Pod", about, "Preempting", message)
+        return True
+
+    async def finish_gangs(self) -> None:
+        """Finishes each eviction of a gang that an error or a change of leader has interrupted."""
+        state = self._state
+        async with self._turn:
+            for uid, mark in list(state.pods.condemned.items()):
+                if (pod := state.pods.occupants.get(uid)) is None or pod.is_leaving:
+                    continue
+                gang = state.gangs.of(uid)
+                if not (gang and state.gangs.progress(gang).missing.members):
+                    # The gang is still whole, so its eviction never began.
+                    await self._mark(pod, "False", mark.reason, "The gang was spared.")
+                    continue
+                cause: Cause = "reclaimed" if mark.reason == "Reclaimed" else "preempted"
+                try:
+                    await self.remove(pod, cause)
+                except ApiError as error:
+                    if error.status != HTTPStatus.TOO_MANY_REQUESTS:
+                        raise
+                    # A PodDisruptionBudget protects work, and a part of a gang does none.
+                    await self.remove(pod, cause, breaks_pdb_since=_MAKING_ROOM)
+                await record_event(self._client, "Pod", pod.metadata, mark.reason, mark.message)
+
+    async def _evict_all(self, plan: Evict) -> list[Pod]:
+        state = self._state
+        cause: Cause = "reclaimed" if plan.reclaiming_team else "preempted"
+        reason = cause.capitalize()
+        message = _message_for_victims(plan)
+        why = _MAKING_ROOM if plan.breaks_pdbs else ""
         for victim in plan.victims:
-            await self._remove(plan, victim, dry_run=True)
-        if not plan.breaks_budgets:
-            await self._check_budgets(plan.victims)
+            await self.remove(victim, cause, breaks_pdb_since=why, dry_run=True)
+        if not plan.breaks_pdbs:
+            await self._check_pdbs(plan.victims)
+        gangs = {
+            victim.metadata.uid: state.gangs.of(victim.metadata.uid) for victim in plan.victims
+        }
+        sizes = Counter(gangs.values())
+        members = [
+            pod for pod in plan.victims if (gang := gangs[pod.metadata.uid]) and sizes[gang] > 1
+        ]
+        await for_each(members, lambda member: self._mark(member, "True", reason, message))
+        evicted: list[Pod] = []
+        broken = set()
         try:
             for victim in plan.victims:
+                gang = gangs[victim.metadata.uid]
                 # A gang that has lost a member goes whole, even if its room is no longer wanted.
-                is_wanted = self._state.reservations.find(pod.metadata.uid) or (
-                    gangs[victim.metadata.uid] in broken
-                )
-                if not (self._term.holds() and is_wanted):
-                    continue
-                await self._remove(plan, victim, dry_run=False)
-                gone.append(victim)
-                broken |= {gangs[victim.metadata.uid]} - {None}
-                metrics.EVICTIONS.labels("reclaimed" if plan.reclaiming_team else "preempted").inc()
+                if state.reservations.stands(plan.reservation) or (gang and gang in broken):
+                    await self.remove(victim, cause, breaks_pdb_since=why)
+                    evicted.append(victim)
+                    broken.add(gang)
         finally:
-            # The Events come last, so that others have less time to use up a budget.
-            message = (
-                f"Preempted by {pod.full_name}, of priority {pod.spec.priority}, which needs room "
-                f"on {where}."
-            )
-            if plan.reclaiming_team:
-                message = (
-                    f"It ran on borrowed room, and team {plan.reclaiming_team} needs {where} back "
-                    "for its guarantee."
-                )
-            if plan.breaks_budgets:
-                message += " No room could be made within the disruption budgets."
-            reason = "Reclaimed" if plan.reclaiming_team else "Preempted"
-            for victim in gone:
+            # The Events come last, so that others have less time to use up a PodDisruptionBudget.
+            for victim in evicted:
                 await record_event(self._client, "Pod", victim.metadata, reason, message)
-        names = listed([each.full_name for each in gone], most=8) or "other pods"
-        message = f"Room on {where} is kept for it, and it waits for {names} to go."
-        await record_event(self._client, "Pod", pod.metadata, "Preempting", message)
+        return evicted
 
-    async def _check_budgets(self, victims: list[Pod]) -> None:
-        """A dry run shows that a budget lets one pod go, but not that it lets them all go."""
-        wanted = Counter(self._state.disruption_budgets.covering(each.metadata) for each in victims)
-        for name, pods in wanted.items():
+    async def _mark(self, pod: Pod, status: str, reason: str, message: str) -> None:
+        condition = {
+            "type": EVICTION_CONDITION,
+            "status": status,
+            "reason": reason,
+            "message": message,
+            "lastTransitionTime": timestamp(),
+        }
+        await patch_pod(self._client, pod, {}, {"conditions": [condition]})
+
+    async def _check_pdbs(self, victims: Sequence[Pod]) -> None:
+        """A dry run shows that one pod may go, but not that all of them may go."""
+        pdbs = self._state.disruption_budgets
+        for name, pods in Counter(pdbs.covering(victim.metadata) for victim in victims).items():
             if pods > 1 and name not in ("", SEVERAL):
-                budget = await self._client.find(
-                    path_to(DISRUPTION_BUDGETS, *name.split("/")), DisruptionBudget
-                )
-                if budget and budget.allowed < pods:
+                path = path_to(DISRUPTION_BUDGETS, *name.split("/"))
+                if (pdb := await self._client.find(path, DisruptionBudget)) and pdb.allowed < pods:
                     raise KubeError(f"the disruption budget {name} does not let {pods} pods go")
 
-    async def _remove(self, plan: PreemptionPlan, victim: Pod, *, dry_run: bool) -> None:
-        try:
-            if plan.breaks_budgets:
-                why = "gpudeck is making room for another pod"
-                await preempt(self._client, victim, why, dry_run=dry_run)
-            else:
-                await evict(self._client, victim, dry_run=dry_run)
-        except ApiError as error:
-            if not error.is_not_found:
-                raise
+
+def _message_for_victims(plan: Evict) -> str:
+    if plan.reclaiming_team:
+        message = (
+            f"It ran on borrowed room, and team {plan.reclaiming_team} needs {plan.where} back "
+            "for its guarantee."
+        )
+    else:
+        message = (
+            f"Preempted by {plan.pod.full_name}, of priority {plan.pod.spec.priority}, which needs "
+            f"room on {plan.where}."
+        )
+    return message + " No room could be made within the disruption budgets." * plan.breaks_pdbs

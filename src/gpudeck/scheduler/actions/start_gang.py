@@ -1,35 +1,33 @@
 """One attempt to start a gang whose room is reserved.
 
-kube-scheduler brings the members one at a time. Each one's bind call is kept open until all have
-come, since kube-scheduler has by then checked their ports, affinity and volumes together.
+kube-scheduler brings the members one at a time. Each member's bind call is kept open until all have
+come, because kube-scheduler has by then checked their ports, affinity and volumes together.
 """
 
 import asyncio
-import math
 import secrets
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from gpudeck.cluster.domains import domains
-from gpudeck.cluster.gangs import Gang
 from gpudeck.cluster.state import ClusterState
-from gpudeck.decisions.gang_plans import GangRequest
-from gpudeck.decisions.gang_requests import is_turned_away
+from gpudeck.decisions.allocate import StartGang
 from gpudeck.decisions.placing import Candidates, best_placement
 from gpudeck.dialects.gangs import ATTEMPT_ANNOTATION, BOUND_ANNOTATION
 from gpudeck.fairshare.accounts import capped
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
+from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.kube.objects import Pod
 from gpudeck.model.errors import InputError
+from gpudeck.model.kept_room import Purpose
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.needs import PodNeeds
-from gpudeck.placement.reservations import GangReservation
+from gpudeck.placement.reservations import Reservation
 from gpudeck.scheduler.actions.bind import Binder, has_gang_room
-from gpudeck.scheduler.actions.touch import AT_ONCE, touch
+from gpudeck.scheduler.actions.touch import for_each, touch
 
-# A member that kube-scheduler turns away may only need the others to be there first.
+# A member that kube-scheduler turns away may only need the other members to be there first.
 _TOUCH_AGAIN_SECONDS = 1.0
 _STALLED_SECONDS = 5.0
 
@@ -48,66 +46,50 @@ class _Member:
     is_in_bind: bool = False
     is_bound: bool = False
 
-
-def reserve(state: ClusterState, uid: str, placement: Placement) -> None:
-    state.reservations.add(
-        GangReservation(
-            allocation=placement.allocation, pod=uid, expires_s=math.inf, is_requeued=True
-        )
-    )
+    @property
+    def name(self) -> str:
+        return self.pod.metadata.name
 
 
 class GangStart:
     def __init__(
-        self,
-        state: ClusterState,
-        client: Client,
-        binder: Binder,
-        request: GangRequest,
-        placements: Mapping[str, Placement],
-        attempt: str = "",
+        self, state: ClusterState, client: Client, binder: Binder, action: StartGang
     ) -> None:
-        """`attempt` is that of a half bound gang, which this one completes."""
+        gang = state.gangs.of(action.entry.first.uid)
+        # A half-bound gang goes on with the attempt that bound its first members.
+        self.attempt = (gang and state.gangs.progress(gang).half_bound) or secrets.token_hex(6)
         self.failure: NotStarted | None = None
         self.has_sent = False
+        self.members = {
+            member.uid: _Member(member.pod, member.needs, action.placements[member.uid])
+            for member in action.request.members
+            if member.uid in action.placements
+        }
         self._state = state
         self._client = client
         self._binder = binder
-        self._topology = request.topology
-        self.attempt = attempt or secrets.token_hex(6)
-        self._members = {
-            each.uid: _Member(each.pod, each.needs, placements[each.uid])
-            for each in request.members
-            if each.uid in placements
-        }
+        self._action = action
         self._advanced = asyncio.Event()
         self._advanced_s = state.clock.monotonic_s()
         self._ended = asyncio.Event()
-        for uid, placement in placements.items():
-            reserve(state, uid, placement)
-
-    def __contains__(self, uid: str) -> bool:
-        return uid in self._members
-
-    @property
-    def first(self) -> Pod:
-        return next(iter(self._members.values())).pod
 
     def node_for(self, uid: str, candidates: Candidates) -> str | None:
-        """For filter. None if it is too late, or if the member can go nowhere."""
-        member = self._members[uid]
+        """Answers filter for a member. Returns None if the attempt has no node for it any more."""
+        member = self.members[uid]
         member.is_in_bind = False
         if self.has_sent:
             return None
-        if self.failure is None and not self._offers(candidates, member.placement.node):
+        node = member.placement.node
+        if self.failure is None and not (candidates.surely_has(node) or node in candidates.names):
             self._move(member, candidates)
         if self.failure:
             return None
-        member.has_passed, self._advanced_s = True, self._state.clock.monotonic_s()
+        member.has_passed = True
+        self._advanced_s = self._state.clock.monotonic_s()
         return member.placement.node
 
     async def bind(self, uid: str, node: str) -> None:
-        member = self._members[uid]
+        member = self.members[uid]
         if not member.has_passed or node != member.placement.node:
             raise NotStarted("this call is of an earlier attempt")
         member.is_in_bind = True
@@ -116,50 +98,47 @@ class GangStart:
         if not member.is_bound:
             raise self.failure or NotStarted("this gpudeck no longer leads")
 
-    def review(self, gang: Gang) -> None:
-        """Deleting a pod leaves its bind call open, so only the watch tells of that."""
-        for uid, member in self._members.items() if not self.has_sent else ():
-            if uid not in gang.waiting:
-                self.abandon(f"{_name(member)} has left it")
-
-    def abandon(self, why: str) -> None:
-        """Once the Bindings are being sent, it is too late for that."""
-        self.failure = self.failure or NotStarted(why)
-        self._advanced.set()
-
     async def run(self) -> bool:
-        """Whether all were bound. The room of those that were not is still reserved."""
+        """Returns whether all members were bound. The room of the others is still reserved."""
         try:
-            await self._for_each(self._members.values(), self._mark)
+            await self._for_each(self.members.values(), self._mark)
             await self._assemble()
-            await self._for_each(self._members.values(), self._rehearse)
+            await self._for_each(self.members.values(), self._rehearse)
+            self._check_members()
             self._check_room()
             if self.failure is None:
                 self.has_sent = True
-                await self._for_each(self._members.values(), self._send, stops=False)
+                await self._for_each(self.members.values(), self._send)
         finally:
             self._ended.set()
-        return all(each.is_bound for each in self._members.values())
+        return all(member.is_bound for member in self.members.values())
+
+    def _abandon(self, why: str) -> None:
+        self.failure = self.failure or NotStarted(why)
+        self._advanced.set()
 
     async def _assemble(self) -> None:
-        state, timeout_s = self._state, self._state.settings.gang_timeout_seconds
-        deadline_s = (touched_s := state.clock.monotonic_s()) + timeout_s
+        state = self._state
+        timeout_s = state.settings.gang_timeout_seconds
+        began_s = touched_s = state.clock.monotonic_s()
         while self.failure is None:
             self._advanced.clear()
-            if not (late := [each for each in self._members.values() if not each.is_in_bind]):
+            if not (late := [member for member in self.members.values() if not member.is_in_bind]):
                 return
+            self._check_members()
             now_s = state.clock.monotonic_s()
             refused = [
-                each
-                for each in late
-                if not each.has_passed and is_turned_away(state.pods.newest(each.pod))
+                member
+                for member in late
+                if not member.has_passed
+                and fit_error_of(state.pods.newest(member.pod)).is_turned_away
             ]
-            if now_s > deadline_s:
-                self.abandon(f"{_name(late[0])} was not ready to be bound in {timeout_s} s")
-            elif (
-                refused and now_s - max(self._advanced_s, deadline_s - timeout_s) > _STALLED_SECONDS
-            ):
-                self.abandon(f"kube-scheduler finds no node for {_name(refused[0])}")
+            if now_s - self._action.entry.half_bound_since_s >= timeout_s:
+                self._abandon("it has been half bound for too long")
+            elif now_s - began_s > timeout_s:
+                self._abandon(f"{late[0].name} was not ready to be bound in {timeout_s} s")
+            elif refused and now_s - max(self._advanced_s, began_s) > _STALLED_SECONDS:
+                self._abandon(f"kube-scheduler finds no node for {refused[0].name}")
             elif refused and now_s - touched_s >= _TOUCH_AGAIN_SECONDS:
                 await self._for_each(refused, self._mark)
                 touched_s = state.clock.monotonic_s()
@@ -167,29 +146,33 @@ class GangStart:
                 async with asyncio.timeout(_TOUCH_AGAIN_SECONDS / 2):
                     await self._advanced.wait()
 
+    def _check_members(self) -> None:
+        """Deleting a pod leaves its bind call open, so only the watch shows that it has left."""
+        for uid, member in self.members.items():
+            gang = self._state.gangs.of(uid)
+            if not (gang and gang.name == self._action.entry.gang and uid in gang.waiting):
+                self._abandon(f"{member.name} has left it")
+
     def _check_room(self) -> None:
         """The default scheduler knows nothing of reservations, and a card may have failed."""
-        for uid, member in self._members.items():
+        state = self._state
+        gathered = {room.key for room in state.reservations.of(Purpose.GATHERING)}
+        for uid, member in self.members.items():
             room = member.placement.allocation
-            if not has_gang_room(self._state, uid):
-                return self.abandon(f"{_name(member)} has lost its room on {room.node}")
+            if not has_gang_room(state, uid):
+                return self._abandon(f"{member.name} has lost its room on {room.node}")
             asked = room.cpu_milli, room.memory_mib, room.pod_slots
-            if any(
-                own and left < 0 for own, left in zip(asked, self._left(room.node), strict=True)
-            ):
-                return self.abandon(f"other pods took the CPU or memory of {room.node}")
+            spare = state.ledger.room(room.node, without=gathered)
+            if any(amount and left < 0 for amount, left in zip(asked, spare, strict=True)):
+                return self._abandon(f"other pods took the CPU or memory of {room.node}")
         return None
 
-    def _left(self, node: str) -> tuple[int, ...]:
-        ledger, gathered = self._state.ledger, self._state.reservations.gathered
-        return ledger.room(node, without={each.key for each in gathered})
-
     async def _mark(self, member: _Member) -> None:
-        """It also has kube-scheduler try the member again."""
-        now = await touch(self._client, member.pod, {ATTEMPT_ANNOTATION: self.attempt})
-        if now is None or now.metadata.annotations.get(ATTEMPT_ANNOTATION) != self.attempt:
+        """The write also has kube-scheduler try the member again."""
+        marked = await touch(self._client, member.pod, {ATTEMPT_ANNOTATION: self.attempt})
+        if marked is None or marked.metadata.annotations.get(ATTEMPT_ANNOTATION) != self.attempt:
             raise InputError("it is gone, or its annotations are full")
-        member.pod = now
+        member.pod = marked
 
     async def _rehearse(self, member: _Member) -> None:
         marks = {BOUND_ANNOTATION: self.attempt}
@@ -206,55 +189,46 @@ class GangStart:
             await self._send_once(member)
 
     async def _send_once(self, member: _Member) -> None:
-        marks, uid = {BOUND_ANNOTATION: self.attempt}, member.pod.metadata.uid
+        marks = {BOUND_ANNOTATION: self.attempt}
         try:
             await self._binder.bind_reserved(member.pod, member.needs, member.placement, marks)
         except (InputError, KubeError):
-            # Beside the hold of a Binding that got no answer, since that may end at any moment.
-            if uid in self._state.pods.unbound:
-                reserve(self._state, uid, member.placement)
+            # An unanswered Binding still has its hold, but that hold may end at any moment.
+            if member.pod.metadata.uid in self._state.pods.unbound:
+                self._reserve(member)
             raise
         member.is_bound = True
 
     async def _for_each(
-        self,
-        members: Iterable[_Member],
-        step: Callable[[_Member], Awaitable[None]],
-        *,
-        stops: bool = True,
+        self, members: Iterable[_Member], step: Callable[[_Member], Awaitable[None]]
     ) -> None:
-        remaining = iter(members)
-
-        async def work() -> None:
-            for member in remaining:
-                if stops and self.failure:
-                    return
-                try:
+        async def attempt(member: _Member) -> None:
+            try:
+                # Once one Binding has been sent, every other Binding is tried too.
+                if self.has_sent or self.failure is None:
                     await step(member)
-                except (InputError, KubeError) as error:
-                    self.abandon(f"{_name(member)}: {error}")
+            except (InputError, KubeError) as error:
+                self._abandon(f"{member.name}: {error}")
 
-        async with asyncio.TaskGroup() as workers:
-            for _ in range(AT_ONCE):
-                workers.create_task(work())
+        await for_each(members, attempt)
 
     def _move(self, member: _Member, candidates: Candidates) -> None:
         """kube-scheduler checks more than the plan did, so it may refuse the planned node."""
-        state, uid, planned = self._state, member.pod.metadata.uid, member.placement.node
-        domain = frozenset().union(*domains(state, self._topology, [planned]))
-        with state.reservations.lifted(uid, None):
-            table, needs = state.ledger.table, capped(state, member.needs)
-            nodes = candidates.mask(table) & table.mask_of(domain) & table.with_room_for(needs)
+        state = self._state
+        planned = member.placement.node
+        domains = state.node_filters.domains(self._action.request.topology, [planned])
+        with state.reservations.lifted(member.pod.metadata.uid):
+            table = state.ledger.table
+            needs = capped(state, member.needs)
+            nodes = candidates.mask(table) & table.with_room_for(needs)
+            nodes &= table.mask_of(frozenset().union(*domains))
             placement = best_placement(state, needs, member.pod.spec.tolerations, nodes)
         if placement is None:
-            return self.abandon(f"kube-scheduler refuses {planned} for {_name(member)}")
-        member.placement = placement
-        return reserve(state, uid, placement)
+            self._abandon(f"kube-scheduler refuses {planned} for {member.name}")
+        else:
+            member.placement = placement
+            self._reserve(member)
 
-    @staticmethod
-    def _offers(candidates: Candidates, node: str) -> bool:
-        return candidates.surely_has(node) or node in candidates.names
-
-
-def _name(member: _Member) -> str:
-    return member.pod.metadata.name
+    def _reserve(self, member: _Member) -> None:
+        allocation = member.placement.allocation
+        self._state.reservations.add(Reservation(Purpose.GANG, member.pod.metadata.uid, allocation))

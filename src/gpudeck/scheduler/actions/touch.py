@@ -1,10 +1,14 @@
-"""Touching a pod gives it a new version, which requeues it and voids any Binding in flight."""
+"""Touches pods. A touch is a write that changes nothing but a pod's version.
+
+kube-scheduler tries a touched pod again, and any Binding of the pod that is in flight fails.
+"""
 
 import asyncio
 import logging
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from http import HTTPStatus
+from typing import TypeVar
 
 from gpudeck.dialects.options import TOUCH_ANNOTATION
 from gpudeck.kube.backoff import Backoff
@@ -15,11 +19,18 @@ from gpudeck.kube.objects import Pod
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 AT_ONCE = 16
 
 
+class NotLeader(KubeError):
+    def __init__(self) -> None:
+        super().__init__("this gpudeck no longer leads")
+
+
 async def touch(client: Client, pod: Pod, annotations: Mapping[str, str] = {}) -> Pod | None:
-    """The pod as it is afterwards, or None if it is gone."""
+    """Returns the pod as it is after the write, or None if the pod is gone."""
     mark = secrets.token_hex(6)
     try:
         try:
@@ -28,7 +39,7 @@ async def touch(client: Client, pod: Pod, annotations: Mapping[str, str] = {}) -
         except ApiError as error:
             if error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
                 raise
-        # Its annotations are at their size limit. A condition gives it a new version too.
+        # The pod's annotations are at their size limit. A condition also makes a new version.
         condition = {"type": TOUCH_ANNOTATION, "status": "True", "message": mark}
         return await patch_pod(client, pod, {}, {"conditions": [condition]})
     except ApiError as error:
@@ -43,10 +54,10 @@ async def touch(client: Client, pod: Pod, annotations: Mapping[str, str] = {}) -
 async def patch_pod(
     client: Client, pod: Pod, metadata: dict[str, object], status: dict[str, object]
 ) -> Pod | None:
-    """The pod as it is afterwards, or None if it is gone."""
+    """Returns the pod as it is after the write, or None if the pod is gone."""
     patch = {"metadata": {"uid": pod.metadata.uid, **metadata}, "status": status}
     try:
-        # Through the status, so that gpudeck needs no right to change a pod's spec.
+        # The patch goes through the status, so gpudeck needs no right to change a pod's spec.
         body = await client.patch(
             f"{pod.path}/status", patch, strategy="strategic-merge", timeout_s=10
         )
@@ -76,13 +87,17 @@ async def touch_with_retries(client: Client, pod: Pod) -> Pod | None:
             return now
 
 
-async def touch_all(client: Client, pods: Iterable[Pod]) -> None:
-    remaining = iter(pods)
+async def for_each(items: Iterable[T], write: Callable[[T], Awaitable[object]]) -> None:
+    """Makes a write for each item, a few at a time. The first failure stops all and is raised."""
+    remaining = iter(items)
 
     async def work() -> None:
-        for pod in remaining:
-            await touch_with_retries(client, pod)
+        for item in remaining:
+            await write(item)
 
-    async with asyncio.TaskGroup() as workers:
-        for _ in range(AT_ONCE):
-            workers.create_task(work())
+    try:
+        async with asyncio.TaskGroup() as workers:
+            for _ in range(AT_ONCE):
+                workers.create_task(work())
+    except* KubeError as errors:
+        raise errors.exceptions[0] from None

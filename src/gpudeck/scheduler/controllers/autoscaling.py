@@ -1,35 +1,33 @@
 """Keeps one placeholder for each node that the waiting pods need."""
 
-import asyncio
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Mapping, Set
 
 from gpudeck.autoscaling.placeholders import TENANT_LABEL, Placeholder, Pool
 from gpudeck.autoscaling.review import Review
 from gpudeck.autoscaling.shape_status import CONFIG_MAP, ShapeReport, ShapeStatus
-from gpudeck.cluster.node_filters import KubeFilters
 from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.queue import Queue
 from gpudeck.kube.client import Client
-from gpudeck.kube.errors import ApiError, KubeError
+from gpudeck.kube.errors import ApiError
 from gpudeck.kube.isolation import isolated
 from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import ConfigMap
 from gpudeck.kube.paths import CONFIG_MAPS, path_to
-from gpudeck.placement.reservations import GatheredReservation, NewNodeReservation
+from gpudeck.model.kept_room import Purpose
+from gpudeck.placement.reservations import Reservation
 from gpudeck.scheduler.actions.touch import patch_pod
 from gpudeck.scheduler.controllers.node_notices import NoticeWriter
 from gpudeck.scheduler.controllers.placeholder_pods import PlaceholderPods
-from gpudeck.serving.loops import Pacer
+from gpudeck.serving.loops import Pacer, repeat
 
 log = logging.getLogger(__name__)
 
 _PERIOD_SECONDS = 1.0
-# With no pod waiting. It finds what a write that got no answer may have left.
+# Even with no pod waiting, a review finds the placeholders that an unanswered write has left.
 _IDLE_PERIOD_SECONDS = 30.0
-# Of a long pass, so that many waiting pods do not take the scheduler's time.
-_REST_FACTOR = 5
 
 
 class AutoscalingController:
@@ -38,26 +36,25 @@ class AutoscalingController:
         state: ClusterState,
         client: Client,
         term: Term,
-        barred_nodes: Callable[[str], frozenset[str]],
+        queue: Queue,
         *,
         namespace: str,
         image: str,
     ) -> None:
         self.shapes: list[ShapeReport] = []
-        """For the metrics. Another thread reads this."""
+        """The figures for the metrics. Another thread reads this."""
         self._state = state
         self._client = client
         self._term = term
-        self._barred_nodes = barred_nodes
+        self._queue = queue
         self._shapes = state.settings.shapes
-        self._filters = KubeFilters(state)
         self._placeholders = PlaceholderPods(client, self._shapes, namespace, image)
         self._notices = NoticeWriter(state, client)
         self._status_path = path_to(CONFIG_MAPS, namespace, CONFIG_MAP)
         self._wanted_before = Counter[Pool]()
         self._unlabellable: set[str] = set()
         """The nodes where the API server refused the tenant's label."""
-        self._review_s = 0.0
+        self._looks_again_s = -math.inf
         # A new leader does this before it serves, or other pods would take a gang's first nodes.
         if self._shapes and state.pods.unbound:
             with isolated("reserving the new nodes"):
@@ -66,26 +63,23 @@ class AutoscalingController:
                 self._reserve(review)
 
     async def run(self) -> None:
-        clock, looks_again_s = self._state.clock, -math.inf
-        while self._shapes:
-            now_s = clock.monotonic_s()
-            if self._state.pods.unbound or self._wanted_before or now_s >= looks_again_s:
-                with isolated("asking for nodes"):
-                    try:
-                        await self._step()
-                        looks_again_s = now_s + _IDLE_PERIOD_SECONDS
-                    except KubeError as error:
-                        log.warning("cannot ask for nodes: %s", error)
-                        looks_again_s = now_s
-            await asyncio.sleep(max(_PERIOD_SECONDS, min(10.0, _REST_FACTOR * self._review_s)))
+        if self._shapes:
+            await repeat("asking for nodes", self._step_if_due, _PERIOD_SECONDS)
 
-    async def _step(self) -> None:
-        clock, stored = self._state.clock, await self._client.get(self._status_path, ConfigMap)
+    async def _step_if_due(self) -> float:
+        now_s = self._state.clock.monotonic_s()
+        pacer = Pacer()
+        if self._state.pods.unbound or self._wanted_before or now_s >= self._looks_again_s:
+            self._looks_again_s = now_s
+            await self._step(pacer)
+            self._looks_again_s = now_s + _IDLE_PERIOD_SECONDS
+        return pacer.worked_s
+
+    async def _step(self, pacer: Pacer) -> None:
+        stored = await self._client.get(self._status_path, ConfigMap)
         review = self._review(await self._placeholders.read(), stored.data)
-        began_s, pacer = clock.monotonic_s(), Pacer()
         for _ in review.run():
             await pacer.pause_if_due()
-        self._review_s = clock.monotonic_s() - began_s
         if not self._term.holds():
             return
         await self._store(review, stored.data)
@@ -105,7 +99,7 @@ class AutoscalingController:
 
     def _review(self, standing: list[Placeholder], stored: Mapping[str, str]) -> Review:
         statuses = {each.name: ShapeStatus.of(each, stored) for each in self._shapes}
-        return Review(self._state, self._filters, self._barred_nodes, standing, statuses)
+        return Review(self._state, self._queue, standing, statuses)
 
     async def _store(self, review: Review, stored: Mapping[str, str]) -> None:
         changed = {
@@ -117,21 +111,15 @@ class AutoscalingController:
             await self._client.patch(self._status_path, {"data": changed})
 
     def _reserve(self, review: Review) -> None:
-        state, reservations = self._state, self._state.reservations
-        for each in reservations.of_kind(NewNodeReservation):
-            if review.plan.kept.get(each.pod) != each.allocation:
-                reservations.drop(each)
-        for uid, room in review.plan.kept.items():
-            # The review paused, and the pod may have been placed or given room meanwhile.
-            is_waiting = uid in state.pods.unbound and uid not in state.holds
-            if is_waiting and isinstance(reservations.find(uid), GatheredReservation | None):
-                # A gang's own controller sees when its room is ready.
-                is_member = state.gangs.holds_back(state.pods.unbound[uid])
-                reservations.add(
-                    NewNodeReservation(
-                        allocation=room, pod=uid, expires_s=math.inf, is_requeued=is_member
-                    )
-                )
+        state = self._state
+        for room in state.reservations.of(Purpose.NEW_NODE):
+            if review.plan.kept.get(room.pod) != room.allocation:
+                state.reservations.drop(room)
+        for uid, allocation in review.plan.kept.items():
+            # The review has paused, and the pod may have been placed or given room meanwhile.
+            other = state.reservations.find(uid)
+            if uid in self._queue.pods and (other is None or other.terms.yields_to_earlier):
+                state.reservations.add(Reservation(Purpose.NEW_NODE, uid, allocation))
         state.changed.emit()
 
     def _wanted(self, review: Review) -> Counter[Pool]:

@@ -1,46 +1,45 @@
 """Warns or evicts the pods that have computed nothing for longer than their team allows."""
 
-import asyncio
 from collections.abc import Iterator
 
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.events import record_event
-from gpudeck.kube.evictions import evict
 from gpudeck.kube.isolation import isolated
 from gpudeck.kube.objects import Pod
 from gpudeck.model.durations import format_seconds
 from gpudeck.model.teams import IdleRule, Team
-from gpudeck.scheduler import metrics
-from gpudeck.serving.loops import Pacer
+from gpudeck.scheduler.actions.evict import Evictor
+from gpudeck.serving.loops import Pacer, repeat
 
 _PERIOD_SECONDS = 2.0
-_SECONDS_PER_NODE = 0.01
 _EVICTION_RETRY_SECONDS = 60.0
 
 
 class IdleWatcher:
-    def __init__(self, state: ClusterState, client: Client) -> None:
+    def __init__(self, state: ClusterState, client: Client, evictor: Evictor) -> None:
+        self._evictor = evictor
         self._state = state
         self._client = client
         self._handled: dict[tuple[str, IdleRule], float] = {}
         """By UID and rule, when each pod that is still idle was last acted on."""
 
     async def run(self) -> None:
+        await repeat("looking for idle pods", self._look, _PERIOD_SECONDS)
+
+    async def _look(self) -> float:
         state = self._state
-        while True:
-            await asyncio.sleep(_PERIOD_SECONDS + _SECONDS_PER_NODE * len(state.ledger.hosts))
-            is_in_use = any(each.idle for each in state.teams.by_name.values())
-            earlier, self._handled, pacer = self._handled, {}, Pacer()
-            for node in list(state.ledger.hosts) if is_in_use else ():
-                await pacer.pause_if_due()
-                with isolated(f"looking for idle pods on {node}"):
-                    for pod, team, rule, idle_s in list(self._overdue(node)):
-                        key = pod.metadata.uid, rule
-                        self._handled[key] = await self._act(
-                            pod, team, rule, idle_s, earlier.get(key)
-                        )
+        is_in_use = any(team.idle for team in state.teams.by_name.values())
+        earlier, self._handled = self._handled, {}
+        pacer = Pacer()
+        for node in list(state.ledger.hosts) if is_in_use else ():
+            await pacer.pause_if_due()
+            with isolated(f"looking for idle pods on {node}"):
+                for pod, team, rule, idle_s in list(self._overdue(node)):
+                    key = pod.metadata.uid, rule
+                    self._handled[key] = await self._act(pod, team, rule, idle_s, earlier.get(key))
+        return pacer.worked_s
 
     def _overdue(self, node: str) -> Iterator[tuple[Pod, Team, IdleRule, int]]:
         state = self._state
@@ -70,13 +69,12 @@ class IdleWatcher:
         )
         if rule.action == "evict":
             try:
-                await evict(self._client, pod)
+                await self._evictor.remove(pod, "idle")
             except KubeError as error:
                 if last_s is not None:
                     return now_s
                 message += f" It could not be evicted: {error}"
             else:
                 reason = "Evicted"
-                metrics.EVICTIONS.labels("idle").inc()
         await record_event(self._client, "Pod", pod.metadata, reason, message, warning=True)
         return now_s

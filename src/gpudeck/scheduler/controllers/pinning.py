@@ -3,31 +3,26 @@
 By those totals a pod seems to fit another node, though no single card there has room for it.
 """
 
-import asyncio
-import logging
-
 from gpudeck.cluster.state import ClusterState
 from gpudeck.delivery.interface import delivery_of
 from gpudeck.dialects.options import PINNED_LABEL, STAYS_PUT, stays_put
 from gpudeck.kube.client import Client
-from gpudeck.kube.errors import KubeError
 from gpudeck.kube.objects import Pod
 from gpudeck.scheduler.actions.touch import patch_pod
-
-log = logging.getLogger(__name__)
+from gpudeck.serving.loops import logging_failures, repeat
 
 _PERIOD_SECONDS = 5.0
 
 
 async def run_pinning(state: ClusterState, client: Client) -> None:
-    while state.settings.shapes and delivery_of(state.settings).LISTS_RESOURCES:
+    async def pin_all() -> None:
         occupants = state.pods.occupants.values()
-        for pod in [each for each in occupants if PINNED_LABEL not in each.metadata.labels]:
-            try:
+        for pod in [pod for pod in occupants if PINNED_LABEL not in pod.metadata.labels]:
+            with logging_failures(f"keeping the autoscaler from evicting {pod.full_name}"):
                 await _pin(client, pod)
-            except KubeError as error:
-                log.warning("cannot keep the autoscaler from evicting %s: %s", pod.path, error)
-        await asyncio.sleep(_PERIOD_SECONDS)
+
+    if state.settings.shapes and delivery_of(state.settings).LISTS_RESOURCES:
+        await repeat("pinning pods", pin_all, _PERIOD_SECONDS)
 
 
 async def _pin(client: Client, occupant: Pod) -> None:

@@ -3,29 +3,28 @@
 Volcano's controller creates a job's pods only once the phase is past Pending.
 """
 
-import asyncio
-import logging
-
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.client import Client
-from gpudeck.kube.errors import KubeError
-from gpudeck.kube.isolation import isolated
 from gpudeck.kube.paths import VOLCANO_POD_GROUPS, path_to
 from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.model.gangs import GangName
-
-log = logging.getLogger(__name__)
+from gpudeck.serving.loops import logging_failures, repeat
 
 _PERIOD_SECONDS = 0.5
 
 
 async def run_pod_group_status(state: ClusterState, client: Client) -> None:
-    while "volcano" in state.settings.take_pod_groups:
+    async def write_all() -> None:
         for name, group in list(state.gangs.pod_groups["volcano"].by_name.items()):
-            with isolated(f"writing the status of the PodGroup {name}"):
+            with logging_failures(f"writing the status of the PodGroup {name}"):
                 if (phase := _phase(state, name, group)) != group.status.phase:
-                    await _write(client, group, phase)
-        await asyncio.sleep(_PERIOD_SECONDS)
+                    metadata = {"resourceVersion": group.metadata.resource_version}
+                    # This CRD has no status subresource.
+                    path = path_to(VOLCANO_POD_GROUPS, name.namespace, name.name)
+                    await client.patch(path, {"metadata": metadata, "status": {"phase": phase}})
+
+    if "volcano" in state.settings.take_pod_groups:
+        await repeat("writing the status of PodGroups", write_all, _PERIOD_SECONDS)
 
 
 def _phase(state: ClusterState, name: GangName, group: PodGroup) -> str:
@@ -35,13 +34,3 @@ def _phase(state: ClusterState, name: GangName, group: PodGroup) -> str:
     gang = state.gangs.by_name.get(name)
     is_running = gang and gang.bound and not state.gangs.progress(gang).missing.members
     return "Running" if is_running else "Inqueue"
-
-
-async def _write(client: Client, group: PodGroup, phase: str) -> None:
-    own = group.metadata
-    # This CRD has no status subresource.
-    patch = {"metadata": {"resourceVersion": own.resource_version}, "status": {"phase": phase}}
-    try:
-        await client.patch(path_to(VOLCANO_POD_GROUPS, own.namespace, own.name), patch)
-    except KubeError as error:
-        log.warning("cannot write the status of the PodGroup %s: %s", group.full_name, error)

@@ -5,19 +5,18 @@ deleted as soon as a tenant wants that room.
 """
 
 import asyncio
-import logging
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from gpudeck.cluster.convert import is_probe, needs_of
 from gpudeck.cluster.state import ClusterState
-from gpudeck.decisions.gang_plans import GangRequest
 from gpudeck.decisions.probing import cards_with_room, wanted_nodes
+from gpudeck.decisions.queue import Queue
 from gpudeck.kube.client import Client, decode
-from gpudeck.kube.errors import ApiError, KubeError, unless_gone, without_admission_prefix
+from gpudeck.kube.errors import ApiError, unless_gone, without_admission_prefix
 from gpudeck.kube.events import record_event
-from gpudeck.kube.isolation import isolated
+from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.paths import NODES, PODS, path_to
 from gpudeck.kube.watching import list_all
@@ -29,8 +28,7 @@ from gpudeck.placement.needs import PodNeeds
 from gpudeck.scheduler import metrics
 from gpudeck.scheduler.controllers import probe_pods
 from gpudeck.scheduler.libraries import architecture_of
-
-log = logging.getLogger(__name__)
+from gpudeck.serving.loops import logging_failures, repeat
 
 _PERIOD_SECONDS = 2.0
 _GIVE_WAY_SECONDS = 0.05
@@ -57,14 +55,14 @@ class Prober:
         self,
         state: ClusterState,
         client: Client,
-        unplaced_gangs: Callable[[], Iterable[tuple[object, GangRequest]]],
+        queue: Queue,
         *,
         namespace: str,
         image: str,
     ) -> None:
         self._state = state
         self._client = client
-        self._unplaced_gangs = unplaced_gangs
+        self._queue = queue
         self._path = path_to(PODS, namespace)
         self._image = image
         self._running: dict[str, _Running] = {}
@@ -78,14 +76,11 @@ class Prober:
         """The ledger's revision one period ago. A node that has changed since is left alone."""
 
     async def run(self) -> None:
-        self._state.refused.subscribe(self._note_refusal)
+        self._state.saw_unbound.subscribe(self._note_refusal)
         self._state.changed.subscribe(self._changed.set)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_giving_way())
-            while True:
-                with _logging_failures():
-                    await self._review()
-                await asyncio.sleep(_PERIOD_SECONDS)
+            await repeat("probing the nodes", self._review, _PERIOD_SECONDS)
 
     async def _review(self) -> None:
         # An earlier leader may have left probes, but only on nodes that are still to be proven.
@@ -192,7 +187,7 @@ class Prober:
         )
 
     def _note_refusal(self, pod: Pod) -> None:
-        if self._running and not is_probe(pod):
+        if self._running and fit_error_of(pod).is_unschedulable and not is_probe(pod):
             self._refused.append(pod)
 
     async def _keep_giving_way(self) -> None:
@@ -206,7 +201,7 @@ class Prober:
             )
             refused, self._refused = self._refused, []
             if self._running and (refused or has_opened):
-                with _logging_failures():
+                with logging_failures("withdrawing probes"):
                     for probe in self._in_the_way(refused, has_opened=has_opened):
                         await self._withdraw(probe)
             await asyncio.sleep(_GIVE_WAY_SECONDS)
@@ -217,12 +212,12 @@ class Prober:
             with suppress(InputError):
                 waiting.add(needs_of(pod, state.settings))
         # Room on another node may be all that a gang lacked beside the room of a probe.
-        for _, gang in self._unplaced_gangs() if has_opened else ():
-            waiting.update(member.needs for member in gang.members)
+        for entry in self._queue.gangs() if has_opened else ():
+            waiting.update(member.needs for member in entry.pods.values() if entry.lacks_room)
         uids = {node: running.pod.metadata.uid for node, running in self._running.items()}
         wanted = wanted_nodes(state, uids, (needs for needs in waiting if needs.request.asks))
         # Trying every waiting pod would cost too much, so a node that gains room is left to them.
-        if has_opened and any(pod.why_unscheduled for pod in state.pods.waiting()):
+        if has_opened and self._queue.pods:
             wanted.update(filter(self._has_gained_room, self._running))
         return [self._running[node].pod for node in wanted]
 
@@ -257,12 +252,3 @@ class Prober:
         earlier = self._pauses.get((node, trial))
         seconds = min(longest_s, 2 * earlier.seconds if earlier else _FIRST_PAUSE_SECONDS)
         self._pauses[node, trial] = _Pause(seconds, self._state.clock.monotonic_s() + seconds)
-
-
-@contextmanager
-def _logging_failures() -> Iterator[None]:
-    with isolated("probing the nodes"):
-        try:
-            yield
-        except KubeError as error:
-            log.warning("cannot probe the nodes: %s", error)

@@ -3,29 +3,26 @@
 The node's agent says which pod that is, since only the agent sees how each pod's use has moved.
 """
 
-import logging
 from collections.abc import Sequence
 
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.client import Client
-from gpudeck.kube.errors import ApiError, KubeError
+from gpudeck.kube.errors import ApiError
 from gpudeck.kube.events import record_event
-from gpudeck.kube.evictions import evict, preempt
-from gpudeck.kube.isolation import isolated
 from gpudeck.kube.objects import Pod
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.usage import Excess
-from gpudeck.scheduler import metrics
+from gpudeck.scheduler.actions.evict import Evictor
+from gpudeck.serving.loops import logging_failures
 
-log = logging.getLogger(__name__)
-
-# A pod's own disruption budget may delay its eviction, but may not deny another pod its grant.
-BUDGET_DELAY_SECONDS = 60
+# A pod's PodDisruptionBudget may delay its eviction, but may not deny another pod its grant.
+PDB_DELAY_SECONDS = 60
 _GREED_REMEMBERED_SECONDS = 24 * 3600
 
 
 class Protector:
-    def __init__(self, state: ClusterState, client: Client) -> None:
+    def __init__(self, state: ClusterState, client: Client, evictor: Evictor) -> None:
+        self._evictor = evictor
         self._state = state
         self._client = client
         self._first_refused_s: dict[str, float] = {}
@@ -41,7 +38,8 @@ class Protector:
         }
         for uid in self._first_refused_s.keys() - blamed.keys():
             del self._first_refused_s[uid]
-        greedy, now_s = self._state.greedy_workloads, self._state.clock.monotonic_s()
+        greedy = self._state.greedy_workloads
+        now_s = self._state.clock.monotonic_s()
         for workload in [
             name for name in greedy if now_s - greedy[name] > _GREED_REMEMBERED_SECONDS
         ]:
@@ -54,11 +52,8 @@ class Protector:
                 # This comes before the eviction, since the replacement is created at once.
                 if taker := self._state.ledger.allocations[excess.pod].workload:
                     greedy[taker] = now_s
-                with isolated(f"evicting {culprits[0].full_name}"):
-                    try:
-                        await self._remove(culprits[0], neighbours, self._describe(node, excess))
-                    except KubeError as error:
-                        log.warning("cannot evict %s: %s", culprits[0].path, error)
+                with logging_failures(f"evicting {culprits[0].full_name}"):
+                    await self._remove(culprits[0], neighbours, self._describe(node, excess))
 
     def _staying_on(self, node: str, uids: Sequence[str]) -> list[Pod]:
         """An agent can have only the pods of its own node evicted."""
@@ -83,13 +78,13 @@ class Protector:
     async def _remove(self, culprit: Pod, neighbours: Sequence[Pod], taken: str) -> None:
         why = f"It took {taken}, so a neighbour could no longer get its own share."
         try:
-            await evict(self._client, culprit)
-        except ApiError as error:
-            if error.is_not_found or not await self._has_delayed_enough(culprit, why):
+            if not await self._evictor.remove(culprit, "over-share"):
                 return
-            await preempt(self._client, culprit, why)
-            why += f" Its disruption budget did not let it go within {BUDGET_DELAY_SECONDS} s."
-        metrics.EVICTIONS.labels("over-share").inc()
+        except ApiError:
+            if not await self._has_delayed_enough(culprit, why):
+                return
+            await self._evictor.remove(culprit, "over-share", breaks_pdb_since=why)
+            why += f" Its disruption budget did not let it go within {PDB_DELAY_SECONDS} s."
         await record_event(self._client, "Pod", culprit.metadata, "Evicted", why, warning=True)
         for neighbour in neighbours:
             # A tenant learns no other tenant's names.
@@ -104,14 +99,15 @@ class Protector:
             )
 
     async def _has_delayed_enough(self, culprit: Pod, why: str) -> bool:
-        uid, now_s = culprit.metadata.uid, self._state.clock.monotonic_s()
+        uid = culprit.metadata.uid
+        now_s = self._state.clock.monotonic_s()
         if uid not in self._first_refused_s:
             self._first_refused_s[uid] = now_s
             message = (
                 f"{why} Its disruption budget delays its eviction. Unless it frees the memory, it "
-                f"is deleted in {BUDGET_DELAY_SECONDS} s."
+                f"is deleted in {PDB_DELAY_SECONDS} s."
             )
             await record_event(
                 self._client, "Pod", culprit.metadata, "EvictionDelayed", message, warning=True
             )
-        return now_s - self._first_refused_s[uid] >= BUDGET_DELAY_SECONDS
+        return now_s - self._first_refused_s[uid] >= PDB_DELAY_SECONDS

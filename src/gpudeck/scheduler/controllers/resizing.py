@@ -16,8 +16,10 @@ from gpudeck.kube.quotas import Quota
 from gpudeck.kube.watching import list_all
 from gpudeck.model.errors import InputError, UnreadableRecord
 from gpudeck.model.resizes import RESIZE_ANNOTATION, RESIZE_CONDITION, ResizeOutcome, ResizeRequest
+from gpudeck.placement.holds import growth_of
 from gpudeck.scheduler import metrics
 from gpudeck.scheduler.actions.touch import patch_pod, touch_with_retries
+from gpudeck.serving.loops import repeat
 
 log = logging.getLogger(__name__)
 
@@ -40,25 +42,24 @@ class Resizer:
         self._client = client
         self._term = term
         self._tried: dict[str, tuple[Pod, float]] = {}
-        """By UID, the version that was last written to, and when it may be again."""
+        """By UID, the version of the pod that was last written to, and when to try it again."""
 
     async def run(self) -> None:
-        state = self._state
         async with asyncio.TaskGroup() as self._settling:
-            while True:
-                await asyncio.sleep(_PERIOD_SECONDS)
-                self._tried = {
-                    uid: each for uid, each in self._tried.items() if uid in state.pods.resizing
-                }
-                for uid in list(state.pods.resizing):
-                    with isolated("resizing a share"):
-                        if (pod := state.pods.resizing.get(uid)) and self._is_due(pod):
-                            await self._reconcile(pod)
+            await repeat("resizing shares", self._reconcile_all, _PERIOD_SECONDS)
+
+    async def _reconcile_all(self) -> None:
+        resizing = self._state.pods.resizing
+        self._tried = {uid: tried for uid, tried in self._tried.items() if uid in resizing}
+        for uid in list(resizing):
+            with isolated("resizing a share"):
+                if (pod := resizing.get(uid)) and self._is_due(pod):
+                    await self._reconcile(pod)
 
     def _is_due(self, pod: Pod) -> bool:
         tried, again_s = self._tried.get(uid := pod.metadata.uid, (None, 0.0))
         is_new = tried is not pod or self._state.clock.monotonic_s() >= again_s
-        return is_new and uid not in self._state.growths
+        return is_new and growth_of(uid) not in self._state.holds
 
     async def _reconcile(self, pod: Pod) -> None:
         state = self._state
@@ -84,14 +85,16 @@ class Resizer:
             return Resize(ResizeOutcome.REFUSED, str(error))
 
     async def _write(self, pod: Pod, resize: Resize) -> None:
-        """It does not await before the hold, so nothing can take the room after the decision."""
-        state, uid, version = self._state, pod.metadata.uid, pod.metadata.version
+        """Nothing is awaited before the hold, so no pod can take the room after the decision."""
+        state = self._state
+        uid = pod.metadata.uid
+        version = pod.metadata.version
         # The version was read before this check, so a new leader's touch makes the write fail.
         if not self._term.holds():
             return
         self._tried[uid] = pod, state.clock.monotonic_s() + _RETRY_SECONDS
         if resize.more:
-            state.growths.hold(uid, resize.more, version=version)
+            state.holds.hold_growth(uid, resize.more, version=version)
         annotations = {**resize.annotations, RESIZE_ANNOTATION: None}
         condition = {
             "type": RESIZE_CONDITION,
@@ -108,7 +111,7 @@ class Resizer:
             is_there = await patch_pod(self._client, pod, metadata, {"conditions": [condition]})
         except KubeError as error:
             if isinstance(error, ApiError) and error.is_refusal:
-                state.growths.refused(uid, version=version)
+                state.holds.refused(growth_of(uid), version=version)
             elif resize.more:
                 # The watch then shows a later version, with the new size or without.
                 self._settling.create_task(touch_with_retries(self._client, pod))

@@ -7,21 +7,20 @@ An extender may only choose among the nodes that it is offered. But kube-schedul
 import asyncio
 import logging
 from dataclasses import dataclass, field
-from itertools import starmap
 
-from gpudeck.cluster.node_filters import KubeFilters
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.placing import Decision, Shortlist, decide
 from gpudeck.decisions.sampling import SAMPLE_NODES, decide_from_sample
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
-from gpudeck.kube.fit_errors import nodes_by_message
+from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.kube.objects import Pod
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.scheduler import metrics
-from gpudeck.scheduler.actions.touch import AT_ONCE, patch_pod
+from gpudeck.scheduler.actions.touch import for_each, patch_pod
 from gpudeck.scheduler.extender.protocol import ExtenderArgs
+from gpudeck.serving.loops import repeat
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ _RETRY_SECONDS = 1.0
 class _Nomination:
     node: str
     is_wanted: bool = True
-    """If not, it is taken back, since kube-scheduler keeps the pod's CPU free on that node."""
+    """An unwanted nomination is taken back, or kube-scheduler keeps the pod's CPU free there."""
     rejected: set[str] = field(default_factory=set)
     """The nodes that kube-scheduler has turned down since the pod was last refused."""
     written_version: int = 0
@@ -44,10 +43,9 @@ class Nominator:
     def __init__(self, state: ClusterState, client: Client) -> None:
         self._state = state
         self._client = client
-        self._filters = KubeFilters(state)
         self._nominations: dict[str, _Nomination] = {}
 
-    def is_sample(self, args: ExtenderArgs) -> bool:
+    def _is_sample(self, args: ExtenderArgs) -> bool:
         return args.pod.spec.scheduler_name == self._state.settings.profiles.sampled and (
             len(args.names) >= SAMPLE_NODES or _is_nominated(args)
         )
@@ -57,14 +55,15 @@ class Nominator:
         return uid in self._nominations and self._nominations[uid].is_wanted
 
     def decide(self, needs: PodNeeds, args: ExtenderArgs) -> Decision:
-        """For any pod. A placement outside a sample is nominated."""
-        pod, uid = args.pod, args.pod.metadata.uid
-        if not (needs.request.asks and self.is_sample(args)):
+        """Decides on any pod. If the pod's place is outside its sample, that node is nominated."""
+        pod = args.pod
+        uid = pod.metadata.uid
+        if not (needs.request.asks and self._is_sample(args)):
             decision, node = decide(self._state, pod, needs, args), ""
         else:
             node = _node_outside(decision := self._from_sample(needs, args), args)
         if node and node == pod.status.nominated_node_name:
-            # kube-scheduler has just tried that one, and knows of a reason against it.
+            # kube-scheduler has just tried that node, and knows of a reason against the node.
             self._nominations.setdefault(uid, _Nomination(node)).rejected.add(node)
             node = _node_outside(decision := self._from_sample(needs, args), args)
         if node:
@@ -78,8 +77,9 @@ class Nominator:
         return decision
 
     def _from_sample(self, needs: PodNeeds, args: ExtenderArgs) -> Decision:
-        pod, table = args.pod, self._state.ledger.table
-        suited = self._filters.feasible(pod, needs).nodes
+        pod = args.pod
+        table = self._state.ledger.table
+        suited = self._state.node_filters.feasible(pod, needs).nodes
         if earlier := self._nominations.get(pod.metadata.uid):
             suited = suited & ~table.mask_of(earlier.rejected)
         return decide_from_sample(
@@ -87,30 +87,31 @@ class Nominator:
         )
 
     async def run(self) -> None:
-        while True:
-            await asyncio.sleep(_PERIOD_SECONDS)
-            due = []
-            for uid, each in list(self._nominations.items()):
-                if (pod := self._state.pods.unbound.get(uid)) is None:
-                    del self._nominations[uid]
-                    continue
-                # kube-scheduler does not call the extender if no node passes its own filters.
-                if uid not in self._state.holds and nodes_by_message(pod.why_unscheduled):
-                    each.is_wanted = False
-                if pod.metadata.version < each.written_version:
-                    continue
-                if (pod.status.nominated_node_name == each.node) != each.is_wanted:
-                    due.append((pod, each))
-                elif not each.is_wanted:
-                    del self._nominations[uid]
-            for start in range(0, len(due), AT_ONCE):
-                await asyncio.gather(*starmap(self._write, due[start : start + AT_ONCE]))
+        await repeat("nominating nodes", self._write_changes, _PERIOD_SECONDS)
+
+    async def _write_changes(self) -> None:
+        due = []
+        for uid, nomination in list(self._nominations.items()):
+            if (pod := self._state.pods.unbound.get(uid)) is None:
+                del self._nominations[uid]
+                continue
+            # kube-scheduler does not call the extender if no node passes its own filters.
+            if uid not in self._state.holds and fit_error_of(pod).nodes_by_reason:
+                nomination.is_wanted = False
+            if pod.metadata.version < nomination.written_version:
+                continue
+            if (pod.status.nominated_node_name == nomination.node) != nomination.is_wanted:
+                due.append((pod, nomination))
+            elif not nomination.is_wanted:
+                del self._nominations[uid]
+        if due:
+            await for_each(due, lambda change: self._write(*change))
 
     async def _write(self, pod: Pod, nomination: _Nomination) -> None:
         status: dict[str, object] = {
             "nominatedNodeName": nomination.node if nomination.is_wanted else None
         }
-        # With the version, it can neither touch a pod that was bound nor undo a preemption's.
+        # With the version, the write can neither touch a bound pod nor undo a preemption's node.
         same: dict[str, object] = {"resourceVersion": pod.metadata.resource_version}
         try:
             if written := await patch_pod(self._client, pod, same, status):

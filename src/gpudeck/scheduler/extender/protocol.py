@@ -19,9 +19,9 @@ class ExtenderArgs(msgspec.Struct, rename="pascal", dict=True):
 
     pod: Pod
     node_names: msgspec.Raw = _NULL
-    """Not decoded until it has to be: thousands of names take longer than the placement."""
+    """This is decoded only if it has to be. Thousands of names take longer than the placement."""
     nodes: NodeList | None = None
-    """Whole Node objects, from a scheduler without `nodeCacheCapable`."""
+    """A scheduler without `nodeCacheCapable` sends whole Node objects."""
 
     def __post_init__(self) -> None:
         if not self.pod.metadata.uid:
@@ -61,7 +61,7 @@ class FilterResult(msgspec.Struct, rename="pascal", omit_defaults=True):
     node_names: list[str] | None = None
     nodes: NodeList | None = None
     failed_and_unresolvable_nodes: dict[str, str] | None = None
-    """Unresolvable, since kube-scheduler's own preemption cannot see cards."""
+    """Every failure is unresolvable, because kube-scheduler's own preemption cannot see cards."""
     error: str = ""
     """kube-scheduler tries the pod again shortly, without waiting for a change."""
 
@@ -94,12 +94,12 @@ class PreemptionArgs(msgspec.Struct, rename="pascal"):
     pod: Pod
     node_name_to_meta_victims: dict[str, Victims] | None
 
-    def picked(self, *, within_budgets: bool) -> dict[str, list[str]]:
-        """kube-scheduler would break a budget if it saw no other way."""
+    def picked(self, within_pdbs: bool) -> dict[str, list[str]]:
+        """kube-scheduler would break a PodDisruptionBudget if it saw no other way."""
         return {
-            node: [each.uid for each in victims.pods or ()]
+            node: [victim.uid for victim in victims.pods or ()]
             for node, victims in (self.node_name_to_meta_victims or {}).items()
-            if not (within_budgets and victims.budget_violations)
+            if not (within_pdbs and victims.budget_violations)
         }
 
 
@@ -110,7 +110,7 @@ class BindingArgs(msgspec.Struct, rename="pascal"):
     node: str
 
     def __post_init__(self) -> None:
-        # They become part of a URL.
+        # These names become part of a URL.
         for name in (self.pod_name, self.pod_namespace, self.node):
             if not name.replace("-", "").replace(".", "").isalnum():
                 raise ValueError(f"{name[:80]!r} is not a Kubernetes name")

@@ -1,12 +1,14 @@
-"""The extender's four verbs. It turns each call into a decision, and the decision into a reply."""
+"""The extender's four verbs. Each call is turned into a decision, and the decision into a reply."""
 
 import logging
+from functools import partial
 from itertools import starmap
 
 from gpudeck.cluster.convert import checked_needs
-from gpudeck.cluster.node_filters import has_only_known_rules
 from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.cycle import Cycle
 from gpudeck.decisions.placing import Shortlist, scores
+from gpudeck.decisions.preemption.gangs import breaks_a_gang
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.paths import PODS, path_to
 from gpudeck.model.errors import InputError
@@ -15,9 +17,7 @@ from gpudeck.placement.engine import Placement
 from gpudeck.placement.refusals import Unschedulable
 from gpudeck.scheduler import metrics
 from gpudeck.scheduler.actions.bind import UNCONFIRMED, Binder
-from gpudeck.scheduler.controllers.gangs import GangController
-from gpudeck.scheduler.controllers.preemption import Preemptor
-from gpudeck.scheduler.controllers.requeue import Requeuer
+from gpudeck.scheduler.actions.gangs import GangActions
 from gpudeck.scheduler.extender.nomination import Nominator
 from gpudeck.scheduler.extender.protocol import (
     BindingArgs,
@@ -28,6 +28,7 @@ from gpudeck.scheduler.extender.protocol import (
     PreemptionArgs,
     PreemptionResult,
 )
+from gpudeck.serving.loops import Pacer
 
 log = logging.getLogger(__name__)
 
@@ -36,35 +37,33 @@ class Extender:
     def __init__(
         self,
         state: ClusterState,
+        cycle: Cycle,
         binder: Binder,
-        requeuer: Requeuer,
-        preemptor: Preemptor,
-        gangs: GangController,
+        gangs: GangActions,
         nominator: Nominator,
     ) -> None:
         self._state = state
+        self._cycle = cycle
         self._binder = binder
-        self._requeuer = requeuer
-        self._preemptor = preemptor
         self._gangs = gangs
         self._nominator = nominator
 
     def filter(self, args: ExtenderArgs) -> FilterResult:
-        """It never awaits, so nothing can change the ledger between the decision and its hold."""
-        state, pod, uid = self._state, args.pod, args.pod.metadata.uid
-        if state.holds.is_settling(uid):
+        """Filter never awaits, so nothing can change the ledger between a decision and its hold."""
+        pod = args.pod
+        uid = pod.metadata.uid
+        if self._state.holds.is_settling(uid):
             return FilterResult(error=UNCONFIRMED)
         self._binder.forget(uid)
-        self._requeuer.forget(uid)
-        self._preemptor.forget(uid)
         try:
-            needs = checked_needs(pod, state.settings)
+            needs = checked_needs(pod, self._state.settings)
         except InputError as error:
+            self._cycle.queue.remove(uid)
             return args.failing(dict.fromkeys(args.names, str(error)))
+        if (start := self._gangs.starts.get(uid)) and (node := start.node_for(uid, args)):
+            return args.passing([node])
 
-        match self._gangs.filter(pod, needs, args) or self._nominator.decide(needs, args):
-            case str(node):
-                return args.passing([node])
+        match self._cycle.filter(pod, needs, args, partial(self._nominator.decide, needs, args)):
             case Placement() as placement:
                 self._binder.assume(pod, needs, placement)
                 if self._nominator.awaits(uid):
@@ -76,18 +75,10 @@ class Extender:
             case Shortlist(nodes):
                 self._binder.assume(pod, needs, None)
                 return args.passing(nodes)
-            case Unschedulable() as unschedulable:
-                self._requeuer.add(pod, needs, unschedulable)
-                if not unschedulable.is_yielding:
-                    self._preemptor.consider(pod, needs, self._sure_nodes(unschedulable, args))
-                return args.failing(unschedulable.refusal.messages)
+            case Unschedulable(refusal=refusal):
+                return args.failing(refusal.messages)
             case Reason(message=message):
                 return args.failing(dict.fromkeys(args.names, message))
-
-    def _sure_nodes(self, refused: Unschedulable, args: ExtenderArgs) -> frozenset[str]:
-        """Nobody is evicted outside a sample, unless kube-scheduler would take the pod there."""
-        is_sure = not self._nominator.is_sample(args) or has_only_known_rules(self._state, args.pod)
-        return refused.nodes if is_sure else frozenset(args.names)
 
     def prioritize(self, args: ExtenderArgs) -> list[HostPriority]:
         try:
@@ -98,21 +89,42 @@ class Extender:
         return list(starmap(HostPriority, by_node.items()))
 
     async def preempt(self, args: PreemptionArgs) -> PreemptionResult:
+        """kube-scheduler calls this with the victims that it picked for CPU, memory or ports."""
+        state = self._state
         try:
-            needs = checked_needs(args.pod, self._state.settings)
+            needs = checked_needs(args.pod, state.settings)
         except InputError:
             return PreemptionResult.of({})
-        return PreemptionResult.of(await self._preemptor.correct(args, needs))
+        if state.gangs.holds_back(args.pod):
+            return PreemptionResult.of({})
+        if not needs.request.asks:
+            # A pod that wants no card preempts as it does in Kubernetes, but breaks no gang.
+            picked = args.picked(within_pdbs=False).items()
+            harmless = {node: uids for node, uids in picked if not breaks_a_gang(state, uids)}
+            return PreemptionResult.of(harmless)
+        queue = self._cycle.queue
+        if args.pod.metadata.uid not in queue.pods:
+            queue.refused(args.pod, needs, frozenset())
+        approved: dict[str, list[str]] = {}
+        pacer = Pacer()
+        for _ in self._cycle.preemptions.correct(args.pod, args.picked, approved):
+            await pacer.pause_if_due()
+        state.changed.emit()
+        return PreemptionResult.of(approved)
 
     async def bind(self, args: BindingArgs) -> BindingResult:
         name = f"{args.pod_namespace}/{args.pod_name}"
-        path, uid = path_to(PODS, args.pod_namespace, args.pod_name), args.pod_uid
+        fields = {"pod": name, "node": args.node}
         try:
-            await (self._gangs.bind(uid, args.node) or self._binder.bind(path, uid, args.node))
+            if start := self._gangs.starts.get(args.pod_uid):
+                await start.bind(args.pod_uid, args.node)
+            else:
+                path = path_to(PODS, args.pod_namespace, args.pod_name)
+                await self._binder.bind(path, args.pod_uid, args.node)
         except (InputError, KubeError) as error:
-            log.info("did not bind %s: %s", name, error, extra={"pod": name, "node": args.node})
+            log.info("did not bind %s: %s", name, error, extra=fields)
             metrics.BINDINGS.labels("failed").inc()
             return BindingResult(str(error))
-        log.info("bound %s to %s", name, args.node, extra={"pod": name, "node": args.node})
+        log.info("bound %s to %s", name, args.node, extra=fields)
         metrics.BINDINGS.labels("bound").inc()
         return BindingResult()

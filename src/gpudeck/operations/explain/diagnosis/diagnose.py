@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Set
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, takewhile
 
 import msgspec
 
 from gpudeck.cluster.convert import may_be_ours, needs_of
-from gpudeck.cluster.node_filters import KubeFilters
+from gpudeck.decisions.cycle import BEHIND_OTHERS
 from gpudeck.decisions.gang_plans import plan_gang
 from gpudeck.decisions.placing import Shortlist, decide
 from gpudeck.dialects import hami
@@ -37,6 +37,10 @@ from gpudeck.placement.engine import Placement
 from gpudeck.placement.reasons import codes_of
 from gpudeck.snapshots.snapshot import Snapshot
 
+_FOR_ANOTHER_TEAM = Reason(
+    ReasonCode.ROOM_FOR_ANOTHER_TEAM, "the free room goes first to another team's waiting pods"
+)
+
 
 class NearCard(msgspec.Struct, rename="camel"):
     node: str
@@ -61,32 +65,35 @@ class Diagnosis(msgspec.Struct, rename="camel"):
     not_checked: list[str] = []
     """What else kube-scheduler weighs for this pod, and might keep a remedy from working."""
     node_request: NodeRequest | None = None
+    position: int | None = None
+    """The pod's place in the queue, from 1. This is None for a pod that is not in the queue."""
 
 
-def cause_for(now: Snapshot, pod: Pod) -> str:
-    """Far quicker than `diagnose`."""
+def finding_for(now: Snapshot, pod: Pod) -> Finding:
+    """This is far quicker than `diagnose`, as long as the remedies are not read."""
     with now.keeping_room(but_for=_with_its_gang(now, pod)):
-        finding, fits = _find(now, pod), now.kept_rooms and _fits(now, pod)
-    return (None if fits else _kept_for_others(now, pod)) or finding.cause
+        finding = _find(now, pod)
+        fits = _fits(now, pod)
+    reason = _given_to_others(now, pod) if fits else _kept_for_others(now, pod)
+    return finding._replace(cause=reason.message, codes=[reason.code]) if reason else finding
 
 
 def diagnose(now: Snapshot, pod: Pod) -> Diagnosis:
-    own = _with_its_gang(now, pod)
-    with now.keeping_room(but_for=own):
-        finding, fits = _find(now, pod), now.kept_rooms and _fits(now, pod)
-        remedies = [*node_remedies(pod), *_being_gathered(now, own), *finding.remedies]
-        diagnosis = Diagnosis(
-            finding.cause,
-            list(_near_cards(now, finding)),
-            remedies,
-            list(finding.codes),
-            finding.members_that_fit,
-            unchecked(pod.spec) if remedies else [],
-            node_request(pod),
-        )
-    if not fits and (cause := _kept_for_others(now, pod)):
-        diagnosis.cause, diagnosis.reason_codes = cause, [ReasonCode.ROOM_IS_RESERVED]
-    return diagnosis
+    finding = finding_for(now, pod)
+    uids = _with_its_gang(now, pod)
+    with now.keeping_room(but_for=uids):
+        remedies = [*node_remedies(pod), *_being_gathered(now, uids), *finding.remedies]
+        nearest = list(_near_cards(now, finding))
+    return Diagnosis(
+        finding.cause,
+        nearest,
+        remedies,
+        list(finding.codes),
+        finding.members_that_fit,
+        unchecked(pod.spec) if remedies else [],
+        node_request(pod),
+        now.positions.get(pod.metadata.uid),
+    )
 
 
 def _find(now: Snapshot, pod: Pod) -> Finding:
@@ -142,22 +149,36 @@ def _fits(now: Snapshot, pod: Pod) -> bool:
         return plan_gang(state, live_request(state, gang)).is_whole
     with suppress(InputError):
         needs = needs_of(pod, now.settings)
-        decision = decide(state, pod, needs, KubeFilters(state).feasible(pod, needs))
+        decision = decide(state, pod, needs, state.node_filters.feasible(pod, needs))
         return isinstance(decision, Placement | Shortlist)
     return False
 
 
-def _kept_for_others(now: Snapshot, pod: Pod) -> str:
-    """For a pod that does not fit beside the kept room: whose it is, if that is all it lacks."""
-    own = _with_its_gang(now, pod)
-    purposes = {each.purpose for each in now.kept_rooms if each.pod not in own}
+def _given_to_others(now: Snapshot, pod: Pod) -> Reason | None:
+    """Says whether the cycle gives the room that a pod fits to entries that are ahead of it."""
+    entries, given = now.forecast
+    ahead = [*takewhile(lambda entry: pod.metadata.uid not in entry.pods, entries)]
+    takers = [entry.first.pod.metadata.namespace for entry in ahead if entry.first.uid in given]
+    if len(ahead) == len(entries) or not takers or given & _with_its_gang(now, pod):
+        return None
+    if entries[len(ahead)].first.is_turned_away:
+        return None
+    is_own_team = any(now.state.teams.are_together(pod.metadata.namespace, to) for to in takers)
+    return BEHIND_OTHERS if is_own_team else _FOR_ANOTHER_TEAM
+
+
+def _kept_for_others(now: Snapshot, pod: Pod) -> Reason | None:
+    """Says whose room keeps a pod waiting, if the pod would fit without the leader's kept room."""
+    uids = _with_its_gang(now, pod)
+    purposes = {room.purpose for room in now.kept_rooms if room.pod not in uids}
     if pod.spec.scheduling_gates or not (purposes and _fits(now, pod)):
-        return ""
-    if purposes != {Purpose.GATHERING}:
-        return "the room that it fits is held for other pods, which are about to start"
-    gathering = gathering_report(now)
-    owner = f"{gathering.namespace}/{gathering.name}" if gathering else "another namespace's pod"
-    return f"the room that it fits is being gathered for {owner}, which has waited long"
+        return None
+    message = "the room that it fits is held for other pods, which are about to start"
+    if purposes == {Purpose.GATHERING}:
+        report = gathering_report(now)
+        owner = f"{report.namespace}/{report.name}" if report else "another namespace's pod"
+        message = f"the room that it fits is being gathered for {owner}, which has waited long"
+    return Reason(ReasonCode.ROOM_IS_RESERVED, message)
 
 
 def _being_gathered(now: Snapshot, own: Set[str]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from gpudeck.kube.fit_errors import nodes_by_message, without_preemption
+from gpudeck.kube.fit_errors import read_fit_error
 from gpudeck.kube.objects import Pod
 from gpudeck.model.reasons import ReasonCode
 from gpudeck.placement.reasons import in_one_line
@@ -13,7 +13,7 @@ class Finding(NamedTuple):
     cause: str
     codes: Sequence[ReasonCode] = ()
     remedies: Iterable[str] = ()
-    """This and `nearest` may be generators, since they cost far more than the cause."""
+    """The remedies and `nearest` may be generators, because they cost far more than the cause."""
     nearest: Iterable[tuple[str, str]] = ()
     """The node and the UUID of each card that comes closest."""
     members_that_fit: int | None = None
@@ -25,17 +25,18 @@ def schedulers_cause(pod: Pod) -> str:
 
 def _missing_claim(pod: Pod) -> str:
     """kube-scheduler writes nothing on such a pod, since it never leaves the queue."""
-    made = {each.name for each in pod.status.resource_claim_statuses}
-    for each in pod.spec.resource_claims:
-        if each.resource_claim_template_name and each.name not in made:
+    made = {claim.name for claim in pod.status.resource_claim_statuses}
+    for claim in pod.spec.resource_claims:
+        if claim.resource_claim_template_name and claim.name not in made:
             return (
                 "no ResourceClaim has been made for it from the template "
-                f"{each.resource_claim_template_name}, which may be missing or held up by a quota"
+                f"{claim.resource_claim_template_name}, which may be missing or held up by a quota"
             )
     return ""
 
 
 def brief(message: str) -> str:
-    """kube-scheduler's message on a waiting pod, with the most common reason first."""
-    counts = nodes_by_message(message)
-    return in_one_line(counts.most_common()) if counts else without_preemption(message)
+    """Returns kube-scheduler's message on a waiting pod, with the most common reason first."""
+    error = read_fit_error(message)
+    counts = [*error.nodes_by_reason.items()]
+    return in_one_line(counts) if counts else error.summary

@@ -7,21 +7,19 @@ from functools import partial
 
 from gpudeck.cluster.convert import checked_needs
 from gpudeck.cluster.gangs import Gang, Progress
-from gpudeck.cluster.node_filters import KubeFilters
 from gpudeck.cluster.state import ClusterState
-from gpudeck.decisions.gang_plans import GangPlan, GangRequest, plan_gang
+from gpudeck.decisions.gang_plans import GangPlan, GangRequest, WaitingMember, plan_gang
 from gpudeck.decisions.gang_requests import (
     MEMBER_REFUSED,
     STARTING,
-    is_turned_away,
     may_yet_pass,
     request_of,
-    waiting_member,
     why_incomplete,
     why_unplanned,
 )
 from gpudeck.decisions.preemption.search import preemptions
 from gpudeck.dialects.gangs import SIZE, TOPOLOGY
+from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.model.errors import InputError
 from gpudeck.model.reasons import ReasonCode
 from gpudeck.model.wording import counted, listed
@@ -30,9 +28,11 @@ from gpudeck.placement.reasons import closest, codes_of, summary
 
 
 def diagnose_gang(state: ClusterState, gang: Gang) -> Finding:
-    progress, request = state.gangs.progress(gang), live_request(state, gang)
+    progress = state.gangs.progress(gang)
+    request = live_request(state, gang)
     plan = plan_gang(state, request, counts=True)
-    fitting, needed = len(plan.placements), progress.needed.members
+    fitting = len(plan.placements)
+    needed = progress.needed.members
     found = partial(Finding, members_that_fit=fitting)
     opening = (
         f"its gang {gang.name.name} needs {counted(needed, 'member')} to start together; "
@@ -51,7 +51,7 @@ def diagnose_gang(state: ClusterState, gang: Gang) -> Finding:
         codes = [*dict.fromkeys([why_unplanned(plan).code, *codes_of(plan.reasons)])]
         return found(cause, codes, _remedies(state, gang, request, plan))
     pods = (state.pods.unbound[uid] for uid in gang.waiting)
-    for pod in (each for each in pods if is_turned_away(each)):
+    for pod in (pod for pod in pods if fit_error_of(pod).is_turned_away):
         if not (plan.is_whole and may_yet_pass(state, gang, pod)):
             cause = f"{opening}. For {pod.metadata.name}, {brief(pod.why_unscheduled)}"
             return found(cause, [MEMBER_REFUSED.code])
@@ -60,11 +60,14 @@ def diagnose_gang(state: ClusterState, gang: Gang) -> Finding:
 
 
 def live_request(state: ClusterState, gang: Gang) -> GangRequest:
-    filters, members = KubeFilters(state), []
-    for pod in map(state.pods.unbound.__getitem__, gang.waiting):
+    """A command cannot see what kube-scheduler has offered, so every eligible node counts."""
+    members = []
+    for uid, member in gang.waiting.items():
         with suppress(InputError):
+            pod = state.pods.unbound[uid]
             needs = checked_needs(pod, state.settings)
-            members.append(waiting_member(state, filters, pod, needs, frozenset()))
+            nodes = state.node_filters.eligible_names(pod)
+            members.append(WaitingMember(pod, needs, nodes, member.membership.role))
     return request_of(state, gang, members)
 
 
@@ -82,10 +85,8 @@ def _remedies(
     state: ClusterState, gang: Gang, request: GangRequest, plan: GangPlan
 ) -> Iterator[str]:
     for search in preemptions(state, request):
-        list(search.survey())
-        if room := search.find():
-            nodes = listed(sorted({each.node for each in room.placements.values()}))
-            yield f"Wait: room is being made for it on {nodes}"
+        if room := search.run():
+            yield f"Wait: room is being made for it on {listed(room.nodes)}"
             break
     if request.topology == gang.topology != "":
         anywhere = plan_gang(state, replace(request, topology=""))

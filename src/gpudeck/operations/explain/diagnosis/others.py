@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
-from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.entries import Certainty, Entry, QueuedPod
 from gpudeck.decisions.placing import best_placement
 from gpudeck.decisions.preemption.rules import (
-    Attempt,
-    attempts,
     by_priority,
     by_reclaim,
     may_preempt,
     outranks_anyone,
 )
-from gpudeck.decisions.preemption.victim_sets import first_to_succeed
+from gpudeck.decisions.preemption.search import RoomSearch, preemptions
+from gpudeck.decisions.preemption.victim_sets import completed
 from gpudeck.fairshare.accounts import Account
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.reasons import ReasonCode
@@ -24,10 +24,8 @@ from gpudeck.operations.defrag.report import described
 from gpudeck.operations.explain.diagnosis.waiter import Waiter
 from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.caps import tight_caps
-from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.placement.engine import Engine
 from gpudeck.placement.ledger import Ledger
-from gpudeck.placement.victims import VictimSearch, VictimSet
 from gpudeck.snapshots.digest import is_alias
 
 _MOST_MOVES = 8
@@ -99,9 +97,9 @@ def moves(waiter: Waiter) -> Iterator[str]:
 
 
 def evictions(waiter: Waiter) -> Iterator[str]:
-    state, pod, needs = waiter.state, waiter.pod, waiter.needs
-    nodes = {*state.ledger.table.names_of(waiter.feasible)}
-    reclaim = by_reclaim(state, pod, needs, nodes)
+    state = waiter.state
+    pod = waiter.pod
+    reclaim = by_reclaim(state, pod, waiter.needs)
     if not (reclaim or outranks_anyone(state, pod)):
         return
     if not may_preempt(state, pod):
@@ -109,32 +107,30 @@ def evictions(waiter: Waiter) -> Iterator[str]:
         whom = "borrowers" if reclaim else "pods of lower priority"
         yield f"It does not preempt {whom}, since {why}"
         return
-    for attempt in attempts(state, pod, needs, nodes):
-        if found := _victim_set(state, attempt):
-            how = "reclaimed from borrowers" if attempt.is_reclaim else "made"
-            yield f"Wait: room is being {how} for it on {found.placement.node}"
+    table = state.ledger.table
+    offered = frozenset(table.names_of(waiter.feasible))
+    barred = frozenset(table.names_of(~waiter.in_domain))
+    queued = QueuedPod(pod, waiter.needs, offered, barred)
+    request = Entry(queued).request(state, Certainty.SURE)
+    for search in preemptions(state, request):
+        if room := search.run():
+            how = "reclaimed from borrowers" if search.attempt.is_reclaim else "made"
+            yield f"Wait: room is being {how} for it on {listed(room.nodes)}"
             return
-    if found := _victim_set(state, by_priority(state, pod, needs, nodes).breaking_budgets()):
-        victims = [state.pods.occupants[uid] for uid in found.pods]
-        budgets = sorted(
-            {state.disruption_budgets.covering(each.metadata) for each in victims} - {""}
-        )
-        pods = [each.full_name for each in map(waiter.now.pod, found.pods) if each]
-        if len(pods) < len(victims) or any(map(is_alias, budgets)):
+    lenient = by_priority(state, pod, waiter.needs).breaking_pdbs()
+    if room := RoomSearch(state, request, lenient, partial(completed, state)).run():
+        victims = [state.pods.occupants[uid] for uid in room.victims]
+        pdbs = sorted({state.disruption_budgets.covering(pod.metadata) for pod in victims} - {""})
+        names = [pod.full_name for pod in map(waiter.now.pod, room.victims) if pod]
+        if len(names) < len(victims) or any(map(is_alias, pdbs)):
             yield "Have other namespaces ease the disruption budgets that keep it from preempting"
         else:
             yield (
-                f"Ease the disruption budget {listed(budgets)}, which keeps it from preempting "
-                f"{listed(pods)}"
+                f"Ease the disruption budget {listed(pdbs)}, which keeps it from preempting "
+                f"{listed(names)}"
             )
     elif reclaim:
         yield (
             "It is within its team's guarantee, but no borrowers' pods would make room for it "
             "and leave their own teams' guarantees met"
         )
-
-
-def _victim_set(state: ClusterState, attempt: Attempt) -> VictimSet | None:
-    search = VictimSearch(state.ledger, attempt.needs, attempt.rules, Effort(UNITS_PER_PREEMPTION))
-    search.consider(sorted(attempt.nodes))
-    return first_to_succeed(state, attempt, search)

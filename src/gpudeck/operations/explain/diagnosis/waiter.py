@@ -6,8 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from gpudeck.cluster.convert import quota_use_of
-from gpudeck.cluster.domains import domain_of
-from gpudeck.cluster.node_filters import KubeFilters
 from gpudeck.decisions.placing import best_placement
 from gpudeck.fairshare.accounts import capped
 from gpudeck.kube.objects import Pod
@@ -24,8 +22,9 @@ class Waiter:
     def __init__(self, now: Snapshot, pod: Pod, needs: PodNeeds) -> None:
         self.now, self.state, self.pod = now, now.state, pod
         self.needs = capped(now.state, needs)
-        self.filters, table = KubeFilters(now.state), now.state.ledger.table
-        domain = domain_of(now.state, pod)
+        self.filters = now.state.node_filters
+        table = now.state.ledger.table
+        domain = now.state.domain_of(pod)
         self.in_domain = table.mask_of(table.columns if domain is None else domain)
         self.feasible = self.filters.feasible(pod, needs).nodes & self.in_domain
         """The nodes that suit it in all but their cards."""

@@ -1,0 +1,179 @@
+"""Observes the unfinished Pods, and keeps the ledger's allocations in step with them."""
+
+from collections import Counter
+from collections.abc import Iterator, Set
+from typing import TYPE_CHECKING
+
+from gpudeck.cluster.convert import (
+    allocation_of,
+    is_cpu_pod,
+    is_probe,
+    may_be_ours,
+    may_move,
+    occupant_of,
+)
+from gpudeck.dialects.rivals import names_any_card
+from gpudeck.kube.affinity import affinity_terms, anti_affinity_terms, may_name
+from gpudeck.kube.objects import Condition, Metadata, Pod, PodSpec
+from gpudeck.kube.selectors import unchecked
+from gpudeck.model.gangs import EVICTION_CONDITION
+from gpudeck.model.grants import GRANT_ANNOTATION, is_being_resized
+from gpudeck.model.resizes import RESIZE_ANNOTATION
+from gpudeck.placement.allocations import Key
+
+if TYPE_CHECKING:
+    from gpudeck.cluster.state import ClusterState
+
+
+class Pods:
+    """Every mapping here is by UID."""
+
+    def __init__(self, state: "ClusterState") -> None:
+        self.unbound: dict[str, Pod] = {}
+        """The pods that wait for gpudeck's scheduler."""
+        self.occupants: dict[Key, Pod] = {}
+        """The bound pods that hold cards or are in a gang, cut down to what preemption needs."""
+        self.priorities: dict[int, Counter[str]] = {}
+        """For each priority, the number of occupants in each namespace."""
+        self.leaving: set[Key] = set()
+        """The occupants that are being deleted."""
+        self.condemned: dict[Key, Condition] = {}
+        """The occupants that a leader has marked for eviction together with their gang."""
+        self.pinned: set[Key] = set()
+        """The occupants that defrag may not move."""
+        self.with_affinity: dict[Key, Pod] = {}
+        """The bound pods with required affinity or anti-affinity, cut down to those terms."""
+        self.resizing: dict[Key, Pod] = {}
+        """The bound pods that ask for another size, or are on their way to another size."""
+        self._state = state
+
+    def put(self, item: Pod) -> None:
+        state = self._state
+        uid = item.metadata.uid
+        is_uncounted = uid not in state.ledger.allocations or uid in state.holds
+        if is_uncounted and (self._is_new_gpu_pod(item) or self._is_beside_cards(item)):
+            state.learner.see(item)
+        if item.is_finished:
+            self.delete(item)
+            return
+        was_member = state.gangs.of(uid) is not None
+        state.gangs.put(item)
+        if item.spec.node_name:
+            self._put_bound(item, was_member=was_member)
+        else:
+            state.holds.saw_version(uid, version=item.metadata.version)
+            if may_be_ours(item, state.settings):
+                self.unbound[uid] = item
+                state.saw_unbound.emit(item)
+        state.changed.emit()
+
+    def delete(self, item: Pod) -> None:
+        state = self._state
+        uid = item.metadata.uid
+        state.learner.pack.demand.left += self._is_beside_cards(item)
+        allocation = state.ledger.allocations.get(uid) if uid in self.occupants else None
+        self._stop_waiting(uid)
+        self._vacate(uid)
+        state.gangs.remove(uid)
+        state.holds.saw_gone(uid)
+        if allocation:
+            state.vacated.emit(item, allocation)
+        state.changed.emit()
+
+    def keep_only(self, uids: Set[str], *, version: int) -> None:
+        for uid in self.unbound.keys() - uids:
+            self._stop_waiting(uid)
+        for key in {*self.occupants, *self.with_affinity, *self.resizing} - uids:
+            self._vacate(key)
+        self._state.gangs.keep_only(uids)
+        self._state.holds.saw_only(uids, version=version)
+        self._state.learner.end_of_list()
+        self._state.changed.emit()
+
+    def waiting(self) -> Iterator[Pod]:
+        """Yields the unbound pods that count as waiting for cards."""
+        for pod in self.unbound.values():
+            if not (pod.spec.scheduling_gates or is_cpu_pod(pod, self._state.settings)):
+                yield pod
+
+    def newest(self, pod: Pod) -> Pod:
+        """kube-scheduler's watch may be ahead of gpudeck's watch, or behind it."""
+        known = self.unbound.get(pod.metadata.uid)
+        return known if known and known.metadata.version > pod.metadata.version else pod
+
+    def has_only_known_rules(self, pod: Pod) -> bool:
+        """Whether kube-scheduler would accept the pod on any node that is found feasible."""
+        return not unchecked(pod.spec) and not any(
+            may_name(other, term, pod)
+            for other in self.with_affinity.values()
+            for term in anti_affinity_terms(other)
+        )
+
+    def occupy(self, uid: str, occupant: Pod, *, is_pinned: bool) -> None:
+        if uid not in self.occupants:
+            if (priority := occupant.spec.priority) not in self.priorities:
+                self.priorities[priority] = Counter()
+            self.priorities[priority][occupant.metadata.namespace] += 1
+        self.occupants[uid] = occupant
+        (self.pinned.add if is_pinned else self.pinned.discard)(uid)
+        if occupant.is_leaving:
+            self.leaving.add(uid)
+
+    def _put_bound(self, pod: Pod, *, was_member: bool) -> None:
+        state = self._state
+        uid = pod.metadata.uid
+        self._stop_waiting(uid)
+        allocation = allocation_of(pod, state.settings)
+        state.holds.saw_bound(uid, allocation, version=pod.metadata.version)
+        annotations = pod.metadata.annotations
+        self.resizing.pop(uid, None)
+        if RESIZE_ANNOTATION in annotations or is_being_resized(
+            annotations.get(GRANT_ANNOTATION, "")
+        ):
+            self.resizing[uid] = pod
+        is_member = state.gangs.of(uid) is not None
+        # Evicting a mirror pod would not stop the static pod that it shows.
+        if (allocation.charges or was_member or is_member) and not pod.is_mirror:
+            is_pinned = is_member or not may_move(pod, state.settings)
+            self.occupy(uid, occupant_of(pod), is_pinned=is_pinned)
+        self.condemned.pop(uid, None)
+        for condition in pod.status.conditions if is_member and uid in self.occupants else ():
+            if (condition.type, condition.status) == (EVICTION_CONDITION, "True"):
+                self.condemned[uid] = condition
+        if affinity_terms(pod) or anti_affinity_terms(pod):
+            metadata = Metadata(namespace=pod.metadata.namespace)
+            self.with_affinity[uid] = Pod(metadata, PodSpec(affinity=pod.spec.affinity))
+
+    def _is_new_gpu_pod(self, pod: Pod) -> bool:
+        settings = self._state.settings
+        return (
+            pod.metadata.uid not in self.unbound
+            and (bool(pod.spec.node_name) or may_be_ours(pod, settings))
+            and names_any_card(pod.containers, settings)
+            and not is_probe(pod)
+        )
+
+    def _is_beside_cards(self, pod: Pod) -> bool:
+        """The policy learns from a pod with no cards only if gpudeck put it on a GPU node."""
+        host = self._state.ledger.hosts.get(pod.spec.node_name)
+        return bool(host and host.cards) and is_cpu_pod(pod, self._state.settings)
+
+    def _stop_waiting(self, uid: str) -> None:
+        self.unbound.pop(uid, None)
+        self._state.reservations.drop(self._state.reservations.find(uid))
+        self._state.stopped_waiting.emit(uid)
+
+    def _vacate(self, uid: Key) -> None:
+        for by_uid in (self.resizing, self.with_affinity, self.condemned):
+            by_uid.pop(uid, None)
+        self.leaving.discard(uid)
+        self.pinned.discard(uid)
+        if occupant := self.occupants.pop(uid, None):
+            namespace = occupant.metadata.namespace
+            by_namespace = self.priorities[occupant.spec.priority]
+            by_namespace[namespace] -= 1
+            if not by_namespace[namespace]:
+                del by_namespace[namespace]
+            if not by_namespace:
+                del self.priorities[occupant.spec.priority]
+            self._state.learner.pack.demand.left += not is_probe(occupant)

@@ -1,0 +1,269 @@
+"""The cycle's second step: gives the free room to the waiting entries, in order.
+
+The step never pauses, so no room can come free between the turn of one entry and the next.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from gpudeck.cluster.gangs import Gang
+from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.entries import Certainty, Entry
+from gpudeck.decisions.gang_plans import GangRequest, plan_gang
+from gpudeck.decisions.gang_requests import (
+    BEING_EVICTED,
+    MAKING_ROOM,
+    MEMBER_REFUSED,
+    STARTING,
+    may_yet_pass,
+    why_incomplete,
+    why_unplanned,
+)
+from gpudeck.decisions.order import Rank, Turn, in_order, rank_of
+from gpudeck.decisions.placing import adjusted, best_placement, in_reservation
+from gpudeck.decisions.preemption.gangs import is_being_evicted
+from gpudeck.decisions.queue import Queue
+from gpudeck.fairshare.accounts import Bound
+from gpudeck.fairshare.order import Claims
+from gpudeck.kube.fit_errors import fit_error_of
+from gpudeck.kube.isolation import isolated
+from gpudeck.model.kept_room import Purpose
+from gpudeck.model.reasons import Reason
+from gpudeck.placement.caps import could_afford
+from gpudeck.placement.effort import UNITS_PER_POD, Effort
+from gpudeck.placement.engine import Placement
+from gpudeck.placement.reservations import Reservation
+
+# A released pod keeps its room for this long, in case kube-scheduler does not come back with it.
+RELEASE_SECONDS = 10.0
+# Filter has to wait for this step, so one pass gives room to only this many entries.
+_MOST_ENTRIES = 64
+# Even after awkward pods have spent the pass's effort, each entry may use this much.
+_LEAST_UNITS = 200
+# After a slow plan has failed, the gang rests for this multiple of the plan's duration.
+_SLOW_PLAN_SECONDS = 0.05
+_REST_FACTOR = 5
+
+
+class StartGang(NamedTuple):
+    """The room of the gang is reserved, and its members are to be bound together."""
+
+    entry: Entry
+    request: GangRequest
+    placements: dict[str, Placement]
+
+
+class AllocationPass:
+    """One pass over the queue."""
+
+    def __init__(
+        self, state: ClusterState, queue: Queue, start: Callable[[StartGang], None]
+    ) -> None:
+        self.is_complete = True
+        """False if the pass has stopped while more entries may fit."""
+        self.is_cut_short = False
+        """True if a search ran out of effort, so that another pass would get further."""
+        self._state = state
+        self._queue = queue
+        self._start = start
+        self._units_left = UNITS_PER_POD
+        self._yielding: list[Reservation] = []
+
+    def run(self) -> None:
+        state = self._state
+        owners_rank = self._lift_yielding_room()
+        served = 0
+        try:
+            for turn in in_order(state, self._lines()):
+                if owners_rank and turn.rank >= owners_rank:
+                    self._restore_yielding_room()
+                is_served = False
+                with isolated(f"placing {turn.entry.first.pod.full_name}"):
+                    is_served = self._serve(turn)
+                served += is_served
+                if served == _MOST_ENTRIES:
+                    self.is_complete = False
+                    return
+                if not (is_served or turn.is_repeated):
+                    turn.skip_identical()
+        finally:
+            self._restore_yielding_room()
+
+    def _lines(self) -> Iterator[Iterable[Entry]]:
+        """An entry that has a reservation is unlike the rest of its line, so it stands alone."""
+        state = self._state
+        owners = (self._queue.entry_of(reservation.pod) for reservation in state.reservations)
+        reserved = {entry for entry in owners if entry}
+        yield from ([entry] for entry in reserved if not _is_released(state, entry))
+        for line in self._queue.lines.values():
+            first = line.entries[0]
+            if first.gang or state.ledger.table.with_gap_for(first.needs).any():
+                yield (entry for entry in line.entries if entry not in reserved)
+
+    def _lift_yielding_room(self) -> Rank | None:
+        """Gathered room is free room to every entry that is ahead of the entry it is kept for."""
+        state = self._state
+        rooms = [room for room in state.reservations if room.terms.yields_to_earlier]
+        if not rooms or (owner := self._queue.entry_of(rooms[0].pod)) is None:
+            return None
+        self._yielding = rooms
+        for room in rooms:
+            state.ledger.swap(room.key, None)
+        return rank_of(state, owner, Claims(state))
+
+    def _restore_yielding_room(self) -> None:
+        for room in filter(self._state.reservations.stands, self._yielding):
+            self._state.ledger.swap(room.key, room.allocation)
+        self._yielding = []
+
+    def _serve(self, turn: Turn) -> bool:
+        state = self._state
+        entry = turn.entry
+        bound = turn.rank.precedence.claim.bound
+        if entry.is_busy or state.clock.monotonic_s() < entry.rests_until_s:
+            return False
+        if entry.gang is None:
+            is_served = self._serve_pod(entry, bound)
+        elif gang := state.gangs.by_name.get(entry.gang):
+            is_served = self._serve_gang(entry, gang, bound)
+        else:
+            return False
+        if not is_served and bound == "guaranteed":
+            turn.repeat_as_borrower()
+        elif not is_served:
+            made = [
+                room for room in entry.reservations(state) if room.purpose == Purpose.PREEMPTION
+            ]
+            # The victims have gone, and the entry still does not fit, so its plan has failed.
+            if not any(map(state.reservations.awaits_anyone, made)):
+                state.reservations.drop(*made)
+        return is_served
+
+    def _serve_pod(self, entry: Entry, bound: Bound) -> bool:
+        state = self._state
+        queued = entry.first
+        earlier = state.reservations.find(queued.uid, queued.needs.workload)
+        if earlier and earlier.purpose == Purpose.DEFRAG:
+            return False
+        if queued.is_turned_away and fit_error_of(queued.pod).fails_before_nodes:
+            return False
+        # Lifting is slow, and makes no difference for uncharged room that is not ready.
+        if earlier and (earlier.terms.is_charged or state.ledger.is_sound(earlier.allocation)):
+            with state.reservations.lifted(queued.uid):
+                placement = self._place(entry, bound, earlier)
+        else:
+            placement = self._place(entry, bound, None)
+        if placement is None:
+            return False
+        reservation = Reservation(
+            Purpose.BINDING,
+            queued.uid,
+            placement.allocation,
+            state.clock.monotonic_s() + RELEASE_SECONDS,
+            queued.pod.spec.priority,
+            released_version=queued.pod.metadata.version,
+        )
+        if earlier and earlier.purpose == Purpose.PREEMPTION:
+            # Pods were evicted for this room, so it stays on the firmer terms of a preemption.
+            reservation.purpose = earlier.purpose
+            reservation.expires_s = max(reservation.expires_s, earlier.expires_s)
+        self._reserve(reservation)
+        self._queue.release(queued.uid, has_room=True)
+        return True
+
+    def _place(self, entry: Entry, bound: Bound, reserved: Reservation | None) -> Placement | None:
+        state = self._state
+        table = state.ledger.table
+        pod = entry.first.pod
+        nodes = table.with_gap_for(entry.needs) & table.with_room_for(entry.needs)
+        if not nodes.any():
+            return None
+        needs = adjusted(state, entry.needs, bound)
+        if needs.caps and not could_afford(state.ledger, needs):
+            return None
+        effort = Effort(max(_LEAST_UNITS, self._units_left))
+        barred = table.mask_of(entry.first.barred)
+        if (domain := state.domain_of(pod)) is not None:
+            nodes &= table.mask_of(domain)
+        if reserved:
+            there = nodes & table.mask_of([reserved.allocation.node])
+            # kube-scheduler's own victims may have been what barred the node.
+            if not reserved.awaited or state.reservations.awaits_anyone(reserved):
+                there &= ~barred
+            is_suited = state.node_filters.check(pod, there, effort).yes.any()
+            if is_suited and (placement := in_reservation(state, needs, reserved)):
+                return placement
+        # A node that has not changed since the line did not fit need not be tried again.
+        line = self._queue.line_of(entry)
+        circumstances = needs.caps, state.nodes.version, domain
+        if (misfit := line.misfits.get(bound)) and misfit[0] == circumstances:
+            nodes &= table.changed_at > misfit[1]
+        answers = state.node_filters.check(pod, nodes & ~barred, effort)
+        placement = None
+        if answers.yes.any():
+            placement = best_placement(state, needs, pod.spec.tolerations, answers.yes, effort)
+        self._units_left -= effort.used
+        if placement is None and (effort.is_spent or answers.unknown.any()):
+            self.is_cut_short = True
+        elif placement is None:
+            line.misfits[bound] = circumstances, table.revision
+        return placement
+
+    def _serve_gang(self, entry: Entry, gang: Gang, bound: Bound) -> bool:
+        state = self._state
+        # Until the watch shows what became of a Binding, the gang's progress is not known.
+        if not gang.waiting.keys().isdisjoint(state.holds):
+            return False
+        is_half_bound = bool(state.gangs.progress(gang).half_bound)
+        firm = [room for room in entry.reservations(state) if room.terms.is_firm]
+        if obstacle := _obstacle(state, entry, gang):
+            state.reservations.drop(*(() if is_half_bound else firm))
+            entry.reason, entry.lacks_room = obstacle, False
+            return False
+        began_s = state.clock.monotonic_s()
+        request = entry.request(state, Certainty.LIKELY)
+        plan = plan_gang(state, request, bound=bound, counts=is_half_bound)
+        # A half-bound gang keeps whatever room it can get, or other pods would take that room.
+        if plan.is_whole or is_half_bound:
+            state.reservations.drop(*(entry.reservations(state) if plan.is_whole else ()))
+            for uid, placement in plan.placements.items():
+                self._reserve(Reservation(Purpose.GANG, uid, placement.allocation))
+        if plan.is_whole:
+            entry.reason, entry.is_busy = STARTING, True
+            self._start(StartGang(entry, request, plan.placements))
+            return True
+        if bound == "guaranteed":
+            return False
+        if (took_s := state.clock.monotonic_s() - began_s) > _SLOW_PLAN_SECONDS:
+            entry.rests_until_s = began_s + (1 + _REST_FACTOR) * took_s
+        passable = sum(
+            not queued.is_turned_away or may_yet_pass(state, gang, queued.pod)
+            for queued in entry.pods.values()
+        )
+        entry.lacks_room = passable >= request.needed.members
+        if any(map(state.reservations.awaits_anyone, firm)):
+            entry.reason = MAKING_ROOM
+        else:
+            entry.reason = why_unplanned(plan) if entry.lacks_room else MEMBER_REFUSED
+        return False
+
+    def _reserve(self, reservation: Reservation) -> None:
+        reservations = self._state.reservations
+        if any(room.allocation.node == reservation.allocation.node for room in self._yielding):
+            reservations.drop(*self._yielding)
+        reservations.add(reservation)
+
+
+def _is_released(state: ClusterState, entry: Entry) -> bool:
+    return any(room.released_version is not None for room in entry.reservations(state))
+
+
+def _obstacle(state: ClusterState, entry: Entry, gang: Gang) -> Reason | None:
+    """Returns what keeps a gang from being planned, however much room there is."""
+    if is_being_evicted(state, gang):
+        return BEING_EVICTED
+    if reason := why_incomplete(gang, state.gangs.progress(gang)):
+        return reason
+    # kube-scheduler has yet to try some of the members.
+    request = entry.request(state, Certainty.LIKELY)
+    return None if request.needed.members and request.has_enough_members else STARTING

@@ -1,0 +1,222 @@
+"""The scheduling cycle. The leader, `plan`, `explain` and `replay` all run it.
+
+The cycle changes only the ledger and the queue. It leaves every write to its caller, as `actions`
+and as the pods that the queue has released.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
+
+from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions import upkeep
+from gpudeck.decisions.allocate import AllocationPass, StartGang
+from gpudeck.decisions.entries import Entry
+from gpudeck.decisions.gang_requests import why_incomplete
+from gpudeck.decisions.gathering import Gatherer, GatheringBegun, GatheringGivenUp
+from gpudeck.decisions.making_room import Evict, Preemptions
+from gpudeck.decisions.placing import Candidates, Decision, Shortlist, decide
+from gpudeck.decisions.queue import Queue
+from gpudeck.decisions.stale_reasons import StaleReasons
+from gpudeck.kube.isolation import isolated
+from gpudeck.kube.objects import Pod
+from gpudeck.model.kept_room import Purpose
+from gpudeck.model.reasons import Reason, ReasonCode
+from gpudeck.placement.engine import Placement
+from gpudeck.placement.needs import PodNeeds
+from gpudeck.placement.refusals import Unschedulable, shared
+
+BEHIND_OTHERS = Reason(
+    ReasonCode.ROOM_IS_RESERVED, "the free room goes first to pods that are ahead in the queue"
+)
+_LONGEST_BACKOFF_SECONDS = 60.0
+# kube-scheduler counts as busy with the waiting pods for this long after it has brought one.
+_BUSY_SECONDS = 1.0
+
+
+class RollBack(NamedTuple):
+    """The gang has been half bound for too long, so its bound members are to be removed."""
+
+    entry: Entry
+
+
+Action = StartGang | RollBack | Evict | GatheringBegun | GatheringGivenUp
+
+
+class Cycle:
+    def __init__(self, state: ClusterState, *, gather_after_s: float | None = None) -> None:
+        self.actions: deque[Action] = deque()
+        self.queue = Queue(state)
+        self.preemptions = Preemptions(state, self.queue, self.actions.append)
+        if gather_after_s is None:
+            gather_after_s = state.settings.reserve_after_seconds
+        self._state = state
+        self._gatherer = Gatherer(state, self.queue, gather_after_s, self.actions.append)
+        self._stale_reasons = StaleReasons(state, self.queue)
+        self._settled: Hashable = None
+        """The circumstances in which every entry was last tried."""
+        self._is_cut_short = False
+        self._retries_s = math.inf
+        self._busy_s = -math.inf
+        state.vacated.subscribe(partial(upkeep.keep_for_replacement, state))
+
+    def run(self) -> Iterator[None]:
+        """Runs the cycle once. It yields wherever the caller may let the cluster change."""
+        # 1. Bring the queue and the reservations up to date. `order.py` then ranks the entries.
+        self._review()
+
+        # 2. Give the free room to the entries that fit, in order.
+        self.allocate(resumes_searches=True)
+        yield
+
+        for _ in chain(
+            # 3. Reclaim, or else preempt, for the entries that did not fit.
+            self.preemptions.step(),
+            # 4. Gather room for the first entry that has waited too long.
+            self._gatherer.step(),
+            # 5. Update the reasons that have changed. Autoscaling takes the entries that are left.
+            self._stale_reasons.step(),
+        ):
+            yield
+            # A search for victims can be long, and room that comes free does not wait for it.
+            self.allocate()
+
+    def restore(self) -> None:
+        """Rebuilds the queue from the waiting pods. A new leader does this before it serves."""
+        for pod in self._state.pods.unbound.values():
+            with isolated(f"queueing {pod.full_name}"):
+                self.queue.add_unseen(pod)
+
+    def resume(self) -> None:
+        """Reserves again what an earlier leader had reserved for the entries. Nobody is evicted."""
+        self._review()
+        self.allocate()
+        self.preemptions.resume()
+
+    def allocate(self, *, resumes_searches: bool = False) -> bool:
+        """Returns whether every entry has now been tried against the room that is free."""
+        if self._is_settled() and not (resumes_searches and self._is_cut_short):
+            return True
+        state = self._state
+        self.queue.follow_gangs()
+        upkeep.hand_to_replacements(state, self.queue)
+        allocation = AllocationPass(state, self.queue, self.actions.append)
+        allocation.run()
+        self._settled = self._circumstances() if allocation.is_complete else None
+        self._is_cut_short = allocation.is_cut_short
+        rests_s = (entry.rests_until_s for entry in self.queue.gangs())
+        now_s = state.clock.monotonic_s()
+        self._retries_s = min((end_s for end_s in rests_s if end_s > now_s), default=math.inf)
+        return allocation.is_complete
+
+    def filter(
+        self,
+        pod: Pod,
+        needs: PodNeeds,
+        candidates: Candidates,
+        place: Callable[[], Decision] | None = None,
+    ) -> Decision:
+        """Decides on a pod that kube-scheduler has brought. A pod that has to wait is queued."""
+        state = self._state
+        queue = self.queue
+        uid = pod.metadata.uid
+        if (gang := state.gangs.named_by(pod)) and queue.holds_back(gang):
+            entry = queue.refused(pod, needs, shared(frozenset(candidates.names)))
+            reason = why_incomplete(gang, state.gangs.progress(gang)) or entry.reason
+            queue.pods[uid].reasons = {reason}
+            state.changed.emit()
+            return reason
+        place = place or partial(decide, state, pod, needs, candidates)
+        decision = place()
+        if self._would_overtake(pod, needs, decision):
+            queue.refused(pod, needs, shared(frozenset(candidates.names)))
+            self.allocate()
+            decision = place()
+            if self._would_overtake(pod, needs, decision):
+                decision = BEHIND_OTHERS
+        if isinstance(decision, Placement | Shortlist):
+            queue.remove(uid)
+            # While kube-scheduler works through released pods, the later ones keep their room.
+            if state.reservations.find(uid):
+                self._busy_s = state.clock.monotonic_s()
+        elif needs.request.asks:
+            self._refuse(pod, needs, candidates, decision)
+        return decision
+
+    def gang_attempt_ended(self, entry: Entry, *, keeps_room: bool, backs_off: bool) -> None:
+        """Hands an entry back to the cycle, after an action to start it or to roll it back."""
+        state = self._state
+        pause_s = 1.0 if keeps_room else 0.0
+        if not keeps_room:
+            rooms = entry.reservations(state)
+            state.reservations.drop(*(room for room in rooms if room.purpose == Purpose.GANG))
+        if backs_off:
+            pause_s = min(_LONGEST_BACKOFF_SECONDS, 2.0 ** min(entry.failures, 10))
+            entry.failures += 1
+        entry.rests_until_s = state.clock.monotonic_s() + pause_s
+        entry.is_busy = False
+        if entry.gang:
+            state.gangs.changed.add(entry.gang)
+        state.changed.emit()
+
+    def _would_overtake(self, pod: Pod, needs: PodNeeds, decision: Decision) -> bool:
+        """Whether the pod would take room that a waiting entry has yet to be tried against."""
+        if not (isinstance(decision, Placement | Shortlist) and needs.request.asks):
+            return False
+        if len(self.queue.pods) == (pod.metadata.uid in self.queue.pods) or self._is_settled():
+            return False
+        reserved = self._state.reservations.find(pod.metadata.uid, needs.workload)
+        nodes = [decision.node] if isinstance(decision, Placement) else decision.nodes
+        return not (reserved and reserved.terms.is_firm and reserved.allocation.node in nodes)
+
+    def _refuse(
+        self, pod: Pod, needs: PodNeeds, candidates: Candidates, decision: Unschedulable | Reason
+    ) -> None:
+        state = self._state
+        if isinstance(decision, Reason):
+            self.queue.refused(pod, needs, shared(frozenset(candidates.names)), reasons={decision})
+        else:
+            is_sample = len(decision.nodes) > len(candidates.names)
+            offered = frozenset(candidates.names) if is_sample else None
+            reasons = decision.refusal.counts.keys()
+            self.queue.refused(pod, needs, decision.nodes, offered=offered, reasons=reasons)
+            self._is_cut_short |= decision.is_cut_short
+        # With an older version of the pod, kube-scheduler may not have seen the room come free.
+        reserved = state.reservations.find(pod.metadata.uid)
+        if reserved and pod.metadata.version > (reserved.released_version or 0):
+            self.queue.take_back(reserved)
+        self._busy_s = state.clock.monotonic_s()
+        state.changed.emit()
+
+    def _review(self) -> None:
+        state = self._state
+        now_s = state.clock.monotonic_s()
+        is_busy = now_s - self._busy_s < _BUSY_SECONDS
+        upkeep.expire(state, self.queue, is_kube_scheduler_busy=is_busy)
+        with isolated("keeping defrag's room"):
+            for uid in upkeep.follow_defrag(state):
+                self.queue.release(uid, has_room=True)
+        self._gatherer.review()
+        for entry in self.queue.gangs():
+            gang = state.gangs.of(entry.first.uid)
+            is_half_bound = gang and state.gangs.progress(gang).half_bound
+            since_s = min(entry.half_bound_since_s, now_s) if is_half_bound else math.inf
+            entry.half_bound_since_s = since_s
+            if now_s - since_s >= state.settings.gang_timeout_seconds and not entry.is_busy:
+                entry.is_busy = True
+                self.actions.append(RollBack(entry))
+
+    def _is_settled(self) -> bool:
+        return (
+            self._settled == self._circumstances()
+            and not self._state.gangs.changed
+            and self._state.clock.monotonic_s() < self._retries_s
+        )
+
+    def _circumstances(self) -> Hashable:
+        """The result changes whenever some entry may have come to fit."""
+        ledger = self._state.ledger
+        return ledger.openings, ledger.releases, self._state.nodes.version, self.queue.version

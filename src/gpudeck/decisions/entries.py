@@ -1,0 +1,174 @@
+"""The entries of the queue, and what is known about the nodes that their pods may use.
+
+kube-scheduler checks more than gpudeck can, such as volumes and ports. gpudeck learns the result of
+those checks from the nodes that kube-scheduler offers when it calls filter.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Set
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import Enum, auto
+from functools import lru_cache
+from typing import NamedTuple
+
+from gpudeck.cluster.gangs import Gang
+from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.gang_plans import GangRequest, WaitingMember
+from gpudeck.decisions.gang_requests import STARTING, may_yet_pass, request_of
+from gpudeck.kube.affinity import affinity_terms
+from gpudeck.kube.fit_errors import fit_error_of
+from gpudeck.kube.objects import Pod
+from gpudeck.model.gangs import GangName, Quorum
+from gpudeck.model.reasons import Reason
+from gpudeck.placement.needs import PodNeeds
+from gpudeck.placement.reservations import Reservation
+
+
+class Certainty(Enum):
+    """How sure gpudeck has to be that kube-scheduler will accept a pod on a node."""
+
+    LIKELY = auto()
+    """Nothing is known against the node. That is enough to reserve free room for a moment."""
+    SURE = auto()
+    """A node has to be sure before gpudeck evicts a pod there, or keeps its cards idle."""
+
+
+class Age(NamedTuple):
+    """Creation times have whole seconds, so names break ties, with worker-2 before worker-10."""
+
+    created: datetime
+    name_length: int
+    name: str
+    uid: str
+
+
+@dataclass(eq=False, slots=True)
+class QueuedPod:
+    pod: Pod
+    needs: PodNeeds
+    offered: frozenset[str] = frozenset()
+    """The nodes that kube-scheduler last offered for the pod."""
+    barred: frozenset[str] = frozenset()
+    """The nodes that kube-scheduler left out, for a reason that gpudeck cannot see."""
+    offered_s: float = -math.inf
+    """When kube-scheduler last called filter for the pod."""
+    is_turned_away: bool = False
+    """Whether kube-scheduler's last attempt ended before it came to gpudeck."""
+    reasons: Set[Reason] = frozenset()
+    """The reasons with which filter last refused the pod."""
+    message: str = ""
+    """kube-scheduler's message, as the watch last showed it."""
+
+    @property
+    def uid(self) -> str:
+        return self.pod.metadata.uid
+
+    @property
+    def age(self) -> Age:
+        metadata = self.pod.metadata
+        return Age(metadata.created, len(metadata.name), metadata.name, metadata.uid)
+
+    def nodes(self, state: ClusterState, certainty: Certainty) -> frozenset[str]:
+        """Returns the nodes that suit the pod in everything but their free room."""
+        eligible = state.node_filters.eligible_names(self.pod)
+        error = fit_error_of(self.pod)
+        if error.fails_before_nodes and self.is_turned_away:
+            return frozenset()
+        if certainty == Certainty.LIKELY or (
+            error.is_unschedulable
+            and not error.lacks_other_resource
+            and state.pods.has_only_known_rules(self.pod)
+        ):
+            return _combined(frozenset.difference, eligible, self.barred)
+        return _combined(frozenset.intersection, eligible, self.offered)
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """The pods that have to start together. A lone pod is a gang of one.
+
+    A member that its gang does not have to wait for, such as a single replacement, is a lone pod.
+    """
+
+    first: QueuedPod
+    """The oldest pod. It stands for the entry wherever one pod has to."""
+    gang: GangName | None = None
+    """This is None for a lone pod."""
+    pods: dict[str, QueuedPod] = field(default_factory=dict)
+    reason: Reason = STARTING
+    """What the members of a gang are told."""
+    lacks_room: bool = True
+    """False for a gang that more room would not start."""
+    is_busy: bool = False
+    """True while the leader is starting the gang, or is rolling it back."""
+    rests_until_s: float = -math.inf
+    failures: int = 0
+    half_bound_since_s: float = math.inf
+    _request: tuple[int, GangRequest] | None = None
+
+    @property
+    def needs(self) -> PodNeeds:
+        """A launcher takes no card, so the first member that takes one speaks for a gang."""
+        with_cards = (queued.needs for queued in self.pods.values() if queued.needs.request.asks)
+        return next(with_cards, self.first.needs)
+
+    @property
+    def priority(self) -> int:
+        """A gang is only as important as its least important member."""
+        return min(queued.pod.spec.priority for queued in self.pods.values())
+
+    def reservations(self, state: ClusterState) -> list[Reservation]:
+        rooms = (state.reservations.find(uid, pod.needs.workload) for uid, pod in self.pods.items())
+        return [room for room in rooms if room]
+
+    def has_firm_room(self, state: ClusterState) -> bool:
+        """Whether the entry is about to start, or room is already being made for it."""
+        return self.is_busy or any(room.terms.is_firm for room in self.reservations(state))
+
+    def changed(self) -> None:
+        self._request = None
+
+    def request(self, state: ClusterState, certainty: Certainty) -> GangRequest:
+        """Returns the entry in the form that the planner and the search for victims take."""
+        gang = state.gangs.of(self.first.uid)
+        if self.gang is None or gang is None:
+            nodes = self.first.nodes(state, certainty)
+            member = WaitingMember(self.first.pod, self.first.needs, nodes)
+            if gang is None or not gang.topology:
+                return GangRequest([member], Quorum(1))
+            return GangRequest([member], Quorum(1), gang.topology, request_of(state, gang, []).near)
+        if certainty == Certainty.SURE:
+            return request_of(state, gang, self._members(state, gang, certainty))
+        # Every cycle plans the gang, and a large gang takes milliseconds to read.
+        if self._request is None or self._request[0] != state.nodes.version:
+            members = self._members(state, gang, certainty)
+            self._request = state.nodes.version, request_of(state, gang, members)
+        return self._request[1]
+
+    def _members(
+        self, state: ClusterState, gang: Gang, certainty: Certainty
+    ) -> Iterator[WaitingMember]:
+        is_half_bound = bool(state.gangs.progress(gang).half_bound)
+        for uid, queued in self.pods.items():
+            if uid not in gang.waiting:
+                continue
+            # kube-scheduler refuses a member for as long as the members that it needs are unbound.
+            needs_others = affinity_terms(queued.pod) and (
+                not queued.is_turned_away or may_yet_pass(state, gang, queued.pod)
+            )
+            if needs_others or (is_half_bound and queued.is_turned_away):
+                nodes = state.node_filters.eligible_names(queued.pod)
+            else:
+                nodes = queued.nodes(state, certainty)
+            yield WaitingMember(queued.pod, queued.needs, nodes, gang.waiting[uid].membership.role)
+
+
+@lru_cache(maxsize=32)
+def _combined(
+    operation: Callable[[frozenset[str], frozenset[str]], frozenset[str]],
+    nodes: frozenset[str],
+    others: frozenset[str],
+) -> frozenset[str]:
+    """The cache lets identical pods share one set of what may be thousands of nodes."""
+    return operation(nodes, others)

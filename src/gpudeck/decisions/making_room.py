@@ -1,0 +1,256 @@
+"""The cycle's third step: reclaims or preempts for the entries that did not fit, in order.
+
+kube-scheduler never preempts on a node that only an extender has refused, so gpudeck does.
+"""
+
+import math
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence, Set
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.entries import Certainty, Entry
+from gpudeck.decisions.gang_requests import MAKING_ROOM
+from gpudeck.decisions.order import in_order, rank_of
+from gpudeck.decisions.preemption.rules import OVERDUE, Attempt, by_priority, may_preempt
+from gpudeck.decisions.preemption.search import Room, preemptions
+from gpudeck.decisions.preemption.victim_sets import corrected
+from gpudeck.decisions.queue import Line, Queue
+from gpudeck.fairshare.order import Claims
+from gpudeck.kube.isolation import isolated
+from gpudeck.kube.objects import Pod
+from gpudeck.model.kept_room import Purpose
+from gpudeck.model.wording import listed
+from gpudeck.placement.allocations import Key
+from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
+from gpudeck.placement.losses import Cost
+from gpudeck.placement.reservations import Reservation
+
+# If kube-scheduler has victims of its own, it calls preempt within this time of a refusal.
+_OWN_VICTIMS_SECONDS = 0.25
+# Nobody is evicted on the word of an offer that is older than this.
+_FRESH_OFFER_SECONDS = 5.0
+_RETRY_SECONDS = 1.0
+_RETRY_AFTER_REFUSAL_SECONDS = 5.0
+# A new urgent pod has to wait for the next step, so no more searches are begun after this long.
+_STEP_SECONDS = 1.0
+_USUAL_GRACE_SECONDS = 30
+
+
+class Evict(NamedTuple):
+    """Room is reserved for an entry, and the victims are to be evicted from that room."""
+
+    pod: Pod
+    reservation: Reservation
+    where: str
+    victims: list[Pod]
+    """This is empty if kube-scheduler removes the victims itself."""
+    breaks_pdbs: bool
+    reclaiming_team: str
+    """This is empty if the victims go because of their priority."""
+
+
+class Preemptions:
+    def __init__(self, state: ClusterState, queue: Queue, evict: Callable[[Evict], None]) -> None:
+        self._state = state
+        self._queue = queue
+        self._evict = evict
+
+    def step(self) -> Iterator[None]:
+        state = self._state
+        circumstances = self._circumstances()
+        due = [line for line in self._queue.lines.values() if self._is_due(line, circumstances)]
+        ends_s = state.clock.monotonic_s() + _STEP_SECONDS
+        for turn in in_order(state, [[*line.entries] for line in due]):
+            entry = turn.entry
+            if entry.has_firm_room(state):
+                continue
+            line = self._queue.line_of(entry)
+            # This is set before the search, so that an offer which comes meanwhile can reset it.
+            line.searched = circumstances
+            result = None
+            is_made = False
+            with isolated(f"making room for {entry.first.pod.full_name}"):
+                if result := (yield from self._search(entry)):
+                    is_made = self._carry_out(entry, *result)
+            if is_made:
+                line.searched = None
+            else:
+                turn.skip_identical()
+            if not (is_made or result):
+                line.searches_after_s = state.clock.monotonic_s() + _RETRY_SECONDS
+            yield
+            if state.clock.monotonic_s() > ends_s:
+                return
+
+    def resume(self) -> None:
+        """Reserves again the room that an earlier leader was making. Nobody more is evicted."""
+        state = self._state
+        going = state.pods.leaving | state.pods.condemned.keys()
+        nodes = {state.ledger.allocations[uid].node for uid in going}
+        for turn in self._queue.in_order() if nodes else ():
+            entry = turn.entry
+            is_made = entry.has_firm_room(state)
+            with isolated(f"making room for {entry.first.pod.full_name}"):
+                is_wanted = not is_made and entry.lacks_room and may_preempt(state, entry.first.pod)
+                request = entry.request(state, Certainty.LIKELY) if is_wanted else None
+                for search in preemptions(state, request) if request else ():
+                    rules = replace(search.attempt.rules, evictable=lambda uid: None)
+                    search.attempt = search.attempt._replace(rules=rules)
+                    if room := search.run(only=nodes):
+                        is_made = bool(self._reserve(entry, room))
+                        break
+            if not is_made:
+                turn.skip_identical()
+
+    def correct(
+        self,
+        pod: Pod,
+        picked: Callable[[bool], Mapping[str, Sequence[str]]],
+        approved: dict[str, list[str]],
+    ) -> Iterator[None]:
+        """Fills `approved` with the node and the victims that kube-scheduler itself may take.
+
+        `picked(within_pdbs)` returns kube-scheduler's victims on each node. If gpudeck finds
+        cheaper victims, it evicts those victims itself, and approves nothing.
+        """
+        state = self._state
+        entry = self._queue.entry_of(pod.metadata.uid)
+        if entry is None or entry.gang or entry.has_firm_room(state):
+            return
+        options = [own] if (own := (yield from self._search(entry))) else []
+        attempt = by_priority(state, pod, entry.needs, self._yielding(entry))
+        is_lenient = state.settings.disruption_budgets == "best-effort"
+        effort = Effort(UNITS_PER_PREEMPTION)
+        for tried in (attempt, attempt.breaking_pdbs())[: 1 + is_lenient]:
+            for node, uids in picked(not tried.breaks_pdbs).items():
+                if chosen := corrected(state, tried, node, uids, effort):
+                    placements = {pod.metadata.uid: chosen.placement}
+                    room = Room(placements, chosen.victims, chosen.leaving, chosen.cost)
+                    options.append((tried, room))
+        if not options or entry.has_firm_room(state) or not entry.pods:
+            return
+        best = min(options, key=lambda option: _preference(*option))
+        if best is own:
+            self._carry_out(entry, *best)
+            return
+        self._evict(self._plan(entry, *best)._replace(victims=[]))
+        if victims := [key for key in best[1].victims if isinstance(key, str)]:
+            approved[best[1].nodes[0]] = victims
+
+    def refused(self, plan: Evict) -> None:
+        """The API server has not let the victims go, so the entry is tried again after a pause."""
+        self._state.reservations.drop(plan.reservation)
+        if entry := self._queue.entry_of(plan.pod.metadata.uid):
+            rooms = entry.reservations(self._state)
+            self._state.reservations.drop(
+                *(room for room in rooms if room.terms.yields_to_priority)
+            )
+            line = self._queue.line_of(entry)
+            line.searched = None
+            line.searches_after_s = self._state.clock.monotonic_s() + _RETRY_AFTER_REFUSAL_SECONDS
+
+    def _circumstances(self) -> Hashable:
+        """The result changes whenever a search might find victims where it found none."""
+        state = self._state
+        return (
+            (state.ledger.openings, state.ledger.releases, state.nodes.version),
+            (len(state.pods.occupants), len(state.pods.leaving)),
+            state.disruption_budgets.generation,
+        )
+
+    def _is_due(self, line: Line, circumstances: Hashable) -> bool:
+        now_s = self._state.clock.monotonic_s()
+        first = line.entries[0]
+        return (
+            line.searched != circumstances
+            and now_s >= max(line.searches_after_s, first.rests_until_s)
+            and (bool(first.gang) or now_s >= first.first.offered_s + _OWN_VICTIMS_SECONDS)
+            and first.lacks_room
+            and may_preempt(self._state, first.first.pod)
+        )
+
+    def _search(self, entry: Entry) -> Generator[None, None, tuple[Attempt, Room] | None]:
+        state = self._state
+        if not self._is_waiting(entry):
+            return None
+        request = entry.request(state, Certainty.SURE)
+        for search in preemptions(state, request, self._yielding(entry)):
+            yield from search.survey()
+            if not self._is_waiting(entry):
+                return None
+            if room := search.find():
+                return search.attempt, room
+        return None
+
+    def _is_waiting(self, entry: Entry) -> bool:
+        """A search pauses, and its entry may be placed, deleted or given room meanwhile."""
+        is_queued = self._queue.entry_of(entry.first.uid) is entry
+        is_there = entry.first.uid in self._state.pods.unbound
+        return is_queued and is_there and not entry.has_firm_room(self._state)
+
+    def _yielding(self, entry: Entry) -> Set[Key]:
+        """Returns the entry's own reservations, and those that yield to the entry."""
+        state = self._state
+        keys: set[Key] = {room.key for room in entry.reservations(state)}
+        rooms = [room for room in state.reservations if room.terms.yields_to_earlier]
+        if rooms and (owner := self._queue.entry_of(rooms[0].pod)):
+            claims = Claims(state)
+            if rank_of(state, entry, claims) < rank_of(state, owner, claims):
+                keys.update(room.key for room in rooms)
+        return keys
+
+    def _carry_out(self, entry: Entry, attempt: Attempt, room: Room) -> bool:
+        queued = entry.first
+        if not room.placements.keys() <= entry.pods.keys():
+            return False
+        is_stale = self._state.clock.monotonic_s() - queued.offered_s > _FRESH_OFFER_SECONDS
+        if is_stale and queued.offered and not entry.gang and room.victims:
+            # The pod comes back to filter, and the search is then repeated at once.
+            queued.offered_s = -math.inf
+            self._queue.release(queued.uid, has_room=True)
+            return False
+        self._evict(self._plan(entry, attempt, room))
+        return True
+
+    def _plan(self, entry: Entry, attempt: Attempt, room: Room) -> Evict:
+        state = self._state
+        reservation = self._reserve(entry, room)
+        where = listed(room.nodes)
+        if not entry.gang:
+            indexes = sorted(
+                {share.index for share in room.placements[reservation.pod].grant.shares}
+            )
+            where = f"card {', '.join(map(str, indexes))} of {where}"
+        pod = entry.pods[reservation.pod].pod
+        team = state.teams.of(pod.metadata.namespace) if attempt.is_reclaim else None
+        victims = list(filter(None, map(state.pods.occupants.get, room.victims)))
+        return Evict(
+            pod, reservation, where, victims, attempt.breaks_pdbs, team.name if team else ""
+        )
+
+    def _reserve(self, entry: Entry, room: Room) -> Reservation:
+        """Reserves the room of every member. Returns the reservation that awaits the victims."""
+        state = self._state
+        for displaced in filter(None, [*map(state.reservations.by_key.get, room.victims)]):
+            # A part of a gang's room is of no use to the gang.
+            owner = self._queue.entry_of(displaced.pod)
+            state.reservations.drop(displaced, *(owner.reservations(state) if owner else ()))
+        awaited = filter(None, map(state.pods.occupants.get, room.awaited))
+        graces_s = (pod.spec.termination_grace_period_seconds for pod in awaited)
+        lasts_s = max(graces_s, default=_USUAL_GRACE_SECONDS) + OVERDUE.total_seconds()
+        expires_s = state.clock.monotonic_s() + lasts_s
+        priority = entry.priority
+        reservations = [
+            Reservation(Purpose.PREEMPTION, uid, placement.allocation, expires_s, priority)
+            for uid, placement in room.placements.items()
+        ]
+        reservations[0].awaited = room.awaited
+        for reservation in reservations:
+            state.reservations.add(reservation)
+        entry.reason = MAKING_ROOM
+        return reservations[0]
+
+
+def _preference(attempt: Attempt, room: Room) -> tuple[bool, bool, Cost]:
+    return not attempt.is_reclaim, attempt.breaks_pdbs, room.cost

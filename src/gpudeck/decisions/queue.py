@@ -1,0 +1,267 @@
+"""The one queue of waiting pods.
+
+A pod joins the queue when filter refuses it, or when kube-scheduler turns it away without calling
+filter. It leaves when it passes filter, or when it is bound or deleted. A pod that fits at once
+never joins. Identical entries stand in one line, so a cycle costs the same for any number of them.
+"""
+
+import math
+from bisect import bisect_left, insort
+from collections.abc import Hashable, Iterator, Set
+from contextlib import suppress
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from gpudeck.cluster.convert import checked_needs, is_cpu_pod
+from gpudeck.cluster.gangs import Gang
+from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.entries import Entry, QueuedPod
+from gpudeck.decisions.order import Turn, in_order
+from gpudeck.decisions.preemption.gangs import is_being_evicted
+from gpudeck.kube.fit_errors import fit_error_of
+from gpudeck.kube.objects import Pod
+from gpudeck.kube.selectors import node_rules, unchecked
+from gpudeck.model.errors import InputError
+from gpudeck.model.kept_room import Purpose
+from gpudeck.model.reasons import Reason
+from gpudeck.placement.allocations import Allocation
+from gpudeck.placement.effort import UNITS_PER_POD, Effort
+from gpudeck.placement.needs import PodNeeds
+from gpudeck.placement.refusals import shared
+from gpudeck.placement.reservations import Reservation
+
+_AGE = attrgetter("first.age")
+
+
+@dataclass(eq=False)
+class Line:
+    """Entries that fit, or do not fit, alike. A gang has a line to itself."""
+
+    signature: Hashable
+    entries: list[Entry] = field(default_factory=list)
+    """The oldest entry is first."""
+    misfits: dict[str, tuple[Hashable, int]] = field(default_factory=dict)
+    """For each bound, the circumstances and the ledger's revision when the line did not fit."""
+    searched: Hashable = None
+    """The circumstances in which a search for victims last failed."""
+    searches_after_s: float = -math.inf
+
+
+class Queue:
+    def __init__(self, state: ClusterState) -> None:
+        self.pods: dict[str, QueuedPod] = {}
+        self.lines: dict[Hashable, Line] = {}
+        self.version = 0
+        """This goes up whenever the queue has gained something that has not been tried."""
+        self.released: dict[str, Pod] = {}
+        """The pods that have room, and that kube-scheduler has yet to be asked to try."""
+        self.outdated: dict[str, Pod] = {}
+        """The pods that kube-scheduler should try again, when there is time, for a fresh answer."""
+        self._state = state
+        self._places: dict[str, tuple[Line, Entry]] = {}
+        state.saw_unbound.subscribe(self._saw)
+        state.stopped_waiting.subscribe(self.remove)
+        state.vacated.subscribe(self._unbar_for_replicas)
+
+    def entry_of(self, uid: str) -> Entry | None:
+        return self._places[uid][1] if uid in self._places else None
+
+    def line_of(self, entry: Entry) -> Line:
+        return self._places[entry.first.uid][0]
+
+    def gangs(self) -> list[Entry]:
+        firsts = (line.entries[0] for line in self.lines.values())
+        return [entry for entry in firsts if entry.gang]
+
+    def in_order(self) -> Iterator[Turn]:
+        return in_order(self._state, [[*line.entries] for line in self.lines.values()])
+
+    def holds_back(self, gang: Gang) -> bool:
+        """Whether the gang's waiting members may start only together."""
+        line = self.lines.get(gang.name)
+        return (
+            self._state.gangs.progress(gang).holds_back
+            or bool(line and line.entries[0].is_busy)
+            # The first replacements would otherwise join members that are about to be evicted.
+            or is_being_evicted(self._state, gang)
+        )
+
+    def refused(
+        self,
+        pod: Pod,
+        needs: PodNeeds,
+        suited: frozenset[str],
+        *,
+        offered: frozenset[str] | None = None,
+        reasons: Set[Reason] = frozenset(),
+    ) -> Entry:
+        """Takes in a pod that filter has not passed, although the nodes `suited` suit it.
+
+        kube-scheduler has `offered` fewer nodes than those if it has examined only a sample.
+        """
+        state = self._state
+        before = self.pods.get(pod.metadata.uid)
+        queued = QueuedPod(state.pods.newest(pod), needs, suited if offered is None else offered)
+        queued.barred = self._barred(queued, suited, is_room_needed=True)
+        queued.offered_s = state.clock.monotonic_s()
+        queued.reasons = reasons
+        queued.message = state.pods.unbound.get(queued.uid, pod).why_unscheduled
+        self.outdated.pop(queued.uid, None)
+        entry = self._put(queued)
+        if before and (before.offered != queued.offered or before.offered_s == -math.inf):
+            self.line_of(entry).searched = None
+        return entry
+
+    def add_unseen(self, pod: Pod) -> None:
+        """Takes in a waiting pod for which this leader has had no call of filter."""
+        if pod.is_leaving or pod.spec.scheduling_gates or is_cpu_pod(pod, self._state.settings):
+            return
+        with suppress(InputError):
+            needs = checked_needs(pod, self._state.settings)
+            if needs.request.asks or self._state.gangs.holds_back(pod):
+                queued = QueuedPod(pod, needs, message=pod.why_unscheduled)
+                if fit_error_of(pod).is_turned_away:
+                    self.turn_away(queued)
+                else:
+                    self._put(queued)
+
+    def turn_away(self, queued: QueuedPod) -> None:
+        """Notes that no node has passed kube-scheduler's own filters for the pod."""
+        reservation = self._state.reservations.find(queued.uid)
+        is_short = fit_error_of(queued.pod).lacks_host_room
+        queued.barred = self._barred(queued, frozenset(), is_room_needed=is_short)
+        queued.offered = frozenset()
+        queued.reasons = frozenset()
+        queued.is_turned_away = True
+        self._put(queued)
+        self.take_back(reservation)
+
+    def take_back(self, reservation: Reservation | None) -> None:
+        """Frees the room of a released pod that kube-scheduler would not place there."""
+        is_released = reservation is not None and reservation.released_version is not None
+        if reservation and is_released and reservation.purpose != Purpose.DEFRAG:
+            self._state.reservations.drop(reservation)
+
+    def remove(self, uid: str) -> None:
+        self.released.pop(uid, None)
+        self.outdated.pop(uid, None)
+        if self.pods.pop(uid, None):
+            self._leave_line(uid)
+
+    def release(self, uid: str, *, has_room: bool = False) -> None:
+        """Asks kube-scheduler to try a pod again. Every such request goes through here."""
+        queued = self.pods.get(uid)
+        if pod := self._state.pods.unbound.get(uid, queued and queued.pod):
+            (self.released if has_room else self.outdated)[uid] = pod
+
+    def follow_gangs(self) -> None:
+        """Joins or parts the members of each gang that has changed."""
+        state = self._state
+        while state.gangs.changed:
+            name = state.gangs.changed.pop()
+            self.version += 1
+            line = self.lines.get(name)
+            gang = state.gangs.by_name.get(name)
+            is_held = gang is not None and self.holds_back(gang)
+            if line:
+                line.entries[0].changed()
+            if line and not is_held:
+                starting = line.entries[0].reservations(state)
+                state.reservations.drop(
+                    *(room for room in starting if room.purpose == Purpose.GANG)
+                )
+                for queued in [*line.entries[0].pods.values()]:
+                    self._put(queued)
+                    if not queued.needs.request.asks:
+                        self.remove(queued.uid)
+                    self.release(queued.uid)
+            for uid in gang.waiting.keys() & self.pods.keys() if gang and is_held else ():
+                if self._places[uid][0] is not line:
+                    self._put(self.pods[uid])
+
+    def _saw(self, pod: Pod) -> None:
+        queued = self.pods.get(uid := pod.metadata.uid)
+        if pod.is_leaving:
+            self.remove(uid)
+        elif queued is None:
+            if fit_error_of(pod).is_turned_away and uid not in self._state.holds:
+                self.add_unseen(pod)
+        else:
+            queued.pod = pod
+            is_new_attempt = queued.message != pod.why_unscheduled
+            queued.message = pod.why_unscheduled
+            if is_new_attempt and fit_error_of(pod).is_turned_away:
+                self.turn_away(queued)
+            else:
+                self._put(queued)
+
+    def _barred(
+        self, queued: QueuedPod, suited: frozenset[str], *, is_room_needed: bool
+    ) -> frozenset[str]:
+        """A node that was merely full, or that the pod's selectors ruled out, is not barred.
+
+        gpudeck sees for itself when such a node comes to suit the pod.
+        """
+        state = self._state
+        with state.reservations.lifted(queued.uid):
+            table = state.ledger.table
+            left_out = table.with_room_for(queued.needs) if is_room_needed else table.free_pods >= 0
+            left_out &= ~table.mask_of(suited)
+        if not left_out.any():
+            return frozenset()
+        answers = state.node_filters.check(queued.pod, left_out, Effort(UNITS_PER_POD // 2))
+        return shared(frozenset(state.ledger.table.names_of(answers.yes | answers.unknown)))
+
+    def _unbar_for_replicas(self, pod: Pod, allocation: Allocation) -> None:
+        """A replica that has left a node may be all that kept the other replicas off that node."""
+        for line in [*self.lines.values()] if allocation.workload else ():
+            first = line.entries[0].first
+            if allocation.node in first.barred and first.needs.workload == allocation.workload:
+                for queued in [queued for entry in line.entries for queued in entry.pods.values()]:
+                    queued.barred = shared(queued.barred - {allocation.node})
+                    self._put(queued)
+
+    def _put(self, queued: QueuedPod) -> Entry:
+        gang = self._state.gangs.named_by(queued.pod)
+        held = gang.name if gang and self.holds_back(gang) else None
+        signature = held or _signature(queued, gang)
+        self.pods[uid := queued.uid] = queued
+        if uid in self._places and self._places[uid][0].signature != signature:
+            self._leave_line(uid)
+        if uid not in self._places:
+            if signature not in self.lines:
+                self.lines[signature] = Line(signature)
+                self.version += 1
+            line = self.lines[signature]
+            if not (held and line.entries):
+                insort(line.entries, lone := Entry(queued, held), key=_AGE)
+            self._places[uid] = line, line.entries[0] if held else lone
+        entry = self._places[uid][1]
+        entry.pods[uid] = queued
+        if queued.age <= entry.first.age:
+            entry.first = queued
+        if held:
+            entry.changed()
+            self.version += 1
+        return entry
+
+    def _leave_line(self, uid: str) -> None:
+        line, entry = self._places.pop(uid)
+        del entry.pods[uid]
+        entry.changed()
+        if not entry.pods:
+            del line.entries[bisect_left(line.entries, entry.first.age, key=_AGE)]
+            if not line.entries:
+                del self.lines[line.signature]
+        elif entry.first.uid == uid:
+            entry.first = min(entry.pods.values(), key=attrgetter("age"))
+
+
+def _signature(queued: QueuedPod, gang: Gang | None) -> Hashable:
+    spec = queued.pod.spec
+    error = fit_error_of(queued.pod)
+    return (
+        (queued.needs, spec.priority, spec.preemption_policy, gang and gang.name),
+        (node_rules(spec), *unchecked(spec), queued.barred, queued.is_turned_away),
+        (error.is_unschedulable, error.fails_before_nodes, error.lacks_other_resource),
+    )
