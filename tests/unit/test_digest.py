@@ -2,20 +2,23 @@
 
 import asyncio
 
+import jsonpatch
 import msgspec
 import pytest
 
+from gpudeck.admission.mutation import prepare_pod
 from gpudeck.decisions.queue import Queue
 from gpudeck.fairshare.reports import team_reports
 from gpudeck.model.errors import InputError
 from gpudeck.operations.defrag.planner import DefragPlanner
 from gpudeck.operations.defrag.report import described
 from gpudeck.operations.explain.report import explanation_of
+from gpudeck.operations.queue import queue_of
 from gpudeck.operations.status import status_of
 from gpudeck.scheduler.digests import DigestServer
 from gpudeck.snapshots.digest import Answer, alias_of
 from gpudeck.snapshots.partial import PartialSnapshot
-from tests.builders import allowing, cards, node, pod, team
+from tests.builders import allowing, cards, node, pod, slim, team, within
 from tests.unit.fleets import OTHERS, OWN, Fleet
 from tests.unit.simulation import Simulation
 from tests.unit.virtual_time import in_virtual_time
@@ -48,6 +51,26 @@ async def seen_by(whole, *, is_tenant):
         listed={OWN},
         list_pods=None if is_tenant else list_pods,
     )
+
+
+async def test_a_tenant_sees_true_positions_in_the_queue_and_only_its_own_names():
+    behind_others = 0
+    for seed in range(20):
+        whole = Fleet(seed).snapshot()
+        for number, namespace in enumerate(OTHERS):
+            written = within(namespace, pod("secret", 1, priority=9))
+            ahead = slim(jsonpatch.apply_patch(written, prepare_pod(written, whole.settings).patch))
+            ahead.metadata.uid = f"secret-{number}"
+            whole.pods.insert(0, ahead)
+        sent, own = await seen_by(whole, is_tenant=True)
+        assert b"secret" not in sent, seed
+        expected, seen = queue_of(whole, OWN), queue_of(own)
+        assert [(entry.position, entry.name) for entry in seen.entries] == [
+            (entry.position, entry.name) for entry in expected.entries
+        ], seed
+        assert seen.length == expected.length, seed
+        behind_others += any(entry.position > 1 for entry in seen.entries)
+    assert behind_others > 5
 
 
 async def test_a_tenant_gets_the_same_figures_and_causes_and_no_other_name():

@@ -33,6 +33,7 @@ from gpudeck.placement.caps import could_afford
 from gpudeck.placement.effort import UNITS_PER_POD, Effort
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.reservations import Reservation
+from gpudeck.placement.table import Bools
 
 # A released pod keeps its room for this long, in case kube-scheduler does not come back with it.
 RELEASE_SECONDS = 10.0
@@ -77,14 +78,13 @@ class AllocationPass:
             for turn in in_order(state, self._lines()):
                 if owners_rank and turn.rank >= owners_rank:
                     self._restore_yielding_room()
-                is_served = False
                 with isolated(f"placing {turn.entry.first.pod.full_name}"):
-                    is_served = self._serve(turn)
-                served += is_served
+                    turn.is_served = self._serve(turn)
+                served += turn.is_served
                 if served == _MOST_ENTRIES:
                     self.is_complete = False
                     return
-                if not (is_served or turn.is_repeated):
+                if not (turn.is_served or turn.is_repeated):
                     turn.skip_identical()
         finally:
             self._restore_yielding_room()
@@ -97,7 +97,7 @@ class AllocationPass:
         yield from ([entry] for entry in reserved if not _is_released(state, entry))
         for line in self._queue.lines.values():
             first = line.entries[0]
-            if first.gang or state.ledger.table.with_gap_for(first.needs).any():
+            if first.gang or _roomy_nodes(state, first).any():
                 yield (entry for entry in line.entries if entry not in reserved)
 
     def _lift_yielding_room(self) -> Rank | None:
@@ -128,7 +128,8 @@ class AllocationPass:
             is_served = self._serve_gang(entry, gang, bound)
         else:
             return False
-        if not is_served and bound == "guaranteed":
+        may_fit = entry.gang or entry.reservations(state) or _roomy_nodes(state, entry).any()
+        if not is_served and may_fit and bound == "guaranteed":
             turn.repeat_as_borrower()
         elif not is_served:
             made = [
@@ -175,7 +176,7 @@ class AllocationPass:
         state = self._state
         table = state.ledger.table
         pod = entry.first.pod
-        nodes = table.with_gap_for(entry.needs) & table.with_room_for(entry.needs)
+        nodes = _roomy_nodes(state, entry)
         if not nodes.any():
             return None
         needs = adjusted(state, entry.needs, bound)
@@ -252,6 +253,13 @@ class AllocationPass:
         if any(room.allocation.node == reservation.allocation.node for room in self._yielding):
             reservations.drop(*self._yielding)
         reservations.add(reservation)
+
+
+def _roomy_nodes(state: ClusterState, entry: Entry) -> Bools:
+    """This rules out most of a long queue, far more quickly than the engine would."""
+    table = state.ledger.table
+    nodes = table.with_gap_for(entry.needs)
+    return nodes & table.with_room_for(entry.needs) if nodes.any() else nodes
 
 
 def _is_released(state: ClusterState, entry: Entry) -> bool:

@@ -59,15 +59,15 @@ class QueuedPod:
     """The reasons with which filter last refused the pod."""
     message: str = ""
     """kube-scheduler's message, as the watch last showed it."""
+    age: Age = field(init=False)
+
+    def __post_init__(self) -> None:
+        metadata = self.pod.metadata
+        self.age = Age(metadata.created, len(metadata.name), metadata.name, metadata.uid)
 
     @property
     def uid(self) -> str:
         return self.pod.metadata.uid
-
-    @property
-    def age(self) -> Age:
-        metadata = self.pod.metadata
-        return Age(metadata.created, len(metadata.name), metadata.name, metadata.uid)
 
     def nodes(self, state: ClusterState, certainty: Certainty) -> frozenset[str]:
         """Returns the nodes that suit the pod in everything but their free room."""

@@ -12,7 +12,7 @@ from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.entries import Certainty, Entry
 from gpudeck.decisions.gang_plans import GangRequest
 from gpudeck.decisions.order import in_order, rank_of
-from gpudeck.decisions.preemption.rules import NOT_A_POD, Attempt
+from gpudeck.decisions.preemption.rules import NOT_A_POD, Attempt, nodes_of
 from gpudeck.decisions.preemption.search import Room, RoomSearch
 from gpudeck.decisions.queue import Queue
 from gpudeck.fairshare.accounts import Account, capped
@@ -142,10 +142,12 @@ class Gatherer:
             self._setbacks[kind := _kind(entry)] = setback._replace(rests_until_s=rests_until_s)
             with isolated(f"gathering room for {entry.first.pod.full_name}"):
                 request = entry.request(state, Certainty.SURE)
-                search = RoomSearch(state, request, self._draining(request, setback.stayed))
+                attempt = self._draining(request, setback.stayed)
+                nodes = state.ledger.hosts.keys() - promised
+                search = RoomSearch(state, request, attempt._replace(nodes=nodes))
                 # The domain that has the best nodes may have too few of them.
                 enough = None if request.topology else _SPARE_NODES + request.needed.members
-                yield from search.survey(enough=enough, only=state.ledger.hosts.keys() - promised)
+                yield from search.survey(enough=enough)
                 if (room := search.find()) and self._begin(entry, room):
                     self._setbacks[kind] = setback
                     return
@@ -155,7 +157,7 @@ class Gatherer:
         """Gathered room on top of a hold or a firm reservation would keep that pod from binding."""
         state = self._state
         firm = (room.key for room in state.reservations if room.terms.is_firm)
-        return {state.ledger.allocations[key].node for key in (*state.holds, *firm)}
+        return nodes_of(state, {*state.holds, *firm})
 
     def _first_due(self, entries: list[Entry]) -> Entry | None:
         state = self._state

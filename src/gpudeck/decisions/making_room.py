@@ -12,7 +12,7 @@ from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.entries import Certainty, Entry
 from gpudeck.decisions.gang_requests import MAKING_ROOM
 from gpudeck.decisions.order import in_order, rank_of
-from gpudeck.decisions.preemption.rules import OVERDUE, Attempt, by_priority, may_preempt
+from gpudeck.decisions.preemption.rules import OVERDUE, Attempt, by_priority, may_preempt, nodes_of
 from gpudeck.decisions.preemption.search import Room, preemptions
 from gpudeck.decisions.preemption.victim_sets import corrected
 from gpudeck.decisions.queue import Line, Queue
@@ -69,15 +69,14 @@ class Preemptions:
             # This is set before the search, so that an offer which comes meanwhile can reset it.
             line.searched = circumstances
             result = None
-            is_made = False
             with isolated(f"making room for {entry.first.pod.full_name}"):
                 if result := (yield from self._search(entry)):
-                    is_made = self._carry_out(entry, *result)
-            if is_made:
+                    turn.is_served = self._carry_out(entry, *result)
+            if turn.is_served:
                 line.searched = None
             else:
                 turn.skip_identical()
-            if not (is_made or result):
+            if not result:
                 line.searches_after_s = state.clock.monotonic_s() + _RETRY_SECONDS
             yield
             if state.clock.monotonic_s() > ends_s:
@@ -86,21 +85,21 @@ class Preemptions:
     def resume(self) -> None:
         """Reserves again the room that an earlier leader was making. Nobody more is evicted."""
         state = self._state
-        going = state.pods.leaving | state.pods.condemned.keys()
-        nodes = {state.ledger.allocations[uid].node for uid in going}
+        nodes = nodes_of(state, state.pods.leaving | state.pods.condemned.keys())
         for turn in self._queue.in_order() if nodes else ():
             entry = turn.entry
-            is_made = entry.has_firm_room(state)
+            if entry.has_firm_room(state):
+                continue
             with isolated(f"making room for {entry.first.pod.full_name}"):
-                is_wanted = not is_made and entry.lacks_room and may_preempt(state, entry.first.pod)
-                request = entry.request(state, Certainty.LIKELY) if is_wanted else None
-                for search in preemptions(state, request) if request else ():
+                request = entry.request(state, Certainty.LIKELY)
+                for search in preemptions(state, request) if entry.lacks_room else ():
                     rules = replace(search.attempt.rules, evictable=lambda uid: None)
-                    search.attempt = search.attempt._replace(rules=rules)
-                    if room := search.run(only=nodes):
-                        is_made = bool(self._reserve(entry, room))
+                    search.attempt = search.attempt._replace(rules=rules, nodes=nodes)
+                    if room := search.run():
+                        self._reserve(entry, room)
+                        turn.is_served = True
                         break
-            if not is_made:
+            if not turn.is_served:
                 turn.skip_identical()
 
     def correct(

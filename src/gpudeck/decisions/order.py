@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.entries import Age, Entry
+from gpudeck.fairshare.accounts import borrower_of
 from gpudeck.fairshare.order import Claim, Claims
 from gpudeck.kube.isolation import isolated
+from gpudeck.model.teams import Team
 
 _BELOW_MINIMUM = ("degraded", "half-bound")
 
@@ -47,6 +49,8 @@ class Turn:
     followers: Iterator[Entry]
     borrows: bool = False
     is_repeated: bool = False
+    is_served: bool = False
+    """The caller sets this if it has given the entry room."""
 
     def skip_identical(self) -> None:
         """Passes over the younger entries of the same line, since they would fare no better."""
@@ -61,33 +65,33 @@ def in_order(state: ClusterState, lines: Iterable[Iterable[Entry]]) -> Iterator[
     """Merges lines of identical entries, each of which has its oldest entry first.
 
     The caller may give room to an entry during its turn. That raises the use of the entry's team,
-    so each rank is worked out again when it comes to the front.
+    so the ranks of that team's other entries are then worked out again.
     """
     claims = Claims(state)
     heap: list[tuple[Rank, int, Turn]] = []
     numbers = count()
+    last_served: dict[Team | None, int] = {}
 
-    def push(entry: Entry | None, followers: Iterator[Entry], *, borrows: bool) -> None:
-        if entry and entry.pods:
+    def push(entry: Entry | None, followers: Iterator[Entry], *, borrows: bool = False) -> None:
+        if entry:
             with isolated(f"ranking {entry.first.pod.full_name}"):
                 rank = rank_of(state, entry, claims, borrows=borrows)
                 heapq.heappush(heap, (rank, next(numbers), Turn(entry, rank, followers, borrows)))
 
-    for line in map(iter, lines):
-        push(next(line, None), line, borrows=False)
+    for line in lines:
+        # An entry may leave the queue while the caller pauses.
+        waiting = (entry for entry in line if entry.pods)
+        push(next(waiting, None), waiting)
     while heap:
-        rank, _, turn = heapq.heappop(heap)
+        _, number, turn = heapq.heappop(heap)
         entry = turn.entry
-        if entry.pods and rank == rank_of(state, entry, claims, borrows=turn.borrows):
-            needs = entry.needs
-            revision = state.ledger.table.revision
+        team = borrower_of(state, entry.first.needs.namespace)
+        is_outdated = number < last_served.get(team, 0)
+        if entry.pods and not is_outdated:
             yield turn
-            if revision != state.ledger.table.revision:
-                claims.forget(needs.namespace)
-        else:
-            turn.is_repeated = bool(entry.pods)
-        # An entry may have left the queue while the caller paused.
-        waiting = (follower for follower in turn.followers if follower.pods)
-        push(
-            entry if turn.is_repeated else next(waiting, None), turn.followers, borrows=turn.borrows
-        )
+            if turn.is_served and team:
+                claims.forget(team)
+                last_served[team] = next(numbers)
+        is_repeated = entry.pods and (is_outdated or turn.is_repeated)
+        following = entry if is_repeated else next(turn.followers, None)
+        push(following, turn.followers, borrows=turn.borrows)

@@ -50,6 +50,5 @@ class Claims:
                 return Claim(Tier.GUARANTEED)
         return Claim(Tier.BORROWER, fair_share)
 
-    def forget(self, namespace: str) -> None:
-        if team := borrower_of(self._state, namespace):
-            self._by_team.pop(team, None)
+    def forget(self, team: Team) -> None:
+        self._by_team.pop(team, None)

@@ -32,6 +32,8 @@ class Attempt(NamedTuple):
     is_reclaim: bool = False
     """Whether the victims are other teams' borrowers, rather than pods of lower priority."""
     breaks_pdbs: bool = False
+    nodes: Set[str] | None = None
+    """If this is set, only these nodes are searched."""
 
     def breaking_pdbs(self) -> "Attempt":
         """Returns an attempt that breaks a PodDisruptionBudget where no other victim will do."""
@@ -84,9 +86,10 @@ def by_reclaim(
     if not (within := within_guarantee(state, needs)):
         return None
     chosen = chosen_victims(state)
-    borrowers = Borrowers(state, chosen | state.pods.leaving)
+    going = chosen | state.pods.leaving
+    borrowers = Borrowers(state, going)
     # The room of a borrower that is already leaving must not be lent out again.
-    if not (borrowers or chosen or state.pods.leaving):
+    if not (borrowers or going):
         return None
 
     def evictable(uid: Key) -> Evictable | None:
@@ -101,7 +104,8 @@ def by_reclaim(
     is_leaving = _is_leaving(state)
     allowed = {**_allowed_by_pdbs(state), **borrowers.surpluses}
     rules = VictimRules(evictable, allowed, lambda uid: uid in chosen or is_leaving(uid))
-    return Attempt(within, with_gangs(state, rules), is_reclaim=True)
+    nodes = None if borrowers else nodes_of(state, going)
+    return Attempt(within, with_gangs(state, rules), is_reclaim=True, nodes=nodes)
 
 
 def by_priority(
@@ -135,6 +139,10 @@ def teammates(state: ClusterState, needs: PodNeeds) -> list[Key]:
     namespaces = state.teams.members[team.name]
     occupants = state.pods.occupants.items()
     return [uid for uid, pod in occupants if pod.metadata.namespace in namespaces]
+
+
+def nodes_of(state: ClusterState, pods: Set[Key]) -> set[str]:
+    return {allocation.node for allocation in map(state.ledger.allocations.get, pods) if allocation}
 
 
 def _removable(state: ClusterState, pod: Pod, uid: Key) -> Pod | None:

@@ -74,7 +74,7 @@ class RoomSearch:
         self._effort = Effort(UNITS_PER_PREEMPTION + _UNITS_PER_MEMBER * request.needed.members)
         self._searches: dict[Hashable, VictimSearch] = {}
 
-    def survey(self, *, enough: int | None = None, only: Set[str] | None = None) -> Iterator[None]:
+    def survey(self, *, enough: int | None = None) -> Iterator[None]:
         """Yields wherever the caller may pause. It stops at `enough` nodes for each member."""
         groups = self._request.by_signature
         for signature, (member, *_) in groups.items() if len(groups) <= MOST_SIGNATURES else ():
@@ -83,6 +83,7 @@ class RoomSearch:
             attempt = _attempt_of(member, self.attempt)
             search = VictimSearch(self._state.ledger, attempt.needs, attempt.rules, self._effort)
             self._searches[signature] = search
+            only = self.attempt.nodes
             nodes = self._emptiest_first(member.nodes if only is None else member.nodes & only)
             for start in range(0, len(nodes), _NODES_BETWEEN_PAUSES):
                 if enough is not None and len(search.nodes) >= enough:
@@ -96,9 +97,9 @@ class RoomSearch:
         likeliest = sorted(free, key=lambda domain: -free[domain] - len(domain & possible))
         return next(filter(None, map(self._within, likeliest[:DOMAINS_TRIED])), None)
 
-    def run(self, *, only: Set[str] | None = None) -> Room | None:
+    def run(self) -> Room | None:
         """Searches with no pause, for a caller that has nothing else to do."""
-        for _ in self.survey(only=only):
+        for _ in self.survey():
             pass
         return self.find()
 

@@ -129,7 +129,7 @@ def evictions(waiter: Waiter) -> Iterator[str]:
                 f"Ease the disruption budget {listed(pdbs)}, which keeps it from preempting "
                 f"{listed(names)}"
             )
-    elif reclaim:
+    elif reclaim and reclaim.nodes is None:
         yield (
             "It is within its team's guarantee, but no borrowers' pods would make room for it "
             "and leave their own teams' guarantees met"
