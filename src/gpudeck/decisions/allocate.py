@@ -33,7 +33,6 @@ from gpudeck.placement.caps import could_afford
 from gpudeck.placement.effort import UNITS_PER_POD, Effort
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.reservations import Reservation
-from gpudeck.placement.table import Bools
 
 # A released pod keeps its room for this long, in case kube-scheduler does not come back with it.
 RELEASE_SECONDS = 10.0
@@ -97,7 +96,7 @@ class AllocationPass:
         yield from ([entry] for entry in reserved if not _is_released(state, entry))
         for line in self._queue.lines.values():
             first = line.entries[0]
-            if first.gang or _roomy_nodes(state, first).any():
+            if first.gang or state.ledger.table.may_fit(first.needs):
                 yield (entry for entry in line.entries if entry not in reserved)
 
     def _lift_yielding_room(self) -> Rank | None:
@@ -128,7 +127,7 @@ class AllocationPass:
             is_served = self._serve_gang(entry, gang, bound)
         else:
             return False
-        may_fit = entry.gang or entry.reservations(state) or _roomy_nodes(state, entry).any()
+        may_fit = entry.gang or entry.reservations(state) or state.ledger.table.may_fit(entry.needs)
         if not is_served and may_fit and bound == "guaranteed":
             turn.repeat_as_borrower()
         elif not is_served:
@@ -176,13 +175,13 @@ class AllocationPass:
         state = self._state
         table = state.ledger.table
         pod = entry.first.pod
-        nodes = _roomy_nodes(state, entry)
-        if not nodes.any():
+        if not table.may_fit(entry.needs):
             return None
         needs = adjusted(state, entry.needs, bound)
         if needs.caps and not could_afford(state.ledger, needs):
             return None
         effort = Effort(max(_LEAST_UNITS, self._units_left))
+        nodes = table.with_room_for(needs) & (table.gaps_mib() >= needs.least_gap_mib)
         barred = table.mask_of(entry.first.barred)
         if (domain := state.domain_of(pod)) is not None:
             nodes &= table.mask_of(domain)
@@ -253,13 +252,6 @@ class AllocationPass:
         if any(room.allocation.node == reservation.allocation.node for room in self._yielding):
             reservations.drop(*self._yielding)
         reservations.add(reservation)
-
-
-def _roomy_nodes(state: ClusterState, entry: Entry) -> Bools:
-    """This rules out most of a long queue, far more quickly than the engine would."""
-    table = state.ledger.table
-    nodes = table.with_gap_for(entry.needs)
-    return nodes & table.with_room_for(entry.needs) if nodes.any() else nodes
 
 
 def _is_released(state: ClusterState, entry: Entry) -> bool:

@@ -63,7 +63,8 @@ class StaleReasons:
         @cache
         def may_be_unbarred(needs: PodNeeds, barred: frozenset[str]) -> bool:
             table = state.ledger.table
-            return bool((table.mask_of(changed_nodes & barred) & table.with_gap_for(needs)).any())
+            gaps_mib = table.gaps_mib()[table.mask_of(changed_nodes & barred)]
+            return bool((gaps_mib >= needs.least_gap_mib).any())
 
         for entry in line.entries:
             for queued in entry.pods.values() if not entry.has_firm_room(state) else ():

@@ -34,6 +34,11 @@ class PodNeeds:
     caps: tuple[Cap, ...] = ()
     """They hold only until the ledger changes."""
 
+    @property
+    def least_gap_mib(self) -> int:
+        """The pod cannot fit on a node unless one of the node's cards has this much free."""
+        return max((max(1, ask.memory_mib) for ask in self.request.asks), default=0)
+
     def on_cards(self, uuids: Iterable[str]) -> "PodNeeds":
         """The same pod, if it would take only these cards."""
         choice = replace(self.request.choice, cards=frozenset(each.lower() for each in uuids))

@@ -148,8 +148,8 @@ class Table(Cards):
         """The revision in which each column was last written."""
         self._uuids: list[tuple[str, ...]] = []
         self._spare: list[int] = []
-        self._gaps = -1, np.zeros(0, np.int64)
-        """The revision at which the gaps were worked out, and each node's largest gap in MiB."""
+        self._gaps: tuple[int, Ints, dict[tuple[int, int], int]] = -1, np.zeros(0, np.int64), {}
+        """A revision, each node's largest gap then, and the largest beside some CPU and memory."""
         self._name_ranks: Ints | None = None
         self._columns_by_set: dict[frozenset[str], Ints] = {}
         self._cells_by_uuid: dict[str, tuple[int, int]] | None = None
@@ -259,13 +259,20 @@ class Table(Cards):
             "memory": (self.free_host_mib < needs.memory_mib) & (needs.memory_mib > 0),
         }
 
-    def with_gap_for(self, needs: PodNeeds) -> Bools:
-        """The nodes that might have a card for the pod. It is quick while nothing changes."""
+    def gaps_mib(self) -> Ints:
+        """Returns the most that is free on any one card of each node."""
         if self._gaps[0] != self.revision:
             gaps_mib = np.where(self.idle, self.nominal_mib, self.free_mib) * self.in_service
-            self._gaps = self.revision, gaps_mib.max(axis=0)
-        sizes_mib = (max(1, ask.memory_mib) for ask in needs.request.asks)
-        return self._gaps[1] >= max(sizes_mib, default=0)
+            self._gaps = self.revision, gaps_mib.max(axis=0), {}
+        return self._gaps[1]
+
+    def may_fit(self, needs: PodNeeds) -> bool:
+        """Rules out most pods of a long queue, far more quickly than the engine would."""
+        gaps_mib = self.gaps_mib()
+        largest_mib = self._gaps[2]
+        if (on_host := (needs.cpu_milli, needs.memory_mib)) not in largest_mib:
+            largest_mib[on_host] = int(gaps_mib.max(initial=-1, where=self.with_room_for(needs)))
+        return needs.least_gap_mib <= largest_mib[on_host]
 
     def cell_of(self, uuid: str) -> tuple[int, int] | None:
         """`uuid` is in lower case."""
