@@ -63,11 +63,11 @@ format: $(INSTALLED)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-# The kubelet's gRPC stubs and the docs' table of keys. Tests fail if they are stale.
+# The kubelet's gRPC stubs, the docs' table of keys and parts of the chart. Tests fail if they are stale.
 generate: $(INSTALLED)
 	$(BIN)/python -m grpc_tools.protoc -Isrc --python_out=src --pyi_out=src --grpc_python_out=src \
 		src/gpudeck/agent/kubelet/api/*.proto
-	$(BIN)/python -m tests.unit.key_table
+	$(BIN)/python -m generators
 
 # Needs uv.
 lock:

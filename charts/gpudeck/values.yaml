@@ -1,83 +1,96 @@
-# The vocabularies to accept. The native one is always accepted. mig takes nvidia.com/mig-* pods.
+# `make generate` writes the settings here, from src/gpudeck/model/settings.py.
+
+# The vocabularies to accept. native is always accepted, and mig takes nvidia.com/mig-*. [any of:
+# gpushare, hami, mig, native, vgpu, volcano]
 dialects: [native, gpushare, volcano, hami, vgpu]
-# The unit of aliyun.com/gpu-mem: GiB or MiB.
+# The unit of aliyun.com/gpu-mem. [one of: GiB, MiB]
 gpushareUnit: GiB
-# MiB in one unit of volcano.sh/gpu-memory and volcano.sh/vgpu-memory.
+# The MiB in one unit of volcano.sh/gpu-memory and volcano.sh/vgpu-memory. [1 to 1024]
 volcanoMemoryFactor: 1
-# MiB in one unit of nvidia.com/gpumem.
+# The MiB in one unit of nvidia.com/gpumem. [1 to 1024]
 hamiMemoryFactor: 1
 # Your own names for HAMi's or vgpu's resources, as in {nvidia.com/vgpu: nvidia.com/gpu}.
 resourceAliases: {}
-# The DeviceClasses whose claims gpudeck reads as a dialect, such as gpu.nvidia.com. It takes
-# Kubernetes 1.34. While gpudeck is down, no pod with any claim can then be created.
+# The DeviceClasses whose claims gpudeck reads as a dialect, such as gpu.nvidia.com. This needs
+# Kubernetes 1.34. With any class set, no pod with a claim can be created while gpudeck is down.
 deviceClasses: []
-# How a pod that names no policy gets its node, and its cards there: pack, binpack or spread.
+# How a pod that names no policy gets its node. [one of: binpack, pack, spread]
 nodePolicy: pack
+# How a pod that names no policy gets its cards on that node. [one of: binpack, pack, spread]
 cardPolicy: pack
 # Also place pods that ask only for nvidia.com/gpu, as whole cards.
 takeNvidiaGpu: false
 # Also place GPU pods that name a Volcano PodGroup or queue.
 takeVolcanoGangs: false
-# The systems whose scheduler is gone: volcano, coscheduling. gpudeck places all pods of their
-# PodGroups, with cards or without.
+# The systems whose scheduler has been removed. gpudeck places all pods of their PodGroups, even
+# pods that want no card. [any of: coscheduling, volcano]
 takePodGroups: []
 # Also place pods that want no card, so that their CPU and memory strand fewer cards. While gpudeck
-# is down, new ones stay with the default scheduler.
+# is down, such pods stay with the default scheduler.
 takeCpuPods: false
-# Have kube-scheduler examine only 100 nodes for most GPU pods. It is for speed, from some 500 nodes.
+# Have kube-scheduler examine only 100 nodes for most GPU pods. This speeds up clusters of about 500
+# nodes or more.
 sampleNodes: false
-# How long a gang's members may take to reach their Bindings, or stay half bound.
+# How long a gang's members may take to reach their Bindings, or stay half bound. [1 to 3600]
 gangTimeoutSeconds: 60
-# How long a pod or a gang may wait before room is gathered for it. 0 turns that off.
+# How long a pod or a gang may wait before room is gathered for it. 0 turns gathering off.
 reserveAfterSeconds: 600
-# How a grant reaches its container: env, device-plugin or dra.
+# How a grant reaches its container. [one of: device-plugin, dra, env]
 delivery: env
-# How the device plugin names cards to the runtime: envvar, volume-mounts or cdi-cri.
+# How the device plugin names cards to the runtime. [one of: cdi-cri, envvar, volume-mounts]
 deviceListStrategy: envvar
-# Whether there is a webhook. Only the device plugin can do without.
+# Whether there is a webhook. Only the device plugin works without the webhook.
 webhook: true
-# Serve gpushare's own routes, for the cluster's scheduler to call. They have no authentication.
+# Serve gpushare's own routes, for the cluster's scheduler to call. The routes have no
+# authentication.
 gpushareRoutes: false
-gpushareNodePort: 32766
 # The name of gpudeck's own kube-scheduler.
 schedulerName: gpudeck
 # The RuntimeClass to give GPU pods, where NVIDIA's runtime is not the default.
-runtimeClassName: ""
-# The keys of taints that every GPU pod is to tolerate, such as a GPU pool's nvidia.com/gpu.
+runtimeClassName: ''
+# The keys of the taints that every GPU pod is to tolerate, such as nvidia.com/gpu.
 toleratedTaints: []
-# Hide the cards from pods that ask for none. auto does so if there is no runtimeClassName, and lets
-# pods through while gpudeck is down. true always does so, and while gpudeck is down no pod can be
-# created outside its own namespace and the trusted ones. false never does.
+# Hide the cards from pods that ask for none. auto hides them if there is no runtimeClassName, and
+# lets pods through while gpudeck is down. true always hides them, and while gpudeck is down, pods
+# can be created only in gpudeck's namespace and the trusted namespaces. [one of: auto, true, false]
 hideCards: auto
-# What becomes of a controller's pod when its card has vanished: report or evict.
+# What becomes of a controller's pod when the pod's card has vanished. [one of: evict, report]
 lostCardPolicy: report
 # Evict pods of lower priority, and pods on borrowed room, to make room on a card.
 preemption: true
-# protected, or borrow: a team may then reclaim its guarantee from pods of no team.
+# With borrow, a team may reclaim its guarantee from pods that belong to no team. [one of: borrow,
+# protected]
 teamless: protected
-# strict, or best-effort: preemption may then break a disruption budget where nothing else makes
-# room, as Kubernetes' own does.
+# With best-effort, preemption may violate a PodDisruptionBudget when nothing else makes room, as
+# Kubernetes' own preemption does. [one of: best-effort, strict]
 disruptionBudgets: strict
-# What holds a container to its share. auto: the strongest limit that has passed a probe on the node.
-# limiter: the limiter on every node, with no probe. watchdog: no limit, but use is watched. Or none.
+# What holds a container to its share. auto uses the strongest memory limit that has passed a probe
+# on the node. limiter uses the limiter on every node, with no probe. watchdog sets no memory limit,
+# but watches what each container uses. [one of: auto, limiter, none, watchdog]
 enforcement: auto
-# Also have the driver hold it. That takes R615, cgroup v2 and NVIDIA's toolkit 1.20.1, and with env
-# delivery a node that lacks the first two takes no pods.
+# Also have the driver hold a container to its share. This needs R615, cgroup v2 and NVIDIA's
+# toolkit 1.20.1. With env delivery, a node that lacks R615 or cgroup v2 takes no pods.
 driverLimit: false
-# What becomes of a pod that stays over its share. protect evicts it once a neighbour could no longer
-# get its own grant, evict always does, and report never does.
+# What becomes of a pod that stays over its share. protect evicts the pod once a neighbour could no
+# longer get its own grant. evict always evicts the pod, and report never does. [one of: evict,
+# protect, report]
 overSharePolicy: protect
-# Namespaces whose shares are only reserved.
+# The namespaces whose shares are reserved but not enforced.
 unenforcedNamespaces: []
-# Labels that a node needs for gpudeck to use its cards.
+# The labels that a node needs for gpudeck to use the node's cards.
 nodeSelector: {}
 # A label selector for the namespaces whose pods gpudeck takes.
 namespaceSelector: {}
-# The nodes that an autoscaler can add, cheapest first. examples/cluster-autoscaler.yaml has one.
+# The kinds of node that an autoscaler can add, cheapest first. The chart's
+# examples/cluster-autoscaler.yaml has one. As a flag, each shape is written in JSON.
 nodeShapes: []
-# How long a node may take, from being asked for until it takes pods.
+# How long a new node may take, from being asked for until it accepts pods. [1 to 86400]
 nodeTimeoutSeconds: 900
 
+# The rest is the chart's own, and is edited here.
+
+# The node port of the routes that gpushareRoutes turns on.
+gpushareNodePort: 32766
 # Namespaces whose pods may reach cards without a grant, as NVIDIA's own tools do. gpudeck's own
 # namespace and kube-system always may.
 trustedNamespaces: [gpu-operator]

@@ -9,11 +9,12 @@ from gpudeck import __version__
 from gpudeck.dialects import options, volcano
 from gpudeck.dialects.parse import accepted_resources
 from gpudeck.dialects.rivals import PLUGIN_RESOURCES
-from gpudeck.model.settings import Settings
+from gpudeck.model.errors import InputError
+from gpudeck.model.settings import CONFLICTS, Settings
 from gpudeck.sandbox import binaries
 from gpudeck.sandbox.errors import SandboxError
 from gpudeck.sandbox.installation import CHART, render
-from tests.builders import pod, shape
+from tests.builders import cards, pod, shape
 
 
 @pytest.fixture
@@ -288,3 +289,54 @@ async def test_cert_manager_issues_for_the_services_name(rendered):
 async def test_bad_values_are_refused(rendered, flags, values, cause):
     with pytest.raises(SandboxError, match=cause):
         await rendered(*flags, **values)
+
+
+NO_WEBHOOK = {"webhook": False, "delivery": "device-plugin"}
+CONFLICTING = [
+    {"webhook": False},
+    NO_WEBHOOK | {"hideCards": True},
+    {"delivery": "dra", "driverLimit": True},
+    NO_WEBHOOK | {"enforcement": "limiter"},
+    NO_WEBHOOK | {"toleratedTaints": ["sku"]},
+    NO_WEBHOOK | {"resourceAliases": {"nvidia.com/vgpu": "nvidia.com/gpu"}},
+    NO_WEBHOOK | {"deviceClasses": ["gpu.nvidia.com"]},
+    NO_WEBHOOK | {"takeCpuPods": True},
+    NO_WEBHOOK | {"sampleNodes": True},
+]
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [(values, message) for values, (_, message) in zip(CONFLICTING, CONFLICTS, strict=True)],
+)
+async def test_the_chart_and_the_program_refuse_a_conflict_alike(rendered, values, message):
+    with pytest.raises(InputError, match=message):
+        Settings.from_mapping(values)
+    with pytest.raises(SandboxError, match=message):
+        await rendered("--kube-version=v1.34.1", **values)
+
+
+@pytest.mark.parametrize(
+    ("key", "allowed", "refused", "bounds"),
+    [
+        ("hamiMemoryFactor", 1024, 1025, "from 1 to 1024"),
+        ("gangTimeoutSeconds", 1, 0, "from 1 to 3600"),
+        ("reserveAfterSeconds", 0, -1, "0 or more"),
+    ],
+)
+async def test_the_chart_and_the_program_have_the_same_bounds(
+    rendered, key, allowed, refused, bounds
+):
+    data = (await rendered(**{key: allowed}))["ConfigMap", "gpudeck", "gpudeck"]["data"]
+    assert Settings.from_mapping(json.loads(data["settings.json"])).to_mapping()[key] == allowed
+    with pytest.raises(InputError, match=f"{key} must be {bounds}"):
+        Settings.from_mapping({key: refused})
+    with pytest.raises(SandboxError, match=key):
+        await rendered(**{key: refused})
+
+
+async def test_a_shape_may_have_cards_that_are_cut_into_slices(rendered):
+    cut = shape() | {"cards": [cards("80Gi", model="A100", mig=["3g.40gb", "3g.40gb"])]}
+    data = (await rendered(nodeShapes=[cut]))["ConfigMap", "gpudeck", "gpudeck"]["data"]
+    (read,) = Settings.from_mapping(json.loads(data["settings.json"])).shapes
+    assert [card.profile for card in read.machine.cards] == ["3g.40gb", "3g.40gb"]

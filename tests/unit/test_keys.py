@@ -9,7 +9,6 @@ from gpudeck.dialects.parse import DIALECTS
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import RenamableResource, Settings
 from tests.builders import cards, node, planner, pod, shares, slim
-from tests.unit import key_table
 from tests.unit.test_per_card_dialects import admitted, hami, vgpu
 
 KEYS = [key for dialect in DIALECTS.values() for key in dialect.KEYS]
@@ -18,10 +17,6 @@ SHARE = hami(gpu=1, gpumem=2000)
 
 def warnings(manifest, **settings):
     return prepare_pod(manifest, Settings.from_mapping(settings)).warnings
-
-
-def test_the_docs_table_is_the_dialects_lists():
-    assert key_table.PAGE.read_text() == key_table.page(), "run make generate"
 
 
 def test_the_lists_cover_all_that_the_dialects_read_and_strip():

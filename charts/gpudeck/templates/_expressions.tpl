@@ -15,7 +15,7 @@ object.metadata.?annotations.orValue({})
 
 {{/* A copied grant or a misspelt key. A pod that is valid as it stands has neither. */}}
 {{- define "gpudeck.cel.hasStrayAnnotation" -}}
-{{ include "gpudeck.cel.annotations" . }}.exists(key, key.startsWith("env.gpudeck.io/") || key.lowerAscii().startsWith("gpudeck.io/") && !(key.substring(11) in ["models", "not-models", "prefer-models", "cards", "not-cards", "split", "same-card", "policy", "node-policy", "card-policy", "movable", "gang", "gang-size", "gang-topology"]))
+{{ include "gpudeck.cel.annotations" . }}.exists(key, key.startsWith("env.gpudeck.io/") || key.lowerAscii().startsWith("gpudeck.io/") && !(key.substring(11) in {{ include "gpudeck.userAnnotationNames" . }}))
 {{- end }}
 
 {{/* Whether the pod is in a gang of which every member comes to gpudeck, with cards or without. */}}
@@ -37,7 +37,7 @@ object.metadata.?annotations.orValue({})
 {{- if or .Values.takeVolcanoGangs (has "volcano" (.Values.takePodGroups | default list)) -}}
 false
 {{- else -}}
-({{ include "gpudeck.cel.annotations" . }}.exists(key, key in ["scheduling.k8s.io/group-name", "scheduling.volcano.sh/group-name", "scheduling.volcano.sh/queue-name", "volcano.sh/queue-name"]) && !{{ include "gpudeck.cel.containers" . }}.exists(c, dyn(c).?resources.?limits.orValue({}).exists(name, name.startsWith("gpudeck.io/"))))
+({{ include "gpudeck.cel.annotations" . }}.exists(key, key in {{ include "gpudeck.volcanoGangAnnotations" . }}) && !{{ include "gpudeck.cel.containers" . }}.exists(c, dyn(c).?resources.?limits.orValue({}).exists(name, name.startsWith("gpudeck.io/"))))
 {{- end }}
 {{- end }}
 

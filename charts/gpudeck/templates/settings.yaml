@@ -63,7 +63,7 @@ data:
       # A member waits in bind for the rest of its gang, so that call has a longer timeout.
       - {{- include "gpudeck.extender" . | nindent 8 }}
         bindVerb: bind
-        httpTimeout: {{ add 120 (.Values.gangTimeoutSeconds | default 60) }}s
+        httpTimeout: {{ add 120 (include "gpudeck.setting" (list . "gangTimeoutSeconds")) }}s
 ---
 # The commands find the installation here, and read pods with the units that it uses.
 apiVersion: v1

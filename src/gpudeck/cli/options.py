@@ -10,7 +10,7 @@ from cyclopts import Parameter, validators
 from gpudeck.kube.client import Client
 from gpudeck.kube.credentials import Kubeconfig
 from gpudeck.model.errors import InputError
-from gpudeck.model.settings import Settings
+from gpudeck.model.settings import MemoryUnit, Settings
 from gpudeck.workloads.documents import located, read_one
 
 Format = Literal["json", "yaml", "wide"]
@@ -49,7 +49,7 @@ POSITIVE = Parameter(validator=validators.Number(gt=0))
 @Parameter(name="*", group="As gpushare and Volcano spell them")
 @dataclass(frozen=True, kw_only=True)
 class InheritedFlags:
-    memory_unit: Literal["GiB", "MiB"] | None = None
+    memory_unit: MemoryUnit | None = None
     """The same as --gpushare-unit."""
     gpu_memory_factor: Annotated[int | None, Parameter(env_var="GPU_MEMORY_FACTOR")] = None
     """The same as --volcano-memory-factor."""
@@ -77,7 +77,7 @@ NO_INHERITED_FLAGS = InheritedFlags()
 
 
 def combined_settings(file: Path | None, flags: Settings) -> Settings:
-    """They are checked together, since either may supply what the other needs."""
+    """Checks the file and the flags together, since either may supply what the other needs."""
     try:
         flags = replace(flags, node_shapes=list(map(json.loads, flags.node_shapes)))
     except ValueError as error:
@@ -89,12 +89,9 @@ def combined_settings(file: Path | None, flags: Settings) -> Settings:
         if not isinstance(document.content, dict):
             raise InputError("expected a mapping of settings")
         written = Settings.unchecked(document.content)
-    names = (each.name for each in fields(flags))
-    return replace(
-        written,
-        **{
-            name: getattr(flags, name)
-            for name in names
-            if getattr(flags, name) != getattr(DEFAULT_SETTINGS, name)
-        },
-    ).checked()
+    changed = {
+        setting.name: getattr(flags, setting.name)
+        for setting in fields(flags)
+        if getattr(flags, setting.name) != getattr(DEFAULT_SETTINGS, setting.name)
+    }
+    return replace(written, **changed).checked()

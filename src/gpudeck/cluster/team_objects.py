@@ -1,4 +1,7 @@
-"""The custom resource Team, and the checks that the API server's schema makes of one."""
+"""The custom resource Team, and the checks that the API server makes of a Team.
+
+`make generate` writes the schema of a Team's spec into the chart, from these structs.
+"""
 
 from fractions import Fraction
 from typing import Annotated, Any, Literal
@@ -16,28 +19,49 @@ API_VERSION = "gpudeck.io/v1"
 _MOST_MIB = 1 << 48
 
 
-class _Amount(Slim):
+def _in_schema(**keywords: object) -> Meta:
+    """Adds keywords to the API server's schema alone. `team_of` gives clearer messages."""
+    return Meta(extra_json_schema=keywords)
+
+
+_Namespace = Annotated[str, _in_schema(maxLength=63, pattern="^[a-z0-9]([-a-z0-9]*[a-z0-9])?$")]
+_Model = Annotated[str, _in_schema(maxLength=128, pattern=r"[^\s-]")]
+_Duration = Annotated[str, _in_schema(maxLength=35, pattern="^([0-9]{1,6}[wdhms]){1,5}$")]
+_SIZE = r"^(0|[0-9]{1,15}(\.[0-9]{1,6})?([MGTP]i?|Ki|k)?)$"
+
+
+class AmountSpec(Slim):
     cards: Annotated[float, Meta(ge=0, le=1_000_000)] | None = None
-    memory: str | int | None = None
+    """A whole card costs 1, and a share the larger of its memory and compute fractions."""
+    memory: Annotated[str | int | None, _in_schema(maxLength=32, pattern=_SIZE, minimum=0)] = None
+    """What pods take of the cards' memory, such as 200Gi."""
 
 
-class _Budget(Slim):
-    models: Annotated[tuple[str, ...], Meta(max_length=32)] = ()
-    guaranteed: _Amount | None = None
-    limit: _Amount | None = None
+class BudgetSpec(Slim):
+    models: Annotated[tuple[_Model, ...], Meta(max_length=32)] = ()
+    """Whole words of a model's name, such as H100. With no models, the budget covers any card."""
+    guaranteed: AmountSpec | None = None
+    """What the team can take back from borrowers. By default nothing is guaranteed."""
+    limit: AmountSpec | None = None
+    """The most that the team may use, by default its guarantee. Above the guarantee it borrows."""
 
 
-class _Idle(Slim):
-    after: str
+class IdleSpec(Slim):
+    after: _Duration
+    """How long a pod may stay idle, such as 90m, 4h or 2d."""
     action: Literal["warn", "evict"] = "warn"
 
 
 class TeamSpec(Slim):
-    namespaces: tuple[str, ...] = ()
+    namespaces: tuple[_Namespace, ...] = ()
     namespace_selector: LabelSelector | None = None
-    budgets: Annotated[tuple[_Budget, ...], Meta(max_length=32)] = ()
+    """Selects further namespaces by their labels."""
+    budgets: Annotated[tuple[BudgetSpec, ...], Meta(max_length=32)] = ()
+    """A card counts against the first budget that matches its model, or is closed to the team."""
     weight: Annotated[int, Meta(ge=1, le=1_000_000)] = 1
-    idle: _Idle | None = None
+    """The team's part of the room that is lent."""
+    idle: IdleSpec | None = None
+    """What becomes of a pod that holds a card and computes nothing."""
 
 
 class TeamObject(Object):
@@ -46,14 +70,15 @@ class TeamObject(Object):
 
 
 def team_of(written: TeamObject) -> Team:
-    spec, budgets = written.spec, []
+    spec = written.spec
     if written.metadata.read_error:
         raise InputError(written.metadata.read_error)
     if not spec.namespaces and spec.namespace_selector is None:
         raise InputError("a Team needs namespaces or a namespaceSelector")
-    for position, each in enumerate(spec.budgets):
+    budgets = []
+    for position, budget in enumerate(spec.budgets):
         try:
-            budgets.append(_budget(each))
+            budgets.append(_budget(budget))
         except InputError as error:
             raise InputError(f"budgets[{position}]: {error}") from None
     idle = IdleRule(durations.to_seconds(spec.idle.after), spec.idle.action) if spec.idle else None
@@ -63,9 +88,9 @@ def team_of(written: TeamObject) -> Team:
 
 
 def refuse_unknown_fields(written: object, read: object, path: str) -> None:
-    """As kubectl does. `read` is what was made of `written`."""
+    """Refuses a field of `written` that its decoded form `read` lacks, as kubectl does."""
     if isinstance(written, dict) and isinstance(read, Struct):
-        known = {each.encode_name: getattr(read, each.name) for each in fields(read)}
+        known = {member.encode_name: getattr(read, member.name) for member in fields(read)}
         for key, value in written.items():
             if key not in known:
                 raise InputError(
@@ -77,7 +102,7 @@ def refuse_unknown_fields(written: object, read: object, path: str) -> None:
             refuse_unknown_fields(*pair, f"{path}[{position}]")
 
 
-def _budget(written: _Budget) -> Budget:
+def _budget(written: BudgetSpec) -> Budget:
     if not all(map(model_words, written.models)):
         raise InputError("a model needs a name")
     if (most := written.limit or written.guaranteed) is None:
@@ -91,7 +116,7 @@ def _budget(written: _Budget) -> Budget:
     return Budget(written.models, unit, guaranteed, limit)
 
 
-def _amount(written: _Amount) -> tuple[Unit, int]:
+def _amount(written: AmountSpec) -> tuple[Unit, int]:
     if written.cards is not None and written.memory is None:
         return Unit.CARDS, int(Fraction(str(written.cards)) * CARD)
     if written.memory is None or written.cards is not None:

@@ -1,12 +1,17 @@
-"""The cluster-wide settings. The chart, the flags and the cluster file use the same names."""
+"""The cluster-wide settings, which the chart, the flags and the cluster file all share.
+
+`make generate` writes each setting's type, bounds, default and description into the chart. The
+command line takes its flags from the same class.
+"""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from functools import cached_property
-from typing import Any, Literal, NamedTuple, Self, get_type_hints
+from functools import cache, cached_property
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_type_hints
 
 import msgspec
+from msgspec import Meta
 
 from gpudeck.model.errors import InputError, quoted, suggestion
 from gpudeck.model.gangs import PodGroupSystem
@@ -14,6 +19,7 @@ from gpudeck.model.shapes import NodeShape, parse_shapes, without_unknown_keys
 from gpudeck.model.taints import check_key
 
 DialectName = Literal["native", "gpushare", "volcano", "hami", "vgpu", "mig"]
+MemoryUnit = Literal["GiB", "MiB"]
 LevelPolicy = Literal["pack", "binpack", "spread"]
 RenamableResource = Literal[
     "nvidia.com/gpu",
@@ -31,7 +37,7 @@ _EXTENDED_RESOURCE = re.compile(
     re.ASCII,
 )
 
-# While an older system runs beside gpudeck, this keeps its pods off the nodes that have moved.
+# While an older system runs beside gpudeck, this taint keeps its pods off gpudeck's nodes.
 NODE_TAINT = "gpudeck.io/node"
 
 
@@ -43,102 +49,111 @@ class Profiles(NamedTuple):
     cpu_pods: str
 
 
+def _in_chart(definition: str) -> Meta:
+    """Makes the chart's schema check a value against one of the schema's named definitions."""
+    return Meta(extra_json_schema={"$ref": f"#/definitions/{definition}"})
+
+
+_ALIAS_KEYS = Meta(extra_json_schema={"propertyNames": {"$ref": "#/definitions/resourceAlias"}})
+_Aliases = Annotated[dict[str, RenamableResource], _ALIAS_KEYS]
+_LabelSelector = Annotated[dict[str, Any], _in_chart("labelSelector")]
+_Names = tuple[Annotated[str, _in_chart("name")], ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     dialects: tuple[DialectName, ...] = ("native", "gpushare", "volcano", "hami", "vgpu")
-    """The vocabularies to accept. The native one is always accepted."""
-    gpushare_unit: Literal["GiB", "MiB"] = "GiB"
-    """The unit of gpushare's memory resource."""
-    volcano_memory_factor: int = 1
-    """MiB in one unit of Volcano's memory resources."""
-    hami_memory_factor: int = 1
-    """MiB in one unit of HAMi's memory resource."""
-    resource_aliases: dict[str, RenamableResource] = field(default_factory=dict)
-    """Your own names for HAMi's or vgpu's resources, each with the name that it stands for."""
-    device_classes: tuple[str, ...] = ()
-    """The DeviceClasses whose claims gpudeck reads as a dialect."""
+    """The vocabularies to accept. native is always accepted, and mig takes nvidia.com/mig-*."""
+    gpushare_unit: MemoryUnit = "GiB"
+    """The unit of aliyun.com/gpu-mem."""
+    volcano_memory_factor: Annotated[int, Meta(ge=1, le=1024)] = 1
+    """The MiB in one unit of volcano.sh/gpu-memory and volcano.sh/vgpu-memory."""
+    hami_memory_factor: Annotated[int, Meta(ge=1, le=1024)] = 1
+    """The MiB in one unit of nvidia.com/gpumem."""
+    resource_aliases: _Aliases = field(default_factory=dict)
+    """Your own names for HAMi's or vgpu's resources, as in {nvidia.com/vgpu: nvidia.com/gpu}."""
+    device_classes: _Names = ()
+    """The DeviceClasses whose claims gpudeck reads as a dialect, such as gpu.nvidia.com. This needs
+    Kubernetes 1.34. With any class set, no pod with a claim can be created while gpudeck is down.
+    """
     node_policy: LevelPolicy = "pack"
     """How a pod that names no policy gets its node."""
     card_policy: LevelPolicy = "pack"
-    """How it gets its cards on that node."""
+    """How a pod that names no policy gets its cards on that node."""
     take_nvidia_gpu: bool = False
-    """Also place pods that ask only for NVIDIA's own resource, as whole cards."""
+    """Also place pods that ask only for nvidia.com/gpu, as whole cards."""
     take_volcano_gangs: bool = False
     """Also place GPU pods that name a Volcano PodGroup or queue."""
     take_pod_groups: tuple[PodGroupSystem, ...] = ()
-    """The systems whose scheduler is gone. gpudeck places all pods of their PodGroups."""
+    """The systems whose scheduler has been removed. gpudeck places all pods of their PodGroups,
+    even pods that want no card."""
     take_cpu_pods: bool = False
-    """Also place pods that want no card, so that their CPU and memory strand fewer cards."""
+    """Also place pods that want no card, so that their CPU and memory strand fewer cards. While
+    gpudeck is down, such pods stay with the default scheduler."""
     sample_nodes: bool = False
-    """Have kube-scheduler examine only 100 nodes for most GPU pods, for speed at a large size."""
-    gang_timeout_seconds: int = 60
+    """Have kube-scheduler examine only 100 nodes for most GPU pods. This speeds up clusters of
+    about 500 nodes or more."""
+    gang_timeout_seconds: Annotated[int, Meta(ge=1, le=3600)] = 60
     """How long a gang's members may take to reach their Bindings, or stay half bound."""
-    reserve_after_seconds: int = 600
-    """How long a pod or a gang may wait before room is gathered for it. 0 turns that off."""
+    reserve_after_seconds: Annotated[int, Meta(ge=0)] = 600
+    """How long a pod or a gang may wait before room is gathered for it. 0 turns gathering off."""
     delivery: Literal["env", "device-plugin", "dra"] = "env"
     """How a grant reaches its container."""
     device_list_strategy: Literal["envvar", "volume-mounts", "cdi-cri"] = "envvar"
     """How the device plugin names cards to the runtime."""
     webhook: bool = True
-    """Whether there is a webhook. Only the device plugin can do without."""
+    """Whether there is a webhook. Only the device plugin works without the webhook."""
     gpushare_routes: bool = False
-    """Serve gpushare's own routes, for the cluster's scheduler to call."""
-    scheduler_name: str = "gpudeck"
+    """Serve gpushare's own routes, for the cluster's scheduler to call. The routes have no
+    authentication."""
+    scheduler_name: Annotated[str, _in_chart("schedulerName")] = "gpudeck"
     """The name of gpudeck's own kube-scheduler."""
-    runtime_class_name: str = ""
+    runtime_class_name: Annotated[str, _in_chart("optionalName")] = ""
     """The RuntimeClass to give GPU pods, where NVIDIA's runtime is not the default."""
-    tolerated_taints: tuple[str, ...] = ()
-    """The keys of taints that every GPU pod is to tolerate, such as a GPU pool's."""
+    tolerated_taints: tuple[Annotated[str, _in_chart("taintKey")], ...] = ()
+    """The keys of the taints that every GPU pod is to tolerate, such as nvidia.com/gpu."""
     hide_cards: bool | Literal["auto"] = "auto"
-    """Hide the cards from pods that ask for none. auto does so where they could see the cards."""
+    """Hide the cards from pods that ask for none. auto hides them if there is no runtimeClassName,
+    and lets pods through while gpudeck is down. true always hides them, and while gpudeck is down,
+    pods can be created only in gpudeck's namespace and the trusted namespaces."""
     lost_card_policy: Literal["report", "evict"] = "report"
-    """What becomes of a controller's pod when its card has vanished."""
+    """What becomes of a controller's pod when the pod's card has vanished."""
     preemption: bool = True
     """Evict pods of lower priority, and pods on borrowed room, to make room on a card."""
     teamless: Literal["protected", "borrow"] = "protected"
-    """Whether a team may reclaim its guarantee from pods of no team."""
+    """With borrow, a team may reclaim its guarantee from pods that belong to no team."""
     disruption_budgets: Literal["strict", "best-effort"] = "strict"
-    """Whether preemption may break a disruption budget, where nothing else makes room."""
+    """With best-effort, preemption may violate a PodDisruptionBudget when nothing else makes room,
+    as Kubernetes' own preemption does."""
     enforcement: Literal["auto", "watchdog", "limiter", "none"] = "auto"
-    """What holds a container to its share. auto takes what has passed a probe on the node."""
+    """What holds a container to its share. auto uses the strongest memory limit that has passed a
+    probe on the node. limiter uses the limiter on every node, with no probe. watchdog sets no
+    memory limit, but watches what each container uses."""
     driver_limit: bool = False
-    """Also have the driver hold it, which takes R615 and cgroup v2."""
+    """Also have the driver hold a container to its share. This needs R615, cgroup v2 and NVIDIA's
+    toolkit 1.20.1. With env delivery, a node that lacks R615 or cgroup v2 takes no pods."""
     over_share_policy: Literal["protect", "report", "evict"] = "protect"
-    """What becomes of a pod over its share. protect evicts it only if it harms a neighbour."""
-    unenforced_namespaces: tuple[str, ...] = ()
-    """Namespaces whose shares are only reserved."""
+    """What becomes of a pod that stays over its share. protect evicts the pod once a neighbour
+    could no longer get its own grant. evict always evicts the pod, and report never does."""
+    unenforced_namespaces: _Names = ()
+    """The namespaces whose shares are reserved but not enforced."""
     node_selector: dict[str, str] = field(default_factory=dict)
-    """Labels that a node needs for gpudeck to use its cards."""
-    namespace_selector: dict[str, Any] = field(default_factory=dict)
+    """The labels that a node needs for gpudeck to use the node's cards."""
+    namespace_selector: _LabelSelector = field(default_factory=dict)
     """A label selector for the namespaces whose pods gpudeck takes."""
-    node_shapes: list[Any] = field(default_factory=list)
-    """The nodes that an autoscaler can add, cheapest first. As a flag, each is JSON."""
-    node_timeout_seconds: int = 900
-    """How long a node may take, from being asked for until it takes pods."""
+    node_shapes: list[Annotated[Any, _in_chart("nodeShape")]] = field(default_factory=list)
+    """The kinds of node that an autoscaler can add, cheapest first. The chart's
+    examples/cluster-autoscaler.yaml has one. As a flag, each shape is written in JSON."""
+    node_timeout_seconds: Annotated[int, Meta(ge=1, le=86_400)] = 900
+    """How long a new node may take, from being asked for until it accepts pods."""
 
     def checked(self) -> Self:
-        if not all(
-            1 <= each <= 1024 for each in (self.volcano_memory_factor, self.hami_memory_factor)
-        ):
-            raise InputError("volcanoMemoryFactor and hamiMemoryFactor must be from 1 to 1024")
-        if not 1 <= self.gang_timeout_seconds <= 3600:
-            raise InputError("gangTimeoutSeconds must be from 1 to 3600")
-        if self.reserve_after_seconds < 0:
-            raise InputError("reserveAfterSeconds may not be negative; 0 turns it off")
-        if not self.webhook and (self.delivery != "device-plugin" or self.hide_cards is True):
-            raise InputError("with no webhook, delivery must be device-plugin and hideCards false")
-        if self.delivery == "dra" and self.driver_limit:
-            raise InputError("driverLimit needs NVIDIA's runtime, which delivery dra goes without")
-        if not self.webhook and self.enforcement == "limiter":
-            raise InputError("the limiter reaches pods through the webhook, so it needs that")
-        if not self.webhook and self.tolerated_taints:
-            raise InputError("toleratedTaints reach pods through the webhook, so they need that")
-        if not self.webhook and self.resource_aliases:
-            raise InputError("resourceAliases are translated by the webhook, so they need that")
-        if not self.webhook and self.device_classes:
-            raise InputError("claims are translated by the webhook, so deviceClasses need that")
-        if not self.webhook and (self.take_cpu_pods or self.sample_nodes):
-            raise InputError("takeCpuPods and sampleNodes route pods by the webhook, so need that")
+        for setting in described_settings():
+            if isinstance(setting.type, msgspec.inspect.IntType):
+                _check_bounds(setting.name, getattr(self, setting.name), setting.type)
+        for combination, message in CONFLICTS:
+            if all(_matches(getattr(self, name), combination[name]) for name in combination):
+                raise InputError(message)
         for alias in self.resource_aliases:
             if not is_resource_alias(alias):
                 raise InputError(
@@ -147,8 +162,6 @@ class Settings:
                 )
         for key in self.tolerated_taints:
             check_key(key)
-        if not 1 <= self.node_timeout_seconds <= 86_400:
-            raise InputError("nodeTimeoutSeconds must be from 1 to 86400")
         parse_shapes(self.node_shapes)
         return self
 
@@ -157,8 +170,8 @@ class Settings:
         return parse_shapes(self.node_shapes)
 
     def shape_of(self, labels: Mapping[str, str]) -> NodeShape | None:
-        """That of a node with these labels."""
-        return next((each for each in self.shapes if each.has(labels)), None)
+        """Returns the shape of a node that has these labels."""
+        return next((shape for shape in self.shapes if shape.has(labels)), None)
 
     @cached_property
     def profiles(self) -> Profiles:
@@ -167,6 +180,7 @@ class Settings:
 
     @property
     def takes_volcano_pods(self) -> bool:
+        """Nothing else reads `take_volcano_gangs`, which takes only a PodGroup's GPU pods."""
         return self.take_volcano_gangs or "volcano" in self.take_pod_groups
 
     def usual_name(self, resource: str) -> str:
@@ -205,9 +219,9 @@ class Settings:
 
     @classmethod
     def unchecked(cls, written: Mapping[str, Any], *, ignore_unknown: bool = False) -> Self:
-        """Each value is of the right type, but they may not go together."""
+        """Checks only the type of each value, so that flags can still complete the settings."""
         types = get_type_hints(cls)
-        names = {_camel_case(name): name for name in types}
+        names = {camel_case(name): name for name in types}
         values = {}
         for key, value in written.items():
             if key not in names:
@@ -223,14 +237,52 @@ class Settings:
         return cls(**values)
 
     def to_mapping(self) -> dict[str, Any]:
-        return {_camel_case(each.name): getattr(self, each.name) for each in fields(self)}
+        return {camel_case(entry.name): getattr(self, entry.name) for entry in fields(self)}
+
+
+_NEEDS_PLUGIN = "with no webhook, delivery must be device-plugin and hideCards false"
+_NEEDS_RUNTIME = "driverLimit needs NVIDIA's runtime, which delivery dra goes without"
+_LIMITER_NEEDS_WEBHOOK = "the limiter reaches pods through the webhook, so it needs that"
+_NEED_WEBHOOK = {
+    "tolerated_taints": "toleratedTaints reach pods through the webhook, so they need that",
+    "resource_aliases": "resourceAliases are translated by the webhook, so they need that",
+    "device_classes": "claims are translated by the webhook, so deviceClasses need that",
+    "take_cpu_pods": "takeCpuPods and sampleNodes route pods by the webhook, so need that",
+    "sample_nodes": "takeCpuPods and sampleNodes route pods by the webhook, so need that",
+}
+# Each row is a combination that cannot work, which both the program and the chart refuse. A tuple
+# matches the values in it, True matches a setting that is on or not empty, and False the opposite.
+CONFLICTS: tuple[tuple[Mapping[str, bool | tuple[object, ...]], str], ...] = (
+    ({"webhook": False, "delivery": ("env", "dra")}, _NEEDS_PLUGIN),
+    ({"webhook": False, "hide_cards": (True,)}, _NEEDS_PLUGIN),
+    ({"delivery": ("dra",), "driver_limit": True}, _NEEDS_RUNTIME),
+    ({"webhook": False, "enforcement": ("limiter",)}, _LIMITER_NEEDS_WEBHOOK),
+    *(({"webhook": False, name: True}, message) for name, message in _NEED_WEBHOOK.items()),
+)
+
+
+def _matches(value: object, wanted: bool | tuple[object, ...]) -> bool:
+    return value in wanted if isinstance(wanted, tuple) else bool(value) == wanted
+
+
+@cache
+def described_settings() -> tuple[msgspec.inspect.Field, ...]:
+    described = msgspec.inspect.type_info(Settings)
+    assert isinstance(described, msgspec.inspect.DataclassType)
+    return described.fields
+
+
+def _check_bounds(name: str, value: int, bounds: msgspec.inspect.IntType) -> None:
+    if (bounds.ge is not None and value < bounds.ge) or (bounds.le and value > bounds.le):
+        allowed = f"from {bounds.ge} to {bounds.le}" if bounds.le else f"{bounds.ge} or more"
+        raise InputError(f"{camel_case(name)} must be {allowed}")
 
 
 def is_resource_alias(name: str) -> bool:
     return len(name) <= 253 and _EXTENDED_RESOURCE.fullmatch(name) is not None
 
 
-def _camel_case(name: str) -> str:
+def camel_case(name: str) -> str:
     return re.sub(r"_(.)", lambda letter: letter[1].upper(), name)
 
 

@@ -1,11 +1,9 @@
-"""Writes the table in docs/keys.md from the dialects' lists. `make generate` runs it."""
+"""The tables in docs/keys.md, from the dialects' lists of keys."""
 
 from itertools import groupby
-from pathlib import Path
 
 from gpudeck.dialects.parse import DIALECTS
 
-PAGE = Path(__file__).parents[2] / "docs" / "keys.md"
 _MARK = "<!-- The rest is written by `make generate`. -->\n"
 _TITLES = {
     "gpushare": "gpushare",
@@ -16,18 +14,15 @@ _TITLES = {
 }
 
 
-def page():
-    lines = [PAGE.read_text().partition(_MARK)[0] + _MARK.strip()]
+def page(present: str) -> str:
+    lines = [present.partition(_MARK)[0] + _MARK.strip()]
     for name, title in _TITLES.items():
         lines += ["", f"## {title}", "", "| Key | Where | Answer | It |", "|---|---|---|---|"]
         for _, alike in groupby(DIALECTS[name].KEYS, key=lambda key: key[1:]):
             keys = list(alike)
-            names, key = ", ".join(f"`{each.name}`" for each in keys), keys[0]
+            names = ", ".join(f"`{key.name}`" for key in keys)
+            key = keys[0]
             words = ", ".join(f"`{word}`" for word in key.words) + ", or a list" * key.is_list
             answer = f"honoured: {words}. Otherwise {key.answer}." if key.words else key.answer
             lines.append(f"| {names} | {key.place} | {answer} | {key.note} |")
     return "\n".join(lines) + "\n"
-
-
-if __name__ == "__main__":
-    PAGE.write_text(page())

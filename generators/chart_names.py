@@ -1,0 +1,19 @@
+"""The names of resources and annotations that the chart's templates need, each as JSON."""
+
+import json
+
+from gpudeck.dialects import native, options, volcano
+from gpudeck.dialects.parse import DIALECTS
+from gpudeck.dialects.rivals import PLUGIN_RESOURCES
+
+
+def templates() -> dict[str, str]:
+    names = {
+        "resourcesByDialect": {name: dialect.RESOURCES for name, dialect in DIALECTS.items()},
+        "usualPluginResources": PLUGIN_RESOURCES,
+        "userAnnotationNames": [
+            key.removeprefix(native.PREFIX) for key in options.USER_ANNOTATIONS
+        ],
+        "volcanoGangAnnotations": volcano.GANG_ANNOTATIONS,
+    }
+    return {template: json.dumps(value) for template, value in names.items()}
