@@ -4,11 +4,7 @@ import msgspec
 from msgspec import field
 
 from gpudeck.admission.changes import Json
-from gpudeck.kube.objects import FieldReference, NodeTerms, Pod, Resources, Slim
-
-
-class _Named(Slim):
-    name: str = ""
+from gpudeck.kube.objects import FieldReference, NodeTerms, Pod, Slim
 
 
 class _Source(Slim):
@@ -26,7 +22,6 @@ class _Mount(Slim):
 
 class _Container(Slim):
     env: tuple[_Variable, ...] = ()
-    resources: Resources = field(default_factory=Resources)
     volume_mounts: tuple[_Mount, ...] = ()
 
 
@@ -44,7 +39,6 @@ class _Spec(Slim):
     containers: tuple[_Container, ...] = ()
     init_containers: tuple[_Container, ...] = ()
     ephemeral_containers: tuple[_Container, ...] = ()
-    volumes: tuple[_Named, ...] = ()
     affinity: _Affinity = field(default_factory=_Affinity)
 
 
