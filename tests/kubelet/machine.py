@@ -12,9 +12,11 @@ import shlex
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from gpudeck.sandbox import binaries
 from gpudeck.sandbox.processes import dying_with_parent
 from tests.kubelet.images import PAUSE
 from tests.kubelet.nvidia_runtime import DRIVER_VARIABLES
@@ -45,6 +47,7 @@ def private_network():
         if libc.unshare(_CLONE_NEWNET):
             raise OSError(ctypes.get_errno(), "cannot make a network namespace")
         try:
+            _replace_thread_pool()
             commands = f"""link set lo up
                 address add {API_ADDRESS}/32 dev lo
                 link add node type veth peer name node-peer
@@ -56,6 +59,12 @@ def private_network():
             yield
         finally:
             libc.setns(outside.fileno(), _CLONE_NEWNET)
+            _replace_thread_pool()
+
+
+def _replace_thread_pool():
+    """A thread stays in the network that it was started in, and the loop reuses its threads."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor())
 
 
 class Machine:
@@ -276,6 +285,10 @@ class Machine:
             "resolvConf": "",
             "volumePluginDir": "/var/lib/kubelet/volume-plugins",
         }
+        # A container that a test kills again would otherwise wait 10 s, 20 s and then 40 s.
+        if binaries.chosen_release() >= "1.32":
+            kubelet["featureGates"]["KubeletCrashLoopBackOffMax"] = True
+            kubelet["crashLoopBackOff"] = {"maxContainerRestartPeriod": "3s"}
         (self.home / "kubelet.json").write_text(json.dumps(kubelet))
 
 

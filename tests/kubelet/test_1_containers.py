@@ -1,4 +1,8 @@
-"""What containers really see. The files are numbered, since later ones disturb the node more."""
+"""What containers really see.
+
+The files are numbered, since later ones disturb the node more. From number 4 on, each file begins
+by installing the chart with the values that it needs, and so no file has to undo its own.
+"""
 
 import asyncio
 import json

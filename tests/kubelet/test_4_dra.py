@@ -26,8 +26,6 @@ pytestmark = pytest.mark.skipif(
 async def dra(site):
     site.machine.write_cdi_spec(site.cards)
     await site.install(delivery="dra")
-    yield
-    await site.install()
 
 
 async def test_each_container_has_just_its_cards_and_a_second_pod_gets_none(lab):
