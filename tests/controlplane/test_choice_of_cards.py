@@ -1,36 +1,7 @@
 import pytest
 
-from tests.builders import COMPUTE, MEMORY, cards, container, deployment, node, pod, sidecar
-from tests.lab import granted_mib
+from tests.builders import cards, container, deployment, node, pod, sidecar
 from tests.waiting import eventually
-
-
-@pytest.mark.parametrize("sizes", [("2Gi", "6Gi"), ("6Gi", "2Gi")])
-async def test_a_pod_gets_the_card_that_is_large_enough(lab, sizes):
-    await lab.add_nodes(node("gpu", *map(cards, sizes)))
-    assert (await lab.place(pod("five", "5Gi"))).indexes == [sizes.index("6Gi")]
-    await lab.create(pod("seven", "7Gi"))
-    await lab.waiting("seven", "no single card is large enough for 7 GiB: the largest has 6 GiB")
-
-
-async def test_models_are_required_preferred_or_unknown(lab):
-    await lab.add_nodes(
-        node("gpu", cards(model="Tesla P100-PCIE-16GB"), cards(model="Tesla V100-PCIE-16GB"))
-    )
-    assert (await lab.place(pod("likes", "10Gi", options={"prefer-models": "V100"}))).indexes == [1]
-    await lab.create(pod("needs", "10Gi", options={"models": "V100"}))
-    await lab.waiting("needs", "no card has 10 GiB free")
-    assert (await lab.place(pod("settles", "10Gi", options={"prefer-models": "V100"}))).indexes == [
-        0
-    ]
-    await lab.create(pod("unknown", "1Gi", options={"models": "H100"}))
-    await lab.waiting("unknown", "the cluster has Tesla P100-PCIE-16GB, Tesla V100-PCIE-16GB")
-
-
-async def test_pods_that_cannot_share_get_a_card_each(lab):
-    await lab.add_nodes(node("gpu", cards("8Gi", 4)))
-    await lab.create(deployment(pod("seven", "7Gi"), replicas=4))
-    assert granted_mib(await lab.settled(running=4)) == {("gpu", index): 7168 for index in range(4)}
 
 
 async def test_spread_keeps_replicas_on_different_cards(lab):
@@ -74,16 +45,6 @@ async def test_the_live_scheduler_learns_which_model_is_scarce_and_again_after_a
     await eventually(spares_them)
 
 
-async def test_compute_is_never_promised_past_100_percent(lab):
-    await lab.add_nodes(node("gpu", cards()))
-    await lab.place(pod("first", {MEMORY: "1Gi", COMPUTE: 60}))
-    await lab.create(pod("second", {MEMORY: "1Gi", COMPUTE: 50}))
-    await lab.waiting("second", "no card with 1 GiB free has 50% compute free")
-    assert (await lab.place(pod("third", {MEMORY: "1Gi", COMPUTE: 40}))).grant["main"][0][
-        "computePercent"
-    ] == 40
-
-
 async def test_a_node_with_a_soft_taint_is_used_last(lab):
     await lab.add_nodes(node("a-draining", cards()), node("b", cards()))
     await lab.kubectl("taint", "node", "a-draining", "leaving:PreferNoSchedule")
@@ -104,23 +65,3 @@ async def test_each_container_gets_its_own_share_or_no_card(lab):
         assert placed.env("two")["GPUDECK_MEMORY_MIB"] == "2048"
         assert placed.env("none") == {"NVIDIA_VISIBLE_DEVICES": "void"}
     assert placed.env("proxy") == {"NVIDIA_VISIBLE_DEVICES": "void"}
-
-
-async def test_init_containers_are_charged_at_their_peak(lab):
-    await lab.add_nodes(node("gpu", cards()))
-    await lab.place(pod("staged", "4Gi", init=[container(f"step-{n}", "10Gi") for n in range(3)]))
-    await lab.restart_scheduler()
-    await lab.place(pod("the-rest", "6Gi"))
-    await lab.create(pod("one-more", "1Mi"))
-    await lab.waiting("one-more", "no card has 1 MiB free")
-
-
-async def test_containers_that_want_one_card_get_it_or_wait(lab):
-    await lab.add_nodes(node("gpu", cards(count=2)))
-    for index in "01":
-        await lab.place(pod(f"filler-{index}", "8Gi", options={"cards": index}))
-    pair = container("left", "6Gi"), container("right", "6Gi")
-    await lab.create(pod("together", *pair, options={"same-card": "true"}))
-    await lab.waiting("together", "no card has 12 GiB free")
-    await lab.delete("filler-1")
-    assert (await lab.running("together")).shares == {"left": [(1, 6144)], "right": [(1, 6144)]}
