@@ -4,6 +4,10 @@ from contextlib import suppress
 
 import pytest
 
+# By folder, the fixture that only the tests with a cluster use, directly or through another.
+# The fault run needs a folder for its cluster, and the tests of its checker need none.
+_CLUSTER_FIXTURES = {"controlplane": "box", "kubelet": "image", "faults": "tmp_path_factory"}
+
 # `make test-gpu` runs without Hypothesis.
 with suppress(ImportError):
     from hypothesis import HealthCheck, settings
@@ -37,9 +41,7 @@ def pytest_collection_modifyitems(config, items):
 def _cluster_of(item):
     """Names the cluster that the test runs in. Returns None if the test needs no cluster."""
     folder = item.path.parent.name
-    if folder in ("faults", "kubelet"):
-        return folder
-    if folder == "controlplane" and "box" in item.fixturenames:
+    if _CLUSTER_FIXTURES.get(folder) in item.fixturenames:
         return folder
     return "own-sandbox" if item.get_closest_marker("cluster") else None
 
