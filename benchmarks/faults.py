@@ -29,14 +29,15 @@ async def report_progress(outcome: Outcome) -> None:
         told = len(outcome.violations)
         for pods, age_s, mib in outcome.memory[-1:]:
             leader = f"the leader has {mib:.0f} MiB, {age_s / 60:.0f} min after its start"
-            print(f"{pods:,} pods, {len(outcome.violations)} violations: {leader}", flush=True)
+            verdicts = f"{told} violations, {len(outcome.order_violations)} Bindings out of order"
+            print(f"{pods:,} pods, {verdicts}: {leader}", flush=True)
 
 
 async def measure(flags: argparse.Namespace, folder: Path) -> int:
     async with fault_rig(folder, nodes=flags.nodes) as rig:
         run = Run(rig, flags.seed, at_once=flags.at_once)
         reporting = asyncio.create_task(report_progress(run.outcome))
-        outcome = await run.go(pods=flags.pods, count=flags.faults)
+        outcome = await run.go(run.random_rounds(flags.faults), pods=flags.pods)
         reporting.cancel()
     reuses_s, takeovers_s = outcome.reuses_s, outcome.takeovers_s
     refusals = outcome.upgrade_refusals
@@ -46,13 +47,19 @@ async def measure(flags: argparse.Namespace, folder: Path) -> int:
     print(f"{outcome.added_nodes:,} nodes added, and at most {outcome.most_added_at_once} at once")
     print(f"{outcome.faults.total()} faults: {dict(sorted(outcome.faults.items()))}")
     print(f"Violations: {len(outcome.violations)}", *outcome.violations[:_MOST_TOLD], sep="\n")
+    print(
+        f"Order: {outcome.behind_a_waiter:,} Bindings were judged while an earlier entry waited, "
+        f"and {outcome.contested:,} took room that another entry could have taken"
+    )
+    out_of_order = outcome.order_violations
+    print(f"Bindings out of order: {len(out_of_order)}", *out_of_order[:_MOST_TOLD], sep="\n")
     print(f"Pods refused during the rolling upgrade: {len(refusals)}", *refusals[:5], sep="\n")
     print(f"Taking over from a killed leader: {', '.join(f'{each:.1f}' for each in takeovers_s)} s")
     print(
         f"Until freed room is used, {len(reuses_s)} times: {statistics.median(reuses_s):.2f} s at "
         f"the median, {statistics.quantiles(reuses_s, n=100, method='inclusive')[98]:.2f} s at p99"
     )
-    return int(bool(outcome.violations or outcome.upgrade_refusals))
+    return int(bool(outcome.violations or out_of_order or refusals))
 
 
 def main() -> None:

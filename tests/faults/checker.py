@@ -1,4 +1,4 @@
-"""Judges a run by the API server's own history of the pods. It imports nothing of gpudeck's."""
+"""Judges a run's safety by the API server's history of the pods. It imports nothing of gpudeck."""
 
 import json
 from collections import Counter, defaultdict
@@ -17,7 +17,7 @@ AWKWARD = "example.com/awkward"
 RESIZE = "gpudeck.io/resize"
 GANG, GANG_SIZE = "gpudeck.io/gang", "gpudeck.io/gang-size"
 _MIG = "nvidia.com/mig-"
-_EIGHTHS = {"1g.10gb": 1, "2g.20gb": 2, "3g.40gb": 4}
+EIGHTHS = {"1g.10gb": 1, "2g.20gb": 2, "3g.40gb": 4}
 
 
 class Card(NamedTuple):
@@ -49,7 +49,8 @@ async def history(access, *, since, path="/api/v1/pods"):
                     yield change, pod
 
 
-def _peak(pod, amounts):
+def peak(pod, amounts):
+    """Returns the most that the pod's containers use at once, from the amounts by container."""
     beside = most = 0
     for container in pod["spec"].get("initContainers", []):
         if container.get("restartPolicy") == "Always":
@@ -59,12 +60,16 @@ def _peak(pod, amounts):
     return max(most, beside + sum(amounts[each["name"]] for each in pod["spec"]["containers"]))
 
 
+def named_profile(pod):
+    limits = pod["spec"]["containers"][0].get("resources", {}).get("limits", {})
+    return next((name.removeprefix(_MIG) for name in limits if name.startswith(_MIG)), "")
+
+
 def _may_have(pod, card):
     """A slice goes only to a pod that names its profile, or wants some memory of one card."""
     count, mib = json.loads(pod["metadata"]["annotations"][NEEDS])
-    limits = pod["spec"]["containers"][0].get("resources", {}).get("limits", {})
-    if named := [name.removeprefix(_MIG) for name in limits if name.startswith(_MIG)]:
-        return named == [card.profile]
+    if profile := named_profile(pod):
+        return profile == card.profile
     return not card.profile or (count == 1 and 0 < mib <= card.offered_mib)
 
 
@@ -192,10 +197,10 @@ class Checker:
             if uuid not in self._cards:
                 self._cards = self._list_cards()
             card, holders = self._cards[uuid], self._holders[uuid]
-            mib = _peak(pod, Counter({name: share["memoryMiB"] for name, share in own.items()}))
+            mib = peak(pod, Counter({name: share["memoryMiB"] for name, share in own.items()}))
             first = {name: each.get("firstMiB", each["memoryMiB"]) for name, each in own.items()}
             is_all = not needed_mib or (card.profile and len(own) == 1)
-            is_as_asked = _peak(pod, Counter(first)) == (card.offered_mib if is_all else needed_mib)
+            is_as_asked = peak(pod, Counter(first)) == (card.offered_mib if is_all else needed_mib)
             is_as_asked &= _may_have(pod, card)
             if card.node != pod["spec"]["nodeName"] or not is_as_asked:
                 self._report(pod, f"it has {mib} MiB of {uuid}, which is not what it asked for")
@@ -219,7 +224,7 @@ class Checker:
     def _cost(self, pod, mib, uuid):
         unit, _ = self._limits.get(pod["metadata"]["namespace"], ("MiB", None))
         if (card := self._cards[uuid]).profile:
-            return Fraction(_EIGHTHS[card.profile], 8) if unit == "cards" else card.offered_mib
+            return Fraction(EIGHTHS[card.profile], 8) if unit == "cards" else card.offered_mib
         return Fraction(mib, card.offered_mib) if unit == "cards" else mib
 
     def _part_of_limit(self, pod, more):

@@ -49,6 +49,15 @@ _GANGS = [
 ]
 _GANGS_AT_ONCE = 3
 _GANG_PERIOD_SECONDS = 0.5
+# The priority classes whose pods never preempt, each with its priority.
+PATIENT_CLASSES = {"patient-low": 0, "patient-middle": 50, "patient-high": 1000}
+
+
+def priority_classes():
+    kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
+    yield kind | {"metadata": {"name": "high"}, "value": 100}
+    for name, priority in PATIENT_CLASSES.items():
+        yield kind | {"metadata": {"name": name}, "value": priority, "preemptionPolicy": "Never"}
 
 
 async def surely(call):
@@ -103,7 +112,7 @@ class Churn:
         while True:
             gangs = defaultdict(list)
             for each in self.pods.items.values():
-                if name := each.metadata.annotations.get(GANG):
+                if (name := each.metadata.annotations.get(GANG, "")).startswith("gang"):
                     gangs[name].append(each)
             is_full = len(gangs) >= _GANGS_AT_ONCE
             step = self._end_gang(list(gangs.values())) if is_full else self._create_gang()
@@ -149,11 +158,20 @@ class Churn:
             manifest, *needs = self._chance.choice(_SHAPES)
             try:
                 pod = needing(manifest, f"pod-{self._attempts}", *needs)
+                if self._chance.random() < 0.5:
+                    self._make_patient(pod["spec"])
                 path = PODS.replace("default", self._chance.choice(self._namespaces))
                 await self._client.create(path, pod, timeout_s=3)
                 self.created += 1
             except KubeError as error:
                 self.refusals.append(str(error))
+
+    def _make_patient(self, spec):
+        """The order checker judges only pods that can neither preempt nor get a new node."""
+        # kube-scheduler retries higher pods first, so many of them would starve the others.
+        priority_class = "patient-middle" if self._chance.random() < 0.15 else "patient-low"
+        spec.setdefault("priorityClassName", priority_class)
+        spec["nodeSelector"]["added"] = "no"
 
     async def _resize(self, waiting, bound):
         """Whole cards and splits too, which are refused."""

@@ -13,7 +13,7 @@ from gpudeck.admission.certificates.issuing import Keyring, issue
 from gpudeck.agent.hardware.source import SourceError
 from gpudeck.kube.objects import Secret
 from gpudeck.sandbox.controlplane import answers
-from tests.faults.rig import REAL_AGENTS_NODE
+from tests.faults.rig import STEADY_NODES
 from tests.waiting import eventually
 
 _KEYS = "/api/v1/namespaces/gpudeck/secrets/gpudeck-keys"
@@ -48,9 +48,11 @@ async def kill_extender(rig, chance):
     await _kill(rig, (await rig.leader()).replica.process)
 
 
-async def restart_replica(rig, chance):
-    await (pod := chance.choice(rig.pods)).stop(signal.SIGTERM)
-    await pod.start()
+async def restart_replica(rig, chance, pod=None):
+    pod = pod or chance.choice(rig.pods)
+    with rig.outage():
+        await pod.stop(signal.SIGTERM)
+        await pod.start()
 
 
 async def pause_leader(rig, chance):
@@ -63,14 +65,15 @@ async def pause_leader(rig, chance):
             await is_over.wait()
         return await forward()
 
-    leader.relay.intercept = hold_bindings
-    await asyncio.sleep(0.5)
-    os.kill(leader.replica.process.pid, signal.SIGSTOP)
-    await eventually(lambda: answers(other.replica.status, "/leading"), "a takeover")
-    await _a_while(chance)
-    is_over.set()
-    leader.relay.reset()
-    os.kill(leader.replica.process.pid, signal.SIGCONT)
+    with rig.outage():
+        leader.relay.intercept = hold_bindings
+        await asyncio.sleep(0.5)
+        os.kill(leader.replica.process.pid, signal.SIGSTOP)
+        await eventually(lambda: answers(other.replica.status, "/leading"), "a takeover")
+        await _a_while(chance)
+        is_over.set()
+        leader.relay.reset()
+        os.kill(leader.replica.process.pid, signal.SIGCONT)
 
 
 async def pause_replica(rig, chance):
@@ -86,7 +89,8 @@ async def pause_agent(rig, chance):
 
 
 async def kill_api_server(rig, chance):
-    await _kill(rig, rig.plane.api_server)
+    with rig.outage():
+        await _kill(rig, rig.plane.api_server)
 
 
 async def pause_api_server(rig, chance):
@@ -94,7 +98,8 @@ async def pause_api_server(rig, chance):
 
 
 async def kill_etcd(rig, chance):
-    await _kill(rig, rig.plane.etcd)
+    with rig.outage():
+        await _kill(rig, rig.plane.etcd)
 
 
 async def pause_etcd(rig, chance):
@@ -157,7 +162,7 @@ async def rotate_certificate(rig, chance):
 
 def _simulated_node(rig, chance):
     with_cards = {name for name, each in rig.nodes.items() if each.cards}
-    return chance.choice(sorted(with_cards - {REAL_AGENTS_NODE, "stopwatch"}))
+    return chance.choice(sorted(with_cards - STEADY_NODES))
 
 
 async def recreate_node(rig, chance):

@@ -4,7 +4,8 @@ import asyncio
 import json
 import signal
 import sys
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+import time
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 
 from gpudeck.decisions.sampling import SAMPLE_NODES
@@ -19,22 +20,24 @@ from gpudeck.sandbox.processes import Process, free_ports
 from gpudeck.sandbox.running import sandbox
 from tests.builders import allowing, cards, cut, node, pod, shape, team
 from tests.controlplane.relay import Relay
+from tests.faults import contention, order
 from tests.faults.checker import Card, Checker, history
-from tests.faults.churn import ALL_PODS, PODS
+from tests.faults.churn import ALL_PODS, PODS, priority_classes
 from tests.lab import Lab
 from tests.waiting import eventually
 
 # Its agent is a process of its own. The others' are tasks, whose cards can be made to fail.
 REAL_AGENTS_NODE = "gpu-a-0"
+# No fault removes these nodes or fails their cards.
+STEADY_NODES = {REAL_AGENTS_NODE, "stopwatch", contention.NODE}
 MOST_ADDED_NODES = 2
+_ADDED_LABELS = {"pool": "gpu", "added": "yes"}
 # Its group would allow far more, so that only gpudeck bounds it.
 _SETTINGS = Settings.from_mapping(
     {
         "dialects": [*Settings().dialects, "mig"],
         "sampleNodes": True,
-        "nodeShapes": [
-            shape("gpu-added", labels={"pool": "gpu", "added": "yes"}, most=MOST_ADDED_NODES)
-        ],
+        "nodeShapes": [shape("gpu-added", labels=_ADDED_LABELS, most=MOST_ADDED_NODES)],
     }
 )
 
@@ -66,6 +69,9 @@ class Rig:
         self.box, self.client, self.plane = box, box.client, box.plane
         self.nodes = {each.name: each for each in parse_cluster(described).nodes}
         self.pods, self.limits, self.waiters = [], {}, 0
+        self.teams = {}
+        self.order = None
+        """The order checker, once `checked` has begun."""
         self.group = next(iter(box.cloud.groups), None)
 
     def cards(self, *, of_added_nodes=False):
@@ -76,6 +82,26 @@ class Rig:
             for each in nodes
             for card in each.cards
         }
+
+    @contextmanager
+    def outage(self):
+        """Tells the order checker that kube-scheduler may lose track of a pod meanwhile."""
+        self.order.begin_outage(time.monotonic())
+        yield
+        self.order.end_outage(time.monotonic())
+
+    def _order_checker(self):
+        all_cards = self.cards()
+        nodes = {
+            name: order.Node(
+                simulated.all_labels,
+                {card.uuid: all_cards[card.uuid] for card in simulated.cards},
+                cards_can_fail=name not in STEADY_NODES,
+            )
+            for name, simulated in self.nodes.items()
+            if simulated.cards
+        }
+        return order.OrderChecker(order.Cluster(nodes, self.teams, _ADDED_LABELS))
 
     async def leader(self):
         async def look():
@@ -161,10 +187,13 @@ class Rig:
         server = self.plane.process("kube-apiserver", *flags, name="checkers-api-server")
         access = replace(self.plane.admin, server=f"https://127.0.0.1:{port}")
         checker = Checker(lambda: self.cards(of_added_nodes=True), self.limits)
+        self.order = self._order_checker()
 
         async def follow(since):
             async for change in history(access, since=since):
                 checker.see(*change)
+                self.order.see(*change, time.monotonic())
+            self.order.finish()
 
         server.start()
         try:
@@ -211,7 +240,7 @@ async def two_replicas(folder, described, settings, lease_seconds=None):
 @asynccontextmanager
 async def fault_rig(folder, *, nodes, lease_seconds=None, waiters=1500):
     """With no `lease_seconds`, both elections run at the chart's own times."""
-    pool = {"pool": "gpu"}
+    pool = {"pool": "gpu", "added": "no"}
     described = {
         "nodes": [
             node("gpu-a", cards(count=4, reserved="384Mi"), count=nodes // 2, labels=pool),
@@ -220,6 +249,7 @@ async def fault_rig(folder, *, nodes, lease_seconds=None, waiters=1500):
             # With these, kube-scheduler's sample leaves out a few nodes, which need a nomination.
             node("cpu", count=max(1, SAMPLE_NODES + 4 - nodes), labels=pool),
             node("stopwatch", cards(), labels={"pool": "stopwatch"}),
+            node(contention.NODE, cards(count=contention.CARDS), labels={"pool": contention.NODE}),
         ]
     }
     async with two_replicas(folder, described, _SETTINGS, lease_seconds) as rig:
@@ -227,13 +257,17 @@ async def fault_rig(folder, *, nodes, lease_seconds=None, waiters=1500):
         rig.group.max_nodes, rig.group.boot_s, rig.group.agent_s = 100, 1, 1
         box.autoscaler.unneeded_s = 2
         # Each team is held to about a quarter of the cluster, and asks for a third.
-        quarter = sum(not each.profile for each in rig.cards().values()) // 4
+        whole_cards = sum(not card.profile for card in rig.cards().values()) - contention.CARDS
+        quarter = whole_cards // 4
         rig.limits = {"red": ("cards", quarter), "blue": ("MiB", quarter * 20 * 1024)}
-        kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
-        await apply(box.client, kind | {"metadata": {"name": "high"}, "value": 100})
         for name, (unit, limit) in rig.limits.items():
-            amounts = (each if unit == "cards" else f"{each}Mi" for each in (limit * 2 // 3, limit))
+            rig.teams[name] = order.Team(unit, limit * 2 // 3, limit)
+        rig.teams |= contention.TEAMS
+        for priority_class in priority_classes():
+            await apply(box.client, priority_class)
+        for name, (unit, *amounts, weight) in rig.teams.items():
+            budget = allowing(*(amount if unit == "cards" else f"{amount}Mi" for amount in amounts))
             await Lab(box.plane, box.client, name).open()
-            await apply(box.client, team(name, allowing(*amounts)))
+            await apply(box.client, team(name, budget, weight=weight))
         await rig.leader()
         yield rig

@@ -17,6 +17,7 @@ from tests.builders import pod
 from tests.faults import crowding, faults
 from tests.faults.checker import GANG, Checker
 from tests.faults.churn import ALL_PODS, OF_TENANTS, PODS, Churn, needing, surely
+from tests.faults.contention import Contention
 from tests.waiting import eventually
 
 _ON_ADDED_NODE = "on-an-added-node"
@@ -43,6 +44,11 @@ class Outcome:
     most_added_at_once: int = 0
     faults: Counter = field(default_factory=Counter)
     violations: list = field(default_factory=list)
+    order_violations: list = field(default_factory=list)
+    behind_a_waiter: int = 0
+    """The Bindings that were judged while an earlier entry waited."""
+    contested: int = 0
+    """The Bindings whose room another entry, earlier or later, could certainly have taken."""
     upgrade_refusals: list = field(default_factory=list)
     fullest: dict = field(default_factory=dict)
     """By team, the largest part of its limit that it used."""
@@ -57,61 +63,103 @@ class Run:
         self.outcome = Outcome()
         self._rig, self._chance = rig, random.Random(seed)
         self._churn = Churn(rig.client, random.Random(seed), ["default", *rig.limits], at_once)
+        self._contention = Contention(rig.client, random.Random(seed), self._churn.pods)
         self._laps = itertools.count()
         self._holder = None
 
-    async def go(self, *, pods, count):
-        """The faults are spread evenly over the pods."""
+    async def go(self, rounds, *, pods, times_reuse=True, check_coverage=None):
+        """Spreads the rounds evenly over the creation of `pods` pods. A round's faults overlap.
+
+        After the faults, the churn goes on until the assertions of `check_coverage` hold for the
+        outcome, so that a test does not depend on how much happened in a given time.
+        """
         rig, churn = self._rig, self._churn
         async with rig.checked() as checker, asyncio.TaskGroup() as tasks:
             self.outcome.violations = checker.violations
+            self.outcome.order_violations = rig.order.violations
             watching = tasks.create_task(churn.watch.run())
             await self._lap()
             churning = tasks.create_task(churn.run())
+            contending = tasks.create_task(self._contention.run())
             draining = tasks.create_task(self._drain_added_nodes())
             await self._upgrade()
-            for made, kinds in enumerate(self._schedule(count), 1):
+            for made, kinds in enumerate(rounds, 1):
                 self.outcome.faults.update(each.__name__ for each in kinds)
                 await asyncio.gather(*(each(rig, self._chance) for each in kinds))
                 # The first lap ends when the cluster works again, and the next is timed.
-                await self._lap()
-                self.outcome.reuses_s.append(await self._lap())
-                while churn.created < pods * made / count:
+                await self._lap(is_urgent=True)
+                if times_reuse:
+                    self.outcome.reuses_s.append(await self._lap())
+                while churn.created < pods * made / len(rounds):
                     await asyncio.sleep(0.5)
                 await self._note_memory()
+
+            async def is_covered():
+                self._count(checker)
+                check_coverage(self.outcome)
+                return True
+
+            if check_coverage:
+                await eventually(is_covered)
             churning.cancel()
             draining.cancel()
-            await churn.finish()
+            self._contention.stop()
+            await asyncio.gather(churn.finish(), contending)
             await eventually(self._is_at_rest)
             watching.cancel()
         self._judge(checker)
         return self.outcome
 
-    def _schedule(self, count):
+    def short_rounds(self):
+        """Returns few rounds that have every kind of fault between them.
+
+        Faults share a round where each leaves the other something to break. The upgrade restarts
+        each replica, and the extender is killed beside each of two awkward pods.
+        """
+        beside = self._beside
+        return [
+            [faults.cut_watches, faults.recreate_node, beside(crowding.hard_to_pack)],
+            [faults.pause_leader],
+            [faults.lose_binding_replies, faults.pause_agent, beside(crowding.many_containers)],
+            [beside(crowding.huge_cpu)],
+            [faults.kill_api_server, faults.delay_watches],
+            [faults.expire_watches, faults.fail_card, faults.rotate_certificate],
+            [self.kill_leader],
+            [faults.pause_api_server, faults.kill_agent],
+            [faults.kill_etcd, faults.cut_watches],
+            [beside(crowding.full_annotations), faults.throttle],
+            [faults.pause_etcd, faults.lose_binding_replies],
+            [faults.throttle, beside(crowding.many_waiters)],
+            [faults.delay_watches, faults.pause_replica],
+        ]
+
+    def random_rounds(self, count):
         """Every kind in turn. The last third restarts no scheduler, so that a leak would show."""
         restarts = [
             *faults.RESTARTS,
             self.kill_leader,
             *map(self._beside, crowding.ACROSS_A_RESTART),
         ]
-        made, others = 0, [*faults.OTHERS, *map(self._beside, crowding.OTHERS)]
-        while made < count:
-            kinds = faults.OF_THE_NETWORK + others + restarts * (made < count * 2 / 3)
-            for kind in self._chance.sample(kinds, len(kinds))[: count - made]:
-                made += 1
+        others = [*faults.OTHERS, *map(self._beside, crowding.OTHERS)]
+        rounds = []
+        while len(rounds) < count:
+            kinds = faults.OF_THE_NETWORK + others + restarts * (len(rounds) < count * 2 / 3)
+            for kind in self._chance.sample(kinds, len(kinds))[: count - len(rounds)]:
                 may_overlap = kind not in (
                     *faults.OF_THE_NETWORK,
                     faults.pause_leader,
                     self.kill_leader,
                 )
                 overlaps = may_overlap and self._chance.random() < 0.3
-                yield [kind, *self._chance.sample(faults.OF_THE_NETWORK, overlaps)]
+                rounds.append([kind, *self._chance.sample(faults.OF_THE_NETWORK, overlaps)])
+        return rounds
 
     def _beside(self, awkward_pods):
         @wraps(awkward_pods)
         async def fault(rig, chance):
             async with awkward_pods(rig):
                 if awkward_pods in crowding.ACROSS_A_RESTART:
+                    self.outcome.faults[faults.kill_extender.__name__] += 1
                     await faults.kill_extender(rig, chance)
                 await self._lap()
 
@@ -120,9 +168,10 @@ class Run:
     async def kill_leader(self, rig, chance):
         """Its kube-scheduler too. The time runs until a new pod is bound."""
         leader, started_s = await rig.leader(), time.monotonic()
-        await leader.stop()
-        await rig.leader()
-        await self._lap(is_timed=False)
+        with rig.outage():
+            await leader.stop()
+            await rig.leader()
+            await self._lap(is_timed=False)
         self.outcome.takeovers_s.append(time.monotonic() - started_s)
         await leader.start()
 
@@ -155,10 +204,13 @@ class Run:
             with suppress(KubeError):
                 await self._rig.client.create(PODS, written, timeout_s=3)
 
-    async def _lap(self, *, is_timed=True):
+    async def _lap(self, *, is_timed=True, is_urgent=False):
         """On a card of its own: the time from a pod's deletion until a waiting one has its room."""
         client, name = self._rig.client, f"lap-{next(self._laps)}"
         written = needing(pod("", 1), name, 1, 0, pool="stopwatch")
+        if is_urgent:
+            # kube-scheduler then tries the pod before it retries the churn's waiting pods.
+            written["spec"]["priorityClassName"] = "patient-high"
         await surely(lambda: client.create(PODS, written, timeout_s=3))
 
         async def reaches(state):
@@ -178,13 +230,13 @@ class Run:
     async def _upgrade(self):
         """As a rollout does it: each replica in turn, and the agent."""
         before = len(self._churn.refusals)
-        for each in self._rig.pods:
-            await each.stop(signal.SIGTERM)
-            await each.start()
-            await self._lap()
+        for replica in self._rig.pods:
+            self.outcome.faults[faults.restart_replica.__name__] += 1
+            await faults.restart_replica(self._rig, self._chance, replica)
+            await self._lap(is_urgent=True)
         await self._rig.agent.stop(signal.SIGTERM)
         self._rig.agent.start()
-        await self._lap()
+        await self._lap(is_urgent=True)
         self.outcome.upgrade_refusals = self._churn.refusals[before:]
 
     async def _note_memory(self):
@@ -222,8 +274,15 @@ class Run:
                 checker.violations.append(
                     f"{process.name}: {text[text.index('Traceback') :][:2000]}"
                 )
-        self.outcome.pods, self.outcome.bound = self._churn.created, len(checker.grants)
         checker.violations += (f"{each} is partly bound" for each in checker.partly_bound_gangs())
+        self._count(checker)
+
+    def _count(self, checker):
+        rig = self._rig
+        self.outcome.pods = self._churn.created + self._contention.created
+        self.outcome.bound = len(checker.grants)
+        self.outcome.behind_a_waiter = rig.order.behind_a_waiter
+        self.outcome.contested = rig.order.contested
         self.outcome.resizes, self.outcome.on_slices = checker.resizes, len(checker.on_slices)
         self.outcome.nominated = len(checker.nominated)
         self.outcome.added_nodes = len(rig.group.launched)

@@ -9,24 +9,49 @@ from tests.faults.checker import AWKWARD, GANG, GANG_SIZE, GRANT, NEEDS, RESIZE,
 from tests.faults.rig import MOST_ADDED_NODES, fault_rig
 from tests.faults.running import Run
 
+KINDS_OF_FAULT = [
+    *(*faults.RESTARTS, *faults.OF_THE_NETWORK, *faults.OTHERS),
+    *(*crowding.ACROSS_A_RESTART, *crowding.OTHERS),
+    Run.kill_leader,
+]
 
-@pytest.mark.timeout(600)
-async def test_every_promise_holds_through_an_upgrade_and_each_kind_of_fault(tmp_path):
-    kinds = 1 + len(faults.RESTARTS + faults.OF_THE_NETWORK + faults.OTHERS)
-    kinds += len(crowding.ACROSS_A_RESTART + crowding.OTHERS)
-    async with fault_rig(tmp_path, nodes=4, lease_seconds=5, waiters=200) as rig:
-        outcome = await Run(rig, seed=1).go(pods=200, count=kinds)
-    assert (outcome.violations, outcome.upgrade_refusals) == ([], [])
-    assert len(outcome.faults) == kinds
+pytestmark = pytest.mark.timeout(600)
+
+
+def check_coverage(outcome):
+    """The run goes on until all of this has happened, so that the checkers have work to do."""
     assert outcome.versions > outcome.bound > 100
     assert outcome.gangs > 0
     assert outcome.resizes > 0
     assert outcome.on_slices > 0
     assert outcome.nominated > 0
     assert outcome.added_nodes > MOST_ADDED_NODES
-    # A placeholder may outlast its need while the leader is cut off.
-    assert outcome.most_added_at_once <= 2 * MOST_ADDED_NODES
     assert min(outcome.fullest.values()) > 0.9
+    assert outcome.behind_a_waiter >= 20
+    assert outcome.contested >= 10
+
+
+@pytest.fixture(scope="module")
+async def outcome(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("faults")
+    async with fault_rig(folder, nodes=4, lease_seconds=5, waiters=200) as rig:
+        run = Run(rig, seed=1)
+        return await run.go(
+            run.short_rounds(), pods=200, times_reuse=False, check_coverage=check_coverage
+        )
+
+
+def test_every_promise_holds_through_an_upgrade_and_each_kind_of_fault(outcome):
+    assert (outcome.violations, outcome.upgrade_refusals) == ([], [])
+    assert set(outcome.faults) == {kind.__name__ for kind in KINDS_OF_FAULT}
+    # While the leader is cut off, each placeholder may outlast its need and get one more node.
+    assert outcome.most_added_at_once <= 2 * MOST_ADDED_NODES
+
+
+@pytest.mark.xfail(reason="Waiting pods have no one queue yet.")
+def test_no_entry_is_bound_into_room_that_an_earlier_entry_could_take(outcome):
+    count = f"{len(outcome.order_violations)} of {outcome.contested} contested Bindings"
+    assert not outcome.order_violations, "\n".join([count, *outcome.order_violations[:10]])
 
 
 @pytest.mark.parametrize(("limit", "is_passed"), [(("cards", 1), False), (("MiB", 999), True)])
