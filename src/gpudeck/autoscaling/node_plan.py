@@ -1,4 +1,4 @@
-"""Which node each waiting pod is to get, what is kept for it meanwhile, and what it is told."""
+"""Plans the node that each waiting pod gets, the room that is reserved, and the pod's notice."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Set
@@ -6,13 +6,12 @@ from dataclasses import replace as replace_fields
 from datetime import datetime
 from functools import cache
 from operator import itemgetter
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from gpudeck.autoscaling import notices
 from gpudeck.autoscaling.notices import Notice, NoticeReason, has_notice, not_asked
-from gpudeck.autoscaling.packing import Lack, Packer, Unserved
+from gpudeck.autoscaling.packing import Packer, Unserved
 from gpudeck.autoscaling.placeholders import ZONE_LABEL
 from gpudeck.autoscaling.shape_status import MOST_FAILURES, ShapeStatus
 from gpudeck.autoscaling.survey import ShapeNodes
@@ -32,12 +31,6 @@ from gpudeck.placement.engine import Placement
 _SHAPES_NAMED = 4
 
 
-class _Leftover(NamedTuple):
-    request: GangRequest
-    gang: str
-    """This is empty for a lone pod."""
-
-
 class NodePlan:
     def __init__(
         self,
@@ -50,26 +43,26 @@ class NodePlan:
         self.notices: dict[str, Notice | None] = {}
         """What each pod is told, by UID. None leaves a pod's notice as it is."""
         self.kept: dict[str, Allocation] = {}
-        """By UID, the room to reserve."""
+        """The room to reserve for each pod, by UID."""
         self.served: set[str] = set()
         """The pods for which an empty node is ready, so that they should be bound at once."""
         self.used: dict[str, bool] = {}
-        """The empty nodes that have been given pods, and whether those need the node's zone."""
+        """The empty nodes that have been given pods, and whether the pods need the node's zone."""
         self.gangs_on = defaultdict[str, set[str]](set)
         """The gangs that are planned on each empty node."""
-        self.empty = {each.name: each for of_shape in nodes.values() for each in of_shape.empty}
+        self.empty = {node.name: node for of_shape in nodes.values() for node in of_shape.empty}
         self._with_empty = cache(lambda nodes, eligible: nodes.union(eligible & self.empty.keys()))
         self._scratch = scratch
         self._statuses = statuses
         self._pauses = {
-            name: pause for name, each in statuses.items() if (pause := each.pause(now))
+            name: pause for name, status in statuses.items() if (pause := status.pause(now))
         }
-        shapes = [statuses[each.name].corrected(each) for each in scratch.settings.shapes]
-        left = {each.name: each.max_nodes - nodes[each.name].count for each in shapes}
+        shapes = [statuses[shape.name].corrected(shape) for shape in scratch.settings.shapes]
+        left = {shape.name: shape.max_nodes - nodes[shape.name].count for shape in shapes}
         self.packer = Packer(scratch, shapes, left | dict.fromkeys(self._pauses, 0))
-        for each in self.empty.values():
-            if each.is_new and each.problem and each.shape.name not in self._pauses:
-                self.packer.expect(each.node, each.shape.name)
+        for empty in self.empty.values():
+            if empty.is_new and empty.problem and empty.shape.name not in self._pauses:
+                self.packer.expect(empty.node, empty.shape.name)
 
     def pack(self, state: ClusterState, queue: Queue) -> Iterator[None]:
         """Packs the entries that a new node could help. Yields wherever the caller may pause."""
@@ -91,12 +84,12 @@ class NodePlan:
                     # Among entries of equal precedence, packing the costliest first saves nodes.
                     packing = not has_nodes, -self.packer.cost_rank(request)
                     gang = str(entry.gang or "")
-                    leftovers.append(((turn.rank.precedence, packing), _Leftover(request, gang)))
+                    leftovers.append(((turn.rank.precedence, packing), request, gang))
             yield
-        for _, leftover in sorted(leftovers, key=itemgetter(0)):
+        for _, request, gang in sorted(leftovers, key=itemgetter(0)):
             with isolated("packing a pod onto new nodes"):
-                uids = (member.uid for member in leftover.request.members)
-                self.notices |= dict.fromkeys(uids, self._place(leftover))
+                uids = (member.uid for member in request.members)
+                self.notices |= dict.fromkeys(uids, self._place(request, gang))
             yield
 
     def _request(
@@ -115,28 +108,26 @@ class NodePlan:
             if is_refused and is_there and (member.needs.workload or member.uid) not in given_up:
                 # An empty node counts whatever kube-scheduler says, as a new one would be the same.
                 eligible = state.node_filters.eligible_names(member.pod)
-                members.append(
-                    replace_fields(member, nodes=self._with_empty(member.nodes, eligible))
-                )
+                nodes = self._with_empty(member.nodes, eligible)
+                members.append(replace_fields(member, nodes=nodes))
         request = replace_fields(request, members=members)
         return request if members and request.has_enough_members else None
 
-    def _place(self, leftover: _Leftover) -> Notice | None:
-        reservations, members = self._scratch.reservations, leftover.request.members
-        for member in members:
+    def _place(self, request: GangRequest, gang: str) -> Notice | None:
+        """`gang` is empty for a lone pod."""
+        reservations = self._scratch.reservations
+        for member in request.members:
             reservations.drop(reservations.find(member.uid))
-        exhausted = {
-            name for name, each in self._statuses.items() if each.has_failed(leftover.gang)
-        }
-        placed = self.packer.place(leftover.request, without=exhausted)
+        exhausted = {shape for shape, status in self._statuses.items() if status.has_failed(gang)}
+        placed = self.packer.place(request, without=exhausted)
         if isinstance(placed, Unserved):
             return self._why_not(placed, exhausted)
-        awaited = {self._awaited_shape(each.node) for each in placed.values()} - {""}
-        for member in (each for each in members if each.uid in placed):
-            self._take(leftover, member, placed[member.uid], waits=bool(awaited))
+        awaited = {self._awaited_shape(placement.node) for placement in placed.values()} - {""}
+        for member in (member for member in request.members if member.uid in placed):
+            self._take(gang, member, placed[member.uid], waits=bool(awaited))
         if awaited:
-            return notices.requested(sorted(awaited), is_gang=bool(leftover.gang))
-        if any(each.node in self.empty for each in placed.values()):
+            return notices.requested(sorted(awaited), is_gang=bool(gang))
+        if any(placement.node in self.empty for placement in placed.values()):
             self.served.update(placed)
         return None
 
@@ -146,9 +137,7 @@ class NodePlan:
             return pool.shape
         return empty.shape.name if (empty := self.empty.get(node)) and empty.problem else ""
 
-    def _take(
-        self, leftover: _Leftover, member: WaitingMember, placement: Placement, *, waits: bool
-    ) -> None:
+    def _take(self, gang: str, member: WaitingMember, placement: Placement, *, waits: bool) -> None:
         """A gang that `waits` for some of its nodes keeps the room that it has on the others."""
         empty = self.empty.get(node := placement.node)
         if node not in self.packer.new_nodes and (waits or (empty and empty.is_new)):
@@ -157,16 +146,15 @@ class NodePlan:
             is_open = ZONE_LABEL not in empty.shape.machine.labels
             needs_zone = is_open and bool(values_named(member.pod.spec, ZONE_LABEL))
             self.used[node] = self.used.get(node, False) or needs_zone
-            self.gangs_on[node].add(leftover.gang)
+            self.gangs_on[node].add(gang)
 
     def _why_not(self, unserved: Unserved, exhausted: Set[str]) -> Notice:
-        if unserved.lack == Lack.BUDGET:
+        if unserved.reason == NoticeReason.OVER_LIMIT:
             return notices.OVER_LIMIT
-        if unserved.lack == Lack.NODES:
-            reasons = [
-                f"the shape {each} {self._why_closed(each, exhausted)}" for each in unserved.shapes
-            ]
-            return not_asked(NoticeReason.NO_NODE_AVAILABLE, "; and ".join(reasons[:_SHAPES_NAMED]))
+        if unserved.reason == NoticeReason.NO_NODE_AVAILABLE:
+            named = unserved.shapes[:_SHAPES_NAMED]
+            reasons = (f"the shape {name} {self._why_closed(name, exhausted)}" for name in named)
+            return not_asked(unserved.reason, "; and ".join(reasons))
         overstated = [
             f"; {shape.name} overstates its nodes, which have {measured}"
             for shape in self._scratch.settings.shapes
@@ -184,10 +172,10 @@ class NodePlan:
 
 
 def _uncharged(placement: Placement, *, by_index: bool) -> Allocation:
-    """A node that is starting has not told its cards' UUIDs."""
+    """A starting node has not published its cards' UUIDs, so its cards are named by index."""
     indexes = {share.uuid: share.index for share in placement.grant.shares}
     charges = tuple(
-        each._replace(card=indexes[str(each.card)]) if by_index else each
-        for each in placement.allocation.charges
+        charge._replace(card=indexes[str(charge.card)]) if by_index else charge
+        for charge in placement.allocation.charges
     )
     return replace(placement.allocation, charges=charges, namespace="", quota_use=None)

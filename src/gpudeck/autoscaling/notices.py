@@ -1,4 +1,4 @@
-"""What a waiting pod is told of new nodes. It is a condition, so its owner can read it."""
+"""What a waiting pod is told about new nodes. A notice is a condition on the pod."""
 
 from collections.abc import Sequence
 from enum import StrEnum
@@ -22,7 +22,7 @@ class NoticeReason(StrEnum):
 class Notice(NamedTuple):
     reason: NoticeReason
     message: str
-    """It holds no figure that often changes, since each new message is a write to the pod."""
+    """A message holds no figure that often changes, because each new message costs a write."""
 
     def condition(self, timestamp: str) -> dict[str, str]:
         return {
@@ -54,8 +54,9 @@ NODE_DID_NOT_HELP = Notice(
 
 
 def notice_on(pod: Pod) -> Condition | None:
-    return next((each for each in pod.status.conditions if each.type == CONDITION), None)
+    matching = (condition for condition in pod.status.conditions if condition.type == CONDITION)
+    return next(matching, None)
 
 
 def has_notice(pod: Pod, reason: NoticeReason) -> bool:
-    return (told := notice_on(pod)) is not None and told.reason == reason
+    return (condition := notice_on(pod)) is not None and condition.reason == reason

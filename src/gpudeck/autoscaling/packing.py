@@ -1,14 +1,14 @@
-"""Packs pods, with the one engine, onto a cluster and the fewest nodes that it could gain."""
+"""Packs pods onto a cluster and onto as few new nodes as possible."""
 
 import itertools
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Hashable, Mapping, Sequence, Set
 from dataclasses import replace
-from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple
 
+from gpudeck.autoscaling.notices import NoticeReason
 from gpudeck.autoscaling.placeholders import ZONE_LABEL, Pool, pool_labels
 from gpudeck.cluster.described import node_of, open_host
 from gpudeck.cluster.state import ClusterState
@@ -22,29 +22,19 @@ from gpudeck.model.reasons import ReasonCode
 from gpudeck.model.shapes import NodeShape
 from gpudeck.model.simulated_nodes import SimulatedNode
 from gpudeck.placement.engine import Placement
-from gpudeck.placement.transaction import Transaction
 
-_LIMITS = {ReasonCode.OVER_TEAM_LIMIT, ReasonCode.NO_TEAM_BUDGET, ReasonCode.OVER_QUOTA}
+_CAP_CODES = {ReasonCode.OVER_TEAM_LIMIT, ReasonCode.NO_TEAM_BUDGET, ReasonCode.OVER_QUOTA}
 _ZONES_TRIED = 8
 
 
-class Lack(Enum):
-    SHAPE = auto()
-    """No number of new nodes would take it."""
-    BUDGET = auto()
-    """Its team or its quota allows it no more."""
-    NODES = auto()
-    """The shapes that it fits may not grow by enough."""
-
-
 class Unserved(NamedTuple):
-    lack: Lack
+    reason: NoticeReason
     shapes: Sequence[str]
-    """Those that it fits."""
+    """The shapes that the pods fit."""
 
 
 class Packer:
-    """It changes the state that it is given. A pod is a gang of one."""
+    """A packer changes the state that it is given. A lone pod is a gang of one."""
 
     def __init__(
         self, state: ClusterState, shapes: Sequence[NodeShape], nodes_left: Mapping[str, int]
@@ -52,7 +42,7 @@ class Packer:
         self.new_nodes: dict[str, Pool] = {}
         """The imagined nodes that have been given pods."""
         self._state = state
-        self._shapes = {each.name: each for each in shapes}
+        self._shapes = {shape.name: shape for shape in shapes}
         self._left = dict(nodes_left)
         self._starting: list[str] = []
         self._spares: defaultdict[Pool, list[str]] = defaultdict(list)
@@ -63,7 +53,7 @@ class Packer:
         self._unserved: dict[Hashable, Unserved] = {}
 
     def expect(self, node: Node, shape: str) -> None:
-        """Takes a node that is starting to be as its shape says."""
+        """Assumes that a starting node will turn out as its shape says."""
         machine = self._shapes[shape].machine.named(node.metadata.name)
         self._put(replace(machine, labels=node.metadata.labels))
         self._starting.append(machine.name)
@@ -72,32 +62,32 @@ class Packer:
         """Returns the position of the costliest shape that any of the pods needs."""
         names = list(self._shapes)
         pools = (self._pools_for(alike[0]) for alike in request.by_signature.values())
-        return max((names.index(each[0].shape) for each in pools if each), default=0)
+        return max((names.index(fitting[0].shape) for fitting in pools if fitting), default=0)
 
     def place(
         self, request: GangRequest, *, without: Set[str] = frozenset()
     ) -> dict[str, Placement] | Unserved:
-        """By UID. `without` are shapes that may not grow for it."""
+        """Returns the placements by UID. The shapes in `without` may not grow for these pods."""
         firsts = [alike[0] for alike in request.by_signature.values()]
-        kinds = tuple(
-            (_kind(first), first.nodes, first.role, len(rest))
+        signatures = tuple(
+            (_signature(first), first.nodes, first.role, len(rest))
             for first, *rest in request.by_signature.values()
         )
-        key = kinds, request.needed.members, request.topology, *request.near, *without
+        key = signatures, request.needed.members, request.topology, *request.near, *without
         if key in self._unserved:
             return self._unserved[key]
         fitting = {
-            pool for each in firsts if each.needs.request.asks for pool in self._pools_for(each)
+            pool for first in firsts if first.needs.request.asks for pool in self._pools_for(first)
         }
-        pools = sorted(fitting, key=lambda each: (list(self._shapes).index(each.shape), each.zone))
+        pools = sorted(fitting, key=lambda pool: (list(self._shapes).index(pool.shape), pool.zone))
         growing = [
-            each for each in pools if each.shape not in without and self._left[each.shape] > 0
+            pool for pool in pools if pool.shape not in without and self._left[pool.shape] > 0
         ]
         is_single = len(request.members) == 1 and not request.topology
         placements = (self._place_pod if is_single else self._place_gang)(request, growing)
         if not placements:
-            shapes = list(dict.fromkeys(each.shape for each in pools))
-            self._unserved[key] = Unserved(self._lack(request, pools), shapes)
+            shapes = list(dict.fromkeys(pool.shape for pool in pools))
+            self._unserved[key] = Unserved(self._why_unserved(request, pools), shapes)
             return self._unserved[key]
         for member in request.members:
             if placement := placements.get(member.uid):
@@ -105,26 +95,29 @@ class Packer:
         return placements
 
     def _place_pod(self, request: GangRequest, pools: list[Pool]) -> dict[str, Placement]:
-        state, (member,) = self._state, request.members
-        pod, barred = member.pod, self._barred(member.pod)
+        state = self._state
+        (member,) = request.members
+        pod = member.pod
+        barred = self._barred(pod)
         tiers = itertools.chain(
             [member.nodes.difference(self._starting) if self._starting else member.nodes],
-            (self._suiting(pod, each) for each in (self._starting, self.new_nodes)),
-            (self._suiting(pod, self._spare(each, 1)) for each in pools),
+            (self._suiting(pod, names) for names in (self._starting, self.new_nodes)),
+            (self._suiting(pod, self._spare(pool, 1)) for pool in pools),
         )
         needs = capped(state, member.needs)
         for names in tiers:
             table = state.ledger.table
             nodes = table.mask_of(names) & ~table.mask_of(barred) & table.with_room_for(needs)
-            if nodes.any() and (found := best_placement(state, needs, pod.spec.tolerations, nodes)):
-                return {member.uid: found}
+            if nodes.any() and (best := best_placement(state, needs, pod.spec.tolerations, nodes)):
+                return {member.uid: best}
         return {}
 
     def _place_gang(self, request: GangRequest, pools: list[Pool]) -> dict[str, Placement]:
-        """It is offered as few nodes as will do, or it would leave those that have come unused."""
-        members, promised = request.needed.members, [*self._starting, *self.new_nodes]
-        by_pool = [self._spare(each, min(members, self._left[each.shape])) for each in pools]
-        by_shape = dict(zip((each.shape for each in pools), by_pool, strict=True))
+        """A gang is offered as few nodes as will do, so that it uses the nodes that have come."""
+        members = request.needed.members
+        promised = [*self._starting, *self.new_nodes]
+        by_pool = [self._spare(pool, min(members, self._left[pool.shape])) for pool in pools]
+        by_shape = dict(zip((pool.shape for pool in pools), by_pool, strict=True))
         together = [list(itertools.chain(*by_shape.values()))] if len(by_shape) > 1 else []
         for spares in [*by_pool, *together] or [[]]:
             if placements := self._on_fewest(request, promised + spares):
@@ -146,19 +139,18 @@ class Packer:
         members = [replace(member, nodes=nodes[member.signature]) for member in request.members]
         return plan_gang(self._state, replace(request, members=members), counts=counts)
 
-    def _lack(self, request: GangRequest, pools: list[Pool]) -> Lack:
+    def _why_unserved(self, request: GangRequest, pools: list[Pool]) -> NoticeReason:
         if not pools:
-            return Lack.SHAPE
-        spares = [name for each in pools for name in self._spare(each, request.needed.members)]
+            return NoticeReason.NO_SHAPE_FITS
+        spares = [name for pool in pools for name in self._spare(pool, request.needed.members)]
         plan = self._plan(request, spares, counts=True)
         if plan.is_whole:
-            return Lack.NODES
-        return Lack.BUDGET if any(each.code in _LIMITS for each in plan.reasons) else Lack.SHAPE
+            return NoticeReason.NO_NODE_AVAILABLE
+        is_capped = any(reason.code in _CAP_CODES for reason in plan.reasons)
+        return NoticeReason.OVER_LIMIT if is_capped else NoticeReason.NO_SHAPE_FITS
 
     def _take(self, pod: Pod, placement: Placement) -> None:
-        with Transaction(self._state.ledger) as transaction:
-            transaction.add(placement.allocation)
-            transaction.commit()
+        self._state.ledger.add(placement.allocation)
         self._pods_on[node := placement.node].append(pod)
         self._has_exclusive_pods |= keeps_apart(pod)
         for pool, spares in self._spares.items():
@@ -168,29 +160,29 @@ class Packer:
                 self._left[pool.shape] -= 1
 
     def _pools_for(self, member: WaitingMember) -> list[Pool]:
-        """Those of which one empty node would take it, whatever its limits. The cheapest first."""
-        if (key := _kind(member)) not in self._pools:
+        """Returns the pools in which one empty node would take the pod, with the cheapest first."""
+        if (key := _signature(member)) not in self._pools:
             zones = ["", *values_named(member.pod.spec, ZONE_LABEL)[:_ZONES_TRIED]]
-            by_shape = (self._pools_of(shape, zones, member) for shape in self._shapes.values())
-            self._pools[key] = [pool for pools in by_shape for pool in itertools.islice(pools, 1)]
+            pools = (self._pool_of(shape, zones, member) for shape in self._shapes.values())
+            self._pools[key] = list(filter(None, pools))
         return self._pools[key]
 
-    def _pools_of(
-        self, shape: NodeShape, zones: list[str], member: WaitingMember
-    ) -> Iterator[Pool]:
+    def _pool_of(self, shape: NodeShape, zones: list[str], member: WaitingMember) -> Pool | None:
         for zone in zones[:1] if ZONE_LABEL in shape.machine.labels else zones:
             names = self._suiting(member.pod, self._spare(pool := Pool(shape.name, zone), 1))
             table = self._state.ledger.table
             nodes = table.mask_of(names) & table.with_room_for(member.needs)
             if self._state.engine.place(member.needs, nodes):
-                yield pool
+                return pool
+        return None
 
     def _spare(self, pool: Pool, count: int) -> list[str]:
-        """Imagined nodes that are still empty."""
-        shape, spares = self._shapes[pool.shape], self._spares[pool]
+        """Returns imagined nodes that are still empty, and creates more if they are needed."""
+        shape = self._shapes[pool.shape]
+        spares = self._spares[pool]
         labels = pool_labels(shape, pool.zone)
         while len(spares) < count:
-            # No real node has such a name, and it sorts last, which is how the engine breaks ties.
+            # No real node has such a name. It sorts last, so real nodes win the engine's ties.
             spares.append(f"~{next(self._numbers):06}")
             self._put(replace(shape.machine.named(spares[-1]), labels=labels))
         return spares[:count]
@@ -204,16 +196,18 @@ class Packer:
         return [name for name in names if suits[table.columns[name]]]
 
     def _barred(self, pod: Pod) -> set[str]:
-        """The nodes that it may not share with the pods that have been packed."""
+        """Returns the nodes where a pod that has been packed keeps this pod out."""
         if not (self._has_exclusive_pods or keeps_apart(pod)):
             return set()
         return {
             node
             for node, others in self._pods_on.items()
-            if any(shares_host_port(pod, each) or any(repelling_keys(pod, each)) for each in others)
+            if any(
+                shares_host_port(pod, other) or any(repelling_keys(pod, other)) for other in others
+            )
         }
 
 
-def _kind(member: WaitingMember) -> Hashable:
-    """Pods of one kind fit the same nodes, whichever workloads they are of."""
+def _signature(member: WaitingMember) -> Hashable:
+    """Pods with one signature fit the same nodes, whichever workloads they belong to."""
     return replace(member.needs, workload=None), node_rules(member.pod.spec)

@@ -1,7 +1,7 @@
 """A placeholder is a pod that asks an autoscaler for one node without GPU pods.
 
-It never runs. It fits only a node of its shape that has no tenant and no other placeholder, and
-both Cluster Autoscaler and Karpenter simulate that.
+A placeholder never runs. It fits only a node of its shape that has no tenant and no other
+placeholder, and both Cluster Autoscaler and Karpenter simulate that rule.
 """
 
 from datetime import datetime
@@ -15,8 +15,8 @@ from gpudeck.model.shapes import NodeShape
 PLACEHOLDER_LABEL = "gpudeck.io/placeholder"
 TENANT_LABEL = "gpudeck.io/tenant"
 ZONE_LABEL = "topology.kubernetes.io/zone"
-# No scheduler has this name. The chart's policy gpudeck-own-pods relies on it, and on names
-# that begin with it.
+# No scheduler has this name. The chart's policy gpudeck-own-pods relies on the name, and on every
+# placeholder's name beginning with it.
 SCHEDULER_NAME = "gpudeck-placeholder"
 QUERY = {"labelSelector": PLACEHOLDER_LABEL}
 UNSCHEDULABLE = {
@@ -41,10 +41,10 @@ class Placeholder(NamedTuple):
 
 
 def read_placeholder(pod: Pod, shape: NodeShape) -> Placeholder | None:
-    """None if it was made for an earlier definition of the shape."""
+    """Returns None if the placeholder was made for an earlier definition of the shape."""
     zone = "" if ZONE_LABEL in shape.machine.labels else pod.spec.node_selector.get(ZONE_LABEL, "")
     is_current = pool_labels(shape, zone).items() <= pod.spec.node_selector.items() and all(
-        tolerates(pod.spec.tolerations, Taint(**each._asdict())) for each in shape.machine.taints
+        tolerates(pod.spec.tolerations, Taint(**taint._asdict())) for taint in shape.machine.taints
     )
     pool = Pool(shape.name, zone)
     return Placeholder(pod.metadata.created, pod.metadata.name, pool) if is_current else None
@@ -56,10 +56,10 @@ def placeholder_name(shape: str, number: int) -> str:
 
 
 def manifest(name: str, shape: NodeShape, zone: str, *, owner: Metadata, image: str) -> Json:
-    """It requests no CPU or memory.
+    """A placeholder requests no CPU or memory, so it fits its node until a tenant is labelled.
 
-    It then fits its node until gpudeck labels a tenant there, whatever is bound before that. With
-    requests, a first pod could push it off, and the autoscaler would add one more node.
+    With requests, the first pod on the node could push the placeholder off, and the autoscaler
+    would add one more node.
     """
     apart = {
         "labelSelector": {"matchExpressions": [{"key": TENANT_LABEL, "operator": "Exists"}]},

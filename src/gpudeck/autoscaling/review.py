@@ -30,8 +30,8 @@ class Review:
         statuses: Mapping[str, ShapeStatus],
     ) -> None:
         self.statuses = dict(statuses)
-        """The status of each shape, with what this review has learnt."""
-        self.nodes = {each.name: ShapeNodes() for each in state.settings.shapes}
+        """The status of each shape, including what this review has learnt."""
+        self.nodes = {shape.name: ShapeNodes() for shape in state.settings.shapes}
         self.standing = defaultdict[Pool, list[Placeholder]](list)
         """The placeholders of each pool, with the oldest first."""
         self.demands: dict[Pool, Demand] = {}
@@ -42,12 +42,12 @@ class Review:
         self._now = state.clock.now()
         self._queue = queue
         self._asked_before = self._now - timedelta(seconds=state.settings.node_timeout_seconds)
-        for each in sorted(standing):
-            self.standing[each.pool].append(each)
+        for placeholder in sorted(standing):
+            self.standing[placeholder.pool].append(placeholder)
 
     def run(self) -> Iterator[None]:
         """Yields wherever the caller may pause."""
-        # 1. The nodes that there are say what a shape really is, and whether it works again.
+        # 1. The existing nodes show what a shape really is, and whether the shape works again.
         scratch = self._scratch_copy()
         new_since = dict.fromkeys(self.nodes, self._asked_before)
         for pool, (oldest, *_) in self.standing.items():
@@ -75,7 +75,7 @@ class Review:
             self._pause(shape, demand)
 
     def answered(self, pool: Pool) -> int:
-        """How many of its placeholders have been answered by a node that now has a tenant."""
+        """Returns how many of a pool's placeholders have got a node that now has a tenant."""
         standing = self.standing[pool]
         return sum(
             node.metadata.created >= standing[0].asked
@@ -86,13 +86,13 @@ class Review:
     def reports(self, placeholders: Counter[Pool]) -> list[ShapeReport]:
         return [
             ShapeReport(
-                each.name,
-                self.nodes[each.name].count,
-                each.max_nodes,
-                sum(count for pool, count in placeholders.items() if pool.shape == each.name),
-                self.statuses[each.name].pause(self._now) is not None,
+                shape.name,
+                self.nodes[shape.name].count,
+                shape.max_nodes,
+                sum(count for pool, count in placeholders.items() if pool.shape == shape.name),
+                self.statuses[shape.name].pause(self._now) is not None,
             )
-            for each in self._state.settings.shapes
+            for shape in self._state.settings.shapes
         ]
 
     def _scratch_copy(self) -> ClusterState:
@@ -113,7 +113,7 @@ class Review:
                 scratch.ledger.release(uid)
 
     def _learn(self, scratch: ClusterState) -> None:
-        waiting = {str(name) for name, each in scratch.gangs.by_name.items() if each.waiting}
+        waiting = {str(name) for name, gang in scratch.gangs.by_name.items() if gang.waiting}
         for shape, nodes in self.nodes.items():
             # A later gang of the same name starts afresh.
             unfinished = self.statuses[shape].unfinished_gangs.items()
@@ -124,17 +124,17 @@ class Review:
             if nodes.largest:
                 status = replace(status, measured=measure(scratch.ledger, nodes.largest))
             if (setback := status.setback) and any(
-                each.metadata.name == setback.node or each.metadata.created > setback.at
-                for each in nodes.occupied
+                node.metadata.name == setback.node or node.metadata.created > setback.at
+                for node in nodes.occupied
             ):
                 status = replace(status, setback=None)
             self.statuses[shape] = status
 
     def _pause(self, shape: str, demand: Demand) -> None:
-        status, self.has_paused = self.statuses[shape], True
+        status = self.statuses[shape]
+        self.has_paused = True
         unfinished = Counter(status.unfinished_gangs)
-        unfinished.update(
-            {gang for each in demand.ready for gang in self.plan.gangs_on[each.name]} - {""}
-        )
+        gangs = {gang for node in demand.ready for gang in self.plan.gangs_on[node.name]}
+        unfinished.update(gangs - {""})
         setback = demand.setback(status.setback, self._state.settings, self._now)
         self.statuses[shape] = replace(status, setback=setback, unfinished_gangs=dict(unfinished))

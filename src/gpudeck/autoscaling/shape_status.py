@@ -1,4 +1,4 @@
-"""What the leader has learnt of a shape. It is stored, so that a new leader buys no more."""
+"""What the leader has learnt about a shape. A new leader reads it, and so repeats no mistake."""
 
 import hashlib
 from collections import Counter
@@ -18,7 +18,7 @@ from gpudeck.model.quantities import format_mib
 from gpudeck.model.shapes import NodeShape
 
 CONFIG_MAP = "gpudeck-autoscaling"
-# How often nodes may be bought in vain, one time after another, before gpudeck stops.
+# gpudeck stops asking for a shape after this many nodes in a row were bought in vain.
 MOST_FAILURES = 3
 
 Time = Annotated[datetime, msgspec.Meta(tz=True)]
@@ -55,8 +55,8 @@ class Measurement(msgspec.Struct, frozen=True, rename="camel"):
     def lacks_cards_of(self, shape: NodeShape) -> bool:
         stated = shape.machine.cards
         return len(self.cards) < len(stated) or any(
-            real.memory_mib < own.memory_mib or not model_matches(own.model, real.model)
-            for real, own in zip(self.cards, stated, strict=False)
+            real.memory_mib < card.memory_mib or not model_matches(card.model, real.model)
+            for real, card in zip(self.cards, stated, strict=False)
         )
 
 
@@ -65,14 +65,14 @@ class Setback(msgspec.Struct, frozen=True):
     message: str
     at: Time
     until: Time | None
-    """None if gpudeck has stopped asking for good."""
+    """This is None if gpudeck has stopped asking for good."""
     failures: int = 0
-    """Of the setbacks in a row, those for which a node was bought."""
+    """How many of the latest setbacks in a row had a node bought for them."""
     node: str = ""
-    """The one that was not usable."""
+    """The node that was not usable."""
 
     def __str__(self) -> str:
-        """It follows the shape's name."""
+        """In a message, this text follows the shape's name."""
         if self.until:
             return f"is paused until {self.until:%H:%M:%S} UTC, as {self.message}"
         return f"is stopped after {self.failures} tries, as {self.message}"
@@ -81,7 +81,7 @@ class Setback(msgspec.Struct, frozen=True):
 class ShapeStatus(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     v: int
     definition: str
-    """A hash. What was learnt of another definition of the shape no longer counts."""
+    """A hash of the shape. A status that was stored for another definition is ignored."""
     measured: Measurement | None = None
     setback: Setback | None = None
     unfinished_gangs: dict[str, int] = {}
@@ -92,8 +92,8 @@ class ShapeStatus(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel
         """`stored` is the ConfigMap's data."""
         blank = cls(1, _definition(shape))
         with suppress(KeyError, UnreadableRecord):
-            found = records.decode(stored[shape.name], cls, name="shape's status", version=1)
-            return found if found.definition == blank.definition else blank
+            status = records.decode(stored[shape.name], cls, name="shape's status", version=1)
+            return status if status.definition == blank.definition else blank
         return blank
 
     def encode(self) -> str:
@@ -106,7 +106,7 @@ class ShapeStatus(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel
         return self.unfinished_gangs.get(gang, 0) >= MOST_FAILURES
 
     def pause(self, now: datetime) -> Setback | None:
-        """The setback for which the shape is not asked for now."""
+        """Returns the setback that keeps the shape from being asked for now, if there is one."""
         setback = self.setback
         return setback if setback and (setback.until is None or now < setback.until) else None
 
@@ -120,8 +120,8 @@ class ShapeReport(NamedTuple):
 
 
 def _definition(shape: NodeShape) -> str:
-    """It is stored, so what it covers may not change."""
-    own = shape.machine
-    cards = [(each.model, each.memory_mib, each.reserved_mib) for each in own.cards]
-    stated = own.labels, own.taints, own.cpu_milli, own.memory_mib, cards
+    """The hash is stored, so the fields that it covers must not change."""
+    machine = shape.machine
+    cards = [(card.model, card.memory_mib, card.reserved_mib) for card in machine.cards]
+    stated = machine.labels, machine.taints, machine.cpu_milli, machine.memory_mib, cards
     return hashlib.sha256(msgspec.json.encode(stated, order="sorted")).hexdigest()[:16]

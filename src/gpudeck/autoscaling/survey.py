@@ -19,14 +19,14 @@ from gpudeck.placement.ledger import Host, Ledger
 
 @dataclass(frozen=True)
 class EmptyNode:
-    """It has no tenant, so an autoscaler sees room on it for a placeholder, now or soon."""
+    """The node has no tenant, so an autoscaler sees room on it for a placeholder, now or soon."""
 
     node: Node
     shape: NodeShape
     problem: str
-    """Why it takes no GPU pods. Empty if it does."""
+    """Why the node takes no GPU pods. This is empty if the node takes them."""
     is_new: bool
-    """Whether it may be the answer to a placeholder, and still has time to become usable."""
+    """Whether the node may have come for a placeholder, and still has time to become usable."""
 
     @property
     def name(self) -> str:
@@ -39,78 +39,72 @@ class ShapeNodes:
     empty: list[EmptyNode] = field(default_factory=list)
     occupied: list[Node] = field(default_factory=list)
     unlabelled: list[tuple[Node, Pod | None]] = field(default_factory=list)
-    """Those of `occupied` that look empty to an autoscaler, each with a pod to label."""
+    """The occupied nodes that look empty to an autoscaler, each with a pod to label."""
     largest: Host | None = None
-    """It is the one to measure, so that a node with a missing card does not stand for all."""
+    """The largest node is measured, so that a node with a missing card does not stand for all."""
 
 
 def survey(
-    state: ClusterState, found: Mapping[str, ShapeNodes], new_since: Mapping[str, datetime]
+    state: ClusterState, by_shape: Mapping[str, ShapeNodes], new_since: Mapping[str, datetime]
 ) -> Iterator[None]:
-    """Fills `found`. Both mappings are by shape. It yields where a caller may pause."""
+    """Fills `by_shape`, and yields wherever the caller may pause."""
     for node in list(state.nodes):
         if shape := state.settings.shape_of(node.metadata.labels):
-            _add(state, node, shape, found[shape.name], new_since[shape.name])
+            _add(state, node, shape, by_shape[shape.name], new_since[shape.name])
             yield
 
 
 def measured_shapes(state: ClusterState) -> list[tuple[NodeShape, int]]:
-    """For the commands: each shape as its nodes show it, and how many more it may have."""
-    shapes = state.settings.shapes
-    found = {each.name: ShapeNodes() for each in shapes}
-    list(survey(state, found, dict.fromkeys(found, state.clock.now())))
-    return [
-        (
-            measure(state.ledger, nodes.largest).applied_to(shape) if nodes.largest else shape,
-            shape.max_nodes - nodes.count,
-        )
-        for shape, nodes in zip(shapes, found.values(), strict=True)
-    ]
+    """Returns each shape as its nodes show it, and how many more nodes the shape may have."""
+    by_shape = {shape.name: ShapeNodes() for shape in state.settings.shapes}
+    list(survey(state, by_shape, dict.fromkeys(by_shape, state.clock.now())))
+    measured = []
+    for shape, nodes in zip(state.settings.shapes, by_shape.values(), strict=True):
+        real = measure(state.ledger, nodes.largest).applied_to(shape) if nodes.largest else shape
+        measured.append((real, shape.max_nodes - nodes.count))
+    return measured
 
 
 def measure(ledger: Ledger, host: Host) -> Measurement:
     daemons = list(filter(is_daemon, ledger.allocations_on(host.name).values()))
     return Measurement(
         tuple(map(_as_new, host.cards)),
-        max(0, host.cpu_milli - sum(each.cpu_milli for each in daemons)),
-        max(0, host.memory_mib - sum(each.memory_mib for each in daemons)),
+        max(0, host.cpu_milli - sum(daemon.cpu_milli for daemon in daemons)),
+        max(0, host.memory_mib - sum(daemon.memory_mib for daemon in daemons)),
     )
 
 
 def _add(
-    state: ClusterState, node: Node, shape: NodeShape, found: ShapeNodes, new_since: datetime
+    state: ClusterState, node: Node, shape: NodeShape, nodes: ShapeNodes, new_since: datetime
 ) -> None:
     host = state.ledger.hosts[node.metadata.name]
-    found.count += 1
-    if host.cards and (found.largest is None or _size(host) > _size(found.largest)):
-        found.largest = host
-    pods = {
-        key: each
-        for key, each in state.ledger.allocations_on(host.name).items()
-        if isinstance(key, str)
-    }
-    holders = (state.pods.occupants.get(uid) for uid, each in pods.items() if each.charges)
+    nodes.count += 1
+    if host.cards and (nodes.largest is None or _size(host) > _size(nodes.largest)):
+        nodes.largest = host
+    allocations = state.ledger.allocations_on(host.name)
+    pods = {key: allocation for key, allocation in allocations.items() if isinstance(key, str)}
+    holders = (state.pods.occupants.get(uid) for uid in pods if pods[uid].charges)
     if tenants := [pod for pod in holders if not (pod and is_probe(pod))]:
-        found.occupied.append(node)
+        nodes.occupied.append(node)
         staying = [pod for pod in tenants if pod and not pod.is_leaving]
         if not any(pod and TENANT_LABEL in pod.metadata.labels for pod in staying or tenants):
-            found.unlabelled.append((node, next(filter(None, staying or tenants), None)))
+            nodes.unlabelled.append((node, next(filter(None, staying or tenants), None)))
         return
     tolerating = PodSpec(
-        tolerations=tuple(Toleration(each.key, "Exists") for each in shape.machine.taints)
+        tolerations=tuple(Toleration(taint.key, "Exists") for taint in shape.machine.taints)
     )
-    taints = [each.key for each in barring_taints(tolerating, node)]
+    taints = [taint.key for taint in barring_taints(tolerating, node)]
     if not {CORDON.key, *REMOVAL_TAINTS}.isdisjoint(taints):
         return
     is_new = node.metadata.created >= new_since
     if problem := _problem(host, taints):
-        # An autoscaler takes a taint for a passing one only while the node starts.
+        # An autoscaler expects a taint to go away only while the node is starting.
         if is_new or not taints:
-            found.empty.append(EmptyNode(node, shape, problem, is_new))
+            nodes.empty.append(EmptyNode(node, shape, problem, is_new))
     else:
-        # Other pods may have taken its CPU, which is no fault of the shape's.
-        is_shared = any(each.cpu_milli and not is_daemon(each) for each in pods.values())
-        found.empty.append(EmptyNode(node, shape, "", is_new and not is_shared))
+        # Other pods may have taken the node's CPU, which is not the shape's fault.
+        is_shared = any(pod.cpu_milli and not is_daemon(pod) for pod in pods.values())
+        nodes.empty.append(EmptyNode(node, shape, "", is_new and not is_shared))
 
 
 def _problem(host: Host, taints: list[str]) -> str:

@@ -13,6 +13,7 @@ from gpudeck.cli.status import show_gangs
 from gpudeck.cli.teams import show_teams
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.wording import listed
+from gpudeck.operations.explain.diagnosis.diagnose import NearCard
 from gpudeck.operations.explain.report import Device, Explanation, WorkloadPod
 
 _MOST_PODS = 20
@@ -42,67 +43,59 @@ def show_explanation(explanation: Explanation, *, wide: bool = False) -> None:
     name = f"{kind}{explanation.namespace}/{explanation.name}"
     stop = "" if explanation.summary.endswith((".", "?")) else "."
     output.show(output.plain(f"{name} {explanation.summary}{stop}", "bold"))
-    if explanation.waiting and explanation.waiting.position:
-        output.show(output.plain(f"Its position in the queue is {explanation.waiting.position:,}."))
+    waiting = explanation.waiting
+    if waiting and waiting.position:
+        output.show(output.plain(f"Its position in the queue is {waiting.position:,}."))
     if explanation.pods:
         _show_pods(explanation.pods)
     if explanation.devices:
-        headings = (
-            "CONTAINER",
-            "CUDA",
-            "CARD",
-            "LIMIT",
-            "USED",
-            "PROTECTION",
-            "UUID" if wide else "MODEL",
-        )
-        output.show(
-            Text(), output.table(headings, [_row(each, wide=wide) for each in explanation.devices])
-        )
-        for index, excess_mib in {
-            each.index: each.excess_mib for each in explanation.devices
-        }.items():
-            if excess_mib:
-                excess = (
-                    f"The pod uses {format_mib(excess_mib)} more of card {index} than its share."
-                )
-                output.show(Text(f"{excess} That memory is offered to no other pod.", "yellow"))
-        caveats = {each.container: each.caveat for each in explanation.devices if each.caveat}
-        output.show(*(output.plain(f"{name}: {why}.", "yellow") for name, why in caveats.items()))
+        _show_devices(explanation.devices, wide=wide)
     if explanation.team:
         output.show(Text())
         show_teams([explanation.team])
     if explanation.gang:
         output.show(Text())
         show_gangs([explanation.gang])
-    if explanation.waiting and explanation.waiting.nearest:
-        rows = []
-        for each in explanation.waiting.nearest:
-            named = [
-                f"{output.short_name(pod.namespace, pod.name)} "
-                f"({'whole' if pod.whole else format_mib(pod.memory_mib)})"
-                for pod in each.pods
-            ]
-            holders = listed(named + [unnamed(each.unnamed_pods)] * bool(each.unnamed_pods))
-            if each.excess_mib:
-                holders += f"; {beyond_shares(each.excess_mib)}"
-            rows.append(
-                (each.node, str(each.index), format_mib(each.free_mib), holders or "nobody")
-            )
+    if waiting and waiting.nearest:
+        rows = list(map(_near_row, waiting.nearest))
         output.show(Text(), output.table(("NEAREST", "CARD", "FREE", "HELD BY"), rows))
-    if explanation.waiting and explanation.waiting.remedies:
+    if waiting and waiting.remedies:
         output.show(Text(), Text("What would help:", "bold"))
-        for remedy in explanation.waiting.remedies:
+        for remedy in waiting.remedies:
             output.show(Padding(output.plain(f"{remedy}."), (0, 0, 0, 2), expand=False))
-        if others := explanation.waiting.not_checked:
-            output.show(output.plain(f"Not checked: {'; '.join(others)}.", "dim"))
+        if waiting.not_checked:
+            output.show(output.plain(f"Not checked: {'; '.join(waiting.not_checked)}.", "dim"))
+
+
+def _show_devices(devices: list[Device], *, wide: bool) -> None:
+    last = "UUID" if wide else "MODEL"
+    headings = "CONTAINER", "CUDA", "CARD", "LIMIT", "USED", "PROTECTION", last
+    output.show(Text(), output.table(headings, [_row(device, wide=wide) for device in devices]))
+    for index, excess_mib in {device.index: device.excess_mib for device in devices}.items():
+        if excess_mib:
+            excess = f"The pod uses {format_mib(excess_mib)} more of card {index} than its share."
+            output.show(Text(f"{excess} That memory is offered to no other pod.", "yellow"))
+    caveats = {device.container: device.caveat for device in devices if device.caveat}
+    output.show(*(output.plain(f"{name}: {why}.", "yellow") for name, why in caveats.items()))
+
+
+def _near_row(card: NearCard) -> tuple[str, ...]:
+    named = [
+        f"{output.short_name(pod.namespace, pod.name)} "
+        f"({'whole' if pod.whole else format_mib(pod.memory_mib)})"
+        for pod in card.pods
+    ]
+    holders = listed(named + [unnamed(card.unnamed_pods)] * bool(card.unnamed_pods))
+    if card.excess_mib:
+        holders += f"; {beyond_shares(card.excess_mib)}"
+    return card.node, str(card.index), format_mib(card.free_mib), holders or "nobody"
 
 
 def _show_pods(pods: list[WorkloadPod]) -> None:
-    """Those that wait come first."""
+    """The pods that wait come first."""
     rows = [
-        (each.name, each.node or "waits", ", ".join(map(str, each.cards)))
-        for each in sorted(pods, key=lambda each: bool(each.node))[:_MOST_PODS]
+        (pod.name, pod.node or "waits", ", ".join(map(str, pod.cards)))
+        for pod in sorted(pods, key=lambda pod: bool(pod.node))[:_MOST_PODS]
     ]
     output.show(Text(), output.table(("POD", "NODE", "CARDS"), rows))
     if len(pods) > _MOST_PODS:

@@ -1,4 +1,4 @@
-"""From Nodes and Pods to what the ledger and the engine work with."""
+"""Converts Nodes and Pods into what the ledger and the engine work with."""
 
 import sys
 from collections.abc import Callable
@@ -44,7 +44,7 @@ from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.ledger import Host
 from gpudeck.placement.needs import PodNeeds
 
-# Beyond any machine, and far inside the ledger's 64 bits.
+# This is more than any machine has, and far inside the ledger's 64 bits.
 _MAX_AMOUNT = 1 << 44
 _NO_CARDS = Request((), ())
 _NO_STATUS = PodStatus()
@@ -57,15 +57,16 @@ def inventory_of(node: Object) -> Inventory:
 
 
 def host_of(node: Node, settings: Settings) -> Host:
-    annotations, allocatable = node.metadata.annotations, node.status.allocatable
+    annotations = node.metadata.annotations
+    allocatable = node.status.allocatable
     cards: tuple[Card, ...] = ()
-    inventory, corrections = Inventory.of(()), dict[Key, tuple[Charge, ...]]()
+    inventory = Inventory.of(())
+    corrections = dict[Key, tuple[Charge, ...]]()
     try:
         inventory = inventory_of(node)
         if ADOPTIONS_ANNOTATION in annotations:
-            corrections.update(
-                Adoptions.decode(annotations[ADOPTIONS_ANNOTATION]).charges().items()
-            )
+            adoptions = Adoptions.decode(annotations[ADOPTIONS_ANNOTATION])
+            corrections.update(adoptions.charges().items())
     except UnreadableRecord as error:
         closed: Reason | None = Reason(ReasonCode.NODE_UNREADABLE, str(error))
     else:
@@ -128,7 +129,7 @@ def may_be_ours(pod: Pod, settings: Settings) -> bool:
 
 
 def is_cpu_pod(pod: Pod, settings: Settings) -> bool:
-    """Whether it came to gpudeck by `takeCpuPods`."""
+    """Whether the pod came to gpudeck because of `takeCpuPods`."""
     return pod.spec.scheduler_name == settings.profiles.cpu_pods
 
 
@@ -144,7 +145,7 @@ def needs_of(pod: Pod, settings: Settings) -> PodNeeds:
 
 
 def checked_needs(pod: Pod, settings: Settings) -> PodNeeds:
-    """For a pod that has been admitted. Raises InputError if a grant could not reach it."""
+    """Reads an admitted pod. Raises InputError if a grant could not be delivered to the pod."""
     membership = membership_of(pod)
     if not names_our_resources(pod.containers, settings):
         return PodNeeds(_NO_CARDS, *_host_needs(pod), pod.metadata.namespace, workload_of(pod))
@@ -156,8 +157,8 @@ def checked_needs(pod: Pod, settings: Settings) -> PodNeeds:
 
 
 def membership_of(pod: Pod) -> Membership | None:
-    own = pod.metadata
-    return read_membership(own.namespace, own.annotations, own.labels, pod.controller)
+    meta = pod.metadata
+    return read_membership(meta.namespace, meta.annotations, meta.labels, pod.controller)
 
 
 def charges_of(pod: Pod, settings: Settings) -> PodCharges:
@@ -167,14 +168,15 @@ def charges_of(pod: Pod, settings: Settings) -> PodCharges:
 
 
 def allocation_of(pod: Pod, settings: Settings) -> Allocation:
-    """For a pod that is bound."""
-    charges, annotations = charges_of(pod, settings).charges, pod.metadata.annotations
-    is_granted, quota_use = GRANT_ANNOTATION in annotations, None
+    """Returns what a bound pod takes on its node."""
+    charges = charges_of(pod, settings).charges
+    annotations = pod.metadata.annotations
+    is_granted = GRANT_ANNOTATION in annotations
+    quota_use = None
     if charges and (NOTE_ANNOTATION in annotations or not is_granted):
         with suppress(InputError):
-            request = read_any_request(
-                pod.containers, settings, note=annotations.get(NOTE_ANNOTATION)
-            )
+            note = annotations.get(NOTE_ANNOTATION)
+            request = read_any_request(pod.containers, settings, note=note)
             quota_use = quota_use_of(pod, request, settings)
     return Allocation(
         sys.intern(pod.spec.node_name),
@@ -196,17 +198,18 @@ def quota_use_of(pod: Pod, request: Request, settings: Settings) -> QuotaUse | N
 
 @lru_cache(maxsize=1024)
 def _shared(use: QuotaUse) -> QuotaUse:
-    """Replicas then keep one copy between them."""
+    """The cache lets replicas share one object, which saves memory."""
     return use
 
 
 def may_move(pod: Pod, settings: Settings) -> bool:
     """Whether defrag may evict the pod, going by the pod alone."""
-    annotations, owner = pod.metadata.annotations, pod.controller
+    annotations = pod.metadata.annotations
+    owner = pod.controller
     try:
         return (
             GRANT_ANNOTATION in annotations
-            # Its replacement would have the old size.
+            # A resized pod's replacement would have the old size.
             and not is_resized(annotations[GRANT_ANNOTATION])
             and owner is not None
             and owner.kind in REPLICA_CONTROLLERS
@@ -220,15 +223,14 @@ def may_move(pod: Pod, settings: Settings) -> bool:
 
 
 def occupant_of(pod: Pod) -> Pod:
-    """As little of a bound pod as it takes to choose it and evict it."""
-    whole, grace_s = pod.metadata, pod.spec.termination_grace_period_seconds
-    labels = {sys.intern(key): sys.intern(value) for key, value in whole.labels.items()}
+    """Keeps only what it takes to choose a bound pod as a victim and to evict it."""
+    grace_s = pod.spec.termination_grace_period_seconds
     metadata = Metadata(
-        whole.name,
-        sys.intern(whole.namespace),
-        whole.uid,
-        labels=labels,
-        deletion_timestamp=whole.deletion_timestamp,
+        pod.metadata.name,
+        sys.intern(pod.metadata.namespace),
+        pod.metadata.uid,
+        labels={sys.intern(key): sys.intern(value) for key, value in pod.metadata.labels.items()},
+        deletion_timestamp=pod.metadata.deletion_timestamp,
     )
     return Pod(metadata, bare_spec(pod.spec.priority, grace_s, pod.spec.restart_policy), _NO_STATUS)
 
@@ -241,7 +243,7 @@ def bare_spec(priority: int, grace_s: int = 30, restart_policy: str = "Always") 
 
 
 def expectations_of(node: Node) -> tuple[Expectation, ...]:
-    """No grant depends on them, so a record that cannot be read is ignored."""
+    """No grant depends on an expectation, so a record that cannot be read is ignored."""
     try:
         return Expectations.decode(node.metadata.annotations[EXPECTED_ANNOTATION]).expected
     except (KeyError, UnreadableRecord):
@@ -249,17 +251,18 @@ def expectations_of(node: Node) -> tuple[Expectation, ...]:
 
 
 def _host_needs(pod: Pod) -> tuple[int, int]:
-    """Its CPU in thousandths and its memory in MiB, as kube-scheduler counts them."""
+    """Returns the pod's millicores and MiB of memory, as kube-scheduler counts them."""
 
     def total(resource: str, convert: Callable[[Quantity], int]) -> int:
         if pod.spec.resources and resource in pod.spec.resources.requests:
-            own = convert(pod.spec.resources.requests[resource])
+            requested = convert(pod.spec.resources.requests[resource])
         else:
             asked = {
-                each.name: convert(_requested(each.resources, resource)) for each in pod.containers
+                container.name: convert(_requested(container.resources, resource))
+                for container in pod.containers
             }
-            own = peak_of(pod.containers, asked)
-        return min(_MAX_AMOUNT, own + convert(pod.spec.overhead.get(resource, 0)))
+            requested = peak_of(pod.containers, asked)
+        return min(_MAX_AMOUNT, requested + convert(pod.spec.overhead.get(resource, 0)))
 
     return total("cpu", quantities.to_milli), total("memory", quantities.to_mib)
 
@@ -291,12 +294,12 @@ def workload_name(pod: Pod) -> str | None:
 
 
 def is_daemon(allocation: Allocation) -> bool:
-    """Whether it is a DaemonSet's pod, of which a new node would get one too."""
+    """Whether the allocation is of a DaemonSet's pod, which a new node would get too."""
     return allocation.workload is not None and allocation.workload.kind == "DaemonSet"
 
 
 def offered_by_others(node: Node, settings: Settings) -> frozenset[str]:
-    """The resources of other systems that the node has room for."""
+    """Returns the resources of other systems that the node has room for."""
     allocatable = node.status.allocatable
     return frozenset(
         name for name in allocatable if is_foreign(name, settings) and is_offered(allocatable, name)

@@ -1,4 +1,4 @@
-"""The gangs, and how far each has come. All of it follows from the pods and the PodGroups."""
+"""The gangs and their progress, which follow entirely from the pods and the PodGroups."""
 
 from collections import Counter
 from collections.abc import Callable, Set
@@ -10,6 +10,7 @@ from gpudeck.dialects.gangs import ATTEMPT_ANNOTATION, BOUND_ANNOTATION
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.paths import COSCHEDULING_POD_GROUPS, VOLCANO_POD_GROUPS
 from gpudeck.kube.pod_groups import PodGroup
+from gpudeck.kube.store import Store
 from gpudeck.model.errors import InputError
 from gpudeck.model.gangs import GangName, Membership, PodGroupSystem, Quorum
 from gpudeck.model.settings import Settings
@@ -30,13 +31,13 @@ class Member(NamedTuple):
     is_ours: bool
     is_gated: bool
     controller: str
-    """A UID, or empty."""
+    """The UID of the member's controller, if it has one."""
     attempt: str
-    """The one that bound it, or else the last that chose it."""
+    """The attempt that bound the member, or else the last attempt that chose the member."""
 
 
 class Gang:
-    """Its members that are neither finished nor being deleted, by UID.
+    """A gang's members that are neither finished nor being deleted, by UID.
 
     The tallies keep each question cheap, however many members there are.
     """
@@ -47,13 +48,16 @@ class Gang:
         self.waiting: dict[str, Member] = {}
         self.gated: dict[str, Member] = {}
         self.elsewhere: dict[str, Member] = {}
-        """They wait for another scheduler, which may in turn be waiting for ours to be bound."""
-        self.sizes, self.topologies = Counter[int](), Counter[str]()
-        self.controllers, self.waiting_roles = Counter[str](), Counter[str]()
+        """The members that wait for another scheduler, which may itself be waiting for ours."""
+        self.sizes = Counter[int]()
+        self.topologies = Counter[str]()
+        self.controllers = Counter[str]()
+        self.waiting_roles = Counter[str]()
         self.present_roles = Counter[str]()
-        """Of those that are bound or elsewhere."""
-        self.waiting_attempts, self.bound_attempts = Counter[str](), Counter[str]()
-        """The second has all that gpudeck bound, under "" if one was bound alone."""
+        """The roles of the members that are bound or elsewhere."""
+        self.waiting_attempts = Counter[str]()
+        self.bound_attempts = Counter[str]()
+        """This counts every member that gpudeck bound. A member bound alone has an empty key."""
 
     @property
     def members(self) -> int:
@@ -79,7 +83,8 @@ class Gang:
         return self.waiting if member.is_ours else self.elsewhere
 
     def _count(self, member: Member, times: int) -> None:
-        group, (_, size, role, topology) = self._group_of(member), member.membership
+        group = self._group_of(member)
+        _, size, role, topology = member.membership
         _tally(self.sizes, size, times)
         _tally(self.topologies, topology, times)
         _tally(self.controllers, member.controller, times)
@@ -94,9 +99,9 @@ class Gang:
 
 class Progress(NamedTuple):
     minimum: Quorum | None
-    """None while the gang's PodGroup does not exist."""
+    """This is None while the gang's PodGroup does not exist."""
     missing: Quorum
-    """What is not yet bound, or finished, of the minimum."""
+    """The part of the minimum that is neither bound nor finished."""
     needed: Quorum
     """The waiting members that have to be bound together."""
     is_started: bool
@@ -113,19 +118,19 @@ class Progress(NamedTuple):
 
     @property
     def holds_back(self) -> bool:
-        """If not, its waiting members are placed one at a time, like any other pod."""
+        """Whether the waiting members must start together. Otherwise each is a lone pod."""
         return self.minimum is None or self.needed.members > 1 or bool(self.half_bound)
 
 
 class Gangs:
-    """The pods' observer passes each pod on to this. The other observers are its own."""
+    """The pods' observer passes each pod on to this class, which owns the other observers."""
 
     def __init__(self, settings: Settings) -> None:
         self.by_name: dict[GangName, Gang] = {}
         self.changed: set[GangName] = set()
-        """The gang controller empties it."""
-        self.pod_groups = {each: PodGroups(each, self._touch) for each in POD_GROUP_PATHS}
-        self.succeeded = _Succeeded(self._touch)
+        """The gangs that have changed. The queue empties this set."""
+        self.pod_groups = {name: PodGroups(name, self._mark_changed) for name in POD_GROUP_PATHS}
+        self.succeeded = _Succeeded(self._mark_changed)
         self._members: dict[str, Member] = {}
         self._settings = settings
 
@@ -134,7 +139,7 @@ class Gangs:
         return member and self.by_name[member.membership.gang]
 
     def named_by(self, pod: Pod) -> Gang | None:
-        """Also for a pod that the watch has yet to show."""
+        """Unlike `of`, this also works for a pod that the watch has yet to show."""
         if (gang := self.of(pod.metadata.uid)) is not None:
             return gang
         membership = readable_membership(pod)
@@ -144,19 +149,19 @@ class Gangs:
         self.remove(uid := pod.metadata.uid)
         if pod.is_leaving or (membership := readable_membership(pod)) is None:
             return
-        node, owner = pod.spec.node_name, pod.controller
+        node = pod.spec.node_name
         self._members[uid] = member = Member(
             membership,
             node,
             may_be_ours(pod, self._settings),
             bool(pod.spec.scheduling_gates),
-            owner.uid if owner else "",
+            pod.controller.uid if pod.controller else "",
             pod.metadata.annotations.get(BOUND_ANNOTATION if node else ATTEMPT_ANNOTATION, ""),
         )
         if membership.gang not in self.by_name:
             self.by_name[membership.gang] = Gang(membership.gang)
         self.by_name[membership.gang].add(uid, member)
-        self._touch(membership.gang)
+        self._mark_changed(membership.gang)
 
     def remove(self, uid: str) -> None:
         if member := self._members.pop(uid, None):
@@ -172,24 +177,26 @@ class Gangs:
 
     def pod_group(self, name: GangName) -> PodGroup | None:
         groups = self._groups_of(name)
-        return groups.by_name.get(name) if groups else None
+        return groups.items.get(f"{name.namespace}/{name.name}") if groups else None
 
     def minimum(self, gang: Gang) -> Quorum | None:
         if (groups := self._groups_of(gang.name)) is None:
             # If members disagree, the largest size is the one that is safe for all of them.
             return Quorum(max(gang.sizes)) if gang.sizes else None
-        if (group := groups.by_name.get(gang.name)) is None:
+        if (group := self.pod_group(gang.name)) is None:
             return None if groups.is_installed else Quorum(1)
-        members, by_role = group.spec.min_member, group.spec.min_task_member
+        members = group.spec.min_member
+        by_role = group.spec.min_task_member
         # As in Volcano, the roles' minimums count only if the group's own has room for them.
         return Quorum(members, by_role if sum(by_role.values()) <= members else {})
 
     def present(self, gang: Gang) -> Counter[str]:
-        """By role, the members that count towards its minimum."""
+        """Counts by role the members that go towards the gang's minimum."""
         return gang.present_roles + self.succeeded.roles(gang)
 
     def progress(self, gang: Gang) -> Progress:
-        minimum, succeeded = self.minimum(gang), self.succeeded.roles(gang)
+        minimum = self.minimum(gang)
+        succeeded = self.succeeded.roles(gang)
         present = gang.present_roles + succeeded
         missing = (minimum or Quorum(0)).less(present.total(), present)
         if not (gang.bound_attempts or succeeded):
@@ -208,42 +215,32 @@ class Gangs:
         return gang is not None and self.progress(gang).holds_back
 
     def _groups_of(self, name: GangName) -> "PodGroups | None":
-        return next((each for key, each in self.pod_groups.items() if key == name.source), None)
+        return next((groups for key, groups in self.pod_groups.items() if key == name.source), None)
 
-    def _touch(self, name: GangName) -> None:
+    def _mark_changed(self, name: GangName) -> None:
         if name in self.by_name:
             self.changed.add(name)
 
 
-class PodGroups:
-    """An observer of one system's PodGroups."""
+class PodGroups(Store[PodGroup, PodGroup]):
+    """An observer of one system's PodGroups, which are kept by NAMESPACE/NAME."""
 
     def __init__(self, system: PodGroupSystem, on_change: Callable[[GangName], None]) -> None:
-        self.by_name: dict[GangName, PodGroup] = {}
+        def changed(full_name: str, *_: object) -> None:
+            namespace, name = full_name.split("/", 1)
+            on_change(GangName(namespace, name, system))
+
+        super().__init__(lambda group: group, "full_name", changed)
         self.is_installed = True
         """Without the CRD no PodGroup can come, so pods that name one do not wait for it."""
-        self._system = system
-        self._on_change = on_change
-
-    def put(self, item: PodGroup) -> None:
-        self.by_name[name := self._name_of(item)] = item
-        self._on_change(name)
-
-    def delete(self, item: PodGroup) -> None:
-        self.by_name.pop(name := self._name_of(item), None)
-        self._on_change(name)
 
     def keep_only(self, uids: Set[str], *, version: int) -> None:
         self.is_installed = True
-        for gone in [each for each in self.by_name.values() if each.metadata.uid not in uids]:
-            self.delete(gone)
+        super().keep_only(uids, version=version)
 
     def not_installed(self) -> None:
         self.keep_only(set(), version=0)
         self.is_installed = False
-
-    def _name_of(self, group: PodGroup) -> GangName:
-        return GangName(group.metadata.namespace, group.metadata.name, self._system)
 
 
 class _Succeeded:
@@ -255,14 +252,15 @@ class _Succeeded:
         self._on_change = on_change
 
     def roles(self, gang: Gang) -> Counter[str]:
-        """Only under a live member's controller, since an earlier run may have had this name."""
-        by_controller = (self._roles.get((gang.name, each)) for each in gang.controllers)
+        """Counts only under a live member's controller, as an earlier run may share the name."""
+        by_controller = (self._roles.get((gang.name, uid)) for uid in gang.controllers)
         return sum(filter(None, by_controller), Counter[str]())
 
     def put(self, item: Pod) -> None:
-        membership, owner, uid = readable_membership(item), item.controller, item.metadata.uid
-        if membership and owner and uid not in self._members:
-            self._members[uid] = membership.gang, owner.uid, membership.role
+        uid = item.metadata.uid
+        membership = readable_membership(item)
+        if membership and item.controller and uid not in self._members:
+            self._members[uid] = membership.gang, item.controller.uid, membership.role
             self._count(*self._members[uid], 1)
 
     def delete(self, item: Pod) -> None:

@@ -25,14 +25,14 @@ from gpudeck.placement.needs import PodNeeds
 
 class BudgetReport(msgspec.Struct, rename="camel", frozen=True):
     models: tuple[str, ...]
-    """Empty for any model."""
+    """This is empty for a budget that covers any model."""
     unit: Literal["cards", "MiB"]
     guaranteed: float
     limit: float
     used: float
     borrowed: float
     waiting_pods: int
-    """Those that could take a card of it. One pod may count under several budgets."""
+    """The waiting pods that could use this budget. One pod may count under several budgets."""
 
     @property
     def title(self) -> str:
@@ -62,10 +62,11 @@ class TeamReport(msgspec.Struct, rename="camel", frozen=True):
 
 
 def team_reports(state: ClusterState) -> Iterator[TeamReport]:
-    """By name. The state may change between one and the next."""
+    """Yields the reports by team name. The state may change between one report and the next."""
     if not state.teams.by_name:
         return
-    problems, waiting = _problems(state), defaultdict(list)
+    problems = _problems(state)
+    waiting = defaultdict(list)
     for pod in state.pods.waiting():
         if team := state.teams.of(pod.metadata.namespace):
             waiting[team.name].append(pod)
@@ -75,7 +76,7 @@ def team_reports(state: ClusterState) -> Iterator[TeamReport]:
 
 
 def _by_needs(state: ClusterState, pods: list[Pod]) -> Counter[PodNeeds]:
-    """The pods of one controller ask for the same, nearly always, so only one of them is read."""
+    """The pods of one controller nearly always ask for the same, so only the first is read."""
     alike = defaultdict(list)
     for pod in pods:
         has_cards = names_any_card(pod.containers, state.settings)
@@ -93,39 +94,33 @@ def _report(
 ) -> TeamReport:
     waiting = alone = _by_needs(state, pods)
     if state.gangs.by_name:
-        # That a member is within the guarantee says nothing of its gang.
-        alone = _by_needs(state, [each for each in pods if not state.gangs.holds_back(each)])
-    account, budgets = Account(state, team), []
+        # A member may be within the guarantee although its gang is not.
+        alone = _by_needs(state, [pod for pod in pods if not state.gangs.holds_back(pod)])
+    account = Account(state, team)
+    rows = []
     for position, budget in enumerate(team.budgets):
-        amounts = (
-            budget.guaranteed,
-            budget.limit,
-            account.used(position),
-            account.borrowed(position),
-        )
         models = account.models(position)
         wanting = sum(
             count
             for needs, count in waiting.items()
             if any(map(needs.request.choice.allows_model, models))
         )
-        guaranteed, limit, used, borrowed = (
-            map(in_cards, amounts) if budget.unit == Unit.CARDS else amounts
-        )
-        unit: Literal["cards", "MiB"] = "cards" if budget.unit == Unit.CARDS else "MiB"
-        budgets.append(
-            BudgetReport(budget.models, unit, guaranteed, limit, used, borrowed, wanting)
-        )
-    # Its pods may have been there before the cards were closed to it.
-    for model, held in sorted(account.outside.items()):
+        is_in_cards = budget.unit == Unit.CARDS
+        held = account.used(position), account.borrowed(position)
+        amounts = budget.guaranteed, budget.limit, *held
+        guaranteed, limit, used, borrowed = map(in_cards, amounts) if is_in_cards else amounts
+        unit: Literal["cards", "MiB"] = "cards" if is_in_cards else "MiB"
+        rows.append(BudgetReport(budget.models, unit, guaranteed, limit, used, borrowed, wanting))
+    # A team's pods may hold cards that its budgets no longer cover.
+    for model, outside in sorted(account.outside.items()):
         if model:
-            used = in_cards(held.nanocards)
-            budgets.append(BudgetReport((model,), "cards", 0, 0, used, used, 0))
+            used = in_cards(outside.nanocards)
+            rows.append(BudgetReport((model,), "cards", 0, 0, used, used, 0))
     return TeamReport(
         team.name,
         sorted(state.teams.members[team.name]),
         team.weight,
-        budgets,
+        rows,
         waiting.total(),
         sum(count for needs, count in alone.items() if within_guarantee(state, needs)),
         problems,
@@ -133,7 +128,8 @@ def _report(
 
 
 def _problems(state: ClusterState) -> defaultdict[str, list[Problem]]:
-    problems, shared = defaultdict[str, list[Problem]](list), defaultdict(list)
+    problems = defaultdict[str, list[Problem]](list)
+    shared = defaultdict(list)
     for name, error in state.teams.errors.items():
         problems[name].append(Problem("Unreadable", f"{error}, so every card is closed to it"))
     for namespace, claims in sorted(state.teams.claims.items()):
@@ -153,10 +149,11 @@ def _problems(state: ClusterState) -> defaultdict[str, list[Problem]]:
 
 
 def _possible_cards(state: ClusterState) -> Counter[CardKind]:
-    """With those that an autoscaler may add, or an unused guarantee would seem too large."""
-    kinds, settings = state.ledger.cards_by_kind.copy(), state.settings
-    shapes = (settings.shape_of(each.metadata.labels) for each in state.nodes if settings.shapes)
-    present = Counter(each.name for each in shapes if each)
+    """Includes the cards that an autoscaler may add, or a guarantee could seem too large."""
+    kinds = state.ledger.cards_by_kind.copy()
+    settings = state.settings
+    shapes = (settings.shape_of(node.metadata.labels) for node in state.nodes if settings.shapes)
+    present = Counter(shape.name for shape in shapes if shape)
     for shape in settings.shapes:
         for card in shape.machine.cards:
             more = max(0, shape.max_nodes - present[shape.name])
@@ -165,18 +162,16 @@ def _possible_cards(state: ClusterState) -> Counter[CardKind]:
 
 
 def _unmatched(state: ClusterState, kinds: Counter[CardKind]) -> Iterator[tuple[str, Problem]]:
-    models = sorted({each.model for each in kinds})
+    models = sorted({kind.model for kind in kinds})
     for team in state.teams.by_name.values():
         for position, budget in enumerate(team.budgets):
-            own = [model for model in models if team.budget_of(model) == position]
+            matched = [model for model in models if team.budget_of(model) == position]
             for wanted in budget.models:
                 if not any(model_matches(wanted, model) for model in models):
-                    message = (
-                        f"no card is of the model {wanted}; the cluster has "
-                        f"{listed(models) or 'none'}"
-                    )
+                    present = listed(models) or "none"
+                    message = f"no card is of the model {wanted}; the cluster has {present}"
                     yield team.name, Problem("ModelMatchesNoCard", message)
-            if not own and any(map(budget.matches, models)):
+            if not matched and any(map(budget.matches, models)):
                 message = f"earlier budgets match every card of the budget for {budget.title}"
                 yield team.name, Problem("ModelMatchesNoCard", message)
 
@@ -184,19 +179,18 @@ def _unmatched(state: ClusterState, kinds: Counter[CardKind]) -> Iterator[tuple[
 def _beyond_capacity(
     state: ClusterState, kinds: Counter[CardKind]
 ) -> Iterator[tuple[str, Problem]]:
-    """Each budget's models, and all models together, have to hold every guarantee within them."""
-    everything = frozenset(each.model for each in kinds)
+    """The cards of each budget, and all cards together, have to cover the guarantees on them."""
+    everything = frozenset(kind.model for kind in kinds)
     by_models: defaultdict[frozenset[str], list[tuple[str, Budget]]] = defaultdict(list)
     for team in state.teams.by_name.values():
         for position, budget in enumerate(team.budgets):
-            models = frozenset(each for each in everything if team.budget_of(each) == position)
+            models = frozenset(model for model in everything if team.budget_of(model) == position)
             if models and budget.guaranteed:
                 by_models[models].append((team.name, budget))
     reported = set[str]()
-    for models in sorted(
-        {*by_models, everything} - {frozenset()}, key=lambda each: (len(each), sorted(each))
-    ):
-        within = [each for own, budgets in by_models.items() if own <= models for each in budgets]
+    groups = {*by_models, everything} - {frozenset()}
+    for models in sorted(groups, key=lambda group: (len(group), sorted(group))):
+        within = [pair for subset in by_models if subset <= models for pair in by_models[subset]]
         sizes = [(kind, count) for kind, count in kinds.items() if kind.model in models]
         nanocards = sum(count * kind.cut.eighths for kind, count in sizes) * CARD // 8
         capacity = {
@@ -206,8 +200,7 @@ def _beyond_capacity(
         part = sum(Fraction(budget.guaranteed, capacity[budget.unit]) for _, budget in within)
         message = (
             f"the teams' guarantees come to {math.ceil(100 * part):,}% of the "
-            f"{format_amount(nanocards, Unit.CARDS)} "
-            f"of {listed(sorted(models))}"
+            f"{format_amount(nanocards, Unit.CARDS)} of {listed(sorted(models))}"
         )
         for name in {name for name, _ in within} - reported if part > 1 else ():
             reported.add(name)

@@ -24,7 +24,7 @@ from gpudeck.operations.reports.gangs import (
 from gpudeck.snapshots.snapshot import Snapshot
 from gpudeck.snapshots.visible import visible_cluster
 
-# For the rest, which have waited least, the cause is kube-scheduler's.
+# The other workloads, which have waited least, are shown with kube-scheduler's cause.
 _WORKLOADS_DIAGNOSED = 50
 
 
@@ -35,10 +35,9 @@ class Note(Record):
 
 
 class WaitingPod(Note):
-    """Its `reason` is kube-scheduler's whole message."""
+    """`reason` is kube-scheduler's whole message, and `cause` is what `explain` would say."""
 
     cause: str
-    """As `explain` gives it."""
     since: str | None
     workload: str | None
     team: str | None
@@ -49,16 +48,16 @@ class Status(Record):
     free_whole_cards: int
     largest_free_share_mib: int = field(name="largestFreeShareMiB")
     namespace: str | None
-    """The one whose pods are named. None for all."""
+    """The namespace whose pods are named, or None for all namespaces."""
     largest_share_for_namespace_mib: int | None = field(name="largestShareForNamespaceMiB")
-    """What a new pod there could get now, within its team's limits and its quota."""
+    """The largest share that a new pod there could get, within its team limits and its quota."""
     total: Capacity
     models: list[Capacity]
     nodes: list[NodeReport]
     waiting: list[WaitingPod]
-    """The longest first."""
+    """The pod that has waited longest is first."""
     unknown: list[Note]
-    """Bound pods whose cards are not known."""
+    """The bound pods whose cards are not known."""
     teams: list[TeamReport]
     gangs: list[GangReport]
     gathering: GatheringReport | None
@@ -66,66 +65,76 @@ class Status(Record):
 
 
 async def live_status(client: Client, node: str | None, namespace: str | None) -> Status:
-    now = await visible_cluster(Lister(client), namespace)
-    if node and not any(each.metadata.name == node for each in now.nodes):
+    snapshot = await visible_cluster(Lister(client), namespace)
+    if node and not any(known.metadata.name == node for known in snapshot.nodes):
         raise InputError(f"the cluster has no node {quoted(node)}")
-    return status_of(now, node=node, namespace=namespace)
+    return status_of(snapshot, node=node, namespace=namespace)
 
 
-def status_of(now: Snapshot, *, node: str | None = None, namespace: str | None = None) -> Status:
+def status_of(
+    snapshot: Snapshot, *, node: str | None = None, namespace: str | None = None
+) -> Status:
     """`namespace` limits which pods are named. Every pod is counted."""
-    state, namespace = now.state, namespace or now.only_namespace
+    state = snapshot.state
+    namespace = namespace or snapshot.only_namespace
     hosts = {
         name: host
         for name, host in state.ledger.hosts.items()
         if (host.cards or host.closed) and node in (None, "", name)
     }
-    with now.keeping_room():
-        reporter = NodeReporter(now, namespace)
-        nodes, free = list(map(reporter.report, hosts.values())), reporter.free
-        total, models = free.total(hosts), free.by_model(hosts)
-        own_mib = free.largest_share_for(namespace, now.quotas, hosts) if namespace else None
-    named = [pod for pod in now.pods if namespace in (None, pod.metadata.namespace)]
-    gathering = gathering_report(now)
-    teams = [each for each in now.team_reports() if namespace in (None, *each.namespaces)]
+    with snapshot.keeping_room():
+        reporter = NodeReporter(snapshot, namespace)
+        nodes = list(map(reporter.report, hosts.values()))
+        free = reporter.free
+        total = free.total(hosts)
+        models = free.by_model(hosts)
+        namespace_mib = (
+            free.largest_share_for(namespace, snapshot.quotas, hosts) if namespace else None
+        )
+    named = [pod for pod in snapshot.pods if namespace in (None, pod.metadata.namespace)]
+    gathering = gathering_report(snapshot)
+    teams = [team for team in snapshot.team_reports() if namespace in (None, *team.namespaces)]
     return Status(
         free_whole_cards=total.free_whole_cards,
         largest_free_share_mib=total.largest_free_share_mib,
         namespace=namespace,
-        largest_share_for_namespace_mib=own_mib,
+        largest_share_for_namespace_mib=namespace_mib,
         total=total,
         models=models,
         nodes=nodes,
-        waiting=list(_waiting(now, named, teams)),
+        waiting=list(_waiting(snapshot, named, teams)),
         unknown=[
             Note(namespace=pod.metadata.namespace, name=pod.metadata.name, reason=problem)
             for pod in named
-            if pod.spec.node_name in hosts and (problem := now.why_unknown(pod))
+            if pod.spec.node_name in hosts and (problem := snapshot.why_unknown(pod))
         ],
         teams=teams,
-        gangs=[each for each in gang_reports(state) if namespace in (None, each.namespace)],
+        gangs=[gang for gang in gang_reports(state) if namespace in (None, gang.namespace)],
         gathering=gathering if gathering and namespace in (None, gathering.namespace) else None,
     )
 
 
-def _waiting(now: Snapshot, pods: list[Pod], reports: list[TeamReport]) -> Iterator[WaitingPod]:
-    state, causes = now.state, dict[Hashable, str]()
+def _waiting(
+    snapshot: Snapshot, pods: list[Pod], reports: list[TeamReport]
+) -> Iterator[WaitingPod]:
+    causes = dict[Hashable, str]()
     teams = {name: team.name for team in reports for name in team.namespaces}
     unbound = (pod for pod in pods if not pod.spec.node_name)
     for pod in sorted(unbound, key=lambda pod: pod.metadata.creation_timestamp or ""):
-        own, gang = pod.metadata, state.gangs.of(pod.metadata.uid)
-        if not (gang or names_any_card(pod.containers, now.settings)):
+        metadata = pod.metadata
+        gang = snapshot.state.gangs.of(pod.metadata.uid)
+        if not (gang or names_any_card(pod.containers, snapshot.settings)):
             continue
-        alike = own.namespace, (pod.controller or own).name, pod.why_unscheduled
+        alike = metadata.namespace, (pod.controller or metadata).name, pod.why_unscheduled
         if alike not in causes and len(causes) < _WORKLOADS_DIAGNOSED:
-            causes[alike] = finding_for(now, pod).cause
+            causes[alike] = finding_for(snapshot, pod).cause
         yield WaitingPod(
-            namespace=own.namespace,
-            name=own.name,
+            namespace=metadata.namespace,
+            name=metadata.name,
             reason=pod.why_unscheduled or "not tried yet",
             cause=causes.get(alike) or schedulers_cause(pod),
-            since=own.creation_timestamp,
+            since=metadata.creation_timestamp,
             workload=workload_name(pod),
-            team=teams.get(own.namespace),
+            team=teams.get(metadata.namespace),
             gang=gang.name.name if gang else None,
         )

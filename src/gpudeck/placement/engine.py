@@ -1,7 +1,7 @@
-"""The one placement engine: every node is priced at once, and the cheapest that fits is taken.
+"""The one placement engine. It prices every node at once, and takes the cheapest that fits.
 
-Pods come in few shapes, and few nodes change between two pods of one shape. So each shape's costs
-are remembered, and only the nodes that have changed are priced again.
+Many pods are identical, and few nodes change between two identical pods. So the costs are
+remembered for each signature, and only the nodes that have changed are priced again.
 """
 
 from collections import OrderedDict
@@ -29,11 +29,12 @@ from gpudeck.placement.topology import keep_together
 _PREFERENCE_COST = 1e4
 _REPLICA_COST = 1e7
 # A slice comes after any plain card, and after any smaller slice, whatever the policy.
-_SLICE_COST, _SLICE_COST_PER_MIB = 100, 1 / 64
-_SHAPES_REMEMBERED = 512
-# Few enough that the arrays stay in the processor's cache.
+_SLICE_COST = 100
+_SLICE_COST_PER_MIB = 1 / 64
+_SIGNATURES_REMEMBERED = 512
+# This is few enough that the arrays stay in the processor's cache.
 _NODES_AT_ONCE = 512
-# Parts times nodes. A pod of up to four parts is priced on every node of any cluster.
+# This bounds parts times nodes. A pod of up to four parts is always priced on every node.
 _MOST_PRICES = 20_000
 _PARTS_ALWAYS_PRICED = 4
 _EVALUATION_UNITS = 30
@@ -50,19 +51,19 @@ class Placement:
 
 
 class _Memo:
-    """The cached costs of one shape of pod on every node, by column of the table."""
+    """The cached costs of one signature on every node, by column of the table."""
 
     def __init__(self, generation: int, columns: int) -> None:
         self.generation = generation
         self.priced_at: Ints = np.zeros(columns, np.int64)
-        """The table's revision when each was last priced."""
+        """The table's revision when each column was last priced."""
         self.costs: Floats = np.full(columns, np.inf)
-        """Infinite where the pod is known not to fit."""
+        """The cost is infinite where the pod is known not to fit."""
         self.is_sure: Bools = np.zeros(columns, np.bool_)
-        """Where it is known to fit."""
+        """This is True where the pod is known to fit."""
         self.idle_mib: Floats = np.full(columns, np.inf)
         self.taken_mib: Floats = np.zeros(columns)
-        """These two are what `Scarcity` needs."""
+        """`Scarcity` reads `idle_mib` and `taken_mib`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +73,7 @@ class _Evaluation:
     cards: Cards
     fits: list[Fit]
     costs: list[Floats]
-    """The policy's, for each part."""
+    """The policy's costs for each part."""
     preferences: list[Floats]
     """What the pod's own preferences add, and infinity where the part does not fit."""
     spendings: list[Spending]
@@ -88,12 +89,13 @@ class Engine:
     def place(
         self, needs: PodNeeds, nodes: Bools, effort: Effort | None = None
     ) -> Placement | None:
-        """The best placement on the nodes of a mask. The ledger is not changed.
+        """Returns the best placement on the nodes of a mask. The ledger is not changed.
 
         Once the effort is spent, only nodes that are sure to have room are tried. A node that was
-        searched in vain is remembered, so another call goes on where this one stopped.
+        searched in vain is remembered, so another call goes on where this call stopped.
         """
-        effort, needs = effort or Effort(), self._tightened(needs)
+        effort = effort or Effort()
+        needs = self._tightened(needs)
         memo, costs = self._priced(needs, nodes)
         for column in self._cheapest_first(costs):
             if effort.is_spent and not memo.is_sure[column]:
@@ -106,17 +108,18 @@ class Engine:
         return None
 
     def cheapest_node(self, needs: PodNeeds, nodes: Bools) -> str | None:
-        """The first that `place` would try."""
+        """Returns the first node that `place` would try."""
         column = next(self._cheapest_first(self.estimates(needs, nodes)), None)
         return None if column is None else self.ledger.table.names[column]
 
     def estimates(self, needs: PodNeeds, nodes: Bools) -> Floats:
-        """Like `costs`, but with no search, so a pod of several parts may not fit after all."""
+        """Unlike `costs`, this makes no search, so a pod of several parts may not fit after all."""
         return self._priced(self._tightened(needs), nodes)[1]
 
     def costs(self, needs: PodNeeds, nodes: Bools, effort: Effort | None = None) -> Floats:
-        """By column, and finite for the nodes of a mask that the pod is found to fit."""
-        effort, needs = effort or Effort(), self._tightened(needs)
+        """Returns a cost for each column, which is finite where the pod is known to fit."""
+        effort = effort or Effort()
+        needs = self._tightened(needs)
         memo, costs = self._priced(needs, nodes)
         for column in self._cheapest_first(np.where(memo.is_sure, np.inf, costs)):
             if effort.is_spent:
@@ -133,23 +136,24 @@ class Engine:
         return replace(needs, caps=tight_caps(self.ledger, needs)) if needs.caps else needs
 
     def _cheapest_first(self, costs: Floats) -> Iterator[int]:
-        ranks, lowest = self.ledger.table.name_ranks, costs.min(initial=np.inf)
+        ranks = self.ledger.table.name_ranks
+        lowest = costs.min(initial=np.inf)
         if lowest == np.inf:
             return
-        # The first nearly always does, so the rest are sorted only when it does not.
+        # The cheapest node nearly always fits, so the others are sorted only when it does not.
         tied = np.flatnonzero(costs == lowest)
         yield int(tied[ranks[tied].argmin()])
         yield from np.lexsort((ranks, costs))[1 : np.isfinite(costs).sum()].tolist()
 
     def _search(self, needs: PodNeeds, memo: _Memo, column: int, effort: Effort) -> Grant | None:
-        """The exact cards on one node."""
+        """Chooses the exact cards on one node."""
         if not needs.request.asks:
             return Grant.of({})
         evaluation = self._evaluate(needs, np.array([column]))
         effort.used += _EVALUATION_UNITS * (1 + len(evaluation.fits))
         costs = [
-            own + preferred
-            for own, preferred in zip(evaluation.costs, evaluation.preferences, strict=True)
+            by_policy + preferred
+            for by_policy, preferred in zip(evaluation.costs, evaluation.preferences, strict=True)
         ]
         cards = self.ledger.hosts[self.ledger.table.names[column]].cards
         if grant := assign(
@@ -161,20 +165,18 @@ class Engine:
         return grant
 
     def _priced(self, needs: PodNeeds, nodes: Bools) -> tuple[_Memo, Floats]:
-        """The shape's memo, brought up to date, and its costs within the mask."""
-        table, policy = self.ledger.table, self._policy_of(needs)
+        """Brings the signature's memo up to date, and returns it with the costs within the mask."""
+        table = self.ledger.table
+        policy = self._policy_of(needs)
         workload = needs.workload if needs.request.policy == "spread" else None
-        caps = frozenset((each.unit, each.left, each.models) for each in needs.caps)
-        shape = needs.request, needs.cpu_milli, needs.memory_mib, workload, caps
-        memo = self._memos.pop(shape, None)
-        if (
-            memo is None
-            or memo.generation != policy.generation
-            or len(memo.costs) != len(table.names)
-        ):
-            memo = _Memo(policy.generation, len(table.names))
-        self._memos[shape] = memo
-        if len(self._memos) > _SHAPES_REMEMBERED:
+        caps = frozenset((cap.unit, cap.left, cap.models) for cap in needs.caps)
+        signature = needs.request, needs.cpu_milli, needs.memory_mib, workload, caps
+        memo = self._memos.pop(signature, None)
+        columns = len(table.names)
+        if memo is None or memo.generation != policy.generation or len(memo.costs) != columns:
+            memo = _Memo(policy.generation, columns)
+        self._memos[signature] = memo
+        if len(self._memos) > _SIGNATURES_REMEMBERED:
             self._memos.popitem(last=False)
         nodes = self._shortlist(needs, nodes)
         if (changed := np.flatnonzero((table.changed_at > memo.priced_at) & nodes)).size:
@@ -193,8 +195,9 @@ class Engine:
         return TwoLevel(policy) if isinstance(policy, NodeThenCard) else self._policies[policy]
 
     def _shortlist(self, needs: PodNeeds, nodes: Bools) -> Bools:
-        """Pricing takes a pass for each part, so a pod of many looks only at the emptiest nodes."""
-        table, parts = self.ledger.table, len(needs.request.asks)
+        """Each part costs a pass, so a pod of many parts is priced only on the emptiest nodes."""
+        table = self.ledger.table
+        parts = len(needs.request.asks)
         if parts <= _PARTS_ALWAYS_PRICED or nodes.sum() <= (most := _MOST_PRICES // parts):
             return nodes
         usable = allowed_cards(table, needs.request.choice) & table.in_service & nodes
@@ -236,15 +239,18 @@ class Engine:
         cards = evaluation.cards
         taken_mib = np.minimum(taken_mib, cards.free_mib)
         of_nodes = self._policy_of(needs).node_costs(cards, needs, taken_mib, of_cards)
-        memo.costs[columns], memo.is_sure[columns] = of_nodes + of_preferences, is_sure
+        memo.costs[columns] = of_nodes + of_preferences
+        memo.is_sure[columns] = is_sure
         # Under `pack`, filling a large card that is already in use spoils nothing.
         spoilt = (taken_mib > 0) & (cards.idle if needs.request.policy == "pack" else True)
         memo.taken_mib[columns] = (cards.usable_mib * spoilt).max(axis=0)
         memo.idle_mib[columns] = smallest_idle_mib(cards, evaluation.fits)
 
     def _evaluate(self, needs: PodNeeds, columns: Ints) -> _Evaluation:
-        table, request = self.ledger.table, needs.request
-        cards, policy = table.only(columns), self._policy_of(needs)
+        table = self.ledger.table
+        request = needs.request
+        cards = table.only(columns)
+        policy = self._policy_of(needs)
         open_cards = cards.in_service
         if request.choice.is_narrow:
             open_cards &= allowed_cards(table, request.choice, columns)
@@ -265,7 +271,8 @@ class Engine:
         return evaluation
 
     def _preference_costs(self, needs: PodNeeds, cards: Cards, columns: Ints) -> Floats | float:
-        table, choice = self.ledger.table, needs.request.choice
+        table = self.ledger.table
+        choice = needs.request.choice
         costs: Floats | float = 0.0
         if choice.prefer_models and table.models:
             ranks = np.array([choice.rank_of(model) for model in table.models], np.float64)
@@ -273,15 +280,13 @@ class Engine:
         if cards.has_slices:
             of_slices: Floats = _SLICE_COST + _SLICE_COST_PER_MIB * cards.usable_mib.astype(float)
             costs = costs + np.where(cards.is_slice, of_slices, 0.0)
-        if needs.request.policy == "spread" and (
-            others := self.ledger.allocations_of(needs.workload)
-        ):
+        others = needs.request.policy == "spread" and self.ledger.allocations_of(needs.workload)
+        if others:
             replicas = np.zeros(table.free_mib.shape)
             for allocation in others.values():
                 if host := self.ledger.hosts.get(allocation.node):
                     for charge in allocation.charges:
-                        replicas[
-                            list(charge.positions_in(host.cards)), table.columns[host.name]
-                        ] += 1
+                        positions = list(charge.positions_in(host.cards))
+                        replicas[positions, table.columns[host.name]] += 1
             costs = costs + _REPLICA_COST * replicas[:, columns]
         return costs

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import count, groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -17,11 +17,12 @@ from gpudeck.model.slices import UNCUT, Cut
 from gpudeck.model.teams import Held
 from gpudeck.model.usage import Excess
 from gpudeck.model.workloads import WorkloadId
-from gpudeck.placement.allocations import Allocation, Key
+from gpudeck.placement.allocations import Allocation, Key, Reserved
 from gpudeck.placement.holdings import Holdings, held_by
 from gpudeck.placement.table import CardUse, HostRoom, NodeKind, Table
 
 _KIND_FIELDS = attrgetter("model", "memory_mib", "reserved_mib", "foreign_mib", "profile")
+_numbers = count()
 
 
 class CardKind(NamedTuple):
@@ -47,11 +48,11 @@ class Host:
     closed: Reason | None = None
     """Why the node takes no new GPU pods."""
     corrections: Mapping[Key, tuple[Charge, ...]] = field(default_factory=dict)
-    """By UID, what pods really hold where their annotations say otherwise."""
+    """What pods really hold where their annotations say otherwise, by UID."""
     has_driver_limits: bool = False
     uses_cdi: bool = False
     excesses: tuple[Excess, ...] = ()
-    """The pods that its agent sees using more than they were granted."""
+    """The pods that the node's agent sees using more than they were granted."""
     proofs: tuple[Proof, ...] = ()
     """What the probes have shown, for each model of card."""
 
@@ -73,64 +74,58 @@ class Host:
         return 0
 
     def capacity_mib(self, allocation: Allocation) -> int:
-        """How much of the cards it takes. Half a card's compute counts as half its memory."""
-        return sum(
-            max(
-                charge.memory_mib,
-                self.cards[position].offered_mib
-                * (100 if charge.whole else charge.compute_percent)
-                // 100,
-            )
-            for charge in allocation.charges
-            for position in charge.positions_in(self.cards)
-        )
+        """Half of a card's compute counts as half of the card's memory."""
+        mib = 0
+        for charge in allocation.charges:
+            percent = 100 if charge.whole else charge.compute_percent
+            for position in charge.positions_in(self.cards):
+                mib += max(charge.memory_mib, self.cards[position].offered_mib * percent // 100)
+        return mib
 
 
 class Ledger:
     def __init__(self) -> None:
         self._hosts: dict[str, Host] = {}
         self._allocations: dict[Key, Allocation] = {}
+        self.hosts: Mapping[str, Host] = self._hosts
+        self.allocations: Mapping[Key, Allocation] = self._allocations
         self._by_node: defaultdict[str, dict[Key, Allocation]] = defaultdict(dict)
         self._by_workload = defaultdict[WorkloadId | None, dict[Key, Allocation]](dict)
         self._table = Table()
         self._stale: set[str] = set()
         self._stale_hosts: set[str] = set()
-        """Those of the stale nodes in which more has changed than their allocations."""
+        """The stale nodes in which more than the allocations has changed."""
         self._holdings: Holdings | None = None
         self.cards_by_kind = Counter[CardKind]()
         self.card_kinds: frozenset[CardKind] = frozenset()
         self.closed: dict[str, Reason] = {}
-        """Why each node that takes no new pods does not."""
+        """The reason why each closed node takes no new pods."""
         self.openings = 0
-        """Goes up whenever a card may have gained room."""
+        """This goes up whenever a card may have gained room."""
         self.releases = 0
-        """Goes up whenever a pod without cards has left, and so may have freed CPU or memory."""
+        """This goes up whenever a pod without cards leaves, which may free CPU or memory."""
         self.host_changes = 0
 
-    @property
-    def hosts(self) -> Mapping[str, Host]:
-        return self._hosts
-
-    @property
-    def allocations(self) -> Mapping[Key, Allocation]:
-        return self._allocations
-
     def copy(self) -> "Ledger":
-        """For trying changes over a longer time than a `Transaction` may stay open."""
+        """A copy is for trials that last longer than a `Transaction` may stay open."""
         twin = Ledger()
-        twin._hosts, twin._allocations = self._hosts.copy(), self._allocations.copy()
-        twin._by_node.update((name, each.copy()) for name, each in self._by_node.items())
-        twin._by_workload.update((name, each.copy()) for name, each in self._by_workload.items())
-        twin._table, twin._holdings = self.table.copy(), self._holdings and self._holdings.copy()
-        twin.cards_by_kind, twin.card_kinds = self.cards_by_kind.copy(), self.card_kinds
+        twin._hosts.update(self._hosts)
+        twin._allocations.update(self._allocations)
+        twin._by_node.update((name, held.copy()) for name, held in self._by_node.items())
+        twin._by_workload.update((name, held.copy()) for name, held in self._by_workload.items())
+        twin._table = self.table.copy()
+        twin._holdings = self._holdings and self._holdings.copy()
+        twin.cards_by_kind = self.cards_by_kind.copy()
+        twin.card_kinds = self.card_kinds
         twin.closed = self.closed.copy()
         return twin
 
     def allocations_on(self, node: str) -> Mapping[Key, Allocation]:
-        allocations, host = self._by_node.get(node, {}), self._hosts.get(node)
+        allocations = self._by_node.get(node, {})
+        host = self._hosts.get(node)
         if host is None or not host.corrections:
             return allocations
-        return {key: host.corrected(key, each) for key, each in allocations.items()}
+        return {key: host.corrected(key, entry) for key, entry in allocations.items()}
 
     def allocations_of(self, workload: WorkloadId | None) -> Mapping[Key, Allocation]:
         return self._by_workload.get(workload, {})
@@ -147,24 +142,28 @@ class Ledger:
             self.openings += 1
 
     def remove_host(self, node: str) -> None:
-        """Its allocations stay, since pods may outlive their Node, and it may come back."""
+        """The allocations stay, because pods may outlive their Node and the Node may come back."""
         self._set_host(node, None)
         self.closed.pop(node, None)
         self._stale.add(node)
         self.host_changes += 1
 
     def put(self, key: Key, allocation: Allocation | None) -> None:
-        """None removes the entry."""
+        """An allocation of None removes the key."""
         before = self.swap(key, allocation)
         if before and before != allocation:
             self.openings += bool(before.charges)
             self.releases += not before.charges
 
+    def add(self, allocation: Allocation) -> None:
+        """Takes room for good, for a pod that is only imagined."""
+        self.put(Reserved(f"added-{next(_numbers)}"), allocation)
+
     def release(self, key: Key) -> None:
         self.put(key, None)
 
     def swap(self, key: Key, allocation: Allocation | None) -> Allocation | None:
-        """Like `put`, but it returns the old entry and counts no opening. For a `Transaction`."""
+        """Unlike `put`, this returns the old allocation and counts no opening."""
         if (before := self._allocations.get(key)) == allocation:
             return before
         if before:
@@ -182,7 +181,7 @@ class Ledger:
         return before
 
     def is_sound(self, allocation: Allocation) -> bool:
-        """For an entry of the ledger: whether its cards are in service and not overbooked."""
+        """Whether the cards of an allocation in the ledger are in service and not overbooked."""
         host = self._hosts.get(allocation.node)
         if host is None or (host.closed and allocation.charges):
             return False
@@ -214,17 +213,19 @@ class Ledger:
 
     def room(self, node: str, *, without: Container[Key] = ()) -> HostRoom:
         host = self._hosts[node]
-        cpu_milli, memory_mib, pods = host.cpu_milli, host.memory_mib, host.pods
-        for key, each in self.allocations_on(node).items():
+        cpu_milli = host.cpu_milli
+        memory_mib = host.memory_mib
+        pods = host.pods
+        for key, allocation in self.allocations_on(node).items():
             if key not in without:
-                cpu_milli -= each.cpu_milli
-                memory_mib -= each.memory_mib
-                pods -= each.pod_slots
+                cpu_milli -= allocation.cpu_milli
+                memory_mib -= allocation.memory_mib
+                pods -= allocation.pod_slots
         return HostRoom(cpu_milli, memory_mib, pods)
 
     @property
     def table(self) -> Table:
-        """Up to date. Only the nodes that changed since the last call are summed again."""
+        """Only the nodes that have changed since the last call are summed again."""
         for node in self._stale:
             if host := self._hosts.get(node):
                 if node in self._stale_hosts:
@@ -238,7 +239,7 @@ class Ledger:
 
     @property
     def holdings(self) -> Holdings:
-        """Summed when it is first asked for, and kept up to date from then on."""
+        """The holdings are summed on first use, and are kept up to date from then on."""
         if self._holdings is None:
             self._holdings = Holdings()
             for key, allocation in self._allocations.items():
@@ -246,12 +247,12 @@ class Ledger:
         return self._holdings
 
     def adopt_holdings(self, by_namespace: dict[str, dict[str, Held]]) -> None:
-        """Takes these as the sums over the allocations so far, to save working them out."""
+        """Takes ready-made sums of the allocations so far, which saves working them out."""
         self._holdings = Holdings()
         self._holdings.by_namespace = by_namespace
 
     def held(self, key: Key, allocation: Allocation) -> Iterator[tuple[str, Held]]:
-        """The model and the cost of each of its charges."""
+        """Yields the model of each charge, and what the charge costs a team."""
         return held_by(*self._with_cards(key, allocation))
 
     def _with_cards(self, key: Key, allocation: Allocation) -> tuple[Allocation, Sequence[Card]]:

@@ -19,7 +19,7 @@ class Cap(NamedTuple):
     unit: Unit
     left: int
     models: frozenset[str]
-    """Those whose cards count against it."""
+    """The models whose cards count against the cap."""
     reason: Reason
 
 
@@ -32,7 +32,7 @@ class PodNeeds:
     workload: WorkloadId | None = None
     quota_use: QuotaUse | None = None
     caps: tuple[Cap, ...] = ()
-    """They hold only until the ledger changes."""
+    """The caps are right only until the ledger changes."""
 
     @property
     def least_gap_mib(self) -> int:
@@ -40,8 +40,8 @@ class PodNeeds:
         return max((max(1, ask.memory_mib) for ask in self.request.asks), default=0)
 
     def on_cards(self, uuids: Iterable[str]) -> "PodNeeds":
-        """The same pod, if it would take only these cards."""
-        choice = replace(self.request.choice, cards=frozenset(each.lower() for each in uuids))
+        """Returns the needs of the same pod if it could take only these cards."""
+        choice = replace(self.request.choice, cards=frozenset(uuid.lower() for uuid in uuids))
         return replace(self, request=replace(self.request, choice=choice))
 
     def on(self, node: str, charges: tuple[Charge, ...] = ()) -> Allocation:

@@ -17,7 +17,8 @@ Bools = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 T = TypeVar("T")
 
-_CARD_FIELDS, _FIXED_CARD_FIELDS = 16, 12
+_CARD_FIELDS = 16
+_FIXED_CARD_FIELDS = 12
 _NODE_FIELDS = 4
 _SETS_CACHED = 32
 
@@ -28,7 +29,7 @@ class CardUse(NamedTuple):
     pods: int = 0
     whole: bool = False
     excess_mib: int = 0
-    """What its pods use beyond `memory_mib`, which is what they were granted."""
+    """What the card's pods use beyond `memory_mib`, which is what they were granted."""
 
     def free_mib(self, card: Card) -> int:
         return 0 if self.whole else max(0, card.offered_mib - self.memory_mib - self.excess_mib)
@@ -52,7 +53,7 @@ class NodeKind(NamedTuple):
     """Nodes of one kind are alike when empty."""
 
     cards: tuple[tuple[str, int], ...]
-    """Each one's model and usable MiB."""
+    """The model and the usable MiB of each card."""
     cpu_milli: int
     memory_mib: int
 
@@ -78,10 +79,10 @@ class Numbering(list[T], Generic[T]):
 
 
 class Cards:
-    """Some nodes. Card arrays are indexed [position on the node, node], and node arrays by node.
+    """The cards of some nodes. Card arrays are indexed [position on the node, node].
 
-    Nodes lie along the last axis, so that "the best card of each node" is a few passes over
-    contiguous memory. A node with fewer cards than the widest is padded with absent ones.
+    Nodes lie along the last axis, so that "the best card of each node" takes a few passes over
+    contiguous memory. A node with fewer cards than the widest node is padded with absent cards.
     """
 
     def __init__(self, cards: Ints, nodes: Ints, cuts: Numbering[Cut]) -> None:
@@ -95,7 +96,7 @@ class Cards:
         self.usable_mib: Ints = cards[6]
         self.offered_mib: Ints = cards[7]
         self.nominal_mib: Ints = cards[8]
-        """What is offered, plus the driver's reserve."""
+        """The offered memory plus the driver's reserve."""
         self.cut_id: Ints = cards[9]
         """A position in `cuts`, and 0 for a card that is no MIG slice."""
         self.cuts = cuts
@@ -122,7 +123,7 @@ class Cards:
 
     @property
     def has_slices(self) -> bool:
-        """False spares a cluster without MIG the passes that slices take."""
+        """When this is False, callers skip the passes that MIG slices need."""
         return len(self.cuts) > 1
 
     @property
@@ -131,7 +132,7 @@ class Cards:
 
     @property
     def idle_and_uncut(self) -> Bools:
-        """What a request for whole cards could get."""
+        """The cards that a request for whole cards could get."""
         return self.idle & ~self.is_slice if self.has_slices else self.idle
 
 
@@ -149,7 +150,7 @@ class Table(Cards):
         self._uuids: list[tuple[str, ...]] = []
         self._spare: list[int] = []
         self._gaps: tuple[int, Ints, dict[tuple[int, int], int]] = -1, np.zeros(0, np.int64), {}
-        """A revision, each node's largest gap then, and the largest beside some CPU and memory."""
+        """The cache of `gaps_mib` and `may_fit`, with the revision for which it holds."""
         self._name_ranks: Ints | None = None
         self._columns_by_set: dict[frozenset[str], Ints] = {}
         self._cells_by_uuid: dict[str, tuple[int, int]] | None = None
@@ -161,11 +162,16 @@ class Table(Cards):
     def copy(self) -> "Table":
         twin = copy.copy(self)
         twin._columns_by_set = {}
-        twin.names, twin.columns = self.names.copy(), self.columns.copy()
-        twin.models, twin.sizes_mib = self.models.copy(), self.sizes_mib.copy()
-        twin.kinds, twin.changed_at = self.kinds.copy(), self.changed_at.copy()
-        twin._uuids, twin._spare = self._uuids.copy(), self._spare.copy()
-        twin._cards, twin._nodes = self._cards.copy(), self._nodes.copy()
+        twin.names = self.names.copy()
+        twin.columns = self.columns.copy()
+        twin.models = self.models.copy()
+        twin.sizes_mib = self.sizes_mib.copy()
+        twin.kinds = self.kinds.copy()
+        twin.changed_at = self.changed_at.copy()
+        twin._uuids = self._uuids.copy()
+        twin._spare = self._spare.copy()
+        twin._cards = self._cards.copy()
+        twin._nodes = self._nodes.copy()
         Cards.__init__(twin, twin._cards, twin._nodes, self.cuts.copy())
         return twin
 
@@ -173,10 +179,8 @@ class Table(Cards):
         return Cards(self._cards.take(columns, 2), self._nodes.take(columns, 1), self.cuts)
 
     def write_node(self, node: str, cards: Sequence[Card], kind: NodeKind, *, closed: bool) -> None:
-        """What does not depend on its pods. `write_use` has to follow."""
-        column = self.columns.get(node)
-        if column is None:
-            column = self._add(node)
+        """Writes what does not depend on the node's pods. `write_use` has to follow."""
+        column = self.columns[node] if node in self.columns else self._add(node)
         if len(cards) > self._cards.shape[1]:
             self._grow(width=len(cards), length=len(self.names))
         self._clear(column, tuple(card.uuid for card in cards))
@@ -247,12 +251,12 @@ class Table(Cards):
         return np.asarray(self.present.any(axis=0))
 
     def with_room_for(self, needs: PodNeeds) -> Bools:
-        """The nodes that could take one more such pod, cards aside."""
+        """Returns the nodes that have the CPU, the memory and a slot for one more such pod."""
         pods, cpu, memory = self.shortages(needs).values()
         return ~(pods | cpu | memory)
 
     def shortages(self, needs: PodNeeds) -> dict[str, Bools]:
-        """By resource. As in kube-scheduler, a pod that requests none of one is never short."""
+        """As in kube-scheduler, a pod that requests none of a resource is never short of it."""
         return {
             "pods": self.free_pods < 1,
             "cpu": (self.free_cpu_milli < needs.cpu_milli) & (needs.cpu_milli > 0),
@@ -275,18 +279,18 @@ class Table(Cards):
         return needs.least_gap_mib <= largest_mib[on_host]
 
     def cell_of(self, uuid: str) -> tuple[int, int] | None:
-        """`uuid` is in lower case."""
+        """Returns a card's position and its node's column. `uuid` has to be in lower case."""
         if self._cells_by_uuid is None:
             self._cells_by_uuid = {
-                each.lower(): (position, column)
+                known.lower(): (position, column)
                 for column, uuids in enumerate(self._uuids)
-                for position, each in enumerate(uuids)
+                for position, known in enumerate(uuids)
             }
         return self._cells_by_uuid.get(uuid)
 
     @property
     def name_ranks(self) -> Ints:
-        """Breaks ties between nodes, so that no result depends on the order they were seen in."""
+        """The ranks break ties, so that no result depends on the order in which nodes were seen."""
         if self._name_ranks is None:
             self._name_ranks = np.argsort(np.argsort(np.array(self.names))).astype(np.int64)
         return self._name_ranks
@@ -317,9 +321,8 @@ class Table(Cards):
         self._spare += reversed(added)
         self.names += [""] * len(added)
         self._uuids += [()] * len(added)
-        self._cards = np.pad(
-            self._cards, ((0, 0), (0, width - self._cards.shape[1]), (0, len(added)))
-        )
+        wider = width - self._cards.shape[1]
+        self._cards = np.pad(self._cards, ((0, 0), (0, wider), (0, len(added))))
         self._nodes = np.pad(self._nodes, ((0, 0), (0, len(added))))
         self.changed_at = np.pad(self.changed_at, (0, len(added)))
         super().__init__(self._cards, self._nodes, self.cuts)

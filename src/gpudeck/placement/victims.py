@@ -1,7 +1,7 @@
-"""Which pods have to leave a node for another to fit. Preemption and defrag both ask this.
+"""Finds the pods that have to leave a node for another pod to fit, for preemption and defrag.
 
-Arithmetic on each card ranks the possibilities. The engine then tries the most promising on a copy
-of the node, so a victim set that is returned really makes room.
+Arithmetic on each card ranks the possibilities. The engine then tries the most promising ones on a
+copy of the node, so a victim set that is returned really makes room.
 """
 
 import heapq
@@ -67,7 +67,7 @@ class Evictable(NamedTuple):
 @dataclass(frozen=True)
 class VictimRules:
     evictable: Callable[[Key], Evictable | None]
-    """None for a pod or a reservation that has to stay."""
+    """This returns None for a pod or a reservation that has to stay."""
     allowed: Mapping[Hashable, int]
     """How many more pods each PodDisruptionBudget lets go, and how large each surplus is."""
     is_leaving: Callable[[Key], bool] = lambda key: False
@@ -121,7 +121,7 @@ class VictimSearch:
 
     def consider(self, nodes: Iterable[str]) -> None:
         table = self._ledger.table
-        columns = np.array([table.columns[each] for each in nodes if each in table.columns], int)
+        columns = np.array([table.columns[node] for node in nodes if node in table.columns], int)
         usable = allowed_cards(table, self._needs.request.choice, columns)
         usable &= table.in_service[:, columns]
         caps = tight_caps(self._ledger, self._needs)
@@ -132,17 +132,20 @@ class VictimSearch:
             np.broadcast_to(part.wanted_mib(cards.usable_mib), usable.shape) for part in parts
         ]
         suits = [
-            affordable(part.among(cards, usable), part, spendings) & (each <= cards.nominal_mib)
-            for part, each in zip(parts, wanted, strict=True)
+            affordable(part.among(cards, usable), part, spendings)
+            & (wanted_mib <= cards.nominal_mib)
+            for part, wanted_mib in zip(parts, wanted, strict=True)
         ]
         has_cards = [
             suit.sum(axis=0) >= part.cards for part, suit in zip(parts, suits, strict=True)
         ]
         short = ~table.with_room_for(self._needs) & self._rules.frees_host
-        has_cards += [~each.is_passed_on(parts, suits) for each in spendings]
+        has_cards += [~spending.is_passed_on(parts, suits) for spending in spendings]
         for at in np.flatnonzero(np.all(has_cards, axis=0)).tolist():
-            host, self._known = self._ledger.hosts[table.names[columns[at]]], {}
-            occupants, by_part = self._occupants(host), []
+            host = self._ledger.hosts[table.names[columns[at]]]
+            self._known = {}
+            occupants = self._occupants(host)
+            by_part = []
             for part, wanted_mib, suit in zip(parts, wanted, suits, strict=True):
                 by_card = {}
                 for position in np.flatnonzero(suit[:, at]).tolist():
@@ -158,8 +161,8 @@ class VictimSearch:
         proven: list[tuple[Cost, int, VictimSet]] = []
         while self._options and not self._effort.is_spent:
             option = heapq.heappop(self._options)
-            if found := self._try(option):
-                heapq.heappush(proven, (found.cost, option.order, found))
+            if victims := self._try(option):
+                heapq.heappush(proven, (victims.cost, option.order, victims))
             while proven and not (self._options and self._options[0].cost < proven[0][0]):
                 yield heapq.heappop(proven)[2]
         yield from (victim_set for *_, victim_set in sorted(proven))
@@ -167,7 +170,8 @@ class VictimSearch:
     def under(self, rules: VictimRules) -> "VictimSearch":
         """Returns a copy with other rules, which has already considered the same nodes."""
         search = VictimSearch(self._ledger, self._needs, rules, self._effort)
-        search._options, search._order = [*self._options], self._order
+        search._options = [*self._options]
+        search._order = self._order
         return search
 
     def cheapest(
@@ -195,14 +199,16 @@ class VictimSearch:
         """Removes every possible victim from the option's cards, then spares all that it can."""
         if (host := self._ledger.hosts.get(option.node)) is None:
             return None
-        allocations, trial = self._ledger.allocations_on(host.name), Ledger()
+        allocations = self._ledger.allocations_on(host.name)
+        trial = Ledger()
         self._known = {}
         pool = self._pool(host, allocations, option)
         trial.put_host(host)
         for key, allocation in allocations.items():
             if key not in pool and not self._rules.is_leaving(key):
                 trial.put(key, allocation)
-        engine, here = Engine(trial), trial.table.mask_of([host.name])
+        engine = Engine(trial)
+        here = trial.table.mask_of([host.name])
         self._effort.used += _COPY_UNITS
 
         def place_beside(spared: Set[Key]) -> Placement | None:
@@ -210,24 +216,21 @@ class VictimSearch:
             with Transaction(trial) as transaction:
                 for key in spared:
                     transaction.put(key, allocations[key])
-                nodes = (
-                    here & trial.table.with_room_for(self._needs)
-                    if self._rules.frees_host
-                    else here
-                )
-                if found := engine.place(self._needs, nodes, self._effort):
+                nodes = here
+                if self._rules.frees_host:
+                    nodes = here & trial.table.with_room_for(self._needs)
+                if placement := engine.place(self._needs, nodes, self._effort):
                     transaction.commit()
                     for key in spared:
                         del pool[key]
-            return found
+            return placement
 
         unlikely = pool.keys() - option.likely
         likely = place_beside(unlikely)
         if (placement := likely or (place_beside(set()) if unlikely else None)) is None:
             return None
-        for key in sorted(pool, key=lambda key: (pool[key], -_size(allocations[key]), str(key)))[
-            ::-1
-        ]:
+        by_loss = sorted(pool, key=lambda key: (pool[key], -_size(allocations[key]), str(key)))
+        for key in reversed(by_loss):
             if not self._effort.is_spent:
                 placement = place_beside({key}) or placement
             elif not likely:
@@ -235,7 +238,7 @@ class VictimSearch:
                 return None
         if any(part.wants_idle for part in self._parts):
             # A pod that joined the card in the meantime would make the evictions useless.
-            charges = tuple(each._replace(whole=True) for each in placement.allocation.charges)
+            charges = tuple(charge._replace(whole=True) for charge in placement.allocation.charges)
             placement = Placement(placement.grant, self._needs.on(host.name, charges))
         return VictimSet(tuple(sorted(pool, key=str)), cost_of(pool.values()), placement)
 
@@ -247,19 +250,21 @@ class VictimSearch:
             key: pod
             for key, allocation in allocations.items()
             if any(
-                option.positions & {*each.positions_in(host.cards)} for each in allocation.charges
+                option.positions & {*charge.positions_in(host.cards)}
+                for charge in allocation.charges
             )
             and not self._rules.is_leaving(key)
             and (pod := self._evictable(key))
         }
         likely = option.likely & there.keys()
         first = likely if self._rules.allows(_drawn(there[key] for key in likely)) else ()
-        pool, drawn = {}, Counter[Hashable]()
-        for key in sorted(
-            there, key=lambda key: (key not in first, -_size(allocations[key]), str(key))
-        ):
+        pool = {}
+        drawn = Counter[Hashable]()
+        keys = sorted(there, key=lambda key: (key not in first, -_size(allocations[key]), str(key)))
+        for key in keys:
             if self._rules.allows(after := drawn + _drawn([there[key]])):
-                pool[key], drawn = self._loss(host, allocations[key], there[key]), after
+                pool[key] = self._loss(host, allocations[key], there[key])
+                drawn = after
         return pool
 
     def _evictable(self, key: Key) -> Evictable | None:
@@ -271,11 +276,9 @@ class VictimSearch:
     def _loss(self, host: Host, allocation: Allocation, pod: Evictable) -> Loss:
         capacity_mib = host.capacity_mib(allocation) if self._rules.weighs_capacity else 0
         loss = pod.loss(capacity_mib)
-        return (
-            Loss(pod.importance, loss.weight.plus(pod.gang_weight))
-            if any(pod.gang_weight)
-            else loss
-        )
+        if any(pod.gang_weight):
+            return Loss(pod.importance, loss.weight.plus(pod.gang_weight))
+        return loss
 
     def _rank(self, victims: Mapping[Key, Loss]) -> tuple[bool, Cost]:
         """Victims that may not all go come last."""
@@ -283,7 +286,7 @@ class VictimSearch:
         return not self._rules.allows(drawn), cost_of(victims.values())
 
     def _occupants(self, host: Host) -> list[list[Occupant]]:
-        """Returns the occupants of each card."""
+        """Returns one list of occupants for each card."""
         occupants: list[list[Occupant]] = [[] for _ in host.cards]
         for key, allocation in self._ledger.allocations_on(host.name).items():
             if allocation.charges and not self._rules.is_leaving(key):
@@ -316,12 +319,13 @@ class VictimSearch:
                 for position, victims in by_part[0].items()
             ]
         else:
-            # Each next card is the one that adds least, since one victim may free several.
-            victims, chosen = dict[Key, Loss](), set[int]()
+            # One victim may free several cards, so each further card is the one that adds least.
+            victims = dict[Key, Loss]()
+            chosen = set[int]()
             for part, by_card in zip(parts, by_part, strict=True):
                 left = dict(by_card)
                 for _ in range(part.cards):
-                    position = min(left, key=lambda each: self._rank(victims | left[each]))
+                    position = min(left, key=lambda at: self._rank(victims | left[at]))
                     victims |= left.pop(position)
                     chosen.add(position)
             options = [(victims, chosen), (victims, every)]

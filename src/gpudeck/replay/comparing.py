@@ -1,4 +1,4 @@
-"""Several policies over the same arrivals, seed by seed, on all of the machine's cores."""
+"""Runs several policies over the same arrivals, seed by seed, on all of the machine's cores."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -47,9 +47,12 @@ class Experiment:
         return queue_score(coming, run, self.capacity_milli)
 
     def _cluster(self, policy: PolicyName, seed: int) -> ReplayedCluster:
-        shuffle, spreads = None if self.protocol == "in-order" else seed, self.spreads_cpu_pods
         return ReplayedCluster(
-            self.nodes, policy, trace=self.pods, seed=shuffle, spreads_cpu_pods=spreads
+            self.nodes,
+            policy,
+            trace=self.pods,
+            seed=None if self.protocol == "in-order" else seed,
+            spreads_cpu_pods=self.spreads_cpu_pods,
         )
 
 
@@ -59,10 +62,10 @@ def compare(
     seeds: Sequence[int],
     on_progress: Callable[[], object],
 ) -> tuple[dict[PolicyName, Score], Run]:
-    """Each policy's mean, and the first policy's run under the first seed."""
+    """Returns each policy's mean score, and the first policy's run under the first seed."""
     jobs = [partial(experiment.run, policy, seed) for policy in policies for seed in seeds]
     results = _all_of(jobs, on_progress)
-    scores = (each for each, _ in results)
+    scores = (scored for scored, _ in results)
     return {policy: mean_of([*islice(scores, len(seeds))]) for policy in policies}, results[0][1]
 
 
@@ -73,7 +76,7 @@ def compare_queues(
     reserve_after: float,
     on_progress: Callable[[], object],
 ) -> dict[PolicyName, dict[str, QueueScore]]:
-    """Each policy's means, without gathering and with it."""
+    """Returns each policy's mean scores, without gathering and with gathering."""
     ways = {"withoutGathering": 0.0, "withGathering": reserve_after}
     jobs = product(policies, seeds, ways.values())
     results = iter(_all_of([partial(experiment.run_queue, *job) for job in jobs], on_progress))
@@ -87,7 +90,7 @@ def compare_queues(
 def _all_of(jobs: Sequence[Callable[[], T]], on_progress: Callable[[], object]) -> list[T]:
     if len(jobs) == 1:
         return [jobs[0]()]
-    # The runs are the parallelism. Threads inside numpy would only fight over the same cores.
+    # The runs already use every core, so threads inside numpy would only compete with them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     pool = ProcessPoolExecutor(min(len(jobs), os.cpu_count() or 1), mp_context=get_context("spawn"))
     try:

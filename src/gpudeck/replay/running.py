@@ -1,4 +1,4 @@
-"""One policy over one order of arrivals. A pod that does not fit is dropped."""
+"""Runs one policy over one order of arrivals. A pod that does not fit is dropped."""
 
 import heapq
 import random
@@ -20,7 +20,7 @@ from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.engine import Engine
 from gpudeck.placement.ledger import Host
 from gpudeck.placement.needs import PodNeeds
-from gpudeck.placement.policies import BestFit, Policy, Spread
+from gpudeck.placement.policies import BestFit, Spread
 from gpudeck.placement.table import Bools, Table
 from gpudeck.replay.arrivals import Arrival
 from gpudeck.replay.fgd import Fgd
@@ -34,9 +34,9 @@ _POD_SLOTS = 1 << 40
 @dataclass
 class Run:
     allocated_milli: list[int] = field(default_factory=list)
-    """After each arrival."""
+    """The thousandths of a card that are allocated after each arrival."""
     nodes: list[str] = field(default_factory=list)
-    """Where each pod went. Empty for one that was refused."""
+    """The node of each pod. The name is empty for a pod that was refused."""
     cards: list[tuple[int, ...]] = field(default_factory=list)
 
 
@@ -63,19 +63,15 @@ class ReplayedCluster:
             )
             host = Host(f"{position:07d}", cards, node.cpu_milli, node.memory_mib, _POD_SLOTS)
             state.nodes.put_host(Node(Metadata(host.name)), host)
-        policies: dict[str, Policy] = {
-            "pack": state.learner.pack,
-            "best-fit": BestFit(),
-            "spread": Spread(),
-        }
         self._learns = name == "pack"
-        state.engine = Engine(
-            state.ledger, policies.get(name) or Fgd(trace, state.ledger.table.models)
-        )
+        if name == "fgd":
+            state.engine = Engine(state.ledger, Fgd(trace, state.ledger.table.models))
+        elif name != "pack":
+            state.engine = Engine(state.ledger, Spread() if name == "spread" else BestFit())
 
     def observe(self, pod: TracePod) -> None:
-        """Once for each pod, when it arrives."""
-        if self._learns and self._is_the_policys(pod):
+        """The caller does this once for each pod, when the pod arrives."""
+        if self._learns and self._is_placed_by_policy(pod):
             self.state.learner.pack.demand.observe(needs_of(pod))
             self.state.learner.learn_now()
 
@@ -86,7 +82,7 @@ class ReplayedCluster:
         table = self.state.ledger.table
         needs = needs_of(pod)
         roomy = table.with_room_for(needs) & (True if among is None else table.mask_of(among))
-        if not self._is_the_policys(pod):
+        if not self._is_placed_by_policy(pod):
             allocation = _least_allocated(table, needs, roomy)
             return (self.take(number, pod, allocation), ()) if allocation else None
         if (placement := best_placement(self.state, needs, (), roomy)) is None:
@@ -103,21 +99,22 @@ class ReplayedCluster:
     def remove(self, number: int, pod: TracePod) -> None:
         self.state.ledger.release(str(number))
         self.allocated_milli -= pod.gpu_milli
-        self.state.learner.pack.demand.left += self._is_the_policys(pod)
+        self.state.learner.pack.demand.left += self._is_placed_by_policy(pod)
 
-    def _is_the_policys(self, pod: TracePod) -> bool:
+    def _is_placed_by_policy(self, pod: TracePod) -> bool:
         return bool(pod.cards) or not self._spreads_cpu_pods
 
 
 def run(cluster: ReplayedCluster, arrivals: Sequence[Arrival]) -> Run:
-    result, leaving = Run(), list[tuple[float, int]]()
-    for now, arrival in enumerate(arrivals):
-        while leaving and leaving[0][0] <= now:
+    result = Run()
+    leaving = list[tuple[float, int]]()
+    for number, arrival in enumerate(arrivals):
+        while leaving and leaving[0][0] <= number:
             _, earlier = heapq.heappop(leaving)
             cluster.remove(earlier, arrivals[earlier].pod)
         cluster.observe(arrival.pod)
-        if placed := cluster.place(now, arrival.pod):
-            heapq.heappush(leaving, (arrival.leaves_at, now))
+        if placed := cluster.place(number, arrival.pod):
+            heapq.heappush(leaving, (arrival.leaves_at, number))
         node, indexes = placed or ("", ())
         result.allocated_milli.append(cluster.allocated_milli)
         result.nodes.append(node)
@@ -140,15 +137,12 @@ def _needs(
 
 
 def _least_allocated(table: Table, needs: PodNeeds, roomy: Bools) -> Allocation | None:
-    """kube-scheduler's default scores: the most CPU and memory left, and the two in balance."""
+    """Scores as kube-scheduler does by default: most CPU and memory left, and both in balance."""
     if not roomy.any():
         return None
-    sizes = np.array([(kind.cpu_milli, kind.memory_mib) for kind in table.kinds]).T[
-        :, table.kind_id
-    ]
-    left = np.array(
-        [table.free_cpu_milli - needs.cpu_milli, table.free_host_mib - needs.memory_mib]
-    ) / np.maximum(1, sizes)
+    sizes = np.array([(kind.cpu_milli, kind.memory_mib) for kind in table.kinds])[table.kind_id]
+    free = [table.free_cpu_milli - needs.cpu_milli, table.free_host_mib - needs.memory_mib]
+    left = np.array(free) / np.maximum(1, sizes.T)
     scores = np.floor(100 * left.mean(axis=0)) + np.floor(100 * (1 - abs(left[0] - left[1]) / 2))
     best = np.where(roomy, scores - table.name_ranks / len(roomy), -np.inf).argmax()
     return needs.on(table.names[best])

@@ -1,10 +1,10 @@
-"""Makes the digest when it is asked for. However many ask, it takes a bounded share of time."""
+"""Makes the digest on request. However many ask, it takes a bounded share of the time."""
 
 import asyncio
 import math
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -53,15 +53,16 @@ class DigestServer:
         self._lasts_until_s = self._next_answer_s = -math.inf
 
     async def answer(self, namespace_uid: str) -> bytes:
-        """An encoded `Answer`. Raises InputError if no namespace has the UID."""
-        clock, known = self._state.clock, self._state.teams.namespaces.known
+        """Returns an encoded `Answer`. Raises InputError if no namespace has the UID."""
+        clock = self._state.clock
+        known = self._state.teams.namespaces.known
         async with self._turn:
             await asyncio.sleep(max(0.0, self._next_answer_s - clock.monotonic_s()))
             namespace = next((name for name in known if known[name].uid == namespace_uid), None)
             if namespace is None:
                 raise InputError("gpudeck's scheduler knows no namespace of this UID")
             if (began_s := clock.monotonic_s()) >= self._lasts_until_s:
-                self._made = _Made(b"", {}, {}, 0, {})  # So that there are never two in memory.
+                self._made = _Made(b"", {}, {}, 0, {})  # This frees the old digest first.
                 self._made = await _Maker(self._state).make(self._queue)
                 ended_s = clock.monotonic_s()
                 self._lasts_until_s = ended_s + _REUSE_FACTOR * (ended_s - began_s)
@@ -73,39 +74,40 @@ class DigestServer:
             return body
 
     async def _own_part(self, namespace: str) -> OwnPart:
-        state, usage, pacer = self._state, {}, Pacer()
+        state = self._state
+        usage = {}
+        pacer = Pacer()
         for node in self._made.nodes_by_namespace.get(namespace, ()):
             if whole := state.heartbeats.usage(node):
                 there = state.ledger.allocations_on(node).items()
-                usage[node] = _only(
-                    whole, {key for key, each in there if each.namespace == namespace}
-                )
+                uids = {key for key, allocation in there if allocation.namespace == namespace}
+                usage[node] = _only(whole, uids)
             await pacer.pause_if_due()
-        part = OwnPart(
-            None, {}, usage, self._made.positions.get(namespace, {}), self._made.queue_length
-        )
+        positions = self._made.positions.get(namespace, {})
+        part = OwnPart(None, {}, usage, positions, self._made.queue_length)
         if (team := state.teams.of(namespace)) is None:
             return part
-        reports = (
-            _seen_from(namespace, each) for each in self._reports() if each.name == team.name
-        )
+        reports = (report for report in self._reports() if report.name == team.name)
+        seen = next((_seen_from(namespace, report) for report in reports), None)
         alias = alias_of(state.teams.objects[team.name].metadata.uid)
-        return replace(part, team=next(reports, None), names={alias: team.name})
+        return replace(part, team=seen, names={alias: team.name})
 
 
 def _seen_from(namespace: str, report: TeamReport) -> TeamReport:
     problems = [
-        replace(each, message=_IN_TWO_TEAMS) if each.reason == "NamespaceInTwoTeams" else each
-        for each in report.problems
+        replace(problem, message=_IN_TWO_TEAMS)
+        if problem.reason == "NamespaceInTwoTeams"
+        else problem
+        for problem in report.problems
     ]
     return replace(report, namespaces=[namespace], problems=problems)
 
 
-def _only(usage: Usage, pods: set[object]) -> Usage:
+def _only(usage: Usage, pods: Container[object]) -> Usage:
     return replace(
         usage,
-        containers=tuple(each for each in usage.containers if each.pod in pods),
-        idle_seconds={uid: each for uid, each in usage.idle_seconds.items() if uid in pods},
+        containers=tuple(use for use in usage.containers if use.pod in pods),
+        idle_seconds={uid: idle_s for uid, idle_s in usage.idle_seconds.items() if uid in pods},
         excesses=tuple(excess for excess in usage.excesses if excess.pod in pods),
     )
 
@@ -117,15 +119,17 @@ class _Maker:
         self._state = state
         self._namespaces = _numbering()
         self._workloads = _numbering(None)
-        self._budgets = _numbering("")
+        self._pdbs = _numbering("")
         self._nodes_by_namespace = defaultdict[str, set[str]](set)
 
     async def make(self, queue: Queue) -> _Made:
-        # Somebody is waiting for it, so it rests only for long enough to let other calls in.
-        state, pacer, nodes = self._state, Pacer(rest_factor=0.2), []
+        # A user is waiting for the digest, so each pause is only long enough to let other calls in.
+        state = self._state
+        pacer = Pacer(rest_factor=0.2)
+        nodes = []
         for name in list(state.ledger.hosts):
             if host := state.ledger.hosts.get(name):
-                # Encoded at once, so that the leader never holds all of it twice as objects.
+                # Each node is encoded at once, so that the digest is never all held as objects.
                 nodes.append(msgspec.Raw(msgspec.json.encode(self._node(host))))
             await pacer.pause_if_due()
         positions = defaultdict[str, dict[str, int]](dict)
@@ -134,16 +138,16 @@ class _Maker:
             namespace = turn.entry.first.pod.metadata.namespace
             positions[namespace] |= dict.fromkeys(turn.entry.pods, position)
             await pacer.pause_if_due()
-        budgets = {each.full_name: alias_of(each.metadata.uid) for each in state.disruption_budgets}
-        budgets[SEVERAL] = SEVERAL
+        pdbs = {pdb.full_name: alias_of(pdb.metadata.uid) for pdb in state.disruption_budgets}
+        pdbs[SEVERAL] = SEVERAL
         with_affinity = state.pods.with_affinity.values()
         digest = Digest(
             nodes,  # type: ignore[arg-type]
             list(map(self._alias, self._namespaces)),
             [self._team(name) for name in state.teams.objects if state.teams.members[name]],
             [
-                (budgets.get(name, ""), state.disruption_budgets.allowed.get(name, 0))
-                for name in self._budgets
+                (pdbs.get(name, ""), state.disruption_budgets.allowed.get(name, 0))
+                for name in self._pdbs
             ],
             list(kept_rooms(state)),
             sorted(state.nodes.offered),
@@ -154,7 +158,7 @@ class _Maker:
         return _Made(msgspec.json.encode(digest), self._nodes_by_namespace, positions, position, {})
 
     def _holdings(self) -> dict[str, dict[str, Held]]:
-        """Of bound pods, and only where teams need them: the leader keeps them up ever after."""
+        """Sums the bound pods only if there are teams, as the ledger then keeps the sums up."""
         state = self._state
         if not state.teams.by_name:
             return {}
@@ -165,7 +169,7 @@ class _Maker:
             return {self._alias(name): dict(held) for name, held in by_namespace.items()}
 
     def _namespaces_of(self, pods: Iterable[Pod]) -> list[str]:
-        return list(map(self._alias, {each.metadata.namespace for each in pods}))
+        return list(map(self._alias, {pod.metadata.namespace for pod in pods}))
 
     def _alias(self, namespace: str) -> str:
         known = self._state.teams.namespaces.known.get(namespace)
@@ -173,60 +177,61 @@ class _Maker:
 
     def _team(self, name: str) -> DigestTeam:
         teams = self._state.teams
-        written, members = teams.objects[name], tuple(map(self._alias, teams.members[name]))
+        written = teams.objects[name]
+        members = tuple(map(self._alias, teams.members[name]))
         spec = replace(written.spec, namespaces=members, namespace_selector=None)
         return DigestTeam(alias_of(written.metadata.uid), spec)
 
     def _node(self, host: Host) -> DigestNode:
-        node, room = self._state.nodes.get(host.name), (host.cpu_milli, host.memory_mib, host.pods)
-        labels, pods = node.metadata.labels, list(self._pods_on(host))
+        node = self._state.nodes.get(host.name)
         return DigestNode(
             host.name,
-            labels,
+            node.metadata.labels,
             node.spec,
             host.cards,
-            *room,
+            host.cpu_milli,
+            host.memory_mib,
+            host.pods,
             host.closed,
-            pods,
+            list(self._pods_on(host)),
             host.excesses,
             host.proofs,
         )
 
     def _pods_on(self, host: Host) -> Iterator[BoundPod]:
         state = self._state
-        occupants, pinned, holds = state.pods.occupants, state.pods.pinned, {*state.holds}
+        holds = {*state.holds}
         positions: dict[object, int] = {card.uuid: at for at, card in enumerate(host.cards)}
         positions |= {card.index: at for at, card in enumerate(host.cards)}
-        for uid, each in state.ledger.allocations_on(host.name).items():
+        for uid, allocation in state.ledger.allocations_on(host.name).items():
             if not isinstance(uid, str) or uid in holds:
                 continue
             charges = []
-            for charge in each.charges:
-                if (at := positions.get(charge.card)) is not None or not isinstance(
-                    charge.card, str
-                ):
+            for charge in allocation.charges:
+                at = positions.get(charge.card)
+                if at is not None or not isinstance(charge.card, str):
                     charges.append((at, charge[1:]))
                 else:
                     charges += ((part, charge[1:]) for part in charge.positions_in(host.cards))
-            own = occupant.metadata if (occupant := occupants.get(uid)) else None
-            if own:
-                self._nodes_by_namespace[each.namespace].add(host.name)
+            metadata = occupant.metadata if (occupant := state.pods.occupants.get(uid)) else None
+            if metadata:
+                self._nodes_by_namespace[allocation.namespace].add(host.name)
             yield BoundPod(
                 uid,
-                self._namespaces[each.namespace],
-                self._workloads[each.workload],
+                self._namespaces[allocation.namespace],
+                self._workloads[allocation.workload],
                 charges,
-                each.cpu_milli,
-                each.memory_mib,
-                each.priority,
-                each.is_granted,
-                own is not None,
-                uid in pinned,
-                self._budgets[state.disruption_budgets.covering(own)] if own else 0,
-                own.deletion_timestamp if own else None,
+                allocation.cpu_milli,
+                allocation.memory_mib,
+                allocation.priority,
+                allocation.is_granted,
+                metadata is not None,
+                uid in state.pods.pinned,
+                self._pdbs[state.disruption_budgets.covering(metadata)] if metadata else 0,
+                metadata.deletion_timestamp if metadata else None,
             )
 
 
 def _numbering(*first: str | None) -> dict[Any, int]:
     """Gives each new key the next number."""
-    return defaultdict(count(len(first)).__next__, {each: n for n, each in enumerate(first)})
+    return defaultdict(count(len(first)).__next__, {key: n for n, key in enumerate(first)})

@@ -1,4 +1,4 @@
-"""One replica leads, and only it has a ledger."""
+"""One replica leads, and only the leader has a ledger."""
 
 import asyncio
 import logging
@@ -7,6 +7,7 @@ from collections.abc import Set
 from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
+from typing import Any
 
 from gpudeck.clock import Clock
 from gpudeck.cluster import heartbeats
@@ -16,6 +17,7 @@ from gpudeck.cluster.gangs import POD_GROUP_PATHS
 from gpudeck.cluster.installation import OFFERED_ANNOTATION, PEER_URL_ANNOTATION
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_objects import TeamObject
+from gpudeck.kube import paths
 from gpudeck.kube.backoff import Backoff
 from gpudeck.kube.claims import Claim, ResourceSlice
 from gpudeck.kube.client import Client
@@ -23,19 +25,6 @@ from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.leases import Election, Lease, Term
 from gpudeck.kube.objects import UNFINISHED, ConfigMap, Node, Object, Pod, succeeded_under
-from gpudeck.kube.paths import (
-    CLAIMS,
-    CONFIG_MAPS,
-    DISRUPTION_BUDGETS,
-    LEASES,
-    NAMESPACES,
-    NODES,
-    PODS,
-    QUOTAS,
-    RESOURCE_SLICES,
-    TEAMS,
-    path_to,
-)
 from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
 from gpudeck.kube.watching import Watch, list_all
@@ -52,7 +41,14 @@ log = logging.getLogger(__name__)
 _OVERDUE_SECONDS = 15.0
 _POD_GROUPS_SECONDS = 3.0
 _OTHERS_FIRST_SECONDS = 2.0
-_WATCHED = (DISRUPTION_BUDGETS, TEAMS, NAMESPACES, QUOTAS, RESOURCE_SLICES, CLAIMS)
+_WATCHED = (
+    paths.DISRUPTION_BUDGETS,
+    paths.TEAMS,
+    paths.NAMESPACES,
+    paths.QUOTAS,
+    paths.RESOURCE_SLICES,
+    paths.CLAIMS,
+)
 
 
 class Leadership:
@@ -69,7 +65,7 @@ class Leadership:
         image: str = "gpudeck",
     ) -> None:
         self.leader: Leader | None = None
-        """Set while this replica leads and its ledger is complete."""
+        """This is set while this replica leads and its ledger is complete."""
         self._client = client
         self._namespace = namespace
         self._settings = settings
@@ -94,23 +90,18 @@ class Leadership:
         return set(self._election.leader_annotations.get(OFFERED_ANNOTATION, "").split())
 
     @property
-    def kept_room(self) -> str:
-        return leader.kept_room if (leader := self.leader) else ""
-
-    @property
     def is_stalled(self) -> bool:
         """The lease is renewed on another thread, so only a restart lets a standby take over."""
         return self._clock.monotonic_s() - self._ticked_s > _OVERDUE_SECONDS
 
     @property
     def why_not_serving(self) -> str:
-        """Empty unless this replica should be placing pods by now, and is not."""
+        """This is empty unless this replica should be placing pods by now, and is not."""
         if self.is_stalled:
             return "its event loop is stalled"
         step, since_s = self._preparing or ("", math.inf)
-        return (
-            f"it is still {step}" if self._clock.monotonic_s() - since_s > _OVERDUE_SECONDS else ""
-        )
+        is_overdue = self._clock.monotonic_s() - since_s > _OVERDUE_SECONDS
+        return f"it is still {step}" if is_overdue else ""
 
     async def run(self) -> None:
         ticking = asyncio.create_task(self._tick())
@@ -155,45 +146,33 @@ class Leadership:
         await self._fence()
         self._preparing = "listing the cluster", since_s
         state = ClusterState(self._settings, self._clock, checks_heartbeats=True)
-        succeeded, foreign = succeeded_under(self._settings.scheduler_name), state.foreign_claims
+        succeeded = succeeded_under(self._settings.scheduler_name)
+        leases = paths.path_to(paths.LEASES, self._namespace)
+        foreign = state.foreign_claims
+        watch = partial(Watch, self._client)
+        optional = partial(watch, if_absent=lambda: None)
         of_groups = [
-            Watch(self._client, path, PodGroup, groups, if_absent=groups.not_installed)
-            for system, path in POD_GROUP_PATHS.items()
-            for groups in [state.gangs.pod_groups[system]]
+            watch(POD_GROUP_PATHS[system], PodGroup, groups, if_absent=groups.not_installed)
+            for system, groups in state.gangs.pod_groups.items()
         ]
-        watches = (
-            Watch(self._client, NODES, Node, state.nodes),
-            Watch(self._client, DISRUPTION_BUDGETS, DisruptionBudget, state.disruption_budgets),
-            Watch(self._client, TEAMS, TeamObject, state.teams, if_absent=lambda: None),
-            Watch(self._client, NAMESPACES, Object, state.teams.namespaces),
-            Watch(self._client, QUOTAS, Quota, state.quotas),
-            Watch(
-                self._client,
-                RESOURCE_SLICES,
-                ResourceSlice,
-                foreign.slices,
-                SLICES_QUERY,
-                if_absent=lambda: None,
-            ),
-            Watch(self._client, CLAIMS, Claim, foreign.claims, if_absent=lambda: None),
-            Watch(self._client, PODS, Pod, state.pods, UNFINISHED),
-            Watch(self._client, PODS, Pod, state.gangs.succeeded, succeeded),
-            Watch(
-                self._client,
-                path_to(LEASES, self._namespace),
-                Lease,
-                state.heartbeats,
-                heartbeats.QUERY,
-            ),
+        watches: tuple[Watch[Any], ...] = (
+            watch(paths.NODES, Node, state.nodes),
+            watch(paths.DISRUPTION_BUDGETS, DisruptionBudget, state.disruption_budgets),
+            optional(paths.TEAMS, TeamObject, state.teams),
+            watch(paths.NAMESPACES, Object, state.teams.namespaces),
+            watch(paths.QUOTAS, Quota, state.quotas),
+            optional(paths.RESOURCE_SLICES, ResourceSlice, foreign.slices, SLICES_QUERY),
+            optional(paths.CLAIMS, Claim, foreign.claims),
+            watch(paths.PODS, Pod, state.pods, UNFINISHED),
+            watch(paths.PODS, Pod, state.gangs.succeeded, succeeded),
+            watch(leases, Lease, state.heartbeats, heartbeats.QUERY),
         )
         try:
             async with asyncio.TaskGroup() as tasks:
-                for watch in watches:
-                    tasks.create_task(watch.run())
-                for of_group in of_groups:
-                    tasks.create_task(of_group.run())
-                for watch in watches:
-                    await watch.synced.wait()
+                for started in (*watches, *of_groups):
+                    tasks.create_task(started.run())
+                for started in watches:
+                    await started.synced.wait()
                 # Another system's broken CRD keeps only its own gangs waiting.
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_POD_GROUPS_SECONDS):
@@ -203,16 +182,11 @@ class Leadership:
                 self.leader = Leader(
                     state, self._client, term, namespace=self._namespace, image=self._image
                 )
-                copies = Watch(
-                    self._client, CONFIG_MAPS, ConfigMap, self.leader.libraries, libraries.QUERY
-                )
+                copies = watch(paths.CONFIG_MAPS, ConfigMap, self.leader.libraries, libraries.QUERY)
                 tasks.create_task(copies.run())
                 self._preparing = None
-                log.info(
-                    "serving %d nodes and %d pods",
-                    len(state.ledger.table.columns),
-                    len(state.ledger.allocations),
-                )
+                nodes = len(state.ledger.table.columns)
+                log.info("serving %d nodes and %d pods", nodes, len(state.ledger.allocations))
                 await self.leader.run()
         finally:
             self.leader = None
@@ -227,7 +201,7 @@ class Leadership:
         backoff = Backoff()
         while True:
             try:
-                unbound = await list_all(self._client, PODS, Pod, query)
+                unbound = await list_all(self._client, paths.PODS, Pod, query)
             except KubeError as error:
                 log.warning("listing the waiting pods: %s", error)
                 await backoff.wait(error)

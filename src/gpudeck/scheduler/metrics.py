@@ -1,9 +1,9 @@
-"""The scheduler's metrics. Those of single cards and pods come from the agents."""
+"""The scheduler's metrics. The metrics of single cards and pods come from the agents."""
 
 from collections import Counter as Tally
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import get_args
+from typing import Any, NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
@@ -66,88 +66,71 @@ for _cause in ("preempted", "reclaimed", "idle", "over-share", "lost-card", "hal
     EVICTIONS.labels(_cause)
 
 
-class ClusterMetrics(Collector):
-    def __init__(self, state_if_leading: Callable[[], tuple[ClusterState, Queue] | None]) -> None:
-        self._state_if_leading = state_if_leading
+class Readings(NamedTuple):
+    state: ClusterState
+    queue: Queue
+    teams: Sequence[TeamReport]
+    shapes: Sequence[ShapeReport]
+
+
+class LeaderMetrics(Collector):
+    def __init__(self, read_if_leading: Callable[[], Readings | None]) -> None:
+        self._read_if_leading = read_if_leading
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        leading = self._state_if_leading()
-        yield GaugeMetricFamily(
-            "gpudeck_leader", "Whether this replica leads.", leading is not None
-        )
-        if leading:
-            state, queue = leading
-            entries = sum(len(line.entries) for line in list(queue.lines.values()))
-            yield GaugeMetricFamily(
-                "gpudeck_queue_entries", "Pods and gangs in the queue.", entries
-            )
-            yield from _cards(state)
-            yield from _proofs(state)
-            yield from _waiting(state)
-            yield from _gangs(state)
+        readings = self._read_if_leading()
+        yield GaugeMetricFamily("gpudeck_leader", "Whether this replica leads.", bool(readings))
+        if readings:
+            yield from _cards(readings.state)
+            yield from _waiting(readings.state, readings.queue)
+        yield from _teams(readings.teams if readings else ())
+        yield from _shapes(readings.shapes if readings else ())
 
 
-class TeamMetrics(Collector):
-    def __init__(self, reports: Callable[[], Sequence[TeamReport]]) -> None:
-        self._reports = reports
-
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        teams = self._reports()
-        for figure, meaning in (
-            ("guaranteed", "What a budget guarantees."),
-            ("limit", "The most that a budget allows."),
-            ("used", "What the team holds of a budget."),
-            ("borrowed", "What it holds above the guarantee."),
-        ):
-            for unit, suffix, scale in (("cards", "cards", 1), ("MiB", "bytes", MIB)):
-                family = GaugeMetricFamily(
-                    f"gpudeck_team_{figure}_{suffix}", meaning, labels=["team", "budget"]
-                )
-                # Two budgets may name the same models, and a series may appear only once.
-                amounts = {
-                    (team.name, each.title): getattr(each, figure)
-                    for team in teams
-                    for each in reversed(team.budgets)
-                    if each.unit == unit
-                }
-                for labels, amount in amounts.items():
-                    family.add_metric(labels, amount * scale)
-                yield family
-        for name, meaning, values in (
-            (
-                "waiting_pods",
-                "The team's pods that have no node.",
-                [each.waiting_pods for each in teams],
-            ),
-            (
-                "waiting_within_guarantee_pods",
-                "Those of them that its guarantee has room for.",
-                [each.waiting_within_guarantee for each in teams],
-            ),
-            ("problems", "What is wrong with the Team.", [len(each.problems) for each in teams]),
-        ):
-            family = GaugeMetricFamily(f"gpudeck_team_{name}", meaning, labels=["team"])
-            for team, value in zip(teams, values, strict=True):
-                family.add_metric([team.name], value)
-            yield family
+def _gauge(
+    name: str, meaning: str, labels: list[str], values: Mapping[Any, float]
+) -> GaugeMetricFamily:
+    """Each key of `values` is the value of the one label, or a tuple if there are several."""
+    family = GaugeMetricFamily(f"gpudeck_{name}", meaning, labels=labels)
+    for key, value in values.items():
+        family.add_metric(key if isinstance(key, tuple) else [key], value)
+    return family
 
 
-class ShapeMetrics(Collector):
-    def __init__(self, reports: Callable[[], Sequence[ShapeReport]]) -> None:
-        self._reports = reports
+def _teams(teams: Sequence[TeamReport]) -> Iterator[GaugeMetricFamily]:
+    for figure, meaning in (
+        ("guaranteed", "What a budget guarantees."),
+        ("limit", "The most that a budget allows."),
+        ("used", "What the team holds of a budget."),
+        ("borrowed", "What it holds above the guarantee."),
+    ):
+        for unit, suffix, scale in (("cards", "cards", 1), ("MiB", "bytes", MIB)):
+            # Two budgets may name the same models, and a series may appear only once.
+            amounts = {
+                (team.name, budget.title): getattr(budget, figure) * scale
+                for team in teams
+                for budget in reversed(team.budgets)
+                if budget.unit == unit
+            }
+            yield _gauge(f"team_{figure}_{suffix}", meaning, ["team", "budget"], amounts)
+    waiting = {team.name: team.waiting_pods for team in teams}
+    yield _gauge("team_waiting_pods", "The team's pods that have no node.", ["team"], waiting)
+    within = {team.name: team.waiting_within_guarantee for team in teams}
+    meaning = "Those of them that its guarantee has room for."
+    yield _gauge("team_waiting_within_guarantee_pods", meaning, ["team"], within)
+    problems = {team.name: len(team.problems) for team in teams}
+    yield _gauge("team_problems", "What is wrong with the Team.", ["team"], problems)
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        shapes = self._reports()
-        for name, meaning, figure in (
-            ("nodes", "The shape's nodes.", "nodes"),
-            ("max_nodes", "The most that there may be.", "max_nodes"),
-            ("placeholders", "Nodes that are asked for, and have no GPU pod yet.", "placeholders"),
-            ("paused", "Whether its nodes were overdue, and none is asked for.", "is_paused"),
-        ):
-            family = GaugeMetricFamily(f"gpudeck_shape_{name}", meaning, labels=["shape"])
-            for each in shapes:
-                family.add_metric([each.name], getattr(each, figure))
-            yield family
+
+def _shapes(shapes: Sequence[ShapeReport]) -> Iterator[GaugeMetricFamily]:
+    for name, meaning, figure in (
+        ("nodes", "The shape's nodes.", "nodes"),
+        ("max_nodes", "The most that there may be.", "max_nodes"),
+        ("placeholders", "Nodes that are asked for, and have no GPU pod yet.", "placeholders"),
+        ("paused", "Whether its nodes were overdue, and none is asked for.", "is_paused"),
+    ):
+        values = {shape.name: getattr(shape, figure) for shape in shapes}
+        yield _gauge(f"shape_{name}", meaning, ["shape"], values)
 
 
 def _cards(state: ClusterState) -> Iterator[GaugeMetricFamily]:
@@ -167,54 +150,34 @@ def _cards(state: ClusterState) -> Iterator[GaugeMetricFamily]:
             "largest_free_share_mib",
         ),
     ):
-        family = GaugeMetricFamily(f"gpudeck_cluster_{name}", meaning, labels=["model"])
         scale = MIB if name.endswith("_bytes") else 1
-        for each in by_model:
-            family.add_metric([str(each.model)], getattr(each, figure) * scale)
-        yield family
-    closed = Tally(each.message for each in state.ledger.closed.values())
-    family = GaugeMetricFamily(
-        "gpudeck_closed_nodes", "Nodes that take no pods.", labels=["reason"]
-    )
-    for reason, nodes in closed.items():
-        family.add_metric([reason], nodes)
-    yield family
+        values = {str(capacity.model): getattr(capacity, figure) * scale for capacity in by_model}
+        yield _gauge(f"cluster_{name}", meaning, ["model"], values)
+    closed = Tally(reason.message for reason in state.ledger.closed.values())
+    yield _gauge("closed_nodes", "Nodes that take no pods.", ["reason"], closed)
+    proofs = (proof for host in state.ledger.hosts.values() for proof in host.proofs)
+    proven = Tally((proof.model, proof.protection) for proof in proofs)
+    meaning = "Nodes, by the strongest limit that has passed a probe on their cards of one model."
+    yield _gauge("proven_nodes", meaning, ["model", "protection"], proven)
 
 
-def _proofs(state: ClusterState) -> Iterator[GaugeMetricFamily]:
-    family = GaugeMetricFamily(
-        "gpudeck_proven_nodes",
-        "Nodes, by the strongest limit that has passed a probe on their cards of one model.",
-        labels=["model", "protection"],
-    )
-    proofs = (proof for host in list(state.ledger.hosts.values()) for proof in host.proofs)
-    for labels, nodes in Tally((proof.model, proof.protection) for proof in proofs).items():
-        family.add_metric(labels, nodes)
-    yield family
-
-
-def _waiting(state: ClusterState) -> Iterator[GaugeMetricFamily]:
+def _waiting(state: ClusterState, queue: Queue) -> Iterator[GaugeMetricFamily]:
+    entries = sum(len(line.entries) for line in queue.lines.values())
     waiting = list(state.pods.waiting())
     oldest = min(filter(None, (pod.metadata.creation_timestamp for pod in waiting)), default=None)
     age_s = (state.clock.now() - datetime.fromisoformat(oldest)).total_seconds() if oldest else 0
     reserved = sum(room.purpose != Purpose.GATHERING for room in state.reservations)
+    rooms = [room.allocation for room in state.reservations.of(Purpose.GATHERING)]
+    gathered = {(room.node, charge.card) for room in rooms for charge in room.charges}
     for name, meaning, value in (
+        ("queue_entries", "Pods and gangs in the queue.", entries),
         ("waiting_pods", "GPU pods that have no node.", len(waiting)),
         ("longest_wait_seconds", "The age of the oldest of them.", max(0, age_s)),
         ("holds", "Bindings and growths that the watch has yet to show.", len(state.holds)),
         ("reservations", "Pods for which room is being made.", reserved),
+        ("gathered_cards", "Cards on which room is being gathered.", len(gathered)),
     ):
         yield GaugeMetricFamily(f"gpudeck_{name}", meaning, value)
-
-
-def _gangs(state: ClusterState) -> Iterator[GaugeMetricFamily]:
-    phases = Tally(state.gangs.progress(each).phase for each in list(state.gangs.by_name.values()))
-    family = GaugeMetricFamily("gpudeck_gangs", "Gangs that have members.", labels=["phase"])
-    for phase in get_args(Phase):
-        family.add_metric([phase], phases[phase])
-    yield family
-    rooms = [room.allocation for room in state.reservations.of(Purpose.GATHERING)]
-    cards = {(room.node, charge.card) for room in rooms for charge in room.charges}
-    yield GaugeMetricFamily(
-        "gpudeck_gathered_cards", "Cards on which room is being gathered.", len(cards)
-    )
+    phases = Tally(dict.fromkeys(get_args(Phase), 0))
+    phases.update(state.gangs.progress(gang).phase for gang in state.gangs.by_name.values())
+    yield _gauge("gangs", "Gangs that have members.", ["phase"], phases)

@@ -102,7 +102,7 @@ async def serve_replica(
                 PEER_URL_ANNOTATION: f"https://{host}:{replica.webhook_port}",
                 NOT_SERVING_ANNOTATION: leadership.why_not_serving,
                 OFFERED_ANNOTATION: " ".join(sorted(leadership.offered)[:_MOST_OFFERED]),
-                KEPT_ROOM_ANNOTATION: leadership.kept_room,
+                KEPT_ROOM_ANNOTATION: leader.kept_room if (leader := leadership.leader) else "",
             },
         )
         leadership: Leadership = Leadership(
@@ -126,23 +126,20 @@ async def serve_replica(
         ):
             await side.run(side_stack.enter_async_context(listener))
         tls = extender_keys.server_tls(replica.extender_keys) if replica.extender_keys else None
-        await stack.enter_async_context(
-            listening(
-                routes.for_kube_scheduler(), extender_keys.ADDRESS, replica.extender_port, tls=tls
-            )
-        )
+        verbs = routes.for_kube_scheduler()
+        listener = listening(verbs, extender_keys.ADDRESS, replica.extender_port, tls=tls)
+        await stack.enter_async_context(listener)
         if settings.gpushare_routes:
-            theirs = routes.for_kube_scheduler(gpushare_routes.PREFIX)
-            theirs += gpushare_routes.inspection(client)
-            await stack.enter_async_context(
-                listening(theirs, replica.address, replica.gpushare_port)
-            )
+            verbs = routes.for_kube_scheduler(gpushare_routes.PREFIX)
+            verbs += gpushare_routes.inspection(client)
+            listener = listening(verbs, replica.address, replica.gpushare_port)
+            await stack.enter_async_context(listener)
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(side.run(rotator.run()))
                 tasks.create_task(leadership.run())
         except asyncio.CancelledError:
-            # The lease is given up by now, but the Service may still send pods to this webhook.
+            # The Lease is given up by now, but the Service may still send pods to this webhook.
             draining.set()
             await asyncio.sleep(replica.drain_seconds)
             raise
@@ -154,17 +151,13 @@ async def _open_client(connect: Callable[[], Client], stack: AsyncExitStack) -> 
 
 
 def _status_routes(leadership: Leadership, rotator: CertificateRotator) -> list[web.RouteDef]:
-    metrics.REGISTRY.register(
-        metrics.ClusterMetrics(
-            lambda: (leader.state, leader.cycle.queue) if (leader := leadership.leader) else None
-        )
-    )
-    metrics.REGISTRY.register(
-        metrics.TeamMetrics(lambda: each.team_status.reports if (each := leadership.leader) else ())
-    )
-    metrics.REGISTRY.register(
-        metrics.ShapeMetrics(lambda: each.autoscaling.shapes if (each := leadership.leader) else ())
-    )
+    def readings() -> metrics.Readings | None:
+        if (leader := leadership.leader) is None:
+            return None
+        teams = leader.team_status.reports
+        return metrics.Readings(leader.state, leader.cycle.queue, teams, leader.autoscaling.shapes)
+
+    metrics.REGISTRY.register(metrics.LeaderMetrics(readings))
     return [
         metrics_route(metrics.REGISTRY),
         probe("/healthz", lambda: not leadership.is_stalled),

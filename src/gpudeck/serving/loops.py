@@ -1,4 +1,4 @@
-"""Running a process's event loops: until a signal, in other threads, and without hogging them."""
+"""Runs a process's event loops: until a signal, in other threads, and without hogging them."""
 
 import asyncio
 import logging
@@ -88,7 +88,7 @@ async def repeat(what: str, step: Callable[[], Awaitable[float | None]], period_
 
 
 def run_until_signalled(work: Coroutine[Any, Any, None]) -> bool:
-    """SIGTERM, SIGINT and SIGHUP cancel it once, so that its cleanup runs. True if one came."""
+    """A signal cancels the work once, so that its cleanup runs. Returns whether a signal came."""
 
     async def supervise() -> bool:
         task = asyncio.create_task(work)
@@ -105,7 +105,7 @@ def run_until_signalled(work: Coroutine[Any, Any, None]) -> bool:
     try:
         return uvloop.run(supervise())
     except* (Error, KubeError) as group:
-        # Task groups wrap it, and it is to be shown as one line.
+        # Task groups wrap the error, which has to be shown as one line.
         error: BaseException = group
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]

@@ -1,8 +1,8 @@
 """The leader's ledger without the names of pods, namespaces or teams, for anybody to read.
 
-A command runs the placement engine over it, so it needs no right to list the cluster, and no
-question costs the leader a search. A namespace, a team or a disruption budget appears under an
-alias made from its UID. Only a user who may read the object can tell which alias is its own.
+A command runs the engine over the digest, so the command needs no right to list the cluster, and no
+question costs the leader a search. A namespace, a team or a PDB appears under an alias made from
+its UID. Only a user who may read an object can tell which alias stands for the object.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ from gpudeck.model.teams import Held
 from gpudeck.model.usage import Excess, Usage
 
 ROUTE = "/digest"
-# No Kubernetes name starts so.
+# No Kubernetes name starts with this character.
 _ALIAS_PREFIX = "?"
 
 
@@ -62,7 +62,7 @@ class DigestNode(msgspec.Struct, rename="camel", gc=False):
     memory_mib: int
     pod_slots: int
     closed: tuple[str, str] | None
-    """A reason's code and message."""
+    """The code and the message of the reason why the node is closed."""
     pods: list[BoundPod]
     excesses: tuple[Excess, ...] = ()
     proofs: tuple[Proof, ...] = ()
@@ -88,7 +88,7 @@ class Digest(msgspec.Struct, rename="camel"):
     with_affinity: list[str]
     """The namespaces with a pod that has to be near others, or away from them."""
     repelling: list[str]
-    """The namespaces with a pod whose anti-affinity reaches into others."""
+    """The namespaces with a pod whose anti-affinity reaches into other namespaces."""
 
 
 class OwnPart(msgspec.Struct, rename="camel"):

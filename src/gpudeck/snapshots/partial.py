@@ -23,7 +23,7 @@ from gpudeck.placement.ledger import Host
 from gpudeck.snapshots.digest import Answer, DigestNode, is_alias
 from gpudeck.snapshots.snapshot import Snapshot
 
-_CODES = {each.value: each for each in ReasonCode}
+_CODES = {code.value: code for code in ReasonCode}
 
 
 @dataclass(kw_only=True)
@@ -42,8 +42,8 @@ class PartialSnapshot(Snapshot):
     _by_namespace: dict[str, list[Pod]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        nodes = sorted(self.answer.digest.nodes, key=lambda each: each.name)
-        self.nodes = [Node(Metadata(each.name, labels=each.labels), each.spec) for each in nodes]
+        nodes = sorted(self.answer.digest.nodes, key=lambda node: node.name)
+        self.nodes = [Node(Metadata(node.name, labels=node.labels), node.spec) for node in nodes]
         self.answer.digest.nodes = nodes
 
     def pod(self, uid: Key) -> Pod | None:
@@ -62,16 +62,16 @@ class PartialSnapshot(Snapshot):
         if self.list_pods and namespace in self._unlisted and (namespace, node) not in self._asked:
             self._asked.add((namespace, node))
             pods = self.list_pods(namespace, node)
-            self._by_uid.update((each.metadata.uid, each) for each in pods)
+            self._by_uid.update((pod.metadata.uid, pod) for pod in pods)
             if not node:
                 self._by_namespace[namespace] = pods
 
     def team_reports(self) -> list[TeamReport]:
-        own = self.answer.own.team
+        team = self.answer.own.team
         # Only the leader knows which pods wait in the team's other namespaces.
         if self.only_namespace:
-            return [own] if own else []
-        return [each for each in team_reports(self.state) if not is_alias(each.name)]
+            return [team] if team else []
+        return [report for report in team_reports(self.state) if not is_alias(report.name)]
 
     @cached_property
     def positions(self) -> Mapping[str, int]:
@@ -89,69 +89,62 @@ class PartialSnapshot(Snapshot):
     def kept_rooms(self) -> list[KeptRoom]:
         bound = self.state.ledger.allocations
         kept = self.answer.digest.kept
-        return [each for each in kept if each.purpose == Purpose.DEFRAG or each.pod not in bound]
+        return [room for room in kept if room.purpose == Purpose.DEFRAG or room.pod not in bound]
 
     def _with_nodes(self) -> ClusterState:
         # The leader has closed the nodes whose agents are silent.
-        state, digest = ClusterState(self.settings, Clock()), self.answer.digest
+        state = ClusterState(self.settings, Clock())
+        digest = self.answer.digest
         for lease in self.heartbeats or ():
             state.heartbeats.put(lease)
         state.nodes.offered = frozenset(digest.offered)
-        budgets = [self._name(alias) for alias, _ in digest.disruption_budgets]
-        for name, (_, allowed) in zip(budgets[1:], digest.disruption_budgets[1:], strict=True):
+        pdbs = [self._name(alias) for alias, _ in digest.disruption_budgets]
+        for name, (_, allowed) in zip(pdbs[1:], digest.disruption_budgets[1:], strict=True):
             if name:
                 state.disruption_budgets.allowed[name] = allowed
-        for node, each in zip(self.nodes, digest.nodes, strict=True):
-            state.nodes.put_host(node, _host_of(each))
-        self._put_pods(state, budgets)
+        for node, written in zip(self.nodes, digest.nodes, strict=True):
+            state.nodes.put_host(node, _host_of(written))
+        self._put_pods(state, pdbs)
         if digest.teams:
-            sums = ((self._name(alias), held) for alias, held in digest.holdings.items())
-            state.ledger.adopt_holdings(
-                {name: held for name, held in sums if name not in self.listed}
-            )
+            sums = {self._name(alias): held for alias, held in digest.holdings.items()}
+            state.ledger.adopt_holdings({key: sums[key] for key in sums if key not in self.listed})
         for team in digest.teams if self.teams is None else ():
             spec = replace(team.spec, namespaces=tuple(map(self._name, team.spec.namespaces)))
             state.teams.put(TeamObject(Metadata(self._name(team.alias), uid=team.alias), spec))
         return state
 
-    def _put_pods(self, state: ClusterState, budgets: Sequence[str]) -> None:
-        namespaces, readable, listed = self._namespaces, self._unlisted, self.listed
-        state.disruption_budgets.assigned = {str(at): name for at, name in enumerate(budgets)}
+    def _put_pods(self, state: ClusterState, pdbs: Sequence[str]) -> None:
+        state.disruption_budgets.assigned = {str(at): name for at, name in enumerate(pdbs)}
 
         @cache
-        def occupant(namespace: str, priority: int, budget: int, deleted: str | None) -> Pod:
-            """Pods that are alike share one. Its UID only leads to their disruption budget."""
-            own = Metadata("", namespace, str(budget), deletion_timestamp=deleted)
-            return Pod(own, bare_spec(priority))
+        def occupant(namespace: str, priority: int, pdb: int, deleted: str | None) -> Pod:
+            """Identical pods share one object, whose UID serves only to look up their PDB."""
+            metadata = Metadata("", namespace, str(pdb), deletion_timestamp=deleted)
+            return Pod(metadata, bare_spec(priority))
 
         # The digest numbers the workloads, and gives neither their kinds nor their names.
         workload = cache(lambda namespace, number: WorkloadId(namespace, "", f"?{number}"))
         for node in self.answer.digest.nodes:
             uuids: dict[int | None, str] = {at: card.uuid for at, card in enumerate(node.cards)}
             for pod in node.pods:
-                if (namespace := namespaces[pod.namespace]) in listed:
+                if (namespace := self._namespaces[pod.namespace]) in self.listed:
                     continue
+                is_readable = namespace in self._unlisted
                 allocation = Allocation(
                     node.name,
                     tuple([Charge(uuids.get(at), *rest) for at, rest in pod.charges]),
                     pod.cpu_milli,
                     pod.memory_mib,
                     namespace,
-                    workload(namespace, pod.workload)
-                    if pod.workload and namespace in readable
-                    else None,
+                    workload(namespace, pod.workload) if pod.workload and is_readable else None,
                     pod.priority,
                     is_granted=pod.is_granted,
                 )
                 state.ledger.swap(pod.uid, allocation)
                 if pod.is_occupant:
-                    state.pods.occupy(
-                        pod.uid,
-                        occupant(
-                            namespace, pod.priority, pod.disruption_budget, pod.deletion_timestamp
-                        ),
-                        is_pinned=pod.is_pinned or namespace not in readable,
-                    )
+                    deleted = pod.deletion_timestamp
+                    stand_in = occupant(namespace, pod.priority, pod.disruption_budget, deleted)
+                    state.pods.occupy(pod.uid, stand_in, is_pinned=pod.is_pinned or not is_readable)
 
     @cached_property
     def _namespaces(self) -> list[str]:
@@ -163,7 +156,7 @@ class PartialSnapshot(Snapshot):
     @cached_property
     def _unlisted(self) -> set[str]:
         """The namespaces whose pods are read only when they are needed."""
-        readable = (each for each in self._namespaces if self.list_pods and not is_alias(each))
+        readable = (name for name in self._namespaces if self.list_pods and not is_alias(name))
         return {*readable} - self.listed
 
 

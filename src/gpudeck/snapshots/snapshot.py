@@ -123,38 +123,32 @@ class Snapshot:
     def kept_rooms(self) -> list[KeptRoom]:
         now = self.state.clock.now()
         unbound = self.state.pods.unbound
-        return [
-            *(
-                room
-                for room in self.kept
-                if room.pod in unbound or room.purpose == Purpose.REPLACEMENT
-            ),
-            *(
-                KeptRoom(expected.pod, node, expected.shares, purpose=Purpose.DEFRAG)
-                for node, expectations in self.state.nodes.expected.items()
-                for expected in expectations
-                if expected.until > now
-            ),
+        rooms = [
+            room for room in self.kept if room.pod in unbound or room.purpose == Purpose.REPLACEMENT
+        ]
+        return rooms + [
+            KeptRoom(expected.pod, node, expected.shares, purpose=Purpose.DEFRAG)
+            for node, expectations in self.state.nodes.expected.items()
+            for expected in expectations
+            if expected.until > now
         ]
 
     @contextmanager
-    def keeping_room(self, *, but_for: Collection[str] = ()) -> Iterator[Transaction]:
+    def keeping_room(self, *, but_for: Collection[str] = ()) -> Iterator[None]:
         """Puts the kept room in the ledger for a while, except the room of the pods `but_for`."""
         with Transaction(self.state.ledger) as transaction:
             for room in self.kept_rooms:
                 if room.pod not in but_for:
                     transaction.add(_allocation_of(room))
-            yield transaction
+            yield
 
     def cycle_over(self, state: ClusterState) -> Cycle:
         """Rebuilds the leader's reservations and its queue, in this state or in a copy of it."""
-        with Transaction(state.ledger) as transaction:
-            for room in self.kept_rooms:
-                if room.pod in state.pods.unbound and room.purpose != Purpose.DEFRAG:
-                    state.reservations.add(_reservation_of(state, room))
-                else:
-                    transaction.add(_allocation_of(room))
-            transaction.commit()
+        for room in self.kept_rooms:
+            if room.pod in state.pods.unbound and room.purpose != Purpose.DEFRAG:
+                state.reservations.add(_reservation_of(state, room))
+            else:
+                state.ledger.add(_allocation_of(room))
         cycle = Cycle(state)
         cycle.restore()
         for queued in [*cycle.queue.pods.values()]:
@@ -190,14 +184,10 @@ class Snapshot:
         """Whether the pod waits for nvidia.com/gpu, and no node or scheduler will serve it."""
         if pod.spec.node_name or pod.spec.scheduling_gates or self.settings.take_nvidia_gpu:
             return False
-        is_unserved = hami.CARDS not in self.state.nodes.offered
-        is_untried = not fit_error_of(pod).summary and pod.spec.scheduler_name not in (
-            "",
-            "default-scheduler",
-        )
-        return (is_unserved or is_untried) and asks_only_for_nvidia_gpu(
-            pod.containers, self.settings
-        )
+        is_for_default = pod.spec.scheduler_name in ("", "default-scheduler")
+        if hami.CARDS in self.state.nodes.offered and (is_for_default or fit_error_of(pod).summary):
+            return False
+        return asks_only_for_nvidia_gpu(pod.containers, self.settings)
 
     def is_corrected(self, pod: Pod) -> bool:
         """Whether the kubelet's record of the pod's cards overrides the pod's annotations."""

@@ -15,21 +15,21 @@ from gpudeck.workloads.controllers import find_workload, kind_named
 async def explain_live(client: Client, target: str, namespace: str | None) -> Explanation:
     prefix, _, name = target.rpartition("/")
     namespace = namespace or (await client.credentials.current()).namespace
-    # A namespace may be called job, and then NAMESPACE/NAME goes first.
+    # A namespace may be called `job`. A pod in that namespace then wins over a Job.
     if (kind := kind_named(prefix)) and not await if_allowed(_find_pod(client, prefix, name)):
-        now = await visible_cluster(Lister(client), namespace, may_skip_pods=True)
-        pods = [each for each in now.pods if each.metadata.namespace == namespace]
+        snapshot = await visible_cluster(Lister(client), namespace, may_skip_pods=True)
+        pods = [pod for pod in snapshot.pods if pod.metadata.namespace == namespace]
         workload = name.strip(".") and await find_workload(client, kind, namespace, name, pods)
         if not workload:
             raise InputError(f"the namespace {quoted(namespace)} has no {kind.name} {quoted(name)}")
-        return explain_workload(now, workload)
+        return explain_workload(snapshot, workload)
     if prefix not in ("", "pod", "pods", "po"):
         namespace = prefix
-    if (found := await _find_pod(client, namespace, name)) is None:
+    if (pod := await _find_pod(client, namespace, name)) is None:
         raise InputError(f"the namespace {quoted(namespace)} has no pod {quoted(name)}")
-    now = await visible_cluster(Lister(client), namespace, may_skip_pods=True)
-    # It may have been placed while the cluster was being read.
-    return explanation_of(now, now.pod(found.metadata.uid) or found)
+    snapshot = await visible_cluster(Lister(client), namespace, may_skip_pods=True)
+    # The pod may have been placed while the cluster was being read.
+    return explanation_of(snapshot, snapshot.pod(pod.metadata.uid) or pod)
 
 
 async def _find_pod(client: Client, namespace: str, name: str) -> Pod | None:

@@ -27,7 +27,7 @@ class Device(msgspec.Struct, rename="camel", kw_only=True):
     protection: Protection | None
     caveat: str | None
     excess_mib: int = field(name="excessMiB")
-    """What the whole pod uses of this card beyond its grant."""
+    """How much of this card the whole pod uses beyond its grant."""
 
 
 class WorkloadPod(msgspec.Struct):
@@ -48,40 +48,41 @@ class Explanation(msgspec.Struct, rename="camel"):
     waiting_since: str | None = None
     kind: str = "Pod"
     pods: list[WorkloadPod] = []
-    """A workload's. `waiting` is then about the one that has waited longest."""
+    """The pods of a workload. `waiting` is then about the pod that has waited longest."""
 
 
-def explanation_of(now: Snapshot, pod: Pod) -> Explanation:
-    explanation = _explanation(now, pod)
-    explanation.team = team_of(now, pod.metadata.namespace)
-    if gang := now.state.gangs.of(pod.metadata.uid):
-        explanation.gang = gang_report(now.state, gang)
+def explanation_of(snapshot: Snapshot, pod: Pod) -> Explanation:
+    explanation = _explanation(snapshot, pod)
+    explanation.team = team_of(snapshot, pod.metadata.namespace)
+    if gang := snapshot.state.gangs.of(pod.metadata.uid):
+        explanation.gang = gang_report(snapshot.state, gang)
     if explanation.waiting:
         explanation.waiting_since = pod.metadata.creation_timestamp
     return explanation
 
 
-def team_of(now: Snapshot, namespace: str) -> TeamReport | None:
-    reports = now.team_reports() if now.state.teams.of(namespace) else ()
-    return next((each for each in reports if namespace in each.namespaces), None)
+def team_of(snapshot: Snapshot, namespace: str) -> TeamReport | None:
+    reports = snapshot.team_reports() if snapshot.state.teams.of(namespace) else ()
+    return next((report for report in reports if namespace in report.namespaces), None)
 
 
-def _explanation(now: Snapshot, pod: Pod) -> Explanation:
-    names, node = (pod.metadata.namespace, pod.metadata.name), pod.spec.node_name
+def _explanation(snapshot: Snapshot, pod: Pod) -> Explanation:
+    names = (pod.metadata.namespace, pod.metadata.name)
+    node = pod.spec.node_name
     if pod.is_finished:
         return Explanation(*names, node or None, "has finished, and holds nothing")
     if not node:
-        diagnosis = diagnose(now, pod)
+        diagnosis = diagnose(snapshot, pod)
         return Explanation(*names, None, f"waits: {diagnosis.cause}", waiting=diagnosis)
     try:
         grant = Grant.decode(pod.metadata.annotations.get(GRANT_ANNOTATION, ""))
     except UnreadableRecord:
-        return Explanation(*names, node, f"is on {node}, {_without_grant(now, pod)}")
-    host, usage = now.state.ledger.hosts.get(node), now.usage_on(node)
+        return Explanation(*names, node, f"is on {node}, {_without_grant(snapshot, pod)}")
+    host = snapshot.state.ledger.hosts.get(node)
+    usage = snapshot.usage_on(node)
     models = {card.uuid: card.model for card in host.cards} if host else {}
-    seen = (
-        {(each.pod, each.container, each.uuid): each for each in usage.containers} if usage else {}
-    )
+    measured = usage.containers if usage else ()
+    seen = {(use.pod, use.container, use.uuid): use for use in measured}
     excess_mib = {
         card.uuid: host.excess_mib(pod.metadata.uid, charge, card)
         for charge in grant.charges_of(pod.containers)
@@ -113,12 +114,12 @@ def _explanation(now: Snapshot, pod: Pod) -> Explanation:
     return Explanation(*names, node, f"is on {node}{refusal}", devices)
 
 
-def _without_grant(now: Snapshot, pod: Pod) -> str:
-    if problem := now.why_unknown(pod):
+def _without_grant(snapshot: Snapshot, pod: Pod) -> str:
+    if problem := snapshot.why_unknown(pod):
         return f"and its cards are not known, since {problem}"
-    allocation = now.state.ledger.allocations_on(pod.spec.node_name).get(pod.metadata.uid)
+    allocation = snapshot.state.ledger.allocations_on(pod.spec.node_name).get(pod.metadata.uid)
     held = [
-        f"{'all' if each.whole else format_mib(each.memory_mib)} of card {each.card}"
-        for each in (allocation.charges if allocation else ())
+        f"{'all' if charge.whole else format_mib(charge.memory_mib)} of card {charge.card}"
+        for charge in (allocation.charges if allocation else ())
     ]
     return f"where another system gave it {', '.join(held)}" if held else "and holds no card"

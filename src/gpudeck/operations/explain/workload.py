@@ -21,59 +21,63 @@ from gpudeck.workloads.documents import Document
 from gpudeck.workloads.manifests import read_manifests
 
 
-def explain_workload(now: Snapshot, workload: LiveWorkload) -> Explanation:
-    own, pods = workload.controllers[0].metadata, workload.pods_among(now.pods)
-    waiting = [each for each in pods if not (each.spec.node_name or each.is_leaving)]
-    explanation = Explanation(own.namespace, own.name, None, "", team=team_of(now, own.namespace))
-    if cause := _why_refused(now, workload, pods):
+def explain_workload(snapshot: Snapshot, workload: LiveWorkload) -> Explanation:
+    metadata = workload.controllers[0].metadata
+    pods = workload.pods_among(snapshot.pods)
+    waiting = [pod for pod in pods if not (pod.spec.node_name or pod.is_leaving)]
+    team = team_of(snapshot, metadata.namespace)
+    explanation = Explanation(metadata.namespace, metadata.name, None, "", team=team)
+    if cause := _why_refused(snapshot, workload, pods):
         explanation.summary = f"cannot create its pods: {cause}"
         explanation.waiting = Diagnosis(cause, reason_codes=[ReasonCode.PODS_REFUSED])
     elif waiting:
-        first = min(waiting, key=lambda each: each.metadata.creation_timestamp or "")
-        explanation = explanation_of(now, first)
+        first = min(waiting, key=lambda pod: pod.metadata.creation_timestamp or "")
+        explanation = explanation_of(snapshot, first)
         share = f"{len(waiting):,} of {counted(len(pods), 'pod')}"
         explanation.summary = f"has {share} waiting. {first.metadata.name} {explanation.summary}"
     else:
         explanation.summary = f"has {counted(len(pods), 'pod')}, and none waits"
-    explanation.name, explanation.kind = own.name, workload.kind.name
-    explanation.pods = [WorkloadPod(each.metadata.name, *_place(now, each)) for each in pods]
+    explanation.name = metadata.name
+    explanation.kind = workload.kind.name
+    explanation.pods = [WorkloadPod(pod.metadata.name, *_location(snapshot, pod)) for pod in pods]
     return explanation
 
 
-def _why_refused(now: Snapshot, workload: LiveWorkload, pods: list[Pod]) -> str:
-    existing = Counter(
-        each.controller.uid for each in pods if each.controller and not each.is_leaving
-    )
-    for each in workload.controllers:
-        uid = each.metadata.uid
-        is_short = existing[uid] < each.wanted_pods and not _has_controllers(workload, uid)
+def _why_refused(snapshot: Snapshot, workload: LiveWorkload, pods: list[Pod]) -> str:
+    existing = Counter(pod.controller.uid for pod in pods if pod.controller and not pod.is_leaving)
+    # A controller that owns other controllers, such as a Deployment, creates no pods itself.
+    parents = {
+        owner.uid for child in workload.controllers for owner in child.metadata.owner_references
+    }
+    for controller in workload.controllers:
+        uid = controller.metadata.uid
+        is_short = existing[uid] < controller.wanted_pods and uid not in parents
         if is_short and uid in workload.failures:
             return without_admission_prefix(workload.failures[uid])
-    # Events expire, and a CronJob has none until it is due.
-    return "" if pods else next(_webhooks_objections(now, workload), "")
+    # Events expire, and a CronJob has no events until it is due, so the webhook is tried here.
+    return "" if pods else next(_webhooks_objections(snapshot, workload), "")
 
 
-def _has_controllers(workload: LiveWorkload, uid: str) -> bool:
-    owners = (owner for each in workload.controllers for owner in each.metadata.owner_references)
-    return any(owner.uid == uid for owner in owners)
-
-
-def _webhooks_objections(now: Snapshot, workload: LiveWorkload) -> Iterator[str]:
-    own, written = workload.controllers[0].metadata, []
+def _webhooks_objections(snapshot: Snapshot, workload: LiveWorkload) -> Iterator[str]:
+    metadata = workload.controllers[0].metadata
+    written = []
     with suppress(InputError):
-        written = read_manifests([Document(workload.written, own.name)], now, own.namespace).pods
-    for each in {id(each.template): each for each in written}.values():
-        if now.settings.webhook and is_ours(each.pod.containers, now.settings):
+        document = Document(workload.written, metadata.name)
+        written = read_manifests([document], snapshot, metadata.namespace).pods
+    for source in {id(source.template): source for source in written}.values():
+        if snapshot.settings.webhook and is_ours(source.pod.containers, snapshot.settings):
             try:
-                prepare_pod(each.as_reviewed, now.settings)
+                prepare_pod(source.as_reviewed, snapshot.settings)
             except (InputError, msgspec.ValidationError) as error:
                 yield f"the webhook pods.gpudeck.io refuses them: {error}"
 
 
-def _place(now: Snapshot, pod: Pod) -> tuple[str | None, list[int]]:
-    ledger, node = now.state.ledger, pod.spec.node_name
-    allocation, host = ledger.allocations_on(node).get(pod.metadata.uid), ledger.hosts.get(node)
+def _location(snapshot: Snapshot, pod: Pod) -> tuple[str | None, list[int]]:
+    ledger = snapshot.state.ledger
+    node = pod.spec.node_name
+    allocation = ledger.allocations_on(node).get(pod.metadata.uid)
+    host = ledger.hosts.get(node)
     if not (allocation and host):
         return node or None, []
     positions = (charge.position_in(host.cards) for charge in allocation.charges)
-    return node, sorted(host.cards[each].index for each in positions if each is not None)
+    return node, sorted(host.cards[at].index for at in positions if at is not None)

@@ -1,7 +1,5 @@
 """The gangs among the pods that `plan` is given."""
 
-from collections import Counter
-
 from msgspec.structs import replace
 
 from gpudeck.cluster.convert import membership_of, needs_of
@@ -11,10 +9,7 @@ from gpudeck.decisions.allocate import StartGang
 from gpudeck.decisions.cycle import Cycle
 from gpudeck.decisions.entries import Certainty
 from gpudeck.decisions.gang_plans import GangRequest, plan_gang
-from gpudeck.decisions.gang_requests import (
-    why_incomplete,
-    why_unplanned,
-)
+from gpudeck.decisions.gang_requests import why_incomplete, why_unplanned
 from gpudeck.dialects.advice import is_ours
 from gpudeck.dialects.gangs import GANG, is_routed
 from gpudeck.dialects.parse import why_left_alone
@@ -27,21 +22,21 @@ from gpudeck.placement.engine import Placement
 class PlannedGangs:
     def __init__(self, state: ClusterState, cycle: Cycle) -> None:
         self.unplaced: list[GangRequest] = []
-        """The gangs that have their members, and lack room."""
+        """The gangs that have enough members but lack room."""
         self._state = state
         self._cycle = cycle
         self._pods: dict[str, Pod] = {}
-        self._refused: dict[Gang, Counter[Reason]] = {}
+        self._refused: dict[Gang, Reason] = {}
 
     def expect(self, pod: Pod) -> Pod:
-        """Every member has to be known before the first is placed. It is given a UID."""
+        """Registers a new member, because a gang cannot be planned until all members are known."""
         settings = self._state.settings
         if (membership := membership_of(pod)) is None:
             return pod
-        comes = is_ours(pod.containers, settings) or is_routed(membership, settings)
-        if why_left_alone(pod.metadata.annotations, pod.containers, settings):
-            comes = False
-        spec = replace(pod.spec, scheduler_name=settings.scheduler_name) if comes else pod.spec
+        spec = pod.spec
+        is_brought = is_ours(pod.containers, settings) or is_routed(membership, settings)
+        if not why_left_alone(pod.metadata.annotations, pod.containers, settings) and is_brought:
+            spec = replace(spec, scheduler_name=settings.scheduler_name)
         metadata = replace(pod.metadata, uid=f"planned-{len(self._pods)}")
         if (owner := pod.controller) and owner.uid and membership.gang.source == "controller":
             name = f"{owner.kind.lower()}/{owner.uid}"
@@ -49,20 +44,21 @@ class PlannedGangs:
         return self.rejoin(Pod(metadata, spec))
 
     def rejoin(self, pod: Pod) -> Pod:
-        """For one that is as the API server has it, and may be in a gang that runs."""
+        """Registers a pod that the webhook has already rewritten. Its gang may be running."""
         self._pods[pod.metadata.uid] = pod
         self.note_node(pod, "")
         return pod
 
     def note_node(self, pod: Pod, node: str) -> None:
         if pod.metadata.uid in self._pods:
-            # Like any other pod in a plan, a gated one is shown as it would be once it is let go.
+            # A plan shows a gated pod as the pod would be once its gates are removed.
             spec = replace(pod.spec, node_name=node, scheduling_gates=())
             self._state.gangs.put(Pod(pod.metadata, spec))
 
-    def start(self, pod: Pod) -> list[tuple[Pod, Placement]] | Counter[Reason]:
-        """The members that start together, or why they wait. Empty if the pod goes by itself."""
-        state, gang = self._state, self._state.gangs.of(pod.metadata.uid)
+    def start(self, pod: Pod) -> list[tuple[Pod, Placement]] | Reason:
+        """Returns the members that start together (none for a lone pod), or why they wait."""
+        state = self._state
+        gang = self._state.gangs.of(pod.metadata.uid)
         if not (gang and pod.metadata.uid in gang.waiting and state.gangs.holds_back(pod)):
             return []
         if gang in self._refused:
@@ -94,5 +90,5 @@ class PlannedGangs:
         elif progress.minimum:
             message = f"{reason.message}: {needed}, and has {len(gang.waiting):,}"
             reason = reason._replace(message=message)
-        self._refused[gang] = Counter([reason])
-        return self._refused[gang]
+        self._refused[gang] = reason
+        return reason

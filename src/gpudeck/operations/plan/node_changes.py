@@ -1,4 +1,4 @@
-"""What if the cluster had more nodes, or fewer."""
+"""Adds nodes to a snapshot or removes nodes from it, for `plan`."""
 
 import itertools
 import re
@@ -16,36 +16,37 @@ from gpudeck.model.taints import NodeTaint
 from gpudeck.snapshots.snapshot import Snapshot
 
 
-def add_nodes(now: Snapshot, additions: Sequence[str]) -> None:
-    """Each is COUNT:SHAPE-OR-NODE. They are named NAME-new-1 and so on."""
-    hosts = now.state.ledger.hosts
+def add_nodes(snapshot: Snapshot, additions: Sequence[str]) -> None:
+    """Each addition is COUNT:SHAPE-OR-NODE. The new nodes are named NAME-new-1 and so on."""
+    hosts = snapshot.state.ledger.hosts
     for written in additions:
-        found = re.fullmatch(r"\s*([0-9]{1,9})\s*:\s*(\S+)\s*", written)
-        if not (found and 0 < int(found[1]) <= MAX_NODES):
+        parsed = re.fullmatch(r"\s*([0-9]{1,9})\s*:\s*(\S+)\s*", written)
+        if not (parsed and 0 < int(parsed[1]) <= MAX_NODES):
             raise InputError(
                 f"{quoted(written)} is not COUNT:SHAPE-OR-NODE, with a count from 1 to "
                 f"{MAX_NODES:,}; write one such as 4:t4"
             )
-        machine = _machine(now, found[2])
-        names = (f"{found[2]}-new-{number}" for number in itertools.count(1))
-        for name in itertools.islice((each for each in names if each not in hosts), int(found[1])):
+        machine = _machine(snapshot, parsed[2])
+        names = (f"{parsed[2]}-new-{number}" for number in itertools.count(1))
+        for name in itertools.islice((name for name in names if name not in hosts), int(parsed[1])):
             node = machine.named(name)
-            now.nodes.append(node_of(node))
-            now.state.nodes.put_host(now.nodes[-1], open_host(node))
-            # It has no agent, which is no reason to close it.
-            now.state.ledger.put_host(open_host(node))
+            snapshot.nodes.append(node_of(node))
+            snapshot.state.nodes.put_host(snapshot.nodes[-1], open_host(node))
+            # An imagined node has no agent, and must not be closed for that.
+            snapshot.state.ledger.put_host(open_host(node))
 
 
-def remove_nodes(now: Snapshot, names: Sequence[str], warnings: list[str]) -> list[Pod]:
+def remove_nodes(snapshot: Snapshot, names: Sequence[str], warnings: list[str]) -> list[Pod]:
     """Returns the pods that a drain would evict, which still name their nodes."""
-    state, evicted = now.state, list[Pod]()
+    state = snapshot.state
+    evicted = list[Pod]()
     for name in dict.fromkeys(names):
         if name not in state.ledger.hosts:
             raise InputError(
                 f"there is no node {quoted(name)}; {suggestion(name, state.ledger.hosts)}"
             )
         for uid, allocation in list(state.ledger.allocations_on(name).items()):
-            if (pod := now.pod(uid)) is None:
+            if (pod := snapshot.pod(uid)) is None:
                 raise InputError(
                     f"{name} has pods that you may not read, so they cannot be planned"
                 )
@@ -53,35 +54,36 @@ def remove_nodes(now: Snapshot, names: Sequence[str], warnings: list[str]) -> li
                 evicted.append(pod)
             state.pods.delete(pod)
         state.nodes.delete(state.nodes.get(name))
-    now.nodes[:] = [each for each in now.nodes if each.metadata.name not in names]
-    warnings += _obstacles(now, evicted)
+    snapshot.nodes[:] = [node for node in snapshot.nodes if node.metadata.name not in names]
+    warnings += _obstacles(snapshot, evicted)
     return sorted(evicted, key=lambda pod: (-pod.spec.priority, pod.full_name))
 
 
-def _obstacles(now: Snapshot, evicted: list[Pod]) -> Iterator[str]:
-    budgets = now.state.disruption_budgets
+def _obstacles(snapshot: Snapshot, evicted: list[Pod]) -> Iterator[str]:
+    pdbs = snapshot.state.disruption_budgets
     for pod in evicted:
         if pod.controller is None:
             yield f"{pod.full_name} has no controller, so nothing would create it again"
-        if budgets.allowed.get(budgets.covering(pod.metadata), 1) <= 0:
+        if pdbs.allowed.get(pdbs.covering(pod.metadata), 1) <= 0:
             yield f"the disruption budget of {pod.full_name} does not let it go now"
 
 
-def _machine(now: Snapshot, name: str) -> SimulatedNode:
-    state, shapes = now.state, {each.name: each for each, _ in measured_shapes(now.state)}
+def _machine(snapshot: Snapshot, name: str) -> SimulatedNode:
+    state = snapshot.state
+    shapes = {shape.name: shape for shape, _ in measured_shapes(snapshot.state)}
     if name in shapes:
         return shapes[name].machine
     if name not in state.ledger.hosts:
         known = [*shapes, *state.ledger.hosts]
         raise InputError(f"{quoted(name)} is neither a shape nor a node; {suggestion(name, known)}")
-    node, host = state.nodes.get(name), state.ledger.hosts[name]
-    labels = {
-        key: each for key, each in node.metadata.labels.items() if key != "kubernetes.io/hostname"
-    }
+    node = state.nodes.get(name)
+    host = state.ledger.hosts[name]
+    labels = dict(node.metadata.labels)
+    labels.pop("kubernetes.io/hostname", None)
     taints = (
-        NodeTaint(each.key, each.effect, each.value)
-        for each in node.spec.taints
-        if not is_outage(each)
+        NodeTaint(taint.key, taint.effect, taint.value)
+        for taint in node.spec.taints
+        if not is_outage(taint)
     )
     room = measure(state.ledger, host)
     return SimulatedNode(

@@ -44,12 +44,12 @@ class PlannedPod(msgspec.Struct, rename="camel", omit_defaults=True):
     """Whether kube-scheduler's scores choose among several nodes, of which `node` is one."""
     team: str | None = None
     borrows: bool = False
-    """Whether it takes its team past a guarantee, so that another team could reclaim the room."""
+    """Whether the pod takes its team past a guarantee, so that another team could reclaim."""
     gang: str | None = None
     evicted_from: str | None = None
-    """For a pod of a node that the plan is without."""
+    """The node that the pod runs on now, if the plan removes that node."""
     new_node_shape: str | None = None
-    """For a pod that waits: the shape of the node that would be asked for."""
+    """The shape of the node that would be asked for, if the pod has to wait."""
 
 
 class Planner:
@@ -64,20 +64,21 @@ class Planner:
         self.unplaced: list[GangRequest] = []
         """The pods that lack only room, each as a gang of one."""
         self._started: dict[str, PlannedPod] = {}
-        """The members that were placed with an earlier one."""
+        """The gang members that were placed together with an earlier member, by UID."""
 
     def place(self, pod: Pod) -> PlannedPod:
-        """A pod that fits takes its room from those that follow."""
+        """A pod that fits is added to the ledger, so later pods cannot have its room."""
         state = self._state
         uid = pod.metadata.uid
-        if isinstance(started := self.gangs.start(pod), Counter):
+        if isinstance(started := self.gangs.start(pod), Reason):
             planned = _waiting(pod, started)
         else:
-            for member, each in started:
-                grant = each.grant if each.allocation.charges else None
-                self._started[member.metadata.uid] = self._placed(member, each.allocation, grant, 1)
+            for member, placed in started:
+                grant = placed.grant if placed.allocation.charges else None
+                self._started[member.metadata.uid] = self._placed(member, placed.allocation, grant)
             planned = self._started.pop(uid) if uid in self._started else self._place(pod)
-        team, gang = state.teams.of(pod.metadata.namespace), state.gangs.of(uid)
+        team = state.teams.of(pod.metadata.namespace)
+        gang = state.gangs.of(uid)
         planned.team = team.name if team else None
         planned.gang = gang.name.name if gang else None
         return planned
@@ -86,19 +87,19 @@ class Planner:
         state = self._state
         settings = state.settings
         if why := why_left_alone(pod.metadata.annotations, pod.containers, settings):
-            return _waiting(pod, Counter([Reason(ReasonCode.LEFT_TO_ANOTHER_SYSTEM, why)]))
+            return _waiting(pod, Reason(ReasonCode.LEFT_TO_ANOTHER_SYSTEM, why))
         needs = needs_of(pod, settings)
         candidates = self._filters.feasible(pod, needs)
         if lacking := self._lacking_resource(pod, needs):
             why = f"no node that could take it offers {lacking}"
-            return _waiting(pod, Counter([Reason(ReasonCode.NODE_FULL, why)]))
+            return _waiting(pod, Reason(ReasonCode.NODE_FULL, why))
         if not needs.request.asks:
             return self._place_without_cards(pod, needs, candidates)
         # With no webhook, the scheduler gets the pod just as it is written.
         if not settings.webhook and (
             why := delivery_of(settings).pod_problem(pod, needs.request, settings)
         ):
-            return _waiting(pod, Counter([Reason(ReasonCode.UNDELIVERABLE, why)]))
+            return _waiting(pod, Reason(ReasonCode.UNDELIVERABLE, why))
 
         state.learner.see(pod)
         state.learner.learn_now()
@@ -106,12 +107,10 @@ class Planner:
         choices = 1
         if isinstance(decision, Shortlist):
             choices = len(decision.nodes)
-            likely = self._filters.likely_choice(
-                pod,
-                decision.nodes,
-                scores(state, needs, state.ledger.table.mask_of(decision.nodes)),
-            )
-            best = state.engine.place(capped(state, needs), state.ledger.table.mask_of(likely))
+            table = state.ledger.table
+            node_scores = scores(state, needs, table.mask_of(decision.nodes))
+            likely = self._filters.likely_choice(pod, decision.nodes, node_scores)
+            best = state.engine.place(capped(state, needs), table.mask_of(likely))
             decision = best or decide_on(state, pod, needs, likely[0])
         match decision:
             case Placement():
@@ -124,7 +123,7 @@ class Planner:
                     waiting.reason = f"{waiting.reason}; {_MAY_RECLAIM}"
                 return waiting
             case Reason():
-                return _waiting(pod, Counter([decision]))
+                return _waiting(pod, decision)
 
     def _decide(self, pod: Pod, needs: PodNeeds, candidates: FeasibleNodes) -> Decision:
         """Brings the pod to filter, and again if the cycle then lets it take gathered room."""
@@ -139,19 +138,20 @@ class Planner:
         return decision
 
     def count_more(self, pod: Pod, *, most: int) -> int:
-        """How many more of it would fit. It takes no room."""
-        needs, tolerations = needs_of(pod, self._state.settings), pod.spec.tolerations
+        """Returns how many more such pods would fit. The ledger is left as it was."""
+        needs = needs_of(pod, self._state.settings)
         with Transaction(self._state.ledger) as transaction:
             for count in range(most):
                 nodes = self._filters.feasible(pod, needs).nodes
                 needs = capped(self._state, needs)
-                if (placement := best_placement(self._state, needs, tolerations, nodes)) is None:
+                placement = best_placement(self._state, needs, pod.spec.tolerations, nodes)
+                if placement is None:
                     return count
                 transaction.add(placement.allocation)
         return most
 
     def _lacking_resource(self, pod: Pod, needs: PodNeeds) -> str:
-        """A GPU resource that gpudeck does not read, such as a misspelt or a renamed one."""
+        """Returns a GPU resource that nothing serves, such as a misspelt or a renamed one."""
         for name in unserved_resources(pod.containers, self._state.settings):
             is_for_gpus = "gpu" in name or "/mig-" in name
             if is_for_gpus and (needs.request.asks or name not in self._state.nodes.offered):
@@ -161,8 +161,9 @@ class Planner:
     def _place_without_cards(
         self, pod: Pod, needs: PodNeeds, candidates: FeasibleNodes
     ) -> PlannedPod:
-        """On the emptiest node, which is roughly what the default scheduler chooses."""
-        table, nodes = self._state.ledger.table, candidates.nodes
+        """Chooses the emptiest node, which is roughly what the default scheduler does."""
+        table = self._state.ledger.table
+        nodes = candidates.nodes
         if not nodes.any():
             return _waiting(pod, self._filtered_out(pod, needs))
         if is_taken_as_cpu_pod(pod, settings := self._state.settings):
@@ -170,7 +171,7 @@ class Planner:
             match decide(self._state, replace(pod, spec=spec), needs, candidates):
                 case Placement(allocation=allocation):
                     self._state.learner.see(pod)
-                    return self._placed(pod, allocation, None, 1)
+                    return self._placed(pod, allocation, None)
                 case Shortlist(names):
                     nodes = table.mask_of(names)
         column = np.lexsort((table.name_ranks, -table.free_pods, -table.free_cpu_milli, ~nodes))[0]
@@ -180,13 +181,11 @@ class Planner:
         return Counter(self._filters.why_not(pod, needs).values())
 
     def _placed(
-        self, pod: Pod, allocation: Allocation, grant: Grant | None, choices: int
+        self, pod: Pod, allocation: Allocation, grant: Grant | None, choices: int = 1
     ) -> PlannedPod:
         team = borrower_of(self._state, allocation.namespace)
         borrows = bool(team and Account(self._state, team).passed_by(allocation, "guaranteed"))
-        with Transaction(self._state.ledger) as transaction:
-            transaction.add(allocation)
-            transaction.commit()
+        self._state.ledger.add(allocation)
         self.gangs.note_node(pod, allocation.node)
         names = pod.metadata.namespace, pod.metadata.name
         return PlannedPod(
@@ -194,6 +193,7 @@ class Planner:
         )
 
 
-def _waiting(pod: Pod, reasons: Counter[Reason]) -> PlannedPod:
+def _waiting(pod: Pod, why: Reason | Counter[Reason]) -> PlannedPod:
+    reasons = Counter([why]) if isinstance(why, Reason) else why
     names = pod.metadata.namespace, pod.metadata.name
     return PlannedPod(*names, None, None, summary(reasons), codes_of(reasons))

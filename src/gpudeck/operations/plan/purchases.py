@@ -1,4 +1,4 @@
-"""Which nodes the pods that `plan` could not place would need, by the leader's own packing."""
+"""The nodes that the pods which `plan` could not place would need, by the leader's packing."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -20,14 +20,15 @@ class NewNodes(msgspec.Struct, omit_defaults=True):
 def needed_nodes(
     state: ClusterState, unplaced: Sequence[GangRequest]
 ) -> tuple[list[NewNodes], dict[str, str]]:
-    """Also, by UID, the shape that each pod would get. That of a gang's member may be empty."""
+    """Returns the new nodes, and each pod's shape by UID. The shape is empty on an old node."""
     shapes = measured_shapes(state)
     left = {shape.name: count for shape, count in shapes}
-    packer, served = Packer(state.scratch_copy(), [shape for shape, _ in shapes], left), {}
+    packer = Packer(state.scratch_copy(), [shape for shape, _ in shapes], left)
+    served = {}
     for request in sorted(unplaced, key=packer.cost_rank, reverse=True):
         if not isinstance(placed := packer.place(request), Unserved):
-            for uid, each in placed.items():
-                served[uid] = pool.shape if (pool := packer.new_nodes.get(each.node)) else ""
+            for uid, placement in placed.items():
+                served[uid] = pool.shape if (pool := packer.new_nodes.get(placement.node)) else ""
     counts = Counter(packer.new_nodes.values())
     pools = sorted(counts, key=lambda pool: (list(left).index(pool.shape), pool.zone))
     return [NewNodes(pool.shape, counts[pool], pool.zone) for pool in pools], served

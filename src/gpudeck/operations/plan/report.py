@@ -43,19 +43,19 @@ class More(msgspec.Struct, rename="camel"):
 class Plan(msgspec.Struct, rename="camel", omit_defaults=True):
     pods: list[PlannedPod]
     more: list[More] | None = None
-    """How many more of each workload would fit, each by itself, after all of `pods`."""
+    """How many more pods of each workload would fit after `pods`. Each is counted separately."""
     not_checked: list[str] | None = None
     warnings: list[str] = []
     skipped: list[str] = []
     """The objects that mention a GPU resource, and whose pods are missing from the plan."""
     new_nodes: list[NewNodes] | None = None
-    """What would be asked of the autoscaler. None unless there are shapes, and pods lack room."""
+    """The nodes to ask for. This is None unless shapes are set and some pods lack room."""
     fits_with_new_nodes: bool = False
     rollouts: list[Rollout] = []
 
 
 def plan_manifests(
-    start: Snapshot,
+    snapshot: Snapshot,
     documents: Sequence[Document],
     namespace: str,
     *,
@@ -63,95 +63,97 @@ def plan_manifests(
     added: Sequence[str] = (),
     removed: Sequence[str] = (),
 ) -> Plan:
-    """`added` are COUNT:SHAPE-OR-NODE. The pods of the `removed` nodes are placed first."""
-    add_nodes(start, added)
+    """Each of `added` is COUNT:SHAPE-OR-NODE. The pods of `removed` nodes are placed first."""
+    add_nodes(snapshot, added)
     plan = Plan([])
-    evicted = remove_nodes(start, removed, plan.warnings)
-    manifests = read_manifests(documents, start, namespace)
-    _apply_limits(start.state, manifests)
-    planner = Planner(start)
-    again = [
+    evicted = remove_nodes(snapshot, removed, plan.warnings)
+    manifests = read_manifests(documents, snapshot, namespace)
+    _apply_objects(snapshot.state, manifests)
+    planner = Planner(snapshot)
+    recreated = [
         planner.gangs.rejoin(replace(pod, spec=replace(pod.spec, node_name=""))) for pod in evicted
     ]
-    pods = _admitted(start, planner, manifests)
+    pods = _admitted(snapshot, planner, manifests)
     plan.warnings = [*dict.fromkeys(plan.warnings + manifests.warnings)]
     plan.skipped = manifests.skipped
-    for old, pod in zip(evicted, again, strict=True):
+    for old, pod in zip(evicted, recreated, strict=True):
         with located(f"pod {pod.full_name}"):
             plan.pods.append(replace(planner.place(pod), evicted_from=old.spec.node_name))
-    rolling = _rolling(start, manifests.pods, pods)
-    # The old pods of one that runs already are in the ledger, and those of the rest are to come.
-    running = [each for each in rolling if _runs(start, each[0])]
-    plan.rollouts = [_rollout(planner, *each) for each in running]
+    surging = _surging(snapshot, manifests.pods, pods)
+    # A Deployment that already runs surges beside its old pods, and a new one beside its new pods.
+    plan.rollouts = [_rollout(planner, *update) for update in surging if _runs(snapshot, update[0])]
     for written, pod in zip(manifests.pods, pods, strict=True):
         with located(f"{written.place}: pod {pod.metadata.name}"):
             plan.pods.append(planner.place(pod))
-    own = plan.pods[len(again) :]
-    short = {workload_of(pod) for pod, each in zip(pods, own, strict=True) if not each.node}
+    outcomes = list(zip(pods, plan.pods[len(recreated) :], strict=True))
+    short = {workload_of(pod) for pod, planned in outcomes if not planned.node}
     plan.rollouts += (
         _rollout(planner, pod, limits)
-        for pod, limits in rolling
-        if not (_runs(start, pod) or workload_of(pod) in short)
+        for pod, limits in surging
+        if not (_runs(snapshot, pod) or workload_of(pod) in short)
     )
-    if start.settings.shapes and (unplaced := planner.gangs.unplaced + planner.unplaced):
-        plan.new_nodes, shapes = needed_nodes(start.state, unplaced)
-        for pod, planned in zip(again + pods, plan.pods, strict=True):
+    if snapshot.settings.shapes and (unplaced := planner.gangs.unplaced + planner.unplaced):
+        plan.new_nodes, shapes = needed_nodes(snapshot.state, unplaced)
+        for pod, planned in zip(recreated + pods, plan.pods, strict=True):
             planned.new_node_shape = shapes.get(pod.metadata.uid) or None
-        plan.fits_with_new_nodes = len(shapes) == sum(not each.node for each in plan.pods)
+        plan.fits_with_new_nodes = len(shapes) == sum(not planned.node for planned in plan.pods)
     if more:
-        plan.more = _more(planner, pods, own)
-        asked = dict.fromkeys(name for pod in again + pods for name in unchecked(pod.spec))
+        plan.more = _more(planner, outcomes)
+        asked = dict.fromkeys(name for pod in recreated + pods for name in unchecked(pod.spec))
         plan.not_checked = [
             *asked,
-            *["teams, which you may not list"] * (start.teams is None and not start.has_digest),
+            *["teams, which you may not list"]
+            * (snapshot.teams is None and not snapshot.has_digest),
             *_NEVER_CHECKED,
         ]
     return plan
 
 
-def _admitted(start: Snapshot, planner: Planner, manifests: Manifests) -> list[Pod]:
-    """The pods as the webhook would leave them, each with a UID. It adds to the warnings."""
-    pods, template = list[Pod](), None
+def _admitted(snapshot: Snapshot, planner: Planner, manifests: Manifests) -> list[Pod]:
+    """Returns the pods as the webhook would leave them, with UIDs. Warnings go to `manifests`."""
+    pods = list[Pod]()
+    template = None
     for written in manifests.pods:
         with located(f"{written.place}: pod {written.pod.metadata.name}"):
             if written.template is not template:
                 template = written.template
                 manifests.warnings += (
-                    f"{written.place}: {each}" for each in _warnings(written, start)
+                    f"{written.place}: {warning}" for warning in _warnings(written, snapshot)
                 )
             written.pod.metadata.uid = f"planned-{len(pods)}"
             written.pod.metadata.creation_timestamp = _YOUNGEST
-            pods.append(planner.gangs.expect(with_tolerations(written.pod, start.settings)))
+            pods.append(planner.gangs.expect(with_tolerations(written.pod, snapshot.settings)))
     return pods
 
 
-def _more(planner: Planner, pods: Sequence[Pod], planned: Sequence[PlannedPod]) -> list[More]:
+def _more(planner: Planner, outcomes: Sequence[tuple[Pod, PlannedPod]]) -> list[More]:
     workloads = {
-        (each.namespace, pod.controller.name if pod.controller else each.name): pod
-        for pod, each in zip(pods, planned, strict=True)
-        if each.grant
+        (planned.namespace, (pod.controller or pod.metadata).name): pod
+        for pod, planned in outcomes
+        if planned.grant
     }
     first = list(workloads.items())[:_WORKLOADS_COUNTED]
     counts = ((names, planner.count_more(pod, most=_MOST_MORE)) for names, pod in first)
     return [More(*names, count, count == _MOST_MORE) for names, count in counts]
 
 
-def _rolling(
-    start: Snapshot, written: Sequence[WrittenPod], pods: Sequence[Pod]
+def _surging(
+    snapshot: Snapshot, written: Sequence[WrittenPod], pods: Sequence[Pod]
 ) -> list[tuple[Pod, UpdateLimits]]:
-    """One pod of each GPU Deployment that has a surge."""
-    found = {
-        workload_of(pod): (pod, each.update)
-        for each, pod in zip(written, pods, strict=True)
-        if each.update
+    """Returns one pod of each GPU Deployment whose rolling update has a surge."""
+    updates = {
+        workload_of(pod): (pod, source.update)
+        for source, pod in zip(written, pods, strict=True)
+        if source.update and is_ours(pod.containers, snapshot.settings)
     }
-    return [each for each in found.values() if is_ours(each[0].containers, start.settings)]
+    return list(updates.values())
 
 
-def _runs(start: Snapshot, pod: Pod) -> bool:
+def _runs(snapshot: Snapshot, pod: Pod) -> bool:
     """Whether the Deployment of a planned pod has pods in the cluster already."""
     planned = workload_of(pod)
-    return bool(planned and start.state.ledger.allocations_of(replace(planned, kind="ReplicaSet")))
+    running = planned and replace(planned, kind="ReplicaSet")
+    return bool(running and snapshot.state.ledger.allocations_of(running))
 
 
 def _rollout(planner: Planner, pod: Pod, limits: UpdateLimits) -> Rollout:
@@ -161,11 +163,10 @@ def _rollout(planner: Planner, pod: Pod, limits: UpdateLimits) -> Rollout:
     return Rollout(pod.metadata.namespace, pod.controller.name, limits.surge, fitting, stalls)
 
 
-def _apply_limits(state: ClusterState, manifests: Manifests) -> None:
+def _apply_objects(state: ClusterState, manifests: Manifests) -> None:
     """The manifests' teams, namespaces, quotas and PodGroups hold for all of their pods."""
-    unknown = {
-        each.pod.metadata.namespace for each in manifests.pods
-    } - state.teams.namespaces.known.keys()
+    used = {written.pod.metadata.namespace for written in manifests.pods}
+    unknown = used - state.teams.namespaces.known.keys()
     for namespace in (*(Object(Metadata(name)) for name in unknown), *manifests.namespaces):
         state.teams.namespaces.put(namespace)
     for team in manifests.teams:
@@ -177,16 +178,17 @@ def _apply_limits(state: ClusterState, manifests: Manifests) -> None:
     for system, group in manifests.pod_groups:
         state.gangs.pod_groups[system].is_installed = True
         state.gangs.pod_groups[system].put(group)
-    names = {each.metadata.name for each in manifests.teams}
-    for report in (each for each in team_reports(state) if each.name in names):
-        manifests.warnings += (f"team {report.name}: {each.message}" for each in report.problems)
+    names = {team.metadata.name for team in manifests.teams}
+    for report in (report for report in team_reports(state) if report.name in names):
+        for problem in report.problems:
+            manifests.warnings.append(f"team {report.name}: {problem.message}")
 
 
-def _warnings(written: WrittenPod, start: Snapshot) -> list[str]:
-    """What the webhooks would say. One that rewrites the pod is called only for gpudeck's."""
-    review = prepare_pod if is_ours(written.pod.containers, start.settings) else advise
+def _warnings(written: WrittenPod, snapshot: Snapshot) -> list[str]:
+    """Returns the webhooks' warnings. Only gpudeck's pods go to the webhook that rewrites pods."""
+    review = prepare_pod if is_ours(written.pod.containers, snapshot.settings) else advise
     try:
-        offered = start.state.nodes.offered
-        return review(written.as_reviewed, start.settings, offered=offered).warnings
+        offered = snapshot.state.nodes.offered
+        return review(written.as_reviewed, snapshot.settings, offered=offered).warnings
     except msgspec.ValidationError as error:
         raise InputError(str(error).replace("$.", "spec.")) from None

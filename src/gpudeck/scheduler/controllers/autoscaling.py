@@ -42,7 +42,7 @@ class AutoscalingController:
         image: str,
     ) -> None:
         self.shapes: list[ShapeReport] = []
-        """The figures for the metrics. Another thread reads this."""
+        """The latest figures, which the metrics show."""
         self._state = state
         self._client = client
         self._term = term
@@ -55,7 +55,7 @@ class AutoscalingController:
         self._unlabellable: set[str] = set()
         """The nodes where the API server refused the tenant's label."""
         self._looks_again_s = -math.inf
-        # A new leader does this before it serves, or other pods would take a gang's first nodes.
+        # A new leader reserves before it serves, or other pods would take a gang's first nodes.
         if self._shapes and state.pods.unbound:
             with isolated("reserving the new nodes"):
                 review = self._review([], {})
@@ -91,21 +91,22 @@ class AutoscalingController:
         kept = await self._withdraw(review, wanted)
         await self._label_tenants(review, {pool.shape for pool in wanted})
         # A pod that is about to be placed can seem for a moment to need a node.
-        missing, self._wanted_before = (wanted & self._wanted_before) - kept, wanted
+        missing = (wanted & self._wanted_before) - kept
+        self._wanted_before = wanted
         refusal = await self._placeholders.create(missing, owner=stored.metadata)
         self.shapes = review.reports(kept if refusal else kept + missing)
         is_asked = {pool.shape for pool in kept + missing} == {pool.shape for pool in wanted}
         await self._notices.write(review, is_asked=is_asked, refusal=refusal)
 
     def _review(self, standing: list[Placeholder], stored: Mapping[str, str]) -> Review:
-        statuses = {each.name: ShapeStatus.of(each, stored) for each in self._shapes}
+        statuses = {shape.name: ShapeStatus.of(shape, stored) for shape in self._shapes}
         return Review(self._state, self._queue, standing, statuses)
 
     async def _store(self, review: Review, stored: Mapping[str, str]) -> None:
         changed = {
-            each.name: review.statuses[each.name].encode()
-            for each in self._shapes
-            if review.statuses[each.name] != ShapeStatus.of(each, stored)
+            shape.name: review.statuses[shape.name].encode()
+            for shape in self._shapes
+            if review.statuses[shape.name] != ShapeStatus.of(shape, stored)
         }
         if changed:
             await self._client.patch(self._status_path, {"data": changed})
@@ -123,14 +124,15 @@ class AutoscalingController:
         state.changed.emit()
 
     def _wanted(self, review: Review) -> Counter[Pool]:
-        wanted = Counter({pool: each.placeholders for pool, each in review.demands.items()})
-        for pool in (pool for pool, each in review.demands.items() if each.new and not pool.zone):
-            unlabelled = (node.metadata.name for node, _ in review.nodes[pool.shape].unlabelled)
-            wanted[pool] += len(self._unlabellable.intersection(unlabelled))
+        wanted = Counter({pool: demand.placeholders for pool, demand in review.demands.items()})
+        for pool, demand in review.demands.items():
+            if demand.new and not pool.zone:
+                names = (node.metadata.name for node, _ in review.nodes[pool.shape].unlabelled)
+                wanted[pool] += len(self._unlabellable.intersection(names))
         return +wanted
 
     async def _withdraw(self, review: Review, wanted: Counter[Pool]) -> Counter[Pool]:
-        """Returns how many are left. The oldest have been answered, and the newest are surplus."""
+        """Returns how many stay. The oldest placeholders are answered, and the newest surplus."""
         kept = Counter[Pool]()
         for pool, standing in review.standing.items():
             staying = standing[review.answered(pool) :][: wanted[pool]]
@@ -139,8 +141,8 @@ class AutoscalingController:
         return +kept
 
     async def _label_tenants(self, review: Review, shapes: Set[str]) -> None:
-        """One pod on each node is enough to show that it is taken."""
-        for node, pod in (each for shape in shapes for each in review.nodes[shape].unlabelled):
+        """One labelled pod on each node is enough to show an autoscaler that the node is taken."""
+        for node, pod in (pair for shape in shapes for pair in review.nodes[shape].unlabelled):
             try:
                 if pod:
                     await patch_pod(self._client, pod, {"labels": {TENANT_LABEL: "true"}}, {})

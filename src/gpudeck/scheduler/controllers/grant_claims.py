@@ -10,13 +10,15 @@ from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.paths import CLAIM_TEMPLATES, CLAIMS, path_to
+from gpudeck.serving.loops import repeat
 
 log = logging.getLogger(__name__)
 
 _PERIOD_SECONDS = 0.05
 _RETRY_SECONDS = 2.0
 _AT_ONCE = 16
-# With it, Kubernetes deallocates a claim that is deleted. kube-scheduler adds it only to its own.
+# With this finalizer, Kubernetes deallocates a claim that is deleted. kube-scheduler adds the
+# finalizer only to the claims that it allocates itself.
 _FINALIZER = "resource.kubernetes.io/delete-protection"
 _REQUEST = {"name": dra.REQUEST, "exactly": {"deviceClassName": dra.DEVICE_CLASS}}
 _TEMPLATE = {
@@ -28,53 +30,56 @@ _TEMPLATE = {
 
 
 class ClaimAllocator:
-    """It goes over all waiting pods each time, so a failure or a new leader strands none."""
+    """Each step goes over all waiting pods, so a failure or a new leader strands no pod."""
 
     def __init__(self, state: ClusterState, client: Client) -> None:
         self._state = state
         self._client = client
         self._allocated: set[str] = set()
         self._tried: dict[str, tuple[str, float]] = {}
-        """By UID: the pod's version at the last attempt, and when to try that version again."""
+        """Each pod's version at the last attempt, and when to try that version again, by UID."""
         self._changed = asyncio.Event()
         state.stopped_waiting.subscribe(self._forget)
 
     async def run(self) -> None:
         self._state.changed.subscribe(self._changed.set)
-        while True:
-            await self._changed.wait()
-            self._changed.clear()
-            now_s = self._state.clock.monotonic_s()
-            due = [each for each in self._state.pods.unbound.values() if self._is_due(each, now_s)]
-            for start in range(0, len(due), _AT_ONCE):
-                await asyncio.gather(*map(self._serve, due[start : start + _AT_ONCE]))
-            await asyncio.sleep(_PERIOD_SECONDS)
+        await repeat("allocating claims", self._serve_due, _PERIOD_SECONDS)
 
-    def _is_due(self, pod: Pod, now_s: float) -> bool:
-        own = pod.metadata
-        if own.uid in self._allocated or not pod.spec.resource_claims:
+    async def _serve_due(self) -> None:
+        await self._changed.wait()
+        self._changed.clear()
+        due = list(filter(self._is_due, self._state.pods.unbound.values()))
+        for start in range(0, len(due), _AT_ONCE):
+            await asyncio.gather(*map(self._serve, due[start : start + _AT_ONCE]))
+
+    def _is_due(self, pod: Pod) -> bool:
+        if not pod.spec.resource_claims or pod.metadata.uid in self._allocated:
             return False
-        version, again_s = self._tried.get(own.uid, ("", 0.0))
-        return version != own.resource_version or now_s >= again_s
+        version, again_s = self._tried.get(pod.metadata.uid, ("", 0.0))
+        is_new = version != pod.metadata.resource_version
+        return is_new or self._state.clock.monotonic_s() >= again_s
 
     def _forget(self, uid: str) -> None:
         self._allocated.discard(uid)
         self._tried.pop(uid, None)
 
     async def _serve(self, pod: Pod) -> None:
-        own, entries, is_done = pod.metadata, dra.claims_in(pod).values(), False
-        made = {each.name: each.resource_claim_name for each in pod.status.resource_claim_statuses}
+        entries = dra.claims_in(pod).values()
+        is_done = False
+        made = {
+            claim.name: claim.resource_claim_name for claim in pod.status.resource_claim_statuses
+        }
         try:
             if all(map(made.get, entries)):
-                is_done = all([await self._allocate(pod, made[each]) for each in entries])
+                is_done = all([await self._allocate(pod, made[entry]) for entry in entries])
             else:
-                await self._ensure_template(own.namespace)
+                await self._ensure_template(pod.metadata.namespace)
         except KubeError as error:
             log.warning("cannot allocate the claims of %s: %s", pod.path, error)
-        if own.uid in self._state.pods.unbound:
+        if (uid := pod.metadata.uid) in self._state.pods.unbound:
             again_s = self._state.clock.monotonic_s() + _RETRY_SECONDS
-            self._tried[own.uid] = own.resource_version, again_s
-            self._allocated.update([own.uid] * is_done)
+            self._tried[uid] = pod.metadata.resource_version, again_s
+            self._allocated.update([uid] * is_done)
 
     async def _ensure_template(self, namespace: str) -> None:
         try:

@@ -1,5 +1,6 @@
 """Warns or evicts the pods that have computed nothing for longer than their team allows."""
 
+import math
 from collections.abc import Iterator
 
 from gpudeck.cluster.state import ClusterState
@@ -23,7 +24,7 @@ class IdleWatcher:
         self._state = state
         self._client = client
         self._handled: dict[tuple[str, IdleRule], float] = {}
-        """By UID and rule, when each pod that is still idle was last acted on."""
+        """When each pod that is still idle was last acted on, by UID and rule."""
 
     async def run(self) -> None:
         await repeat("looking for idle pods", self._look, _PERIOD_SECONDS)
@@ -31,7 +32,8 @@ class IdleWatcher:
     async def _look(self) -> float:
         state = self._state
         is_in_use = any(team.idle for team in state.teams.by_name.values())
-        earlier, self._handled = self._handled, {}
+        earlier = self._handled
+        self._handled = {}
         pacer = Pacer()
         for node in list(state.ledger.hosts) if is_in_use else ():
             await pacer.pause_if_due()
@@ -56,11 +58,10 @@ class IdleWatcher:
     async def _act(
         self, pod: Pod, team: Team, rule: IdleRule, idle_s: int, last_s: float | None
     ) -> float:
-        """Returns when it last acted on the pod. A pod is warned once in each idle spell."""
+        """Returns the time of the last action on the pod. A pod is warned once per idle spell."""
         now_s = self._state.clock.monotonic_s()
-        if last_s is not None and (
-            rule.action == "warn" or now_s - last_s < _EVICTION_RETRY_SECONDS
-        ):
+        pause_s = math.inf if rule.action == "warn" else _EVICTION_RETRY_SECONDS
+        if last_s is not None and now_s - last_s < pause_s:
             return last_s
         reason = "Idle"
         message = (

@@ -25,8 +25,9 @@ class NoticeWriter:
         self._unwritable: set[str] = set()
 
     async def write(self, review: Review, *, is_asked: bool, refusal: str) -> None:
-        """`is_asked` says whether the placeholders exist, and `refusal` why they cannot."""
-        unbound, now_s = self._state.pods.unbound, self._state.clock.monotonic_s()
+        """`is_asked` says whether the placeholders exist, and `refusal` says why they cannot."""
+        unbound = self._state.pods.unbound
+        now_s = self._state.clock.monotonic_s()
         self._served_since_s = {
             uid: self._served_since_s.get(uid, now_s) for uid in review.plan.served
         }
@@ -37,26 +38,23 @@ class NoticeWriter:
             if notice and notice.reason == NoticeReason.REQUESTED and (refusal or not is_asked):
                 why = f"the API server refuses its placeholder: {refusal}"
                 notice = not_asked(NoticeReason.NO_NODE_AVAILABLE, why) if refusal else None
-            told = notice_on(pod)
-            if (
-                notice
-                and not (told and told.message == notice.message)
-                and uid not in self._unwritable
-            ):
+            shown = condition.message if (condition := notice_on(pod)) else None
+            if notice and notice.message != shown and uid not in self._unwritable:
                 due.append((pod, notice))
         for pod, notice in due[:_WRITES_PER_STEP]:
             await self._write(pod, notice)
 
     def _notice_for(self, pod: Pod, review: Review, now_s: float) -> Notice | None:
-        uid, was_asked_for = pod.metadata.uid, has_notice(pod, NoticeReason.REQUESTED)
+        uid = pod.metadata.uid
+        was_asked_for = has_notice(pod, NoticeReason.REQUESTED)
         waited_s = now_s - self._served_since_s.get(uid, now_s)
-        # Its node would otherwise be removed for being empty, and bought again.
+        # Otherwise the pod's node would be removed for being empty, and then be bought again.
         if was_asked_for and waited_s > self._state.settings.node_timeout_seconds:
             return notices.NODE_DID_NOT_HELP
         return review.plan.notices.get(uid, notices.WITHDRAWN if was_asked_for else None)
 
     async def _write(self, pod: Pod, notice: Notice) -> None:
-        # If the pod has changed, it may have been bound, or been told this already.
+        # A pod that has changed may have been bound, or may already have this notice.
         unchanged: dict[str, object] = {"resourceVersion": pod.metadata.resource_version}
         conditions: dict[str, object] = {"conditions": [notice.condition(timestamp())]}
         try:

@@ -1,9 +1,9 @@
 """Reads, creates and deletes the placeholders."""
 
-import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import count
 
 from gpudeck.autoscaling import placeholders
 from gpudeck.autoscaling.placeholders import PLACEHOLDER_LABEL, Placeholder, Pool
@@ -23,30 +23,31 @@ class PlaceholderPods:
         self, client: Client, shapes: Sequence[NodeShape], namespace: str, image: str
     ) -> None:
         self._client = client
-        self._shapes = {each.name: each for each in shapes}
+        self._shapes = {shape.name: shape for shape in shapes}
         self._path = path_to(PODS, namespace)
         self._image = image
         self._names: set[str] = set()
 
     async def read(self) -> list[Placeholder]:
-        """A list and no watch, since a count that lags behind a write would buy twice."""
-        found, pods = [], await list_all(self._client, self._path, Pod, placeholders.QUERY)
-        self._names = {each.metadata.name for each in pods}
-        for pod in (each for each in pods if not each.is_leaving):
+        """The pods are listed, because a watch that lags behind a write would buy a node twice."""
+        standing = []
+        pods = await list_all(self._client, self._path, Pod, placeholders.QUERY)
+        self._names = {pod.metadata.name for pod in pods}
+        for pod in (pod for pod in pods if not pod.is_leaving):
             shape = self._shapes.get(pod.metadata.labels[PLACEHOLDER_LABEL])
             if placeholder := shape and placeholders.read_placeholder(pod, shape):
-                found.append(placeholder)
+                standing.append(placeholder)
                 if not pod.why_unscheduled:
                     await self._mark(placeholder.name)
             else:
                 await unless_gone(self._client.call("DELETE", pod.path))
-        return found
+        return standing
 
     async def create(self, missing: Counter[Pool], *, owner: Metadata) -> str:
-        """Returns why the API server refused one, if it did."""
+        """Returns the reason if the API server refuses a placeholder."""
         for pool in missing.elements():
-            names = (placeholders.placeholder_name(pool.shape, each) for each in itertools.count())
-            name = next(each for each in names if each not in self._names)
+            names = (placeholders.placeholder_name(pool.shape, number) for number in count())
+            name = next(name for name in names if name not in self._names)
             shape = self._shapes[pool.shape]
             manifest = placeholders.manifest(name, shape, pool.zone, owner=owner, image=self._image)
             try:
@@ -63,8 +64,8 @@ class PlaceholderPods:
         return ""
 
     async def delete(self, surplus: Iterable[Placeholder]) -> None:
-        for each in surplus:
-            await unless_gone(self._client.call("DELETE", f"{self._path}/{each.name}"))
+        for placeholder in surplus:
+            await unless_gone(self._client.call("DELETE", f"{self._path}/{placeholder.name}"))
 
     async def _mark(self, name: str) -> None:
         """An autoscaler looks only at pods that a scheduler has refused."""

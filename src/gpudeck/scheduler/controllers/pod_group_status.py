@@ -15,7 +15,8 @@ _PERIOD_SECONDS = 0.5
 
 async def run_pod_group_status(state: ClusterState, client: Client) -> None:
     async def write_all() -> None:
-        for name, group in list(state.gangs.pod_groups["volcano"].by_name.items()):
+        for group in list(state.gangs.pod_groups["volcano"].items.values()):
+            name = GangName(group.metadata.namespace, group.metadata.name, "volcano")
             with logging_failures(f"writing the status of the PodGroup {name}"):
                 if (phase := _phase(state, name, group)) != group.status.phase:
                     metadata = {"resourceVersion": group.metadata.resource_version}

@@ -30,7 +30,7 @@ def manifest(node: Metadata, trial: Trial, uuids: Sequence[str], image: str) -> 
         "imagePullPolicy": "IfNotPresent",
         "command": ["gpudeck-probe", trial.tier],
         "env": [{"name": "NVIDIA_DRIVER_CAPABILITIES", "value": "compute,utility"}],
-        # It requests no CPU or memory, so that it keeps no pod without cards off the node either.
+        # The probe requests no CPU or memory, so that it keeps no CPU pod off the node.
         "resources": {
             "requests": {"cpu": "0", "memory": "0"},
             "limits": {"cpu": "2", "memory": "2Gi", native.MEMORY: f"{PROBE_SHARE_MIB}Mi"},
@@ -86,7 +86,7 @@ def trial_of(probe: Pod) -> Trial | None:
 
 
 def verdict_of(probe: Pod, trial: Trial, now: datetime) -> Verdict | None:
-    """None while the probe may yet pass."""
+    """Returns None while the probe may yet pass."""
     if probe.status.phase == "Succeeded":
         return Verdict(trial)
     states = [status.state for status in probe.container_statuses]

@@ -1,4 +1,4 @@
-"""Under `enforcement: auto`, runs a probe pod on each node that has not proven a limit.
+"""Under `enforcement: auto`, runs a probe pod on each node that has not proven a memory limit.
 
 A probe takes a real share, so it runs only in room that no tenant has wanted for a while, and it is
 deleted as soon as a tenant wants that room.
@@ -25,10 +25,11 @@ from gpudeck.model.errors import InputError
 from gpudeck.model.probes import PROBES_ANNOTATION, Trial, Verdict, Verdicts
 from gpudeck.placement.ledger import Host
 from gpudeck.placement.needs import PodNeeds
+from gpudeck.placement.table import CardUse
 from gpudeck.scheduler import metrics
 from gpudeck.scheduler.controllers import probe_pods
 from gpudeck.scheduler.libraries import architecture_of
-from gpudeck.serving.loops import logging_failures, repeat
+from gpudeck.serving.loops import repeat
 
 _PERIOD_SECONDS = 2.0
 _GIVE_WAY_SECONDS = 0.05
@@ -52,13 +53,7 @@ class _Pause(NamedTuple):
 
 class Prober:
     def __init__(
-        self,
-        state: ClusterState,
-        client: Client,
-        queue: Queue,
-        *,
-        namespace: str,
-        image: str,
+        self, state: ClusterState, client: Client, queue: Queue, *, namespace: str, image: str
     ) -> None:
         self._state = state
         self._client = client
@@ -66,12 +61,12 @@ class Prober:
         self._path = path_to(PODS, namespace)
         self._image = image
         self._running: dict[str, _Running] = {}
-        """By node."""
+        """The probe that runs on each node."""
         self._pauses: dict[tuple[str, Trial], _Pause] = {}
-        """By node and trial."""
         self._refused: list[Pod] = []
         self._changed = asyncio.Event()
         self._has_listed = False
+        self._openings = state.ledger.openings
         self._settled_revision = 0
         """The ledger's revision one period ago. A node that has changed since is left alone."""
 
@@ -79,7 +74,7 @@ class Prober:
         self._state.saw_unbound.subscribe(self._note_refusal)
         self._state.changed.subscribe(self._changed.set)
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._keep_giving_way())
+            tasks.create_task(repeat("withdrawing probes", self._give_way, _GIVE_WAY_SECONDS))
             await repeat("probing the nodes", self._review, _PERIOD_SECONDS)
 
     async def _review(self) -> None:
@@ -94,7 +89,7 @@ class Prober:
         self._settled_revision = self._state.ledger.table.revision
 
     def _open_trials(self) -> dict[tuple[str, Trial], None]:
-        """With their nodes. An untried tier comes before a tier whose probe did not run."""
+        """Returns each node's open trials. An untried tier comes before a tier that is retried."""
         return dict.fromkeys(
             (host.name, trial)
             for host in self._state.ledger.hosts.values()
@@ -105,16 +100,16 @@ class Prober:
         )
 
     def _is_due(self, node: str, trial: Trial) -> bool:
-        state, pause = self._state, self._pauses.get((node, trial))
-        host, table = state.ledger.hosts.get(node), state.ledger.table
+        state = self._state
+        host = state.ledger.hosts.get(node)
         if host is None or host.closed or node in state.nodes.outages or node in self._running:
             return False
-        # A waiting pod gets new room within seconds, so room that has lasted is nobody's.
+        if (pause := self._pauses.get((node, trial))) and state.clock.monotonic_s() < pause.until_s:
+            return False
+        # A waiting pod gets new room within seconds, so no pod wants room that has stayed free.
+        table = state.ledger.table
         is_settled = table.changed_at[table.columns[node]] <= self._settled_revision
-        is_paused = pause is not None and state.clock.monotonic_s() < pause.until_s
-        return (
-            is_settled and not is_paused and bool(cards_with_room(state.ledger, host, trial.model))
-        )
+        return is_settled and bool(cards_with_room(state.ledger, host, trial.model))
 
     async def _start(self, host: Host, trial: Trial) -> None:
         architecture = architecture_of(self._state, host.name)
@@ -124,10 +119,9 @@ class Prober:
             return
         node = self._state.nodes.get(host.name).metadata
         uuids = cards_with_room(self._state.ledger, host, trial.model)
+        manifest = probe_pods.manifest(node, trial, uuids, self._image)
         try:
-            created = await self._client.create(
-                self._path, probe_pods.manifest(node, trial, uuids, self._image)
-            )
+            created = await self._client.create(self._path, manifest)
         except ApiError as error:
             if not error.forbids_object:
                 raise
@@ -141,7 +135,7 @@ class Prober:
         self._running[node] = _Running(probe, self._free_mib(node, probe))
 
     async def _collect_verdicts(self) -> None:
-        """A list and not the watch, since the leader's watch leaves out finished pods."""
+        """The probes are listed, because the leader's watch leaves out finished pods."""
         probes = await list_all(self._client, self._path, Pod, probe_pods.QUERY)
         self._has_listed = True
         uids = {probe.metadata.uid for probe in probes}
@@ -149,7 +143,8 @@ class Prober:
             if running.pod.metadata.uid not in uids:
                 del self._running[node]
         for probe in probes:
-            node, trial = probe_pods.node_of(probe), probe_pods.trial_of(probe)
+            node = probe_pods.node_of(probe)
+            trial = probe_pods.trial_of(probe)
             if trial is None or probe.is_leaving:
                 continue
             if node in self._state.nodes.outages and not probe.is_finished:
@@ -177,37 +172,28 @@ class Prober:
         await unless_gone(self._client.patch(f"{NODES}/{node}/status", patch))
         trial = verdict.trial
         outcome = f"failed: {verdict.failure}" if verdict.failure else "passed"
-        await record_event(
-            self._client,
-            "Node",
-            about,
-            "ProbeFailed" if verdict.failure else "ProbePassed",
-            f"On {trial.model} with driver {trial.driver}, the probe of {trial.title} {outcome}.",
-            warning=bool(verdict.failure),
-        )
+        reason = "ProbeFailed" if verdict.failure else "ProbePassed"
+        text = f"On {trial.model} with driver {trial.driver}, the probe of {trial.title} {outcome}."
+        await record_event(self._client, "Node", about, reason, text, warning=bool(verdict.failure))
 
     def _note_refusal(self, pod: Pod) -> None:
         if self._running and fit_error_of(pod).is_unschedulable and not is_probe(pod):
             self._refused.append(pod)
 
-    async def _keep_giving_way(self) -> None:
-        openings = self._state.ledger.openings
-        while True:
-            await self._changed.wait()
-            self._changed.clear()
-            has_opened, openings = (
-                self._state.ledger.openings != openings,
-                self._state.ledger.openings,
-            )
-            refused, self._refused = self._refused, []
-            if self._running and (refused or has_opened):
-                with logging_failures("withdrawing probes"):
-                    for probe in self._in_the_way(refused, has_opened=has_opened):
-                        await self._withdraw(probe)
-            await asyncio.sleep(_GIVE_WAY_SECONDS)
+    async def _give_way(self) -> None:
+        await self._changed.wait()
+        self._changed.clear()
+        has_opened = self._state.ledger.openings != self._openings
+        self._openings = self._state.ledger.openings
+        refused = self._refused
+        self._refused = []
+        if self._running and (refused or has_opened):
+            for probe in self._in_the_way(refused, has_opened=has_opened):
+                await self._withdraw(probe)
 
     def _in_the_way(self, refused: Iterable[Pod], *, has_opened: bool) -> list[Pod]:
-        state, waiting = self._state, set[PodNeeds]()
+        state = self._state
+        waiting = set[PodNeeds]()
         for pod in refused:
             with suppress(InputError):
                 waiting.add(needs_of(pod, state.settings))
@@ -216,7 +202,7 @@ class Prober:
             waiting.update(member.needs for member in entry.pods.values() if entry.lacks_room)
         uids = {node: running.pod.metadata.uid for node, running in self._running.items()}
         wanted = wanted_nodes(state, uids, (needs for needs in waiting if needs.request.asks))
-        # Trying every waiting pod would cost too much, so a node that gains room is left to them.
+        # Trying every waiting pod would cost too much, so any node that gains room loses its probe.
         if has_opened and self._queue.pods:
             wanted.update(filter(self._has_gained_room, self._running))
         return [self._running[node].pod for node in wanted]
@@ -231,9 +217,7 @@ class Prober:
         if node not in ledger.hosts:
             return []
         uses = ledger.uses(node, without=[probe.metadata.uid])
-        return [
-            use.free_mib(card) for card, use in zip(ledger.hosts[node].cards, uses, strict=True)
-        ]
+        return list(map(CardUse.free_mib, uses, ledger.hosts[node].cards))
 
     async def _withdraw(self, probe: Pod) -> None:
         metrics.PROBES.labels("withdrawn").inc()
@@ -243,7 +227,7 @@ class Prober:
         await self._delete(probe)
 
     async def _delete(self, probe: Pod) -> None:
-        """With no grace period, since a probe that hangs inside the driver may never end."""
+        """There is no grace period, because a probe that hangs inside the driver may never end."""
         options = {"gracePeriodSeconds": 0, "preconditions": {"uid": probe.metadata.uid}}
         await unless_gone(self._client.call("DELETE", probe.path, options))
         self._running.pop(probe_pods.node_of(probe), None)

@@ -26,7 +26,7 @@ class Protector:
         self._state = state
         self._client = client
         self._first_refused_s: dict[str, float] = {}
-        """By UID, when the API server first refused to evict a pod that still does harm."""
+        """When the API server first refused to evict each pod that still does harm, by UID."""
 
     async def protect(self) -> None:
         """Goes once over the pods that the agents blame."""
@@ -40,16 +40,15 @@ class Protector:
             del self._first_refused_s[uid]
         greedy = self._state.greedy_workloads
         now_s = self._state.clock.monotonic_s()
-        for workload in [
-            name for name in greedy if now_s - greedy[name] > _GREED_REMEMBERED_SECONDS
-        ]:
-            del greedy[workload]
+        for workload, blamed_s in list(greedy.items()):
+            if now_s - blamed_s > _GREED_REMEMBERED_SECONDS:
+                del greedy[workload]
         for node, excess in blamed.values():
             # The agent's report is some seconds old, and any of these pods may have left since.
             culprits = self._staying_on(node, [excess.pod])
             neighbours = self._staying_on(node, excess.harms)
             if culprits and neighbours:
-                # This comes before the eviction, since the replacement is created at once.
+                # The workload is noted before the eviction, because its replacement comes at once.
                 if taker := self._state.ledger.allocations[excess.pod].workload:
                     greedy[taker] = now_s
                 with logging_failures(f"evicting {culprits[0].full_name}"):

@@ -28,12 +28,12 @@ _RETRY_SECONDS = 5.0
 
 
 async def fence_resizes(state: ClusterState, client: Client) -> None:
-    """A new leader voids each growth that the one before may still have in flight."""
+    """A new leader voids each growth that the last leader may still have in flight."""
     for pod in list(state.pods.resizing.values()):
         if RESIZE_ANNOTATION in pod.metadata.annotations:
-            now = await touch_with_retries(client, pod)
-            if now and state.pods.resizing.get(pod.metadata.uid) is pod:
-                state.pods.put(now)
+            touched = await touch_with_retries(client, pod)
+            if touched and state.pods.resizing.get(pod.metadata.uid) is pod:
+                state.pods.put(touched)
 
 
 class Resizer:
@@ -42,7 +42,7 @@ class Resizer:
         self._client = client
         self._term = term
         self._tried: dict[str, tuple[Pod, float]] = {}
-        """By UID, the version of the pod that was last written to, and when to try it again."""
+        """Each pod as it was when it was last written to, and when to try again, by UID."""
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as self._settling:
@@ -67,9 +67,8 @@ class Resizer:
             if (written := pod.metadata.annotations.get(RESIZE_ANNOTATION)) is None:
                 resize = finished_resize(state, pod)
             else:
-                quotas = await list_all(
-                    self._client, path_to(QUOTAS, pod.metadata.namespace), Quota
-                )
+                path = path_to(QUOTAS, pod.metadata.namespace)
+                quotas = await list_all(self._client, path, Quota)
                 is_current = state.pods.resizing.get(pod.metadata.uid) is pod
                 resize = self._decide(pod, written, quotas) if is_current else None
             if resize:
@@ -103,11 +102,8 @@ class Resizer:
             "message": resize.message,
             "lastTransitionTime": timestamp(),
         }
+        metadata: dict[str, object] = {"resourceVersion": str(version), "annotations": annotations}
         try:
-            metadata: dict[str, object] = {
-                "resourceVersion": str(version),
-                "annotations": annotations,
-            }
             is_there = await patch_pod(self._client, pod, metadata, {"conditions": [condition]})
         except KubeError as error:
             if isinstance(error, ApiError) and error.is_refusal:
@@ -117,13 +113,8 @@ class Resizer:
                 self._settling.create_task(touch_with_retries(self._client, pod))
             raise
         if is_there:
-            metrics.RESIZES.labels(resize.outcome).inc()
-            is_refused = resize.outcome == ResizeOutcome.REFUSED
+            metrics.RESIZES.labels(outcome := resize.outcome).inc()
+            is_refused = outcome == ResizeOutcome.REFUSED
             await record_event(
-                self._client,
-                "Pod",
-                pod.metadata,
-                resize.outcome,
-                resize.message,
-                warning=is_refused,
+                self._client, "Pod", pod.metadata, outcome, resize.message, warning=is_refused
             )

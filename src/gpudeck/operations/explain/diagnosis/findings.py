@@ -1,4 +1,4 @@
-"""What is found about a waiting pod, before it is worked out in full."""
+"""The cause of a pod's wait, with remedies that have yet to be worked out."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -24,7 +24,7 @@ def schedulers_cause(pod: Pod) -> str:
 
 
 def _missing_claim(pod: Pod) -> str:
-    """kube-scheduler writes nothing on such a pod, since it never leaves the queue."""
+    """kube-scheduler gives no reason for a pod that lacks a claim, as it never tries the pod."""
     made = {claim.name for claim in pod.status.resource_claim_statuses}
     for claim in pod.spec.resource_claims:
         if claim.resource_claim_template_name and claim.name not in made:

@@ -33,7 +33,7 @@ def diagnose_gang(state: ClusterState, gang: Gang) -> Finding:
     plan = plan_gang(state, request, counts=True)
     fitting = len(plan.placements)
     needed = progress.needed.members
-    found = partial(Finding, members_that_fit=fitting)
+    finding = partial(Finding, members_that_fit=fitting)
     opening = (
         f"its gang {gang.name.name} needs {counted(needed, 'member')} to start together; "
         f"{len(gang.waiting):,} {'waits' if len(gang.waiting) == 1 else 'wait'} here, and "
@@ -44,19 +44,19 @@ def diagnose_gang(state: ClusterState, gang: Gang) -> Finding:
             cause = f"its gang's PodGroup {gang.name.name} does not exist"
             return Finding(cause, [reason.code], [f"Create the PodGroup {gang.name.name}"], (), 0)
         if reason.code != ReasonCode.GANG_INCOMPLETE:
-            return found(reason.message, [reason.code])
-        return found(opening, [reason.code], _more_members(gang, progress))
+            return finding(reason.message, [reason.code])
+        return finding(opening, [reason.code], _more_members(gang, progress))
     if not plan.is_whole and plan.blocked:
         cause = f"{opening}. For {plan.blocked.pod.metadata.name}, {summary(closest(plan.reasons))}"
         codes = [*dict.fromkeys([why_unplanned(plan).code, *codes_of(plan.reasons)])]
-        return found(cause, codes, _remedies(state, gang, request, plan))
-    pods = (state.pods.unbound[uid] for uid in gang.waiting)
-    for pod in (pod for pod in pods if fit_error_of(pod).is_turned_away):
-        if not (plan.is_whole and may_yet_pass(state, gang, pod)):
+        return finding(cause, codes, _remedies(state, gang, request, plan))
+    for pod in (state.pods.unbound[uid] for uid in gang.waiting):
+        is_turned_away = fit_error_of(pod).is_turned_away
+        if is_turned_away and not (plan.is_whole and may_yet_pass(state, gang, pod)):
             cause = f"{opening}. For {pod.metadata.name}, {brief(pod.why_unscheduled)}"
-            return found(cause, [MEMBER_REFUSED.code])
+            return finding(cause, [MEMBER_REFUSED.code])
     remedy = "Wait: it is being placed. If that fails, an Event on its first member says why"
-    return found(opening, [STARTING.code], [remedy])
+    return finding(opening, [STARTING.code], [remedy])
 
 
 def live_request(state: ClusterState, gang: Gang) -> GangRequest:
@@ -84,10 +84,8 @@ def _more_members(gang: Gang, progress: Progress) -> Iterator[str]:
 def _remedies(
     state: ClusterState, gang: Gang, request: GangRequest, plan: GangPlan
 ) -> Iterator[str]:
-    for search in preemptions(state, request):
-        if room := search.run():
-            yield f"Wait: room is being made for it on {listed(room.nodes)}"
-            break
+    if room := next(filter(None, (search.run() for search in preemptions(state, request))), None):
+        yield f"Wait: room is being made for it on {listed(room.nodes)}"
     if request.topology == gang.topology != "":
         anywhere = plan_gang(state, replace(request, topology=""))
         if anywhere.is_whole:

@@ -11,16 +11,16 @@ from gpudeck.kube.objects import Pod
 
 class NodeRequest(msgspec.Struct, rename="camel"):
     reason: str
-    """NodeRequested, or why none is."""
+    """This is NodeRequested, or else the reason why no node is requested."""
     message: str
     since: str | None
 
 
 def node_request(pod: Pod) -> NodeRequest | None:
-    told = notice_on(pod)
-    if told is None or told.reason == NoticeReason.WITHDRAWN:
+    notice = notice_on(pod)
+    if notice is None or notice.reason == NoticeReason.WITHDRAWN:
         return None
-    return NodeRequest(told.reason, told.message, told.last_transition_time)
+    return NodeRequest(notice.reason, notice.message, notice.last_transition_time)
 
 
 def node_remedies(pod: Pod) -> Iterator[str]:

@@ -7,7 +7,7 @@ from gpudeck.kube.objects import Taint
 from gpudeck.kube.selectors import CORDON, barring_taints, is_outage, is_selected
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.wording import counted
-from gpudeck.operations.explain.diagnosis.waiter import Waiter
+from gpudeck.operations.explain.diagnosis.diagnosed_pod import DiagnosedPod
 
 _WAYS_SHOWN = 2
 
@@ -17,32 +17,35 @@ class _Change(NamedTuple):
     amount: str = ""
 
 
-def other_nodes(waiter: Waiter) -> Iterator[str]:
-    """Each names all that is in the way on its nodes, since one change alone would not do."""
-    table = waiter.state.ledger.table
+def other_nodes(waiting: DiagnosedPod) -> Iterator[str]:
+    """Each remedy names every obstacle on its nodes, because one change alone would not help."""
+    table = waiting.state.ledger.table
     ways: dict[tuple[_Change, ...], list[str]] = {}
     # The node with the most to spare comes first, so that the pod has to give up the least.
-    nodes = waiter.barred_nodes_with_room()
+    nodes = waiting.barred_nodes_with_room()
     for node in sorted(nodes, key=lambda node: -int(table.free_cpu_milli[table.columns[node]])):
-        if changes := _changes_for(waiter, node):
+        if changes := _changes_for(waiting, node):
             ways.setdefault(changes, []).append(node)
     by_kind: dict[tuple[str, ...], tuple[_Change, ...]] = {}
     for changes in sorted(ways, key=len):
-        by_kind.setdefault(tuple(each.what for each in changes), changes)
+        by_kind.setdefault(tuple(change.what for change in changes), changes)
     for changes in list(by_kind.values())[:_WAYS_SHOWN]:
         first, *others = ways[changes]
         where = f"{first} or {counted(len(others), 'more node')}" if others else first
-        text = ", and ".join(each.what + each.amount for each in changes)
+        text = ", and ".join(change.what + change.amount for change in changes)
         yield f"{text[0].upper()}{text[1:]}, for the cards of {where}"
 
 
-def _changes_for(waiter: Waiter, name: str) -> tuple[_Change, ...]:
-    """Empty if none would do."""
-    table, needs, spec = waiter.state.ledger.table, waiter.needs, waiter.pod.spec
-    node, column = waiter.state.nodes.get(name), table.columns[name]
-    cpu_milli, memory_mib = int(table.free_cpu_milli[column]), int(table.free_host_mib[column])
-    changes = [_Change(_undoing(each)) for each in barring_taints(spec, node)]
-    if not is_selected(spec, node):
+def _changes_for(waiting: DiagnosedPod, name: str) -> tuple[_Change, ...]:
+    """Returns nothing if no change to the pod would let it onto the node."""
+    table = waiting.state.ledger.table
+    needs = waiting.needs
+    node = waiting.state.nodes.get(name)
+    column = table.columns[name]
+    cpu_milli = int(table.free_cpu_milli[column])
+    memory_mib = int(table.free_host_mib[column])
+    changes = [_Change(_undoing(taint)) for taint in barring_taints(waiting.pod.spec, node)]
+    if not is_selected(waiting.pod.spec, node):
         changes.append(_Change("widen its node selector or affinity"))
     if needs.cpu_milli > max(0, cpu_milli):
         changes.append(_Change("lower its CPU request to ", f"{cpu_milli}m"))

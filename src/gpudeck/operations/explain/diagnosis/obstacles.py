@@ -6,42 +6,43 @@ from gpudeck.kube.selectors import is_selected
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.reasons import Reason
 from gpudeck.model.wording import counted
-from gpudeck.operations.explain.diagnosis.waiter import Waiter
+from gpudeck.operations.explain.diagnosis.diagnosed_pod import DiagnosedPod
 from gpudeck.placement.reasons import Refusal, closest, summary
 from gpudeck.placement.table import Bools
 
 
-def closest_obstacle(waiter: Waiter) -> tuple[str, Counter[Reason]]:
-    """In words, and the reasons of those nodes."""
-    state, table, spec = waiter.state, waiter.state.ledger.table, waiter.pod.spec
-    if (nodes := waiter.suited & waiter.feasible).any():
-        reasons = _card_reasons(waiter, nodes)
-        return _caps(waiter, reasons) or _shortage(waiter) or summary(reasons), reasons
+def closest_obstacle(waiting: DiagnosedPod) -> tuple[str, Counter[Reason]]:
+    """Returns the obstacle in words, and the reasons of the closest nodes."""
+    state = waiting.state
+    table = state.ledger.table
+    if (nodes := waiting.suited & waiting.feasible).any():
+        reasons = _card_reasons(waiting, nodes)
+        return _caps(waiting, reasons) or _shortage(waiting) or summary(reasons), reasons
     # A node that the pod's own selector rules out is further than any that it selects.
-    selected = table.mask_of(each.metadata.name for each in state.nodes if is_selected(spec, each))
-    has_cards, is_closed = table.has_cards, table.mask_of(state.ledger.closed)
-    if not (selected & (has_cards | is_closed)).any():
-        selected = waiter.in_domain
-    if (nodes := waiter.suited & selected & waiter.in_domain).any():
-        return _barred(waiter, nodes)
+    matching = (node for node in state.nodes if is_selected(waiting.pod.spec, node))
+    selected = table.mask_of(node.metadata.name for node in matching)
+    is_closed = table.mask_of(state.ledger.closed)
+    if not (selected & (table.has_cards | is_closed)).any():
+        selected = waiting.in_domain
+    if (nodes := waiting.suited & selected & waiting.in_domain).any():
+        return _barred(waiting, nodes)
     # A closed node that lists no cards may have some that would suit.
-    reasons = closest(_card_reasons(waiter, selected & ~(is_closed & has_cards)))
-    reasons = reasons or _card_reasons(waiter, selected)
+    reasons = closest(_card_reasons(waiting, selected & ~(is_closed & table.has_cards)))
+    reasons = reasons or _card_reasons(waiting, selected)
     return summary(reasons), reasons
 
 
-def _card_reasons(waiter: Waiter, nodes: Bools) -> Counter[Reason]:
-    ledger = waiter.state.ledger
-    return Refusal(ledger, waiter.needs, list(filter(None, ledger.table.names_of(nodes)))).counts
+def _card_reasons(waiting: DiagnosedPod, nodes: Bools) -> Counter[Reason]:
+    ledger = waiting.state.ledger
+    return Refusal(ledger, waiting.needs, list(filter(None, ledger.table.names_of(nodes)))).counts
 
 
-def _barred(waiter: Waiter, nodes: Bools) -> tuple[str, Counter[Reason]]:
-    table = waiter.state.ledger.table
-    with_room = nodes & table.mask_of(waiter.barred_nodes_with_room())
-    why_not = waiter.filters.why_not(waiter.pod, waiter.needs)
-    reasons = Counter(
-        map(why_not.__getitem__, table.names_of(with_room if with_room.any() else nodes))
-    )
+def _barred(waiting: DiagnosedPod, nodes: Bools) -> tuple[str, Counter[Reason]]:
+    table = waiting.state.ledger.table
+    with_room = nodes & table.mask_of(waiting.barred_nodes_with_room())
+    why_not = waiting.state.node_filters.why_not(waiting.pod, waiting.needs)
+    closest_nodes = table.names_of(with_room if with_room.any() else nodes)
+    reasons = Counter(why_not[node] for node in closest_nodes)
     how = "have room for it" if with_room.any() else "would suit it"
     if len(reasons) > 1:
         return f"the nodes whose cards {how} keep it out: {summary(reasons)}", reasons
@@ -51,22 +52,24 @@ def _barred(waiter: Waiter, nodes: Bools) -> tuple[str, Counter[Reason]]:
     return f"the cards of {counted(count, 'node')} {how}, but {subject} {obstacle}", reasons
 
 
-def _caps(waiter: Waiter, reasons: Counter[Reason]) -> str:
-    codes = {each.reason.code for each in waiter.needs.caps}
-    capping = Counter({each: nodes for each, nodes in reasons.items() if each.code in codes})
+def _caps(waiting: DiagnosedPod, reasons: Counter[Reason]) -> str:
+    codes = {cap.reason.code for cap in waiting.needs.caps}
+    capping = Counter({reason: nodes for reason, nodes in reasons.items() if reason.code in codes})
     if not capping:
         return ""
     return "; on other nodes, ".join(map(summary, filter(None, (capping, reasons - capping))))
 
 
-def _shortage(waiter: Waiter) -> str:
-    """With today's figures, which kube-scheduler's message may not have."""
-    table, part = waiter.state.ledger.table, waiter.part
-    if part.needs_slice or not (waiter.large_cards.sum(axis=0) >= part.cards).any():
+def _shortage(waiting: DiagnosedPod) -> str:
+    """Describes the shortage with current figures, which kube-scheduler's message leaves out."""
+    table = waiting.state.ledger.table
+    part = waiting.part
+    if part.needs_slice or not (waiting.large_cards.sum(axis=0) >= part.cards).any():
         return ""
-    free_mib = table.free_mib * waiter.open_cards
-    free, gap_mib = format_mib(int(free_mib.sum())), int(free_mib.max())
-    idle = (table.idle & waiter.large_cards).sum(axis=0)
+    free_mib = table.free_mib * waiting.open_cards
+    free = format_mib(int(free_mib.sum()))
+    gap_mib = int(free_mib.max())
+    idle = (table.idle & waiting.large_cards).sum(axis=0)
     if not gap_mib:
         return "every card that it could use is full"
     if part.whole and not idle.any():

@@ -1,4 +1,4 @@
-"""Other things that a waiting pod could ask of cards, and get now."""
+"""Other requests that a waiting pod could make, and that would fit now."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -13,44 +13,44 @@ from gpudeck.model.requests import Ask, CardChoice
 from gpudeck.model.selections import ANY_CARD
 from gpudeck.model.slices import PROFILES
 from gpudeck.model.wording import counted
-from gpudeck.operations.explain.diagnosis.waiter import Waiter
+from gpudeck.operations.explain.diagnosis.diagnosed_pod import DiagnosedPod
 
 
-def other_sizes(waiter: Waiter) -> Iterator[str]:
-    request, settings = waiter.needs.request, waiter.state.settings
-    ask = max(request.asks, key=lambda each: (each.memory_mib, each.cards))
+def other_sizes(waiting: DiagnosedPod) -> Iterator[str]:
+    request = waiting.needs.request
+    settings = waiting.state.settings
+    ask = max(request.asks, key=lambda ask: (ask.memory_mib, ask.cards))
     whose = f" in container {ask.container}" if len(request.asks) > 1 else ""
 
     def fits(changed: Ask) -> bool:
-        asks = tuple(changed if each is ask else each for each in request.asks)
-        return waiter.place(replace(request, asks=asks)) is not None
+        asks = tuple(changed if other is ask else other for other in request.asks)
+        return waiting.place(replace(request, asks=asks)) is not None
 
     def largest(asked: int, resized: Callable[[int], Ask]) -> int:
         return bisect_left(range(1, asked), True, key=lambda size: not fits(resized(size)))
 
     hint = request.unit_hint
-    if hint and not waiter.large_cards.any() and fits(replace(ask, memory_mib=hint.smaller_mib)):
+    if hint and not waiting.large_cards.any() and fits(replace(ask, memory_mib=hint.smaller_mib)):
         yield f"Check the unit: {hint.advice}"
     # A dialect can ask only for whole numbers of its unit.
     unit_mib = DIALECTS[ask.dialect].unit_mib(settings)
-    if units := largest(
-        ask.memory_mib // unit_mib, lambda n: replace(ask, memory_mib=n * unit_mib)
-    ):
-        each = f" on each of its {ask.cards} cards" if ask.cards > 1 else ""
-        yield f"Ask for at most {format_mib(units * unit_mib)}{each}{whose}"
+    asked_units = ask.memory_mib // unit_mib
+    if units := largest(asked_units, lambda size: replace(ask, memory_mib=size * unit_mib)):
+        on_each = f" on each of its {ask.cards} cards" if ask.cards > 1 else ""
+        yield f"Ask for at most {format_mib(units * unit_mib)}{on_each}{whose}"
     if percent := largest(ask.memory_percent, lambda size: replace(ask, memory_percent=size)):
         yield f"Ask for at most {percent}% of a card{whose}"
     if percent := largest(ask.compute_percent, lambda size: replace(ask, compute_percent=size)):
         yield f"Ask for at most {percent}% compute{whose}"
-    free_mib = waiter.state.ledger.table.free_mib * waiter.open_cards
+    free_mib = waiting.state.ledger.table.free_mib * waiting.open_cards
     gap_mib = int(free_mib.max(initial=0)) // unit_mib * unit_mib
-    # A mutex policy means nothing to whole cards, and would hold for a share.
-    _, wants_idle = read_policy(waiter.pod.metadata.annotations, settings)
+    # A mutex policy has no effect on whole cards, but would apply to the suggested share.
+    _, wants_idle = read_policy(waiting.pod.metadata.annotations, settings)
     share = replace(ask, cards=1, memory_mib=gap_mib, wants_idle=wants_idle)
     if ask.whole and (cards := largest(ask.cards, lambda size: replace(ask, cards=size))):
         yield f"Ask for {counted(cards, 'slice' if ask.profile else 'card')}{whose}"
     elif ask.profile:
-        others = (each for each in PROFILES if fits(replace(ask, profile=each)))
+        others = (name for name in PROFILES if fits(replace(ask, profile=name)))
         if profile := next(others, None):
             yield f"Ask for {mig.PREFIX}{profile}{whose}"
     elif ask.whole and gap_mib and fits(share):
@@ -58,7 +58,7 @@ def other_sizes(waiter: Waiter) -> Iterator[str]:
     if len(request.asks) == ask.cards == 1 and ask.memory_mib and not ask.tied:
         names = per_card_names(ask.dialect, settings)
         step_mib = unit_mib if names else 1
-        for count in range(2, len(waiter.open_cards) + 1):
+        for count in range(2, len(waiting.open_cards) + 1):
             steps = -(-ask.memory_mib // (count * step_mib))
             if fits(replace(ask, cards=count, memory_mib=steps * step_mib)):
                 per_card = names and f"{names.cards}: {count} and {names.memory}: {steps}"
@@ -66,25 +66,27 @@ def other_sizes(waiter: Waiter) -> Iterator[str]:
                 break
 
 
-def other_cards(waiter: Waiter) -> Iterator[str]:
-    request, choice = waiter.needs.request, waiter.needs.request.choice
-    shared = tuple(replace(each, wants_idle=False) for each in request.asks)
-    if shared != request.asks and waiter.place(replace(request, asks=shared)):
+def other_cards(waiting: DiagnosedPod) -> Iterator[str]:
+    request = waiting.needs.request
+    choice = waiting.needs.request.choice
+    shared = tuple(replace(ask, wants_idle=False) for ask in request.asks)
+    if shared != request.asks and waiting.place(replace(request, asks=shared)):
         yield "Let it join a card that is in use, by taking mutex out of its card policy"
-    if choice.is_narrow and (found := waiter.place(replace(request, choice=CardChoice()))):
-        uuids = {share.uuid for share in found.grant.shares}
-        cards = [each for each in waiter.state.ledger.hosts[found.node].cards if each.uuid in uuids]
-        models = sorted({each.model for each in cards if not choice.allows_model(each.model)})
+    if choice.is_narrow and (placement := waiting.place(replace(request, choice=CardChoice()))):
+        uuids = {share.uuid for share in placement.grant.shares}
+        host = waiting.state.ledger.hosts[placement.node]
+        cards = [card for card in host.cards if card.uuid in uuids]
+        models = sorted({card.model for card in cards if not choice.allows_model(card.model)})
         indexes = [
-            str(each.index)
-            for each in cards
-            for names in [{each.index, each.uuid.lower()}]
+            str(card.index)
+            for card in cards
+            for names in [{card.index, card.uuid.lower()}]
             if names & choice.not_cards or (choice.cards and not names & choice.cards)
         ]
         wanted = [f"the model {' and '.join(models)}"] * bool(models)
-        wanted += [f"card {', '.join(indexes)} of {found.node}"] * bool(indexes)
+        wanted += [f"card {', '.join(indexes)} of {placement.node}"] * bool(indexes)
         if choice.claimed != ANY_CARD:
-            others = waiter.place(replace(request, choice=replace(choice, claimed=ANY_CARD)))
+            others = waiting.place(replace(request, choice=replace(choice, claimed=ANY_CARD)))
             if others:
                 yield f"Widen its claim's selectors, so that it may use the cards of {others.node}"
         elif wanted:

@@ -1,4 +1,4 @@
-"""A Deployment's new pod that needs the room of an old one, which stays until the new is ready."""
+"""Detects a stuck rollout: a new pod needs the room of an old pod that is waiting for it."""
 
 from collections.abc import Iterable
 
@@ -6,25 +6,26 @@ from gpudeck.cluster.convert import workload_name
 from gpudeck.kube.objects import Pod
 from gpudeck.model.reasons import ReasonCode
 from gpudeck.model.wording import listed
+from gpudeck.operations.explain.diagnosis.diagnosed_pod import DiagnosedPod
 from gpudeck.operations.explain.diagnosis.findings import Finding
-from gpudeck.operations.explain.diagnosis.waiter import Waiter
 from gpudeck.placement.transaction import Transaction
 
 _MOST_TRIED_SINGLY = 32
 
 
-def stuck_rollout(waiter: Waiter) -> Finding | None:
-    name, old = workload_name(waiter.pod) or "", _predecessors(waiter)
-    if not (name.startswith("deployment/") and old and _fits_without(waiter, old)):
+def stuck_rollout(waiting: DiagnosedPod) -> Finding | None:
+    name = workload_name(waiting.pod) or ""
+    old = _predecessors(waiting)
+    if not (name.startswith("deployment/") and old and _fits_without(waiting, old)):
         return None
-    leaving = [each for each in old if each.is_leaving]
-    if leaving and _fits_without(waiter, leaving):
+    leaving = [pod for pod in old if pod.is_leaving]
+    if leaving and _fits_without(waiting, leaving):
         return Finding(f"it needs the room of {_named(leaving)}, which is shutting down")
-    staying = [each for each in old if not each.is_leaving]
+    staying = [pod for pod in old if not pod.is_leaving]
     remedies = [f"Set the strategy of {name} to Recreate, which stops all of its old pods first"]
-    # Its controller chooses which pod goes, so any one of them has to do.
+    # The Deployment's controller chooses which old pod goes, so every choice has to work.
     if len(staying) <= _MOST_TRIED_SINGLY and all(
-        _fits_without(waiter, [each, *leaving]) for each in staying
+        _fits_without(waiting, [pod, *leaving]) for pod in staying
     ):
         remedies.insert(0, f"Raise maxUnavailable of {name}, so that one more old pod stops first")
     cause = (
@@ -34,23 +35,24 @@ def stuck_rollout(waiter: Waiter) -> Finding | None:
     return Finding(cause, [ReasonCode.ROLLOUT_IS_STUCK], remedies)
 
 
-def _predecessors(waiter: Waiter) -> list[Pod]:
-    """Its workload's bound pods of earlier revisions."""
-    pod, siblings = waiter.pod, waiter.state.ledger.allocations_of(waiter.needs.workload)
+def _predecessors(waiting: DiagnosedPod) -> list[Pod]:
+    """Returns the bound pods of the earlier revisions of the pod's workload."""
+    pod = waiting.pod
+    siblings = waiting.state.ledger.allocations_of(waiting.needs.workload)
     return [
-        each
-        for each in filter(None, map(waiter.now.pod, siblings))
-        if each.controller != pod.controller
-        and (each.metadata.creation_timestamp or "") <= (pod.metadata.creation_timestamp or "")
+        sibling
+        for sibling in filter(None, map(waiting.snapshot.pod, siblings))
+        if sibling.controller != pod.controller
+        and (sibling.metadata.creation_timestamp or "") <= (pod.metadata.creation_timestamp or "")
     ]
 
 
-def _fits_without(waiter: Waiter, pods: Iterable[Pod]) -> bool:
-    with Transaction(waiter.state.ledger) as transaction:
-        for each in pods:
-            transaction.release(each.metadata.uid)
-        return waiter.place() is not None
+def _fits_without(waiting: DiagnosedPod, pods: Iterable[Pod]) -> bool:
+    with Transaction(waiting.state.ledger) as transaction:
+        for pod in pods:
+            transaction.release(pod.metadata.uid)
+        return waiting.place() is not None
 
 
 def _named(pods: list[Pod]) -> str:
-    return listed([each.metadata.name for each in pods], most=2)
+    return listed([pod.metadata.name for pod in pods], most=2)

@@ -1,4 +1,4 @@
-"""A waiting pod that is placed by itself, and the cards that concern it."""
+"""A lone waiting pod, with the nodes and the cards that its diagnosis looks at."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,18 +18,19 @@ from gpudeck.snapshots.snapshot import Snapshot
 _CARDS_SHOWN = 5
 
 
-class Waiter:
-    def __init__(self, now: Snapshot, pod: Pod, needs: PodNeeds) -> None:
-        self.now, self.state, self.pod = now, now.state, pod
-        self.needs = capped(now.state, needs)
-        self.filters = now.state.node_filters
-        table = now.state.ledger.table
-        domain = now.state.domain_of(pod)
+class DiagnosedPod:
+    def __init__(self, snapshot: Snapshot, pod: Pod, needs: PodNeeds) -> None:
+        self.snapshot = snapshot
+        self.state = snapshot.state
+        self.pod = pod
+        self.needs = capped(snapshot.state, needs)
+        table = snapshot.state.ledger.table
+        domain = snapshot.state.domain_of(pod)
         self.in_domain = table.mask_of(table.columns if domain is None else domain)
-        self.feasible = self.filters.feasible(pod, needs).nodes & self.in_domain
-        """The nodes that suit it in all but their cards."""
-        self.part = max(parts_of(needs.request), key=lambda each: (each.whole, each.memory_mib))
-        """The one that is hardest to place."""
+        self.feasible = self.state.node_filters.feasible(pod, needs).nodes & self.in_domain
+        """The nodes that suit the pod in everything but their cards."""
+        self.part = max(parts_of(needs.request), key=lambda part: (part.whole, part.memory_mib))
+        """The part of the request that is hardest to place."""
         allowed = self.part.among(table, allowed_cards(table, needs.request.choice))
         wanted_mib = self.part.wanted_mib(table.usable_mib)
         self.suited = large_enough(table, self.part, allowed).sum(axis=0) >= self.part.cards
@@ -38,21 +39,21 @@ class Waiter:
         self.large_cards = self.open_cards & (wanted_mib <= table.nominal_mib)
 
     def place(self, request: Request | None = None) -> Placement | None:
-        """Where it would go now, or would if it asked for this instead."""
+        """Returns where the pod would go now, or where it would go with another request."""
         request = request or self.needs.request
         use = quota_use_of(self.pod, request, self.state.settings)
         needs = capped(self.state, replace(self.needs, request=request, quota_use=use))
-        nodes = self.filters.feasible(self.pod, needs).nodes & self.in_domain
+        nodes = self.state.node_filters.feasible(self.pod, needs).nodes & self.in_domain
         return best_placement(self.state, needs, self.pod.spec.tolerations, nodes)
 
     def barred_nodes_with_room(self) -> list[str]:
-        """Those whose cards would take it now, and that keep it out for another reason."""
+        """Returns the nodes whose cards would take the pod, but that refuse it otherwise."""
         return sorted(self.state.engine.fitting_nodes(self.needs, self.in_domain & ~self.feasible))
 
     def nearest(self) -> Iterator[tuple[str, str]]:
-        ledger, table = self.state.ledger, self.state.ledger.table
+        table = self.state.ledger.table
         positions, columns = np.nonzero(self.large_cards)
         short_mib = (table.offered_mib * self.part.whole - table.free_mib)[positions, columns]
-        for each in np.lexsort((positions, table.name_ranks[columns], short_mib))[:_CARDS_SHOWN]:
-            host = ledger.hosts[table.names[columns[each]]]
-            yield host.name, host.cards[positions[each]].uuid
+        for cell in np.lexsort((positions, table.name_ranks[columns], short_mib))[:_CARDS_SHOWN]:
+            host = self.state.ledger.hosts[table.names[columns[cell]]]
+            yield host.name, host.cards[positions[cell]].uuid
