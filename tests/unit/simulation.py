@@ -217,7 +217,8 @@ class Simulation:
         result = await self.leader.extender.preempt(msgspec.convert(call, PreemptionArgs))
         for victims in list(result.node_name_to_meta_victims.values())[:1]:
             for victim in victims.pods:
-                await self.call("DELETE", self.pods[victim.uid].path, {"dryRun": []})
+                if victim.uid in self.pods:
+                    await self.call("DELETE", self.pods[victim.uid].path, {"dryRun": []})
 
     def _set_condition(self, name, reason, message):
         status = self.pods[name].status
