@@ -35,7 +35,8 @@ class Churn(Simulation):
             gpus(3, 4, cpu=16), gangTimeoutSeconds=15, reserveAfterSeconds=gathers_after_s
         )
         self.suits = self._suits
-        self.scheduling_order = lambda pod: self.chance.random()
+        # Only the test draws from `chance`, so the leader's timing cannot change the workloads.
+        self.scheduling_order = lambda pod: self._chance_of(pod.metadata.name).random()
         self.absent_nodes = []
         self.gang_members = {}
         self.workloads = 0
@@ -51,6 +52,9 @@ class Churn(Simulation):
         )
         is_kept_off = obstacle(pod.spec, self.start.state.nodes.get(node))
         return labels.get("zone", node) == node and not (has_port_conflict or is_kept_off)
+
+    def _chance_of(self, subject):
+        return random.Random(f"{subject} at {self.state.clock.monotonic_s()}")
 
     def _new_name(self):
         self.workloads += 1
@@ -133,7 +137,9 @@ class Churn(Simulation):
         return [name for name, pod in self.pods.items() if pod.spec.node_name == node]
 
     async def pause(self):
-        await asyncio.sleep(self.chance.choice([0, 0, 0.05, 0.3]))
+        """Only the cycle pauses, since the simulated kube-scheduler expects no pause in a call."""
+        if asyncio.current_task() is not self._scheduling:
+            await asyncio.sleep(self._chance_of("pause").choice([0, 0.01, 0.05, 0.3]))
 
     async def disturb(self):
         weights = {
@@ -153,9 +159,10 @@ class Churn(Simulation):
         for _ in range(8):
             writes = self.touches, len(self.evicted)
             await self.after(seconds=25)
-            if writes == (self.touches, len(self.evicted)):
+            purposes = {room.purpose for room in self.state.reservations} - {Purpose.GATHERING}
+            if writes == (self.touches, len(self.evicted)) and not purposes:
                 return
-        pytest.fail("the touches or the evictions do not stop")
+        pytest.fail(f"the touches, the evictions or the reservations do not end: {purposes}")
 
     def waiting_entries(self):
         """Yields each lone pod that waits, and the members of each gang that waits as a whole."""
@@ -209,8 +216,6 @@ async def test_the_queue_comes_to_rest_with_nothing_left_over(seed, monkeypatch)
         await sim.come_to_rest()
         waiting = {name for name, pod in sim.pods.items() if not pod.spec.node_name}
         assert sim.leader.cycle.queue.pods.keys() <= waiting
-        for room in sim.state.reservations:
-            assert room.purpose == Purpose.GATHERING
-            assert room.pod in waiting
+        assert {room.pod for room in sim.state.reservations} <= waiting
         fitting = filter(sim.fits, sim.waiting_entries())
         assert [(first.metadata.name, first.why_unscheduled) for first, *_ in fitting] == []
