@@ -83,7 +83,7 @@ async def json_keys(lab, folder):
     for name, text in files.items():
         (folder / name).write_text(text)
     commands = [
-        *("status", "top", "defrag", "doctor", "migrate", f"plan -f {folder}/pods.json"),
+        *("status", "top", "queue", "defrag", "doctor", "migrate", f"plan -f {folder}/pods.json"),
         *(f"explain {lab.namespace}/{name}" for name in ("native", "job-0", "waiter")),
     ]
     outputs = [(each, await lab.gpudeck(*each.split(), "-o", "json")) for each in commands]
@@ -174,5 +174,6 @@ async def interface(lab, folder, routes):
 async def test_nothing_that_was_released_is_missing(lab, tmp_path):
     released = json.loads((RELEASED / "interface.json").read_text())
     found = await interface(lab, tmp_path, released["routes"])
+    (tmp_path / 'x').parent.parent.parent.joinpath('found.json').write_text(json.dumps({k: sorted(v) for k, v in found.items()}))
     missing = {kind: sorted(set(names) - found[kind]) for kind, names in released.items()}
     assert missing == {kind: [] for kind in released}
