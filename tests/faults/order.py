@@ -1,7 +1,7 @@
 """Judges a run's order: no entry is bound into room that an earlier entry had been able to take.
 
 An entry is a gang that has to start together, or a lone pod. The entries of a started gang that is
-below its minimum come first. Then come pods of no team and entries within their team's guarantee,
+below its minimum come first. Entries within their team's guarantee follow, then pods of no team,
 and last the borrowers, by cards borrowed over the team's weight. Priority and then age break ties.
 
 The checker imports nothing of gpudeck, and sees only the API server's history of the pods. That
@@ -41,7 +41,8 @@ SHORTEST_OFFER_SECONDS = 3
 GATHERS_AFTER_SECONDS = 570
 # The scheduler rounds the cards that a team has borrowed, so a near tie could go either way.
 _ROUNDING_CARDS = Fraction(1, 1000)
-_DEGRADED, _GUARANTEED, _BORROWING = range(3)
+_DEGRADED, _GUARANTEED, _NO_TEAM, _BORROWING = range(4)
+_TIER_NAMES = "degraded", "guaranteed", "no team", "borrowing"
 
 
 class Node(NamedTuple):
@@ -500,7 +501,7 @@ class _Window:
             # The order among degraded gangs is left open.
             return _DEGRADED, int(at_worst)
         if team is None:
-            return _GUARANTEED, 0
+            return _NO_TEAM, 0
         used = self._team_use(entry, team.unit, at_worst=at_worst)
         least_cost, most_cost = self._costs(entry, team.unit)
         if not at_worst and len(entry.pods) > entry.pods[0].gang_size:
@@ -515,7 +516,7 @@ class _Window:
 
     def _describe_fair_share(self, entry, *, at_worst):
         tier, borrowed = self._fair_share(entry, at_worst=at_worst)
-        return f"({('degraded', 'guaranteed', 'borrowing')[tier]}, {float(borrowed):.2f})"
+        return f"({_TIER_NAMES[tier]}, {float(borrowed):.2f})"
 
 
 def _selects(pod, labels):

@@ -48,7 +48,6 @@ def test_every_promise_holds_through_an_upgrade_and_each_kind_of_fault(outcome):
     assert outcome.most_added_at_once <= 2 * MOST_ADDED_NODES
 
 
-@pytest.mark.xfail(reason="Waiting pods have no one queue yet.")
 def test_no_entry_is_bound_into_room_that_an_earlier_entry_could_take(outcome):
     count = f"{len(outcome.order_violations)} of {outcome.contested} contested Bindings"
     assert not outcome.order_violations, "\n".join([count, *outcome.order_violations[:10]])

@@ -336,6 +336,8 @@ def test_a_card_that_the_later_pod_did_not_take_can_have_failed(cards_can_fail, 
     ("first", "second", "held", "is_violation"),
     [
         pytest.param("default", "red", ["red"], True, id="no team, before a borrower"),
+        pytest.param("blue", "default", [], True, id="guaranteed, before no team"),
+        pytest.param("default", "blue", [], False, id="no team, after the guaranteed"),
         pytest.param("blue", "red", ["red"], True, id="guaranteed, before a borrower"),
         pytest.param("blue", "red", [], False, id="both guaranteed"),
         pytest.param("red", "blue", ["red"], False, id="a borrower, after the guaranteed"),
@@ -548,7 +550,7 @@ class ToyScheduler:
         team = TEAMS.get(job.team)
         is_borrowing = bool(team) and self._used(job.team) + job.cost > team.guaranteed
         borrowed = is_borrowing and max(0, self._used(job.team) - team.guaranteed) / team.weight
-        return is_borrowing, borrowed, -job.priority, job.created
+        return is_borrowing, not team, borrowed, -job.priority, job.created
 
     def _place(self, job):
         if job.team in TEAMS and self._used(job.team) + job.cost > TEAMS[job.team].limit:
