@@ -70,7 +70,8 @@ async def test_a_job_that_loses_a_member_gets_its_card_back_before_a_rival(lab):
     await lab.delete(lost, gracePeriodSeconds=0)
 
     async def is_replaced():
-        assert lost not in (names := await bound(lab, 2))
+        names = await bound(lab, 2)
+        assert lost not in names
         return names
 
     assert "rival" not in await eventually(is_replaced)

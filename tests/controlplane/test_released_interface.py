@@ -174,6 +174,8 @@ async def interface(lab, folder, routes):
 async def test_nothing_that_was_released_is_missing(lab, tmp_path):
     released = json.loads((RELEASED / "interface.json").read_text())
     found = await interface(lab, tmp_path, released["routes"])
-    (tmp_path / 'x').parent.parent.parent.joinpath('found.json').write_text(json.dumps({k: sorted(v) for k, v in found.items()}))
+    (tmp_path / "x").parent.parent.parent.joinpath("found.json").write_text(
+        json.dumps({k: sorted(v) for k, v in found.items()})
+    )
     missing = {kind: sorted(set(names) - found[kind]) for kind, names in released.items()}
     assert missing == {kind: [] for kind in released}

@@ -247,7 +247,6 @@ async def test_no_card_is_overbooked_and_the_ledger_equals_one_rebuilt(seed):
     while world.api.events:
         world.hear()
     world.expire()
-    assert all(room.pod in world.state.pods.unbound for room in world.state.reservations)
     world.state.reservations.drop(*world.state.reservations)
     kept, rebuilt = world.state.ledger, world.rebuilt().ledger
     assert world.api.bound > 3

@@ -4,7 +4,7 @@ import pytest
 
 from gpudeck.kube.fit_errors import read_fit_error
 
-FLAGS = "is_turned_away", "fails_before_nodes", "lacks_host_room", "lacks_other_resource"
+FLAGS = "is_turned_away", "fails_before_nodes", "lacks_host_room", "other_resources_lacking"
 PREEMPTION = " preemption: 0/3 nodes are available: 3 Preemption is not helpful for scheduling."
 
 
@@ -14,7 +14,7 @@ PREEMPTION = " preemption: 0/3 nodes are available: 3 Preemption is not helpful 
         ("3 no card is wholly free.", set()),
         ("1 Insufficient cpu, 2 no card is wholly free.", {"lacks_host_room"}),
         ("1 Too many pods, 2 Insufficient memory.", {"is_turned_away", "lacks_host_room"}),
-        ("3 Insufficient rdma/hca.", {"is_turned_away", "lacks_other_resource"}),
+        ("3 Insufficient rdma/hca.", {"is_turned_away", "other_resources_lacking"}),
         ("3 node(s) had volume node affinity conflict.", {"is_turned_away"}),
         ("3 its gang is being evicted, and will start anew.", set()),
         ('persistentvolumeclaim "data" not found.', {"is_turned_away", "fails_before_nodes"}),

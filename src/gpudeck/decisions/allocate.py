@@ -3,13 +3,15 @@
 The step never pauses, so no room can come free between the turn of one entry and the next.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from gpudeck.cluster.gangs import Gang
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.entries import Certainty, Entry
-from gpudeck.decisions.gang_plans import GangRequest, plan_gang
+from gpudeck.decisions.gang_plans import GangPlan, GangRequest, plan_gang
 from gpudeck.decisions.gang_requests import (
     BEING_EVICTED,
     MAKING_ROOM,
@@ -23,7 +25,7 @@ from gpudeck.decisions.order import Rank, Turn, in_order, rank_of
 from gpudeck.decisions.placing import adjusted, best_placement, in_reservation
 from gpudeck.decisions.preemption.gangs import is_being_evicted
 from gpudeck.decisions.queue import Queue
-from gpudeck.fairshare.accounts import Bound
+from gpudeck.fairshare.accounts import Bound, capped
 from gpudeck.fairshare.order import Claims
 from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.kube.isolation import isolated
@@ -147,12 +149,16 @@ class AllocationPass:
             return False
         if queued.is_turned_away and fit_error_of(queued.pod).fails_before_nodes:
             return False
-        # Lifting is slow, and makes no difference for uncharged room that is not ready.
-        if earlier and (earlier.terms.is_charged or state.ledger.is_sound(earlier.allocation)):
+        # Lifting is slow, and there may be thousands of new nodes that are still starting.
+        if (
+            earlier
+            and earlier.allocation.node in state.ledger.closed
+            and not earlier.terms.is_charged
+        ):
+            placement = self._place(entry, bound, None)
+        else:
             with state.reservations.lifted(queued.uid):
                 placement = self._place(entry, bound, earlier)
-        else:
-            placement = self._place(entry, bound, None)
         if placement is None:
             return False
         reservation = Reservation(
@@ -166,7 +172,6 @@ class AllocationPass:
         if earlier and earlier.purpose == Purpose.PREEMPTION:
             # Pods were evicted for this room, so it stays on the firmer terms of a preemption.
             reservation.purpose = earlier.purpose
-            reservation.expires_s = max(reservation.expires_s, earlier.expires_s)
         self._reserve(reservation)
         self._queue.release(queued.uid, has_room=True)
         return True
@@ -222,7 +227,8 @@ class AllocationPass:
             return False
         began_s = state.clock.monotonic_s()
         request = entry.request(state, Certainty.LIKELY)
-        plan = plan_gang(state, request, bound=bound, counts=is_half_bound)
+        plan = None if entry.reservations(state) else _over_a_cap(state, request, bound)
+        plan = plan or plan_gang(state, request, bound=bound, counts=is_half_bound)
         # A half-bound gang keeps whatever room it can get, or other pods would take that room.
         if plan.is_whole or is_half_bound:
             state.reservations.drop(*(entry.reservations(state) if plan.is_whole else ()))
@@ -252,6 +258,17 @@ class AllocationPass:
         if any(room.allocation.node == reservation.allocation.node for room in self._yielding):
             reservations.drop(*self._yielding)
         reservations.add(reservation)
+
+
+def _over_a_cap(state: ClusterState, request: GangRequest, bound: Bound) -> GangPlan | None:
+    """Refuses identical members that would pass one cap together, without planning them."""
+    needs = capped(state, request.members[0].needs, bound)
+    if needs.caps and len(request.by_signature) == 1:
+        for cap in needs.caps if could_afford(state.ledger, replace(needs, caps=())) else ():
+            per_member = cap._replace(left=cap.left // request.needed.members)
+            if not could_afford(state.ledger, replace(needs, caps=(per_member,))):
+                return GangPlan(request.needed, reasons=Counter([cap.reason]))
+    return None
 
 
 def _is_released(state: ClusterState, entry: Entry) -> bool:

@@ -5,7 +5,7 @@ those checks from the nodes that kube-scheduler offers when it calls filter.
 """
 
 import math
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Hashable, Iterator, Set
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import Enum, auto
@@ -59,6 +59,8 @@ class QueuedPod:
     """The reasons with which filter last refused the pod."""
     message: str = ""
     """kube-scheduler's message, as the watch last showed it."""
+    planned_as: Hashable = None
+    """For a member of a gang, the signature that the gang's last plan knew the member by."""
     age: Age = field(init=False)
 
     def __post_init__(self) -> None:
@@ -77,7 +79,7 @@ class QueuedPod:
             return frozenset()
         if certainty == Certainty.LIKELY or (
             error.is_unschedulable
-            and not error.lacks_other_resource
+            and not error.other_resources_lacking
             and state.pods.has_only_known_rules(self.pod)
         ):
             return _combined(frozenset.difference, eligible, self.barred)

@@ -47,7 +47,7 @@ def why_unplanned(plan: GangPlan) -> Reason:
 def may_yet_pass(state: ClusterState, gang: Gang, pod: Pod) -> bool:
     """Whether a member that was turned away lacks only room, or other members to be near."""
     error = fit_error_of(pod)
-    if error.lacks_host_room and not error.lacks_other_resource:
+    if error.lacks_host_room and not error.other_resources_lacking:
         return True
     others = (state.pods.unbound[uid] for uid in gang.waiting if uid != pod.metadata.uid)
     terms = affinity_terms(pod)

@@ -216,7 +216,9 @@ class Gatherer:
             for room in rooms:
                 node = room.allocation.node
                 queued = self._queue.pods.get(room.pod)
-                if queued is None or node not in state.ledger.hosts or node in state.ledger.closed:
+                if queued is None or node in state.ledger.closed:
+                    return False
+                if node not in state.node_filters.eligible_names(queued.pod):
                     return False
                 charged = queued.needs.on(node, room.allocation.charges)
                 if charged.charges and not could_afford(state.ledger, capped(state, queued.needs)):

@@ -31,6 +31,7 @@ _OWN_VICTIMS_SECONDS = 0.25
 # Nobody is evicted on the word of an offer that is older than this.
 _FRESH_OFFER_SECONDS = 5.0
 _RETRY_SECONDS = 1.0
+_LONGEST_ROUND_SECONDS = 60.0
 _RETRY_AFTER_REFUSAL_SECONDS = 5.0
 # A new urgent pod has to wait for the next step, so no more searches are begun after this long.
 _STEP_SECONDS = 1.0
@@ -68,6 +69,7 @@ class Preemptions:
             line = self._queue.line_of(entry)
             # This is set before the search, so that an offer which comes meanwhile can reset it.
             line.searched = circumstances
+            began_s = state.clock.monotonic_s()
             result = None
             with isolated(f"making room for {entry.first.pod.full_name}"):
                 if result := (yield from self._search(entry)):
@@ -77,7 +79,11 @@ class Preemptions:
             else:
                 turn.skip_identical()
             if not result:
-                line.searches_after_s = state.clock.monotonic_s() + _RETRY_SECONDS
+                # Every other line gets time for a search, even if each takes as long as this one.
+                round_s = (state.clock.monotonic_s() - began_s) * len(self._queue.lines)
+                line.searches_after_s = (
+                    began_s + _RETRY_SECONDS + min(round_s, _LONGEST_ROUND_SECONDS)
+                )
             yield
             if state.clock.monotonic_s() > ends_s:
                 return

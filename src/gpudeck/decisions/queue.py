@@ -10,7 +10,7 @@ from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
-from operator import attrgetter
+from operator import attrgetter, gt
 
 from gpudeck.cluster.convert import checked_needs, is_cpu_pod
 from gpudeck.cluster.gangs import Gang
@@ -18,6 +18,7 @@ from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.entries import Entry, QueuedPod
 from gpudeck.decisions.order import Turn, in_order
 from gpudeck.decisions.preemption.gangs import is_being_evicted
+from gpudeck.kube.affinity import repelling_keys, shares_host_port
 from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.selectors import node_rules, unchecked
@@ -61,7 +62,7 @@ class Queue:
         self._places: dict[str, tuple[Line, Entry]] = {}
         state.saw_unbound.subscribe(self._saw)
         state.stopped_waiting.subscribe(self.remove)
-        state.vacated.subscribe(self._unbar_for_replicas)
+        state.vacated.subscribe(self._unbar)
 
     def entry_of(self, uid: str) -> Entry | None:
         return self._places[uid][1] if uid in self._places else None
@@ -102,11 +103,12 @@ class Queue:
         state = self._state
         before = self.pods.get(pod.metadata.uid)
         queued = QueuedPod(state.pods.newest(pod), needs, suited if offered is None else offered)
-        queued.barred = self._barred(queued, suited, is_room_needed=True)
+        queued.barred = self._barred(queued, suited, if_roomy=True)
         queued.offered_s = state.clock.monotonic_s()
         queued.reasons = reasons
         queued.message = state.pods.unbound.get(queued.uid, pod).why_unscheduled
         self.outdated.pop(queued.uid, None)
+        queued.planned_as = before and before.planned_as
         entry = self._put(queued)
         if before and (before.offered != queued.offered or before.offered_s == -math.inf):
             self.line_of(entry).searched = None
@@ -125,16 +127,22 @@ class Queue:
                 else:
                     self._put(queued)
 
-    def turn_away(self, queued: QueuedPod) -> None:
+    def turn_away(self, queued: QueuedPod, *, is_certain: bool = False) -> None:
         """Notes that no node has passed kube-scheduler's own filters for the pod."""
-        reservation = self._state.reservations.find(queued.uid)
-        is_short = fit_error_of(queued.pod).lacks_host_room
-        queued.barred = self._barred(queued, frozenset(), is_room_needed=is_short)
+        state = self._state
+        error = fit_error_of(queued.pod)
+        # A message about CPU may be older than room that has just come free. It bars no node for a
+        # pod whose rules gpudeck can check for itself.
+        is_explained = error.lacks_host_room and not (is_certain or error.other_resources_lacking)
+        if is_explained and state.pods.has_only_known_rules(queued.pod):
+            queued.barred = frozenset()
+        else:
+            queued.barred = self._barred(queued, frozenset(), if_roomy=error.lacks_host_room)
         queued.offered = frozenset()
         queued.reasons = frozenset()
         queued.is_turned_away = True
         self._put(queued)
-        self.take_back(reservation)
+        self.take_back(state.reservations.find(queued.uid))
 
     def take_back(self, reservation: Reservation | None) -> None:
         """Frees the room of a released pod that kube-scheduler would not place there."""
@@ -180,11 +188,16 @@ class Queue:
                     self._put(self.pods[uid])
 
     def _saw(self, pod: Pod) -> None:
+        state = self._state
         queued = self.pods.get(uid := pod.metadata.uid)
         if pod.is_leaving:
             self.remove(uid)
+            state.reservations.drop(state.reservations.find(uid))
         elif queued is None:
-            if fit_error_of(pod).is_turned_away and uid not in self._state.holds:
+            # A pod that has just passed filter still has the condition of its last refusal.
+            room = state.reservations.find(uid)
+            has_passed = uid in state.holds or (room and room.purpose == Purpose.BINDING)
+            if fit_error_of(pod).is_unschedulable and not has_passed:
                 self.add_unseen(pod)
         else:
             queued.pod = pod
@@ -196,27 +209,38 @@ class Queue:
                 self._put(queued)
 
     def _barred(
-        self, queued: QueuedPod, suited: frozenset[str], *, is_room_needed: bool
+        self, queued: QueuedPod, suited: frozenset[str], *, if_roomy: bool
     ) -> frozenset[str]:
         """A node that was merely full, or that the pod's selectors ruled out, is not barred.
 
         gpudeck sees for itself when such a node comes to suit the pod.
         """
         state = self._state
-        with state.reservations.lifted(queued.uid):
-            table = state.ledger.table
-            left_out = table.with_room_for(queued.needs) if is_room_needed else table.free_pods >= 0
-            left_out &= ~table.mask_of(suited)
-        if not left_out.any():
+        table = state.ledger.table
+        needs = queued.needs
+        left_out = ~table.mask_of(suited)
+        full = left_out & ~table.with_room_for(needs) & if_roomy
+        # kube-scheduler knows nothing of reservations, so reserved CPU cannot have been its reason.
+        reserved = table.mask_of(room.allocation.node for room in state.reservations)
+        for node in table.names_of(full & reserved):
+            spare = state.ledger.room(node, without=state.reservations.by_key)
+            full[table.columns[node]] = any(map(gt, (needs.cpu_milli, needs.memory_mib, 1), spare))
+        if not (left_out := left_out & ~full).any():
             return frozenset()
         answers = state.node_filters.check(queued.pod, left_out, Effort(UNITS_PER_POD // 2))
-        return shared(frozenset(state.ledger.table.names_of(answers.yes | answers.unknown)))
+        return shared(frozenset(table.names_of(answers.yes | answers.unknown)))
 
-    def _unbar_for_replicas(self, pod: Pod, allocation: Allocation) -> None:
-        """A replica that has left a node may be all that kept the other replicas off that node."""
-        for line in [*self.lines.values()] if allocation.workload else ():
+    def _unbar(self, gone: Pod, allocation: Allocation) -> None:
+        """The pod that has left a node may be all that kept some waiting pods off that node."""
+        resources = {name for container in gone.containers for name in container.resources.requests}
+        for line in [*self.lines.values()]:
             first = line.entries[0].first
-            if allocation.node in first.barred and first.needs.workload == allocation.workload:
+            if allocation.node in first.barred and (
+                (allocation.workload and first.needs.workload == allocation.workload)
+                or shares_host_port(gone, first.pod)
+                or any(repelling_keys(gone, first.pod))
+                or fit_error_of(first.pod).other_resources_lacking & resources
+            ):
                 for queued in [queued for entry in line.entries for queued in entry.pods.values()]:
                     queued.barred = shared(queued.barred - {allocation.node})
                     self._put(queued)
@@ -235,12 +259,15 @@ class Queue:
             line = self.lines[signature]
             if not (held and line.entries):
                 insort(line.entries, lone := Entry(queued, held), key=_AGE)
+            queued.planned_as = None
             self._places[uid] = line, line.entries[0] if held else lone
         entry = self._places[uid][1]
         entry.pods[uid] = queued
         if queued.age <= entry.first.age:
             entry.first = queued
-        if held:
+        # kube-scheduler retries the members often, and an unchanged gang need not be planned again.
+        if held and queued.planned_as != (own_signature := _signature(queued, gang)):
+            queued.planned_as = own_signature
             entry.changed()
             self.version += 1
         return entry
@@ -263,5 +290,5 @@ def _signature(queued: QueuedPod, gang: Gang | None) -> Hashable:
     return (
         (queued.needs, spec.priority, spec.preemption_policy, gang and gang.name),
         (node_rules(spec), *unchecked(spec), queued.barred, queued.is_turned_away),
-        (error.is_unschedulable, error.fails_before_nodes, error.lacks_other_resource),
+        (error.is_unschedulable, error.fails_before_nodes, error.other_resources_lacking),
     )

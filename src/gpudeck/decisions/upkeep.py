@@ -18,10 +18,16 @@ from gpudeck.placement.reservations import Reservation
 
 # A busy kube-scheduler may take minutes to come to a released pod. Its room is kept this long.
 _LONGEST_DELAY_SECONDS = 120.0
+_WATCH_LAG_SECONDS = 10.0
 
 
 def expire(state: ClusterState, queue: Queue, *, is_kube_scheduler_busy: bool) -> None:
     now_s = state.clock.monotonic_s()
+    # Filter can be called for a pod after the watch has shown the pod bound or gone.
+    for uid in queue.pods.keys() - state.pods.unbound.keys():
+        if now_s - queue.pods[uid].offered_s > _WATCH_LAG_SECONDS:
+            queue.remove(uid)
+            state.reservations.drop(state.reservations.find(uid))
     for room in state.reservations:
         is_released = room.released_version is not None
         is_delayed = is_released and is_kube_scheduler_busy
@@ -34,7 +40,7 @@ def expire(state: ClusterState, queue: Queue, *, is_kube_scheduler_busy: bool) -
             line = queue.line_of(entry)
             unoffered = [other for other in line.entries if not other.first.offered]
             for other in {entry, *unoffered}:
-                queue.turn_away(other.first)
+                queue.turn_away(other.first, is_certain=True)
         state.reservations.drop(room)
 
 

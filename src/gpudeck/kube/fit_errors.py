@@ -32,8 +32,8 @@ class FitError(NamedTuple):
     """True if no node could help the pod, as when its PersistentVolumeClaim is missing."""
     lacks_host_room: bool = False
     """True if some node has too little CPU or memory, or too few pod slots."""
-    lacks_other_resource: bool = False
-    """True if some node has too little of a resource that gpudeck's ledger does not count."""
+    other_resources_lacking: frozenset[str] = frozenset()
+    """The resources that some node is short of, and that gpudeck's ledger does not count."""
 
 
 def fit_error_of(pod: Pod) -> FitError:
@@ -61,5 +61,5 @@ def read_fit_error(message: str, reason: str = "Unschedulable") -> FitError:
         is_turned_away=all(text.startswith(_OWN_REASONS) for text in counts),
         fails_before_nodes=bool(refusal) and not counts,
         lacks_host_room=bool(lacking & _HOST_RESOURCES),
-        lacks_other_resource=bool(lacking - _HOST_RESOURCES),
+        other_resources_lacking=frozenset(lacking - _HOST_RESOURCES),
     )

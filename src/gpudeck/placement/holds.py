@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from gpudeck.placement.allocations import Allocation, Key, Reserved
 from gpudeck.placement.ledger import Ledger
 
-HOLD_SECONDS = 10.0
-
 
 @dataclass(slots=True)
 class _Hold:
@@ -50,10 +48,10 @@ class Holds:
             return hold.sent_version is not None
         return key in self._ledger.allocations
 
-    def hold(self, uid: str, allocation: Allocation, *, now_s: float) -> None:
+    def hold(self, uid: str, allocation: Allocation, *, expires_s: float) -> None:
         if self.is_settling(uid):
             raise RuntimeError(f"pod {uid} has an allocation that may not be replaced")
-        self._holds[uid] = _Hold(now_s + HOLD_SECONDS)
+        self._holds[uid] = _Hold(expires_s)
         self._ledger.put(uid, allocation)
 
     def hold_growth(self, uid: str, more: Allocation, *, version: int) -> None:

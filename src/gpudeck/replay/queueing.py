@@ -67,6 +67,7 @@ class QueuedReplay:
             else:
                 created = self._clock.now().isoformat()
                 pod = Pod(Metadata(str(now), uid=str(now), creation_timestamp=created))
+                self._state.pods.unbound[str(now)] = pod
                 self._cycle.queue.refused(pod, needs_of(arrival.pod), every_node)
             self._result.allocated_milli.append(self._cluster.allocated_milli)
         return self._result
@@ -78,6 +79,7 @@ class QueuedReplay:
             for uid in [*self._cycle.queue.released]:
                 reservations.drop(room := reservations.find(uid))
                 self._cycle.queue.remove(uid)
+                del self._state.pods.unbound[uid]
                 number = int(uid)
                 pod = self._arrivals[number].pod
                 # A pod with no cards may belong to the default scheduler, which chooses for itself.

@@ -155,9 +155,9 @@ class Snapshot:
             error = fit_error_of(queued.pod)
             # Only the leader has been told which nodes suit a refused pod's volumes or ports.
             if error.is_unschedulable and (
-                error.lacks_other_resource or not state.pods.has_only_known_rules(queued.pod)
+                error.other_resources_lacking or not state.pods.has_only_known_rules(queued.pod)
             ):
-                cycle.queue.turn_away(queued)
+                cycle.queue.turn_away(queued, is_certain=True)
         return cycle
 
     @cached_property

@@ -14,18 +14,20 @@ from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Pod
+from gpudeck.kube.selectors import unchecked
 from gpudeck.model.errors import InputError
 from gpudeck.model.kept_room import Purpose
 from gpudeck.model.reasons import Reason
 from gpudeck.model.requests import Request
 from gpudeck.placement.engine import Placement
-from gpudeck.placement.holds import HOLD_SECONDS
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.scheduler.actions.touch import NotLeader, touch_with_retries
 from gpudeck.scheduler.libraries import Libraries
 
 UNCONFIRMED = "an earlier Binding of this pod is being settled"
 _TIMEOUT_SECONDS = 10.0
+_HOLD_SECONDS = 10.0
+_VOLUME_HOLD_SECONDS = 120.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,13 +60,15 @@ class Binder:
     def assume(self, pod: Pod, needs: PodNeeds, placement: Placement | None) -> None:
         """With no placement, the cards are chosen at bind."""
         uid = pod.metadata.uid
-        now_s = self._state.clock.monotonic_s()
+        # kube-scheduler has a pod's volumes provisioned before it calls bind.
+        lasts_s = _VOLUME_HOLD_SECONDS if "volumes" in unchecked(pod.spec) else _HOLD_SECONDS
+        expires_s = self._state.clock.monotonic_s() + lasts_s
         if placement:
             # Drop the pod's reservation first. Otherwise the ledger counts the pod twice.
             if (room := self._state.reservations.find(uid)) and not room.terms.outlasts_hold:
                 self._state.reservations.drop(room)
-            self._state.holds.hold(uid, placement.allocation, now_s=now_s)
-        self._assumed[uid] = _Assumed(pod, needs, placement, now_s + HOLD_SECONDS)
+            self._state.holds.hold(uid, placement.allocation, expires_s=expires_s)
+        self._assumed[uid] = _Assumed(pod, needs, placement, expires_s)
 
     def forget(self, uid: str) -> None:
         self._state.holds.withdraw(uid)
@@ -81,8 +85,12 @@ class Binder:
         except ApiError as error:
             if not error.is_conflict:
                 raise
-            # Something changed the pod just now. One more attempt saves it a round of backoff.
-            await self._bind(await self.fetch(path, uid), node, None)
+            # Something changed the pod just now, perhaps gpudeck's own touch. The pod keeps its
+            # room for one more attempt, or a later entry of the queue would take that room.
+            is_waiting = uid in self._state.pods.unbound and not self._state.holds.is_settling(uid)
+            if assumed and is_waiting:
+                self.assume(assumed.pod, assumed.needs, assumed.placement)
+            await self._bind(await self.fetch(path, uid), node, self._assumed.pop(uid, None))
 
     async def _bind(self, pod: Pod, node: str, assumed: _Assumed | None) -> None:
         state = self._state
@@ -106,7 +114,9 @@ class Binder:
                 if isinstance(decision := decide_on(state, pod, needs, node), Reason):
                     raise InputError(decision.message)
                 held = decision
-                state.holds.hold(uid, held.allocation, now_s=state.clock.monotonic_s())
+                state.holds.hold(
+                    uid, held.allocation, expires_s=state.clock.monotonic_s() + _HOLD_SECONDS
+                )
         await self._send(pod, needs.request, held, {})
 
     async def rehearse(
@@ -130,7 +140,9 @@ class Binder:
         if state.holds.is_settling(uid):
             raise InputError(UNCONFIRMED)
         state.reservations.drop(state.reservations.find(uid))
-        state.holds.hold(uid, placement.allocation, now_s=state.clock.monotonic_s())
+        state.holds.hold(
+            uid, placement.allocation, expires_s=state.clock.monotonic_s() + _HOLD_SECONDS
+        )
         await self._send(state.pods.newest(pod), needs.request, placement, marks)
 
     async def fetch(self, path: str, uid: str) -> Pod:
