@@ -79,7 +79,9 @@ async def test_explain_gives_the_gap_and_its_holders_after_the_events_have_gone(
     await lab.add_nodes(node("gpu", cards(count=2)))
     for name in ("first", "second"):
         await lab.place(pod(name, "10Gi"))
-    await lab.create(pod("waiter", "10Gi"), pod("hungry", {"gpudeck.io/memory": "1Gi", "cpu": 999}))
+    # One after the other, so that their positions in the queue are no matter of chance.
+    await lab.create(pod("hungry", {"gpudeck.io/memory": "1Gi", "cpu": 999}))
+    await lab.create(pod("waiter", "10Gi"))
     await lab.settled(running=2, waiting=2)
     await lab.kubectl("delete", "events", "--all")
 
@@ -90,6 +92,7 @@ async def test_explain_gives_the_gap_and_its_holders_after_the_events_have_gone(
     assert await explained("waiter") == [
         "waiter waits: 12 GiB are free, but the largest gap on one card is 6 GiB, "
         "and it needs 10 GiB.",
+        "Its position in the queue is 2.",
         "",
         "NEAREST  CARD  FREE   HELD BY",
         "gpu      0     6 GiB  first (10 GiB)",
@@ -102,6 +105,7 @@ async def test_explain_gives_the_gap_and_its_holders_after_the_events_have_gone(
     assert await explained("hungry") == [
         "hungry waits: the cards of 1 node have room for it, but that node has too little CPU "
         "free.",
+        "Its position in the queue is 1.",
         "",
         "What would help:",
         "  Lower its CPU request to 64000m, for the cards of gpu.",
