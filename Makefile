@@ -1,8 +1,6 @@
 PYTHON ?= python3
 # The Kubernetes release that the sandbox and the tests run: 1.31, 1.32, 1.33 or 1.34.
 KUBERNETES ?= 1.34
-# How many clusters `make test-cluster` runs at once. Each spends much of its time waiting.
-CLUSTERS ?= 3
 # `make image` uses the first of these that works. A docker client with no engine does not.
 BUILDERS ?= docker podman buildah
 IMAGE ?= gpudeck:$(shell sed -n 's/^appVersion: //p' charts/gpudeck/Chart.yaml)
@@ -31,7 +29,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "$(QUICK_TESTS)" $(PYTEST_ARGS)
 
 test-cluster: $(INSTALLED)
-	$(BIN)/pytest --numprocesses $(CLUSTERS) --dist loadgroup -m "not ($(QUICK_TESTS))" $(PYTEST_ARGS)
+	$(BIN)/pytest -m "not ($(QUICK_TESTS))" $(PYTEST_ARGS)
 
 test-fast: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --dist worksteal -m "not cluster" $(PYTEST_ARGS)

@@ -9,7 +9,7 @@ import pytest
 
 from gpudeck.decisions import allocate
 from gpudeck.scheduler.extender.protocol import ExtenderArgs
-from tests.builders import allowing, cpus, gang, gpus, pod, team
+from tests.builders import allowing, cpus, gang, gpus, names, pod, team
 from tests.unit.simulation import Simulation
 from tests.unit.virtual_time import in_virtual_time
 
@@ -251,3 +251,18 @@ async def test_a_touch_that_voids_the_binding_does_not_cost_the_pod_its_room():
     sim.before_binding, sim.get = touch_once, get_slowly
     sim.delete("a-holder")
     assert (await sim.after(), sim.bind_errors) == ({"a-first"}, [])
+
+
+@pytest.mark.parametrize(
+    "claimants", [gang("a-job", 2, 1, priority=9), [pod("a-pair", 2, priority=9)]]
+)
+@in_virtual_time
+async def test_an_entry_preempts_although_filter_saw_it_before_the_watch_did(claimants):
+    sim = Simulation(gpus(1, 2))
+    await sim.after(pod("a-low", 2))
+    put, sim.state.pods.put = sim.state.pods.put, lambda unseen: None
+    await sim.after(*claimants, seconds=2)
+    sim.state.pods.put = put
+    for name in names(claimants):
+        put(sim.pods[name])
+    assert await sim.after() == names(claimants)

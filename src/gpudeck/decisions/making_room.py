@@ -64,7 +64,7 @@ class Preemptions:
         ends_s = state.clock.monotonic_s() + _STEP_SECONDS
         for turn in in_order(state, [[*line.entries] for line in due]):
             entry = turn.entry
-            if entry.has_firm_room(state):
+            if not self._is_waiting(entry):
                 continue
             line = self._queue.line_of(entry)
             # This is set before the search, so that an offer which comes meanwhile can reset it.

@@ -173,6 +173,7 @@ class Queue:
             is_held = gang is not None and self.holds_back(gang)
             if line:
                 line.entries[0].changed()
+                line.searched = None
             if line and not is_held:
                 starting = line.entries[0].reservations(state)
                 state.reservations.drop(
@@ -269,6 +270,7 @@ class Queue:
         if held and queued.planned_as != (own_signature := _signature(queued, gang)):
             queued.planned_as = own_signature
             entry.changed()
+            self.line_of(entry).searched = None
             self.version += 1
         return entry
 
