@@ -20,7 +20,7 @@ from gpudeck.model.adoptions import ADOPTIONS_ANNOTATION
 from gpudeck.model.expectations import EXPECTED_ANNOTATION
 from gpudeck.sandbox.installation import CHART
 from gpudeck.sandbox.processes import Process, free_ports
-from tests.builders import COMPUTE, MEMORY, PERCENT, cards, deployment, gang, node, pod
+from tests.builders import COMPUTE, MEMORY, PERCENT, cards, deployment, gang, node, pod, quota
 from tests.commands.test_replay import NODES, PODS
 from tests.lab import BIN, run
 from tests.unit.test_stored_formats import RELEASED
@@ -156,6 +156,8 @@ async def interface(lab, folder, routes):
     running = len(PLACED_IN_ORDER) + len(SHARES)
     pods = [each for each in await lab.settled(running=running, waiting=1) if each.node]
     assert (await lab.gpudeck("cordon", "gpu", "11")).status == 0
+    # Pods can get around this quota in another dialect, so doctor has a finding to print.
+    await lab.create(quota({f"requests.{MEMORY}": "1Ti"}))
     lease = "/apis/coordination.k8s.io/v1/namespaces/gpudeck/leases/agent-gpu"
     objects = [*pods, await lab.get("/api/v1/nodes/gpu"), await lab.get(lease)]
     written = {key for each in objects for key in each["metadata"]["annotations"]}
@@ -174,8 +176,5 @@ async def interface(lab, folder, routes):
 async def test_nothing_that_was_released_is_missing(lab, tmp_path):
     released = json.loads((RELEASED / "interface.json").read_text())
     found = await interface(lab, tmp_path, released["routes"])
-    (tmp_path / "x").parent.parent.parent.joinpath("found.json").write_text(
-        json.dumps({k: sorted(v) for k, v in found.items()})
-    )
     missing = {kind: sorted(set(names) - found[kind]) for kind, names in released.items()}
     assert missing == {kind: [] for kind in released}
