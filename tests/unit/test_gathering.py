@@ -1,7 +1,9 @@
 """Room for a pod or a gang that has waited long, with the real leader in virtual time."""
 
 import pytest
+from msgspec.structs import replace
 
+from gpudeck.kube.objects import Pod
 from gpudeck.operations.plan.report import plan_manifests
 from gpudeck.operations.status import status_of
 from gpudeck.workloads.documents import Document
@@ -126,6 +128,19 @@ async def test_explain_tells_the_waiter_and_those_behind_it():
     behind = sim.explain("a-small").waiting
     assert "is being gathered for a/a-large" in behind.cause
     assert behind.reason_codes == ["RoomIsReserved"]
+
+
+@in_virtual_time
+async def test_explain_does_not_blame_gathered_room_for_a_pod_of_another_scheduler():
+    sim = await full_of_shares()
+    sim.delete("a-share-0")
+    await sim.after(pod("a-large", 2), seconds=65)
+    await sim.after(pod("a-small", "4Gi"))
+    assert sim.explain("a-small").waiting.reason_codes == ["RoomIsReserved"]
+    small = sim.pods["a-small"]
+    sim.pods["a-small"] = Pod(small.metadata, replace(small.spec, scheduler_name="another"))
+    waiting = sim.explain("a-small").waiting
+    assert (waiting.cause, waiting.reason_codes) == ("no scheduler has tried it yet", [])
 
 
 @in_virtual_time

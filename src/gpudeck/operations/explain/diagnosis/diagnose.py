@@ -1,14 +1,12 @@
 """Chooses the cause of a pod's wait, and gathers the remedies for it."""
 
 from collections.abc import Iterator, Set
-from contextlib import suppress
 from itertools import chain, takewhile
 
 import msgspec
 
 from gpudeck.cluster.convert import may_be_ours, needs_of
 from gpudeck.decisions.cycle import BEHIND_OTHERS
-from gpudeck.decisions.gang_plans import plan_gang
 from gpudeck.decisions.placing import Shortlist, decide
 from gpudeck.dialects import hami
 from gpudeck.kube.objects import Pod
@@ -19,7 +17,7 @@ from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.model.wording import listed
 from gpudeck.operations.explain.diagnosis.diagnosed_pod import DiagnosedPod
 from gpudeck.operations.explain.diagnosis.findings import Finding, schedulers_cause
-from gpudeck.operations.explain.diagnosis.gangs import diagnose_gang, live_request
+from gpudeck.operations.explain.diagnosis.gangs import diagnose_gang
 from gpudeck.operations.explain.diagnosis.new_nodes import NodeRequest, node_remedies, node_request
 from gpudeck.operations.explain.diagnosis.nodes import other_nodes
 from gpudeck.operations.explain.diagnosis.obstacles import closest_obstacle
@@ -73,8 +71,7 @@ def finding_for(snapshot: Snapshot, pod: Pod) -> Finding:
     """This is far quicker than `diagnose`, as long as the remedies are not read."""
     with snapshot.keeping_room(but_for=_with_its_gang(snapshot, pod)):
         finding = _find(snapshot, pod)
-        fits = _fits(snapshot, pod)
-    reason = _given_to_others(snapshot, pod) if fits else _kept_for_others(snapshot, pod)
+    reason = _given_to_others(snapshot, pod) if finding.fits else _kept_for_others(snapshot, pod)
     return finding._replace(cause=reason.message, codes=[reason.code]) if reason else finding
 
 
@@ -115,7 +112,9 @@ def _find(snapshot: Snapshot, pod: Pod) -> Finding:
     except InputError as error:
         return Finding(str(error))
     decision = decide(state, pod, needs, state.node_filters.feasible(pod, needs))
-    if isinstance(decision, Placement | Shortlist) or not needs.request.asks:
+    if isinstance(decision, Placement | Shortlist):
+        return Finding(schedulers_cause(pod), fits=True)
+    if not needs.request.asks:
         return Finding(schedulers_cause(pod))
     if isinstance(decision, Reason):
         return Finding(decision.message, [decision.code])
@@ -141,17 +140,6 @@ def _with_its_gang(snapshot: Snapshot, pod: Pod) -> set[str]:
     return {pod.metadata.uid, *(gang.waiting if gang else ())}
 
 
-def _fits(snapshot: Snapshot, pod: Pod) -> bool:
-    state = snapshot.state
-    if (gang := state.gangs.of(pod.metadata.uid)) and state.gangs.holds_back(pod):
-        return plan_gang(state, live_request(state, gang)).is_whole
-    with suppress(InputError):
-        needs = needs_of(pod, snapshot.settings)
-        decision = decide(state, pod, needs, state.node_filters.feasible(pod, needs))
-        return isinstance(decision, Placement | Shortlist)
-    return False
-
-
 def _given_to_others(snapshot: Snapshot, pod: Pod) -> Reason | None:
     """Says whether the cycle gives the room that a pod fits to entries that are ahead of it."""
     entries, given = snapshot.forecast
@@ -170,7 +158,7 @@ def _kept_for_others(snapshot: Snapshot, pod: Pod) -> Reason | None:
     """Says whose room keeps a pod waiting, if the pod would fit without the leader's kept room."""
     uids = _with_its_gang(snapshot, pod)
     purposes = {room.purpose for room in snapshot.kept_rooms if room.pod not in uids}
-    if pod.spec.scheduling_gates or not (purposes and _fits(snapshot, pod)):
+    if not (purposes and _find(snapshot, pod).fits):
         return None
     message = "the room that it fits is held for other pods, which are about to start"
     if purposes == {Purpose.GATHERING}:

@@ -17,6 +17,8 @@ class Finding(NamedTuple):
     nearest: Iterable[tuple[str, str]] = ()
     """The node and the UUID of each card that comes closest."""
     members_that_fit: int | None = None
+    fits: bool = False
+    """Whether gpudeck schedules the pod, and the ledger has room for the pod or for its gang."""
 
 
 def schedulers_cause(pod: Pod) -> str:

@@ -29,11 +29,11 @@ from gpudeck.placement.reasons import closest, codes_of, summary
 
 def diagnose_gang(state: ClusterState, gang: Gang) -> Finding:
     progress = state.gangs.progress(gang)
-    request = live_request(state, gang)
+    request = _live_request(state, gang)
     plan = plan_gang(state, request, counts=True)
     fitting = len(plan.placements)
     needed = progress.needed.members
-    finding = partial(Finding, members_that_fit=fitting)
+    finding = partial(Finding, members_that_fit=fitting, fits=plan.is_whole)
     opening = (
         f"its gang {gang.name.name} needs {counted(needed, 'member')} to start together; "
         f"{len(gang.waiting):,} {'waits' if len(gang.waiting) == 1 else 'wait'} here, and "
@@ -59,7 +59,7 @@ def diagnose_gang(state: ClusterState, gang: Gang) -> Finding:
     return finding(opening, [STARTING.code], [remedy])
 
 
-def live_request(state: ClusterState, gang: Gang) -> GangRequest:
+def _live_request(state: ClusterState, gang: Gang) -> GangRequest:
     """A command cannot see what kube-scheduler has offered, so every eligible node counts."""
     members = []
     for uid, member in gang.waiting.items():
