@@ -52,25 +52,21 @@ def plan(
         usual = (await client.credentials.current()).namespace
         return await visible_cluster(Lister(client), namespace), usual
 
-    if not (documents := list(documents_in(manifests, "manifests"))) and not (
-        without_nodes and not manifests
-    ):
+    documents = list(documents_in(manifests, "manifests"))
+    if not documents and (manifests or not without_nodes):
         named = ", ".join(map(str, manifests)) if isinstance(manifests, list) else manifests
         raise InputError(f"{named or 'manifests'}: there is no Kubernetes object in it")
     if cluster is None:
         start, usual = _with_client(live, kubeconfig, context)
     else:
         start, usual = of_cluster_file(read_cluster(cluster)), "default"
-    added, removed = (
-        [each] if isinstance(each, str) else each for each in (add_nodes, without_nodes)
-    )
     return plan_manifests(
         start,
         documents,
         namespace or usual,
         more=more or cluster is None,
-        added=added,
-        removed=removed,
+        added=[add_nodes] if isinstance(add_nodes, str) else add_nodes,
+        removed=[without_nodes] if isinstance(without_nodes, str) else without_nodes,
     )
 
 
@@ -142,10 +138,9 @@ def _with_client(
     context: str | None,
 ) -> T:
     async def connected() -> T:
+        path = Path(kubeconfig) if kubeconfig else None
         try:
-            async with Client(
-                Kubeconfig(Path(kubeconfig) if kubeconfig else None, context)
-            ) as client:
+            async with Client(Kubeconfig(path, context)) as client:
                 return await work(client)
         except KubeError as error:
             raise Error(str(error)) from error

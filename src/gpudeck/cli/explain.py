@@ -14,7 +14,7 @@ from gpudeck.cli.teams import show_teams
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.wording import listed
 from gpudeck.operations.explain.diagnosis.diagnose import NearCard
-from gpudeck.operations.explain.report import Device, Explanation, WorkloadPod
+from gpudeck.operations.explain.report import Device, WorkloadPod
 
 _MOST_PODS = 20
 
@@ -34,11 +34,8 @@ def explain(
         namespace: Its namespace, instead of the context's.
     """
     explanation = api.explain(pod, namespace=namespace, **asdict(connection))
-    if not output.dumped(explanation, output_format):
-        show_explanation(explanation, wide=output_format == "wide")
-
-
-def show_explanation(explanation: Explanation, *, wide: bool = False) -> None:
+    if output.dumped(explanation, output_format):
+        return
     kind = "" if explanation.kind == "Pod" else f"{explanation.kind} "
     name = f"{kind}{explanation.namespace}/{explanation.name}"
     stop = "" if explanation.summary.endswith((".", "?")) else "."
@@ -49,7 +46,7 @@ def show_explanation(explanation: Explanation, *, wide: bool = False) -> None:
     if explanation.pods:
         _show_pods(explanation.pods)
     if explanation.devices:
-        _show_devices(explanation.devices, wide=wide)
+        _show_devices(explanation.devices, wide=output_format == "wide")
     if explanation.team:
         output.show(Text())
         show_teams([explanation.team])

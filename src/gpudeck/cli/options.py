@@ -60,17 +60,11 @@ class InheritedFlags:
     """The same as --hide-cards=false."""
 
     def over(self, settings: Settings) -> Settings:
-        factor = (
-            settings.volcano_memory_factor
-            if self.gpu_memory_factor is None
-            else self.gpu_memory_factor
-        )
-        return replace(
-            settings,
-            gpushare_unit=self.memory_unit or settings.gpushare_unit,
-            volcano_memory_factor=factor,
-            hide_cards=False if self.no_hide_cards else settings.hide_cards,
-        )
+        if self.gpu_memory_factor is not None:
+            settings = replace(settings, volcano_memory_factor=self.gpu_memory_factor)
+        if self.memory_unit:
+            settings = replace(settings, gpushare_unit=self.memory_unit)
+        return replace(settings, hide_cards=False) if self.no_hide_cards else settings
 
 
 NO_INHERITED_FLAGS = InheritedFlags()

@@ -34,8 +34,6 @@ def queue(
         headings = ["POSITION", "NAMESPACE", "NAME", "PODS", "TEAM", "PRIORITY", "WHY IT WAITS"]
         output.show(output.table(headings, rows))
     if (others := waiting.length - len(rows)) > 0:
-        output.show(
-            output.plain(f"Other namespaces have {others:,} of the {waiting.length:,} entries.")
-        )
+        output.show(f"Other namespaces have {others:,} of the {waiting.length:,} entries.")
     elif not rows:
-        output.show(output.plain("No pod waits."))
+        output.show("No pod waits.")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 from cyclopts import Parameter, validators
+from msgspec.structs import astuple
 from rich.console import Console
 from rich.progress import Progress
 
@@ -63,11 +64,9 @@ def replay(
         raise InputError("--queue needs --departures, and writes no --placements or --plot")
     if plot and plot.suffix.lower() != ".svg":
         raise InputError(f"the plot is an SVG file; name it {plot.with_suffix('.svg')}")
+    inputs = Path(nodes).resolve(), Path(pods).resolve()
     for path in filter(None, (placements, plot)):
-        if not path.parent.is_dir() or path.resolve() in (
-            Path(nodes).resolve(),
-            Path(pods).resolve(),
-        ):
+        if not path.parent.is_dir() or path.resolve() in inputs:
             raise InputError(
                 f"{path}: it needs a folder that exists, and may not be one of the inputs"
             )
@@ -93,9 +92,8 @@ def replay(
         _write(placements, _placements(experiment.arrivals(_FIRST_SEED), first))
     if plot:
         _write(plot, draw({name: score.curve for name, score in scores.items()}))
-    if not output.dumped(
-        {"protocol": protocol, "seeds": len(numbers), "policies": scores}, output_format
-    ):
+    result = {"protocol": protocol, "seeds": len(numbers), "policies": scores}
+    if not output.dumped(result, output_format):
         _show(scores, protocol)
 
 
@@ -109,24 +107,14 @@ def _progress(runs: int) -> Iterator[Callable[[], None]]:
 def _show_waits(scores: dict[PolicyName, dict[str, QueueScore]]) -> None:
     headings = ["POLICY", "GATHERING", "ALLOCATED"]
     headings += ["LARGE: MEAN", "LONGEST", "NEVER", "SMALL: MEAN", "LONGEST", "NEVER"]
-    rows = [
-        [
-            name,
-            is_on,
-            f"{score.allocated_percent:.2f}%",
-            *(
-                cell
-                for each in (score.large, score.small)
-                for cell in (
-                    f"{each.mean:.3f}",
-                    f"{each.longest:.3f}",
-                    f"{each.never_started_percent:.1f}%",
-                )
-            ),
-        ]
-        for name, ways in scores.items()
-        for is_on, score in zip(("off", "on"), ways.values(), strict=True)
-    ]
+    rows = []
+    for name, ways in scores.items():
+        for gathering, score in zip(("off", "on"), ways.values(), strict=True):
+            row = [name, gathering, f"{score.allocated_percent:.2f}%"]
+            for waits in (score.large, score.small):
+                never = f"{waits.never_started_percent:.1f}%"
+                row += [f"{waits.mean:.3f}", f"{waits.longest:.3f}", never]
+            rows.append(row)
     note = (
         "Waits are in mean lifetimes. A large pod has several cards. NEVER still wait at the end."
     )
@@ -136,20 +124,11 @@ def _show_waits(scores: dict[PolicyName, dict[str, QueueScore]]) -> None:
 def _show(scores: dict[PolicyName, Score], protocol: Protocol) -> None:
     when = {"paper": "AT 130%", "departures": "ON AVERAGE", "in-order": "AT THE END"}[protocol]
     headings = ["POLICY", f"ALLOCATED {when}", "AT 100%", "REFUSED: GPU", "MULTI-GPU", "CPU-ONLY"]
-    rows = [
-        [
-            name,
-            *(
-                "-" if each is None else f"{each:.2f}%"
-                for each in (score.allocated_percent, score.allocated_percent_at_100)
-            ),
-            *(
-                f"{each:g}"
-                for each in (score.refused.gpu, score.refused.multi_gpu, score.refused.cpu_only)
-            ),
-        ]
-        for name, score in scores.items()
-    ]
+    rows = []
+    for name, score in scores.items():
+        percents = score.allocated_percent, score.allocated_percent_at_100
+        allocated = ("-" if percent is None else f"{percent:.2f}%" for percent in percents)
+        rows.append([name, *allocated, *(f"{pods:g}" for pods in astuple(score.refused))])
     output.show(output.table(headings, rows))
 
 

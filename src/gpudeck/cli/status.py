@@ -96,33 +96,21 @@ def show_gangs(gangs: list[GangReport]) -> None:
 
 
 def _show_models(report: Status) -> None:
-    def row(capacity: Capacity) -> list[str]:
-        counts = (
-            capacity.nodes,
-            capacity.cards,
-            capacity.unavailable_cards,
-            capacity.free_whole_cards + capacity.free_slices,
-        )
-        return [
-            capacity.model or "All",
-            *(f"{count:,}" for count in counts),
-            f"{100 * capacity.granted_mib // max(1, capacity.memory_mib)}%",
-            f"{capacity.free_mib // MIB_PER_GIB:,}",
-            _share(capacity.largest_free_share_mib),
-        ]
+    def row(capacity: Capacity) -> dict[str, str]:
+        return {
+            "MODEL": capacity.model or "All",
+            "NODES": f"{capacity.nodes:,}",
+            "CARDS": f"{capacity.cards:,}",
+            "UNAVAILABLE": f"{capacity.unavailable_cards:,}",
+            "IDLE": f"{capacity.free_whole_cards + capacity.free_slices:,}",
+            "GRANTED": f"{100 * capacity.granted_mib // max(1, capacity.memory_mib)}%",
+            "FREE GiB": f"{capacity.free_mib // MIB_PER_GIB:,}",
+            "LARGEST SHARE": _share(capacity.largest_free_share_mib),
+        }
 
-    headings = (
-        "MODEL",
-        "NODES",
-        "CARDS",
-        "UNAVAILABLE",
-        "IDLE",
-        "GRANTED",
-        "FREE GiB",
-        "LARGEST SHARE",
-    )
-    rows = [*report.models, report.total] if len(report.models) > 1 else report.models
-    output.show(output.table(headings, map(row, rows)), "")
+    capacities = [*report.models, report.total] if len(report.models) > 1 else report.models
+    rows = [list(row(capacity).values()) for capacity in capacities]
+    output.show(output.table(list(row(report.total)), rows), "")
 
 
 def _show_free(report: Status) -> None:

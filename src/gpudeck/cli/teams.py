@@ -39,18 +39,13 @@ def show_teams(reports: Sequence[TeamReport], *, wide: bool = False) -> None:
     for team in reports:
         extra = [str(team.weight), ",".join(team.namespaces)] if wide else []
         for budget in team.budgets:
-            amounts = map(
-                budget.format, (budget.guaranteed, budget.limit, budget.used, budget.borrowed)
-            )
+            figures = budget.guaranteed, budget.limit, budget.used, budget.borrowed
+            amounts = map(budget.format, figures)
             rows.append([team.name, budget.title, *amounts, str(budget.waiting_pods), *extra])
         if not team.budgets:
             rows.append([team.name, "none", *"----", str(team.waiting_pods), *extra])
     headings = ["TEAM", "BUDGET", "GUARANTEED", "LIMIT", "USED", "BORROWED", "WAITING"]
     output.show(output.table(headings + ["WEIGHT", "NAMESPACES"] * wide, rows))
     for team in reports:
-        output.show(
-            *(
-                output.plain(f"{team.name}: {problem.message}.", "yellow")
-                for problem in team.problems
-            )
-        )
+        for problem in team.problems:
+            output.show(output.plain(f"{team.name}: {problem.message}.", "yellow"))

@@ -74,12 +74,9 @@ def _pending(latest: Pod | None, asked: Pod, request: ResizeRequest) -> str:
         raise InputError(f"{asked.full_name} has ended")
     if RESIZE_ANNOTATION in latest.metadata.annotations:
         return _UNANSWERED
-    answer = next(
-        (condition for condition in latest.status.conditions if condition.type == RESIZE_CONDITION),
-        None,
-    )
-    if answer and answer.reason == ResizeOutcome.REFUSED:
-        raise InputError(f"{asked.full_name} was not resized: {answer.message}")
+    for condition in latest.status.conditions:
+        if condition.type == RESIZE_CONDITION and condition.reason == ResizeOutcome.REFUSED:
+            raise InputError(f"{asked.full_name} was not resized: {condition.message}")
     shares = Grant.decode(latest.metadata.annotations[GRANT_ANNOTATION]).containers
     for share in shares.get(request.container, ()):
         if share.shrinking and share.shrinking.memory_mib == request.memory_mib:

@@ -77,16 +77,11 @@ def queue_mean_of(scores: Sequence[QueueScore]) -> QueueScore:
 
 
 def score(arrivals: Sequence[Arrival], run: Run, capacity_milli: int, protocol: str) -> Score:
-    arrived = np.cumsum([each.pod.gpu_milli for each in arrivals]) * 100 / capacity_milli
+    arrived = np.cumsum([arrival.pod.gpu_milli for arrival in arrivals]) * 100 / capacity_milli
     allocated = np.array(run.allocated_milli) * 100 / capacity_milli
     marks, steps = np.unique(arrived.round().astype(int), return_inverse=True)
-    curve = dict(
-        zip(
-            marks.tolist(),
-            (np.bincount(steps, allocated) / np.bincount(steps)).tolist(),
-            strict=True,
-        )
-    )
+    means = np.bincount(steps, allocated) / np.bincount(steps)
+    curve = dict(zip(marks.tolist(), means.tolist(), strict=True))
     counted, final = np.ones(len(arrivals), np.bool_), float(allocated[-1])
     if protocol == "departures":
         counted = np.arange(len(arrivals)) >= len(arrivals) * (LIFETIMES - 1) // LIFETIMES
@@ -102,15 +97,9 @@ def mean_of(scores: Sequence[Score]) -> Score:
     def mean(values: Sequence[float]) -> float:
         return round(sum(values) / len(values), 2)
 
-    curves = [dict(each.curve) for each in scores]
+    curves = [dict(run.curve) for run in scores]
     marks = sorted(set.intersection(*map(set, curves)))
-    curve = {mark: mean([each[mark] for each in curves]) for mark in marks}
-    refused = Refused(
-        *map(mean, zip(*(msgspec.structs.astuple(each.refused) for each in scores), strict=True))
-    )
-    return Score(
-        mean([each.allocated_percent for each in scores]),
-        curve.get(100),
-        refused,
-        list(curve.items()),
-    )
+    curve = {mark: mean([points[mark] for points in curves]) for mark in marks}
+    refusals = zip(*(msgspec.structs.astuple(run.refused) for run in scores), strict=True)
+    allocated = mean([run.allocated_percent for run in scores])
+    return Score(allocated, curve.get(100), Refused(*map(mean, refusals)), list(curve.items()))

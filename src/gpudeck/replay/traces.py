@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import islice
+from itertools import islice, zip_longest
 
 from gpudeck.model.cards import MAX_CARDS_PER_NODE
 from gpudeck.model.errors import InputError, quoted
@@ -41,7 +41,11 @@ class TracePod:
 
 
 class _Row(dict[str, str]):
-    place = ""
+    def __init__(self, header: list[str], cells: list[str], place: str) -> None:
+        if any(map(str.strip, cells[len(header) :])):
+            raise InputError(f"{place}: the row has more cells than the header")
+        super().__init__(zip_longest(header, map(str.strip, cells), fillvalue=""))
+        self.place = place
 
     def number(self, column: str, most: int = _MOST) -> int:
         # As 4, 4.0 or 4.0E+00. Three digits after a point or a comma may be thousands.
@@ -120,16 +124,8 @@ def _rows(text: str, source: str, needed: tuple[str, ...]) -> Iterator[_Row]:
                         )
                     for cells in reader:
                         if any(map(str.strip, cells)):
-                            yield _row(header, cells, f"{source}:{reader.line_num}")
+                            yield _Row(header, cells, f"{source}:{reader.line_num}")
                     return
     except csv.Error as error:
         raise InputError(f"{source}:{reader.line_num}: {error}") from None
     raise InputError(f"{source}: no line near the top has the columns {', '.join(needed)}")
-
-
-def _row(header: list[str], cells: list[str], place: str) -> _Row:
-    if any(map(str.strip, cells[len(header) :])):
-        raise InputError(f"{place}: the row has more cells than the header")
-    row = _Row(zip(header, [*map(str.strip, cells), *[""] * len(header)], strict=False))
-    row.place = place
-    return row

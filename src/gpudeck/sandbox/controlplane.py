@@ -87,8 +87,8 @@ class ControlPlane:
         self.controller_manager.start()
         self.default_scheduler.start()
 
-    async def until_pods_can_be_created(self, client: Client) -> None:
-        account = path_to(SERVICE_ACCOUNTS, "default", "default")
+    async def until_pods_can_be_created(self, client: Client, namespace: str = "default") -> None:
+        account = path_to(SERVICE_ACCOUNTS, namespace, "default")
         await self.controller_manager.until(lambda: answers(client, account))
 
     async def stop(self) -> None:

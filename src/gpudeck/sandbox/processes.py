@@ -72,12 +72,8 @@ class Process:
         deadline_s = asyncio.get_running_loop().time() + _STARTUP_SECONDS
         while not await is_ready():
             if self._deaths >= _STARTUP_ATTEMPTS or asyncio.get_running_loop().time() > deadline_s:
-                last_output = (self.log.read_text(errors="replace").splitlines() or ["no output"])[
-                    -1
-                ]
-                raise SandboxError(
-                    f"{self.name} did not start: {last_output[:300]} (see {self.log})"
-                )
+                lines = self.log.read_text(errors="replace").splitlines() or ["no output"]
+                raise SandboxError(f"{self.name} did not start: {lines[-1][:300]} (see {self.log})")
             await asyncio.sleep(0.1)
 
     def _spawn(self) -> None:

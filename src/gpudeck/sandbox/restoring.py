@@ -7,7 +7,6 @@ from functools import partial
 from gpudeck.kube.apply import Json, apply, collection_of
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
-from gpudeck.kube.paths import SERVICE_ACCOUNTS, path_to
 from gpudeck.model.clusters import Cluster
 from gpudeck.sandbox.behaviour import USES
 from gpudeck.sandbox.controlplane import ControlPlane, answers
@@ -30,8 +29,7 @@ async def restore_bound_pods(plane: ControlPlane, client: Client, cluster: Clust
     for name in {*labels, *(_namespace(each) for each in cluster.objects)} - {"", NAMESPACE}:
         metadata = {"name": name, "labels": labels.get(name, {})}
         await apply(client, {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
-        account = path_to(SERVICE_ACCOUNTS, name, "default")
-        await plane.controller_manager.until(partial(answers, client, account))
+        await plane.until_pods_can_be_created(client, name)
     taken_mib = {excess.pod: excess.taken_mib for node in cluster.nodes for excess in node.excesses}
     bound = (pod for pod in _pods(cluster) if "nodeName" in pod["spec"])
     await _create_pods(client, (_using(pod, taken_mib) for pod in bound))

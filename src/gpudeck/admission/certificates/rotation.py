@@ -51,11 +51,6 @@ class Rotation:
     """The name of a Secret in which another issuer, such as cert-manager, keeps a certificate."""
     period_s: float = 5.0
 
-    @property
-    def settle_s(self) -> float:
-        """How long the API servers and the replicas get to learn of a new authority."""
-        return 3 * self.period_s
-
 
 class CertificateRotator:
     def __init__(self, client: Client, namespace: str, rotation: Rotation) -> None:
@@ -119,7 +114,8 @@ class CertificateRotator:
             return False
         if self._trusted_since[0] != bundle:
             self._trusted_since = (bundle, time.monotonic())
-        return time.monotonic() - self._trusted_since[1] >= self._rotation.settle_s
+        # The API servers and the replicas get three periods to learn of a new authority.
+        return time.monotonic() - self._trusted_since[1] >= 3 * self._rotation.period_s
 
     async def _publish(self, bundle: bytes, webhooks: _Webhooks) -> None:
         if stale := webhooks.names_without(bundle):

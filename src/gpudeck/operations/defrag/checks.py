@@ -2,9 +2,10 @@
 
 from gpudeck.kube.client import Client
 from gpudeck.operations.defrag.planner import DefragPlanner, Goal, Stage, moved_pod
-from gpudeck.operations.defrag.replacement import NotAllowed, NotRecreated, recreated
+from gpudeck.operations.defrag.replacement import NotRecreated, recreated
 from gpudeck.placement.allocations import Key
 from gpudeck.placement.moves import Move
+from gpudeck.snapshots.listing import if_allowed
 from gpudeck.snapshots.snapshot import Snapshot
 
 _MOST_PLANS = 20
@@ -25,9 +26,7 @@ async def checked_plan(
                 why := await objection(client, snapshot, planner, move, notes)
             ):
                 notes.append(f"{moved_pod(snapshot, move).full_name} stays: {why}.")
-                staying |= snapshot.state.ledger.allocations_of(move.source.workload).keys() | {
-                    move.uid
-                }
+                staying |= {move.uid, *snapshot.state.ledger.allocations_of(move.source.workload)}
         if staying.isdisjoint(move.uid for move in moves):
             return stages, [*dict.fromkeys(notes), *planner.notes]
     return [], [*dict.fromkeys(notes), f"None of {_MOST_PLANS} plans passed the checks."]
@@ -39,12 +38,12 @@ async def objection(
     """Returns why the pod's replacement could not make the move, or an empty string if it could."""
     old = moved_pod(snapshot, move)
     try:
-        return planner.objection(move, await recreated(client, old))
+        replacement = await if_allowed(recreated(client, old))
     except NotRecreated as error:
         return str(error)
-    except NotAllowed:
+    if replacement is None:
         notes.append(
             f"You may not read the controllers of {old.metadata.namespace}, so its pods are taken "
             "to come back as they are."
         )
-        return planner.objection(move, old)
+    return planner.objection(move, replacement or old)

@@ -1,6 +1,5 @@
 """Predicts the pod that a controller would create in place of an evicted pod."""
 
-from http import HTTPStatus
 from typing import Any
 
 import msgspec
@@ -21,10 +20,6 @@ _STATEFUL_LABELS = _REVISION, "statefulset.kubernetes.io/pod-name", "apps.kubern
 
 class NotRecreated(InputError):
     """The message says why the pod would not come back as it is."""
-
-
-class NotAllowed(InputError):
-    """The caller may not read the controller."""
 
 
 async def recreated(client: Client, pod: Pod) -> Pod:
@@ -48,12 +43,7 @@ async def _controller_of(client: Client, pod: Pod) -> Controller:
     kind = pod.controller.kind
     name = pod.controller.name
     path = path_to(REPLICA_CONTROLLERS[kind], pod.metadata.namespace, name)
-    try:
-        controller = await client.find(path, Controller)
-    except ApiError as error:
-        if error.status == HTTPStatus.FORBIDDEN:
-            raise NotAllowed(str(error)) from None
-        raise
+    controller = await client.find(path, Controller)
     if controller is None or controller.metadata.deletion_timestamp:
         raise NotRecreated(f"its {kind} is gone")
     if controller.status.update_revision not in ("", pod.metadata.labels.get(_REVISION)):

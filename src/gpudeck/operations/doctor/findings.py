@@ -6,6 +6,8 @@ import msgspec
 
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.client import Client
+from gpudeck.kube.objects import Node
+from gpudeck.kube.selectors import has_labels
 from gpudeck.model.settings import Settings
 from gpudeck.snapshots.snapshot import Snapshot
 
@@ -27,6 +29,16 @@ class Context:
     @property
     def state(self) -> ClusterState:
         return self.snapshot.state
+
+    @property
+    def selected_nodes(self) -> list[Node]:
+        selector = self.settings.node_selector
+        return [node for node in self.snapshot.nodes if has_labels(node.metadata.labels, selector)]
+
+    @property
+    def gpu_nodes(self) -> list[Node]:
+        hosts = self.state.ledger.hosts
+        return [node for node in self.selected_nodes if hosts[node.metadata.name].cards]
 
     def see(self, command: str) -> str:
         """Returns advice to run a kubectl command in gpudeck's namespace."""

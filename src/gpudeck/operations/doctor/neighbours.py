@@ -13,7 +13,6 @@ from gpudeck.kube.paths import CONFIG_MAPS, DRA_GROUP, NVIDIA_CLUSTER_POLICIES, 
 from gpudeck.kube.watching import list_all
 from gpudeck.model import quantities
 from gpudeck.operations.doctor.findings import Context, Finding
-from gpudeck.operations.doctor.nodes import with_cards
 from gpudeck.snapshots.listing import if_allowed
 
 _AUTOSCALER_STATUS = path_to(CONFIG_MAPS, "kube-system", "cluster-autoscaler-status")
@@ -58,7 +57,7 @@ async def dra_driver(context: Context) -> AsyncIterator[Finding]:
         return
     slices = await list_all(context.client, path, ResourceSlice, SLICES_QUERY)
     theirs = {published.spec.node_name for published in slices}
-    for node in with_cards(context):
+    for node in context.gpu_nodes:
         if node.metadata.name in theirs:
             yield Finding(
                 "NVIDIA's DRA driver hands out the same cards. gpudeck counts its claims, but it "
@@ -74,7 +73,7 @@ async def has_cluster_autoscaler(context: Context) -> bool:
 
 async def autoscaler(context: Context) -> AsyncIterator[Finding]:
     is_running = await has_cluster_autoscaler(context)
-    for node in with_cards(context):
+    for node in context.gpu_nodes:
         labels = node.metadata.labels
         label = next((known for known in _AUTOSCALER_LABELS if known in labels), None)
         lists_gpus = quantities.parse(node.status.allocatable.get(hami.CARDS, 0)) > 0

@@ -1,13 +1,11 @@
 """Checks the agents and their cards, and finds other plugins that hand out the same cards."""
 
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 
 from gpudeck.cluster.convert import inventory_of
 from gpudeck.delivery.interface import delivery_of
 from gpudeck.dialects.rivals import GPU_NODE_LABELS, rival_resources, stale_resources
-from gpudeck.kube.objects import Node
-from gpudeck.kube.selectors import has_labels
 from gpudeck.model.cards import INVENTORY_ANNOTATION
 from gpudeck.model.errors import UnreadableRecord
 from gpudeck.model.faults import FaultCode
@@ -33,7 +31,7 @@ async def agents(context: Context) -> AsyncIterator[Finding]:
     delivery = delivery_of(settings)
     see_agent = context.see("describe pods -l app.kubernetes.io/component=agent")
     refusals = _refused_agents(context)
-    for node in _ours(context):
+    for node in context.selected_nodes:
         name = node.metadata.name
         if name in refusals:
             problem = f"the runtime refuses to start the agent: {refusals[name]}"
@@ -73,7 +71,7 @@ async def agents(context: Context) -> AsyncIterator[Finding]:
 
 
 async def rival_plugins(context: Context) -> AsyncIterator[Finding]:
-    for node in with_cards(context):
+    for node in context.gpu_nodes:
         inventory = inventory_of(node)
         for resource in rival_resources(node.status.allocatable, inventory, context.settings):
             yield Finding(
@@ -84,7 +82,7 @@ async def rival_plugins(context: Context) -> AsyncIterator[Finding]:
 
 
 async def stale_capacity(context: Context) -> AsyncIterator[Finding]:
-    for node in with_cards(context):
+    for node in context.gpu_nodes:
         inventory = inventory_of(node)
         for resource in stale_resources(node.status.allocatable, inventory, context.settings):
             removed = {resource: None}
@@ -106,12 +104,3 @@ def _refused_agents(context: Context) -> dict[str, str]:
         and pod.start_error
         and not pod.is_leaving
     }
-
-
-def with_cards(context: Context) -> Iterator[Node]:
-    return (node for node in _ours(context) if context.state.ledger.hosts[node.metadata.name].cards)
-
-
-def _ours(context: Context) -> Iterator[Node]:
-    selector = context.settings.node_selector
-    return (node for node in context.snapshot.nodes if has_labels(node.metadata.labels, selector))

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from itertools import islice
 from typing import Any
 
 from gpudeck.dialects.runtime import VISIBLE_DEVICES
@@ -10,7 +9,6 @@ from gpudeck.kube.objects import Object
 from gpudeck.kube.paths import RUNTIME_CLASSES, path_to
 from gpudeck.model.grants import GRANT_ANNOTATION
 from gpudeck.operations.doctor.findings import Context, Finding, NotChecked
-from gpudeck.operations.doctor.nodes import with_cards
 from gpudeck.operations.doctor.probes import (
     NODES_PROBED,
     ProbeResult,
@@ -54,7 +52,7 @@ async def hidden_cards(context: Context) -> AsyncIterator[Finding]:
     settings = context.settings
     if settings.hides_cards:
         return
-    nodes = [node.metadata.name for node in islice(with_cards(context), NODES_PROBED)]
+    nodes = [node.metadata.name for node in context.gpu_nodes[:NODES_PROBED]]
     if not settings.runtime_class_name and settings.device_list_strategy == "envvar":
         # The agents reached their cards with no runtime class, so any other pod can too.
         if nodes:

@@ -11,7 +11,6 @@ from gpudeck.model.shapes import NodeShape
 from gpudeck.model.wording import listed
 from gpudeck.operations.doctor.findings import Context, Finding
 from gpudeck.operations.doctor.neighbours import has_cluster_autoscaler
-from gpudeck.operations.doctor.nodes import with_cards
 
 _KARPENTER_LABEL = "karpenter.sh/nodepool"
 
@@ -19,7 +18,7 @@ _KARPENTER_LABEL = "karpenter.sh/nodepool"
 async def node_shapes(context: Context) -> AsyncIterator[Finding]:
     settings = context.settings
     if not settings.shapes:
-        has_label = (_KARPENTER_LABEL in node.metadata.labels for node in with_cards(context))
+        has_label = (_KARPENTER_LABEL in node.metadata.labels for node in context.gpu_nodes)
         if any(has_label) or await has_cluster_autoscaler(context):
             yield Finding(
                 "the cluster has an autoscaler, which adds no node for gpudeck's pods",
@@ -56,7 +55,7 @@ def _findings(context: Context, shape: NodeShape, status: ShapeStatus) -> Iterat
             is_warning=pause.cause == Cause.NO_NODE_CAME,
         )
     stated = {taint.key for taint in shape.machine.taints}
-    for node in (node for node in with_cards(context) if shape.has(node.metadata.labels)):
+    for node in (node for node in context.gpu_nodes if shape.has(node.metadata.labels)):
         hard = (taint for taint in node.spec.taints if taint.effect != "PreferNoSchedule")
         if others := sorted({taint.key for taint in hard if not is_outage(taint)} - stated):
             yield Finding(

@@ -16,9 +16,8 @@ async def stranded_cards(context: Context) -> AsyncIterator[Finding]:
     """A card is stranded if its node lacks the median request of the cluster's GPU pods."""
     ledger = context.state.ledger
     table = context.state.ledger.table
-    if not (
-        tenants := [allocation for allocation in ledger.allocations.values() if allocation.charges]
-    ):
+    tenants = [allocation for allocation in ledger.allocations.values() if allocation.charges]
+    if not tenants:
         return
     usual = PodNeeds(
         Request((), ()),

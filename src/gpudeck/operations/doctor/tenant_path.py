@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from gpudeck.admission.routing import pinned_affinity
 from gpudeck.cluster.convert import needs_of
 from gpudeck.delivery.preloading import has_limiter
 from gpudeck.dialects import gpushare, native
@@ -89,15 +90,13 @@ def _nodes_to_probe(context: Context, probe: Pod) -> list[Node]:
 async def _probe(context: Context, manifest: dict[str, Any], node: Node) -> Finding | None:
     name = node.metadata.name
     settings = context.settings
-    pin = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [name]}]}
-    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [pin]}}
     taints = {taint.key for taint in node.spec.taints if taint.effect != "PreferNoSchedule"}
     try:
         pod = await create_probe(
             context.client,
             context.namespace,
             manifest,
-            affinity={"nodeAffinity": required},
+            affinity=pinned_affinity({"nodeName": name}),
             tolerations=[{"key": key, "operator": "Exists"} for key in taints - {_POOL_TAINT}],
         )
     except ApiError as error:

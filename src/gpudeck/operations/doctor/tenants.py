@@ -9,13 +9,12 @@ from gpudeck.kube.objects import Pod
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
 from gpudeck.operations.doctor.findings import Context, Finding
-from gpudeck.operations.doctor.nodes import with_cards
 
 
 async def grants(context: Context) -> AsyncIterator[Finding]:
     settings = context.settings
     snapshot = context.snapshot
-    nodes = {node.metadata.name for node in with_cards(context)}
+    nodes = {node.metadata.name for node in context.gpu_nodes}
     for pod in snapshot.pods:
         name = pod.full_name
         if pod.spec.node_name in nodes and (problem := snapshot.why_unknown(pod)):

@@ -78,17 +78,13 @@ class PlannedGangs:
             if isinstance(action, StartGang) and action.entry is entry:
                 return [(self._pods[uid], placed) for uid, placed in action.placements.items()]
         progress = state.gangs.progress(gang)
-        plan = plan_gang(state, request, counts=True)
-        reason = why_incomplete(gang, progress)
         needed = f"it needs {counted(progress.needed.members, 'member')}"
-        if reason is None:
+        if reason := why_incomplete(gang, progress):
+            detail = f": {needed}, and has {len(gang.waiting):,}" if progress.minimum else ""
+        else:
             self.unplaced.append(request)
+            plan = plan_gang(state, request, counts=True)
             reason = why_unplanned(plan)
-            reason = reason._replace(
-                message=f"{reason.message}: {needed}, and {len(plan.placements):,} would fit"
-            )
-        elif progress.minimum:
-            message = f"{reason.message}: {needed}, and has {len(gang.waiting):,}"
-            reason = reason._replace(message=message)
-        self._refused[gang] = reason
-        return reason
+            detail = f": {needed}, and {len(plan.placements):,} would fit"
+        self._refused[gang] = reason._replace(message=reason.message + detail)
+        return self._refused[gang]

@@ -100,12 +100,9 @@ def plan_manifests(
     if more:
         plan.more = _more(planner, outcomes)
         asked = dict.fromkeys(name for pod in recreated + pods for name in unchecked(pod.spec))
-        plan.not_checked = [
-            *asked,
-            *["teams, which you may not list"]
-            * (snapshot.teams is None and not snapshot.has_digest),
-            *_NEVER_CHECKED,
-        ]
+        hides_teams = snapshot.teams is None and not snapshot.has_digest
+        teams = ["teams, which you may not list"] if hides_teams else []
+        plan.not_checked = [*asked, *teams, *_NEVER_CHECKED]
     return plan
 
 
