@@ -171,7 +171,7 @@ def _rewrite_resources(container: Json, ask: Ask | None, settings: Settings) -> 
     elif ask and ask.alone:
         added[native.GPU] = native_totals(ask)[native.GPU]
     if ask:
-        added |= delivery_of(settings).ADDED_RESOURCES
+        added |= delivery_of(settings).added_resources
     replace_resources(container, dropped={*per_card, native.SLOT}, added=added)
 
 
@@ -228,7 +228,7 @@ def _is_wired_to_grant(variable: Json) -> bool:
 def _suit_gpu_nodes(spec: PodSpec, settings: Settings, changes: Changes) -> None:
     for key in untolerated_keys(spec, settings):
         changes.spec.setdefault("tolerations", []).append({"key": key, "operator": "Exists"})
-    is_needed = settings.runtime_class_name and delivery_of(settings).USES_NVIDIAS_RUNTIME
+    is_needed = settings.runtime_class_name and delivery_of(settings).uses_nvidias_runtime
     if not is_needed or spec.runtime_class_name == settings.runtime_class_name:
         return
     if spec.runtime_class_name:

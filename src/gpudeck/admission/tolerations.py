@@ -16,7 +16,7 @@ from gpudeck.model.settings import Settings
 def untolerated_keys(spec: PodSpec, settings: Settings) -> list[str]:
     """Returns the keys of the taints that a GPU pod should tolerate for any value, but does not."""
     broad = [toleration for toleration in spec.tolerations if toleration.operator == "Exists"]
-    keys = dict.fromkeys([*delivery_of(settings).TOLERATED_TAINTS, *settings.tolerated_taints])
+    keys = dict.fromkeys([*delivery_of(settings).tolerated_taints, *settings.tolerated_taints])
     return [key for key in keys if not tolerates(broad, Taint(key, "NoSchedule"))]
 
 

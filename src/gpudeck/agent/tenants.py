@@ -141,7 +141,7 @@ class Tenants(Store[Pod, tuple[Pod, PodCharges]]):
                 }
                 if truth and {(charge.card, charge.memory_mib) for charge in truth} != noted:
                     corrected[uid] = tuple(charge.as_share(indexes) for charge in truth)
-        adoptions = Adoptions.of(corrected)
+        adoptions = Adoptions(v=1, pods=corrected)
         self._corrections = adoptions.charges()
         return adoptions
 

@@ -78,13 +78,14 @@ class Setback(msgspec.Struct, frozen=True):
         return f"is stopped after {self.failures} tries, as {self.message}"
 
 
-class ShapeStatus(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
-    v: int
+class ShapeStatus(records.Record, frozen=True, omit_defaults=True, rename="camel"):
+    NAME = "shape's status"
+
     definition: str
     """A hash of the shape. A status that was stored for another definition is ignored."""
     measured: Measurement | None = None
     setback: Setback | None = None
-    unfinished_gangs: dict[str, int] = {}
+    unfinished_gangs: dict[str, int] = msgspec.field(default_factory=dict)
     """How often each waiting gang got only some of its nodes."""
 
     @classmethod
@@ -92,12 +93,9 @@ class ShapeStatus(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel
         """`stored` is the ConfigMap's data."""
         blank = cls(1, _definition(shape))
         with suppress(KeyError, UnreadableRecord):
-            status = records.decode(stored[shape.name], cls, name="shape's status", version=1)
+            status = cls.decode(stored[shape.name])
             return status if status.definition == blank.definition else blank
         return blank
-
-    def encode(self) -> str:
-        return msgspec.json.encode(self).decode()
 
     def corrected(self, shape: NodeShape) -> NodeShape:
         return self.measured.applied_to(shape) if self.measured else shape

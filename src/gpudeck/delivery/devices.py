@@ -56,14 +56,8 @@ def listing(
             serves[resource] = ids
         elif resource in needed:
             raise InputError(_too_many(resource, cards))
-    return Listing(
-        serves,
-        {
-            name: sorted(ids)
-            for name, ids in held.items()
-            if name in gpu_resources(settings) and name not in serves
-        },
-    )
+    kept = gpu_resources(settings) - serves.keys()
+    return Listing(serves, {name: sorted(ids) for name, ids in held.items() if name in kept})
 
 
 def _fitting_ids(
@@ -107,11 +101,9 @@ def _units(resource: str, card: Card, settings: Settings) -> int:
 def _usual_id(resource: str, card: Card, number: int) -> str:
     if resource == gpushare.MEMORY:
         return f"{card.uuid}-_-{number}"
-    return (
-        f"{card.index}-{number}"
-        if resource in (volcano.MEMORY, native.MEMORY_PERCENT)
-        else card.uuid
-    )
+    if resource in (volcano.MEMORY, native.MEMORY_PERCENT):
+        return f"{card.index}-{number}"
+    return card.uuid
 
 
 def _too_many(resource: str, cards: Sequence[Card]) -> str:

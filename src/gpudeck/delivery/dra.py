@@ -14,12 +14,6 @@ from gpudeck.model.quantities import Quantity
 from gpudeck.model.requests import Request
 from gpudeck.model.settings import Settings
 
-HAS_KUBELET_PLUGIN = True
-LISTS_RESOURCES = False
-USES_NVIDIAS_RUNTIME = False
-ADDED_RESOURCES: Mapping[str, str] = {}
-TOLERATED_TAINTS: tuple[str, ...] = ()
-
 DRIVER = "gpudeck.io"
 DEVICE_CLASS = "grant.gpudeck.io"
 TEMPLATE = "gpudeck-grant"
@@ -47,10 +41,6 @@ def claims_in(pod: Pod) -> dict[str, str]:
         for use in container.resources.claims
         if use.name in grant_claims
     }
-
-
-def variables_in_pod(names: tuple[str, ...]) -> tuple[str, ...]:
-    return names
 
 
 def pod_problem(pod: Pod, request: Request, settings: Settings) -> str:

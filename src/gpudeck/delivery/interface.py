@@ -1,51 +1,68 @@
-"""What differs between deliveries. Each delivery is a module that is listed in `_DELIVERIES`."""
+"""What differs between deliveries. Each delivery is an entry of `_DELIVERIES`."""
 
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from gpudeck.delivery import device_plugin, dra, env
 from gpudeck.delivery.variables import (
+    CARD_UUIDS,
     MISSED_WEBHOOK,
     check_room_for_grant,
     expects_driver_limit,
     is_wired,
 )
+from gpudeck.dialects import native
+from gpudeck.dialects.runtime import VISIBLE_DEVICES
 from gpudeck.kube.objects import Pod
 from gpudeck.model.cards import Inventory
 from gpudeck.model.errors import InputError
 from gpudeck.model.quantities import Quantity
 from gpudeck.model.requests import Request
-from gpudeck.model.settings import Settings
+from gpudeck.model.settings import NODE_TAINT, Settings
 
 
-class Delivery(Protocol):
-    HAS_KUBELET_PLUGIN: bool
+@dataclass(frozen=True, kw_only=True)
+class Delivery:
+    has_kubelet_plugin: bool = False
     """Whether the agent serves the kubelet, which then takes part in starting each container."""
-    LISTS_RESOURCES: bool
+    lists_resources: bool = False
     """Whether nodes list GPU resources, which the kubelet then checks pods against."""
-    USES_NVIDIAS_RUNTIME: bool
+    uses_nvidias_runtime: bool = True
     """Whether GPU pods need NVIDIA's runtime, and so are given `runtimeClassName`."""
-    ADDED_RESOURCES: Mapping[str, str]
+    added_resources: Mapping[str, str] = field(default_factory=dict)
     """What the webhook adds to each GPU container's resource limits."""
-    TOLERATED_TAINTS: tuple[str, ...]
+    tolerated_taints: tuple[str, ...] = ()
     """The keys of the tolerations that the webhook adds to each GPU pod."""
-
-    def claim_of(self, container: str) -> str:
-        """Returns the name of the claim that the webhook adds for a GPU container, if any."""
-
-    def variables_in_pod(self, names: tuple[str, ...]) -> tuple[str, ...]:
-        """Returns the variables that the webhook writes into a container's spec."""
-
-    def pod_problem(self, pod: Pod, request: Request, settings: Settings) -> str:
-        """Returns why a grant could not reach the pod's containers, or an empty string."""
-
-    def node_problem(
-        self, allocatable: Mapping[str, Quantity], inventory: Inventory, settings: Settings
-    ) -> str:
-        """Returns why a GPU pod would fail on the node, or an empty string."""
+    claim_of: Callable[[str], str] = lambda container: ""
+    """Returns the name of the claim that the webhook adds for a GPU container, if any."""
+    variables_in_pod: Callable[[tuple[str, ...]], tuple[str, ...]] = lambda names: names
+    """Returns the variables that the webhook writes into a container's spec."""
+    pod_problem: Callable[[Pod, Request, Settings], str] = lambda *_: ""
+    """Returns why a grant could not reach the pod's containers, or an empty string."""
+    node_problem: Callable[[Mapping[str, Quantity], Inventory, Settings], str]
+    """Returns why a GPU pod would fail on a node with these allocatable resources, if it would."""
 
 
-_DELIVERIES: dict[str, Delivery] = {"env": env, "device-plugin": device_plugin, "dra": dra}
+_DELIVERIES = {
+    "env": Delivery(node_problem=env.node_problem),
+    "device-plugin": Delivery(
+        has_kubelet_plugin=True,
+        lists_resources=True,
+        added_resources={native.SLOT: "1"},
+        tolerated_taints=(NODE_TAINT,),
+        # The variables that name the cards are pinned, since a pod's variables outrank a plugin's.
+        variables_in_pod=lambda names: (VISIBLE_DEVICES, CARD_UUIDS),
+        pod_problem=device_plugin.pod_problem,
+        node_problem=device_plugin.node_problem,
+    ),
+    "dra": Delivery(
+        has_kubelet_plugin=True,
+        uses_nvidias_runtime=False,
+        claim_of=dra.claim_of,
+        pod_problem=dra.pod_problem,
+        node_problem=dra.node_problem,
+    ),
+}
 
 
 def delivery_of(settings: Settings) -> Delivery:

@@ -6,13 +6,13 @@ those annotations, and the kubelet reads them through the downward API.
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Protocol
 
 from gpudeck.delivery.enforcement import DRIVER_LIMIT, driver_variables, needs_limit
 from gpudeck.dialects.options import OWN_ANNOTATIONS
 from gpudeck.dialects.parse import DIALECTS, accepted_dialects
 from gpudeck.dialects.runtime import NO_DEVICES, VISIBLE_DEVICES, device_name
 from gpudeck.dialects.vocabulary import Outcome
+from gpudeck.kube.objects import Container
 from gpudeck.model.errors import InputError
 from gpudeck.model.grants import GRANT_ANNOTATION
 from gpudeck.model.requests import Ask, Request
@@ -39,14 +39,6 @@ _MAX_ANNOTATION_BYTES = 256 << 10
 _BYTES_PER_POD = 1024
 _BYTES_PER_VARIABLE = 80
 _BYTES_PER_CARD = 240
-
-
-class WiredContainer(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    def source_of(self, variable: str) -> str | None:
-        """Returns the variable's literal value, or the path of the pod field that fills it."""
 
 
 def variable_names(ask: Ask) -> tuple[str, ...]:
@@ -125,7 +117,7 @@ def is_written_by_gpudeck(annotation: str, settings: Settings) -> bool:
     )
 
 
-def is_wired(request: Request, containers: Sequence[WiredContainer]) -> bool:
+def is_wired(request: Request, containers: Sequence[Container]) -> bool:
     """Whether each container will see its own grant and nothing else."""
     asking = {ask.container for ask in request.asks}
     return all(
@@ -135,7 +127,7 @@ def is_wired(request: Request, containers: Sequence[WiredContainer]) -> bool:
     )
 
 
-def expects_driver_limit(containers: Sequence[WiredContainer]) -> bool:
+def expects_driver_limit(containers: Sequence[Container]) -> bool:
     return any(
         container.source_of(DRIVER_LIMIT) == field_path(container.name, DRIVER_LIMIT)
         for container in containers

@@ -70,8 +70,9 @@ class Card(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
         return max(0, self.memory_mib - self.reserved_mib - self.foreign_mib)
 
 
-class Inventory(msgspec.Struct, frozen=True, omit_defaults=True):
-    v: int
+class Inventory(records.Record, frozen=True, omit_defaults=True):
+    NAME = "inventory"
+
     cards: Annotated[tuple[Card, ...], msgspec.Meta(max_length=MAX_CARDS_PER_NODE)]
     """The cards in PCI order, which is the order in which CUDA numbers them."""
     problem: str = ""
@@ -127,13 +128,6 @@ class Inventory(msgspec.Struct, frozen=True, omit_defaults=True):
             is_cut = any(part.fault_code != FaultCode.VANISHED for part in slices)
             counted += slices if is_cut else [card, *slices]
         return tuple(counted)
-
-    @classmethod
-    def decode(cls, text: str) -> Self:
-        return records.decode(text, cls, name="inventory", version=1)
-
-    def encode(self) -> str:
-        return msgspec.json.encode(self).decode()
 
 
 def _parent_of(part: Card) -> Card:

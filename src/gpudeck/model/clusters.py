@@ -51,8 +51,7 @@ def parse_cluster(document: object) -> Cluster:
         raise InputError(f"it has version {quoted(top['v'])}, and this gpudeck reads 1")
     with at("settings"):
         settings = Settings.from_mapping(fields.mapping(top.get("settings", {})))
-    with at("nodes"):
-        entries = fields.entries(top.get("nodes", [] if settings.node_shapes else None))
+    entries = fields.read(top, "nodes", [] if settings.node_shapes else None, fields.entries)
     nodes: dict[str, SimulatedNode] = {}
     for position, entry in enumerate(entries):
         with at(f"nodes[{position}]"):
@@ -77,8 +76,7 @@ def parse_cluster(document: object) -> Cluster:
 
 def _nodes(entry: object) -> Iterator[SimulatedNode]:
     node = fields.mapping(entry, ("name", "count", *MACHINE_KEYS, *_STATE_KEYS))
-    with at("count"):
-        count = fields.count(node.get("count", 1), most=MAX_NODES)
+    count = fields.read(node, "count", 1, fields.count, most=MAX_NODES)
     name, labels = node.get("name"), node.get("labels")
     has_hostname = count == 1 and isinstance(labels, dict) and "kubernetes.io/hostname" in labels
     if not (

@@ -1,7 +1,7 @@
 """Room that `gpudeck defrag --apply` asks the scheduler to keep on a node, for a pod to come."""
 
 from datetime import datetime
-from typing import Annotated, Self
+from typing import Annotated
 
 import msgspec
 
@@ -25,13 +25,7 @@ class Expectation(msgspec.Struct, frozen=True, omit_defaults=True):
         return tuple(share.charge for share in self.shares)
 
 
-class Expectations(msgspec.Struct, frozen=True):
-    v: int
+class Expectations(records.Record, frozen=True):
+    NAME = "record of expected pods"
+
     expected: tuple[Expectation, ...]
-
-    @classmethod
-    def decode(cls, text: str) -> Self:
-        return records.decode(text, cls, name="record of expected pods", version=1)
-
-    def encode(self) -> str:
-        return msgspec.json.encode(self).decode()

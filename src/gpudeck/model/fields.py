@@ -1,12 +1,14 @@
 """Reads the fields of a file that a person wrote. An error names the field."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from gpudeck.model import quantities
 from gpudeck.model.errors import InputError, quoted, suggestion
+
+T = TypeVar("T")
 
 
 class _PlacedError(InputError):
@@ -21,6 +23,14 @@ def at(place: str) -> Iterator[None]:
     except InputError as error:
         joint = "." if isinstance(error, _PlacedError) else ": "
         raise _PlacedError(f"{place}{joint}{error}") from None
+
+
+def read(
+    written: Mapping[str, Any], key: str, default: object, reader: Callable[..., T], **bounds: int
+) -> T:
+    """Reads the value of `key`, or else the default, with a reader such as `count` or `line`."""
+    with at(key):
+        return reader(written.get(key, default), **bounds)
 
 
 def mapping(value: object, keys: tuple[str, ...] = ()) -> dict[str, Any]:

@@ -94,21 +94,15 @@ class Charge(NamedTuple):
         return Share(uuid, indexes[uuid], self.memory_mib, self.compute_percent, self.whole)
 
 
-class Grant(msgspec.Struct, frozen=True):
-    v: int
+class Grant(records.Record, frozen=True):
+    NAME = "grant"
+
     containers: dict[str, tuple[Share, ...]]
     """Each container's cards, in PCI order."""
 
     @classmethod
     def of(cls, containers: dict[str, tuple[Share, ...]]) -> Self:
         return cls(v=1, containers=containers)
-
-    @classmethod
-    def decode(cls, text: str) -> Self:
-        return records.decode(text, cls, name="grant", version=1)
-
-    def encode(self) -> str:
-        return msgspec.json.encode(self).decode()
 
     @property
     def shares(self) -> list[Share]:

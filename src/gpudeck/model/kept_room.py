@@ -1,7 +1,6 @@
 """The stored form of the leader's holds and reservations, which the commands read."""
 
 from enum import StrEnum
-from typing import Self
 
 import msgspec
 from msgspec import field
@@ -40,15 +39,9 @@ class KeptRoom(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     """A newer leader may write a purpose that `Purpose` lacks."""
 
 
-class KeptRooms(msgspec.Struct, frozen=True, omit_defaults=True):
-    v: int
+class KeptRooms(records.Record, frozen=True, omit_defaults=True):
+    NAME = "record of kept room"
+
     rooms: tuple[KeptRoom, ...]
     held: tuple[KeptRoom, ...] = ()
     """Release 0.1 stored every purpose but gathering here. The field is now only read."""
-
-    @classmethod
-    def decode(cls, text: str) -> Self:
-        return records.decode(text, cls, name="record of kept room", version=1)
-
-    def encode(self) -> str:
-        return msgspec.json.encode(self).decode()

@@ -48,16 +48,10 @@ class Verdict(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """
 
 
-class Verdicts(msgspec.Struct, frozen=True):
-    v: int
+class Verdicts(records.Record, frozen=True):
+    NAME = "probes"
+
     verdicts: tuple[Verdict, ...]
-
-    @classmethod
-    def decode(cls, text: str) -> Self:
-        return records.decode(text, cls, name="probes", version=1)
-
-    def encode(self) -> str:
-        return msgspec.json.encode(self).decode()
 
 
 class Proof(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):

@@ -1,7 +1,7 @@
 """A request to resize a running share, which the pod's owner writes and the leader answers."""
 
 from enum import StrEnum
-from typing import Annotated, Self
+from typing import Annotated
 
 import msgspec
 
@@ -19,14 +19,8 @@ class ResizeOutcome(StrEnum):
     REFUSED = "ResizeRefused"
 
 
-class ResizeRequest(msgspec.Struct, frozen=True):
-    v: int
+class ResizeRequest(records.Record, frozen=True):
+    NAME = "resize request"
+
     container: str
     memory_mib: Annotated[int, msgspec.Meta(ge=1, le=1 << 40)] = msgspec.field(name="memoryMiB")
-
-    @classmethod
-    def decode(cls, text: str) -> Self:
-        return records.decode(text, cls, name="resize request", version=1)
-
-    def encode(self) -> str:
-        return msgspec.json.encode(self).decode()

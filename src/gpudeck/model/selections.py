@@ -53,15 +53,10 @@ class Selection(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel")
 ANY_CARD = Selection()
 
 
-class Claimed(msgspec.Struct, frozen=True, omit_defaults=True):
-    v: int
+class Claimed(records.Record, frozen=True, omit_defaults=True):
+    NAME = CLAIMED_ANNOTATION
+    ORDER = "deterministic"
+
     claims: tuple[str, ...]
     """The names that they had in the pod."""
     selection: Selection = ANY_CARD
-
-    @classmethod
-    def decode(cls, text: str) -> Self:
-        return records.decode(text, cls, name=CLAIMED_ANNOTATION, version=1)
-
-    def encode(self) -> str:
-        return msgspec.json.encode(self, order="deterministic").decode()

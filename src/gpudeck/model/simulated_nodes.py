@@ -65,20 +65,18 @@ def parse_machine(node: Mapping[str, Any], *, is_one_node: bool = False) -> Simu
         cpu_milli = quantities.to_milli(node.get("cpu", 64))
         if not 0 < cpu_milli < _MAX_HOST_UNITS:
             raise InputError(f"{quoted(node['cpu'])} is not a number of CPUs")
-    with at("memory"):
-        memory_mib = fields.size_mib(node.get("memory", "256Gi"), most=_MAX_HOST_UNITS)
-    with at("pods"):
-        pods = fields.count(node.get("pods", 110), most=100_000)
-    with at("labels"):
-        labels = fields.lines_by_key(node.get("labels", {}))
+    memory_mib = fields.read(node, "memory", "256Gi", fields.size_mib, most=_MAX_HOST_UNITS)
+    pods = fields.read(node, "pods", 110, fields.count, most=100_000)
+    labels = fields.read(node, "labels", {}, fields.lines_by_key)
     with at("taints"):
         taints = tuple(map(_taint, fields.entries(node.get("taints", []))))
-    with at("cards"):
-        entries = fields.entries(node.get("cards", []))
+    entries = fields.read(node, "cards", [], fields.entries)
     kinds: list[Card] = []
     for position, card in enumerate(entries):
         with at(f"cards[{position}]"):
-            kinds += _cards(card, CARD_KEYS + _OWN_CARD_KEYS * is_one_node, _count(kinds))
+            # The slices of one card count once.
+            next_index = len({kind.index for kind in kinds})
+            kinds += _cards(card, CARD_KEYS + _OWN_CARD_KEYS * is_one_node, next_index)
             if len(kinds) > MAX_CARDS_PER_NODE:
                 raise InputError(f"a node may have at most {MAX_CARDS_PER_NODE} cards")
     uuids = [card.uuid for card in kinds if card.uuid]
@@ -103,36 +101,23 @@ def _cards(entry: object, keys: tuple[str, ...], position: int) -> list[Card]:
     for needed in ("model", "memory"):
         if card.get(needed) in (None, ""):
             raise InputError(f"it needs a {needed}, as in {{model: Tesla T4, memory: 15360Mi}}")
-    with at("model"):
-        model = fields.line(card["model"])
-    with at("memory"):
-        memory_mib = fields.size_mib(card["memory"], most=_MAX_CARD_MIB)
-    with at("reserved"):
-        reserved = card.get("reserved", 0)
-        reserved_mib = (
-            fields.size_mib(reserved, most=memory_mib - 1) if quantities.parse(reserved) else 0
-        )
-    with at("count"):
-        count = fields.count(card.get("count", 1), most=MAX_CARDS_PER_NODE)
-    groups = []
-    for key in ("linkGroup", "numaNode"):
-        with at(key):
-            groups.append(fields.count(card[key], most=MAX_CARDS_PER_NODE) if key in card else None)
-    with at("index"):
-        first = fields.count(card.get("index", position), most=_MAX_CARD_INDEX)
-    with at("foreign"):
-        foreign = card.get("foreign", 0)
-        foreign_mib = (
-            fields.size_mib(foreign, most=_MAX_CARD_MIB) if quantities.parse(foreign) else 0
-        )
-    with at("uuid"):
-        own = fields.line(card.get("uuid", ""))
-    with at("fault"):
-        fault = fields.line(card.get("fault", ""))
-    sizes, code = (memory_mib, reserved_mib, foreign_mib), FaultCode.OTHER if fault else None
+    model = fields.read(card, "model", None, fields.line)
+    memory_mib = fields.read(card, "memory", None, fields.size_mib, most=_MAX_CARD_MIB)
+    reserved_mib = fields.read(card, "reserved", 0, _size_or_zero_mib, most=memory_mib - 1)
+    count = fields.read(card, "count", 1, fields.count, most=MAX_CARDS_PER_NODE)
+    link_group, numa_node = (
+        fields.read(card, key, None, fields.count, most=MAX_CARDS_PER_NODE) if key in card else None
+        for key in ("linkGroup", "numaNode")
+    )
+    first = fields.read(card, "index", position, fields.count, most=_MAX_CARD_INDEX)
+    foreign_mib = fields.read(card, "foreign", 0, _size_or_zero_mib, most=_MAX_CARD_MIB)
+    card_uuid = fields.read(card, "uuid", "", fields.line)
+    fault = fields.read(card, "fault", "", fields.line)
+    sizes_mib = memory_mib, reserved_mib, foreign_mib
+    code = FaultCode.OTHER if fault else None
     cards = [
-        Card(own, first + n, model, *sizes, fault, groups[0], groups[1], fault_code=code)
-        for n in range(count)
+        Card(card_uuid, index, model, *sizes_mib, fault, link_group, numa_node, fault_code=code)
+        for index in range(first, first + count)
     ]
     if "mig" in card:
         with at("mig"):
@@ -140,6 +125,10 @@ def _cards(entry: object, keys: tuple[str, ...], position: int) -> list[Card]:
             return [each for whole in cards for each in _slices(whole, profiles)]
     with at("slice"):
         return [_as_slice(each, card["slice"]) for each in cards] if "slice" in card else cards
+
+
+def _size_or_zero_mib(value: Any, *, most: int) -> int:
+    return fields.size_mib(value, most=most) if quantities.parse(value) else 0
 
 
 def _slices(card: Card, profiles: list[str]) -> list[Card]:
@@ -171,11 +160,6 @@ def _as_slice(card: Card, written: object) -> Card:
         parent=fields.line(own["parent"]),
         parent_mib=fields.size_mib(own["parentMemory"], most=_MAX_CARD_MIB),
     )
-
-
-def _count(cards: list[Card]) -> int:
-    """The slices of one card count once."""
-    return len({card.index for card in cards})
 
 
 def _with_uuids(card: Card, node: str, position: int) -> Card:

@@ -3,7 +3,7 @@
 It is stored on the agent's heartbeat Lease. An unknown reading is None, never 0.
 """
 
-from typing import Literal, Self
+from typing import Literal
 
 import msgspec
 from msgspec import field
@@ -59,21 +59,15 @@ class Excess(msgspec.Struct, frozen=True, omit_defaults=True):
     """The UIDs of the neighbours that cannot get their grants, if this pod is the one to blame."""
 
 
-class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
-    v: int
+class Usage(records.Record, frozen=True, omit_defaults=True):
+    NAME = "usage"
+
     cards: tuple[CardUsage, ...] = ()
     containers: tuple[ContainerUsage, ...] = ()
     caveat: str = ""
     idle_seconds: dict[str, int] = field(name="idleSeconds", default_factory=dict)
     """By UID, how long each pod has been seen to compute nothing. The others are left out."""
     excesses: tuple[Excess, ...] = ()
-
-    @classmethod
-    def decode(cls, text: str) -> Self:
-        return records.decode(text, cls, name="usage", version=1)
-
-    def encode(self) -> str:
-        return msgspec.json.encode(self).decode()
 
 
 def has_excesses(written: str) -> bool:

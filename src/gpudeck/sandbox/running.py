@@ -45,7 +45,7 @@ async def sandbox(
     api_flags: Sequence[str] = (),
 ) -> AsyncIterator[Sandbox]:
     directory = directory.absolute()
-    if delivery_of(cluster.settings).HAS_KUBELET_PLUGIN:
+    if delivery_of(cluster.settings).has_kubelet_plugin:
         raise SandboxError("a sandbox has no kubelet to serve a plugin for; set delivery to env")
     async with AsyncExitStack() as stack:
         home = stack.enter_context(_claimed(directory))

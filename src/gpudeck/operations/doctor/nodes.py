@@ -53,10 +53,10 @@ async def agents(context: Context) -> AsyncIterator[Finding]:
             yield Finding(inventory.problem, _NEEDS_RUNTIME if lacks_driver else see_agent, name)
         elif (
             inventory.cards
-            and delivery.HAS_KUBELET_PLUGIN
+            and delivery.has_kubelet_plugin
             and delivery.node_problem(node.status.allocatable, inventory, settings)
         ):
-            plugin = "device" if delivery.LISTS_RESOURCES else "DRA"
+            plugin = "device" if delivery.lists_resources else "DRA"
             fix = f"{see_agent}; check agent.kubeletDir"
             yield Finding(f"the {plugin} plugin is not registered", fix, name)
         faulty = (card for card in inventory.allocatable if card.fault)

@@ -126,7 +126,7 @@ def plan_migration(
     }
     drained = [pod for pod in ours if not _is_counted_after_hand_back(pod, by_node)]
     drained += filter(snapshot.is_corrected, theirs)
-    holders = pods if delivery_of(snapshot.settings).LISTS_RESOURCES else theirs
+    holders = pods if delivery_of(snapshot.settings).lists_resources else theirs
     return Migration(
         found=present_systems,
         units=units,

@@ -21,7 +21,7 @@ async def run_pinning(state: ClusterState, client: Client) -> None:
             with logging_failures(f"keeping the autoscaler from evicting {pod.full_name}"):
                 await _pin(client, pod)
 
-    if state.settings.shapes and delivery_of(state.settings).LISTS_RESOURCES:
+    if state.settings.shapes and delivery_of(state.settings).lists_resources:
         await repeat("pinning pods", pin_all, _PERIOD_SECONDS)
 
 
