@@ -6,8 +6,10 @@ from gpudeck.kube.events import record_event
 from gpudeck.kube.objects import Metadata
 from gpudeck.model.cards import Inventory
 from gpudeck.model.quantities import format_mib
+from gpudeck.model.wording import listed
 
 _PODS_NAMED = 10
+_OUT_OF_SERVICE = "CardOutOfService"
 
 
 async def announce(
@@ -21,20 +23,13 @@ async def announce(
         if not card.fault:
             await record_event(client, "Node", node, "CardInService", f"{name} is back in service.")
             continue
-        pods = [tenant.pod.metadata for tenant in tenants.on(card.uuid)]
-        named = ", ".join(f"{pod.namespace}/{pod.name}" for pod in pods[:_PODS_NAMED]) or "none"
-        more = f" and {len(pods) - _PODS_NAMED} more" if len(pods) > _PODS_NAMED else ""
+        pods = [tenant.pod for tenant in tenants.on(card.uuid)]
+        named = listed([pod.full_name for pod in pods], most=_PODS_NAMED) or "none"
         message = f"{name} takes no new pods: {card.fault}."
-        await record_event(
-            client,
-            "Node",
-            node,
-            "CardOutOfService",
-            f"{message} Its pods: {named}{more}.",
-            warning=True,
-        )
+        with_pods = f"{message} Its pods: {named}."
+        await record_event(client, "Node", node, _OUT_OF_SERVICE, with_pods, warning=True)
         for pod in pods:
-            await record_event(client, "Pod", pod, "CardOutOfService", message, warning=True)
+            await record_event(client, "Pod", pod.metadata, _OUT_OF_SERVICE, message, warning=True)
 
 
 async def announce_excess(client: Client, allowance: Allowance, used_mib: int) -> None:

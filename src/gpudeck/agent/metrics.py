@@ -69,7 +69,7 @@ class NodeMetrics(Collector):
         seen = {
             (each.pod, each.container): each for each in usage.containers if each.uuid == card.uuid
         }
-        for allowance in (each for tenant in tenants for each in tenant.allowances):
+        for allowance in self._publisher.tenants.allowances_on(card.uuid):
             pod = allowance.pod.metadata
             labels = [*own, pod.namespace, pod.name, allowance.container]
             yield "container_granted_bytes", labels, (allowance.share_mib or card.offered_mib) * MIB

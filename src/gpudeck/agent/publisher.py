@@ -23,7 +23,7 @@ from gpudeck.agent.watchdog import Evidence, Watchdog
 from gpudeck.dialects import gpushare
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
-from gpudeck.kube.objects import UNFINISHED, ConfigMap, Metadata, Object, Pod
+from gpudeck.kube.objects import ConfigMap, Metadata, Object, Pod, unfinished_on
 from gpudeck.kube.paths import CONFIG_MAPS, NODES, PODS, path_to
 from gpudeck.kube.watching import Latest, Watch
 from gpudeck.limiter.files import limiter_id
@@ -98,30 +98,17 @@ class Publisher:
         )
 
     async def run(self) -> None:
-        name = self._config.node
-        on_node = {"fieldSelector": f"spec.nodeName={name},{UNFINISHED['fieldSelector']}"}
-        watches: list[Watch[Any]] = [
-            Watch(
-                self._client, NODES, Object, self._node, {"fieldSelector": f"metadata.name={name}"}
-            ),
-            Watch(self._client, PODS, Pod, self.tenants, on_node),
-        ]
+        node = self._config.node
         settings = self._config.settings
-        if (
-            self._plugin
-            and settings.delivery == "device-plugin"
-            and gpushare.NAME in settings.dialects
-        ):
-            named = {"fieldSelector": f"metadata.name={gpushare.UNHEALTHY_PREFIX}{name}"}
-            watches.append(
-                Watch(
-                    self._client,
-                    path_to(CONFIG_MAPS, "kube-system"),
-                    ConfigMap,
-                    self._unhealthy,
-                    named,
-                )
-            )
+        watches: list[Watch[Any]] = [
+            Watch(self._client, NODES, Object, self._node, _named(node)),
+            Watch(self._client, PODS, Pod, self.tenants, unfinished_on(node)),
+        ]
+        is_device_plugin = self._plugin and settings.delivery == "device-plugin"
+        if is_device_plugin and gpushare.NAME in settings.dialects:
+            path = path_to(CONFIG_MAPS, "kube-system")
+            query = _named(gpushare.UNHEALTHY_PREFIX + node)
+            watches.append(Watch(self._client, path, ConfigMap, self._unhealthy, query))
         async with asyncio.TaskGroup() as tasks:
             for watch in watches:
                 tasks.create_task(watch.run())
@@ -223,19 +210,13 @@ class Publisher:
         return replace(inventory, cards=marked.cards, slices=marked.slices)
 
     async def _watch_shares(self, readings: Sequence[Reading], cgroups: Mapping[int, str]) -> None:
-        cards = [
-            (
-                reading,
-                [each for tenant in self.tenants.on(reading.uuid) for each in tenant.allowances],
-            )
-            for reading in readings
-        ]
+        cards = [(reading, self.tenants.allowances_on(reading.uuid)) for reading in readings]
         limits_mib = await self._poller.driver_limits_mib(
             [
-                (reading.index, each.container_id)
+                (reading.index, allowance.container_id)
                 for reading, allowances in cards
-                for each in allowances
-                if reading.has_driver_limits and each.container_id and not each.is_whole
+                for allowance in allowances
+                if reading.has_driver_limits and allowance.container_id and not allowance.is_whole
             ]
         )
         limited = self._source.limited_pids() if cgroups else set()
@@ -261,3 +242,7 @@ class Publisher:
             if card.uuid not in telling or each.pod.status.phase != "Running"
         }
         return self._idleness.check(self._watchdog.usage, unsure, now_s=time.monotonic())
+
+
+def _named(name: str) -> dict[str, str]:
+    return {"fieldSelector": f"metadata.name={name}"}

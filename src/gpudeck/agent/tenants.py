@@ -31,23 +31,16 @@ class Tenant:
     @property
     def allowances(self) -> list["Allowance"]:
         """Each container's part of the charge, or all of it where no grant tells them apart."""
+        charge = self.charge
         try:
             grant = Grant.decode(self.pod.metadata.annotations.get(GRANT_ANNOTATION, ""))
         except UnreadableRecord:
-            return [
-                Allowance(
-                    self,
-                    "",
-                    self.charge.memory_mib,
-                    self.charge.compute_percent,
-                    is_alone=True,
-                )
-            ]
+            return [Allowance(self, "", charge.memory_mib, charge.compute_percent, is_alone=True)]
         shares = [
             (container, share.memory_mib, share.compute_percent, share.shrinking, share.growing)
             for container, held in grant.containers.items()
             for share in held
-            if share.uuid == self.charge.card
+            if share.uuid == charge.card
         ]
         return [Allowance(self, *share, is_alone=len(shares) == 1) for share in shares]
 
@@ -98,12 +91,14 @@ class Tenants(Store[Pod, tuple[Pod, PodCharges]]):
 
     def on(self, uuid: str) -> list[Tenant]:
         positions = {position for position, card in enumerate(self.cards) if card.uuid == uuid}
-        everyone = self._everyone()
         return [
             tenant
-            for tenant in everyone
+            for tenant in self._everyone()
             if not positions.isdisjoint(tenant.charge.positions_in(self.cards))
         ]
+
+    def allowances_on(self, uuid: str) -> list[Allowance]:
+        return [allowance for tenant in self.on(uuid) for allowance in tenant.allowances]
 
     def foreign_mib(self, reading: Reading, cgroups: Mapping[int, str]) -> int:
         """How much of the card is held outside these pods. `cgroups` is by PID."""
@@ -124,7 +119,8 @@ class Tenants(Store[Pod, tuple[Pod, PodCharges]]):
         self, recorded: Callable[[str], Mapping[str, Mapping[str, str]]], cards: Sequence[Card]
     ) -> Adoptions:
         """Goes by the variables that the kubelet `recorded`, where annotations differ."""
-        uuids = {card.index: card.parent or card.uuid for card in cards}
+        # Another system may have noted a card by its index.
+        uuids: dict[object, str] = {card.index: card.parent or card.uuid for card in cards}
         indexes = {card.uuid: card.index for card in cards}
         corrected = {}
         for uid, (pod, held) in self.items.items():
@@ -133,10 +129,7 @@ class Tenants(Store[Pod, tuple[Pod, PodCharges]]):
             with isolated(f"adopting {pod.full_name}"):
                 truth = self._as_delivered(pod, recorded(uid), cards)
                 noted = {
-                    (
-                        uuids.get(charge.card) if isinstance(charge.card, int) else charge.card,
-                        charge.memory_mib,
-                    )
+                    (uuids.get(charge.card, charge.card), charge.memory_mib)
                     for charge in held.charges
                 }
                 if truth and {(charge.card, charge.memory_mib) for charge in truth} != noted:
@@ -162,7 +155,7 @@ class Tenants(Store[Pod, tuple[Pod, PodCharges]]):
             # The kubelet lets a pod's own variable override the plugin's.
             if (written := container.source_of(VISIBLE_DEVICES)) is not None:
                 variables.setdefault(container.name, {})[VISIBLE_DEVICES] = written
-        return as_delivered(variables, pod.containers, cards, self._settings) or ()
+        return as_delivered(variables, pod.containers, cards, self._settings)
 
     def _everyone(self) -> Iterator[Tenant]:
         for uid, (pod, held) in self.items.items():

@@ -41,14 +41,14 @@ class Watchdog:
         self.newly_over: list[tuple[Allowance, int]] = []
         """Since the check before, each with the MiB that it uses."""
         self._settings = settings
-        self._checks_over = Counter[tuple[str, str, str]]()
-        self._checks_resized = Counter[tuple[str, str]]()
-        """By the pod's UID and the resize's ID."""
-        self._resized_before = Counter[tuple[str, str]]()
+        self._streaks = Counter[tuple[str, ...]]()
+        """At how many checks in a row each condition has held, up to the current check."""
+        self._earlier_streaks = Counter[tuple[str, ...]]()
 
     def check(self, cards: Iterable[tuple[Reading, Sequence[Allowance]]], seen: Evidence) -> None:
-        earlier, self._checks_over, self.newly_over = self._checks_over, Counter(), []
-        self._resized_before, self._checks_resized = self._checks_resized, Counter()
+        self._earlier_streaks = self._streaks
+        self._streaks = Counter()
+        self.newly_over = []
         by_card, by_container, caveat = [], [], ""
         for reading, allowances in cards:
             by_card.append(
@@ -58,45 +58,41 @@ class Watchdog:
                     utilisation_percent=reading.utilisation_percent,
                 )
             )
-            by_container += [self._look(reading, each, seen, earlier) for each in allowances]
+            by_container += [self._look(reading, allowance, seen) for allowance in allowances]
             if self._settings.enforcement == "limiter" and reading.cuda_version > NEWEST_KNOWN_CUDA:
                 major, minor = divmod(reading.cuda_version // 10, 100)
                 caveat = f"the limiter is untested with this driver, which has CUDA {major}.{minor}"
         self.usage = Usage(1, tuple(by_card), tuple(by_container), caveat)
 
-    def _look(
-        self,
-        reading: Reading,
-        allowance: Allowance,
-        seen: Evidence,
-        earlier: Mapping[tuple[str, str, str], int],
-    ) -> ContainerUsage:
-        own = used_mib = None
+    def _look(self, reading: Reading, allowance: Allowance, seen: Evidence) -> ContainerUsage:
+        processes = used_mib = None
         if reading.processes is not None:
-            own = [
-                each for each in reading.processes if allowance.owns(seen.cgroups.get(each.pid, ""))
+            processes = [
+                process
+                for process in reading.processes
+                if allowance.owns(seen.cgroups.get(process.pid, ""))
             ]
-            used_mib = sum(each.memory_mib for each in own)
-        protection, caveat = self._protection(reading, allowance, own, seen)
-        key = allowance.pod.metadata.uid, allowance.container, reading.uuid
+            used_mib = sum(process.memory_mib for process in processes)
+        protection, caveat = self._protection(reading, allowance, processes, seen)
+        checks_over = 0
         is_watched = protection not in ("none", "whole")
         if is_watched and used_mib and used_mib > allowance.share_mib + SLACK_MIB:
-            self._checks_over[key] = earlier[key] + 1
-            if self._checks_over[key] == CHECKS_OVER:
+            checks_over = self._count_check(allowance, allowance.container, reading.uuid)
+            if checks_over == CHECKS_OVER:
                 self.newly_over.append((allowance, used_mib))
         return ContainerUsage(
             uuid=reading.uuid,
             used_mib=used_mib,
-            utilisation_percent=None if own is None else _utilisation_percent(own),
+            utilisation_percent=None if processes is None else _utilisation_percent(processes),
             pod=allowance.pod.metadata.uid,
             container=allowance.container,
             share_mib=allowance.share_mib or (reading.memory_mib or 0) - reading.reserved_mib,
             protection=protection,
             caveat=caveat,
-            is_over=self._checks_over[key] >= CHECKS_OVER,
+            is_over=checks_over >= CHECKS_OVER,
             shrunk=self._shrunk(allowance, used_mib),
-            grown=self._grown(allowance, own or (), seen),
-            processes=len(own or ()),
+            grown=self._grown(allowance, processes or (), seen),
+            processes=len(processes or ()),
         )
 
     def _shrunk(self, allowance: Allowance, used_mib: int | None) -> str:
@@ -116,11 +112,11 @@ class Watchdog:
         is_due = self._count_check(allowance, allowance.growing) >= CHECKS_GROWN
         return allowance.growing if is_due else ""
 
-    def _count_check(self, allowance: Allowance, resize_id: str) -> int:
-        """Returns at how many checks in a row this has been called for the resize."""
-        key = allowance.pod.metadata.uid, resize_id
-        self._checks_resized[key] = self._resized_before[key] + 1
-        return self._checks_resized[key]
+    def _count_check(self, allowance: Allowance, *condition: str) -> int:
+        """Returns at how many checks in a row this has been called for the pod and condition."""
+        key = allowance.pod.metadata.uid, *condition
+        self._streaks[key] = self._earlier_streaks[key] + 1
+        return self._streaks[key]
 
     def _protection(
         self, reading: Reading, allowance: Allowance, own: list[Process] | None, seen: Evidence

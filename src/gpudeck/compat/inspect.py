@@ -16,9 +16,8 @@ def _summary(tables: list[NodeTable]) -> str:
     width = max((table.width for table in tables), default=0)
     has_pending = any(NO_CARD in table.used for table in tables)
     heading = ["NAME", "IPADDRESS", *(f"GPU{index}(Allocated/Total)" for index in range(width))]
-    heading += ["PENDING(Allocated)"] * has_pending + [
-        f"GPU Memory({tables[0].unit if tables else ''})"
-    ]
+    heading += ["PENDING(Allocated)"] * has_pending
+    heading.append(f"GPU Memory({tables[0].unit if tables else ''})")
     rows = []
     for table in tables:
         cells = [table.node.metadata.name, table.address]
@@ -26,9 +25,8 @@ def _summary(tables: list[NodeTable]) -> str:
             f"{table.used.get(index, 0)}/{table.sizes.get(index, 0)}" for index in range(width)
         ]
         cells += [str(table.used.get(NO_CARD, ""))] * has_pending
-        rows.append(
-            "\t".join([*cells, f"{sum(table.used.values())}/{sum(table.sizes.values())}"]) + "\n"
-        )
+        cells.append(f"{sum(table.used.values())}/{sum(table.sizes.values())}")
+        rows.append("\t".join(cells) + "\n")
     rule = "-" * (len(rows[0]) + 20) if rows else ""
     total = f"Allocated/Total GPU Memory In Cluster:\n{_cluster_total(tables)}\t\n"
     return "\t".join(heading) + "\n" + "".join(rows) + rule + "\n" + total
@@ -51,12 +49,8 @@ def _details(tables: list[NodeTable]) -> str:
         rule = rule or "-" * (len(rows) + 10)
         text += f"\nNAME:\t{table.node.metadata.name}\nIPADDRESS:\t{table.address}\n\n"
         text += _cells("NAME", "NAMESPACE", *(f"{title}(Allocated)" for title in titles)) + rows
-        text += (
-            _cells("Allocated :", f"{used} ({_percent(used, size)}%)")
-            + _cells("Total :", f"{size} ")
-            + rule
-            + "\n"
-        )
+        text += _cells("Allocated :", f"{used} ({_percent(used, size)}%)")
+        text += _cells("Total :", f"{size} ") + rule + "\n"
     return text + "\n\n" + _cells("Allocated/Total GPU Memory In Cluster:", _cluster_total(tables))
 
 

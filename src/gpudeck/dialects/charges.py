@@ -62,36 +62,29 @@ def as_delivered(
     containers: Sequence[Container],
     cards: Sequence[Card],
     settings: Settings,
-) -> tuple[Charge, ...] | None:
+) -> tuple[Charge, ...]:
     """What a pod really holds, from the variables that a plugin gave each of its containers.
 
-    None if they do not say, as when the cards were passed by a mount.
+    The result is empty if the variables do not say, as when the cards were passed by a mount.
     """
     by_name = {card.uuid: card for card in cards}
     by_name |= {str(card.index): card for card in cards if not card.profile}
     try:
         request = read_any_request(containers, settings)
     except InputError:
-        return None
+        return ()
     shares = {}
     for ask in request.asks:
         given = variables.get(ask.container, {})
         names = [unqualified(each) for each in given.get(VISIBLE_DEVICES, "").split(",")]
         if not all(name in by_name for name in names):
-            return None
+            return ()
         held = []
         for position, card in enumerate(by_name[name] for name in names):
             limit = given.get(f"{per_card.MEMORY_LIMIT}{position}", "").removesuffix("m")
             asked_mib = ask.memory_mib or card.memory_mib * ask.memory_percent // 100
             memory_mib = int(limit) if limit.isdecimal() and len(limit) < 10 else asked_mib
-            held.append(
-                Share(
-                    card.uuid,
-                    card.index,
-                    memory_mib,
-                    ask.compute_percent,
-                    whole=not memory_mib or ask.alone,
-                )
-            )
+            whole = not memory_mib or ask.alone
+            held.append(Share(card.uuid, card.index, memory_mib, ask.compute_percent, whole))
         shares[ask.container] = tuple(held)
-    return Grant.of(shares).charges(request.stages) or None
+    return Grant.of(shares).charges(request.stages)

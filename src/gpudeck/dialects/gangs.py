@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from gpudeck.dialects import volcano
+from gpudeck.dialects.vocabulary import number_of
 from gpudeck.model.errors import InputError, quoted
 from gpudeck.model.gangs import MAX_GANG_SIZE, GangName, Membership
 from gpudeck.model.settings import Settings
@@ -43,7 +44,8 @@ def read_membership(
     """None for a pod of no gang. gpudeck's own annotations win over a PodGroup."""
     if SIZE in annotations:
         gang = _own_gang(namespace, annotations, controller)
-        return Membership(gang, _size(annotations), topology=_topology(annotations))
+        size = number_of("pods", SIZE, annotations[SIZE], most=MAX_GANG_SIZE)
+        return Membership(gang, size, topology=_topology(annotations))
     if GANG in annotations:
         raise InputError(f"{GANG} needs {SIZE}: the number of pods that have to start together")
     if name := next(filter(None, map(annotations.get, volcano.GROUP_ANNOTATIONS)), ""):
@@ -75,15 +77,6 @@ def _own_gang(
         raise InputError(f"the pod has no controller, so {SIZE} needs {GANG} to name its gang")
     name = f"{controller.kind.lower()}/{controller.name}"
     return GangName(namespace, name, "controller", controller.uid)
-
-
-def _size(annotations: Mapping[str, str]) -> int:
-    written = annotations[SIZE].strip()
-    if not re.fullmatch("[0-9]{1,4}", written) or not 1 <= int(written) <= MAX_GANG_SIZE:
-        raise InputError(
-            f"{SIZE}: {quoted(written)} is no number of pods; write 1 to {MAX_GANG_SIZE}"
-        )
-    return int(written)
 
 
 def _topology(annotations: Mapping[str, str]) -> str:

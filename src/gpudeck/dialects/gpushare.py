@@ -131,7 +131,6 @@ def recorded_units(
         ).values():
             by_card.update(units)
     # Its owner can write anything there, but cannot be charged more than the pod asked for.
-    by_card = (
-        by_card if by_card.total() <= total and min(by_card.values(), default=0) > 0 else Counter()
-    )
-    return dict(by_card) or {next(iter(parse_indexes(annotations.get(INDEX, ""))), NO_CARD): total}
+    if by_card.total() <= total and min(by_card.values(), default=0) > 0:
+        return dict(by_card)
+    return {next(iter(parse_indexes(annotations.get(INDEX, ""))), NO_CARD): total}

@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from gpudeck.dialects import per_card
+from gpudeck.dialects import native, per_card
 from gpudeck.dialects.keys import ForeignKey, honoured, placement_records, records, warned
-from gpudeck.dialects.vocabulary import Amount, Outcome
+from gpudeck.dialects.vocabulary import Amount
 from gpudeck.model.grants import Charge, Grant
 from gpudeck.model.lifetimes import Container
 from gpudeck.model.quantities import Quantity
-from gpudeck.model.requests import Ask
 from gpudeck.model.settings import Settings
 
 CARDS = "nvidia.com/gpu"
@@ -94,6 +93,7 @@ IS_PER_CARD = True
 
 variable_names = per_card.variable_names
 variables = per_card.variables
+annotations = native.annotations
 
 
 def unit_mib(settings: Settings) -> int:
@@ -103,10 +103,6 @@ def unit_mib(settings: Settings) -> int:
 def amounts(limits: Mapping[str, Quantity], settings: Settings) -> list[Amount]:
     names = NAMES.as_written(limits, settings)
     return per_card.amounts(limits, names, unit_mib=unit_mib(settings), percent_wins=False)
-
-
-def annotations(asks: Sequence[Ask], outcome: Outcome) -> dict[str, str]:
-    return {}
 
 
 def recorded(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gpudeck.dialects import gangs, hami, native, per_card, vgpu
 from gpudeck.dialects.policies import CARD_POLICY, NODE_POLICY, POLICY, read_policy
 from gpudeck.dialects.translation import NOTE_ANNOTATION
-from gpudeck.dialects.vocabulary import word
+from gpudeck.dialects.vocabulary import number_of, word
 from gpudeck.model.cards import MAX_CARDS_PER_NODE, model_words
 from gpudeck.model.errors import InputError, UnreadableRecord, quoted, suggestion
 from gpudeck.model.grants import GRANT_ANNOTATION
@@ -83,9 +83,8 @@ def read_options(annotations: Mapping[str, str], settings: Settings) -> Options:
     cards_key = next((key for key in CARDS_KEYS if _entries(annotations, key)), CARDS)
     choice = _choice(annotations, cards_key)
     policy, wants_idle = read_policy(annotations, settings)
-    return Options(
-        choice, _split(annotations), same_card, policy, wants_idle, cards_key, _slices(annotations)
-    )
+    split = number_of("cards", SPLIT, annotations.get(SPLIT, "1"), most=MAX_CARDS_PER_NODE)
+    return Options(choice, split, same_card, policy, wants_idle, cards_key, _slices(annotations))
 
 
 def _slices(annotations: Mapping[str, str]) -> SliceUse:
@@ -163,12 +162,3 @@ def _cards(annotations: Mapping[str, str], key: str) -> frozenset[int | str]:
                 'with commas between, as in "0,3"'
             )
     return frozenset(cards)
-
-
-def _split(annotations: Mapping[str, str]) -> int:
-    written = annotations.get(SPLIT, "1").strip()
-    if not re.fullmatch("[0-9]{1,4}", written) or not 1 <= int(written) <= MAX_CARDS_PER_NODE:
-        raise InputError(
-            f"{SPLIT}: {quoted(written)} is no number of cards; write 1 to {MAX_CARDS_PER_NODE}"
-        )
-    return int(written)

@@ -62,17 +62,15 @@ def per_card_names(dialect: str, settings: Settings) -> Names | None:
 
 
 def amounts_of(container: Container, settings: Settings) -> list[tuple[Dialect, Amount]]:
-    amounts, limits = [], container.limits
+    amounts = []
     for dialect in accepted_dialects(settings):
-        names = resources_of(dialect, settings)
-        # The native dialect also looks for misspellings of its names.
-        if dialect is native or not limits.keys().isdisjoint(names):
-            own = (
-                limits
-                if dialect is native
-                else {name: limits[name] for name in names if name in limits}
-            )
-            amounts += [(dialect, each) for each in dialect.amounts(own, settings)]
+        limits = container.limits
+        # The native dialect sees every name, since it also looks for misspellings of its own.
+        if dialect is not native:
+            names = resources_of(dialect, settings)
+            limits = {name: limits[name] for name in names if name in limits}
+        if limits:
+            amounts += [(dialect, amount) for amount in dialect.amounts(limits, settings)]
     return amounts
 
 

@@ -61,14 +61,11 @@ def held_keys(hard: Mapping[str, Quantity], settings: Settings) -> dict[str, Har
 
 def quota_amounts(request: Request, settings: Settings) -> dict[str, int]:
     """Returns the pod's use of each key. For `GRANTED_MEMORY` that is the least it can get."""
-    by_container = {ask.container: _amounts(ask, settings) for ask in request.asks}
-    keys = dict.fromkeys(key for amounts in by_container.values() for key in amounts)
-    return {
-        key: peak(
-            {name: amounts.get(key, 0) for name, amounts in by_container.items()}, request.stages
-        )
-        for key in keys
-    }
+    by_key: dict[str, dict[str, int]] = {}
+    for ask in request.asks:
+        for key, amount in _amounts(ask, settings).items():
+            by_key.setdefault(key, {})[ask.container] = amount
+    return {key: peak(by_container, request.stages) for key, by_container in by_key.items()}
 
 
 def _amounts(ask: Ask, settings: Settings) -> dict[str, int]:

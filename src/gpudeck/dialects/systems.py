@@ -84,10 +84,7 @@ def unreplaced_on(capacity: Mapping[str, Quantity], labels: Mapping[str, str]) -
 
 def converted_quota(hard: Mapping[str, Quantity], settings: Settings) -> dict[str, str]:
     """The keys to add, since the webhook replaces per-card resources before a quota counts them."""
-    units_mib = {
-        hami.MEMORY: settings.hami_memory_factor,
-        vgpu.MEMORY: settings.volcano_memory_factor,
-    }
+    units_mib = {system.MEMORY: system.unit_mib(settings) for system in (hami, vgpu)}
     counts = {
         hami.CORES: native.COMPUTE,
         vgpu.CORES: native.COMPUTE,

@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from gpudeck.dialects import hami, per_card
+from gpudeck.dialects import hami, native, per_card, volcano
 from gpudeck.dialects.keys import ForeignKey, honoured, placement_records, records
-from gpudeck.dialects.vocabulary import Amount, Outcome
+from gpudeck.dialects.vocabulary import Amount
 from gpudeck.model.grants import Charge
 from gpudeck.model.lifetimes import Container
 from gpudeck.model.quantities import Quantity
-from gpudeck.model.requests import Ask
 from gpudeck.model.settings import Settings
 
 CARDS = "volcano.sh/vgpu-number"
@@ -58,21 +57,15 @@ KEYS: Sequence[ForeignKey] = (
 )
 IS_PER_CARD = True
 
+unit_mib = volcano.unit_mib
 variable_names = per_card.variable_names
 variables = per_card.variables
-
-
-def unit_mib(settings: Settings) -> int:
-    return settings.volcano_memory_factor
+annotations = native.annotations
 
 
 def amounts(limits: Mapping[str, Quantity], settings: Settings) -> list[Amount]:
     names = NAMES.as_written(limits, settings)
     return per_card.amounts(limits, names, unit_mib=unit_mib(settings), percent_wins=True)
-
-
-def annotations(asks: Sequence[Ask], outcome: Outcome) -> dict[str, str]:
-    return {}
 
 
 def recorded(

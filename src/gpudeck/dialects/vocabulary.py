@@ -1,5 +1,6 @@
 """What each dialect provides."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -125,6 +126,14 @@ def parse_indexes(text: str) -> list[int]:
 def peak_units(containers: Sequence[Container], resource: str) -> int:
     units = {each.name: int(quantities.parse(each.limits.get(resource, 0))) for each in containers}
     return min(_MAX_UNITS, peak_of(containers, units))
+
+
+def number_of(noun: str, key: str, value: str, *, most: int) -> int:
+    """Reads the value of an annotation that counts something, such as cards or pods."""
+    written = value.strip()
+    if not re.fullmatch("[0-9]{1,4}", written) or not 1 <= int(written) <= most:
+        raise InputError(f"{key}: {quoted(written)} is no number of {noun}; write 1 to {most}")
+    return int(written)
 
 
 def word(annotations: Mapping[str, str], key: str, words: tuple[str, ...]) -> str:

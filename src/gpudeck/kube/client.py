@@ -52,9 +52,9 @@ class Client:
     ) -> T:
         return decode(await self.call("GET", path, query=query, timeout_s=timeout_s), kind)
 
-    async def find(self, path: str, kind: type[T]) -> T | None:
+    async def find(self, path: str, kind: type[T], timeout_s: float = _TIMEOUT_SECONDS) -> T | None:
         try:
-            return await self.get(path, kind)
+            return await self.get(path, kind, timeout_s=timeout_s)
         except ApiError as error:
             if error.is_not_found:
                 return None
@@ -157,10 +157,6 @@ async def _error_of(response: aiohttp.ClientResponse) -> ApiError:
     except KubeError:
         message = " ".join(body[:200].decode(errors="replace").split())
     retry_after = response.headers.get("Retry-After", "")
-    return ApiError(
-        response.status,
-        message or f"the API server answered {response.status}",
-        retry_after_s=min(int(retry_after), _MAX_RETRY_AFTER_SECONDS)
-        if retry_after.isdecimal()
-        else 0,
-    )
+    asked_s = int(retry_after) if retry_after.isdecimal() else 0
+    message = message or f"the API server answered {response.status}"
+    return ApiError(response.status, message, retry_after_s=min(asked_s, _MAX_RETRY_AFTER_SECONDS))

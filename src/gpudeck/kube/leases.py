@@ -68,6 +68,7 @@ class Election:
         self._client = client
         self._clock = clock
         self._collection = path_to(LEASES, namespace)
+        self._path = f"{self._collection}/{name}"
         self._name = name
         self._identity = identity
         self._duration_s = duration_s
@@ -147,14 +148,8 @@ class Election:
         return spec
 
     async def _read(self) -> Lease | None:
-        try:
-            path = f"{self._collection}/{self._name}"
-            lease = await self._client.get(path, Lease, timeout_s=self._duration_s / 5)
-        except ApiError as error:
-            if error.is_not_found:
-                return None
-            raise
-        self._saw(lease)
+        if lease := await self._client.find(self._path, Lease, timeout_s=self._duration_s / 5):
+            self._saw(lease)
         return lease
 
     async def _write(self, lease: Lease | None, spec: Mapping[str, object]) -> None:
@@ -164,8 +159,7 @@ class Election:
             written = await self._client.create(self._collection, body, timeout_s=timeout_s)
         else:
             metadata["resourceVersion"] = lease.metadata.resource_version
-            path = f"{self._collection}/{self._name}"
-            written = await self._client.patch(path, body, timeout_s=timeout_s)
+            written = await self._client.patch(self._path, body, timeout_s=timeout_s)
         self._saw(decode(written, Lease))
 
     def _saw(self, lease: Lease) -> None:

@@ -3,10 +3,12 @@
 import asyncio
 from typing import Any, TypeVar
 
+import msgspec
+
 from gpudeck.kube.client import Client, Query
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.objects import Object
-from gpudeck.kube.watching import Everything, Watch, count, list_all
+from gpudeck.kube.watching import Everything, Page, Watch, list_all
 
 T = TypeVar("T", bound=Object)
 
@@ -28,7 +30,9 @@ class Lister:
             raise
 
     async def count(self, path: str) -> int:
-        return await count(self.client, path)
+        """Counts the objects without reading more than one of them."""
+        page = await self.client.get(path, Page[msgspec.Raw], query={"limit": "1"})
+        return len(page.items) + page.metadata.remaining_item_count
 
 
 class WatchingLister(Lister):

@@ -25,6 +25,7 @@ from gpudeck.kube.store import Store
 log = logging.getLogger(__name__)
 
 T = TypeVar("T", bound=Object)
+Item = TypeVar("Item")
 T_contra = TypeVar("T_contra", bound=Object, contravariant=True)
 
 PAGE_SIZE = 500
@@ -49,14 +50,9 @@ class _PageMetadata(Slim):
     remaining_item_count: int = 0
 
 
-class Page(msgspec.Struct, Generic[T]):
+class Page(msgspec.Struct, Generic[Item]):
     metadata: _PageMetadata
-    items: list[T]
-
-
-class _RawPage(msgspec.Struct):
-    metadata: _PageMetadata
-    items: list[msgspec.Raw]
+    items: list[Item]
 
 
 class _Event(msgspec.Struct):
@@ -91,18 +87,12 @@ def _decode_page(body: bytes, kind: type[T]) -> Page[T]:
     try:
         return msgspec.json.decode(body, type=Page[kind])  # type: ignore[valid-type]
     except msgspec.DecodeError:
-        raw = decode(body, _RawPage)
+        raw = decode(body, Page[msgspec.Raw])
         return Page(raw.metadata, [decode_object(bytes(item), kind) for item in raw.items])
 
 
 async def list_all(client: Client, path: str, kind: type[T], query: Query | None = None) -> list[T]:
     return [item async for page in pages(client, path, kind, query) for item in page.items]
-
-
-async def count(client: Client, path: str) -> int:
-    """Without reading more than one object."""
-    page = await client.get(path, _RawPage, query={"limit": "1"})
-    return len(page.items) + page.metadata.remaining_item_count
 
 
 async def pods_on(client: Client, node: str) -> list[Pod]:

@@ -5,7 +5,7 @@
 
 import ctypes
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -62,6 +62,7 @@ class NvmlSource:
             uuid, pci = pynvml.nvmlDeviceGetUUID(card), pynvml.nvmlDeviceGetPciInfo(card)
             self._watch(card, uuid)
             memory = _memory(card)
+            utilisation = _optional(pynvml.nvmlDeviceGetUtilizationRates, card)
             reading = Reading(
                 uuid=uuid,
                 index=index,
@@ -74,9 +75,9 @@ class NvmlSource:
                 is_in_mig_mode=_is_in_mig_mode(card),
                 linked_to=_linked_to(card),
                 numa_node=_numa_node(pci),
-                utilisation_percent=_utilisation_percent(card),
-                driver_version=_driver_version(),
-                cuda_version=_cuda_version(),
+                utilisation_percent=None if utilisation is None else utilisation.gpu,
+                driver_version=_optional(pynvml.nvmlSystemGetDriverVersion) or "",
+                cuda_version=_optional(pynvml.nvmlSystemGetCudaDriverVersion) or 0,
                 has_driver_limits=self._has_driver_limits(card),
                 recovery=_recovery(card),
                 is_numa_node=_is_numa_node(card),
@@ -96,14 +97,9 @@ class NvmlSource:
                     xids.append(Xid(uuid, event.eventData))
         return xids
 
-    def cgroup_of(self, pid: int) -> str:
-        return kernel.cgroup_of(pid)
-
-    def limited_pids(self) -> set[int]:
-        return kernel.limited_pids()
-
-    def limiter_sizes_mib(self) -> dict[int, int]:
-        return kernel.limiter_sizes_mib()
+    cgroup_of = staticmethod(kernel.cgroup_of)
+    limited_pids = staticmethod(kernel.limited_pids)
+    limiter_sizes_mib = staticmethod(kernel.limiter_sizes_mib)
 
     def driver_limit_mib(self, index: int, container_id: str) -> int | None:
         cgroup = self._cgroup_root and kernel.container_cgroup(self._cgroup_root, container_id)
@@ -200,23 +196,11 @@ def _utilisation_by_pid(card: Any) -> dict[int, int] | None:
     return {each.pid: each.smUtil for each in sorted(samples, key=lambda each: each.timeStamp)}
 
 
-def _utilisation_percent(card: Any) -> int | None:
-    """None if the card does not report it, which is no fault."""
+def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
+    """Returns None if NVML does not answer the query, which is no fault of the card."""
     with suppress(pynvml.NVMLError):
-        return int(pynvml.nvmlDeviceGetUtilizationRates(card).gpu)
+        return query(*arguments)
     return None
-
-
-def _driver_version() -> str:
-    with suppress(pynvml.NVMLError):
-        return str(pynvml.nvmlSystemGetDriverVersion())
-    return ""
-
-
-def _cuda_version() -> int:
-    with suppress(pynvml.NVMLError):
-        return int(pynvml.nvmlSystemGetCudaDriverVersion())
-    return 0
 
 
 def _hard_limit_mib(card: Any, cgroup: Path) -> int:
@@ -264,22 +248,17 @@ def _linked_to(card: Any) -> frozenset[tuple[int, ...]]:
 
 def _far_end(card: Any, link: int) -> tuple[int, ...]:
     with suppress(*_UNAVAILABLE):
-        if (
-            pynvml.nvmlDeviceGetNvLinkRemoteDeviceType(card, link)
-            == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH
-        ):
+        device_type = pynvml.nvmlDeviceGetNvLinkRemoteDeviceType(card, link)
+        if device_type == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
             return ()
     pci = pynvml.nvmlDeviceGetNvLinkRemotePciInfo(card, link)
     return pci.domain, pci.bus, pci.device
 
 
 def _numa_node(pci: Any) -> int | None:
+    device = PCI_DEVICES / f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
     try:
-        node = int(
-            (
-                PCI_DEVICES / f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0/numa_node"
-            ).read_text()
-        )
+        node = int((device / "numa_node").read_text())
     except (OSError, ValueError):
         return None
     return node if node >= 0 else None
