@@ -43,13 +43,9 @@ class Replica:
             raise Unreachable("no answer")
         return self.stored.get("lease")
 
-    async def get(self, path, kind, **_):
-        if self._lease() is None:
-            raise ApiError(404, "not found")
-        return decode(json.dumps(self._lease()), kind)
-
-    async def find(self, path, kind):
-        return decode(json.dumps(WAITER), kind)
+    async def find(self, path, kind, **_):
+        stored = WAITER if "/pods/" in path else self._lease()
+        return decode(json.dumps(stored), kind) if stored else None
 
     async def create(self, path, body, **_):
         if self._lease():

@@ -296,7 +296,7 @@ def test_a_call_from_kube_scheduler(document):
         assert "/" not in msgspec.json.decode(body, type=BindingArgs).pod_name
     with suppress(msgspec.DecodeError):
         assert isinstance(
-            msgspec.json.decode(body, type=PreemptionArgs).picked(within_budgets=True), dict
+            msgspec.json.decode(body, type=PreemptionArgs).picked(within_pdbs=True), dict
         )
 
 
