@@ -17,15 +17,17 @@ from tests.waiting import eventually
 # Nothing in the product can switch these off, so the test patches its own process.
 PATCHED = """
 from gpudeck.cli.main import main
+from gpudeck.decisions import cycle
 from gpudeck.placement import holds
 from gpudeck.scheduler import leadership, routes
 async def nothing(*_): pass
-def hold_nothing(self, uid, allocation, *, now_s): self._holds[uid] = holds._Hold(now_s + 10)
+def hold_nothing(self, uid, allocation, *, expires_s): self._holds[uid] = holds._Hold(expires_s)
 {}
 main()
 """
 WITHOUT_HOLDS = "holds.Holds.hold = hold_nothing"
-WITHOUT_FENCE = "leadership.Leadership._fence = nothing"
+# A new leader that has rebuilt its queue touches the pods that fit, which fences those pods too.
+WITHOUT_FENCE = "leadership.Leadership._fence = nothing; cycle.Cycle.restore = lambda _: None"
 # Told that a bind failed, kube-scheduler writes to the pod, which would do the fence's work.
 NEVER_GIVES_UP = "routes._LEADER_CHECK_SECONDS = 3600"
 

@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 import pytest
 
+from gpudeck.admission.mutation import prepare_pod
 from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.team_objects import TeamObject
 from gpudeck.decisions.upkeep import follow_defrag
@@ -60,7 +61,7 @@ class World:
         self.shares = {}
 
     def create(self, name, manifest, *, priority=0):
-        made = slim(manifest)
+        made = slim(prepare_pod(manifest, self.now.settings).edited)
         made.metadata.name = made.metadata.uid = name
         made.metadata.namespace, made.spec.scheduler_name = "default", "gpudeck"
         made.metadata.owner_references = (Owner("ReplicaSet", name, controller=True),)

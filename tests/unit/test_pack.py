@@ -110,7 +110,7 @@ def test_demand_is_rebuilt_from_a_fair_sample_of_the_pods_that_exist():
         pods[-1].metadata.uid = str(number)
     nodes = of_cluster_file(parse_cluster({"nodes": [node("n", cards(count=8), count=5)]})).nodes
     state = Snapshot(Settings(), nodes, pods).state
-    shapes = state.learner.pack.demand.census(state.ledger.table).shapes
+    shapes = state.learner.pack.demand.census(state.ledger.table).signatures
     shares = {shape.memory_mib: count / PODS_REMEMBERED for shape, count in shapes.items()}
     assert shares == pytest.approx({1024: 1 / 3, 2048: 2 / 3}, abs=0.05)
 

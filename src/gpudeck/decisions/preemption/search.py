@@ -45,7 +45,7 @@ class Room:
     leaving: Sequence[Key] = ()
     """The pods in the way that are already going."""
     cost: Cost = ()
-    """The cost of the dearest member's victims."""
+    """The highest cost of any one member's victims."""
 
     @property
     def nodes(self) -> list[str]:

@@ -135,13 +135,8 @@ class DefragPlanner:
         return self._mover.make_room(waiter, most_moves=most_moves)
 
     def _waiters(self) -> list[Pod]:
-        state = self._snapshot.state
-        # Room for one member would not start the member's gang.
-        unbound = (pod for pod in state.pods.unbound.values() if not state.gangs.holds_back(pod))
-        return sorted(
-            (pod for pod in unbound if not (pod.spec.scheduling_gates or pod.is_leaving)),
-            key=lambda pod: (-pod.spec.priority, pod.metadata.creation_timestamp or ""),
-        )
+        """Returns the lone pods in the queue's order. Room for one member starts no gang."""
+        return [entry.first.pod for entry in self._snapshot.forecast.entries if not entry.gang]
 
     def _needs(self, pod: Pod) -> PodNeeds | None:
         try:

@@ -17,7 +17,7 @@ PODS_REMEMBERED = 4000
 _PARTS_REMEMBERED = 8
 
 
-class Shape(NamedTuple):
+class PodSignature(NamedTuple):
     """One part of a pod. With no memory, its cards are whole."""
 
     cards: int
@@ -36,7 +36,7 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Census:
-    shapes: Counter[Shape]
+    signatures: Counter[PodSignature]
     sizes_mib: list[int]
     free_cards: Ints
     """How many cards of each size have each number of steps free."""
@@ -54,14 +54,14 @@ class Demand:
     def __init__(self) -> None:
         self.seen = 0
         self.left = 0
-        self._recent: deque[list[Shape]] = deque(maxlen=PODS_REMEMBERED)
+        self._recent: deque[list[PodSignature]] = deque(maxlen=PODS_REMEMBERED)
         self._left_before: deque[int] = deque(maxlen=PODS_REMEMBERED)
 
     def observe(self, needs: PodNeeds) -> None:
         parts, choice = parts_of(needs.request), needs.request.choice
         on_host = (needs.cpu_milli // max(1, len(parts)), needs.memory_mib // max(1, len(parts)))
-        shapes = [
-            Shape(
+        signatures = [
+            PodSignature(
                 part.cards,
                 *((0, 0) if part.whole else (part.memory_mib, part.memory_percent)),
                 *on_host,
@@ -69,7 +69,7 @@ class Demand:
             )
             for part in parts[:_PARTS_REMEMBERED]
         ]
-        self._recent.append(shapes or [Shape(0, 0, 0, *on_host, choice)])
+        self._recent.append(signatures or [PodSignature(0, 0, 0, *on_host, choice)])
         self._left_before.append(self.left)
         self.seen += 1
 
@@ -78,7 +78,7 @@ class Demand:
         steps = steps_of(table.free_mib, table.usable_mib)
         cells = (table.size_id * (GRID + 1) + steps)[working]
         return Census(
-            Counter(shape for shapes in self._recent for shape in shapes),
+            Counter(signature for signatures in self._recent for signature in signatures),
             list(table.sizes_mib),
             np.bincount(cells, minlength=sizes * (GRID + 1)).reshape(sizes, GRID + 1),
             list(table.kinds),

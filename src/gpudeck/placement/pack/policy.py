@@ -49,7 +49,7 @@ class Pack:
         most = max(_PODS_BETWEEN_UPDATES, int(census.cards_by_kind.sum()) // 16)
         self._due_at = seen + min(most, seen * 3 // 10)
         is_enough = census.cards_by_kind.sum() >= _FEWEST_CARDS and any(
-            shape.cards for shape in census.shapes
+            signature.cards for signature in census.signatures
         )
         return census if is_enough else None
 
@@ -102,7 +102,7 @@ def _waste(prices: Prices, steps: Ints, worth: Floats, cpu_milli: Ints, host_mib
     """The cards of each node that coming pods are expected to be unable to use."""
     idle = (steps == GRID).sum(axis=1)
     cards_left = idle + _REMAINDER_APPETITE * (worth.sum(axis=1) - idle)
-    # The largest arrays of all, [2, shapes, nodes], so they are single precision and reused.
+    # The largest arrays of all, [2, signatures, nodes], so they are single precision and reused.
     fed = prices.cards_per_cpu * cpu_milli.astype(np.float32)[:, None]
     np.minimum(fed, prices.cards_per_host_mib * host_mib.astype(np.float32)[:, None], out=fed)
     np.subtract(cards_left.astype(np.float32)[:, None], fed, out=fed)

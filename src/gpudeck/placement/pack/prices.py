@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpudeck.model.cards import MAX_CARDS_PER_NODE
-from gpudeck.placement.pack.demand import GRID, Census, Shape
+from gpudeck.placement.pack.demand import GRID, Census, PodSignature
 from gpudeck.placement.pack.remainders import remainder_worth
 from gpudeck.placement.table import Floats, Ints, NodeKind
 
-_SHAPES = 32
+_SIGNATURES = 32
 # A share uses up more of the cards than its size, since some of each is left over.
 _SHARE_OVERHEAD = 1.15
 # On a full cluster, forecast as if this part of the cards were idle.
@@ -36,10 +36,10 @@ class Prices:
     worth: Floats
     """Of a remainder, in cards, by [card size, steps free]. The last row is for a new size."""
     share: NDArray[np.float32]
-    """The commonest shapes' part of the demand for cards, as a column."""
+    """The commonest signatures' part of the demand for cards, as a column."""
     cards_per_cpu: NDArray[np.float32]
     cards_per_host_mib: NDArray[np.float32]
-    """By those same shapes."""
+    """By those same signatures."""
     unusable_idle: Floats
     """By a node's number of idle cards: how many of them pods of several cards cannot use."""
     unusable_cpu: Floats
@@ -52,16 +52,20 @@ def learn(census: Census) -> Prices:
     cards_by_size = census.free_cards.sum(axis=1)
     mean_mib = float(np.average(census.sizes_mib, weights=cards_by_size))
     in_cards = {
-        shape: shape.cards * min(GRID, shape.steps_on(int(mean_mib))) / GRID
-        for shape in census.shapes
+        signature: signature.cards * min(GRID, signature.steps_on(int(mean_mib))) / GRID
+        for signature in census.signatures
     }
     demand = Counter(
-        {shape: count * in_cards[shape] for shape, count in census.shapes.items() if shape.cards}
+        {
+            signature: count * in_cards[signature]
+            for signature, count in census.signatures.items()
+            if signature.cards
+        }
     )
     total = sum(demand.values())
-    counts = np.array([shape.cards for shape in demand])
-    multi_card = sum(amount for shape, amount in demand.items() if shape.cards > 1)
-    common = demand.most_common(_SHAPES)
+    counts = np.array([signature.cards for signature in demand])
+    multi_card = sum(amount for signature, amount in demand.items() if signature.cards > 1)
+    common = demand.most_common(_SIGNATURES)
     share = np.array([[amount] for _, amount in common], np.float32)
     return Prices(
         mean_card_mib=mean_mib,
@@ -76,10 +80,12 @@ def learn(census: Census) -> Prices:
         ),
         share=share / share.sum(),
         cards_per_cpu=np.array(
-            [[in_cards[shape] / max(1, shape.cpu_milli)] for shape, _ in common], np.float32
+            [[in_cards[signature] / max(1, signature.cpu_milli)] for signature, _ in common],
+            np.float32,
         ),
         cards_per_host_mib=np.array(
-            [[in_cards[shape] / max(1, shape.host_mib)] for shape, _ in common], np.float32
+            [[in_cards[signature] / max(1, signature.host_mib)] for signature, _ in common],
+            np.float32,
         ),
         unusable_idle=np.array(list(demand.values()))
         @ (np.arange(MAX_CARDS_PER_NODE + 1) % counts[:, None])
@@ -97,9 +103,9 @@ def cpu_steps(cpu_milli: Ints) -> Ints:
 def _worth(census: Census, size: int) -> Floats:
     """The shares that are coming are the recent ones, in the numbers that would fill the cards."""
     free_cards, by_steps = census.free_cards[size], Counter[int]()
-    for shape, count in census.shapes.items():
-        if shape.cards and (steps := shape.steps_on(census.sizes_mib[size])) <= GRID:
-            by_steps[steps] += count * shape.cards
+    for signature, count in census.signatures.items():
+        if signature.cards and (steps := signature.steps_on(census.sizes_mib[size])) <= GRID:
+            by_steps[steps] += count * signature.cards
     whole = by_steps.pop(GRID, 0)
     cards_filled = (
         whole + _SHARE_OVERHEAD * sum(steps * count for steps, count in by_steps.items()) / GRID
@@ -111,9 +117,9 @@ def _worth(census: Census, size: int) -> Floats:
 def _unusable_cpu(census: Census, demand_cards: float) -> Floats:
     """It matters only as far as CPU is the scarcer resource."""
     sizes = Counter[int]()
-    for shape, count in census.shapes.items():
-        if not shape.cards:
-            sizes[max(1, -(-shape.cpu_milli // _CPU_STEP_MILLI))] += count
+    for signature, count in census.signatures.items():
+        if not signature.cards:
+            sizes[max(1, -(-signature.cpu_milli // _CPU_STEP_MILLI))] += count
     left = [0.0] * (_CPU_STEPS + 1)
     if not sizes:
         return np.array(left)
@@ -133,20 +139,23 @@ def _unusable_cpu(census: Census, demand_cards: float) -> Floats:
         nodes @ np.array([kind.cpu_milli for kind in census.kinds]) / census.cards_by_kind.sum(),
     )
     wanted_per_card = (
-        sum(shape.cpu_milli * count for shape, count in census.shapes.items()) / demand_cards
+        sum(signature.cpu_milli * count for signature, count in census.signatures.items())
+        / demand_cards
     )
     pressure = min(1.0, float(wanted_per_card / cpu_per_card)) ** 8
     return np.array(left, np.float64) * float(pressure * _CPU_STEP_MILLI / cpu_per_card)
 
 
-def _scarcity(census: Census, demand: Counter[Shape]) -> Floats:
+def _scarcity(census: Census, demand: Counter[PodSignature]) -> Floats:
     """How much of each kind's room is needed by pods that cannot go just anywhere.
 
-    Each such shape's demand is shifted, round by round, towards its least loaded kinds.
+    Each such signature's demand is shifted, round by round, towards its least loaded kinds.
     """
     room = census.free_by_kind + 0.02 * census.cards_by_kind + 1e-9
-    shapes, amounts = zip(*demand.most_common(8 * _SHAPES), strict=True)
-    can_hold = np.array([[_can_hold(kind, shape) for kind in census.kinds] for shape in shapes])
+    signatures, amounts = zip(*demand.most_common(8 * _SIGNATURES), strict=True)
+    can_hold = np.array(
+        [[_can_hold(kind, signature) for kind in census.kinds] for signature in signatures]
+    )
     reach = can_hold @ census.cards_by_kind / census.cards_by_kind.sum()
     is_bound = (reach > 0) & (reach < 0.9)
     needs = (np.array(amounts) / sum(demand.values()) * room.sum())[is_bound, None]
@@ -159,14 +168,14 @@ def _scarcity(census: Census, demand: Counter[Shape]) -> Floats:
     return np.minimum(load, 1.3) ** 3
 
 
-def _can_hold(kind: NodeKind, shape: Shape) -> bool:
+def _can_hold(kind: NodeKind, signature: PodSignature) -> bool:
     suiting = sum(
         count
         for (model, size_mib), count in Counter(kind.cards).items()
-        if shape.steps_on(size_mib) <= GRID and shape.choice.allows_model(model)
+        if signature.steps_on(size_mib) <= GRID and signature.choice.allows_model(model)
     )
     return (
-        suiting >= shape.cards
-        and kind.cpu_milli >= shape.cpu_milli
-        and kind.memory_mib >= shape.host_mib
+        suiting >= signature.cards
+        and kind.cpu_milli >= signature.cpu_milli
+        and kind.memory_mib >= signature.host_mib
     )
