@@ -79,8 +79,7 @@ class NodePlan:
                 if entry.has_firm_room(state):
                     self.notices |= dict.fromkeys(entry.pods)
                 elif request := self._request(state, entry, given_up):
-                    purposes = {room.purpose for room in entry.reservations(state)}
-                    has_nodes = entry.gang and Purpose.NEW_NODE in purposes
+                    has_nodes = entry.gang and entry.reservations(state, Purpose.NEW_NODE)
                     # Among entries of equal precedence, packing the costliest first saves nodes.
                     packing = not has_nodes, -self.packer.cost_rank(request)
                     gang = str(entry.gang or "")

@@ -21,12 +21,11 @@ from gpudeck.decisions.gang_requests import (
     why_incomplete,
     why_unplanned,
 )
-from gpudeck.decisions.order import Rank, Turn, in_order, rank_of
+from gpudeck.decisions.order import Turn, in_order
 from gpudeck.decisions.placing import adjusted, best_placement, in_reservation
 from gpudeck.decisions.preemption.gangs import is_being_evicted
 from gpudeck.decisions.queue import Queue
 from gpudeck.fairshare.accounts import Bound, capped
-from gpudeck.fairshare.order import Claims
 from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.kube.isolation import isolated
 from gpudeck.model.kept_room import Purpose
@@ -37,7 +36,7 @@ from gpudeck.placement.engine import Placement
 from gpudeck.placement.reservations import Reservation
 
 # A released pod keeps its room for this long, in case kube-scheduler does not come back with it.
-RELEASE_SECONDS = 10.0
+_RELEASE_SECONDS = 10.0
 # Filter has to wait for this step, so one pass gives room to only this many entries.
 _MOST_ENTRIES = 64
 # Even after awkward pods have spent the pass's effort, each entry may use this much.
@@ -73,7 +72,11 @@ class AllocationPass:
 
     def run(self) -> None:
         state = self._state
-        owners_rank = self._lift_yielding_room()
+        # Gathered room is free room to every entry that is ahead of the entry it is kept for.
+        if owners_rank := self._queue.yielding_rank():
+            self._yielding = [room for room in state.reservations if room.terms.yields_to_earlier]
+            for room in self._yielding:
+                state.ledger.swap(room.key, None)
         served = 0
         try:
             for turn in in_order(state, self._lines()):
@@ -101,17 +104,6 @@ class AllocationPass:
             if first.gang or state.ledger.table.may_fit(first.needs):
                 yield (entry for entry in line.entries if entry not in reserved)
 
-    def _lift_yielding_room(self) -> Rank | None:
-        """Gathered room is free room to every entry that is ahead of the entry it is kept for."""
-        state = self._state
-        rooms = [room for room in state.reservations if room.terms.yields_to_earlier]
-        if not rooms or (owner := self._queue.entry_of(rooms[0].pod)) is None:
-            return None
-        self._yielding = rooms
-        for room in rooms:
-            state.ledger.swap(room.key, None)
-        return rank_of(state, owner, Claims(state))
-
     def _restore_yielding_room(self) -> None:
         for room in filter(self._state.reservations.stands, self._yielding):
             self._state.ledger.swap(room.key, room.allocation)
@@ -133,9 +125,7 @@ class AllocationPass:
         if not is_served and may_fit and bound == "guaranteed":
             turn.repeat_as_borrower()
         elif not is_served:
-            made = [
-                room for room in entry.reservations(state) if room.purpose == Purpose.PREEMPTION
-            ]
+            made = entry.reservations(state, Purpose.PREEMPTION)
             # The victims have gone, and the entry still does not fit, so its plan has failed.
             if not any(map(state.reservations.awaits_anyone, made)):
                 state.reservations.drop(*made)
@@ -150,11 +140,8 @@ class AllocationPass:
         if queued.is_turned_away and fit_error_of(queued.pod).fails_before_nodes:
             return False
         # Lifting is slow, and there may be thousands of new nodes that are still starting.
-        if (
-            earlier
-            and earlier.allocation.node in state.ledger.closed
-            and not earlier.terms.is_charged
-        ):
+        is_on_new_node = earlier and earlier.purpose == Purpose.NEW_NODE
+        if earlier and is_on_new_node and earlier.allocation.node in state.ledger.closed:
             placement = self._place(entry, bound, None)
         else:
             with state.reservations.lifted(queued.uid):
@@ -165,7 +152,7 @@ class AllocationPass:
             Purpose.BINDING,
             queued.uid,
             placement.allocation,
-            state.clock.monotonic_s() + RELEASE_SECONDS,
+            state.clock.monotonic_s() + _RELEASE_SECONDS,
             queued.pod.spec.priority,
             released_version=queued.pod.metadata.version,
         )

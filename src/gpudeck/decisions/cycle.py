@@ -151,8 +151,7 @@ class Cycle:
         state = self._state
         pause_s = 1.0 if keeps_room else 0.0
         if not keeps_room:
-            rooms = entry.reservations(state)
-            state.reservations.drop(*(room for room in rooms if room.purpose == Purpose.GANG))
+            state.reservations.drop(*entry.reservations(state, Purpose.GANG))
         if backs_off:
             pause_s = min(_LONGEST_BACKOFF_SECONDS, 2.0 ** min(entry.failures, 10))
             entry.failures += 1

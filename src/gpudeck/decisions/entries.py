@@ -20,6 +20,7 @@ from gpudeck.kube.affinity import affinity_terms
 from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.kube.objects import Pod
 from gpudeck.model.gangs import GangName, Quorum
+from gpudeck.model.kept_room import Purpose
 from gpudeck.model.reasons import Reason
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.reservations import Reservation
@@ -120,9 +121,11 @@ class Entry:
         """A gang is only as important as its least important member."""
         return min(queued.pod.spec.priority for queued in self.pods.values())
 
-    def reservations(self, state: ClusterState) -> list[Reservation]:
+    def reservations(
+        self, state: ClusterState, purpose: Purpose | None = None
+    ) -> list[Reservation]:
         rooms = (state.reservations.find(uid, pod.needs.workload) for uid, pod in self.pods.items())
-        return [room for room in rooms if room]
+        return [room for room in rooms if room and purpose in (None, room.purpose)]
 
     def has_firm_room(self, state: ClusterState) -> bool:
         """Whether the entry is about to start, or room is already being made for it."""

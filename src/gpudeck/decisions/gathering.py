@@ -11,12 +11,11 @@ from typing import NamedTuple
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.entries import Certainty, Entry
 from gpudeck.decisions.gang_plans import GangRequest
-from gpudeck.decisions.order import in_order, rank_of
+from gpudeck.decisions.order import in_order
 from gpudeck.decisions.preemption.rules import NOT_A_POD, Attempt, nodes_of
 from gpudeck.decisions.preemption.search import Room, RoomSearch
 from gpudeck.decisions.queue import Queue
 from gpudeck.fairshare.accounts import Account, capped
-from gpudeck.fairshare.order import Claims
 from gpudeck.kube.isolation import isolated
 from gpudeck.kube.objects import Pod
 from gpudeck.model.kept_room import Purpose
@@ -126,8 +125,7 @@ class Gatherer:
         lines = [line.entries for line in self._queue.lines.values()]
         kinds = {_kind(entries[0]) for entries in lines} if self._setbacks else set()
         self._setbacks = {kind: self._setbacks[kind] for kind in kinds & self._setbacks.keys()}
-        owner = self._current and self._queue.entry_of(self._current.reservations[0].pod)
-        owners_rank = owner and rank_of(state, owner, Claims(state))
+        owners_rank = self._queue.yielding_rank()
         due = ([first] for first in map(self._first_due, lines) if first)
         for number, turn in enumerate(in_order(state, due)):
             # Age alone does not take the place of the entry that room is being gathered for.

@@ -135,7 +135,7 @@ class Preemptions:
                     options.append((tried, room))
         if not options or entry.has_firm_room(state) or not entry.pods:
             return
-        best = min(options, key=lambda option: _preference(*option))
+        best = min(options, key=_preference)
         if best is own:
             self._carry_out(entry, *best)
             return
@@ -147,10 +147,7 @@ class Preemptions:
         """The API server has not let the victims go, so the entry is tried again after a pause."""
         self._state.reservations.drop(plan.reservation)
         if entry := self._queue.entry_of(plan.pod.metadata.uid):
-            rooms = entry.reservations(self._state)
-            self._state.reservations.drop(
-                *(room for room in rooms if room.terms.yields_to_priority)
-            )
+            self._state.reservations.drop(*entry.reservations(self._state, Purpose.PREEMPTION))
             line = self._queue.line_of(entry)
             line.searched = None
             line.searches_after_s = self._state.clock.monotonic_s() + _RETRY_AFTER_REFUSAL_SECONDS
@@ -177,8 +174,6 @@ class Preemptions:
 
     def _search(self, entry: Entry) -> Generator[None, None, tuple[Attempt, Room] | None]:
         state = self._state
-        if not self._is_waiting(entry):
-            return None
         request = entry.request(state, Certainty.SURE)
         for search in preemptions(state, request, self._yielding(entry)):
             yield from search.survey()
@@ -198,11 +193,9 @@ class Preemptions:
         """Returns the entry's own reservations, and those that yield to the entry."""
         state = self._state
         keys: set[Key] = {room.key for room in entry.reservations(state)}
-        rooms = [room for room in state.reservations if room.terms.yields_to_earlier]
-        if rooms and (owner := self._queue.entry_of(rooms[0].pod)):
-            claims = Claims(state)
-            if rank_of(state, entry, claims) < rank_of(state, owner, claims):
-                keys.update(room.key for room in rooms)
+        owners_rank = self._queue.yielding_rank()
+        if owners_rank and rank_of(state, entry, Claims(state)) < owners_rank:
+            keys.update(room.key for room in state.reservations if room.terms.yields_to_earlier)
         return keys
 
     def _carry_out(self, entry: Entry, attempt: Attempt, room: Room) -> bool:
@@ -223,9 +216,8 @@ class Preemptions:
         reservation = self._reserve(entry, room)
         where = listed(room.nodes)
         if not entry.gang:
-            indexes = sorted(
-                {share.index for share in room.placements[reservation.pod].grant.shares}
-            )
+            shares = room.placements[reservation.pod].grant.shares
+            indexes = sorted({share.index for share in shares})
             where = f"card {', '.join(map(str, indexes))} of {where}"
         pod = entry.pods[reservation.pod].pod
         team = state.teams.of(pod.metadata.namespace) if attempt.is_reclaim else None
@@ -257,5 +249,6 @@ class Preemptions:
         return reservations[0]
 
 
-def _preference(attempt: Attempt, room: Room) -> tuple[bool, bool, Cost]:
+def _preference(option: tuple[Attempt, Room]) -> tuple[bool, bool, Cost]:
+    attempt, room = option
     return not attempt.is_reclaim, attempt.breaks_pdbs, room.cost

@@ -16,8 +16,9 @@ from gpudeck.cluster.convert import checked_needs, is_cpu_pod
 from gpudeck.cluster.gangs import Gang
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.entries import Entry, QueuedPod
-from gpudeck.decisions.order import Turn, in_order
+from gpudeck.decisions.order import Rank, Turn, in_order, rank_of
 from gpudeck.decisions.preemption.gangs import is_being_evicted
+from gpudeck.fairshare.order import Claims
 from gpudeck.kube.affinity import repelling_keys, shares_host_port
 from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.kube.objects import Pod
@@ -76,6 +77,12 @@ class Queue:
 
     def in_order(self) -> Iterator[Turn]:
         return in_order(self._state, [[*line.entries] for line in self.lines.values()])
+
+    def yielding_rank(self) -> Rank | None:
+        """Returns the rank that an entry has to be ahead of, to take the room being gathered."""
+        owners = (room.pod for room in self._state.reservations if room.terms.yields_to_earlier)
+        owner = self.entry_of(next(owners, ""))
+        return rank_of(self._state, owner, Claims(self._state)) if owner else None
 
     def holds_back(self, gang: Gang) -> bool:
         """Whether the gang's waiting members may start only together."""
@@ -175,10 +182,7 @@ class Queue:
                 line.entries[0].changed()
                 line.searched = None
             if line and not is_held:
-                starting = line.entries[0].reservations(state)
-                state.reservations.drop(
-                    *(room for room in starting if room.purpose == Purpose.GANG)
-                )
+                state.reservations.drop(*line.entries[0].reservations(state, Purpose.GANG))
                 for queued in [*line.entries[0].pods.values()]:
                     self._put(queued)
                     if not queued.needs.request.asks:
