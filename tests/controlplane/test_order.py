@@ -93,7 +93,11 @@ async def test_a_new_leader_finishes_the_eviction_of_a_gang(lab):
     lab.relay.intercept = stop_after_one
     await lab.create(pod("urgent", 1, priorityClassName="high"))
     await first_is_gone.wait()
-    await bound(lab, 7)
+
+    async def has_lost_one():
+        return sum(found.name.startswith("job") for found in await lab.pods()) == 7
+
+    await eventually(has_lost_one)
     await lab.scheduler.process.stop(signal.SIGTERM)
     lab.relay.reset()
     await lab.start_scheduler()
