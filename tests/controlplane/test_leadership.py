@@ -57,7 +57,12 @@ async def test_a_leader_paused_between_choosing_and_binding_cannot_give_the_card
     resumed.set()
     assert await late_status == 409
     await lab.settled(running=1, waiting=1)
-    assert not await answers(leader.status, "/leading")
+
+    async def stands_by():
+        return not await answers(leader.status, "/leading")
+
+    # The resumed replica notices that its term is over only when its next renewal is due.
+    await eventually(stands_by, "its stepping down")
 
 
 async def test_a_replica_that_a_rollback_has_left_without_its_rights_gives_up_the_lease(lab):
