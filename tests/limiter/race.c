@@ -1,10 +1,12 @@
 /* Processes, each with two threads, allocate and free under one limit, while some fork and some are
  * killed. It prints what happened, and what is free at the start and at the end. */
 #include <cuda.h>
+#include <glob.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -60,11 +62,30 @@ static size_t free_mib(void) {
     return free_bytes / MIB;
 }
 
+static int has_limiters_name(const char *comm_path) {
+    char name[32] = "";
+    FILE *comm = fopen(comm_path, "r");
+    if (!comm || !fgets(name, sizeof name, comm)) abort();
+    fclose(comm);
+    return !strcmp(name, "gpudeck-limiter\n");
+}
+
+/* AddressSanitizer holds its allocator's lock while a thread starts, and a child that is forked at
+ * that moment hangs. The limiter's thread has started once it has named itself. */
+static void wait_for_limiters_thread(void) {
+    glob_t threads;
+    if (glob("/proc/self/task/*/comm", 0, NULL, &threads)) abort();
+    while (threads.gl_pathc == 2 && !has_limiters_name(threads.gl_pathv[0]) && !has_limiters_name(threads.gl_pathv[1]))
+        usleep(1000);
+    globfree(&threads);
+}
+
 int main(void) {
     counts = mmap(NULL, sizeof *counts, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     if (cuInit(0) || cuDevicePrimaryCtxRetain(&context, 0) || cuCtxSetCurrent(context)) abort();
     size_t before_mib = free_mib();
+    wait_for_limiters_thread();
     pid_t workers[PROCESSES];
     for (int n = 0; n < PROCESSES; n++)
         if (!(workers[n] = fork())) work(n % 4 == 0);
