@@ -325,7 +325,10 @@ class VictimSearch:
             for part, by_card in zip(parts, by_part, strict=True):
                 left = dict(by_card)
                 for _ in range(part.cards):
-                    position = min(left, key=lambda at: self._rank(victims | left[at]))
+                    position = next(iter(left))
+                    # Ranking is slow, and a part that needs every card has no choice.
+                    if len(by_card) > part.cards:
+                        position = min(left, key=lambda at: self._rank(victims | left[at]))
                     victims |= left.pop(position)
                     chosen.add(position)
             options = [(victims, chosen), (victims, every)]

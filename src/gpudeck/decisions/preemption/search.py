@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
+import numpy as np
+
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.gang_plans import (
     DOMAINS_TRIED,
@@ -83,8 +85,7 @@ class RoomSearch:
             attempt = _attempt_of(member, self.attempt)
             search = VictimSearch(self._state.ledger, attempt.needs, attempt.rules, self._effort)
             self._searches[signature] = search
-            only = self.attempt.nodes
-            nodes = self._emptiest_first(member.nodes if only is None else member.nodes & only)
+            nodes = self._emptiest_first(member)
             for start in range(0, len(nodes), _NODES_BETWEEN_PAUSES):
                 if enough is not None and len(search.nodes) >= enough:
                     break
@@ -141,11 +142,15 @@ class RoomSearch:
         is_made = plan.is_whole and (victims or leaving)
         return Room(plan.placements, victims, leaving, max(costs)) if is_made else None
 
-    def _emptiest_first(self, nodes: Set[str]) -> list[str]:
+    def _emptiest_first(self, member: WaitingMember) -> list[str]:
+        """Returns the member's nodes, apart from the nodes whose cards are all too small."""
         table = self._state.ledger.table
-        free_mib = table.free_mib.sum(axis=0).tolist()
-        known = sorted(nodes & table.columns.keys())
-        return sorted(known, key=lambda node: -free_mib[table.columns[node]])
+        nodes = table.nominal_mib.max(axis=0, initial=0) >= member.needs.least_gap_mib
+        for names in (member.nodes, self.attempt.nodes):
+            if names is not None and nodes.any():
+                nodes &= table.mask_of(names)
+        order = np.lexsort((table.name_ranks, -table.free_mib.sum(axis=0)))
+        return [table.names[column] for column in order[nodes[order]].tolist()]
 
 
 def preemptions(
