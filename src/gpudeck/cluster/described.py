@@ -15,8 +15,7 @@ def node_of(node: SimulatedNode) -> Node:
         annotations={**node.annotations, INVENTORY_ANNOTATION: inventory.encode()},
     )
     spec = NodeSpec(node.unschedulable, tuple(Taint(**taint._asdict()) for taint in node.taints))
-    room = {"cpu": f"{node.cpu_milli}m", "memory": f"{node.memory_mib}Mi", "pods": str(node.pods)}
-    return Node(metadata, spec, NodeStatus(allocatable={**node.resources, **room}))
+    return Node(metadata, spec, NodeStatus(allocatable={**node.allocatable}))
 
 
 def open_host(node: SimulatedNode) -> Host:

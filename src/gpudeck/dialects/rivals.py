@@ -44,6 +44,10 @@ def gpu_resources(settings: Settings) -> Set[str]:
     )
 
 
+def is_gpu_resource(name: str, settings: Settings) -> bool:
+    return name in gpu_resources(settings) or name == native.SLOT or name.startswith(mig.PREFIX)
+
+
 def names_any_card(containers: Sequence[Container], settings: Settings) -> bool:
     """Whether any system's GPU resource is named. It saves parsing most pods' requests."""
     names = gpu_resources(settings)

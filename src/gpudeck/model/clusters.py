@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from gpudeck.model import fields, quantities
+from gpudeck.model import fields
 from gpudeck.model.errors import InputError, quoted
 from gpudeck.model.fields import at
 from gpudeck.model.gangs import PodGroupSystem
@@ -21,7 +21,7 @@ MAX_NODES = 20_000
 _NODE_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 # A name becomes the node's hostname label, which has to have room for a number too.
 _MOST_HOSTNAME_CHARACTERS = 57
-_STATE_KEYS = ("unschedulable", "closed", "resources", "annotations", "excesses")
+_STATE_KEYS = ("unschedulable", "closed", "annotations", "excesses")
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -90,16 +90,11 @@ def _nodes(entry: object) -> Iterator[SimulatedNode]:
 
 
 def _with_state(machine: SimulatedNode, node: Mapping[str, Any]) -> SimulatedNode:
-    with at("resources"):
-        resources = fields.lines_by_key(node.get("resources", {}))
-        for amount in resources.values():
-            quantities.parse(amount)
     closed = _field(node, "closed", _Closed, None)
     return replace(
         machine,
         unschedulable=_field(node, "unschedulable", bool, False),
         closed=Reason(closed.code, closed.message) if closed else None,
-        resources=resources,
         annotations=_field(node, "annotations", dict[str, str], {}),
         excesses=_field(node, "excesses", tuple[Excess, ...], ()),
     )

@@ -1,5 +1,6 @@
 """A node that is described and not seen: an entry of a cluster file, or a node shape."""
 
+import re
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -13,16 +14,19 @@ from gpudeck.model.errors import InputError, quoted, suggestion
 from gpudeck.model.faults import FaultCode
 from gpudeck.model.fields import at
 from gpudeck.model.reasons import Reason
-from gpudeck.model.taints import EFFECTS, NodeTaint, check_key
+from gpudeck.model.taints import EFFECTS, NodeTaint, check_key, is_qualified_name
 from gpudeck.model.usage import Excess
 
-MACHINE_KEYS = ("cpu", "memory", "pods", "labels", "taints", "cards")
+MACHINE_KEYS = ("cpu", "memory", "pods", "resources", "labels", "taints", "cards")
+EPHEMERAL_STORAGE = "ephemeral-storage"
 CARD_KEYS = ("model", "memory", "reserved", "count", "linkGroup", "numaNode", "mig")
 # For one real card, as `gpudeck export` writes it.
 _OWN_CARD_KEYS = ("uuid", "index", "foreign", "fault", "slice")
 _MAX_CARD_INDEX = 60_000
 _MAX_CARD_MIB = 1 << 24
 _MAX_HOST_UNITS = 1 << 40
+_MAX_RESOURCE_UNITS = 1 << 62
+_HUGE_PAGES = re.compile(r"hugepages-[1-9][0-9]*[KMG]i")
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,16 @@ class SimulatedNode:
         own = {"hostname": self.name, "os": "linux", "arch": "amd64"}
         return {f"kubernetes.io/{key}": value for key, value in own.items()} | dict(self.labels)
 
+    @property
+    def allocatable(self) -> dict[str, str]:
+        """As a kubelet would list it. Every kubelet has a disk, so a node has one by default."""
+        own = {
+            "cpu": f"{self.cpu_milli}m",
+            "memory": f"{self.memory_mib}Mi",
+            "pods": str(self.pods),
+        }
+        return {EPHEMERAL_STORAGE: "1Ti", **self.resources, **own}
+
     def named(self, name: str) -> Self:
         """Another like it, with cards of its own."""
         cards = tuple(msgspec.structs.replace(card, uuid="", parent="") for card in self.cards)
@@ -68,6 +82,7 @@ def parse_machine(node: Mapping[str, Any], *, is_one_node: bool = False) -> Simu
     memory_mib = fields.read(node, "memory", "256Gi", fields.size_mib, most=_MAX_HOST_UNITS)
     pods = fields.read(node, "pods", 110, fields.count, most=100_000)
     labels = fields.read(node, "labels", {}, fields.lines_by_key)
+    resources = fields.read(node, "resources", {}, _resources)
     with at("taints"):
         taints = tuple(map(_taint, fields.entries(node.get("taints", []))))
     entries = fields.read(node, "cards", [], fields.entries)
@@ -84,7 +99,30 @@ def parse_machine(node: Mapping[str, Any], *, is_one_node: bool = False) -> Simu
     if len({*plain}) < len(plain) or len({*uuids}) < len(uuids):
         with at("cards"):
             raise InputError("two cards have the same index or uuid")
-    return SimulatedNode("", tuple(kinds), cpu_milli, memory_mib, pods, labels, taints)
+    return SimulatedNode(
+        "", tuple(kinds), cpu_milli, memory_mib, pods, labels, taints, resources=resources
+    )
+
+
+def is_other_resource(name: str) -> bool:
+    """Whether a pod can request the resource, beside CPU and memory."""
+    return "/" in name or name == EPHEMERAL_STORAGE or bool(_HUGE_PAGES.fullmatch(name))
+
+
+def _resources(written: object) -> dict[str, str]:
+    resources = fields.lines_by_key(written)
+    for name, amount in resources.items():
+        if name in ("cpu", "memory", "pods"):
+            raise InputError(f"{name} has a key of its own, beside resources")
+        if not (is_other_resource(name) and is_qualified_name(name)):
+            raise InputError(
+                f"{quoted(name)} is not a resource's name; write one such as rdma/hca, "
+                f"hugepages-2Mi or {EPHEMERAL_STORAGE}"
+            )
+        with at(name):
+            if not 0 <= quantities.parse(amount) <= _MAX_RESOURCE_UNITS:
+                raise InputError(f"{quoted(amount)} is not an amount that a node could have")
+    return resources
 
 
 def _taint(entry: object) -> NodeTaint:

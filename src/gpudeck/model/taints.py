@@ -18,6 +18,11 @@ class NodeTaint(NamedTuple):
     value: str = ""
 
 
+def is_qualified_name(name: str) -> bool:
+    """Kubernetes has one syntax for the keys of labels and taints, and for resources' names."""
+    return bool(_KEY.fullmatch(name))
+
+
 def check_key(key: str) -> str:
     """The API server refuses a pod that tolerates any other key, and an empty one matches all."""
     if not _KEY.fullmatch(key):

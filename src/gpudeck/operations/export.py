@@ -9,6 +9,7 @@ from gpudeck.model.cards import Card
 from gpudeck.model.errors import InputError
 from gpudeck.model.expectations import EXPECTED_ANNOTATION
 from gpudeck.model.settings import Settings
+from gpudeck.model.simulated_nodes import is_other_resource
 from gpudeck.placement.ledger import Host
 from gpudeck.snapshots.file_objects import written_objects
 from gpudeck.snapshots.snapshot import Snapshot
@@ -44,7 +45,9 @@ def _node(node: Node, host: Host) -> Json:
         "taints": [_nonempty(msgspec.to_builtins(taint)) for taint in node.spec.taints],
         "unschedulable": node.spec.unschedulable,
         "closed": host.closed and host.closed._asdict(),
-        "resources": {name: amount for name, amount in allocatable.items() if "/" in name},
+        "resources": {
+            name: amount for name, amount in allocatable.items() if is_other_resource(name)
+        },
         "annotations": {key: annotations[key] for key in _ANNOTATIONS if key in annotations},
         "cards": list(map(_card, host.cards)),
         "excesses": list(msgspec.to_builtins(host.excesses)),

@@ -1,9 +1,11 @@
 """Simulated nodes. Each runs the real agent over simulated cards, and no container."""
 
 import asyncio
+from dataclasses import replace
 
 from gpudeck.agent.hardware.simulated import SimulatedSource
 from gpudeck.agent.publisher import AgentConfig, Publisher
+from gpudeck.dialects.rivals import is_gpu_resource
 from gpudeck.kube.apply import Json
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
@@ -41,9 +43,17 @@ class Nodes:
         self._added += 1
         # From the range set aside for benchmarks, so that it is nobody's.
         address = f"198.18.{self._added // 256 % 256}.{self._added % 256}"
+        # An exported node lists what its GPU plugin served, and no such plugin runs here.
+        settings = self._installation.settings
+        resources = {
+            name: amount
+            for name, amount in node.resources.items()
+            if not is_gpu_resource(name, settings)
+        }
+        manifest = registration(replace(node, resources=resources), address)
         async with self._starting:
             try:
-                await self._client.create(NODES, registration(node, address))
+                await self._client.create(NODES, manifest)
             except ApiError as error:
                 raise SandboxError(f"the API server refuses node {node.name}: {error}") from None
         if node.cards:
@@ -76,12 +86,6 @@ class Nodes:
 
 
 def registration(node: SimulatedNode, address: str) -> Json:
-    capacity = {
-        "cpu": f"{node.cpu_milli}m",
-        "memory": f"{node.memory_mib}Mi",
-        "pods": str(node.pods),
-        "ephemeral-storage": "1Ti",
-    }
     ready = {
         "type": "Ready",
         "status": "True",
@@ -95,8 +99,8 @@ def registration(node: SimulatedNode, address: str) -> Json:
             "unschedulable": node.unschedulable or node.closed is not None,
         },
         "status": {
-            "capacity": capacity,
-            "allocatable": capacity,
+            "capacity": node.allocatable,
+            "allocatable": node.allocatable,
             "conditions": [ready],
             "addresses": [{"type": "InternalIP", "address": address}],
         },
