@@ -35,10 +35,9 @@ async def test_cards_outside_the_sample_are_found_waited_for_and_preempted(lab, 
 
 
 async def test_a_pod_with_no_card_strands_none_and_is_created_while_gpudeck_is_down(lab):
-    await lab.add_nodes(
-        node("full", cards(), cpu=8), node("idle", cards(), cpu=32), node("plain", cpu=2)
-    )
-    await lab.place(pod("tenant", cpus(4, 1), nodeName="full"))
+    await lab.add_nodes(node("full", cards(), cpu=8))
+    await lab.place(pod("tenant", cpus(4, 1)))
+    await lab.add_nodes(node("idle", cards(), cpu=32), node("plain", cpu=2))
     first = await lab.place(pod("first", cpus(2)))
     assert (first["spec"]["schedulerName"], first.node) == ("gpudeck-cpu", "plain")
     assert (await lab.place(pod("second", cpus(2)))).node == "full"
