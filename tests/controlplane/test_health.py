@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+import gpudeck
 from gpudeck.agent.hardware.source import SourceError, Xid
+from gpudeck.model.clusters import parse_cluster
 from tests.builders import cards, deployment, node, pod
 from tests.waiting import eventually
 
@@ -103,6 +105,25 @@ async def test_pods_whose_card_was_swapped_are_flagged_and_a_controllers_are_rep
         )
         == 2
     )
+
+
+@pytest.mark.settings(lostCardPolicy="evict")
+async def test_pods_of_a_node_that_registers_again_with_other_cards_are_replaced(lab):
+    await lab.add_nodes(node("gpu", cards(uuid="GPU-old")))
+    await lab.place(pod("bare", "1Gi"))
+    await lab.create(deployment(pod("managed", "1Gi"), 3))
+    await lab.settled(running=4)
+    await lab.box.nodes.remove("gpu")
+    await lab.box.nodes.add(*parse_cluster({"nodes": [node("gpu", cards(uuid="GPU-new"))]}).nodes)
+
+    async def are_replaced():
+        held = [bound.grant["main"][0]["uuid"] for bound in await lab.pods() if bound.node]
+        return held == ["GPU-old", *["GPU-new"] * 3]
+
+    await eventually(are_replaced)
+    for kubeconfig in (None, await lab.user("view")):
+        (note,) = (await lab.ask(gpudeck.status, kubeconfig=kubeconfig)).unknown
+        assert (note.name, note.reason) == ("bare", "gpu no longer lists the pod's card GPU-old")
 
 
 @pytest.mark.parametrize("comes_first", [True, False], ids=["before gpudeck", "after gpudeck"])

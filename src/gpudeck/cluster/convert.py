@@ -87,6 +87,7 @@ def host_of(node: Node, settings: Settings) -> Host:
         has_driver_limits=inventory.driver_limits,
         uses_cdi=inventory.cdi,
         proofs=_proofs(node, inventory, settings),
+        lists_every_card=bool(cards) and not (inventory.problem or inventory.unread),
     )
 
 

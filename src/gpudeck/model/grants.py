@@ -72,6 +72,10 @@ class Charge(NamedTuple):
     compute_percent: int = 0
     whole: bool = False
 
+    @property
+    def is_slice(self) -> bool:
+        return isinstance(self.card, str) and self.card.startswith("MIG-")
+
     def position_in(self, cards: Sequence[NumberedCard]) -> int | None:
         """None if it names none of a node's cards."""
         for position, card in enumerate(cards):
@@ -87,6 +91,10 @@ class Charge(NamedTuple):
             return range(len(cards))
         # It has vanished, or has been cut into these.
         return [position for position, card in enumerate(cards) if card.parent == self.card]
+
+    def is_unlisted_in(self, cards: Sequence[NumberedCard]) -> bool:
+        """Whether it names a UUID that is neither among a node's cards nor the parent of one."""
+        return isinstance(self.card, str) and not self.positions_in(cards)
 
     def as_share(self, indexes: Mapping[str, int]) -> Share:
         """For a charge whose card is a UUID, given the host indexes by UUID."""

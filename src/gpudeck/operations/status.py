@@ -14,7 +14,7 @@ from gpudeck.kube.objects import Pod
 from gpudeck.model.errors import InputError, quoted
 from gpudeck.operations.explain.diagnosis.diagnose import finding_for
 from gpudeck.operations.explain.diagnosis.findings import schedulers_cause
-from gpudeck.operations.reports.cards import NodeReport, NodeReporter, Record
+from gpudeck.operations.reports.cards import NodeReport, NodeReporter, Record, why_card_is_unlisted
 from gpudeck.operations.reports.gangs import (
     GangReport,
     GatheringReport,
@@ -57,7 +57,7 @@ class Status(Record):
     waiting: list[WaitingPod]
     """The pod that has waited longest is first."""
     unknown: list[Note]
-    """The bound pods whose cards are not known."""
+    """The bound pods whose cards are not known, or are no longer listed by their nodes."""
     teams: list[TeamReport]
     gangs: list[GangReport]
     gathering: GatheringReport | None
@@ -106,7 +106,11 @@ def status_of(
         unknown=[
             Note(namespace=pod.metadata.namespace, name=pod.metadata.name, reason=problem)
             for pod in named
-            if pod.spec.node_name in hosts and (problem := snapshot.why_unknown(pod))
+            if node in (None, "", pod.spec.node_name)
+            and (
+                problem := (pod.spec.node_name in hosts and snapshot.why_unknown(pod))
+                or why_card_is_unlisted(snapshot, pod)
+            )
         ],
         teams=teams,
         gangs=[gang for gang in gang_reports(state) if namespace in (None, gang.namespace)],

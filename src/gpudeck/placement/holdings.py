@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from gpudeck.model.cards import Card
+from gpudeck.model.grants import Charge
 from gpudeck.model.quotas import QuotaUse
 from gpudeck.model.teams import Held
 from gpudeck.placement.allocations import Allocation
@@ -19,8 +20,25 @@ def held_by(allocation: Allocation, cards: Sequence[Card]) -> Iterator[tuple[str
             card = cards[positions[0]]
             yield card.model, Held.of(charge, card.usable_mib, card.cut.eighths)
         elif allocation.is_granted:
-            # The smallest card that it could be on gives the most that it could cost.
-            yield UNKNOWN_MODEL, Held.of(charge, charge.memory_mib)
+            yield _on_unlisted_card(charge, cards)
+
+
+def _on_unlisted_card(charge: Charge, cards: Sequence[Card]) -> tuple[str, Held]:
+    """A node that registers again has new cards like its old ones, so the new cards set the cost.
+
+    The smallest card that the charge could be on gives the most that the charge could cost.
+    """
+    alike = [
+        card
+        for card in cards
+        if bool(card.profile) == charge.is_slice and card.memory_mib >= charge.memory_mib
+    ]
+    if not alike:
+        return UNKNOWN_MODEL, Held.of(charge, charge.memory_mib)
+    smallest = min(alike, key=lambda card: card.usable_mib)
+    is_one_model = all(card.model == smallest.model for card in alike)
+    held = Held.of(charge, smallest.usable_mib, smallest.cut.eighths)
+    return smallest.model if is_one_model else UNKNOWN_MODEL, held
 
 
 class Holdings:

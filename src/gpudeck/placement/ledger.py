@@ -55,6 +55,8 @@ class Host:
     """The pods that the node's agent sees using more than they were granted."""
     proofs: tuple[Proof, ...] = ()
     """What the probes have shown, for each model of card."""
+    lists_every_card: bool = False
+    """Whether the node's agent has read the UUID of every card that the node has."""
 
     @property
     def kind(self) -> NodeKind:

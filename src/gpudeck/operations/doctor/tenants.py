@@ -9,6 +9,7 @@ from gpudeck.kube.objects import Pod
 from gpudeck.model.errors import InputError
 from gpudeck.model.settings import Settings
 from gpudeck.operations.doctor.findings import Context, Finding
+from gpudeck.operations.reports.cards import why_card_is_unlisted
 
 
 async def grants(context: Context) -> AsyncIterator[Finding]:
@@ -21,6 +22,12 @@ async def grants(context: Context) -> AsyncIterator[Finding]:
             yield Finding(
                 f"its card is not known ({problem}), so its memory is kept free on every card",
                 "delete the pod, so that it is created again with a grant",
+                name,
+            )
+        elif problem := why_card_is_unlisted(snapshot, pod):
+            yield Finding(
+                f"{problem}, so its containers cannot start again",
+                "delete the pod; lostCardPolicy=evict does that for a pod that has a controller",
                 name,
             )
         elif snapshot.is_corrected(pod) and not charges_of(pod, settings).problem:

@@ -10,6 +10,7 @@ from gpudeck.model.grants import GRANT_ANNOTATION, Grant
 from gpudeck.model.quantities import format_mib
 from gpudeck.model.usage import Protection
 from gpudeck.operations.explain.diagnosis.diagnose import Diagnosis, diagnose
+from gpudeck.operations.reports.cards import why_card_is_unlisted
 from gpudeck.operations.reports.gangs import GangReport, gang_report
 from gpudeck.snapshots.snapshot import Snapshot
 
@@ -111,7 +112,8 @@ def _explanation(snapshot: Snapshot, pod: Pod) -> Explanation:
                 )
             )
     refusal = f", whose runtime refuses to start it: {pod.start_error}" if pod.start_error else ""
-    return Explanation(*names, node, f"is on {node}{refusal}", devices)
+    lost = f", but {why}" if (why := why_card_is_unlisted(snapshot, pod)) else ""
+    return Explanation(*names, node, f"is on {node}{refusal}{lost}", devices)
 
 
 def _without_grant(snapshot: Snapshot, pod: Pod) -> str:

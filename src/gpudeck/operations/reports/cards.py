@@ -6,10 +6,10 @@ from typing import get_args
 import msgspec
 from msgspec import field
 
-from gpudeck.cluster.convert import workload_name
+from gpudeck.cluster.convert import charges_of, workload_name
 from gpudeck.decisions.capacity import FreeRoom
 from gpudeck.decisions.probing import why_unproven
-from gpudeck.kube.objects import Metadata
+from gpudeck.kube.objects import Metadata, Pod
 from gpudeck.model.cards import Card
 from gpudeck.model.errors import UnreadableRecord
 from gpudeck.model.grants import GRANT_ANNOTATION, Charge, Grant
@@ -218,6 +218,16 @@ class NodeReporter:
                 if share.uuid == card.uuid
             )
         return kept
+
+
+def why_card_is_unlisted(snapshot: Snapshot, pod: Pod) -> str:
+    """Names a card that was granted to a bound pod, and that the pod's node does not list."""
+    host = snapshot.state.ledger.hosts.get(pod.spec.node_name)
+    if host and GRANT_ANNOTATION in pod.metadata.annotations:
+        for charge in charges_of(pod, snapshot.settings).charges:
+            if charge.is_unlisted_in(host.cards):
+                return f"{host.name} no longer lists the pod's card {charge.card}"
+    return ""
 
 
 def _holder(

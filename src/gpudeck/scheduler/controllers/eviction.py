@@ -11,7 +11,9 @@ from gpudeck.kube.client import Client
 from gpudeck.kube.events import record_event
 from gpudeck.kube.watching import pods_on
 from gpudeck.model.faults import FaultCode
+from gpudeck.model.grants import Charge
 from gpudeck.placement.allocations import Key
+from gpudeck.placement.ledger import Host, Ledger
 from gpudeck.scheduler.actions.evict import Cause, Evictor
 from gpudeck.scheduler.controllers.protection import Protector
 from gpudeck.serving.loops import logging_failures, repeat
@@ -47,16 +49,28 @@ async def run_evictions(state: ClusterState, client: Client, evictor: Evictor) -
     await repeat("evicting pods", evict_due, _PERIOD_SECONDS)
 
 
+def pods_on_lost_cards(ledger: Ledger, host: Host) -> set[Key]:
+    """An agent marks a card that it has seen vanish. A new Node's agent never saw the old cards."""
+    vanished = {card.uuid for card in host.cards if card.fault_code == FaultCode.VANISHED}
+    listed = {card.uuid for card in host.cards}
+    may_hide_slices = any(card.fault_code == FaultCode.MIG_MODE for card in host.cards)
+
+    def is_lost(charge: Charge) -> bool:
+        if charge.card in listed:
+            return charge.card in vanished
+        is_certain = host.lists_every_card and not (charge.is_slice and may_hide_slices)
+        return is_certain and charge.is_unlisted_in(host.cards)
+
+    allocations = ledger.allocations_on(host.name)
+    return {uid for uid, held in allocations.items() if any(map(is_lost, held.charges))}
+
+
 def _due_evictions(state: ClusterState) -> Iterator[_Due]:
     ledger = state.ledger
     for host in ledger.hosts.values() if state.settings.lost_card_policy == "evict" else ():
-        if lost := {card.uuid for card in host.cards if card.fault_code == FaultCode.VANISHED}:
-            uids = {
-                uid
-                for uid, allocation in ledger.allocations_on(host.name).items()
-                if any(charge.card in lost for charge in allocation.charges)
-            }
-            yield _Due(host.name, uids, "lost-card", "Its card has vanished.")
+        yield _Due(
+            host.name, pods_on_lost_cards(ledger, host), "lost-card", "Its card has vanished."
+        )
     if state.settings.over_share_policy == "evict":
         for node, over in state.heartbeats.over_share():
             allocations = ledger.allocations_on(node)
