@@ -195,3 +195,31 @@ async def test_a_growth_that_lands_late_finds_its_room_kept_or_is_void(
     if leader:
         os.kill(leader.process.pid, signal.SIGCONT)
     assert granted_mib(await lab.pods()) == {("gpu", 0): 14336}
+
+
+async def test_a_limit_range_bounds_a_resize_and_a_leader_that_may_not_read_it_refuses(lab):
+    limits = [{"type": "Container", "max": {"gpudeck.io/memory": "4Gi"}}]
+    kind = {"apiVersion": "v1", "kind": "LimitRange"}
+    await lab.create(kind | {"metadata": {"name": "small"}, "spec": {"limits": limits}})
+    await lab.place(pod("notebook", "2Gi"))
+    refused = await lab.gpudeck("resize", f"{lab.namespace}/notebook", "--memory=12Gi")
+    assert refused.status == 1
+    assert "LimitRange small allows a container at most 4Gi" in " ".join(refused.err.split())
+    await ask(lab, "notebook", 4)
+    assert await answer(lab, "notebook") == "container main has 4 GiB"
+
+    # A rollback puts back the earlier release's role while this leader still serves.
+    role = "/apis/rbac.authorization.k8s.io/v1/clusterroles/gpudeck-scheduler"
+    rules = (await lab.get(role))["rules"]
+    earlier = [rule for rule in rules if "limitranges" not in rule["resources"]]
+
+    async def is_told_to_wait():
+        await ask(lab, "notebook", 12)
+        return "ask again later" in await answer(lab, "notebook")
+
+    await lab.client.patch(role, {"rules": earlier})
+    try:
+        await eventually(is_told_to_wait)
+        await lab.place(pod("another", "1Gi"))
+    finally:
+        await lab.client.patch(role, {"rules": rules})

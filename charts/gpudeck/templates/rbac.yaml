@@ -5,6 +5,8 @@
 - {apiGroups: [""], resources: [events], verbs: [create]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch]}
 - {apiGroups: [""], resources: [namespaces, resourcequotas], verbs: [list, watch]}
+{{- /* A resize has to keep within them. */}}
+- {apiGroups: [""], resources: [limitranges], verbs: [list]}
 - {apiGroups: [gpudeck.io], resources: [teams], verbs: [list, watch]}
 - {apiGroups: [gpudeck.io], resources: [teams/status], verbs: [patch]}
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}

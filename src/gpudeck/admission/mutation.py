@@ -37,6 +37,7 @@ from gpudeck.kube.selectors import has_soft_preferences
 from gpudeck.model.grants import GRANT_ANNOTATION
 from gpudeck.model.probes import PROBE_LABEL
 from gpudeck.model.requests import Ask
+from gpudeck.model.resizes import RESIZE_ANNOTATION
 from gpudeck.model.settings import Settings
 from gpudeck.model.usage import why_too_small
 
@@ -59,6 +60,11 @@ _FIXED = {name: {"name": name, "value": value} for name, value in FIXED_VARIABLE
 _NO_PREFERENCES = (
     "preferred affinity and ScheduleAnyway spread have no effect while a gang starts, since its "
     "members are placed together; use the required forms or gpudeck.io/gang-topology"
+)
+
+_NO_RESIZE = (
+    f"{RESIZE_ANNOTATION} is for a running pod, and has no effect on a new one; remove it, and "
+    f"write the size in the container's limit {native.MEMORY}"
 )
 
 
@@ -126,7 +132,10 @@ def advise(written: Json, settings: Settings, *, offered: Set[str]) -> Changes:
 
 def _warnings(pod: Pod, settings: Settings, offered: Set[str]) -> list[str]:
     metadata = pod.metadata
-    return warnings_for(metadata.annotations, metadata.labels, pod.containers, settings, offered)
+    found = warnings_for(metadata.annotations, metadata.labels, pod.containers, settings, offered)
+    if RESIZE_ANNOTATION in metadata.annotations and settings.webhook:
+        found.append(_NO_RESIZE)
+    return found
 
 
 def hide_cards(written: Json, earlier: Json | None) -> Changes:

@@ -8,12 +8,14 @@ from msgspec.structs import replace
 
 from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.resize_limits import check_limit_ranges
 from gpudeck.delivery.preloading import has_limiter
 from gpudeck.delivery.variables import expects_driver_limit, value_annotation, variables
 from gpudeck.dialects.quotas import gpu_keys
 from gpudeck.dialects.runtime import VISIBLE_DEVICES
 from gpudeck.dialects.vocabulary import Outcome
 from gpudeck.fairshare.accounts import Account
+from gpudeck.kube.limit_ranges import LimitRange
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.quotas import Quota, scopes_of
 from gpudeck.model.cards import Card
@@ -39,9 +41,13 @@ class Resize(NamedTuple):
 
 
 def decide_resize(
-    state: ClusterState, pod: Pod, request: ResizeRequest, quotas: Sequence[Quota]
+    state: ClusterState,
+    pod: Pod,
+    request: ResizeRequest,
+    quotas: Sequence[Quota],
+    limit_ranges: Sequence[LimitRange] = (),
 ) -> Resize:
-    """`quotas` are those of the pod's namespace. A refusal raises InputError with the reason."""
+    """The quotas and LimitRanges are those of the pod's namespace. A refusal raises InputError."""
     name = request.container
     new_mib = request.memory_mib
     grant, share, card = _resizable(state, pod, name)
@@ -52,7 +58,12 @@ def decide_resize(
         )
     first_mib = share.first_mib or share.memory_mib
     share = replace(share, first_mib=first_mib, shrinking=None, growing="")
-    sizes = _variables(state, pod, name, _with(grant, name, replace(share, memory_mib=new_mib)))
+    resized = _with(grant, name, replace(share, memory_mib=new_mib))
+    sizes = _variables(state, pod, name, resized)
+    if new_mib != share.memory_mib:
+        cards = state.ledger.hosts[pod.spec.node_name].cards
+        grows = new_mib > share.memory_mib
+        check_limit_ranges(limit_ranges, pod, resized, name, cards, state.settings, grows=grows)
     if new_mib < share.memory_mib:
         shrinking = replace(share, shrinking=Shrink(new_mib, pod.metadata.resource_version))
         message = (

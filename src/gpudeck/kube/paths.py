@@ -5,6 +5,7 @@ from urllib.parse import quote
 CONFIG_MAPS = "/api/v1/configmaps"
 ENDPOINTS = "/api/v1/endpoints"
 EVENTS = "/api/v1/events"
+LIMIT_RANGES = "/api/v1/limitranges"
 NAMESPACES = "/api/v1/namespaces"
 NODES = "/api/v1/nodes"
 PODS = "/api/v1/pods"

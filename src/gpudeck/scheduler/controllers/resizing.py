@@ -10,8 +10,9 @@ from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.events import record_event
 from gpudeck.kube.isolation import isolated
 from gpudeck.kube.leases import Term
+from gpudeck.kube.limit_ranges import LimitRange
 from gpudeck.kube.objects import Pod, timestamp
-from gpudeck.kube.paths import QUOTAS, path_to
+from gpudeck.kube.paths import LIMIT_RANGES, QUOTAS, path_to
 from gpudeck.kube.quotas import Quota
 from gpudeck.kube.watching import list_all
 from gpudeck.model.errors import InputError, UnreadableRecord
@@ -67,19 +68,29 @@ class Resizer:
             if (written := pod.metadata.annotations.get(RESIZE_ANNOTATION)) is None:
                 resize = finished_resize(state, pod)
             else:
-                path = path_to(QUOTAS, pod.metadata.namespace)
-                quotas = await list_all(self._client, path, Quota)
-                is_current = state.pods.resizing.get(pod.metadata.uid) is pod
-                resize = self._decide(pod, written, quotas) if is_current else None
+                resize = await self._decide(pod, written)
             if resize:
                 await self._write(pod, resize)
         except KubeError as error:
             if not (isinstance(error, ApiError) and error.is_conflict):
                 log.warning("cannot resize %s: %s", pod.path, error)
 
-    def _decide(self, pod: Pod, written: str, quotas: list[Quota]) -> Resize:
+    async def _decide(self, pod: Pod, written: str) -> Resize | None:
+        """Returns None if the pod has changed while its namespace's rules were being read."""
+        namespace = pod.metadata.namespace
         try:
-            return decide_resize(self._state, pod, ResizeRequest.decode(written), quotas)
+            quotas = await list_all(self._client, path_to(QUOTAS, namespace), Quota)
+            ranges = await list_all(self._client, path_to(LIMIT_RANGES, namespace), LimitRange)
+        except ApiError as error:
+            if not error.is_unavailable:
+                raise
+            # A rollback takes the right away before it replaces this leader.
+            message = f"gpudeck cannot read the namespace's limits, so ask again later: {error}"
+            return Resize(ResizeOutcome.REFUSED, message)
+        if self._state.pods.resizing.get(pod.metadata.uid) is not pod:
+            return None
+        try:
+            return decide_resize(self._state, pod, ResizeRequest.decode(written), quotas, ranges)
         except (InputError, UnreadableRecord) as error:
             return Resize(ResizeOutcome.REFUSED, str(error))
 
