@@ -7,6 +7,8 @@ import subprocess
 
 import pytest
 
+from gpudeck.model.errors import InputError
+from gpudeck.workloads import documents
 from tests.builders import cards, container, deployment, node, pod
 from tests.lab import BIN
 
@@ -26,6 +28,8 @@ def chain():
 BEYOND = {
     "size": (lambda: "#" * (65 << 20), "pods", "larger than 64 MiB"),
     "values": (lambda: "[" + "1," * (30 << 20) + "]", "pods", "lines and commas"),
+    "lines that end in CR": (lambda: "- 1\r" * 7_000_000, "pods", "lines and commas"),
+    "lines that end in NEL": (lambda: "- 1\x85" * 7_000_000, "cluster", "lines and commas"),
     "nesting": (lambda: "{a: " * 900, "pods", "nested more than 100 deep"),
     "nesting by aliases": (chain, "pods", "nested more than 100 deep"),
     "aliases": (laughs, "cluster", "aliases expand to more than"),
@@ -71,6 +75,24 @@ def test_beyond_a_limit_comes_one_line_that_names_it(tmp_path, case):
     ran = plan(tmp_path, **{file: make()})
     assert (ran.returncode, ran.stderr.count("\n")) == (1, 1), ran.stderr[-500:]
     assert cause in ran.stderr
+
+
+def test_values_count_even_if_they_have_no_line_of_their_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(documents, "MAX_VALUES", 1000)
+    (file := tmp_path / "pods").write_text(("- " * 50 + "1\n") * 30)
+    with pytest.raises(InputError, match=r"pods:20:\d+: the file has more than 1,000 keys"):
+        documents.read_one(str(file))
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("wrong", "words"),
+    [(b"\tb: 2", "spaces, not tabs"), (b"b: \xe9", "not UTF-8"), (b"b: \x01", "characters")],
+)
+def test_an_error_names_its_line_whatever_ends_the_lines(tmp_path, ending, wrong, words):
+    (file := tmp_path / "pods").write_bytes(ending.encode().join([b"kind: Pod", b"a:", wrong]))
+    with pytest.raises(InputError, match=f"pods:3:.*{words}"):
+        documents.read_one(str(file))
 
 
 def test_a_pod_at_the_limit_of_cards_is_placed(tmp_path):

@@ -21,8 +21,12 @@ from gpudeck.snapshots.file_objects import read_objects
 MAX_FILE_BYTES = 64 << 20
 MAX_DEPTH = 100
 MAX_ALIASED_VALUES = 2_000_000
-# Each value takes some hundred bytes of memory. A real 64 MiB file has about half this many.
+# Each value takes some hundred bytes of memory. A real 64 MiB file has about half this many lines.
 MAX_LINES_AND_COMMAS = 6_000_000
+# Nested values need no line or comma of their own, so the values are counted too.
+MAX_VALUES = 6_000_000
+# YAML also ends a line at NEL and at Unicode's line and paragraph separators.
+_SEPARATORS = ",\n\x85\u2028\u2029"
 _ESCAPE = re.compile(r"(\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2}))|\\.")
 _SUFFIXES = (".yaml", ".yml", ".json")
 _HINTS = {
@@ -122,16 +126,16 @@ def read_text(source: str) -> str:
         # Windows PowerShell writes UTF-16. Either encoding may have a byte order mark.
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
+        line = len(content[: error.start + 1].splitlines())
         raise InputError(
             f"{source}:{line}: this is not UTF-8 or UTF-16 text; save it as UTF-8"
         ) from None
 
 
 def _documents_of(source: str) -> list[Document]:
-    text = read_text(source)
+    text = read_text(source).replace("\r\n", "\n").replace("\r", "\n")
     name = "standard input" if source == "-" else source
-    if text.count("\n") + text.count(",") > MAX_LINES_AND_COMMAS:
+    if sum(map(text.count, _SEPARATORS)) > MAX_LINES_AND_COMMAS:
         raise InputError(
             f"{name}: the file has more than {MAX_LINES_AND_COMMAS:,} lines and commas"
         )
@@ -151,6 +155,8 @@ def _documents_of(source: str) -> list[Document]:
         raise InputError(f"{name}:{line}: {error.reason}") from None
     except ValueError as error:
         raise InputError(f"{name}: {str(error)[:200]}") from None
+    except MemoryError:
+        raise InputError(f"{name}: the file is too large to read in the free memory") from None
     return [
         Document(content, f"{name}:{line}" if len(loaded) > 1 else name) for line, content in loaded
     ]
@@ -212,10 +218,13 @@ def _check_size(text: str) -> None:
     anchored: dict[str | None, _Extent] = {}
     enclosing = [_Extent()]
     aliased = 0
+    written = 0
     scalar = _Extent(depth=0)
     for event in yaml.parse(text, _Loader):
         inner = scalar
         mark = event.start_mark
+        if (written := written + isinstance(event, yaml.NodeEvent)) > MAX_VALUES:
+            raise _refusal(f"the file has more than {MAX_VALUES:,} keys and values", mark)
         if isinstance(event, yaml.CollectionStartEvent):
             enclosing.append(_Extent(event.anchor))
         elif isinstance(event, yaml.CollectionEndEvent):
