@@ -108,6 +108,10 @@ def _rollout(rollout: Rollout) -> Text:
         f"A rolling update of {rollout.name} has room for {rollout.surge_that_fits:,} of "
         f"{counted(rollout.surge, 'surge pod')}"
     )
+    if rollout.stalls and rollout.new_gang_size:
+        needed = f"its new pods are a new gang, of which {rollout.new_gang_size:,} start together"
+        stall = f"It would stall, since {needed}. Set its strategy to Recreate."
+        return output.plain(f"{line}. {stall}", "yellow")
     if rollout.stalls:
         return output.plain(f"{line}. It would stall, unless you raise maxUnavailable.", "yellow")
     return output.plain(f"{line}.")

@@ -43,7 +43,7 @@ def read_membership(
 ) -> Membership | None:
     """None for a pod of no gang. gpudeck's own annotations win over a PodGroup."""
     if SIZE in annotations:
-        gang = _own_gang(namespace, annotations, controller)
+        gang = _own_gang(namespace, annotations, labels, controller)
         size = number_of("pods", SIZE, annotations[SIZE], most=MAX_GANG_SIZE)
         return Membership(gang, size, topology=_topology(annotations))
     if GANG in annotations:
@@ -67,7 +67,10 @@ def is_routed(membership: Membership, settings: Settings) -> bool:
 
 
 def _own_gang(
-    namespace: str, annotations: Mapping[str, str], controller: Controller | None
+    namespace: str,
+    annotations: Mapping[str, str],
+    labels: Mapping[str, str],
+    controller: Controller | None,
 ) -> GangName:
     if GANG in annotations:
         if not 0 < len(name := annotations[GANG].strip()) <= _MAX_NAME_CHARACTERS:
@@ -75,6 +78,10 @@ def _own_gang(
         return GangName(namespace, name, "annotation")
     if controller is None:
         raise InputError(f"the pod has no controller, so {SIZE} needs {GANG} to name its gang")
+    deployment = controller.name.removesuffix(f"-{labels.get('pod-template-hash')}")
+    if controller.kind == "ReplicaSet" and deployment != controller.name:
+        # A rolling update creates only a few new pods at a time, too few for a gang of their own.
+        return GangName(namespace, f"deployment/{deployment}", "controller")
     name = f"{controller.kind.lower()}/{controller.name}"
     return GangName(namespace, name, "controller", controller.uid)
 

@@ -17,7 +17,8 @@ class GangName(NamedTuple):
     source: Literal["annotation", "controller"] | PodGroupSystem
     """What the name comes from."""
     uid: str = ""
-    """The controller's, so that one which is created again has a new gang."""
+    """The controller's, so that one which is created again has a new gang. A Deployment's pods do
+    not name its UID, so its gang has none."""
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"

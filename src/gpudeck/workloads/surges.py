@@ -24,7 +24,9 @@ class Rollout(msgspec.Struct, rename="camel"):
     surge: int
     surge_that_fits: int
     stalls: bool
-    """Whether the update is stuck, because no new pod fits and no old pod may stop first."""
+    """Whether the update is stuck, because too few new pods can start before old pods stop."""
+    new_gang_size: int | None = None
+    """How many new pods have to start together, if they are in no gang with the old pods."""
 
 
 def update_limits(spec: Json) -> UpdateLimits | None:

@@ -27,6 +27,7 @@ from gpudeck.placement.engine import Placement
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.reasons import codes_of, summary
 from gpudeck.placement.refusals import Unschedulable
+from gpudeck.placement.table import Bools
 from gpudeck.placement.transaction import Transaction
 from gpudeck.snapshots.snapshot import Snapshot
 
@@ -137,12 +138,12 @@ class Planner:
         self._cycle.queue.remove(pod.metadata.uid)
         return decision
 
-    def count_more(self, pod: Pod, *, most: int) -> int:
+    def count_more(self, pod: Pod, *, most: int, within: Bools | bool = True) -> int:
         """Returns how many more such pods would fit. The ledger is left as it was."""
         needs = needs_of(pod, self._state.settings)
         with Transaction(self._state.ledger) as transaction:
             for count in range(most):
-                nodes = self._filters.feasible(pod, needs).nodes
+                nodes = self._filters.feasible(pod, needs).nodes & within
                 needs = capped(self._state, needs)
                 placement = best_placement(self._state, needs, pod.spec.tolerations, nodes)
                 if placement is None:

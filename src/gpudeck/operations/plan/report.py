@@ -17,10 +17,11 @@ from gpudeck.model.errors import InputError
 from gpudeck.operations.plan.node_changes import add_nodes, remove_nodes
 from gpudeck.operations.plan.planner import PlannedPod, Planner
 from gpudeck.operations.plan.purchases import NewNodes, needed_nodes
+from gpudeck.operations.plan.rollouts import rollout_of, surging_deployments
 from gpudeck.snapshots.snapshot import Snapshot
 from gpudeck.workloads.documents import Document, located
 from gpudeck.workloads.manifests import Manifests, WrittenPod, read_manifests
-from gpudeck.workloads.surges import Rollout, UpdateLimits
+from gpudeck.workloads.surges import Rollout
 
 # A planned pod is younger than every pod in the cluster, whatever this machine's clock says.
 _YOUNGEST = "9999-01-01T00:00:00Z"
@@ -79,18 +80,20 @@ def plan_manifests(
     for old, pod in zip(evicted, recreated, strict=True):
         with located(f"pod {pod.full_name}"):
             plan.pods.append(replace(planner.place(pod), evicted_from=old.spec.node_name))
-    surging = _surging(snapshot, manifests.pods, pods)
+    surging = surging_deployments(snapshot, manifests.pods, pods)
     # A Deployment that already runs surges beside its old pods, and a new one beside its new pods.
-    plan.rollouts = [_rollout(planner, *update) for update in surging if _runs(snapshot, update[0])]
+    plan.rollouts = [
+        rollout_of(snapshot.state, planner, update) for update in surging if update.old_pods
+    ]
     for written, pod in zip(manifests.pods, pods, strict=True):
         with located(f"{written.place}: pod {pod.metadata.name}"):
             plan.pods.append(planner.place(pod))
     outcomes = list(zip(pods, plan.pods[len(recreated) :], strict=True))
     short = {workload_of(pod) for pod, planned in outcomes if not planned.node}
     plan.rollouts += (
-        _rollout(planner, pod, limits)
-        for pod, limits in surging
-        if not (_runs(snapshot, pod) or workload_of(pod) in short)
+        rollout_of(snapshot.state, planner, update)
+        for update in surging
+        if not (update.old_pods or workload_of(update.pod) in short)
     )
     if snapshot.settings.shapes and (unplaced := planner.gangs.unplaced + planner.unplaced):
         plan.new_nodes, shapes = needed_nodes(snapshot.state, unplaced)
@@ -132,32 +135,6 @@ def _more(planner: Planner, outcomes: Sequence[tuple[Pod, PlannedPod]]) -> list[
     first = list(workloads.items())[:_WORKLOADS_COUNTED]
     counts = ((names, planner.count_more(pod, most=_MOST_MORE)) for names, pod in first)
     return [More(*names, count, count == _MOST_MORE) for names, count in counts]
-
-
-def _surging(
-    snapshot: Snapshot, written: Sequence[WrittenPod], pods: Sequence[Pod]
-) -> list[tuple[Pod, UpdateLimits]]:
-    """Returns one pod of each GPU Deployment whose rolling update has a surge."""
-    updates = {
-        workload_of(pod): (pod, source.update)
-        for source, pod in zip(written, pods, strict=True)
-        if source.update and is_ours(pod.containers, snapshot.settings)
-    }
-    return list(updates.values())
-
-
-def _runs(snapshot: Snapshot, pod: Pod) -> bool:
-    """Whether the Deployment of a planned pod has pods in the cluster already."""
-    planned = workload_of(pod)
-    running = planned and replace(planned, kind="ReplicaSet")
-    return bool(running and snapshot.state.ledger.allocations_of(running))
-
-
-def _rollout(planner: Planner, pod: Pod, limits: UpdateLimits) -> Rollout:
-    assert pod.controller
-    fitting = planner.count_more(pod, most=limits.surge)
-    stalls = not (fitting or limits.unavailable)
-    return Rollout(pod.metadata.namespace, pod.controller.name, limits.surge, fitting, stalls)
 
 
 def _apply_objects(state: ClusterState, manifests: Manifests) -> None:

@@ -28,7 +28,7 @@ from gpudeck.operations.explain.diagnosis.others import (
     moves,
 )
 from gpudeck.operations.explain.diagnosis.requests import other_cards, other_sizes
-from gpudeck.operations.explain.diagnosis.rollouts import stuck_rollout
+from gpudeck.operations.explain.diagnosis.rollouts import stuck_gang_rollout, stuck_rollout
 from gpudeck.operations.reports.cards import NodeReporter, PodOnCard
 from gpudeck.operations.reports.gangs import gathering_report
 from gpudeck.placement.engine import Placement
@@ -97,7 +97,7 @@ def _find(snapshot: Snapshot, pod: Pod) -> Finding:
     state = snapshot.state
     gang = state.gangs.of(pod.metadata.uid)
     if gang and pod.metadata.uid in gang.waiting and state.gangs.holds_back(pod):
-        return diagnose_gang(state, gang)
+        return stuck_gang_rollout(snapshot, pod, gang) or diagnose_gang(state, gang)
     if snapshot.is_stranded(pod):
         cause = (
             f"it asks only for {hami.CARDS}, which gpudeck leaves to other plugins, and nothing "
