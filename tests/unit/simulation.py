@@ -3,13 +3,13 @@
 import asyncio
 import itertools
 import json
+from collections import Counter
 from datetime import timedelta
 
 import jsonpatch
 import msgspec
 
 from gpudeck.admission.mutation import prepare_pod
-from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_objects import TeamObject
 from gpudeck.kube.disruption_budgets import DisruptionBudget
@@ -18,7 +18,6 @@ from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Condition
 from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
-from gpudeck.kube.selectors import obstacle
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.kept_room import KeptRooms
 from gpudeck.operations.explain.report import explanation_of
@@ -27,9 +26,13 @@ from gpudeck.scheduler.leader import Leader
 from gpudeck.snapshots.described import of_cluster_file
 from gpudeck.snapshots.snapshot import Snapshot
 from tests.builders import budget, slim, within
+from tests.kube_model import filters
+from tests.kube_model import objects as modelled
 from tests.unit.virtual_time import FakeClock
+from tests.whole_pods import unbound_claim
 
 _NO_NODES = "no nodes available to schedule pods"
+_STORAGE_KINDS = ("PersistentVolumeClaim", "PersistentVolume", "CSINode")
 
 
 class Simulation:
@@ -44,7 +47,14 @@ class Simulation:
         self.on_bind = self.on_evict = lambda pod: None
         self.groups, self.succeeded = {}, {}
         self.before_binding = lambda pod, *, dry_run: None
-        self.suits = lambda pod, node: not obstacle(pod.spec, self.start.state.nodes.get(node))
+        self.suits = lambda pod, node: True
+        """A rule of kube-scheduler that gpudeck cannot judge, such as where a new volume can go."""
+        self.manifests = {}
+        """Each pod as it was admitted, by name. Deleted pods stay."""
+        self.storage = {}
+        """The manifests of the claims, the volumes and the CSINodes."""
+        self.cluster = filters.Cluster()
+        self._modelled = {}
         self.scheduling_order = lambda pod: (-pod.spec.priority, pod.metadata.creation_timestamp)
         """The real kube-scheduler departs from this order, since it makes refused pods back off."""
         self.delayed = set()
@@ -87,6 +97,10 @@ class Simulation:
             elif written["kind"] == "PodGroup":
                 self.groups[name] = msgspec.convert(written, PodGroup)
                 self.state.gangs.pod_groups["volcano"].put(self.groups[name])
+            elif written["kind"] in _STORAGE_KINDS:
+                self.storage[written["kind"], written["metadata"].get("namespace"), name] = written
+                self.cluster.put(written)
+                self._due |= self.pods.keys()
             else:
                 written = within(name.partition("-")[0], written)
                 written = jsonpatch.apply_patch(
@@ -94,6 +108,10 @@ class Simulation:
                 )
                 created = self.state.clock.now() + timedelta(microseconds=next(self._versions))
                 written["metadata"] |= {"uid": name, "creationTimestamp": created.isoformat()}
+                self.manifests[name] = written
+                self._modelled[name] = modelled.Pod(written)
+                for claim in self._modelled[name].ephemeral_claims:
+                    self.apply(unbound_claim(claim))
                 self.pods[name] = slim(written)
                 if self.pods[name].spec.scheduling_gates:
                     self._set_condition(name, "SchedulingGated", "Scheduling is blocked by gates")
@@ -161,56 +179,80 @@ class Simulation:
                 if name in self.pods and not (is_placed or pod.spec.scheduling_gates):
                     await self._try(pod)
 
+    def attempt(self, pod, *, without=(), with_nominated=False):
+        """Returns what kube-scheduler's own filters make of the pod now."""
+        nodes = (modelled.Node(msgspec.to_builtins(node)) for node in self.start.nodes)
+        self.cluster.nodes = {node.name: node for node in nodes}
+        placed = []
+        for name, other in self.pods.items():
+            node = other.spec.node_name or self._assumed.get(name)
+            if with_nominated and other.spec.priority >= pod.spec.priority:
+                node = node or other.status.nominated_node_name
+            if node and name != pod.metadata.name and name not in without:
+                placed.append(self._modelled[name])
+                placed[-1].node = node
+                placed[-1].is_leaving = other.is_leaving
+        return self.cluster.attempt(self._modelled[pod.metadata.name], placed)
+
+    def _refusals(self, pod, *, without=()):
+        """Returns the first rule that refuses each node, and its reasons."""
+        refusals = {}
+        # A node has to pass both with and without the pods that are nominated to it.
+        is_any_nominated = any(other.status.nominated_node_name for other in self.pods.values())
+        for with_nominated in sorted({is_any_nominated, False}, reverse=True):
+            attempt = self.attempt(pod, without=without, with_nominated=with_nominated)
+            for node in self.cluster.nodes.keys() - refusals.keys():
+                if refusal := next(attempt.refusals(node), None):
+                    refusals[node] = refusal
+        for node in self.cluster.nodes.keys() - refusals.keys():
+            if not self.suits(pod, node):
+                refusals[node] = "new volumes", ["node(s) had volume node affinity conflict"]
+        return refusals
+
     async def _try(self, pod):
-        name, settings = pod.metadata.name, self.start.settings
-        free = {host.name: host.cpu_milli for host in self.start.state.ledger.hosts.values()}
-        for other, each in self.pods.items():
-            if node := each.spec.node_name or self._assumed.get(other):
-                free[node] -= needs_of(each, settings).cpu_milli
-        roomy = [node for node, milli in free.items() if milli >= needs_of(pod, settings).cpu_milli]
-        reasons = ["Insufficient cpu"] * (len(free) - len(roomy))
-        reasons += ["node(s) had volume node affinity conflict"] * sum(
-            not self.suits(pod, node) for node in roomy
-        )
-        if roomy := [node for node in roomy if self.suits(pod, node)]:
-            result = self.leader.extender.filter(
-                ExtenderArgs(pod, msgspec.Raw(json.dumps(roomy).encode()))
-            )
-            if result.node_names:
-                self._assumed[name] = result.node_names[0]
-                self._binds.add(asyncio.create_task(self._bind(pod)))
-                await asyncio.sleep(0)
-                return
-            if result.error:
-                self._due.add(name)
-                return
-            reasons += result.failed_and_unresolvable_nodes.values()
-        await self._preempt(pod, free)
-        counted = ", ".join(f"{reasons.count(each)} {each}" for each in sorted(set(reasons)))
-        message = f"0/{len(free)} nodes are available: {counted}."
-        if (message := message if free else _NO_NODES) != pod.why_unscheduled:
+        name = pod.metadata.name
+        if not (summary := self.attempt(pod).early_refusal):
+            refusals = self._refusals(pod)
+            reasons = Counter(reason for _, reasons in refusals.values() for reason in reasons)
+            if passed := [node for node in self.cluster.nodes if node not in refusals]:
+                result = self.leader.extender.filter(
+                    ExtenderArgs(pod, msgspec.Raw(json.dumps(passed).encode()))
+                )
+                if result.node_names:
+                    self._assumed[name] = result.node_names[0]
+                    self._binds.add(asyncio.create_task(self._bind(pod)))
+                    await asyncio.sleep(0)
+                    return
+                if result.error:
+                    self._due.add(name)
+                    return
+                reasons.update(result.failed_and_unresolvable_nodes.values())
+            await self._preempt(pod, refusals)
+            summary = ", ".join(f"{reasons[reason]} {reason}" for reason in sorted(reasons))
+        message = f"0/{len(self.start.nodes)} nodes are available: {summary}."
+        message = message if self.start.nodes else _NO_NODES
+        if name in self.pods and message != pod.why_unscheduled:
             self._set_condition(name, "Unschedulable", message)
             self._changed(name)
 
-    async def _preempt(self, pod, free_milli):
-        """kube-scheduler's own preemption, on the nodes that lack only CPU."""
-        settings, picked = self.start.settings, {}
-        for node, spare_milli in free_milli.items():
-            spare_milli -= needs_of(pod, settings).cpu_milli
-            if spare_milli >= 0 or not self.suits(pod, node):
-                continue
+    async def _preempt(self, pod, refusals):
+        """kube-scheduler's own preemption: it spares each lower pod that it can, highest first."""
+        picked = {}
+        for node, (rule, _) in sorted(refusals.items()):
             lower = [
-                other
-                for other in self.pods.values()
+                name
+                for name, other in self.pods.items()
                 if other.spec.node_name == node and other.spec.priority < pod.spec.priority
             ]
-            spare_milli += sum(needs_of(other, settings).cpu_milli for other in lower)
-            for other in sorted(lower, key=lambda other: -other.spec.priority):
-                if 0 <= (milli := needs_of(other, settings).cpu_milli) <= spare_milli:
-                    spare_milli -= milli
-                elif spare_milli >= 0:
-                    victims = picked.setdefault(node, {"Pods": []})["Pods"]
-                    victims.append({"UID": other.metadata.uid})
+            if not lower or rule not in filters.RESOLVABLE:
+                continue
+            if node in self._refusals(pod, without=lower):
+                continue
+            victims = set(lower)
+            for name in sorted(lower, key=lambda name: -self.pods[name].spec.priority):
+                if node not in self._refusals(pod, without=victims - {name}):
+                    victims.remove(name)
+            picked[node] = {"Pods": [{"UID": name} for name in lower if name in victims]}
         if not picked or pod.spec.preemption_policy == "Never":
             return
         call = {"Pod": msgspec.to_builtins(pod), "NodeNameToMetaVictims": picked}

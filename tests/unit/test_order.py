@@ -15,7 +15,7 @@ from tests.unit.virtual_time import in_virtual_time
 
 URGENT = {"priority": 1000, "preemptionPolicy": "Never"}
 GATED = {"schedulingGates": [{"name": "example.com/wait"}]}
-VOLUME = {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]}
+VOLUME = {"volumes": [{"name": "data", "ephemeral": {}}]}
 
 
 def owned(pods, owner="job"):

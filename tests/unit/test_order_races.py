@@ -14,7 +14,7 @@ from tests.unit.simulation import Simulation
 from tests.unit.virtual_time import in_virtual_time
 
 NEVER = {"priority": 1000, "preemptionPolicy": "Never"}
-VOLUME = {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]}
+VOLUME = {"volumes": [{"name": "data", "ephemeral": {}}]}
 PORT = {"ports": [{"containerPort": 80, "hostPort": 80}]}
 
 
