@@ -22,6 +22,7 @@ from gpudeck.model.cards import INVENTORY_ANNOTATION, Card, Inventory
 from gpudeck.model.grants import Grant, Share
 from gpudeck.model.settings import Settings
 from gpudeck.model.usage import USAGE_ANNOTATION
+from gpudeck.snapshots.digest import KEY_CONFIG_MAP, KEY_HEADER
 
 Json = dict[str, Any]
 PODS_PER_NODE = 20
@@ -69,6 +70,8 @@ class LargeCluster:
             self._add("teams", team(number, nodes))
         for name in ("default", *(f"team-{number}" for number in range(NAMESPACES))):
             self._add("namespaces", {"metadata": {"name": name, "uid": name}})
+            key = {"name": KEY_CONFIG_MAP, "namespace": name, "uid": f"key-{name}"}
+            self._add("configmaps", {"metadata": key})
         for number in range(nodes):
             self._add_node(number)
         for number, (name, cards) in enumerate(WAITERS.items()):
@@ -150,8 +153,9 @@ class ApiServer:
         while self.is_hung:
             await asyncio.sleep(0.1)
         if request.path.endswith("/proxy/digest"):
-            url = f"https://127.0.0.1:{self._webhook_port}/digest?{request.query_string}"
-            async with aiohttp.ClientSession() as session, session.get(url, ssl=False) as answer:
+            url = f"https://127.0.0.1:{self._webhook_port}/digest"
+            session = aiohttp.ClientSession(headers={KEY_HEADER: request.headers[KEY_HEADER]})
+            async with session, session.get(url, ssl=False) as answer:
                 return web.Response(status=answer.status, body=await answer.read())
         namespace, resource, name = _parts(request.path)
         is_tenant = request.headers.get("Authorization") == f"Bearer {TENANT}"
@@ -161,6 +165,8 @@ class ApiServer:
             return web.json_response({"code": 404, "message": "no such resource"}, status=404)
         if "dryRun" in request.query:
             return web.Response(body=await request.read())
+        if name == KEY_CONFIG_MAP:
+            return web.Response(body=self._cluster.listed[resource, namespace][0])
         if request.method != "GET" or name:
             found = self._cluster.named.get((resource, name))
             return web.Response(body=found or b'{"metadata":{"resourceVersion":"1"}}')
@@ -187,6 +193,8 @@ class ApiServer:
 
     def _selected(self, resource: str, namespace: str, selector: str) -> list[bytes]:
         items = self._cluster.listed[resource, namespace]
+        if resource == "configmaps" and not selector.endswith(KEY_CONFIG_MAP):
+            return []
         if resource == "nodes" and selector:
             return items[:1]
         if selector.endswith("spec.nodeName="):

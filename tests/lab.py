@@ -225,7 +225,7 @@ class Lab:
         flag = f"--kubeconfig={kubeconfig or self.plane.kubeconfig}"
         return await run(BIN / "gpudeck", *arguments, flag, stdin=stdin)
 
-    async def user(self, role, *, everywhere=False):
+    async def user(self, role, *, everywhere=False, reads=None):
         """The kubeconfig of a service account that has this ClusterRole here, and no other."""
         name, accounts = (
             f"{role}-{self.namespace}",
@@ -244,7 +244,7 @@ class Lab:
             "token"
         ]
         access = self.plane.access(token)
-        await eventually(lambda: answers(self.client.acting_as(access), self.pods_path))
+        await eventually(lambda: answers(self.client.acting_as(access), reads or self.pods_path))
         path = self.plane.write_kubeconfig(self.plane.home / f"{name}.kubeconfig", access)
         config = json.loads(path.read_text())
         config["contexts"][0]["context"]["namespace"] = self.namespace

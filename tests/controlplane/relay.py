@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 import aiohttp
 from aiohttp import web
 
+from gpudeck.snapshots.digest import KEY_HEADER
+
 
 class Relay:
     def __init__(self, upstream):
@@ -72,7 +74,7 @@ class Relay:
             return web.Response(status=502)
 
     def _send(self, request, query, body=None):
-        names = ("Authorization", "Content-Type")
+        names = ("Authorization", "Content-Type", KEY_HEADER)
         headers = {name: request.headers[name] for name in names if name in request.headers}
         url, tls = self._upstream.server + request.path, self._upstream.tls
         return self._session.request(

@@ -1,12 +1,18 @@
 """The commands, for real service accounts that may read only a part of the cluster."""
 
 import asyncio
+import json
 from dataclasses import replace
 
 import pytest
 
 import gpudeck
+from gpudeck.kube.errors import ApiError
+from gpudeck.kube.objects import Object
+from gpudeck.kube.paths import CONFIG_MAPS, NAMESPACES, path_to
+from gpudeck.kube.watching import list_all
 from gpudeck.snapshots import visible
+from gpudeck.snapshots.digest import KEY_CONFIG_MAP, KEY_HEADER, alias_of
 from tests.builders import (
     MEMORY,
     allowing,
@@ -86,6 +92,66 @@ async def test_a_tenant_sees_their_own_and_no_other_name(lab, others):
         await lab.ask(gpudeck.status, namespace=others[1].namespace, kubeconfig=viewer)
     with pytest.raises(gpudeck.Error, match="has no team 'secret-team'"):
         await lab.ask(gpudeck.teams, "secret-team", kubeconfig=viewer)
+
+
+async def test_whoever_may_only_list_namespaces_gets_nothing_of_them(lab, others):
+    await lab.apply(
+        {
+            "apiVersion": "rbac.authorization.k8s.io/v1",
+            "kind": "ClusterRole",
+            "metadata": {"name": "lister"},
+            "rules": [{"apiGroups": [""], "resources": ["namespaces"], "verbs": ["get", "list"]}],
+        }
+    )
+    lister = await lab.user("lister", everywhere=True, reads=NAMESPACES)
+    with pytest.raises(gpudeck.Error, match="you may read neither"):
+        await lab.ask(gpudeck.status, kubeconfig=lister)
+
+    token = json.loads(lister.read_text())["users"][0]["user"]["token"]
+    client = lab.client.acting_as(lab.plane.access(token))
+    uids = [namespace.metadata.uid for namespace in await list_all(client, NAMESPACES, Object)]
+    key_path = path_to(CONFIG_MAPS, lab.namespace, KEY_CONFIG_MAP)
+    with pytest.raises(ApiError, match="forbidden"):
+        await client.get(key_path, Object)
+    route = "/api/v1/namespaces/gpudeck/services/https:gpudeck:443/proxy/digest"
+    for uid in uids:
+        with pytest.raises(ApiError, match="no namespace with this key"):
+            await client.call(
+                "GET", route, query={"namespace": uid}, more_headers={KEY_HEADER: uid}
+            )
+
+    # A tenant of one namespace who may also list them all cannot tell whose the other pods are.
+    key = (await lab.client.get(key_path, Object)).metadata.uid
+    sent = await client.call("GET", route, more_headers={KEY_HEADER: key})
+    assert alias_of(key).encode() in sent
+    assert [uid for uid in uids if alias_of(uid).encode() in sent] == []
+
+    async def is_replaced():
+        with pytest.raises(ApiError, match="no namespace with this key"):
+            await client.call("GET", route, more_headers={KEY_HEADER: key})
+        return await lab.ask(gpudeck.status, kubeconfig=viewer)
+
+    viewer = await lab.user("view")
+    await lab.client.call("DELETE", key_path)
+    await eventually(is_replaced)
+
+
+async def test_a_tenant_of_an_empty_namespace_is_answered(lab, others):
+    empty = await lab.neighbour()
+    await lab.set_team(team("empty", allowing(1), namespaces=[empty.namespace]))
+    viewer = await empty.user("view")
+
+    async def knows_the_team():
+        return [
+            found.name for found in (await lab.ask(gpudeck.teams, kubeconfig=viewer)).teams
+        ] == ["empty"]
+
+    await eventually(knows_the_team)
+    assert (await lab.ask(gpudeck.status, kubeconfig=viewer)).largest_free_share_mib == 6144
+    assert (await lab.ask(gpudeck.queue, kubeconfig=viewer)).entries == []
+    assert (await lab.ask(gpudeck.plan, [pod("new", "6Gi")], kubeconfig=viewer)).pods[
+        0
+    ].node == "gpu"
 
 
 async def test_an_editor_is_answered_through_a_standby_and_told_when_nobody_answers(

@@ -9,6 +9,7 @@ import pytest
 from gpudeck.admission.mutation import prepare_pod
 from gpudeck.decisions.queue import Queue
 from gpudeck.fairshare.reports import team_reports
+from gpudeck.kube.objects import Metadata, Object
 from gpudeck.model.errors import InputError
 from gpudeck.operations.defrag.planner import DefragPlanner
 from gpudeck.operations.defrag.report import described
@@ -24,14 +25,23 @@ from tests.unit.simulation import Simulation
 from tests.unit.virtual_time import in_virtual_time
 
 
+def server_of(state, queue, reports=list):
+    server = DigestServer(state, queue, reports)
+    keys = [Object(Metadata("kube-root-ca.crt", name, f"key-{name}")) for name in (OWN, *OTHERS)]
+    for key in keys:
+        server.keys.put(key)
+    server.keys.keep_only({key.metadata.uid for key in keys}, version=1)
+    return server
+
+
 async def seen_by(whole, *, is_tenant):
     """The answer as it is sent, and the snapshot that a command makes of it."""
-    server = DigestServer(
+    server = server_of(
         whole.state,
         whole.cycle_over(whole.state.scratch_copy()).queue,
         lambda: list(team_reports(whole.state)),
     )
-    sent = await server.answer(f"uid-{OWN}")
+    sent = await server.answer(f"key-{OWN}")
     answer = msgspec.json.decode(sent, type=Answer)
     readable = [OWN] if is_tenant else [OWN, *OTHERS]
 
@@ -47,7 +57,7 @@ async def seen_by(whole, *, is_tenant):
         namespaces=() if is_tenant else whole.namespaces,
         only_namespace=OWN if is_tenant else None,
         answer=answer,
-        names={alias_of(f"uid-{name}"): name for name in readable} | answer.own.names,
+        names={alias_of(f"key-{name}"): name for name in readable} | answer.own.names,
         listed={OWN},
         list_pods=None if is_tenant else list_pods,
     )
@@ -114,12 +124,33 @@ async def test_an_operator_gets_the_same_answers_without_listing_every_pod():
     assert moves > 20
 
 
-async def test_it_is_given_only_for_a_namespaces_uid():
+async def test_it_is_given_only_for_a_namespaces_key():
     state = Fleet(0).snapshot().state
-    server = DigestServer(state, Queue(state), list)
-    for wrong in ("", OWN, alias_of(f"uid-{OWN}")):
-        with pytest.raises(InputError, match="no namespace of this UID"):
+    server = server_of(state, Queue(state))
+    for wrong in ("", OWN, f"uid-{OWN}", alias_of(f"key-{OWN}")):
+        with pytest.raises(InputError, match="no namespace with this key"):
             await server.answer(wrong)
+
+
+async def test_the_uids_of_the_namespaces_do_not_tell_whose_pods_the_digest_has():
+    whole = Fleet(0).snapshot()
+    sent, _ = await seen_by(whole, is_tenant=True)
+    assert alias_of(f"key-{OTHERS[0]}").encode() in sent
+    assert whole.namespaces
+    for namespace in whole.namespaces:
+        assert alias_of(namespace.metadata.uid).encode() not in sent
+
+
+async def test_a_new_key_replaces_the_old_one_at_once(monkeypatch):
+    state = Fleet(0).snapshot().state
+    monkeypatch.setattr(state.clock, "monotonic_s", iter([0, 0, 1, *[2] * 99]).__next__)
+    server = server_of(state, Queue(state))
+    await server.answer(f"key-{OWN}")
+    server.keys.delete(Object(Metadata("kube-root-ca.crt", OWN, f"key-{OWN}")))
+    server.keys.put(Object(Metadata("kube-root-ca.crt", OWN, "new")))
+    assert alias_of("new").encode() in await server.answer("new")
+    with pytest.raises(InputError):
+        await server.answer(f"key-{OWN}")
 
 
 async def test_many_who_ask_at_once_share_one_digest(monkeypatch):
@@ -129,8 +160,8 @@ async def test_many_who_ask_at_once_share_one_digest(monkeypatch):
     monkeypatch.setattr(
         state.ledger, "allocations_on", lambda name: walks.append(name) or on_node(name)
     )
-    server = DigestServer(state, Queue(state), list)
-    answers = await asyncio.gather(*(server.answer(f"uid-{OWN}") for _ in range(20)))
+    server = server_of(state, Queue(state))
+    answers = await asyncio.gather(*(server.answer(f"key-{OWN}") for _ in range(20)))
     assert len(set(answers)) == 1
     assert sorted(walks) == sorted(state.ledger.hosts)
 

@@ -16,6 +16,8 @@
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceslices], verbs: [list, watch]}
 {{- /* The namespaces' copies of the limiter. */}}
 - {apiGroups: [""], resources: [configmaps], resourceNames: [gpudeck-limiter], verbs: [create, get, list, patch, watch]}
+{{- /* A tenant proves with this ConfigMap's UID that they may read its namespace. */}}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [kube-root-ca.crt], verbs: [list, watch]}
 {{- if include "gpudeck.probesNodes" . }}
 {{- /* For the probes' verdicts. The policy gpudeck-verdicts allows nothing else. */}}
 - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}

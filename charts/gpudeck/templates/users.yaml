@@ -23,6 +23,7 @@ rules:
   - apiGroups: [""]
     resources: [nodes, pods, namespaces, resourcequotas, events, replicationcontrollers]
     verbs: [get, list, watch]
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [kube-root-ca.crt], verbs: [get, list, watch]}
   - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets, daemonsets], verbs: [get, list]}
   - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [get, list]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}

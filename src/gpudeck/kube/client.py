@@ -106,11 +106,13 @@ class Client:
         timeout: aiohttp.ClientTimeout,
         query: Query | None = None,
         content_type: str = "application/json",
+        more_headers: Mapping[str, str] | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         for may_renew in (True, False):
             access = await self.credentials.current()
             # Compression costs the API server more time than it saves inside a cluster.
             headers = {"Content-Type": content_type, "Accept-Encoding": "identity"}
+            headers.update(more_headers or {})
             if access.authorization:
                 headers["Authorization"] = access.authorization
             try:

@@ -29,9 +29,9 @@ class Lister:
                 return []
             raise
 
-    async def count(self, path: str) -> int:
+    async def count(self, path: str, query: Query | None = None) -> int:
         """Counts the objects without reading more than one of them."""
-        page = await self.client.get(path, Page[msgspec.Raw], query={"limit": "1"})
+        page = await self.client.get(path, Page[msgspec.Raw], query={**(query or {}), "limit": "1"})
         return len(page.items) + page.metadata.remaining_item_count
 
 
@@ -41,23 +41,25 @@ class WatchingLister(Lister):
     def __init__(self, client: Client, tasks: asyncio.TaskGroup) -> None:
         super().__init__(client)
         self._tasks = tasks
-        self._counts: dict[str, int] = {}
+        self._counts: dict[tuple[str, str], int] = {}
         self._watches: dict[tuple[str, str], tuple[Watch[Any], Everything[Any]]] = {}
 
     @property
     def is_behind(self) -> bool:
         return any(watch.failure for watch, _ in self._watches.values())
 
-    async def count(self, path: str) -> int:
+    async def count(self, path: str, query: Query | None = None) -> int:
         """Returns the first count of the path, because etcd has to walk every key to count."""
-        if path not in self._counts:
-            self._counts[path] = await super().count(path)
-        return self._counts[path]
+        if (key := (path, str(query))) not in self._counts:
+            self._counts[key] = await super().count(path, query)
+        return self._counts[key]
 
     async def all(self, path: str, kind: type[T], query: Query | None = None) -> list[T]:
         if (key := (path, str(query))) not in self._watches:
             # A watch would retry a refusal for ever, whereas a list raises the error.
-            await self.count(path)
+            # RBAC may allow only the object that the query names. Other queries would only be slow.
+            names_one = (query or {}).get("fieldSelector", "").startswith("metadata.name=")
+            await self.count(path, query if names_one else None)
             seen = Everything[T]()
             watch = Watch(
                 self.client,

@@ -4,7 +4,7 @@ import asyncio
 import math
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence, Set
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -17,7 +17,8 @@ from gpudeck.decisions.queue import Queue
 from gpudeck.fairshare.reports import TeamReport
 from gpudeck.kube.affinity import repels_other_namespaces
 from gpudeck.kube.disruption_budgets import SEVERAL
-from gpudeck.kube.objects import Pod
+from gpudeck.kube.objects import Object, Pod
+from gpudeck.kube.store import Store
 from gpudeck.model.errors import InputError
 from gpudeck.model.teams import Held
 from gpudeck.model.usage import Usage
@@ -38,32 +39,52 @@ class _Made(NamedTuple):
     positions: dict[str, dict[str, int]]
     """The positions of the waiting pods, by namespace and UID."""
     queue_length: int
+    keys: Mapping[str, str]
+    """The key that each namespace's alias was made from."""
     own_parts: dict[str, bytes]
+
+
+_NOTHING = _Made(b"", {}, {}, 0, {}, {})
+
+
+class NamespaceKeys(Store[Object, str]):
+    """Observes the ConfigMaps whose UIDs are the keys. `items` has each key's namespace."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda config_map: config_map.metadata.namespace)
+        self.listed = asyncio.Event()
+
+    def keep_only(self, uids: Set[str], *, version: int) -> None:
+        super().keep_only(uids, version=version)
+        self.listed.set()
 
 
 class DigestServer:
     def __init__(
         self, state: ClusterState, queue: Queue, reports: Callable[[], Sequence[TeamReport]]
     ) -> None:
+        self.keys = NamespaceKeys()
         self._state = state
         self._queue = queue
         self._reports = reports
         self._turn = asyncio.Lock()
-        self._made = _Made(b"", {}, {}, 0, {})
+        self._made = _NOTHING
         self._lasts_until_s = self._next_answer_s = -math.inf
 
-    async def answer(self, namespace_uid: str) -> bytes:
-        """Returns an encoded `Answer`. Raises InputError if no namespace has the UID."""
+    async def answer(self, key: str) -> bytes:
+        """Returns an encoded `Answer`. Raises InputError if no namespace has the key."""
+        await self.keys.listed.wait()
+        if (namespace := self.keys.items.get(key)) is None:
+            raise InputError("gpudeck's scheduler knows no namespace with this key")
         clock = self._state.clock
-        known = self._state.teams.namespaces.known
         async with self._turn:
             await asyncio.sleep(max(0.0, self._next_answer_s - clock.monotonic_s()))
-            namespace = next((name for name in known if known[name].uid == namespace_uid), None)
-            if namespace is None:
-                raise InputError("gpudeck's scheduler knows no namespace of this UID")
-            if (began_s := clock.monotonic_s()) >= self._lasts_until_s:
-                self._made = _Made(b"", {}, {}, 0, {})  # This frees the old digest first.
-                self._made = await _Maker(self._state).make(self._queue)
+            began_s = clock.monotonic_s()
+            # Under an alias from an earlier key, the command would count its own pods twice.
+            if began_s >= self._lasts_until_s or self._made.keys.get(namespace) != key:
+                self._made = _NOTHING  # This frees the old digest first.
+                keys = {name: uid for uid, name in self.keys.items.items()}
+                self._made = await _Maker(self._state, keys).make(self._queue)
                 ended_s = clock.monotonic_s()
                 self._lasts_until_s = ended_s + _REUSE_FACTOR * (ended_s - began_s)
             made = self._made
@@ -115,8 +136,10 @@ def _only(usage: Usage, pods: Container[object]) -> Usage:
 class _Maker:
     """The state may change between one node and the next."""
 
-    def __init__(self, state: ClusterState) -> None:
+    def __init__(self, state: ClusterState, keys: Mapping[str, str]) -> None:
         self._state = state
+        self._keys = keys
+        self._salt = secrets.token_hex()
         self._namespaces = _numbering()
         self._workloads = _numbering(None)
         self._pdbs = _numbering("")
@@ -155,7 +178,8 @@ class _Maker:
             self._namespaces_of(with_affinity),
             self._namespaces_of(filter(repels_other_namespaces, with_affinity)),
         )
-        return _Made(msgspec.json.encode(digest), self._nodes_by_namespace, positions, position, {})
+        encoded = msgspec.json.encode(digest)
+        return _Made(encoded, self._nodes_by_namespace, positions, position, self._keys, {})
 
     def _holdings(self) -> dict[str, dict[str, Held]]:
         """Sums the bound pods only if there are teams, as the ledger then keeps the sums up."""
@@ -172,8 +196,7 @@ class _Maker:
         return list(map(self._alias, {pod.metadata.namespace for pod in pods}))
 
     def _alias(self, namespace: str) -> str:
-        known = self._state.teams.namespaces.known.get(namespace)
-        return alias_of(known.uid if known else secrets.token_hex())
+        return alias_of(self._keys.get(namespace) or self._salt + namespace)
 
     def _team(self, name: str) -> DigestTeam:
         teams = self._state.teams

@@ -34,6 +34,7 @@ from gpudeck.scheduler.actions.touch import for_each, touch_with_retries
 from gpudeck.scheduler.controllers.resizing import fence_resizes
 from gpudeck.scheduler.leader import Leader
 from gpudeck.serving.loops import Loop
+from gpudeck.snapshots.digest import KEYS_QUERY
 
 log = logging.getLogger(__name__)
 
@@ -184,6 +185,8 @@ class Leadership:
                 )
                 copies = watch(paths.CONFIG_MAPS, ConfigMap, self.leader.libraries, libraries.QUERY)
                 tasks.create_task(copies.run())
+                keys = watch(paths.CONFIG_MAPS, Object, self.leader.digests.keys, KEYS_QUERY)
+                tasks.create_task(keys.run())
                 self._preparing = None
                 nodes = len(state.ledger.table.columns)
                 log.info("serving %d nodes and %d pods", nodes, len(state.ledger.allocations))

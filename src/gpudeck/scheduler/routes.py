@@ -81,10 +81,10 @@ class Routes:
         return await self._by_any_leader(verb, await request.read())
 
     async def _from_command(self, request: web.Request) -> web.StreamResponse:
-        namespace_uid = request.query.get("namespace", "").encode(errors="replace")
+        key = request.headers.get(digest.KEY_HEADER, "").encode(errors="replace")
         try:
             async with asyncio.timeout(_FORWARD_SECONDS["digest"]), self._sending_digests:
-                answering = self._by_any_leader("digest", namespace_uid)
+                answering = self._by_any_leader("digest", key)
                 return await _send_in_chunks(request, await self._placement_loop.run(answering))
         except (TimeoutError, ConnectionError):
             # Closing it politely would keep what is unsent in memory.

@@ -1,8 +1,12 @@
-"""The leader's ledger without the names of pods, namespaces or teams, for anybody to read.
+"""The leader's ledger without the names of pods, namespaces or teams, for any tenant to read.
 
 A command runs the engine over the digest, so the command needs no right to list the cluster, and no
-question costs the leader a search. A namespace, a team or a PDB appears under an alias made from
-its UID. Only a user who may read an object can tell which alias stands for the object.
+question costs the leader a search. A team or a PDB appears under an alias made from its UID, so
+only a user who may read the object can tell which alias stands for the object.
+
+The API server's proxy does not say who is asking. A command proves its right to read a namespace
+with the namespace's key, which is the UID of a ConfigMap that Kubernetes puts in every namespace.
+The namespace's alias is made from the key too, since anybody who lists Namespaces has their UIDs.
 """
 
 import hashlib
@@ -20,6 +24,10 @@ from gpudeck.model.teams import Held
 from gpudeck.model.usage import Excess, Usage
 
 ROUTE = "/digest"
+# The API server's audit log has the query of each request, but not its headers.
+KEY_HEADER = "Gpudeck-Namespace-Key"
+KEY_CONFIG_MAP = "kube-root-ca.crt"
+KEYS_QUERY = {"fieldSelector": f"metadata.name={KEY_CONFIG_MAP}"}
 # No Kubernetes name starts with this character.
 _ALIAS_PREFIX = "?"
 
@@ -92,7 +100,7 @@ class Digest(msgspec.Struct, rename="camel"):
 
 
 class OwnPart(msgspec.Struct, rename="camel"):
-    """What only the users of one namespace get. They ask for it by the namespace's UID."""
+    """What only the users of one namespace get. They ask for it with the namespace's key."""
 
     team: TeamReport | None
     names: dict[str, str]

@@ -89,9 +89,7 @@ def _read(written: Json, kind: type[Object]) -> Object:
 
 def written_objects(snapshot: Snapshot) -> Iterator[Json]:
     """Yields the snapshot's objects, with only the fields that placement reads."""
-    for namespace in snapshot.namespaces:
-        # Whoever knows a namespace's UID may read its part of the digest.
-        yield _written("v1", "Namespace", Object(replace(namespace.metadata, uid="")))
+    yield from (_written("v1", "Namespace", namespace) for namespace in snapshot.namespaces)
     for team in snapshot.teams or ():
         yield _written(API_VERSION, "Team", replace(team, status={}))
     yield from (_written("v1", "ResourceQuota", quota) for quota in snapshot.quotas)

@@ -22,6 +22,7 @@ from gpudeck.kube.errors import ApiError
 from gpudeck.kube.listers import Lister
 from gpudeck.kube.objects import UNFINISHED, Object, Pod, unfinished_on
 from gpudeck.kube.paths import (
+    CONFIG_MAPS,
     DISRUPTION_BUDGETS,
     NAMESPACES,
     NODES,
@@ -43,6 +44,9 @@ from gpudeck.snapshots.snapshot import Snapshot
 MANY_PODS = 10_000
 # The chart's Role allows only this spelling of the Service's name.
 _SERVICE = "https:gpudeck:443"
+_NO_KEY = (
+    f"gpudeck's scheduler answers only users who can get the ConfigMap {digest.KEY_CONFIG_MAP}"
+)
 
 
 class NoDigest(Error):
@@ -79,14 +83,16 @@ async def visible_cluster(
 
 
 async def _of_one_namespace(lister: Lister, installed: Installed, name: str) -> PartialSnapshot:
-    namespace = await if_allowed(lister.client.find(path_to(NAMESPACES, name=name), Object))
     pods = await if_allowed(lister.all(path_to(PODS, name), Pod, UNFINISHED))
-    if namespace is None or pods is None:
+    if pods is None:
         raise InputError(
             f"you may read neither the whole cluster nor the namespace {quoted(name)}; "
             "name one of yours with -n"
         )
-    answer = await _answer(lister.client, installed, namespace)
+    key_path = path_to(CONFIG_MAPS, name, digest.KEY_CONFIG_MAP)
+    if (key := await if_allowed(lister.client.find(key_path, Object))) is None:
+        raise NoDigest(f"{_NO_KEY} of the namespace {quoted(name)}")
+    answer = await _answer(lister.client, installed, key)
     pdbs = await lister.available(path_to(DISRUPTION_BUDGETS, name), DisruptionBudget)
     return PartialSnapshot(
         installed.settings,
@@ -100,7 +106,7 @@ async def _of_one_namespace(lister: Lister, installed: Installed, name: str) -> 
         claim_objects=await listing.claim_objects(lister, installed.settings, name),
         only_namespace=name,
         answer=answer,
-        names=_names(answer, [namespace, *pdbs]),
+        names=_names(answer, [key], pdbs),
         listed={name},
     )
 
@@ -111,17 +117,19 @@ async def _of_all_namespaces(
     client = lister.client
     settings = installed.settings
     teams, namespaces = await listing.teams_and_namespaces(lister)
-    known = {item.metadata.name: item for item in namespaces}
-    namespace = known.get(default_namespace, namespaces[0])
+    keys = await lister.available(CONFIG_MAPS, Object, digest.KEYS_QUERY)
+    if not keys:
+        raise NoDigest(f"{_NO_KEY} of each namespace")
+    own_key = next((key for key in keys if key.metadata.namespace == default_namespace), keys[0])
     answer, pods, heartbeats, pdbs, quotas = await asyncio.gather(
-        _answer(client, installed, namespace),
+        _answer(client, installed, own_key),
         lister.all(PODS, Pod, unfinished_on("") if skips_pods else UNFINISHED),
         if_allowed(lister.all(*installed.heartbeats)),
         lister.available(DISRUPTION_BUDGETS, DisruptionBudget),
         lister.available(QUOTAS, Quota),
     )
-    names = _names(answer, [*namespaces, *pdbs])
-    listed = set(known)
+    names = _names(answer, keys, pdbs)
+    listed = {key.metadata.namespace for key in keys}
     if skips_pods:
         # The digest omits gangs, quotas and affinity, so namespaces that use them are listed.
         members = [*filter(readable_membership, pods)]
@@ -131,6 +139,9 @@ async def _of_all_namespaces(
         pods = [pod for pod in pods if pod.metadata.namespace not in listed]
         for name in listed:
             pods += await lister.all(path_to(PODS, name), Pod, UNFINISHED)
+    else:
+        # A namespace that is being deleted loses its key before its pods end. The digest has those.
+        pods = [pod for pod in pods if pod.metadata.namespace in listed or not pod.spec.node_name]
     return PartialSnapshot(
         settings,
         [],
@@ -150,16 +161,20 @@ async def _of_all_namespaces(
     )
 
 
-async def _answer(client: Client, installed: Installed, namespace: Object) -> Answer:
+async def _answer(client: Client, installed: Installed, key: Object) -> Answer:
     path = f"{path_to(SERVICES, installed.namespace)}/{_SERVICE}/proxy{digest.ROUTE}"
     try:
-        body = await client.call("GET", path, query={"namespace": namespace.metadata.uid})
+        body = await client.call("GET", path, more_headers={digest.KEY_HEADER: key.metadata.uid})
         return msgspec.json.decode(body, type=Answer)
     except ApiError as error:
         if error.status == HTTPStatus.FORBIDDEN:
             why = "you may not ask gpudeck's scheduler; have your group added to its tenantGroups"
         elif error.is_not_found:
             why = "the installed gpudeck is older than this command, and answers no tenant"
+        elif error.status == HTTPStatus.BAD_REQUEST:
+            why = (
+                "gpudeck's scheduler does not know the namespace yet, or is older than this command"
+            )
         else:
             why = "gpudeck's scheduler does not answer"
         raise NoDigest(why) from error
@@ -167,8 +182,9 @@ async def _answer(client: Client, installed: Installed, namespace: Object) -> An
         raise NoDigest("this command cannot read the answer of gpudeck's scheduler") from error
 
 
-def _names(answer: Answer, objects: list[Object]) -> dict[str, str]:
-    names = {alias_of(item.metadata.uid): item.full_name.removeprefix("/") for item in objects}
+def _names(answer: Answer, keys: list[Object], pdbs: list[DisruptionBudget]) -> dict[str, str]:
+    names = {alias_of(key.metadata.uid): key.metadata.namespace for key in keys}
+    names |= {alias_of(pdb.metadata.uid): pdb.full_name for pdb in pdbs}
     return names | answer.own.names
 
 
