@@ -25,7 +25,9 @@ def on(index, name, limits="1Gi"):
 
 
 @pytest.mark.tour
-async def test_a_failing_card_is_taken_out_alone_named_with_its_pods_and_brought_back(lab, source):
+async def test_a_failing_card_is_taken_out_alone_its_pods_are_told_and_it_is_brought_back(
+    lab, source
+):
     await lab.place(on(2, "tenant"))
     working, source.cards[2] = source.cards[2], SourceError("NVML: GPU is lost")
     source.xids.append(Xid(source.cards[0].uuid, 31))
@@ -33,7 +35,7 @@ async def test_a_failing_card_is_taken_out_alone_named_with_its_pods_and_brought
     assert told == f"Card 2 ({working.uuid}) of gpu takes no new pods: NVML: GPU is lost."
 
     async def is_told_on_the_node():
-        return f"{told} Its pods: {lab.namespace}/tenant." in await lab.events("CardOutOfService")
+        return f"{told} It has 1 pod." in await lab.events("CardOutOfService")
 
     await eventually(is_told_on_the_node)
     assert (await lab.place(pod("the-rest", 3))).indexes == [0, 1, 3]

@@ -72,7 +72,7 @@ def test_a_new_pod_is_not_mistaken_for_its_namesake_that_the_kubelet_still_has()
 
 
 def test_a_rejected_pod_is_a_doubt_until_it_is_seen_to_have_failed():
-    with pytest.raises(AllocationRefused, match="ns/rejected, ns/next"):
+    with pytest.raises(AllocationRefused, match="it may be rejected, next"):
         who(["rejected", "next"], [bound("rejected"), bound("next")], served())
     failed = bound("rejected", status={"phase": "Failed"})
     assert who(["rejected", "next"], [failed, bound("next")], served()) == ("next", "main")

@@ -140,6 +140,23 @@ webhooks:
     timeoutSeconds: 2
     sideEffects: None
     admissionReviewVersions: [v1]
+  # When gpudeck's kube-scheduler deletes a victim, its Event would name a preemptor of another namespace.
+  - name: events.gpudeck.io
+    clientConfig:
+      service: {namespace: {{ .Release.Namespace | quote }}, name: gpudeck, path: /events}
+    rules:
+      - {apiGroups: [events.k8s.io], apiVersions: [v1], operations: [CREATE], resources: [events]}
+    matchPolicy: Exact
+    matchConditions:
+      - name: is-gpudecks-scheduler
+        expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:gpudeck-scheduler"
+      - name: names-another-namespace
+        expression: |-
+          !(object.?related.?namespace.orValue("") in ["", request.namespace])
+    failurePolicy: Fail
+    timeoutSeconds: 2
+    sideEffects: None
+    admissionReviewVersions: [v1]
   - name: debug.gpudeck.io
     rules:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/ephemeralcontainers]}

@@ -12,6 +12,7 @@ from gpudeck.admission.changes import Changes, Json
 from gpudeck.admission.claims.requests import note_shares
 from gpudeck.admission.claims.translation import fetch_objects, translate_claims
 from gpudeck.admission.decoding import checked_pod
+from gpudeck.admission.events import drop_related_object
 from gpudeck.admission.mutation import advise, hide_cards, prepare_pod
 from gpudeck.admission.quotas import check_quotas
 from gpudeck.admission.reapplying import keep_rewritten_fields
@@ -64,8 +65,12 @@ def routes(
     async def hide(request: _AdmissionRequest) -> Changes:
         return hide_cards(request.object, request.old_object)
 
+    async def events(request: _AdmissionRequest) -> Changes:
+        return drop_related_object(request.object)
+
     reviews = {"/mutate": mutate, "/advise": warn, "/reapply": reapply, "/hide": hide}
     reviews |= {"/claims": claims, "/claim-templates": templates, "/cpu-pods": cpu_pods}
+    reviews |= {"/events": events}
     return [web.post(path, partial(_review, decide)) for path, decide in reviews.items()]
 
 

@@ -6,9 +6,8 @@ from gpudeck.kube.events import record_event
 from gpudeck.kube.objects import Metadata
 from gpudeck.model.cards import Inventory
 from gpudeck.model.quantities import format_mib
-from gpudeck.model.wording import listed
+from gpudeck.model.wording import counted
 
-_PODS_NAMED = 10
 _OUT_OF_SERVICE = "CardOutOfService"
 
 
@@ -24,9 +23,9 @@ async def announce(
             await record_event(client, "Node", node, "CardInService", f"{name} is back in service.")
             continue
         pods = [tenant.pod for tenant in tenants.on(card.uuid)]
-        named = listed([pod.full_name for pod in pods], most=_PODS_NAMED) or "none"
         message = f"{name} takes no new pods: {card.fault}."
-        with_pods = f"{message} Its pods: {named}."
+        # A Node's Events are kept in the namespace `default`, which may be a tenant's.
+        with_pods = f"{message} It has {counted(len(pods), 'pod')}."
         await record_event(client, "Node", node, _OUT_OF_SERVICE, with_pods, warning=True)
         for pod in pods:
             await record_event(client, "Pod", pod.metadata, _OUT_OF_SERVICE, message, warning=True)

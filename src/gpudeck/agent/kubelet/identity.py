@@ -53,9 +53,10 @@ def identify(
     # A pod that was running before any plugin served this resource never gets a record.
     candidates = [each for each in candidates if not each[0].container_ids] or candidates
     if len(candidates) != 1:
-        names = ", ".join(pod.full_name for pod, _ in candidates)
+        # The kubelet copies the refusal into a pod's status, so other tenants' pods go by UID.
+        uids = ", ".join(pod.metadata.uid for pod, _ in candidates)
         raise AllocationRefused(
-            f"cannot tell which pod wants {resource}: it may be {names or 'none here'}"
+            f"cannot tell which pod wants {resource}: it may be {uids or 'none here'}"
         )
     return candidates[0]
 

@@ -1,6 +1,7 @@
 """Evicts pods. Every eviction of the leader goes through here."""
 
 import asyncio
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from http import HTTPStatus
@@ -17,9 +18,11 @@ from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Pod, timestamp
 from gpudeck.kube.paths import DISRUPTION_BUDGETS, path_to
 from gpudeck.model.gangs import EVICTION_CONDITION
-from gpudeck.model.wording import listed
 from gpudeck.scheduler import metrics
+from gpudeck.scheduler.actions import eviction_messages as messages
 from gpudeck.scheduler.actions.touch import NotLeader, for_each, patch_pod
+
+log = logging.getLogger(__name__)
 
 Cause = Literal["preempted", "reclaimed", "idle", "over-share", "lost-card", "half-bound"]
 
@@ -63,13 +66,13 @@ class Evictor:
             async with self._turn:
                 evicted = await self._evict_all(plan)
         except KubeError as error:
-            message = f"Could not make room on {plan.where}: {error}"
+            log.warning("cannot make room for %s: %s", plan.pod.full_name, error)
+            message = messages.for_refused_preemptor(plan, error)
             await record_event(
                 self._client, "Pod", about, "PreemptionFailed", message, warning=True
             )
             return False
-        names = listed([victim.full_name for victim in evicted], most=8) or "other pods"
-        message = f"Room on {plan.where} is kept for it, and it waits for {names} to go."
+        message = messages.for_preemptor(plan, evicted)
         await record_event(self._client, "Pod", about, "Preempting", message)
         return True
 
@@ -99,7 +102,6 @@ class Evictor:
         state = self._state
         cause: Cause = "reclaimed" if plan.reclaiming_team else "preempted"
         reason = cause.capitalize()
-        message = _message_for_victims(plan)
         why = _MAKING_ROOM if plan.breaks_pdbs else ""
         for victim in plan.victims:
             await self.remove(victim, cause, breaks_pdb_since=why, dry_run=True)
@@ -112,7 +114,10 @@ class Evictor:
         members = [
             pod for pod in plan.victims if (gang := gangs[pod.metadata.uid]) and sizes[gang] > 1
         ]
-        await for_each(members, lambda member: self._mark(member, "True", reason, message))
+        await for_each(
+            members,
+            lambda member: self._mark(member, "True", reason, messages.for_victim(plan, member)),
+        )
         evicted: list[Pod] = []
         broken = set()
         try:
@@ -126,6 +131,8 @@ class Evictor:
         finally:
             # The Events come last, so that others have less time to use up a PodDisruptionBudget.
             for victim in evicted:
+                log.info("%s", messages.for_operator(plan, victim))
+                message = messages.for_victim(plan, victim)
                 await record_event(self._client, "Pod", victim.metadata, reason, message)
         return evicted
 
@@ -147,17 +154,3 @@ class Evictor:
                 path = path_to(DISRUPTION_BUDGETS, *name.split("/"))
                 if (pdb := await self._client.find(path, DisruptionBudget)) and pdb.allowed < pods:
                     raise KubeError(f"the disruption budget {name} does not let {pods} pods go")
-
-
-def _message_for_victims(plan: Evict) -> str:
-    if plan.reclaiming_team:
-        message = (
-            f"It ran on borrowed room, and team {plan.reclaiming_team} needs {plan.where} back "
-            "for its guarantee."
-        )
-    else:
-        message = (
-            f"Preempted by {plan.pod.full_name}, of priority {plan.pod.spec.priority}, which needs "
-            f"room on {plan.where}."
-        )
-    return message + " No room could be made within the disruption budgets." * plan.breaks_pdbs
