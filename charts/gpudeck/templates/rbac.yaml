@@ -12,6 +12,8 @@
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 {{- /* To get past the disruption budget of a borrower, or of a gang that is half bound. */}}
 - {apiGroups: [""], resources: [pods], verbs: [delete]}
+{{- /* To see whether a victim's Job has its own rule for disruptions. */}}
+- {apiGroups: [batch], resources: [jobs], verbs: [get]}
 - {apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceslices], verbs: [list, watch]}
 {{- /* The namespaces' copies of the limiter. */}}

@@ -1,6 +1,7 @@
 """Removing a pod, and never a later one of the same name."""
 
 from gpudeck.kube.client import Client
+from gpudeck.kube.jobs import DISRUPTION_TARGET
 from gpudeck.kube.objects import Pod, timestamp
 
 
@@ -19,7 +20,7 @@ async def preempt(client: Client, pod: Pod, why: str, *, dry_run: bool = False) 
     """As kube-scheduler does, whatever the budget. A Job's failure policy reads the condition."""
     if not dry_run:
         condition = {
-            "type": "DisruptionTarget",
+            "type": DISRUPTION_TARGET,
             "status": "True",
             "reason": "PreemptionByScheduler",
             "message": why,

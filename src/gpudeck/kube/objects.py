@@ -54,6 +54,7 @@ class Metadata(Slim):
     read_error: str = ""
     """gpudeck's own field: why it could decode only an outline of the object."""
     deletion_grace_period_seconds: int | None = None
+    finalizers: tuple[str, ...] = ()
 
     @property
     def version(self) -> int:

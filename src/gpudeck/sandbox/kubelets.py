@@ -12,6 +12,7 @@ from gpudeck.kube.apply import Json
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.events import record_event
+from gpudeck.kube.jobs import TRACKING_FINALIZER
 from gpudeck.kube.objects import Pod, timestamp
 from gpudeck.kube.paths import PODS
 from gpudeck.kube.watching import Watch
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 
 _AT_ONCE = 8
 _FIRST_PID = 1000
+_COMPLETED = {"exitCode": 0, "reason": "Completed"}
+_KILLED = {"exitCode": 143, "reason": "Error"}
 
 
 @dataclass
@@ -142,6 +145,11 @@ class Kubelets:
         if step_s is None or step_s > asyncio.get_running_loop().time():
             return
         if pod.is_leaving:
+            # A Job with a failure policy waits for this phase. Other pods are spared the write.
+            if TRACKING_FINALIZER in pod.metadata.finalizers and not pod.is_finished:
+                failed = _status(pod, "Failed")
+                # Unlike a plain merge, this keeps the condition DisruptionTarget.
+                await self._client.patch(f"{pod.path}/status", failed, strategy="strategic-merge")
             options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod.metadata.uid}}
             await self._client.call("DELETE", pod.path, options)
         else:
@@ -170,11 +178,8 @@ def _status(pod: Pod, phase: str) -> Json:
     statuses: dict[bool, list[Json]] = {True: [], False: []}
     for container in pod.containers:
         is_done = container.role == "init" or not is_running
-        state = (
-            {"terminated": {"exitCode": 0, "reason": "Completed"}}
-            if is_done
-            else {"running": {"startedAt": now}}
-        )
+        end = _KILLED if phase == "Failed" and container.role != "init" else _COMPLETED
+        state = {"terminated": end} if is_done else {"running": {"startedAt": now}}
         statuses[container.role == "app"].append(
             {
                 "name": container.name,

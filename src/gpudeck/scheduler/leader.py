@@ -54,13 +54,14 @@ class Leader:
         # This follows the autoscaler's reservations, or other pods would take a gang's new nodes.
         cycle.resume()
         self._binder = Binder(state, client, term, self.libraries)
-        evictor = Evictor(state, client, term)
+        self.evictor = evictor = Evictor(state, client, term)
         gangs = GangActions(state, client, cycle, self._binder, evictor)
         nominator = Nominator(state, client)
-        self.extender = Extender(state, cycle, self._binder, gangs, nominator)
+        self.extender = Extender(state, cycle, self._binder, gangs, nominator, evictor)
         self._jobs: list[Callable[[], Coroutine[None, None, None]]] = [
             CycleLoop(state, client, cycle, gangs, evictor).run,
             nominator.run,
+            evictor.jobs.run,
             self._binder.resolve_unconfirmed,
             state.learner.run,
             self.autoscaling.run,

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 from typing import Literal
 
@@ -17,20 +17,25 @@ from gpudeck.kube.evictions import evict, preempt
 from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Pod, timestamp
 from gpudeck.kube.paths import DISRUPTION_BUDGETS, path_to
+from gpudeck.kube.watching import pods_on
 from gpudeck.model.gangs import EVICTION_CONDITION
 from gpudeck.scheduler import metrics
 from gpudeck.scheduler.actions import eviction_messages as messages
+from gpudeck.scheduler.actions.job_tracking import JobTracking
 from gpudeck.scheduler.actions.touch import NotLeader, for_each, patch_pod
+from gpudeck.serving.loops import logging_failures
 
 log = logging.getLogger(__name__)
 
 Cause = Literal["preempted", "reclaimed", "idle", "over-share", "lost-card", "half-bound"]
 
+_OWN_FAULTS: tuple[Cause, ...] = ("idle", "over-share")
 _MAKING_ROOM = "gpudeck is making room for another pod"
 
 
 class Evictor:
     def __init__(self, state: ClusterState, client: Client, term: Term) -> None:
+        self.jobs = JobTracking(state, client)
         self._state = state
         self._client = client
         self._term = term
@@ -44,18 +49,23 @@ class Evictor:
 
         Returns False if the pod was already gone.
         """
-        if not self._term.holds():
-            raise NotLeader
+        is_excused = not (dry_run or cause in _OWN_FAULTS)
+        is_blamed = not (dry_run or is_excused) and self.jobs.is_jobs(pod.metadata.uid)
         try:
-            if breaks_pdb_since:
-                await preempt(self._client, pod, breaks_pdb_since, dry_run=dry_run)
-            else:
-                await evict(self._client, pod, dry_run=dry_run)
+            async with self.jobs.excusing([pod] if is_excused else []):
+                if not self._term.holds():
+                    raise NotLeader
+                if breaks_pdb_since:
+                    await preempt(self._client, pod, breaks_pdb_since, dry_run=dry_run)
+                else:
+                    await evict(self._client, pod, dry_run=dry_run)
         except ApiError as error:
             if error.is_not_found or error.is_uid_mismatch:
                 return False
             raise
         metrics.EVICTIONS.labels(cause).inc(not dry_run)
+        if is_blamed:
+            await self.jobs.blame(pod)
         return True
 
     async def carry_out(self, plan: Evict) -> bool:
@@ -75,6 +85,17 @@ class Evictor:
         message = messages.for_preemptor(plan, evicted)
         await record_event(self._client, "Pod", about, "Preempting", message)
         return True
+
+    async def prepare(self, approved: Mapping[str, Sequence[str]]) -> None:
+        """Does what comes before an eviction, for the victims that kube-scheduler will delete.
+
+        `approved` has the victims' UIDs by node.
+        """
+        with logging_failures("preparing for kube-scheduler's victims"):
+            for node, uids in approved.items():
+                if any(map(self.jobs.is_jobs, uids)):
+                    pods = await pods_on(self._client, node)
+                    await self.jobs.excuse(pod for pod in pods if pod.metadata.uid in uids)
 
     async def finish_gangs(self) -> None:
         """Finishes each eviction of a gang that an error or a change of leader has interrupted."""
@@ -121,13 +142,15 @@ class Evictor:
         evicted: list[Pod] = []
         broken = set()
         try:
-            for victim in plan.victims:
-                gang = gangs[victim.metadata.uid]
-                # A gang that has lost a member goes whole, even if its room is no longer wanted.
-                if state.reservations.stands(plan.reservation) or (gang and gang in broken):
-                    await self.remove(victim, cause, breaks_pdb_since=why)
-                    evicted.append(victim)
-                    broken.add(gang)
+            # The members of a gang may crash as soon as the first has gone, which is no failure.
+            async with self.jobs.excusing(plan.victims):
+                for victim in plan.victims:
+                    gang = gangs[victim.metadata.uid]
+                    # A gang that has lost a member goes whole, even if nobody wants its room now.
+                    if state.reservations.stands(plan.reservation) or (gang and gang in broken):
+                        await self.remove(victim, cause, breaks_pdb_since=why)
+                        evicted.append(victim)
+                        broken.add(gang)
         finally:
             # The Events come last, so that others have less time to use up a PodDisruptionBudget.
             for victim in evicted:

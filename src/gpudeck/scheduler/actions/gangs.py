@@ -77,8 +77,9 @@ class GangActions:
         members = [state.pods.occupants[uid] for uid in bound if attempt]
         # A PodDisruptionBudget protects work, and a part of a gang does none.
         why = "the rest of its gang could not be bound"
-        for pod in members:
-            await self._evictor.remove(pod, "half-bound", breaks_pdb_since=why)
+        async with self._evictor.jobs.excusing(members):
+            for pod in members:
+                await self._evictor.remove(pod, "half-bound", breaks_pdb_since=why)
         message = (
             f"Its gang {gang.name} was still only partly bound after "
             f"{state.settings.gang_timeout_seconds} s, so its bound members are removed."

@@ -17,6 +17,7 @@ from gpudeck.placement.engine import Placement
 from gpudeck.placement.refusals import Unschedulable
 from gpudeck.scheduler import metrics
 from gpudeck.scheduler.actions.bind import UNCONFIRMED, Binder
+from gpudeck.scheduler.actions.evict import Evictor
 from gpudeck.scheduler.actions.gangs import GangActions
 from gpudeck.scheduler.extender.nomination import Nominator
 from gpudeck.scheduler.extender.protocol import (
@@ -41,12 +42,14 @@ class Extender:
         binder: Binder,
         gangs: GangActions,
         nominator: Nominator,
+        evictor: Evictor,
     ) -> None:
         self._state = state
         self._cycle = cycle
         self._binder = binder
         self._gangs = gangs
         self._nominator = nominator
+        self._evictor = evictor
 
     def filter(self, args: ExtenderArgs) -> FilterResult:
         """Filter never awaits, so nothing can change the ledger between a decision and its hold."""
@@ -110,6 +113,8 @@ class Extender:
         for _ in self._cycle.preemptions.correct(args.pod, args.picked, approved):
             await pacer.pause_if_due()
         state.changed.emit()
+        if approved:
+            await self._evictor.prepare(approved)
         return PreemptionResult.of(approved)
 
     async def bind(self, args: BindingArgs) -> BindingResult:
