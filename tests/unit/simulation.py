@@ -33,6 +33,7 @@ from tests.whole_pods import unbound_claim
 
 _NO_NODES = "no nodes available to schedule pods"
 _STORAGE_KINDS = ("PersistentVolumeClaim", "PersistentVolume", "CSINode")
+_OWN_PODS = "/api/v1/namespaces/gpudeck/pods"
 
 
 class Simulation:
@@ -43,6 +44,7 @@ class Simulation:
         self.pods, self.teams, self.quotas, self.budgets = {}, {}, {}, {}
         self.evicted, self.events, self.touches = [], [], 0
         self.bind_errors = []
+        self.stand_ins = {}
         self.grace_s, self.latency_s = 1, 0
         self.on_bind = self.on_evict = lambda pod: None
         self.groups, self.succeeded = {}, {}
@@ -286,6 +288,9 @@ class Simulation:
         return pod
 
     async def patch(self, path, patch, **_):
+        if path.startswith(_OWN_PODS):
+            self.stand_ins[path.split("/")[6]] |= patch
+            return b""
         if "/teams/" in path:
             self.teams[path.split("/")[-2]].status = patch["status"]
             return b""
@@ -304,6 +309,8 @@ class Simulation:
     async def create(self, path, body, **_):
         if path.endswith("/events"):
             self.events.append((body["involvedObject"]["name"], body["reason"], body["message"]))
+        elif path == _OWN_PODS:
+            self.stand_ins[body["metadata"]["name"]] = body
         elif path.endswith("/binding"):
             self.before_binding(pod := self._pod_at(path), dry_run=False)
             if body["metadata"]["resourceVersion"] != pod.metadata.resource_version:
@@ -318,12 +325,14 @@ class Simulation:
             await self.call("DELETE", path, body["deleteOptions"])
 
     async def get(self, path, kind):
-        return self._pod_at(path)
+        return kind() if "/priorityclasses/" in path else self._pod_at(path)
 
-    async def call(self, method, path, options, **_):
+    async def call(self, method, path, options=None, **_):
         if self.latency_s:
             await asyncio.sleep(self.latency_s)
-        if path.endswith("/binding"):
+        if path.startswith(_OWN_PODS):
+            del self.stand_ins[path.split("/")[6]]
+        elif path.endswith("/binding"):
             self.before_binding(self._pod_at(path), dry_run=True)
         elif not (pod := self._pod_at(path)).is_leaving and not options["dryRun"]:
             pod.metadata.deletion_timestamp = "2999-01-01T00:00:00Z"

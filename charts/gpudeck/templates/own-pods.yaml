@@ -1,4 +1,4 @@
-{{- /* The pods that the leader creates: probes, and placeholders for an autoscaler. */}}
+{{- /* The pods that the leader creates: probes, placeholders for an autoscaler, and stand-ins for preemptors. */}}
 {{- if include "gpudeck.probesNodes" . }}
 # It has no rights. It only brings the secrets for pulling gpudeck's image.
 apiVersion: v1
@@ -19,8 +19,19 @@ description: For gpudeck's probes, which give way to every other pod.
 value: -1000000
 preemptionPolicy: Never
 {{- end }}
+---
+# It owns the stand-ins, so that an uninstall or a rollback removes them.
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: gpudeck-stand-in
+  labels: {{- include "gpudeck.labels" . | nindent 4 }}
+description: For gpudeck's stand-ins, which never run. They keep the room that an eviction frees from the default scheduler.
+# A nomination keeps out only the pods of the same priority or less.
+value: 1000000000
+# kube-scheduler clears the nomination of a pod that may preempt, and finds no victims.
+preemptionPolicy: Never
 
-{{- if or .Values.nodeShapes (include "gpudeck.probesNodes" .) }}
 {{- $rules := `- {apiGroups: [""], resources: [pods], verbs: [create]}` }}
 {{ include "gpudeck.allow" (dict "root" . "account" "gpudeck-scheduler" "kind" "Role" "rules" $rules "suffix" "own-pods") }}
 
@@ -39,18 +50,27 @@ spec:
   variables:
     - name: isPlaceholder
       expression: object.metadata.name.startsWith("gpudeck-placeholder-")
+    - name: isStandIn
+      expression: object.metadata.name.startsWith("gpudeck-stand-in-")
     - name: spec
       expression: dyn(object).spec
   validations:
     - expression: |-
         request.kind.kind == "Binding"
-          ? !variables.isPlaceholder
+          ? !variables.isPlaceholder && !variables.isStandIn
           : variables.isPlaceholder
             ? variables.spec.schedulerName == "gpudeck-placeholder" && !has(variables.spec.nodeName)
-            : variables.spec.serviceAccountName == "gpudeck-probe"
-      message: gpudeck's scheduler creates only placeholders and probes, and never binds a placeholder
+            : variables.isStandIn || variables.spec.serviceAccountName == "gpudeck-probe"
+      message: gpudeck's scheduler creates only placeholders, stand-ins and probes, and binds only the probes
     - expression: |-
-        request.kind.kind == "Binding" || variables.isPlaceholder ||
+        request.kind.kind == "Binding" || !variables.isStandIn ||
+        !has(variables.spec.nodeName) &&
+        variables.spec.?affinity.?nodeAffinity.?requiredDuringSchedulingIgnoredDuringExecution.?nodeSelectorTerms.orValue([{}]).all(term,
+          has(term.matchFields) && size(term.matchFields) == 2 && term.matchFields[0].values == term.matchFields[1].values &&
+          term.matchFields[0].operator == "In" && term.matchFields[1].operator == "NotIn")
+      message: a stand-in has a node affinity that no node can meet
+    - expression: |-
+        request.kind.kind == "Binding" || variables.isPlaceholder || variables.isStandIn ||
         !has(variables.spec.hostPID) && !has(variables.spec.hostIPC) && !has(variables.spec.hostNetwork) &&
         !has(variables.spec.initContainers) && size(variables.spec.containers) == 1 &&
         variables.spec.?volumes.orValue([]).all(volume, has(volume.projected) && volume.projected.sources.all(source, !has(source.secret))) &&
@@ -59,4 +79,3 @@ spec:
           c.env.all(e, !has(e.valueFrom) || has(e.valueFrom.fieldRef)) &&
           c.securityContext.allowPrivilegeEscalation == false && !has(c.securityContext.capabilities.add))
       message: a probe runs only gpudeck-probe, with no privileges, no Secret and nothing of the host's
-{{- end }}

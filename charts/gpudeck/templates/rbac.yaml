@@ -14,6 +14,7 @@
 - {apiGroups: [""], resources: [pods], verbs: [delete]}
 {{- /* To see whether a victim's Job has its own rule for disruptions. */}}
 - {apiGroups: [batch], resources: [jobs], verbs: [get]}
+- {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], resourceNames: [gpudeck-stand-in], verbs: [get]}
 - {apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceslices], verbs: [list, watch]}
 {{- /* The namespaces' copies of the limiter. */}}

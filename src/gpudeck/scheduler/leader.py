@@ -11,6 +11,7 @@ from gpudeck.kube.leases import Term
 from gpudeck.scheduler.actions.bind import Binder
 from gpudeck.scheduler.actions.evict import Evictor
 from gpudeck.scheduler.actions.gangs import GangActions
+from gpudeck.scheduler.actions.stand_in_pods import StandInPods
 from gpudeck.scheduler.controllers.autoscaling import AutoscalingController
 from gpudeck.scheduler.controllers.billing import Billing
 from gpudeck.scheduler.controllers.eviction import run_evictions
@@ -39,7 +40,7 @@ class Leader:
         namespace: str = "gpudeck",
         image: str = "gpudeck",
     ) -> None:
-        """`namespace` and `image` are gpudeck's own. The placeholders and the probes use them."""
+        """`namespace` and `image` are gpudeck's own. The pods that the leader creates use them."""
         self.state = state
         self.kept_room = ""
         """The record for the Lease, where the commands read it. Another thread reads this."""
@@ -54,7 +55,8 @@ class Leader:
         # This follows the autoscaler's reservations, or other pods would take a gang's new nodes.
         cycle.resume()
         self._binder = Binder(state, client, term, self.libraries)
-        self.evictor = evictor = Evictor(state, client, term)
+        self.stand_ins = StandInPods(state, client, term, namespace=namespace, image=image)
+        self.evictor = evictor = Evictor(state, client, term, self.stand_ins)
         gangs = GangActions(state, client, cycle, self._binder, evictor)
         nominator = Nominator(state, client)
         self.extender = Extender(state, cycle, self._binder, gangs, nominator, evictor)
@@ -62,6 +64,7 @@ class Leader:
             CycleLoop(state, client, cycle, gangs, evictor).run,
             nominator.run,
             evictor.jobs.run,
+            self.stand_ins.run,
             self._binder.resolve_unconfirmed,
             state.learner.run,
             self.autoscaling.run,

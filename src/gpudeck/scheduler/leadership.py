@@ -30,7 +30,6 @@ from gpudeck.kube.quotas import Quota
 from gpudeck.kube.watching import Watch, list_all
 from gpudeck.model.settings import Settings
 from gpudeck.scheduler import libraries
-from gpudeck.scheduler.actions import job_tracking
 from gpudeck.scheduler.actions.touch import for_each, touch_with_retries
 from gpudeck.scheduler.controllers.resizing import fence_resizes
 from gpudeck.scheduler.leader import Leader
@@ -188,8 +187,8 @@ class Leadership:
                 tasks.create_task(copies.run())
                 keys = watch(paths.CONFIG_MAPS, Object, self.leader.digests.keys, KEYS_QUERY)
                 tasks.create_task(keys.run())
-                untracked = self.leader.evictor.jobs.untracked
-                tasks.create_task(watch(paths.PODS, Pod, untracked, job_tracking.QUERY).run())
+                for labelled in (self.leader.evictor.jobs.watch(), self.leader.stand_ins.watch()):
+                    tasks.create_task(labelled.run())
                 self._preparing = None
                 nodes = len(state.ledger.table.columns)
                 log.info("serving %d nodes and %d pods", nodes, len(state.ledger.allocations))

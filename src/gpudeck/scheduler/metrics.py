@@ -32,6 +32,9 @@ NOMINATIONS = Counter(
 )
 PREEMPTIONS = Counter("gpudeck_preemptions", "Times that room was made.", registry=REGISTRY)
 EVICTIONS = Counter("gpudeck_evictions", "Pods that gpudeck evicted.", ["cause"], registry=REGISTRY)
+STAND_INS = Counter(
+    "gpudeck_stand_ins", "Attempts to put up a stand-in pod.", ["result"], registry=REGISTRY
+)
 GANG_STARTS = Counter(
     "gpudeck_gang_starts", "Attempts to bind a gang.", ["result"], registry=REGISTRY
 )
@@ -60,6 +63,8 @@ for _result in ("bound", "failed"):
     GANG_STARTS.labels(_result)
 for _result in ("passed", "failed", "withdrawn"):
     PROBES.labels(_result)
+for _result in ("nominated", "failed"):
+    STAND_INS.labels(_result)
 for _outcome in ResizeOutcome:
     RESIZES.labels(_outcome)
 for _cause in ("preempted", "reclaimed", "idle", "over-share", "lost-card", "half-bound"):

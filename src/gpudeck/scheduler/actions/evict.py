@@ -22,6 +22,7 @@ from gpudeck.model.gangs import EVICTION_CONDITION
 from gpudeck.scheduler import metrics
 from gpudeck.scheduler.actions import eviction_messages as messages
 from gpudeck.scheduler.actions.job_tracking import JobTracking
+from gpudeck.scheduler.actions.stand_in_pods import StandInPods
 from gpudeck.scheduler.actions.touch import NotLeader, for_each, patch_pod
 from gpudeck.serving.loops import logging_failures
 
@@ -34,11 +35,14 @@ _MAKING_ROOM = "gpudeck is making room for another pod"
 
 
 class Evictor:
-    def __init__(self, state: ClusterState, client: Client, term: Term) -> None:
+    def __init__(
+        self, state: ClusterState, client: Client, term: Term, stand_ins: StandInPods
+    ) -> None:
         self.jobs = JobTracking(state, client)
         self._state = state
         self._client = client
         self._term = term
+        self._stand_ins = stand_ins
         self._turn = asyncio.Lock()
         """Plans take turns, so that each finds the PodDisruptionBudgets as the last left them."""
 
@@ -72,6 +76,7 @@ class Evictor:
         """Evicts the victims, but only once it is known that every one of them may go."""
         metrics.PREEMPTIONS.inc()
         about = plan.pod.metadata
+        await self._stand_ins.put_up()
         try:
             async with self._turn:
                 evicted = await self._evict_all(plan)
@@ -91,6 +96,7 @@ class Evictor:
 
         `approved` has the victims' UIDs by node.
         """
+        await self._stand_ins.put_up()
         with logging_failures("preparing for kube-scheduler's victims"):
             for node, uids in approved.items():
                 if any(map(self.jobs.is_jobs, uids)):

@@ -15,8 +15,9 @@ from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.jobs import DISRUPTION_TARGET, TRACKING_FINALIZER, Job
 from gpudeck.kube.objects import Pod, timestamp
-from gpudeck.kube.paths import JOBS, path_to
+from gpudeck.kube.paths import JOBS, PODS, path_to
 from gpudeck.kube.store import Store
+from gpudeck.kube.watching import Watch
 from gpudeck.scheduler.actions.touch import for_each, patch_pod
 from gpudeck.serving.loops import logging_failures, repeat
 
@@ -24,7 +25,6 @@ log = logging.getLogger(__name__)
 
 # The label is written with the finalizer's removal, so that any later leader can undo the removal.
 UNTRACKED_LABEL = "gpudeck.io/untracked"
-QUERY = {"labelSelector": UNTRACKED_LABEL}
 _PERIOD_SECONDS = 1.0
 # kube-scheduler deletes its own victims a moment after gpudeck has answered it.
 _DELETION_SECONDS = 5.0
@@ -33,8 +33,7 @@ _ATTEMPTS = 3
 
 class JobTracking:
     def __init__(self, state: ClusterState, client: Client) -> None:
-        self.untracked = Store[Pod, Pod](lambda pod: pod if _awaits_finalizer(pod) else None)
-        """An observer of the pods that have the label."""
+        self._untracked = Store[Pod, Pod](lambda pod: pod if _awaits_finalizer(pod) else None)
         self._state = state
         self._client = client
         self._being_evicted: set[str] = set()
@@ -82,6 +81,10 @@ class JobTracking:
         with logging_failures(f"marking the eviction of {evicted.full_name} as a failure"):
             await patch_pod(self._client, evicted, {}, {"conditions": [condition]})
 
+    def watch(self) -> Watch[Pod]:
+        """Unlike the ledger's watch, this one also shows a pod that has succeeded."""
+        return Watch(self._client, PODS, Pod, self._untracked, {"labelSelector": UNTRACKED_LABEL})
+
     async def run(self) -> None:
         await repeat("restoring the Jobs' finalizers", self._restore_staying, _PERIOD_SECONDS)
 
@@ -117,7 +120,7 @@ class JobTracking:
         self._restores_after_s = {
             uid: after_s for uid, after_s in self._restores_after_s.items() if after_s > now_s
         }
-        if pods := list(self.untracked.items.values()):
+        if pods := list(self._untracked.items.values()):
             await for_each(pods, self._restore)
 
     async def _restore(self, pod: Pod) -> None:
