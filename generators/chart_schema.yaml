@@ -171,6 +171,14 @@ definitions:
         type: [string, number]
       memory: {$ref: '#/definitions/size'}
       pods: {$ref: '#/definitions/count'}
+      resources:
+        type: [object, 'null']
+        propertyNames:
+          pattern: '^(ephemeral-storage|hugepages-[1-9][0-9]*[KMG]i|[a-z0-9][-a-z0-9.]*/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$'
+        additionalProperties:
+          type: [string, number, 'null']
+          minimum: 0
+          pattern: '^[0-9]+(\.[0-9]+)?([kMGTP]|[KMGTP]i)?$'
       cards:
         type: array
         minItems: 1
@@ -181,3 +189,9 @@ definitions:
             memory: {$ref: '#/definitions/size'}
             count: {$ref: '#/definitions/count'}
       maxNodes: {$ref: '#/definitions/count'}
+      # Helm's --set reads a fraction as a string.
+      price:
+        type: [number, string, 'null']
+        minimum: 0
+        maximum: 1000000000000
+        pattern: '^[0-9]{1,12}(\.[0-9]{1,20})?$'

@@ -81,8 +81,8 @@ unenforcedNamespaces: []
 nodeSelector: {}
 # A label selector for the namespaces whose pods gpudeck takes.
 namespaceSelector: {}
-# The kinds of node that an autoscaler can add, cheapest first. The chart's
-# examples/cluster-autoscaler.yaml has one. As a flag, each shape is written in JSON.
+# The kinds of node that an autoscaler can add. Give each a price, or list the cheapest first. The
+# chart's examples/cluster-autoscaler.yaml has two. As a flag, each shape is written in JSON.
 nodeShapes: []
 # How long a new node may take, from being asked for until it accepts pods. [1 to 86400]
 nodeTimeoutSeconds: 900

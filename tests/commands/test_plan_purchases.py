@@ -42,17 +42,17 @@ def bound(name, on, gib, *, owner="ReplicaSet", options=None, **fields):
 )
 def test_with_shapes_it_says_which_nodes_are_needed(manifests, needed, is_enough):
     plan = gpudeck.plan(manifests, cluster=SHAPES)
-    assert [msgspec.structs.astuple(each) for each in plan.new_nodes] == needed
+    assert [(nodes.shape, nodes.count, nodes.zone) for nodes in plan.new_nodes] == needed
     assert (plan.fits_with_new_nodes, {each.node for each in plan.pods}) == (is_enough, {None})
 
 
 def test_a_shapes_own_nodes_count_against_its_maximum_and_correct_it():
     cluster = SHAPES | {"nodes": [node("old", cards("8Gi"), count=3, labels={"pool": "t4"})]}
-    plan = gpudeck.plan(deployment(pod("five", "5Gi"), 5), cluster=cluster)
+    plan = gpudeck.plan(deployment(pod("five", "5Gi"), 12), cluster=cluster)
     assert [(each.node, each.new_node_shape) for each in plan.pods[2:]] == [
         ("old-2", None),
         (None, "t4"),
-        (None, "a100"),
+        *[(None, "a100")] * 8,
     ]
 
 

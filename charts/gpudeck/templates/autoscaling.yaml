@@ -5,6 +5,9 @@
 {{- if and (ne $position $otherPosition) (or $isWithin (eq $shape.name $other.name)) }}
 {{- fail (printf "nodeShapes: %s and %s need different names, and labels that tell their nodes apart" $shape.name $other.name) }}
 {{- end }}
+{{- if ne (kindIs "invalid" $shape.price) (kindIs "invalid" $other.price) }}
+{{- fail (printf "nodeShapes: only one of %s and %s has a price; give every shape a price, or none" $shape.name $other.name) }}
+{{- end }}
 {{- end }}
 {{- end }}
 {{- if .Values.nodeShapes }}

@@ -1,6 +1,6 @@
 """Plans the node that each waiting pod gets, the room that is reserved, and the pod's notice."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace as replace_fields
 from datetime import datetime
@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from gpudeck.autoscaling import notices
 from gpudeck.autoscaling.notices import Notice, NoticeReason, has_notice, not_asked
 from gpudeck.autoscaling.packing import Packer, Unserved
-from gpudeck.autoscaling.placeholders import ZONE_LABEL
+from gpudeck.autoscaling.placeholders import ZONE_LABEL, Pool
+from gpudeck.autoscaling.savings import Packed, lower_price
 from gpudeck.autoscaling.shape_status import MOST_FAILURES, ShapeStatus
 from gpudeck.autoscaling.survey import ShapeNodes
 from gpudeck.cluster.convert import workload_of
@@ -64,8 +65,11 @@ class NodePlan:
             if empty.is_new and empty.problem and empty.shape.name not in self._pauses:
                 self.packer.expect(empty.node, empty.shape.name)
 
-    def pack(self, state: ClusterState, queue: Queue) -> Iterator[None]:
-        """Packs the entries that a new node could help. Yields wherever the caller may pause."""
+    def pack(self, state: ClusterState, queue: Queue, ordered: Counter[Pool]) -> Iterator[None]:
+        """Packs the entries that a new node could help. Yields wherever the caller may pause.
+
+        `ordered` has the nodes that were asked for earlier, and that have yet to come.
+        """
         given_up = {
             workload_of(pod) or uid
             for uid, pod in state.pods.unbound.items()
@@ -85,10 +89,16 @@ class NodePlan:
                     gang = str(entry.gang or "")
                     leftovers.append(((turn.rank.precedence, packing), request, gang))
             yield
+        gangs: dict[Packed, str] = {}
         for _, request, gang in sorted(leftovers, key=itemgetter(0)):
             with isolated("packing a pod onto new nodes"):
-                uids = (member.uid for member in request.members)
-                self.notices |= dict.fromkeys(uids, self._place(request, gang))
+                gangs[self._place(request, gang)] = gang
+            yield
+        with isolated("lowering the price of the new nodes"):
+            yield from lower_price(self.packer, list(gangs), ordered)
+        for packed, gang in gangs.items():
+            uids = (member.uid for member in packed.request.members)
+            self.notices |= dict.fromkeys(uids, self._settle(packed, gang))
             yield
 
     def _request(
@@ -112,17 +122,19 @@ class NodePlan:
         request = replace_fields(request, members=members)
         return request if members and request.has_enough_members else None
 
-    def _place(self, request: GangRequest, gang: str) -> Notice | None:
+    def _place(self, request: GangRequest, gang: str) -> Packed:
         """`gang` is empty for a lone pod."""
         reservations = self._scratch.reservations
         for member in request.members:
             reservations.drop(reservations.find(member.uid))
         exhausted = {shape for shape, status in self._statuses.items() if status.has_failed(gang)}
-        placed = self.packer.place(request, without=exhausted)
-        if isinstance(placed, Unserved):
-            return self._why_not(placed, exhausted)
+        return Packed(request, self.packer.place(request, without=exhausted), exhausted)
+
+    def _settle(self, packed: Packed, gang: str) -> Notice | None:
+        if isinstance(placed := packed.outcome, Unserved):
+            return self._why_not(placed, packed.without)
         awaited = {self._awaited_shape(placement.node) for placement in placed.values()} - {""}
-        for member in (member for member in request.members if member.uid in placed):
+        for member in (member for member in packed.request.members if member.uid in placed):
             self._take(gang, member, placed[member.uid], waits=bool(awaited))
         if awaited:
             return notices.requested(sorted(awaited), is_gang=bool(gang))

@@ -1,9 +1,9 @@
 """Packs pods onto a cluster and onto as few new nodes as possible."""
 
 import itertools
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence, Set
+from bisect import bisect_left, insort
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -21,6 +21,7 @@ from gpudeck.kube.selectors import node_rules, values_named
 from gpudeck.model.reasons import ReasonCode
 from gpudeck.model.shapes import NodeShape
 from gpudeck.model.simulated_nodes import SimulatedNode
+from gpudeck.placement.allocations import Reserved
 from gpudeck.placement.engine import Placement
 
 _CAP_CODES = {ReasonCode.OVER_TEAM_LIMIT, ReasonCode.NO_TEAM_BUDGET, ReasonCode.OVER_QUOTA}
@@ -41,33 +42,44 @@ class Packer:
     ) -> None:
         self.new_nodes: dict[str, Pool] = {}
         """The imagined nodes that have been given pods."""
+        self.shapes = {shape.name: shape for shape in shapes}
+        """The cheapest shape is first."""
         self._state = state
-        self._shapes = {shape.name: shape for shape in shapes}
         self._left = dict(nodes_left)
         self._starting: list[str] = []
         self._spares: defaultdict[Pool, list[str]] = defaultdict(list)
         self._numbers = itertools.count()
-        self._pods_on: defaultdict[str, list[Pod]] = defaultdict(list)
+        self._pool_by_node: dict[str, Pool] = {}
+        self._node_by_pod: dict[str, str] = {}
+        self._pod_counts = Counter[str]()
+        self._pods: dict[str, Pod] = {}
         self._has_exclusive_pods = False
         self._pools: dict[Hashable, list[Pool]] = {}
         self._unserved: dict[Hashable, Unserved] = {}
 
     def expect(self, node: Node, shape: str) -> None:
         """Assumes that a starting node will turn out as its shape says."""
-        machine = self._shapes[shape].machine.named(node.metadata.name)
+        machine = self.shapes[shape].machine.named(node.metadata.name)
         self._put(replace(machine, labels=node.metadata.labels))
         self._starting.append(machine.name)
 
     def cost_rank(self, request: GangRequest) -> int:
         """Returns the position of the costliest shape that any of the pods needs."""
-        names = list(self._shapes)
+        names = list(self.shapes)
         pools = (self._pools_for(alike[0]) for alike in request.by_signature.values())
         return max((names.index(fitting[0].shape) for fitting in pools if fitting), default=0)
 
     def place(
-        self, request: GangRequest, *, without: Set[str] = frozenset()
+        self,
+        request: GangRequest,
+        *,
+        without: Set[str] = frozenset(),
+        preferred: Sequence[str] = (),
     ) -> dict[str, Placement] | Unserved:
-        """Returns the placements by UID. The shapes in `without` may not grow for these pods."""
+        """Returns the placements by UID. The shapes in `without` may not grow for these pods.
+
+        A new node is of the first `preferred` shape that fits, or else of the cheapest that fits.
+        """
         firsts = [alike[0] for alike in request.by_signature.values()]
         signatures = tuple(
             (_signature(first), first.nodes, first.role, len(rest))
@@ -79,7 +91,8 @@ class Packer:
         fitting = {
             pool for first in firsts if first.needs.request.asks for pool in self._pools_for(first)
         }
-        pools = sorted(fitting, key=lambda pool: (list(self._shapes).index(pool.shape), pool.zone))
+        order = [*preferred, *self.shapes]
+        pools = sorted(fitting, key=lambda pool: (order.index(pool.shape), pool.zone))
         growing = [
             pool for pool in pools if pool.shape not in without and self._left[pool.shape] > 0
         ]
@@ -90,9 +103,31 @@ class Packer:
             self._unserved[key] = Unserved(self._why_unserved(request, pools), shapes)
             return self._unserved[key]
         for member in request.members:
-            if placement := placements.get(member.uid):
-                self._take(member.pod, placement)
+            self._pods[member.uid] = member.pod
+            self._has_exclusive_pods |= keeps_apart(member.pod)
+        self.put_back(placements)
         return placements
+
+    def put_back(self, placements: Mapping[str, Placement]) -> None:
+        """Takes room that `place` has found, and that is still free."""
+        for uid, placement in placements.items():
+            self._state.ledger.put(_key(uid), placement.allocation)
+            self._node_by_pod[uid] = node = placement.node
+            self._pod_counts[node] += 1
+            if (pool := self._pool_by_node.get(node)) and node not in self.new_nodes:
+                self._spares[pool].remove(node)
+                self.new_nodes[node] = pool
+                self._left[pool.shape] -= 1
+
+    def remove(self, uids: Iterable[str]) -> None:
+        """Frees the room of those pods that have any, and gives up the nodes left empty."""
+        self._unserved.clear()
+        for uid in filter(self._node_by_pod.__contains__, uids):
+            self._state.ledger.release(_key(uid))
+            self._pod_counts[node := self._node_by_pod.pop(uid)] -= 1
+            if not self._pod_counts[node] and (pool := self.new_nodes.pop(node, None)):
+                insort(self._spares[pool], node)
+                self._left[pool.shape] += 1
 
     def _place_pod(self, request: GangRequest, pools: list[Pool]) -> dict[str, Placement]:
         state = self._state
@@ -149,21 +184,11 @@ class Packer:
         is_capped = any(reason.code in _CAP_CODES for reason in plan.reasons)
         return NoticeReason.OVER_LIMIT if is_capped else NoticeReason.NO_SHAPE_FITS
 
-    def _take(self, pod: Pod, placement: Placement) -> None:
-        self._state.ledger.add(placement.allocation)
-        self._pods_on[node := placement.node].append(pod)
-        self._has_exclusive_pods |= keeps_apart(pod)
-        for pool, spares in self._spares.items():
-            if node in spares:
-                spares.remove(node)
-                self.new_nodes[node] = pool
-                self._left[pool.shape] -= 1
-
     def _pools_for(self, member: WaitingMember) -> list[Pool]:
         """Returns the pools in which one empty node would take the pod, with the cheapest first."""
         if (key := _signature(member)) not in self._pools:
             zones = ["", *values_named(member.pod.spec, ZONE_LABEL)[:_ZONES_TRIED]]
-            pools = (self._pool_of(shape, zones, member) for shape in self._shapes.values())
+            pools = (self._pool_of(shape, zones, member) for shape in self.shapes.values())
             self._pools[key] = list(filter(None, pools))
         return self._pools[key]
 
@@ -178,12 +203,13 @@ class Packer:
 
     def _spare(self, pool: Pool, count: int) -> list[str]:
         """Returns imagined nodes that are still empty, and creates more if they are needed."""
-        shape = self._shapes[pool.shape]
+        shape = self.shapes[pool.shape]
         spares = self._spares[pool]
         labels = pool_labels(shape, pool.zone)
         while len(spares) < count:
             # No real node has such a name. It sorts last, so real nodes win the engine's ties.
             spares.append(f"~{next(self._numbers):06}")
+            self._pool_by_node[spares[-1]] = pool
             self._put(replace(shape.machine.named(spares[-1]), labels=labels))
         return spares[:count]
 
@@ -201,11 +227,13 @@ class Packer:
             return set()
         return {
             node
-            for node, others in self._pods_on.items()
-            if any(
-                shares_host_port(pod, other) or any(repelling_keys(pod, other)) for other in others
-            )
+            for uid, node in self._node_by_pod.items()
+            if shares_host_port(pod, self._pods[uid]) or any(repelling_keys(pod, self._pods[uid]))
         }
+
+
+def _key(uid: str) -> Reserved:
+    return Reserved(f"packed-{uid}")
 
 
 def _signature(member: WaitingMember) -> Hashable:

@@ -58,7 +58,7 @@ class Review:
 
         # 2. The entries that the cycle has left are packed onto those nodes, and onto new ones.
         self.plan = plan = NodePlan(scratch, self.nodes, self.statuses, self._now)
-        yield from plan.pack(self._state, self._queue)
+        yield from plan.pack(self._state, self._queue, self._ordered())
 
         # 3. Each node that is planned on, and has no tenant yet, needs a placeholder.
         self.demands = demand_by_pool(
@@ -94,6 +94,17 @@ class Review:
             )
             for shape in self._state.settings.shapes
         ]
+
+    def _ordered(self) -> Counter[Pool]:
+        """Returns how many of each pool's placeholders have no node yet."""
+        ordered = Counter(
+            {pool: len(self.standing[pool]) - self.answered(pool) for pool in self.standing}
+        )
+        for shape, nodes in self.nodes.items():
+            for empty in nodes.empty:
+                zonal = Pool(shape, empty.node.metadata.labels.get(ZONE_LABEL, ""))
+                ordered[zonal if ordered[zonal] > 0 else Pool(shape)] -= 1
+        return +ordered
 
     def _scratch_copy(self) -> ClusterState:
         scratch = self._state.scratch_copy()

@@ -90,6 +90,8 @@ def describe_grant(grant: Grant | None, *, wide: bool = False) -> str:
 
 
 def _purchases(result: Plan) -> Iterator[Text]:
+    if result.added_nodes_price is not None:
+        yield output.plain(f"The added nodes cost {_hourly(result.added_nodes_price)}.")
     if result.new_nodes:
         nodes = " and ".join(
             f"{counted(order.count, 'node')} of the shape {order.shape}"
@@ -98,9 +100,17 @@ def _purchases(result: Plan) -> Iterator[Text]:
         )
         helped = sum(bool(pod.new_node_shape) for pod in result.pods)
         rest = "The rest" if result.fits_with_new_nodes else f"{helped:,} more"
-        yield output.plain(f"{rest} would fit on {nodes}.")
+        prices = [order.price for order in result.new_nodes if order.price is not None]
+        price = f", for {_hourly(sum(prices))}" if prices else ""
+        yield output.plain(f"{rest} would fit on {nodes}{price}.")
     elif result.new_nodes is not None:
         yield output.plain("No node that the autoscaler could add would help.")
+
+
+def _hourly(price: float) -> str:
+    """Shows cents, and more digits only if the price has them."""
+    whole, _, fraction = f"{price:,.6f}".partition(".")
+    return f"{whole}.{fraction.rstrip('0'):0<2} an hour"
 
 
 def _rollout(rollout: Rollout) -> Text:

@@ -142,8 +142,9 @@ class Settings:
     namespace_selector: _LabelSelector = field(default_factory=dict)
     """A label selector for the namespaces whose pods gpudeck takes."""
     node_shapes: list[Annotated[Any, _in_chart("nodeShape")]] = field(default_factory=list)
-    """The kinds of node that an autoscaler can add, cheapest first. The chart's
-    examples/cluster-autoscaler.yaml has one. As a flag, each shape is written in JSON."""
+    """The kinds of node that an autoscaler can add. Give each a price, or list the cheapest
+    first. The chart's examples/cluster-autoscaler.yaml has two. As a flag, each shape is written in
+    JSON."""
     node_timeout_seconds: Annotated[int, Meta(ge=1, le=86_400)] = 900
     """How long a new node may take, from being asked for until it accepts pods."""
 

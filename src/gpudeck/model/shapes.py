@@ -1,19 +1,24 @@
 """Node shapes: the kinds of node that an autoscaler can add."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
-from gpudeck.model import fields
-from gpudeck.model.errors import InputError
+from gpudeck.model import fields, slices
+from gpudeck.model.errors import InputError, quoted
 from gpudeck.model.fields import at
 from gpudeck.model.simulated_nodes import CARD_KEYS, MACHINE_KEYS, SimulatedNode, parse_machine
 from gpudeck.model.taints import check_label
 
-_KEYS = ("name", *MACHINE_KEYS, "maxNodes")
+_KEYS = ("name", *MACHINE_KEYS, "maxNodes", "price")
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,38}[a-z0-9])?")
 _MAX_NODES = 5000
+_MAX_PRICE = 10**12
+# Helm writes a very large or a very small number with an exponent.
+_NUMBER = re.compile(r"([0-9]{1,20}(\.[0-9]{0,20})?|\.[0-9]{1,20})([eE][+-]?[0-9]{1,2})?")
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,10 @@ class NodeShape:
     machine: SimulatedNode
     """Its labels select the autoscaler's node group."""
     max_nodes: int
+    price: Decimal | None
+    """What one node costs for an hour, in any currency."""
+    cost: Mapping[str, int]
+    """Plans are compared by this. It is the price, or else the number of cards of each model."""
 
     def has(self, labels: Mapping[str, str]) -> bool:
         """Whether a node with these labels is of this shape."""
@@ -29,6 +38,7 @@ class NodeShape:
 
 
 def parse_shapes(entries: Sequence[object]) -> tuple[NodeShape, ...]:
+    """Returns the cheapest shape first. Shapes without prices are written in that order."""
     shapes: list[NodeShape] = []
     for position, entry in enumerate(entries):
         with at(f"nodeShapes[{position}]"):
@@ -38,8 +48,13 @@ def parse_shapes(entries: Sequence[object]) -> tuple[NodeShape, ...]:
                     raise InputError(f"the name {shape.name} is used twice")
                 if other.has(shape.machine.labels) or shape.has(other.machine.labels):
                     raise InputError(f"its labels do not tell its nodes from those of {other.name}")
+                if (other.price is None) != (shape.price is None):
+                    raise InputError(
+                        f"only one of {other.name} and {shape.name} has a price, so they cannot be "
+                        "compared; give every shape a price, or none"
+                    )
             shapes.append(shape)
-    return tuple(shapes)
+    return tuple(sorted(shapes, key=lambda shape: shape.price or 0))
 
 
 def without_unknown_keys(entry: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,5 +80,23 @@ def _shape(entry: object) -> NodeShape:
             raise InputError("kubernetes.io/hostname selects one node, and no node group")
     if "maxNodes" not in written:
         raise InputError("it needs maxNodes, the most nodes that there may be of it")
-    with at("maxNodes"):
-        return NodeShape(name, machine, fields.count(written["maxNodes"], most=_MAX_NODES))
+    max_nodes = fields.read(written, "maxNodes", None, fields.count, most=_MAX_NODES)
+    price = fields.read(written, "price", None, _price) if "price" in written else None
+    return NodeShape(name, machine, max_nodes, price, _cost(machine, price))
+
+
+def _price(written: object) -> Decimal:
+    if not (_NUMBER.fullmatch(str(written)) and Decimal(str(written)) <= _MAX_PRICE):
+        raise InputError(
+            f"{quoted(written)} is not a price; write a number from 0 to {_MAX_PRICE:,} with no "
+            "currency, such as 3.91"
+        )
+    return Decimal(str(written))
+
+
+def _cost(machine: SimulatedNode, price: Decimal | None) -> Mapping[str, int]:
+    if price is not None:
+        return {"billionths": round(price * 10**9)}
+    # The slices of one card count once.
+    models = {card.index: card.model.partition(slices.NAME_INFIX)[0] for card in machine.cards}
+    return Counter(models.values())

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 
 from gpudeck.autoscaling.survey import measure, measured_shapes
 from gpudeck.cluster.convert import is_daemon
@@ -16,9 +17,13 @@ from gpudeck.model.taints import NodeTaint
 from gpudeck.snapshots.snapshot import Snapshot
 
 
-def add_nodes(snapshot: Snapshot, additions: Sequence[str]) -> None:
-    """Each addition is COUNT:SHAPE-OR-NODE. The new nodes are named NAME-new-1 and so on."""
+def add_nodes(snapshot: Snapshot, additions: Sequence[str]) -> float | None:
+    """Each addition is COUNT:SHAPE-OR-NODE. The new nodes are named NAME-new-1 and so on.
+
+    Returns what the new nodes cost for an hour, if each of them is of a shape that has a price.
+    """
     hosts = snapshot.state.ledger.hosts
+    prices = list[Decimal | None]()
     for written in additions:
         parsed = re.fullmatch(r"\s*([0-9]{1,9})\s*:\s*(\S+)\s*", written)
         if not (parsed and 0 < int(parsed[1]) <= MAX_NODES):
@@ -27,6 +32,10 @@ def add_nodes(snapshot: Snapshot, additions: Sequence[str]) -> None:
                 f"{MAX_NODES:,}; write one such as 4:t4"
             )
         machine = _machine(snapshot, parsed[2])
+        shape = snapshot.settings.shape_of(machine.labels)
+        prices.append(
+            None if shape is None or shape.price is None else shape.price * int(parsed[1])
+        )
         names = (f"{parsed[2]}-new-{number}" for number in itertools.count(1))
         for name in itertools.islice((name for name in names if name not in hosts), int(parsed[1])):
             node = machine.named(name)
@@ -34,6 +43,7 @@ def add_nodes(snapshot: Snapshot, additions: Sequence[str]) -> None:
             snapshot.state.nodes.put_host(snapshot.nodes[-1], open_host(node))
             # An imagined node has no agent, and must not be closed for that.
             snapshot.state.ledger.put_host(open_host(node))
+    return float(sum(filter(None, prices))) if prices and None not in prices else None
 
 
 def remove_nodes(snapshot: Snapshot, names: Sequence[str], warnings: list[str]) -> list[Pod]:

@@ -53,6 +53,8 @@ class Plan(msgspec.Struct, rename="camel", omit_defaults=True):
     """The nodes to ask for. This is None unless shapes are set and some pods lack room."""
     fits_with_new_nodes: bool = False
     rollouts: list[Rollout] = []
+    added_nodes_price: float | None = None
+    """What the nodes of `--add-nodes` cost for an hour, if their shapes have prices."""
 
 
 def plan_manifests(
@@ -65,8 +67,7 @@ def plan_manifests(
     removed: Sequence[str] = (),
 ) -> Plan:
     """Each of `added` is COUNT:SHAPE-OR-NODE. The pods of `removed` nodes are placed first."""
-    add_nodes(snapshot, added)
-    plan = Plan([])
+    plan = Plan([], added_nodes_price=add_nodes(snapshot, added))
     evicted = remove_nodes(snapshot, removed, plan.warnings)
     manifests = read_manifests(documents, snapshot, namespace)
     _apply_objects(snapshot.state, manifests)
