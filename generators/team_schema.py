@@ -7,7 +7,7 @@ import yaml
 
 from generators.schemas import Schema, schema_of
 from gpudeck.cluster.team_objects import AmountSpec, BudgetSpec, IdleSpec, TeamSpec
-from gpudeck.kube.objects import Requirement
+from gpudeck.model.footprints import Requirement
 
 _IF_BOTH = "!has(self.guaranteed) || !has(self.limit) || "
 _RULES: dict[type, list[tuple[str, str]]] = {

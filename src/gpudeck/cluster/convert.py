@@ -1,16 +1,24 @@
 """Converts Nodes and Pods into what the ledger and the engine work with."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from typing import TypedDict, TypeVar, cast
 
+from gpudeck.cluster.requests import amounts_of, requests_of
 from gpudeck.delivery.interface import check_deliverable, delivery_of
+from gpudeck.dialects import native
 from gpudeck.dialects.advice import is_foreign
 from gpudeck.dialects.charges import PodCharges, read_charges, unknown_charges
 from gpudeck.dialects.gangs import read_membership
 from gpudeck.dialects.options import is_movable
-from gpudeck.dialects.parse import names_our_resources, read_any_request, read_request
+from gpudeck.dialects.parse import (
+    accepted_resources,
+    names_our_resources,
+    read_any_request,
+    read_request,
+)
 from gpudeck.dialects.quotas import quota_amounts
 from gpudeck.dialects.rivals import (
     cordoned_cards,
@@ -20,7 +28,8 @@ from gpudeck.dialects.rivals import (
     stale_resources,
 )
 from gpudeck.dialects.translation import NOTE_ANNOTATION
-from gpudeck.kube.objects import Metadata, Node, Object, Pod, PodSpec, PodStatus, Resources
+from gpudeck.kube.footprints import footprint_of
+from gpudeck.kube.objects import Metadata, Node, Object, Pod, PodSpec, PodStatus
 from gpudeck.kube.paths import REPLICA_CONTROLLERS
 from gpudeck.kube.quotas import scopes_of
 from gpudeck.kube.selectors import has_labels
@@ -30,11 +39,10 @@ from gpudeck.model.cards import INVENTORY_ANNOTATION, Card, Inventory
 from gpudeck.model.errors import InputError, UnreadableRecord
 from gpudeck.model.expectations import EXPECTED_ANNOTATION, Expectation, Expectations
 from gpudeck.model.faults import CORDONED
+from gpudeck.model.footprints import Amounts
 from gpudeck.model.gangs import Membership
 from gpudeck.model.grants import GRANT_ANNOTATION, Charge, is_resized
-from gpudeck.model.lifetimes import peak_of
 from gpudeck.model.probes import PROBE_LABEL, PROBES_ANNOTATION, Proof, Verdict, Verdicts, proofs_of
-from gpudeck.model.quantities import Quantity
 from gpudeck.model.quotas import QuotaUse
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.model.requests import Request
@@ -46,9 +54,12 @@ from gpudeck.placement.needs import PodNeeds
 
 # This is more than any machine has, and far inside the ledger's 64 bits.
 _MAX_AMOUNT = 1 << 44
+_BASIC_RESOURCES = ("cpu", "memory", "pods")
 _NO_CARDS = Request((), ())
 _NO_STATUS = PodStatus()
 _NO_INVENTORY = Inventory.of(()).encode()
+
+T = TypeVar("T", bound=Hashable)
 
 
 def inventory_of(node: Object) -> Inventory:
@@ -79,8 +90,7 @@ def host_of(node: Node, settings: Settings) -> Host:
     return Host(
         node.metadata.name,
         cards,
-        cpu_milli=min(_MAX_AMOUNT, quantities.to_milli(allocatable.get("cpu", 0))),
-        memory_mib=min(_MAX_AMOUNT, quantities.to_mib(allocatable.get("memory", 0))),
+        **_host_amounts(amounts_of(allocatable), settings),
         pods=min(_MAX_AMOUNT, int(quantities.parse(allocatable.get("pods", 0)))),
         closed=closed,
         corrections=corrections,
@@ -141,15 +151,25 @@ def is_probe(pod: Pod) -> bool:
 
 def needs_of(pod: Pod, settings: Settings) -> PodNeeds:
     request = read_request(pod.metadata.annotations, pod.containers, settings)
-    names = pod.metadata.namespace, workload_of(pod)
-    return PodNeeds(request, *_host_needs(pod), *names, quota_use_of(pod, request, settings))
+    return _needs(pod, request, quota_use_of(pod, request, settings), settings)
+
+
+def _needs(pod: Pod, request: Request, quota_use: QuotaUse | None, settings: Settings) -> PodNeeds:
+    return PodNeeds(
+        request,
+        namespace=pod.metadata.namespace,
+        workload=workload_of(pod),
+        quota_use=quota_use,
+        footprint=footprint_of(pod),
+        **_host_needs(pod, settings),
+    )
 
 
 def checked_needs(pod: Pod, settings: Settings) -> PodNeeds:
     """Reads an admitted pod. Raises InputError if a grant could not be delivered to the pod."""
     membership = membership_of(pod)
     if not names_our_resources(pod.containers, settings):
-        return PodNeeds(_NO_CARDS, *_host_needs(pod), pod.metadata.namespace, workload_of(pod))
+        return _needs(pod, _NO_CARDS, None, settings)
     needs = needs_of(pod, settings)
     if not (needs.request.asks or membership):
         raise InputError("the pod asks for no card, so it belongs with the default scheduler")
@@ -182,12 +202,13 @@ def allocation_of(pod: Pod, settings: Settings) -> Allocation:
     return Allocation(
         sys.intern(pod.spec.node_name),
         charges,
-        *_host_needs(pod),
-        sys.intern(pod.metadata.namespace),
-        workload_of(pod),
-        pod.spec.priority,
+        namespace=sys.intern(pod.metadata.namespace),
+        workload=workload_of(pod),
+        priority=pod.spec.priority,
         is_granted=is_granted,
         quota_use=quota_use,
+        footprint=footprint_of(pod),
+        **_host_needs(pod, settings),
     )
 
 
@@ -197,10 +218,14 @@ def quota_use_of(pod: Pod, request: Request, settings: Settings) -> QuotaUse | N
     return _shared(QuotaUse(tuple(amounts.items()), tuple(scopes_of(pod.spec).items())))
 
 
-@lru_cache(maxsize=1024)
-def _shared(use: QuotaUse) -> QuotaUse:
-    """The cache lets replicas share one object, which saves memory."""
-    return use
+def _shared(value: T) -> T:
+    """Lets replicas share one object, which saves memory."""
+    return cast("T", _first_of_equals(value))
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _first_of_equals(value: Hashable) -> Hashable:
+    return value
 
 
 def may_move(pod: Pod, settings: Settings) -> bool:
@@ -230,7 +255,7 @@ def occupant_of(pod: Pod) -> Pod:
         pod.metadata.name,
         sys.intern(pod.metadata.namespace),
         pod.metadata.uid,
-        labels={sys.intern(key): sys.intern(value) for key, value in pod.metadata.labels.items()},
+        labels=footprint_of(pod).labels,
         deletion_timestamp=pod.metadata.deletion_timestamp,
     )
     return Pod(metadata, bare_spec(pod.spec.priority, grace_s, pod.spec.restart_policy), _NO_STATUS)
@@ -251,25 +276,32 @@ def expectations_of(node: Node) -> tuple[Expectation, ...]:
         return ()
 
 
-def _host_needs(pod: Pod) -> tuple[int, int]:
-    """Returns the pod's millicores and MiB of memory, as kube-scheduler counts them."""
-
-    def total(resource: str, convert: Callable[[Quantity], int]) -> int:
-        if pod.spec.resources and resource in pod.spec.resources.requests:
-            requested = convert(pod.spec.resources.requests[resource])
-        else:
-            asked = {
-                container.name: convert(_requested(container.resources, resource))
-                for container in pod.containers
-            }
-            requested = peak_of(pod.containers, asked)
-        return min(_MAX_AMOUNT, requested + convert(pod.spec.overhead.get(resource, 0)))
-
-    return total("cpu", quantities.to_milli), total("memory", quantities.to_mib)
+class _HostAmounts(TypedDict):
+    cpu_milli: int
+    memory_mib: int
+    rounding_bytes: int
+    resources: Amounts
 
 
-def _requested(resources: Resources, resource: str) -> Quantity:
-    return resources.requests.get(resource, resources.limits.get(resource, 0))
+def _host_needs(pod: Pod, settings: Settings) -> _HostAmounts:
+    return _host_amounts(requests_of(pod), settings)
+
+
+def _host_amounts(amounts: Mapping[str, int], settings: Settings) -> _HostAmounts:
+    """gpudeck's kube-scheduler ignores the resources that stand for cards, so they are left out."""
+    memory_bytes = amounts.get("memory", 0)
+    others = [
+        (name, amount)
+        for name, amount in amounts.items()
+        if amount and name not in _BASIC_RESOURCES and not name.startswith(native.PREFIX)
+    ]
+    ignored = accepted_resources(settings) if others else ()
+    return _HostAmounts(
+        cpu_milli=min(_MAX_AMOUNT, amounts.get("cpu", 0)),
+        memory_mib=min(_MAX_AMOUNT, -(-memory_bytes // quantities.MIB)),
+        rounding_bytes=-memory_bytes % quantities.MIB,
+        resources=_shared(tuple(sorted(other for other in others if other[0] not in ignored))),
+    )
 
 
 def workload_of(pod: Pod) -> WorkloadId | None:

@@ -1,5 +1,6 @@
 """Builds the Node and the ledger's host for a machine from a cluster file or a node shape."""
 
+from gpudeck.cluster.requests import amounts_of
 from gpudeck.kube.objects import Metadata, Node, NodeSpec, NodeStatus, Taint
 from gpudeck.model.cards import INVENTORY_ANNOTATION, Inventory, node_labels
 from gpudeck.model.simulated_nodes import SimulatedNode
@@ -19,4 +20,7 @@ def node_of(node: SimulatedNode) -> Node:
 
 
 def open_host(node: SimulatedNode) -> Host:
-    return Host(node.name, node.cards, node.cpu_milli, node.memory_mib, node.pods)
+    resources = tuple(sorted(amounts_of(node.resources).items()))
+    return Host(
+        node.name, node.cards, node.cpu_milli, node.memory_mib, node.pods, resources=resources
+    )

@@ -1,43 +1,33 @@
-"""Stands in for those of kube-scheduler's filters and scores that gpudeck knows.
+"""Says whether a pod suits a node, by the rules of kube-scheduler's filters.
 
-Those are the node's name, labels and taints, and its free CPU, memory and pod slots.
+The answer is for the ledger as it is, with its reservations. To ask about a node with some pods
+gone or added, change the ledger in a `Transaction`. For a pod that has `unknown_rules`, a no is
+certain, and a yes means only that nothing is known against the node.
 """
 
-from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import compress
-from typing import NamedTuple
 
 import numpy as np
 
+from gpudeck.cluster.census import BOUND, PLANNED, Census
+from gpudeck.cluster.node_rules import Answers, NodeRules
 from gpudeck.cluster.nodes import Nodes
+from gpudeck.cluster.pod_rules import PodRulesCheck
+from gpudeck.cluster.volumes import Volumes
+from gpudeck.kube.footprints import rules_of
 from gpudeck.kube.objects import Pod
-from gpudeck.kube.selectors import node_rules, obstacle, preference_for, soft_taints_against
+from gpudeck.kube.selectors import needs_node_features
 from gpudeck.model.reasons import Reason, ReasonCode
-from gpudeck.placement.effort import UNITS_PER_POD, Effort
+from gpudeck.placement.allocations import Key
+from gpudeck.placement.effort import Effort, EffortSpent
 from gpudeck.placement.ledger import Ledger
 from gpudeck.placement.needs import PodNeeds
-from gpudeck.placement.table import Bools, Numbering, Table
+from gpudeck.placement.reservations import Reservations
+from gpudeck.placement.table import Bools, Table
 
-_SHORTAGES = {
-    "pods": Reason(ReasonCode.NODE_FULL, "node has too many pods"),
-    "cpu": Reason(ReasonCode.NODE_FULL, "node has too little CPU free"),
-    "memory": Reason(ReasonCode.NODE_FULL, "node has too little memory free"),
-}
-_RULES_REMEMBERED = 256
-# Checking one node against this many bytes of selectors and tolerations costs a unit of effort.
-_RULE_BYTES_PER_UNIT = 400
-_UNKNOWN = -1
-_NO_OBSTACLE = 0
-
-
-class Answers(NamedTuple):
-    """Masks over the nodes. The answer is no for a node that is in neither mask."""
-
-    yes: Bools
-    unknown: Bools
+_SHORTAGES = {"pods": "node has too many pods", "cpu": "node has too little CPU free"}
 
 
 @dataclass
@@ -58,131 +48,141 @@ class FeasibleNodes:
         return bool(self.nodes[self.table.columns[node]])
 
 
-@dataclass
-class _Memo:
-    """What is known about one set of selectors and tolerations."""
-
-    nodes_version: int
-    obstacles: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
-    """For each column of the table, the number of the obstacle's message, or `_UNKNOWN`."""
-    messages: Numbering[str] = field(default_factory=Numbering)
-
-
 class NodeFilters:
-    """Each node is checked only when a caller needs it, and again only after it has changed."""
-
-    def __init__(self, ledger: Ledger, nodes: Nodes) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        nodes: Nodes,
+        volumes: Volumes,
+        reservations: Reservations,
+        namespace_labels: Callable[[str], Mapping[str, str]],
+    ) -> None:
         self._ledger = ledger
-        self._nodes = nodes
-        self._memos: OrderedDict[bytes, _Memo] = OrderedDict()
-        self._version = nodes.version
-        self._names: dict[bytes, frozenset[str]] = {}
-        self._domains: dict[str, dict[str | None, frozenset[str]]] = {}
-        self._preferences: dict[bytes, dict[str, tuple[int, int]]] = {}
+        self._volumes = volumes
+        self._reservations = reservations
+        self._node_rules = NodeRules(ledger, nodes, volumes)
+        census = Census(ledger, reservations.by_key)
+        self._pod_rules = PodRulesCheck(ledger, census, self._node_rules, volumes, namespace_labels)
+        self.eligible_names = self._node_rules.eligible_names
+        self.domains = self._node_rules.domains
+        self.domain_numbers = self._node_rules.domain_numbers
+        self.likely_choice = self._node_rules.likely_choice
+        self.names = self._pod_rules.names
 
-    def check(self, pod: Pod, among: Bools, effort: Effort | None = None) -> Answers:
-        """Says which of some nodes the pod may use. Once the effort is spent, it is unknown."""
-        obstacles = self._checked(pod, among, effort).obstacles
-        return Answers(among & (obstacles == _NO_OBSTACLE), among & (obstacles == _UNKNOWN))
+    def unknown_rules(self, pod: Pod) -> list[str]:
+        """Names what else kube-scheduler would weigh for the pod."""
+        is_present = {
+            "volumes": self._volumes.mounts_of(pod).is_unknown,
+            "resource claims": pod.spec.resource_claims,
+            "affinity between pods": rules_of(pod).is_too_large,
+            "node features": needs_node_features(pod),
+        }
+        return [name for name in is_present if is_present[name]]
+
+    def signature(self, pod: Pod) -> Hashable:
+        """Pods with the same signature and the same needs suit the same nodes."""
+        return (
+            self._node_rules.signature(pod),
+            self._pod_rules.signature(pod),
+            *self.unknown_rules(pod),
+        )
 
     def eligible(self, pod: Pod) -> Bools:
-        """Returns the nodes that the pod may use, by their names, labels and taints."""
-        return self.check(pod, self._everywhere()).yes
+        """Returns the nodes that would suit the pod if they were empty, whatever their size."""
+        return self._node_rules.check(pod, self._ledger.table.every_column).yes
 
-    def eligible_names(self, pod: Pod) -> frozenset[str]:
-        self._forget_if_outdated()
-        if (rules := node_rules(pod.spec)) not in self._names:
-            self._names[rules] = frozenset(self._ledger.table.names_of(self.eligible(pod)))
-        return self._names[rules]
+    def check(self, pod: Pod, among: Bools, effort: Effort | None = None) -> Answers:
+        """Applies every rule but those on countable resources, which `with_room_for` applies.
+
+        A reserved pod may never come, so a node has to suit the pod with and without such pods.
+        """
+        return self._check(pod, among, effort, [BOUND, PLANNED])
 
     def feasible(self, pod: Pod, needs: PodNeeds) -> FeasibleNodes:
-        """Returns the eligible nodes that also have the pod's CPU and memory, and a pod slot."""
+        """Returns the nodes that suit the pod in everything but their cards."""
         table = self._ledger.table
         return FeasibleNodes(table, self.check(pod, table.with_room_for(needs)).yes)
+
+    def without_reservations(
+        self, pod: Pod, needs: PodNeeds, among: Bools, effort: Effort | None = None
+    ) -> Answers:
+        """Answers as kube-scheduler would, which knows nothing of gpudeck's reservations."""
+        table = self._ledger.table
+        roomy = table.with_room_for(needs)
+        for node in table.names_of(among & ~roomy & self._reserved_nodes()):
+            room = self._ledger.room(node, without=self._reservations.by_key)
+            roomy[table.columns[node]] = room.holds(needs)
+        return self._check(pod, among & roomy, effort, [BOUND])
+
+    def kept_from(self, pod: Pod, needs: PodNeeds) -> Bools:
+        """Returns the nodes where a reserved pod is in the way, which kube-scheduler cannot see."""
+        table = self._ledger.table
+        kept = self._reserved_nodes()
+        if kept.any():
+            conflicts = list(self._pod_rules.conflicts(pod, kept))
+            kept &= ~table.with_room_for(needs)
+            for conflict in conflicts:
+                kept |= conflict.nodes[PLANNED] & ~conflict.nodes[BOUND]
+        return kept
+
+    def has_conflicts(self, pod: Pod) -> bool:
+        """Whether any rule ties the pod to other pods."""
+        nowhere = ~self._ledger.table.every_column
+        return next(self._pod_rules.conflicts(pod, nowhere), None) is not None
+
+    def in_the_way(self, pod: Pod, nodes: Iterable[str]) -> dict[str, Set[Key]]:
+        """For each node that other pods keep the pod off, returns the pods that surely have to go.
+
+        Such pods can be on other nodes. With topology spread or an attach limit, more have to go.
+        """
+        table = self._ledger.table
+        among = table.mask_of(nodes)
+        by_node: dict[str, Set[Key]] = {}
+        for conflict in self._pod_rules.conflicts(pod, among):
+            for column in np.flatnonzero(among & conflict.blocked).tolist():
+                node = table.names[column]
+                by_node[node] = by_node.get(node, frozenset()) | conflict.in_the_way(column)
+        return by_node
+
+    def hopeless(self, pod: Pod) -> Bools:
+        """Returns the nodes that the pod's affinity or spread would rule out even when empty."""
+        hopeless = ~self._ledger.table.every_column
+        if rules_of(pod).needs_other_pods:
+            for conflict in self._pod_rules.conflicts(pod, hopeless.copy()):
+                hopeless |= False if conflict.hopeless is None else conflict.hopeless
+        return hopeless
 
     def why_not(self, pod: Pod, needs: PodNeeds) -> dict[str, Reason]:
         """Returns a reason for each node that is not feasible."""
         table = self._ledger.table
-        memo = self._checked(pod, self._everywhere(), None)
-        excluded = [Reason(ReasonCode.NODE_EXCLUDED, message) for message in memo.messages]
-        numbers = zip(table.names, memo.obstacles.tolist(), strict=True)
-        reasons = {name: excluded[number] for name, number in numbers if name and number}
-        eligible = memo.obstacles == _NO_OBSTACLE
-        for resource, short in reversed(table.shortages(needs).items()):
-            reasons |= dict.fromkeys(table.names_of(eligible & short), _SHORTAGES[resource])
-        return reasons
+        obstacles = self._node_rules.obstacles(pod)
+        shortages = table.shortages(needs)
+        conflicts = self._pod_rules.conflicts(pod, table.every_column)
+        verdicts = [
+            *((Reason(ReasonCode.NODE_EXCLUDED, text), obstacles[text]) for text in obstacles),
+            *((_shortage_of(resource), shortages[resource]) for resource in shortages),
+            *((conflict.reason, conflict.blocked) for conflict in conflicts),
+        ]
+        # The first verdict on a node is the one that stays.
+        return {
+            node: reason
+            for reason, nodes in reversed(verdicts)
+            for node in filter(None, table.names_of(nodes))
+        }
 
-    def domains(self, label: str, near: Iterable[str] = ()) -> list[frozenset[str]]:
-        """Groups the nodes by a label, such as a rack. With no label, the cluster is one domain.
+    def _check(self, pod: Pod, among: Bools, effort: Effort | None, rows: list[int]) -> Answers:
+        yes, unexamined = self._node_rules.check(pod, among, effort)
+        try:
+            for conflict in self._pod_rules.conflicts(pod, yes, effort) if yes.any() else ():
+                yes = yes & ~conflict.nodes[rows].any(axis=0)
+        except EffortSpent:
+            return Answers(np.zeros_like(yes), yes | unexamined)
+        return Answers(yes, unexamined)
 
-        If any of the nodes `near` are in a domain, only their domains are returned.
-        """
-        self._forget_if_outdated()
-        if label not in self._domains:
-            by_value = defaultdict(set)
-            for node in self._nodes:
-                by_value[node.metadata.labels.get(label) if label else ""].add(node.metadata.name)
-            by_value.pop(None, None)
-            self._domains[label] = {value: frozenset(names) for value, names in by_value.items()}
-        domains = self._domains[label]
-        taken = {self._nodes.label(node, label) for node in near} & domains.keys()
-        return [domains[value] for value in (sorted(taken, key=str) if taken else domains)]
+    def _reserved_nodes(self) -> Bools:
+        return self._ledger.table.mask_of(room.allocation.node for room in self._reservations)
 
-    def likely_choice(self, pod: Pod, nodes: Sequence[str], scores: Mapping[str, int]) -> list[str]:
-        """Returns the best nodes by node affinity, taints and gpudeck's `scores`.
 
-        The weights are kube-scheduler's. It also scores affinity between pods, topology spread and
-        images, which are left out here.
-        """
-        self._forget_if_outdated()
-        if (rules := node_rules(pod.spec)) not in self._preferences:
-            self._preferences[rules] = {
-                node.metadata.name: (
-                    preference_for(pod.spec, node),
-                    soft_taints_against(pod.spec, node),
-                )
-                for node in self._nodes
-            }
-        liked, tainted = np.array([self._preferences[rules][name] for name in nodes], float).T
-        totals = 200 * liked / max(1, liked.max()) - 300 * tainted / max(1, tainted.max())
-        totals += [10 * scores.get(name, 0) for name in nodes]
-        return list(compress(nodes, totals == totals.max()))
-
-    def _checked(self, pod: Pod, among: Bools, effort: Effort | None) -> _Memo:
-        rules = node_rules(pod.spec)
-        memo = self._memo_for(rules)
-        columns = np.flatnonzero(among & (memo.obstacles == _UNKNOWN))
-        if effort:
-            units = min(1 + len(rules) // _RULE_BYTES_PER_UNIT, UNITS_PER_POD)
-            columns = columns[: max(0, effort.limit - effort.used) // units]
-            effort.used += units * columns.size
-        names = self._ledger.table.names
-        for column in columns.tolist():
-            name = names[column]
-            why = obstacle(pod.spec, self._nodes.get(name)) if name else "node does not exist"
-            memo.obstacles[column] = memo.messages.number(why)
-        return memo
-
-    def _memo_for(self, rules: bytes) -> _Memo:
-        table = self._ledger.table
-        memo = self._memos.pop(rules, None)
-        if memo is None or memo.nodes_version < self._nodes.last_removal:
-            memo = _Memo(self._nodes.version)
-            memo.messages.number("")
-        self._memos[rules] = memo
-        if len(self._memos) > _RULES_REMEMBERED:
-            self._memos.popitem(last=False)
-        if added := len(table.names) - len(memo.obstacles):
-            memo.obstacles = np.pad(memo.obstacles, (0, added), constant_values=_UNKNOWN)
-        if memo.nodes_version != self._nodes.version:
-            memo.obstacles[table.mask_of(self._nodes.changed_since(memo.nodes_version))] = _UNKNOWN
-            memo.nodes_version = self._nodes.version
-        return memo
-
-    def _everywhere(self) -> Bools:
-        return np.ones(len(self._ledger.table.names), np.bool_)
-
-    def _forget_if_outdated(self) -> None:
-        if self._version != self._nodes.version or len(self._names) > _RULES_REMEMBERED // 8:
-            self._version = self._nodes.version
-            self._names, self._domains, self._preferences = {}, {}, {}
+def _shortage_of(resource: str) -> Reason:
+    message = _SHORTAGES.get(resource, f"node has too little {resource} free")
+    return Reason(ReasonCode.NODE_FULL, message)

@@ -1,6 +1,6 @@
 """The cluster as the watches show it. Nothing here does I/O."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Generic, ParamSpec
 
@@ -14,6 +14,7 @@ from gpudeck.cluster.nodes import Nodes
 from gpudeck.cluster.pods import Pods
 from gpudeck.cluster.quotas import Quotas
 from gpudeck.cluster.teams import Teams
+from gpudeck.cluster.volumes import Volumes
 from gpudeck.kube.disruption_budgets import DisruptionBudgets
 from gpudeck.kube.objects import Pod
 from gpudeck.model.reasons import Reason, ReasonCode
@@ -53,6 +54,7 @@ class ClusterState:
         *,
         checks_heartbeats: bool = False,
         ledger: Ledger | None = None,
+        volumes: Volumes | None = None,
     ) -> None:
         self.settings = settings
         self.clock = clock
@@ -63,7 +65,10 @@ class ClusterState:
         self.learner = Learner(self.ledger, settings)
         self.engine = Engine(self.ledger, self.learner.pack)
         self.nodes = Nodes(self.ledger, settings, self._publish)
-        self.node_filters = NodeFilters(self.ledger, self.nodes)
+        self.volumes = volumes or Volumes(self._volumes_changed)
+        self.node_filters = NodeFilters(
+            self.ledger, self.nodes, self.volumes, self.reservations, self._labels_of_namespace
+        )
         self.pods = Pods(self)
         self.gangs = Gangs(settings)
         self.teams = Teams(self._limits_changed)
@@ -86,8 +91,10 @@ class ClusterState:
         self._checks_heartbeats = checks_heartbeats
 
     def scratch_copy(self) -> "ClusterState":
-        """Returns a state with its own ledger and nodes. It shares the pods, gangs and teams."""
-        twin = ClusterState(self.settings, self.clock, ledger=self.ledger.copy())
+        """Returns a state with its own ledger and nodes. It shares every other observer."""
+        twin = ClusterState(
+            self.settings, self.clock, ledger=self.ledger.copy(), volumes=self.volumes
+        )
         twin.pods = self.pods
         twin.gangs = self.gangs
         twin.teams = self.teams
@@ -117,6 +124,14 @@ class ClusterState:
         if excesses := self.heartbeats.excesses.get(host.name):
             host = replace(host, excesses=excesses)
         self.ledger.put_host(self.foreign_claims.applied_to(host))
+        self.changed.emit()
+
+    def _labels_of_namespace(self, name: str) -> Mapping[str, str]:
+        known = self.teams.namespaces.known.get(name)
+        return known.labels if known else {"kubernetes.io/metadata.name": name}
+
+    def _volumes_changed(self) -> None:
+        self.ledger.releases += 1
         self.changed.emit()
 
     def _limits_changed(self) -> None:

@@ -195,7 +195,7 @@ class AllocationPass:
         if answers.yes.any():
             placement = best_placement(state, needs, pod.spec.tolerations, answers.yes, effort)
         self._units_left -= effort.used
-        if placement is None and (effort.is_spent or answers.unknown.any()):
+        if placement is None and (effort.is_spent or answers.unexamined.any()):
             self.is_cut_short = True
         elif placement is None:
             line.misfits[bound] = circumstances, table.revision

@@ -10,7 +10,7 @@ from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
-from operator import attrgetter, gt
+from operator import attrgetter
 
 from gpudeck.cluster.convert import checked_needs, is_cpu_pod
 from gpudeck.cluster.gangs import Gang
@@ -229,11 +229,11 @@ class Queue:
         reserved = table.mask_of(room.allocation.node for room in state.reservations)
         for node in table.names_of(full & reserved):
             spare = state.ledger.room(node, without=state.reservations.by_key)
-            full[table.columns[node]] = any(map(gt, (needs.cpu_milli, needs.memory_mib, 1), spare))
+            full[table.columns[node]] = not spare.holds(needs)
         if not (left_out := left_out & ~full).any():
             return frozenset()
         answers = state.node_filters.check(queued.pod, left_out, Effort(UNITS_PER_POD // 2))
-        return shared(frozenset(table.names_of(answers.yes | answers.unknown)))
+        return shared(frozenset(table.names_of(answers.yes | answers.unexamined)))
 
     def _unbar(self, gone: Pod, allocation: Allocation) -> None:
         """The pod that has left a node may be all that kept some waiting pods off that node."""

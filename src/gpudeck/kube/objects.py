@@ -1,12 +1,14 @@
 """Kubernetes objects, cut down to the fields that gpudeck reads. Decoding skips the rest."""
 
 from datetime import UTC, datetime
+from operator import attrgetter
 from typing import Literal
 
 import msgspec
 from msgspec import field
 
 from gpudeck.kube.paths import PODS, path_to
+from gpudeck.model.footprints import Requirement
 
 Quantity = str | int | float
 
@@ -103,6 +105,11 @@ class Resources(Slim):
 class Port(Slim):
     host_port: int = 0
     protocol: str = "TCP"
+    host_ip: str = field(name="hostIP", default="")
+
+
+class RestartRule(Slim):
+    action: str = ""
 
 
 class SecurityContext(Slim):
@@ -117,6 +124,7 @@ class Container(Slim):
     restart_policy: str = ""
     security_context: SecurityContext | None = None
     role: Literal["init", "sidecar", "app"] = "app"
+    restart_policy_rules: tuple[RestartRule, ...] = ()
 
     @property
     def limits(self) -> dict[str, Quantity]:
@@ -132,12 +140,6 @@ class Container(Slim):
         return None
 
 
-class Requirement(Slim):
-    key: str
-    operator: str
-    values: tuple[str, ...] = ()
-
-
 class LabelSelector(Slim):
     match_labels: dict[str, str] = {}
     match_expressions: tuple[Requirement, ...] = ()
@@ -147,7 +149,7 @@ class PodTerm(Slim):
     label_selector: LabelSelector | None = None
     topology_key: str = ""
     namespaces: tuple[str, ...] = ()
-    namespace_selector: Slim | None = None
+    namespace_selector: LabelSelector | None = None
 
     @property
     def crosses_namespaces(self) -> bool:
@@ -194,6 +196,13 @@ class Affinity(Slim):
 
 class SpreadConstraint(Slim):
     when_unsatisfiable: str = ""
+    topology_key: str = ""
+    max_skew: int = 1
+    min_domains: int | None = None
+    label_selector: LabelSelector | None = None
+    match_label_keys: tuple[str, ...] = ()
+    node_affinity_policy: str = "Honor"
+    node_taints_policy: str = "Ignore"
 
 
 class Toleration(Slim):
@@ -203,9 +212,41 @@ class Toleration(Slim):
     effect: str = ""
 
 
-class Volume(Slim):
-    persistent_volume_claim: Slim | None = None
+class InTreeDisks(Slim):
+    """The sources from before CSI for which kube-scheduler has rules of its own."""
+
+    aws_elastic_block_store: Slim | None = None
+    azure_disk: Slim | None = None
+    azure_file: Slim | None = None
+    cinder: Slim | None = None
+    gce_persistent_disk: Slim | None = None
+    iscsi: Slim | None = None
+    portworx_volume: Slim | None = None
+    rbd: Slim | None = None
+    vsphere_volume: Slim | None = None
+
+    @property
+    def is_in_tree_disk(self) -> bool:
+        return any(_IN_TREE_SOURCES(self))
+
+
+_IN_TREE_SOURCES = attrgetter(*InTreeDisks.__struct_fields__)
+
+
+class ClaimReference(Slim):
+    claim_name: str = ""
+
+
+class Volume(InTreeDisks):
+    name: str = ""
+    persistent_volume_claim: ClaimReference | None = None
     ephemeral: Slim | None = None
+
+    def claim_of(self, pod: "Pod") -> str:
+        """Returns the name of the volume's PersistentVolumeClaim, which is empty if it has none."""
+        if self.persistent_volume_claim:
+            return self.persistent_volume_claim.claim_name
+        return f"{pod.metadata.name}-{self.name}" if self.ephemeral else ""
 
 
 class PodClaim(Slim):
@@ -267,6 +308,9 @@ class ContainerStatus(Slim):
     container_id: str = field(name="containerID", default="")
     state: ContainerState = field(default_factory=ContainerState)
     last_state: ContainerState = field(default_factory=ContainerState)
+    resources: Resources | None = None
+    """What the container has now. During a resize, this differs from its spec."""
+    allocated_resources: dict[str, Quantity] = {}
 
     @property
     def start_error(self) -> str:

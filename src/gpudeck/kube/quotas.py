@@ -11,10 +11,10 @@ from gpudeck.kube.objects import (
     PodSpec,
     PodTerm,
     Quantity,
-    Requirement,
     Slim,
 )
 from gpudeck.kube.selectors import selects
+from gpudeck.model.footprints import Requirement
 
 _ABOVE_ZERO = re.compile(r"\+?[0.]*[1-9]")
 

@@ -8,11 +8,12 @@ from gpudeck.kube.objects import (
     LabelSelector,
     Node,
     NodeTerm,
+    Pod,
     PodSpec,
-    Requirement,
     Taint,
     Toleration,
 )
+from gpudeck.model.footprints import Requirement, matches
 
 CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
 REMOVAL_TAINTS = ("ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
@@ -37,7 +38,7 @@ def selects(selector: LabelSelector | None, labels: Mapping[str, str]) -> bool:
     return (
         selector is not None
         and has_labels(labels, selector.match_labels)
-        and all(_meets(labels, each) for each in selector.match_expressions)
+        and matches(selector.match_expressions, labels)
     )
 
 
@@ -66,13 +67,26 @@ def unchecked(spec: PodSpec) -> list[str]:
     return [name for name, is_present in present.items() if is_present]
 
 
+def needs_node_features(pod: Pod) -> bool:
+    """From 1.36, kube-scheduler keeps such a pod off the nodes that do not declare the feature."""
+    rules = (rule for container in pod.containers for rule in container.restart_policy_rules)
+    return any(rule.action == "RestartAllContainers" for rule in rules)
+
+
 def tolerates(tolerations: Sequence[Toleration], taint: Taint) -> bool:
     return any(
-        each.effect in ("", taint.effect)
-        and each.key in ("", taint.key)
-        and (each.operator == "Exists" or each.value == taint.value)
-        for each in tolerations
+        toleration.effect in ("", taint.effect)
+        and toleration.key in ("", taint.key)
+        and _tolerates_value(toleration, taint)
+        for toleration in tolerations
     )
+
+
+def _tolerates_value(toleration: Toleration, taint: Taint) -> bool:
+    if toleration.operator in ("Gt", "Lt"):
+        comparison = Requirement(taint.key, toleration.operator, (toleration.value,))
+        return comparison.is_met_by({taint.key: taint.value})
+    return toleration.operator == "Exists" or toleration.value == taint.value
 
 
 def has_soft_preferences(spec: PodSpec) -> bool:
@@ -100,8 +114,9 @@ def soft_taints_against(spec: PodSpec, node: Node) -> int:
 
 def node_rules(spec: PodSpec) -> bytes:
     """Equal for pods that `obstacle` keeps off the same nodes."""
+    node_affinity = spec.affinity and spec.affinity.node_affinity
     return msgspec.json.encode(
-        (spec.node_name, spec.node_selector, spec.affinity, spec.tolerations)
+        (spec.node_name, spec.node_selector, node_affinity, spec.tolerations)
     )
 
 
@@ -120,6 +135,12 @@ def obstacle(spec: PodSpec, node: Node) -> str:
 def barring_taints(spec: PodSpec, node: Node) -> list[Taint]:
     """Those that keep the pod out. A cordon counts as its taint."""
     return [each for each in _hard_taints(node) if not tolerates(spec.tolerations, each)]
+
+
+def tolerates_taints(spec: PodSpec, node: Node) -> bool:
+    """Unlike `barring_taints`, this goes by the node's taints alone, and not by its cordon."""
+    taints = (taint for taint in node.spec.taints if taint.effect != "PreferNoSchedule")
+    return all(tolerates(spec.tolerations, taint) for taint in taints)
 
 
 def is_selected(spec: PodSpec, node: Node) -> bool:
@@ -155,20 +176,6 @@ def _hard_taints(node: Node) -> list[Taint]:
 def _matches(term: NodeTerm, node: Node) -> bool:
     return (
         bool(term.match_expressions or term.match_fields)
-        and all(_meets(node.metadata.labels, each) for each in term.match_expressions)
-        and all(_meets({"metadata.name": node.metadata.name}, each) for each in term.match_fields)
+        and matches(term.match_expressions, node.metadata.labels)
+        and matches(term.match_fields, {"metadata.name": node.metadata.name})
     )
-
-
-def _meets(labels: Mapping[str, str], requirement: Requirement) -> bool:
-    value = labels.get(requirement.key)
-    match requirement.operator:
-        case "In" | "NotIn":
-            return (value in requirement.values) == (requirement.operator == "In")
-        case "Exists" | "DoesNotExist":
-            return (value is not None) == (requirement.operator == "Exists")
-    try:
-        difference = int(value or "") - int(requirement.values[0])
-    except (ValueError, IndexError):
-        return False
-    return difference > 0 if requirement.operator == "Gt" else difference < 0

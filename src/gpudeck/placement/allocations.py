@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from gpudeck.model.footprints import Amounts, Footprint
 from gpudeck.model.grants import Charge
 from gpudeck.model.quotas import QuotaUse
 from gpudeck.model.workloads import WorkloadId
@@ -24,6 +25,11 @@ class Allocation(msgspec.Struct, frozen=True, gc=False):
     is_granted: bool = True
     """False for a pod that another system placed."""
     quota_use: QuotaUse | None = None
+    resources: Amounts = ()
+    rounding_bytes: int = 0
+    """How many bytes were added to round `memory_mib` up."""
+    footprint: Footprint | None = None
+    """This is None for room that stands for no whole pod."""
 
 
 class Reserved(NamedTuple):

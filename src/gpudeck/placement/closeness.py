@@ -11,12 +11,7 @@ from gpudeck.placement.table import Bools, Cards, Ints, Table
 
 def copies_by_node(table: Table, needs: PodNeeds) -> Ints:
     """At most how many such pods each node could take. Exact for one container and one card."""
-    copies = table.free_pods
-    for free, asked in (
-        (table.free_cpu_milli, needs.cpu_milli),
-        (table.free_host_mib, needs.memory_mib),
-    ):
-        copies = np.minimum(copies, free // asked) if asked else copies
+    copies: Ints = np.min([free // asked for _, free, asked in table.supplies(needs)], axis=0)
     if part := _largest_part(needs):
         usable = allowed_cards(table, needs.request.choice) & table.in_service
         by_card = _copies_by_card(table, part, usable)

@@ -10,6 +10,10 @@ UNITS_PER_POD = 10_000
 UNITS_PER_PREEMPTION = 60_000
 
 
+class EffortSpent(Exception):
+    pass
+
+
 @dataclass
 class Effort:
     limit: int = UNITS_PER_POD
@@ -18,3 +22,9 @@ class Effort:
     @property
     def is_spent(self) -> bool:
         return self.used >= self.limit
+
+    def spend(self, units: int) -> None:
+        """Pays for work that cannot be done in part. Raises `EffortSpent` if too little is left."""
+        if units and self.used + units > self.limit:
+            raise EffortSpent
+        self.used += units

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from gpudeck.model.cards import Card
+from gpudeck.model.footprints import Amounts
 from gpudeck.model.grants import Charge
 from gpudeck.model.probes import Proof
+from gpudeck.model.quantities import MIB
 from gpudeck.model.reasons import Reason
 from gpudeck.model.slices import UNCUT, Cut
 from gpudeck.model.teams import Held
@@ -19,6 +21,7 @@ from gpudeck.model.usage import Excess
 from gpudeck.model.workloads import WorkloadId
 from gpudeck.placement.allocations import Allocation, Key, Reserved
 from gpudeck.placement.holdings import Holdings, held_by
+from gpudeck.placement.residents import Residents
 from gpudeck.placement.table import CardUse, HostRoom, NodeKind, Table
 
 _KIND_FIELDS = attrgetter("model", "memory_mib", "reserved_mib", "foreign_mib", "profile")
@@ -57,6 +60,9 @@ class Host:
     """What the probes have shown, for each model of card."""
     lists_every_card: bool = False
     """Whether the node's agent has read the UUID of every card that the node has."""
+    resources: Amounts = ()
+    rounding_bytes: int = 0
+    """How many bytes were added to round `memory_mib` up."""
 
     @property
     def kind(self) -> NodeKind:
@@ -93,6 +99,7 @@ class Ledger:
         self.allocations: Mapping[Key, Allocation] = self._allocations
         self._by_node: defaultdict[str, dict[Key, Allocation]] = defaultdict(dict)
         self._by_workload = defaultdict[WorkloadId | None, dict[Key, Allocation]](dict)
+        self.residents = Residents()
         self._table = Table()
         self._stale: set[str] = set()
         self._stale_hosts: set[str] = set()
@@ -105,7 +112,7 @@ class Ledger:
         self.openings = 0
         """This goes up whenever a card may have gained room."""
         self.releases = 0
-        """This goes up whenever a pod without cards leaves, which may free CPU or memory."""
+        """This goes up whenever a node may have come to suit a pod in anything but its cards."""
         self.host_changes = 0
 
     def copy(self) -> "Ledger":
@@ -115,6 +122,7 @@ class Ledger:
         twin._allocations.update(self._allocations)
         twin._by_node.update((name, held.copy()) for name, held in self._by_node.items())
         twin._by_workload.update((name, held.copy()) for name, held in self._by_workload.items())
+        twin.residents = self.residents.copy()
         twin._table = self.table.copy()
         twin._holdings = self._holdings and self._holdings.copy()
         twin.cards_by_kind = self.cards_by_kind.copy()
@@ -172,12 +180,14 @@ class Ledger:
             del self._allocations[key]
             _unfile(self._by_node, before.node, key)
             _unfile(self._by_workload, before.workload, key)
+            self.residents.remove(key, before)
             self._stale.add(before.node)
             self._count(key, before, -1)
         if allocation:
             self._allocations[key] = self._by_node[allocation.node][key] = allocation
             if allocation.workload and allocation.charges:
                 self._by_workload[allocation.workload][key] = allocation
+            self.residents.add(key, allocation)
             self._stale.add(allocation.node)
             self._count(key, allocation, 1)
         return before
@@ -216,14 +226,17 @@ class Ledger:
     def room(self, node: str, *, without: Container[Key] = ()) -> HostRoom:
         host = self._hosts[node]
         cpu_milli = host.cpu_milli
-        memory_mib = host.memory_mib
+        memory_bytes = host.memory_mib * MIB - host.rounding_bytes
         pods = host.pods
+        resources = dict(host.resources)
         for key, allocation in self.allocations_on(node).items():
             if key not in without:
                 cpu_milli -= allocation.cpu_milli
-                memory_mib -= allocation.memory_mib
+                memory_bytes -= allocation.memory_mib * MIB - allocation.rounding_bytes
                 pods -= allocation.pod_slots
-        return HostRoom(cpu_milli, memory_mib, pods)
+                for name, amount in allocation.resources:
+                    resources[name] = resources.get(name, 0) - amount
+        return HostRoom(cpu_milli, memory_bytes, pods, resources)
 
     @property
     def table(self) -> Table:

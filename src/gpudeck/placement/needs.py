@@ -1,10 +1,12 @@
 """A pod, as placement sees it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from gpudeck.model.footprints import Amounts, Footprint
 from gpudeck.model.grants import Charge
+from gpudeck.model.quantities import MIB
 from gpudeck.model.quotas import QuotaUse
 from gpudeck.model.reasons import Reason
 from gpudeck.model.requests import Request
@@ -33,6 +35,15 @@ class PodNeeds:
     quota_use: QuotaUse | None = None
     caps: tuple[Cap, ...] = ()
     """The caps are right only until the ledger changes."""
+    resources: Amounts = ()
+    rounding_bytes: int = 0
+    """How many bytes were added to round `memory_mib` up."""
+    footprint: Footprint | None = field(default=None, compare=False)
+    """Replicas differ in their labels and claims, and still have equal needs."""
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.memory_mib * MIB - self.rounding_bytes
 
     @property
     def least_gap_mib(self) -> int:
@@ -45,7 +56,15 @@ class PodNeeds:
         return replace(self, request=replace(self.request, choice=choice))
 
     def on(self, node: str, charges: tuple[Charge, ...] = ()) -> Allocation:
-        on_host = self.cpu_milli, self.memory_mib
         return Allocation(
-            node, charges, *on_host, self.namespace, self.workload, quota_use=self.quota_use
+            node,
+            charges,
+            self.cpu_milli,
+            self.memory_mib,
+            self.namespace,
+            self.workload,
+            quota_use=self.quota_use,
+            resources=self.resources,
+            rounding_bytes=self.rounding_bytes,
+            footprint=self.footprint,
         )

@@ -1,15 +1,20 @@
 """The whole cluster as arrays, so that one numpy operation looks at every card."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import reduce
 from itertools import compress, repeat
+from operator import or_
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpudeck.model.cards import IDLE_FOREIGN_MIB, Card
+from gpudeck.model.footprints import Amounts
+from gpudeck.model.quantities import MIB
 from gpudeck.model.slices import UNCUT, Cut
+from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.needs import PodNeeds
 
 Ints = NDArray[np.int64]
@@ -19,7 +24,8 @@ T = TypeVar("T")
 
 _CARD_FIELDS = 16
 _FIXED_CARD_FIELDS = 12
-_NODE_FIELDS = 4
+_NODE_FIELDS = 5
+_LARGEST = 1 << 62
 _SETS_CACHED = 32
 
 
@@ -44,9 +50,31 @@ class CardUse(NamedTuple):
 
 
 class HostRoom(NamedTuple):
-    cpu_milli: int = 0
-    memory_mib: int = 0
-    pods: int = 0
+    """What a node has free beside its cards. An amount is negative if it is overbooked."""
+
+    cpu_milli: int
+    memory_bytes: int
+    pods: int
+    resources: Mapping[str, int]
+
+    @property
+    def memory_mib(self) -> int:
+        return self.memory_bytes // MIB
+
+    def holds(self, needs: PodNeeds) -> bool:
+        """As in kube-scheduler, a pod that requests none of a resource is never short of it."""
+        asked = (needs.cpu_milli, needs.memory_bytes, 1), needs.resources
+        return all(not amount or amount <= free for amount, free in self._beside(*asked))
+
+    def is_overbooked_for(self, held: Allocation) -> bool:
+        """Whether the node has too little of something that one of its allocations takes."""
+        asked = (held.cpu_milli, held.memory_mib, held.pod_slots), held.resources
+        return any(amount and free < 0 for amount, free in self._beside(*asked))
+
+    def _beside(self, basics: tuple[int, int, int], resources: Amounts) -> list[tuple[int, int]]:
+        """Pairs each amount with what is free of the same resource."""
+        others = ((amount, self.resources.get(name, 0)) for name, amount in resources)
+        return [*zip(basics, (self.cpu_milli, self.memory_bytes, self.pods), strict=True), *others]
 
 
 class NodeKind(NamedTuple):
@@ -107,7 +135,8 @@ class Cards:
         self.free_cpu_milli: Ints = nodes[0]
         self.free_host_mib: Ints = nodes[1]
         self.free_pods: Ints = nodes[2]
-        self.kind_id: Ints = nodes[3]
+        self.free_host_bytes: Ints = nodes[3]
+        self.kind_id: Ints = nodes[4]
 
     @property
     def present(self) -> Bools:
@@ -147,9 +176,11 @@ class Table(Cards):
         self.revision = 0
         self.changed_at: Ints = np.zeros(0, np.int64)
         """The revision in which each column was last written."""
+        self._free_resources: dict[str, Ints] = {}
+        """What is free of each resource that some node has had, beside CPU, memory and cards."""
         self._uuids: list[tuple[str, ...]] = []
         self._spare: list[int] = []
-        self._gaps: tuple[int, Ints, dict[tuple[int, int], int]] = -1, np.zeros(0, np.int64), {}
+        self._gaps: tuple[int, Ints, dict[Hashable, int]] = -1, np.zeros(0, np.int64), {}
         """The cache of `gaps_mib` and `may_fit`, with the revision for which it holds."""
         self._name_ranks: Ints | None = None
         self._columns_by_set: dict[frozenset[str], Ints] = {}
@@ -168,6 +199,7 @@ class Table(Cards):
         twin.sizes_mib = self.sizes_mib.copy()
         twin.kinds = self.kinds.copy()
         twin.changed_at = self.changed_at.copy()
+        twin._free_resources = {name: free.copy() for name, free in self._free_resources.items()}
         twin._uuids = self._uuids.copy()
         twin._spare = self._spare.copy()
         twin._cards = self._cards.copy()
@@ -209,7 +241,13 @@ class Table(Cards):
         self, node: str, cards: Sequence[Card], uses: Sequence[CardUse], room: HostRoom
     ) -> None:
         self._mark_changed(column := self.columns[node])
-        self._nodes[: len(room), column] = room
+        amounts = room.cpu_milli, room.memory_mib, room.pods, room.memory_bytes
+        self._nodes[: len(amounts), column] = list(map(_clamped, amounts))
+        for name in room.resources.keys() - self._free_resources.keys():
+            if room.resources[name] > 0:
+                self._free_resources[name] = np.zeros(len(self.names), np.int64)
+        for name, free in self._free_resources.items():
+            free[column] = _clamped(room.resources.get(name, 0))
         rows = [
             (use.free_mib(card), 100 - use.compute_percent, use.pods, use.leaves_idle(card))
             for card, use in zip(cards, uses, strict=True)
@@ -247,21 +285,32 @@ class Table(Cards):
         return list(compress(self.names, nodes.tolist()))
 
     @property
+    def every_column(self) -> Bools:
+        return np.ones(len(self.names), np.bool_)
+
+    @property
     def has_cards(self) -> Bools:
         return np.asarray(self.present.any(axis=0))
 
     def with_room_for(self, needs: PodNeeds) -> Bools:
-        """Returns the nodes that have the CPU, the memory and a slot for one more such pod."""
-        pods, cpu, memory = self.shortages(needs).values()
-        return ~(pods | cpu | memory)
+        """Returns the nodes that have room for one more such pod, apart from its cards."""
+        return ~reduce(or_, self.shortages(needs).values())
 
     def shortages(self, needs: PodNeeds) -> dict[str, Bools]:
-        """As in kube-scheduler, a pod that requests none of a resource is never short of it."""
-        return {
-            "pods": self.free_pods < 1,
-            "cpu": (self.free_cpu_milli < needs.cpu_milli) & (needs.cpu_milli > 0),
-            "memory": (self.free_host_mib < needs.memory_mib) & (needs.memory_mib > 0),
-        }
+        return {name: free < amount for name, free, amount in self.supplies(needs)}
+
+    def supplies(self, needs: PodNeeds) -> list[tuple[str, Ints, int]]:
+        """Returns each resource that the pod requests, what is free of it, and the request."""
+        supplies = [
+            ("pods", self.free_pods, 1),
+            ("cpu", self.free_cpu_milli, needs.cpu_milli),
+            ("memory", self.free_host_bytes, _clamped(needs.memory_bytes)),
+        ]
+        for name, amount in needs.resources:
+            free = self._free_resources.get(name)
+            free = np.zeros(len(self.names), np.int64) if free is None else free
+            supplies.append((name, free, _clamped(amount)))
+        return [(name, free, amount) for name, free, amount in supplies if amount]
 
     def gaps_mib(self) -> Ints:
         """Returns the most that is free on any one card of each node."""
@@ -274,7 +323,7 @@ class Table(Cards):
         """Rules out most pods of a long queue, far more quickly than the engine would."""
         gaps_mib = self.gaps_mib()
         largest_mib = self._gaps[2]
-        if (on_host := (needs.cpu_milli, needs.memory_mib)) not in largest_mib:
+        if (on_host := (needs.cpu_milli, needs.memory_bytes, needs.resources)) not in largest_mib:
             largest_mib[on_host] = int(gaps_mib.max(initial=-1, where=self.with_room_for(needs)))
         return needs.least_gap_mib <= largest_mib[on_host]
 
@@ -325,7 +374,13 @@ class Table(Cards):
         self._cards = np.pad(self._cards, ((0, 0), (0, wider), (0, len(added))))
         self._nodes = np.pad(self._nodes, ((0, 0), (0, len(added))))
         self.changed_at = np.pad(self.changed_at, (0, len(added)))
+        for name, free in self._free_resources.items():
+            self._free_resources[name] = np.pad(free, (0, len(added)))
         super().__init__(self._cards, self._nodes, self.cuts)
+
+
+def _clamped(amount: int) -> int:
+    return max(-_LARGEST, min(amount, _LARGEST))
 
 
 def _from_one(number: int | None) -> int:

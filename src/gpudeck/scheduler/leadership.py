@@ -27,6 +27,7 @@ from gpudeck.kube.leases import Election, Lease, Term
 from gpudeck.kube.objects import UNFINISHED, ConfigMap, Node, Object, Pod, succeeded_under
 from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
+from gpudeck.kube.volumes import CsiNode, PersistentVolume, PersistentVolumeClaim
 from gpudeck.kube.watching import Watch, list_all
 from gpudeck.model.settings import Settings
 from gpudeck.scheduler import libraries
@@ -164,6 +165,9 @@ class Leadership:
             watch(paths.QUOTAS, Quota, state.quotas),
             optional(paths.RESOURCE_SLICES, ResourceSlice, foreign.slices, SLICES_QUERY),
             optional(paths.CLAIMS, Claim, foreign.claims),
+            watch(paths.PERSISTENT_VOLUME_CLAIMS, PersistentVolumeClaim, state.volumes.claims),
+            watch(paths.PERSISTENT_VOLUMES, PersistentVolume, state.volumes.volumes),
+            watch(paths.CSI_NODES, CsiNode, state.volumes.csi_nodes),
             watch(paths.PODS, Pod, state.pods, UNFINISHED),
             watch(paths.PODS, Pod, state.gangs.succeeded, succeeded),
             watch(leases, Lease, state.heartbeats, heartbeats.QUERY),
@@ -174,6 +178,7 @@ class Leadership:
                     tasks.create_task(started.run())
                 for started in watches:
                     await started.synced.wait()
+                state.volumes.is_listed = True
                 # Another system's broken CRD keeps only its own gangs waiting.
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_POD_GROUPS_SECONDS):

@@ -103,7 +103,7 @@ def written_objects(snapshot: Snapshot) -> Iterator[Json]:
     for pod in (*snapshot.pods, *snapshot.succeeded):
         ready = (condition for condition in pod.status.conditions if condition.type == "Ready")
         status = PodStatus(phase=pod.status.phase, conditions=tuple(ready))
-        volumes = tuple(volume for volume in pod.spec.volumes if volume != Volume())
+        volumes = tuple(volume for volume in pod.spec.volumes if volume != Volume(name=volume.name))
         yield _written("v1", "Pod", Pod(pod.metadata, replace(pod.spec, volumes=volumes), status))
 
 

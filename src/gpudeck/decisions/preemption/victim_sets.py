@@ -91,9 +91,7 @@ def corrected(
         return None
 
     def has_room_without(victims: Sequence[Key]) -> bool:
-        room = state.ledger.room(node, without=victims)
-        wanted = needs.cpu_milli, needs.memory_mib, 1
-        return all(has >= amount for has, amount in zip(room, wanted, strict=True))
+        return state.ledger.room(node, without=victims).holds(needs)
 
     victims: list[Key] = [*picked, *for_cards.victims]
     # The victims for cards may free enough CPU too. If a spared pod was also in the way for some

@@ -95,7 +95,9 @@ class Executor:
         with Transaction(ledger) as transaction:
             for key, allocation in (*steps, (Reserved(""), stage.gain.room.allocation)):
                 transaction.put(key, allocation)
-                if not ledger.is_sound(allocation) or min(ledger.room(allocation.node)) < 0:
+                if not ledger.is_sound(allocation) or ledger.room(
+                    allocation.node
+                ).is_overbooked_for(allocation):
                     why = f"the planned room on {allocation.node} is no longer free"
                     raise InputError(f"stopped: {why}; plan again")
 

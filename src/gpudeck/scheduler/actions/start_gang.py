@@ -161,9 +161,7 @@ class GangStart:
             room = member.placement.allocation
             if not has_gang_room(state, uid):
                 return self._abandon(f"{member.name} has lost its room on {room.node}")
-            asked = room.cpu_milli, room.memory_mib, room.pod_slots
-            spare = state.ledger.room(room.node, without=gathered)
-            if any(amount and left < 0 for amount, left in zip(asked, spare, strict=True)):
+            if state.ledger.room(room.node, without=gathered).is_overbooked_for(room):
                 return self._abandon(f"other pods took the CPU or memory of {room.node}")
         return None
 
