@@ -18,6 +18,7 @@ from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Condition
 from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
+from gpudeck.kube.volumes import CsiNode, PersistentVolume, PersistentVolumeClaim
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.kept_room import KeptRooms
 from gpudeck.operations.explain.report import explanation_of
@@ -32,7 +33,11 @@ from tests.unit.virtual_time import FakeClock
 from tests.whole_pods import unbound_claim
 
 _NO_NODES = "no nodes available to schedule pods"
-_STORAGE_KINDS = ("PersistentVolumeClaim", "PersistentVolume", "CSINode")
+_STORAGE_KINDS = {
+    "PersistentVolumeClaim": (PersistentVolumeClaim, "claims"),
+    "PersistentVolume": (PersistentVolume, "volumes"),
+    "CSINode": (CsiNode, "csi_nodes"),
+}
 _OWN_PODS = "/api/v1/namespaces/gpudeck/pods"
 
 
@@ -83,6 +88,9 @@ class Simulation:
         ):
             for each in objects:
                 observer.put(each)
+        for written in self.storage.values():
+            self._show_storage(written)
+        self.state.volumes.is_listed = True
         self.leader = Leader(self.state, self, Term(lambda: True, self.state.clock.now))
         self._leading = asyncio.create_task(self.leader.run())
         self._due |= self.pods.keys()
@@ -102,6 +110,7 @@ class Simulation:
             elif written["kind"] in _STORAGE_KINDS:
                 self.storage[written["kind"], written["metadata"].get("namespace"), name] = written
                 self.cluster.put(written)
+                self._show_storage(written)
                 self._due |= self.pods.keys()
             else:
                 written = within(name.partition("-")[0], written)
@@ -119,6 +128,10 @@ class Simulation:
                     self._set_condition(name, "SchedulingGated", "Scheduling is blocked by gates")
                 self._changed(name)
                 self._due.add(name)
+
+    def _show_storage(self, written):
+        kind, observer = _STORAGE_KINDS[written["kind"]]
+        getattr(self.state.volumes, observer).put(msgspec.convert(written, kind))
 
     def ungate(self, *names):
         """As in Kubernetes, the condition stays until kube-scheduler has tried the pod."""
