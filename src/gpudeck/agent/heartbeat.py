@@ -17,7 +17,7 @@ async def send_heartbeat(
     client: Client, namespace: str, node: Metadata, usage: Usage, *, lasts_s: int
 ) -> None:
     name = heartbeat_name(node.name)
-    over = sorted({each.pod for each in usage.containers if each.is_over})
+    over = sorted({container.pod for container in usage.containers if container.is_over})
     lease = {
         "apiVersion": "coordination.k8s.io/v1",
         "kind": "Lease",

@@ -19,8 +19,10 @@ class Idleness:
     def check(self, usage: Usage, unsure: Set[str], *, now_s: float) -> dict[str, int]:
         """By UID. `unsure` are the pods whose readings prove nothing."""
         earlier = self._since_s if now_s - self._checked_s <= self._longest_gap_s else {}
-        busy = {each.pod for each in usage.containers if each.utilisation_percent != 0}
-        idle = {each.pod for each in usage.containers} - busy - unsure
+        busy = {
+            container.pod for container in usage.containers if container.utilisation_percent != 0
+        }
+        idle = {container.pod for container in usage.containers} - busy - unsure
         self._checked_s = now_s
         self._since_s = {uid: earlier.get(uid, now_s) for uid in sorted(idle)}
         return {uid: int(now_s - since_s) for uid, since_s in self._since_s.items()}
@@ -31,8 +33,8 @@ def telling_cards(readings: Iterable[Reading], cgroups: Mapping[int, str]) -> se
     telling = set()
     for reading in readings:
         if reading.processes is not None:
-            working = [each for each in reading.processes if each.utilisation_percent != 0]
+            working = [process for process in reading.processes if process.utilisation_percent != 0]
             is_explained = working or not reading.utilisation_percent
-            if is_explained and all(cgroups.get(each.pid) for each in working):
+            if is_explained and all(cgroups.get(process.pid) for process in working):
                 telling.add(reading.uuid)
     return telling

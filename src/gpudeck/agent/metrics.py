@@ -54,8 +54,8 @@ class NodeMetrics(Collector):
         usage = self._publisher.usage
         tenants = self._publisher.tenants.on(card.uuid)
         own = [self._node, str(card.index), card.uuid, card.model]
-        granted_mib = sum(each.charge.memory_mib or card.offered_mib for each in tenants)
-        reading = next((each for each in usage.cards if each.uuid == card.uuid), None)
+        granted_mib = sum(tenant.charge.memory_mib or card.offered_mib for tenant in tenants)
+        reading = next((used for used in usage.cards if used.uuid == card.uuid), None)
         yield "card_offered_bytes", own, card.offered_mib * MIB
         yield "card_granted_bytes", own, granted_mib * MIB
         taken_mib = {over.pod: over.taken_mib for over in usage.excesses if over.uuid == card.uuid}
@@ -67,7 +67,9 @@ class NodeMetrics(Collector):
         yield "card_in_service", own, not card.fault
         yield from _readings("card", own, reading)
         seen = {
-            (each.pod, each.container): each for each in usage.containers if each.uuid == card.uuid
+            (container.pod, container.container): container
+            for container in usage.containers
+            if container.uuid == card.uuid
         }
         for allowance in self._publisher.tenants.allowances_on(card.uuid):
             pod = allowance.pod.metadata

@@ -138,19 +138,25 @@ class Publisher:
             for reading in poll.readings
             for process in reading.processes or ()
         }
-        polled = {each.uuid for each in poll.readings}
+        polled = {reading.uuid for reading in poll.readings}
         self.tenants.cards = [
             *poll.readings,
-            *(each for each in before.everything if each.uuid not in polled),
+            *(card for card in before.everything if card.uuid not in polled),
         ]
-        foreign = {each.uuid: self.tenants.foreign_mib(each, cgroups) for each in poll.readings}
+        foreign = {
+            reading.uuid: self.tenants.foreign_mib(reading, cgroups) for reading in poll.readings
+        }
         inventory = self._with_operators_faults(
             self._health.check(poll, foreign, self.tenants.held_uuids)
         )
         # Cards that do not answer just now take no pods, and need not change this.
         if poll.readings:
-            uncut = (each for each in poll.readings if not (each.is_in_mig_mode or each.parent))
-            self._has_driver_limits = all(each.has_driver_limits for each in uncut)
+            uncut = (
+                reading
+                for reading in poll.readings
+                if not (reading.is_in_mig_mode or reading.parent)
+            )
+            self._has_driver_limits = all(reading.has_driver_limits for reading in uncut)
         versions = (reading.driver_version for reading in poll.readings)
         inventory = replace(
             inventory,
@@ -236,10 +242,10 @@ class Publisher:
     ) -> dict[str, int]:
         telling = telling_cards(readings, cgroups)
         unsure = {
-            each.pod.metadata.uid
+            tenant.pod.metadata.uid
             for card in self.inventory.allocatable
-            for each in self.tenants.on(card.uuid)
-            if card.uuid not in telling or each.pod.status.phase != "Running"
+            for tenant in self.tenants.on(card.uuid)
+            if card.uuid not in telling or tenant.pod.status.phase != "Running"
         }
         return self._idleness.check(self._watchdog.usage, unsure, now_s=time.monotonic())
 

@@ -139,7 +139,7 @@ class Watchdog:
         if has_limiter(allowance.pod, allowance.container):
             if not own:
                 caveat = "no process of it has been seen with the limiter"
-            elif all(each.pid in seen.limited_pids for each in own):
+            elif all(process.pid in seen.limited_pids for process in own):
                 return "limiter", caveat
             else:
                 caveat = "a process of it uses the card without the limiter"
@@ -147,5 +147,5 @@ class Watchdog:
 
 
 def _utilisation_percent(processes: Sequence[Process]) -> int | None:
-    parts = [each.utilisation_percent for each in processes]
+    parts = [process.utilisation_percent for process in processes]
     return None if None in parts else min(100, sum(filter(None, parts)))

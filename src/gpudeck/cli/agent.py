@@ -101,9 +101,9 @@ def agent(
 
 
 def _simulated(cluster_file: str, node: str) -> CardSource:
-    for each in read_cluster(cluster_file).nodes:
-        if each.name == node:
-            return SimulatedSource(each.cards)
+    for described in read_cluster(cluster_file).nodes:
+        if described.name == node:
+            return SimulatedSource(described.cards)
     raise InputError(f"{cluster_file} has no node {quoted(node)}")
 
 
@@ -113,8 +113,8 @@ async def _list(source: CardSource, timeout_s: float) -> None:
         causes = (poll.driver_failure, *poll.failures.values(), "the driver lists none")
         raise InputError(f"no card can be seen from here: {next(filter(None, causes))}")
     rows = [
-        (str(each.index), each.uuid, str(each.memory_mib or "unknown"), each.model)
-        for each in poll.readings
+        (str(reading.index), reading.uuid, str(reading.memory_mib or "unknown"), reading.model)
+        for reading in poll.readings
     ]
     rows += [(str(index), "unknown", "unknown", why) for index, why in poll.failures.items()]
     output.show(

@@ -23,7 +23,9 @@ class NodeTable:
     @property
     def address(self) -> str:
         internal = (
-            each.address for each in self.node.status.addresses if each.type == "InternalIP"
+            address.address
+            for address in self.node.status.addresses
+            if address.type == "InternalIP"
         )
         return next(internal, "unknown")
 
@@ -33,16 +35,16 @@ class NodeTable:
 
 
 def node_tables(now: snapshot.Snapshot, node: str | None) -> list[NodeTable]:
-    nodes = [each for each in now.nodes if node in (None, each.metadata.name)]
+    nodes = [listed for listed in now.nodes if node in (None, listed.metadata.name)]
     if node and not nodes:
         raise InputError(f'nodes "{node}" not found')
     by_node: dict[str, list[Pod]] = {}
     for pod in now.pods:
         by_node.setdefault(pod.spec.node_name, []).append(pod)
     tables = []
-    for each in nodes:
-        pods = by_node.get(each.metadata.name, [])
-        if table := _from_ledger(now, each, pods) or _from_capacity(each, pods):
+    for listed in nodes:
+        pods = by_node.get(listed.metadata.name, [])
+        if table := _from_ledger(now, listed, pods) or _from_capacity(listed, pods):
             tables.append(table)
     return tables
 

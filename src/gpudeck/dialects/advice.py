@@ -53,13 +53,15 @@ def unserved_resources(containers: Sequence[Container], settings: Settings) -> l
     """Those under other systems' prefixes that gpudeck does not read, so a node must list them."""
     foreign = dict.fromkeys(
         name
-        for each in containers
-        for name, amount in each.limits.items()
+        for container in containers
+        for name, amount in container.limits.items()
         if is_foreign(name, settings) and quantities.parse(amount)
     )
     if not (foreign and is_ours(containers, settings)):
         return list(foreign)
-    read = {name for each in accepted_dialects(settings) for name in resources_of(each, settings)}
+    read = {
+        name for dialect in accepted_dialects(settings) for name in resources_of(dialect, settings)
+    }
     return [name for name in foreign if name not in read]
 
 
@@ -98,7 +100,7 @@ def warnings_for(
 
 def is_ours(containers: Sequence[Container], settings: Settings) -> bool:
     accepted = set(accepted_resources(settings))
-    names_ours = any(not accepted.isdisjoint(each.limits) for each in containers)
+    names_ours = any(not accepted.isdisjoint(container.limits) for container in containers)
     return names_ours and not why_left_alone({}, containers, settings)
 
 
@@ -116,7 +118,7 @@ def _about_resource(name: str, containers: Sequence[Container], settings: Settin
         return f"{name} {key.note}"
     if find_key(name, "pod annotation"):
         return f"{name} is an annotation; move it to the pod's metadata.annotations"
-    names = [each for dialect in DIALECTS.values() for each in dialect.RESOURCES]
+    names = [resource for dialect in DIALECTS.values() for resource in dialect.RESOURCES]
     return (
         f"{quoted(name)} is not known, so {waits}; {_nearest(name, names)}if it is a renamed "
         "resource, set resourceAliases"
@@ -155,10 +157,10 @@ def _about_metadata(
 
 
 def _about_key(name: str, key: ForeignKey, written: Mapping[str, str]) -> Iterator[str]:
-    if winner := next((each for each in _OVERRIDDEN_BY.get(name, ()) if each in written), None):
+    if winner := next((other for other in _OVERRIDDEN_BY.get(name, ()) if other in written), None):
         yield f"{name} has no effect beside {winner}; keep one"
     elif key.answer == "warned" and key.objects_to(written):
-        wrong = [each for each in key.entries(written) if each not in key.words]
+        wrong = [entry for entry in key.entries(written) if entry not in key.words]
         if wrong and key.words:
             yield (
                 f"{name}: {quoted(wrong[0])} is not known, and has no effect; "
@@ -193,6 +195,6 @@ def _about_amounts(
 
 def _nearest(name: str, names: Sequence[str]) -> str:
     """Only what follows the slash is compared, so that a wrong prefix is found too."""
-    by_tail = {each.rpartition("/")[2]: each for each in names}
+    by_tail = {known.rpartition("/")[2]: known for known in names}
     nearest = get_close_matches(name.rpartition("/")[2].lower()[:100], by_tail, n=1, cutoff=0.7)
     return f"did you mean {by_tail[nearest[0]]}? Otherwise, " if nearest else ""

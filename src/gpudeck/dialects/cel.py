@@ -44,7 +44,7 @@ def _parsed(expression: str) -> ast.expr:
     if "\\" in expression or "#" in expression or len(expression) > _MOST_CHARACTERS:
         raise _Unknown
     tokens = r"""'[^']*'|"[^"]*"|&&|\|\||!(?!=)"""
-    python = re.sub(tokens, lambda each: _OPERATORS.get(each[0], each[0]), expression)
+    python = re.sub(tokens, lambda token: _OPERATORS.get(token[0], token[0]), expression)
     return ast.parse(f"({python})", mode="eval").body
 
 
@@ -57,7 +57,7 @@ def _selection(node: ast.expr) -> Selection:
         return _sizes(node)
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
         tests = _name_tests(node.operand)
-        return reduce(operator.and_, (_any_of([(name, _opposite(each))]) for name, each in tests))
+        return reduce(operator.and_, (_any_of([(name, _opposite(test))]) for name, test in tests))
     return _any_of(list(_name_tests(node)))
 
 
@@ -69,9 +69,9 @@ def _any_of(alternatives: list[tuple[str, NameTest]]) -> Selection:
     subjects, tests = zip(*alternatives, strict=True)
     if {*subjects} == {_MODEL}:
         return Selection((tests,))
-    if {*subjects} == {_UUID} and not any(each.is_part for each in tests):
-        uuids = frozenset(each.text.lower() for each in tests)
-        if not any(each.is_negated for each in tests):
+    if {*subjects} == {_UUID} and not any(test.is_part for test in tests):
+        uuids = frozenset(test.text.lower() for test in tests)
+        if not any(test.is_negated for test in tests):
             return Selection(uuids=uuids)
         if len(tests) == 1:
             return Selection(not_uuids=uuids)
@@ -82,16 +82,16 @@ def _name_tests(node: ast.expr) -> Iterator[tuple[str, NameTest]]:
     """Alternatives, each with the attribute that it tests."""
     match node:
         case ast.BoolOp(ast.Or(), alternatives):
-            for each in alternatives:
-                yield from _name_tests(each)
+            for alternative in alternatives:
+                yield from _name_tests(alternative)
         case ast.UnaryOp(ast.Not(), inner):
             ((subject, test),) = _name_tests(inner)
             yield subject, _opposite(test)
         case ast.Compare(left, [ast.Eq() | ast.NotEq() as sign], [ast.Constant(str(text))]):
             yield _test(left, NameTest(text, is_negated=isinstance(sign, ast.NotEq)))
         case ast.Compare(left, [ast.In()], [ast.List([_, *_] as members)]):
-            for each in members:
-                yield from _name_tests(ast.Compare(left, [ast.Eq()], [each]))
+            for member in members:
+                yield from _name_tests(ast.Compare(left, [ast.Eq()], [member]))
         case ast.Call(ast.Attribute(left, "contains"), [ast.Constant(str(text))]):
             yield _test(left, NameTest(text, is_part=True))
         case ast.Call(ast.Attribute(left, "matches"), [ast.Constant(str(pattern))]):

@@ -39,7 +39,9 @@ def read_charges(
     for dialect in DIALECTS.values():
         # A pod's annotations are its owner's to write, so they count only beside that resource.
         is_requested = any(
-            name in each.limits for each in containers for name in resources_of(dialect, settings)
+            name in container.limits
+            for container in containers
+            for name in resources_of(dialect, settings)
         )
         if is_requested and (charges := dialect.recorded(annotations, containers, settings)):
             return PodCharges(charges)
@@ -76,7 +78,7 @@ def as_delivered(
     shares = {}
     for ask in request.asks:
         given = variables.get(ask.container, {})
-        names = [unqualified(each) for each in given.get(VISIBLE_DEVICES, "").split(",")]
+        names = [unqualified(device) for device in given.get(VISIBLE_DEVICES, "").split(",")]
         if not all(name in by_name for name in names):
             return ()
         held = []

@@ -93,7 +93,7 @@ def _pod_values(ask: Ask, outcome: Outcome) -> tuple[int, int, int]:
     """The card's index, the pod's units and the card's units."""
     card = outcome.cards[outcome.grant.containers[ask.container][0].uuid]
     asked = {
-        each.container: each.memory_mib for each in outcome.request.asks if each.dialect == NAME
+        other.container: other.memory_mib for other in outcome.request.asks if other.dialect == NAME
     }
     unit = unit_mib(outcome.settings)
     return card.index, peak(asked, outcome.request.stages) // unit, card.memory_mib // unit

@@ -112,8 +112,13 @@ def recorded(
     if segments is None:
         return ()
     # From HAMi 2.9 the init containers have segments too, and come first.
-    for described in (containers, [each for each in containers if each.role == "app"]):
+    for described in (
+        containers,
+        [container for container in containers if container.role == "app"],
+    ):
         if len(described) == len(segments):
-            shares = {each.name: held for each, held in zip(described, segments, strict=True)}
+            shares = {
+                container.name: held for container, held in zip(described, segments, strict=True)
+            }
             return Grant.of(shares).charges_of(containers)
     return per_card.all_at_once(segments)

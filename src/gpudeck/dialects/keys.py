@@ -27,7 +27,7 @@ class ForeignKey(NamedTuple):
         if self.name not in annotations:
             return []
         value = annotations[self.name]
-        return [each.strip() for each in (value.split(",") if self.is_list else [value])]
+        return [entry.strip() for entry in (value.split(",") if self.is_list else [value])]
 
     def objects_to(self, annotations: Mapping[str, str]) -> bool:
         """For a key that the annotations have."""

@@ -14,7 +14,7 @@ PREFIX = "nvidia.com/mig-"
 
 NAME = "mig"
 # kube-scheduler has to be told each name that it is to ignore, so there can be no wildcard.
-RESOURCES: tuple[str, ...] = tuple(PREFIX + each for each in PROFILES)
+RESOURCES: tuple[str, ...] = tuple(PREFIX + profile for profile in PROFILES)
 ANNOTATIONS: tuple[str, ...] = ()
 KEYS: Sequence[ForeignKey] = (
     *honoured("resource", "is a number of such slices, if mig is among the dialects", *RESOURCES),

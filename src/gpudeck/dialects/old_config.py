@@ -164,7 +164,7 @@ def _listed_cards(filters: Mapping[str, object]) -> Iterator[str]:
 
 
 def _mapping(value: object) -> dict[str, object]:
-    return {str(key): each for key, each in value.items()} if isinstance(value, dict) else {}
+    return {str(key): item for key, item in value.items()} if isinstance(value, dict) else {}
 
 
 def _text(value: object) -> str:

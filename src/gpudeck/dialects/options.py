@@ -89,7 +89,7 @@ def read_options(annotations: Mapping[str, str], settings: Settings) -> Options:
 
 def _slices(annotations: Mapping[str, str]) -> SliceUse:
     of_hami, of_vgpu = (
-        per_card.accepted_modes(annotations, each.MODE_KEY) for each in (hami, vgpu)
+        per_card.accepted_modes(annotations, dialect.MODE_KEY) for dialect in (hami, vgpu)
     )
     if not (modes := of_hami & of_vgpu):
         raise InputError(f"{hami.MODE_KEY.name} and {vgpu.MODE_KEY.name} disagree; keep one")
@@ -143,7 +143,7 @@ def _choice(annotations: Mapping[str, str], cards_key: str) -> CardChoice:
 def _entries(annotations: Mapping[str, str], key: str) -> tuple[str, ...]:
     if key not in annotations:
         return ()
-    entries = tuple(each.strip() for each in annotations[key].split(",") if model_words(each))
+    entries = tuple(entry.strip() for entry in annotations[key].split(",") if model_words(entry))
     if len(entries) > _MAX_ENTRIES:
         raise InputError(f"{key} has more than {_MAX_ENTRIES} entries")
     return entries

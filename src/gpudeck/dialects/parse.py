@@ -25,7 +25,7 @@ _PER_CARD_NAMES = {hami.NAME: hami.NAMES, vgpu.NAME: vgpu.NAMES}
 def accepted_dialects(settings: Settings) -> list[Dialect]:
     """HAMi's also reads nvidia.com/gpu alone, which `accepted_resources` may limit it to."""
     names = {native.NAME, *settings.dialects, *([hami.NAME] * settings.take_nvidia_gpu)}
-    return [each for each in _ALL if each.NAME in names]
+    return [dialect for dialect in _ALL if dialect.NAME in names]
 
 
 def resources_of(dialect: Dialect, settings: Settings) -> Sequence[str]:
@@ -38,22 +38,22 @@ def resources_of(dialect: Dialect, settings: Settings) -> Sequence[str]:
 
 def accepted_resources(settings: Settings) -> list[str]:
     """Those that make a pod gpudeck's."""
-    spoken = (each for each in _ALL if each is native or each.NAME in settings.dialects)
-    names = (name for each in spoken for name in resources_of(each, settings))
+    spoken = (dialect for dialect in _ALL if dialect is native or dialect.NAME in settings.dialects)
+    names = (name for dialect in spoken for name in resources_of(dialect, settings))
     plain = [] if hami.CARDS in settings.resource_aliases else [hami.CARDS]
     return [name for name in names if name not in plain] + plain * settings.take_nvidia_gpu
 
 
 def names_our_resources(containers: Sequence[Container], settings: Settings) -> bool:
-    named = {name for each in containers for name in each.limits}
+    named = {name for container in containers for name in container.limits}
     is_native = any(name.startswith(native.PREFIX) for name in named)
     return is_native or not named.isdisjoint(accepted_resources(settings))
 
 
 def per_card_resources(settings: Settings) -> set[str]:
     """Those that the webhook replaces with native totals."""
-    replaced = (each for each in accepted_dialects(settings) if each.IS_PER_CARD)
-    return {name for each in replaced for name in resources_of(each, settings)}
+    replaced = (dialect for dialect in accepted_dialects(settings) if dialect.IS_PER_CARD)
+    return {name for dialect in replaced for name in resources_of(dialect, settings)}
 
 
 def per_card_names(dialect: str, settings: Settings) -> Names | None:
@@ -91,7 +91,7 @@ def why_left_alone(
         return "the pod names a gang or a queue, so gpudeck leaves it to Volcano"
     accepted = named.intersection(accepted_resources(settings))
     theirs = sorted(
-        {name for each in _ALL for name in resources_of(each, settings)} & named - accepted
+        {name for dialect in _ALL for name in resources_of(dialect, settings)} & named - accepted
     )
     # Beside amounts that gpudeck does not accept, nvidia.com/gpu does not mean whole cards.
     if not theirs or accepted - {hami.CARDS}:
@@ -104,8 +104,8 @@ def why_left_alone(
 
 def asks_only_for_nvidia_gpu(containers: Sequence[Container], settings: Settings) -> bool:
     """Whether the pod is gpudeck's if and only if takeNvidiaGpu is set."""
-    known = {name for each in _ALL for name in resources_of(each, settings)}
-    named = {name for each in containers for name in each.limits if name in known}
+    known = {name for dialect in _ALL for name in resources_of(dialect, settings)}
+    named = {name for container in containers for name in container.limits if name in known}
     return named == {hami.CARDS} and hami.CARDS not in settings.resource_aliases
 
 
@@ -139,14 +139,16 @@ def read_request(
         raise InputError(
             f"the containers ask for {count:,} cards in all; a pod may ask for {MAX_CARDS_ASKED}"
         )
-    if (count := sum(each.role == "init" for each in asking)) > MAX_INIT_CONTAINERS_ASKING:
+    if (
+        count := sum(container.role == "init" for container in asking)
+    ) > MAX_INIT_CONTAINERS_ASKING:
         raise InputError(
             f"{count:,} init containers ask for cards; at most {MAX_INIT_CONTAINERS_ASKING} may"
         )
     stages = stages_of(asking)
     if asks:
         _refuse_contradictions(asks, stages, options)
-    hint = max(hints, key=lambda each: each.smaller_mib, default=None)
+    hint = max(hints, key=lambda unit_hint: unit_hint.smaller_mib, default=None)
     return Request(tuple(asks), stages, options.choice, options.policy, hint)
 
 
@@ -176,7 +178,7 @@ def _ask(
     if note and compute and compute.value == 100 * note.cards:
         # Beside such a share, the number of cards is there for quotas: see `native_totals`.
         count = Amount(native.GPU, "cards", note.cards)
-        sizes = [each for each in sizes if each[1] != count] or sizes
+        sizes = [pair for pair in sizes if pair[1] != count] or sizes
     if len(sizes) > 1:
         first, second = sizes[0][1], sizes[1][1]
         if first.profile or second.profile:

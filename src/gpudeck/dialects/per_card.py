@@ -30,11 +30,11 @@ class Names(NamedTuple):
         names = []
         for usual in self if settings.resource_aliases else ():
             known = [
-                each
-                for each in (*settings.resource_aliases, usual)
-                if settings.usual_name(each) == usual
+                name
+                for name in (*settings.resource_aliases, usual)
+                if settings.usual_name(name) == usual
             ]
-            if len(written := [each for each in dict.fromkeys(known) if each in limits]) > 1:
+            if len(written := [name for name in dict.fromkeys(known) if name in limits]) > 1:
                 raise InputError(f"{written[0]} and {written[1]} say the same thing; keep one")
             names.append([*written, *known, usual][0])
         return Names(*names) if names else self

@@ -33,11 +33,11 @@ def read_policy(
     if {*nodes, *cards} == {"pack"}:
         return "pack", False
     # As in HAMi, the first of a list decides, later ones break ties, and the default is to spread.
-    order = [each for each in cards if each in ("pack", "binpack", "spread", "numa")]
+    order = [entry for entry in cards if entry in ("pack", "binpack", "spread", "numa")]
     numa: Literal["", "first", "last"] = (
         "" if "numa" not in order else "first" if order[0] == "numa" else "last"
     )
-    fullness = next((each for each in order if each != "numa"), "spread")
+    fullness = next((entry for entry in order if entry != "numa"), "spread")
     policy = NodeThenCard(
         nodes[0] == "spread", fullness == "spread", numa, "topology-aware" in cards
     )
@@ -47,6 +47,6 @@ def read_policy(
 def _words(annotations: Mapping[str, str], own: str, theirs: ForeignKey) -> list[str]:
     """A wrong word is refused under gpudeck's key. Under HAMi's it is skipped, with a warning."""
     if own not in annotations:
-        return [each for each in theirs.entries(annotations) if each in theirs.words]
+        return [entry for entry in theirs.entries(annotations) if entry in theirs.words]
     entries = theirs._replace(name=own).entries(annotations)
-    return [word({own: each}, own, ("pack", *theirs.words)) for each in entries]
+    return [word({own: entry}, own, ("pack", *theirs.words)) for entry in entries]

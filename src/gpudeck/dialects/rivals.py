@@ -21,7 +21,7 @@ PLUGIN_RESOURCES = (
     vgpu.CARDS,
 )
 _GPU_RESOURCES = frozenset(
-    {TIME_SLICED, *(name for each in DIALECTS.values() for name in each.RESOURCES)}
+    {TIME_SLICED, *(name for dialect in DIALECTS.values() for name in dialect.RESOURCES)}
 )
 CORDON_KEYS = (CORDON_ANNOTATION, hami.CORDON)
 # How their sockets in the kubelet's folder begin.

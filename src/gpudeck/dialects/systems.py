@@ -108,7 +108,7 @@ def is_counted_after_hand_back(
     limits: Sequence[Mapping[str, Quantity]], systems: Iterable[System]
 ) -> bool:
     """`limits` are those of a pod that gpudeck placed."""
-    named = {name for each in limits for name in each} & {
+    named = {name for amounts in limits for name in amounts} & {
         *native.RESOURCES,
         *gpushare.RESOURCES,
         *volcano.RESOURCES,

@@ -124,7 +124,10 @@ def parse_indexes(text: str) -> list[int]:
 
 
 def peak_units(containers: Sequence[Container], resource: str) -> int:
-    units = {each.name: int(quantities.parse(each.limits.get(resource, 0))) for each in containers}
+    units = {
+        container.name: int(quantities.parse(container.limits.get(resource, 0)))
+        for container in containers
+    }
     return min(_MAX_UNITS, peak_of(containers, units))
 
 

@@ -40,7 +40,9 @@ class DeviceRequest(Slim):
 
     @property
     def classes(self) -> set[str]:
-        return {each.device_class_name for each in (self.exactly, *self.first_available) if each}
+        return {
+            choice.device_class_name for choice in (self.exactly, *self.first_available) if choice
+        }
 
 
 class Opaque(Slim):
@@ -61,7 +63,7 @@ class DeviceClaim(Slim):
 
     @property
     def classes(self) -> set[str]:
-        return {name for each in self.requests for name in each.classes}
+        return {name for request in self.requests for name in request.classes}
 
 
 class ClaimSpec(Slim):

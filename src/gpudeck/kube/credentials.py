@@ -65,7 +65,7 @@ class Kubeconfig:
         self._access = self._loader = None
 
     async def _load(self) -> Access:
-        wanted = (Path(each).expanduser() for each in self._wanted.split(os.pathsep))
+        wanted = (Path(path).expanduser() for path in self._wanted.split(os.pathsep))
         present = [path for path in wanted if path.is_file()]
         # kubectl passes over an empty file too.
         paths = [path for path in present if path.stat().st_size]

@@ -14,4 +14,4 @@ class Adoptions(records.Record, frozen=True):
     """By UID: the pod's peak on each card that it really has."""
 
     def charges(self) -> dict[str, tuple[Charge, ...]]:
-        return {uid: tuple(each.charge for each in shares) for uid, shares in self.pods.items()}
+        return {uid: tuple(share.charge for share in shares) for uid, shares in self.pods.items()}

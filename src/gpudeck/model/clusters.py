@@ -60,8 +60,8 @@ def parse_cluster(document: object) -> Cluster:
                     raise InputError(f"the name {node.name} is used twice")
                 if len(nodes) > MAX_NODES:
                     raise InputError(f"a cluster file may describe at most {MAX_NODES:,} nodes")
-    machines = (*nodes.values(), *(each.machine for each in settings.shapes))
-    is_cut = any(card.profile for each in machines for card in each.cards)
+    machines = (*nodes.values(), *(shape.machine for shape in settings.shapes))
+    is_cut = any(card.profile for machine in machines for card in machine.cards)
     # The chart leaves this dialect off only for the sake of nodes that NVIDIA's plugin serves.
     if is_cut and "dialects" not in fields.mapping(top.get("settings", {})):
         settings = replace(settings, dialects=(*settings.dialects, "mig"))

@@ -39,7 +39,7 @@ def mapping(value: object, keys: tuple[str, ...] = ()) -> dict[str, Any]:
     for key in value:
         if keys and key not in keys:
             raise InputError(f"unknown key {quoted(key)}; {suggestion(str(key), keys)}")
-    return {str(key): each for key, each in value.items() if each is not None}
+    return {str(key): item for key, item in value.items() if item is not None}
 
 
 def entries(value: object) -> list[object]:
@@ -55,7 +55,7 @@ def line(value: object) -> str:
 
 
 def lines_by_key(value: object) -> dict[str, str]:
-    return {key: line(each) for key, each in mapping(value).items()}
+    return {key: line(item) for key, item in mapping(value).items()}
 
 
 def count(value: object, *, most: int) -> int:

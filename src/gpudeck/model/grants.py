@@ -119,7 +119,9 @@ class Grant(records.Record, frozen=True):
     def charges_of(self, containers: Sequence[Container]) -> tuple[Charge, ...]:
         """`containers` are all of the pod's, in start order."""
         return self.charges(
-            stages_of([each for each in containers if self.containers.get(each.name)])
+            stages_of(
+                [container for container in containers if self.containers.get(container.name)]
+            )
         )
 
     def charges(self, stages: Stages) -> tuple[Charge, ...]:

@@ -38,7 +38,7 @@ def stages_of(containers: Sequence[Container]) -> Stages:
 
 def peak(amounts: Mapping[str, int], stages: Iterable[frozenset[str]]) -> int:
     """The most of something that a pod uses at once, given each container's amount."""
-    return max(sum(each for name, each in amounts.items() if name in stage) for stage in stages)
+    return max(sum(amount for name, amount in amounts.items() if name in stage) for stage in stages)
 
 
 def peak_of(containers: Sequence[Container], amounts: Mapping[str, int]) -> int:

@@ -39,8 +39,8 @@ class Selection(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel")
         return all(any(test.passes(model) for test in clause) for clause in self.models)
 
     def __and__(self, other: Self) -> "Selection":
-        uuids = [each for each in (self.uuids, other.uuids) if each is not None]
-        mosts = [each for each in (self.most_mib, other.most_mib) if each is not None]
+        uuids = [allowed for allowed in (self.uuids, other.uuids) if allowed is not None]
+        mosts = [most_mib for most_mib in (self.most_mib, other.most_mib) if most_mib is not None]
         return Selection(
             tuple(dict.fromkeys(self.models + other.models)),
             frozenset.intersection(*uuids) if uuids else None,

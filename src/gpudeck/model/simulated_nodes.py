@@ -160,9 +160,9 @@ def _cards(entry: object, keys: tuple[str, ...], position: int) -> list[Card]:
     if "mig" in card:
         with at("mig"):
             profiles = list(map(fields.line, fields.entries(card["mig"])))
-            return [each for whole in cards for each in _slices(whole, profiles)]
+            return [part for whole in cards for part in _slices(whole, profiles)]
     with at("slice"):
-        return [_as_slice(each, card["slice"]) for each in cards] if "slice" in card else cards
+        return [_as_slice(whole, card["slice"]) for whole in cards] if "slice" in card else cards
 
 
 def _size_or_zero_mib(value: Any, *, most: int) -> int:

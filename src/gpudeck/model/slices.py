@@ -59,7 +59,7 @@ _PLACEMENTS = {
         180: "1g.23gb 1g.45gb 2g.45gb 3g.90gb 4g.90gb 7g.180gb",
     }.items()
 }
-PROFILES = tuple(dict.fromkeys(name for each in _PLACEMENTS.values() for name in each))
+PROFILES = tuple(dict.fromkeys(name for by_profile in _PLACEMENTS.values() for name in by_profile))
 
 
 def has_own_memory(profile: str) -> bool:
@@ -68,7 +68,7 @@ def has_own_memory(profile: str) -> bool:
 
 def simulated_sizes_mib(profiles: Sequence[str], card_mib: int) -> list[int]:
     """Raises InputError for slices that a real card of this size could not be cut into."""
-    gib = min(_PLACEMENTS, key=lambda each: abs(each * 1024 - card_mib))
+    gib = min(_PLACEMENTS, key=lambda size_gib: abs(size_gib * 1024 - card_mib))
     if abs(gib * 1024 - card_mib) > 2048:
         sizes = ", ".join(map(str, _PLACEMENTS))
         raise InputError(f"no card of {card_mib} MiB has MIG; those that do have {sizes} GiB")
@@ -77,11 +77,11 @@ def simulated_sizes_mib(profiles: Sequence[str], card_mib: int) -> list[int]:
         if profile not in known:
             nearest = suggestion(profile, list(known))
             raise InputError(f"a card of {gib} GiB has no profile {quoted(profile)}; {nearest}")
-    placements = [known[each] for each in profiles]
+    placements = [known[profile] for profile in profiles]
     if not _fit_together(placements, taken=frozenset()):
         raise InputError("these slices do not fit on one card together")
     # MIG keeps some of the memory: an eighth of an A100's 81,920 MiB has 9,856.
-    return [card_mib * each.size * 9856 // 81920 for each in placements]
+    return [card_mib * placement.size * 9856 // 81920 for placement in placements]
 
 
 def _fit_together(placements: Sequence[_Placement], *, taken: frozenset[int]) -> bool:

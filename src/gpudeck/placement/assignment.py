@@ -49,15 +49,19 @@ def assign(
     parts, is_simple = [], len(fits) == 1 and not caps
     for fit, cost in zip(fits, costs, strict=True):
         ranked = [
-            (each, position) for position, each in enumerate(cost[:, 0].tolist()) if each < np.inf
+            (card_cost, position)
+            for position, card_cost in enumerate(cost[:, 0].tolist())
+            if card_cost < np.inf
         ]
         if len(ranked) < fit.part.cards:
             return None
         # A part with no other beside it and no cap simply takes its cheapest cards.
         ranked = sorted(ranked)[: fit.part.cards if is_simple else None]
         options = [
-            _option(fit.part, position, cards[position], each, alone=bool(fit.alone[position, 0]))
-            for each, position in ranked
+            _option(
+                fit.part, position, cards[position], card_cost, alone=bool(fit.alone[position, 0])
+            )
+            for card_cost, position in ranked
         ]
         effort.used += len(options) * (_OPTION_UNITS + len(fit.part.stages))
         parts.append((fit.part.cards, options))
@@ -131,7 +135,7 @@ class _Tally:
         self._sum(option.position)
         held = list(zip(self._cards, self._held, strict=True))
         return all(
-            sum(each[cap.unit] for card, each in held if card.model in cap.models)
+            sum(amounts[cap.unit] for card, amounts in held if card.model in cap.models)
             <= max(0, cap.left)
             for cap in self._caps
         )
@@ -143,13 +147,13 @@ class _Tally:
 
     def _sum(self, position: int) -> None:
         options, card = self._options[position], self._cards[position]
-        memory_mib = zip(*(each.granted_mib for each in options), strict=True)
-        loads = zip(*(each.load for each in options), strict=True)
+        memory_mib = zip(*(option.granted_mib for option in options), strict=True)
+        loads = zip(*(option.load for option in options), strict=True)
         charge = Charge(
             None,
             max(map(sum, memory_mib), default=0),
             max((sum(compute for _, compute in stage) for stage in loads), default=0),
-            any(each.alone for each in options),
+            any(option.alone for option in options),
         )
         self._held[position] = (
             Held.of(charge, card.usable_mib, card.cut.eighths) if options else Held()
@@ -176,7 +180,7 @@ class _Search:
         self._most_steps = len(self._picks) + _BACKTRACKING_UNITS // self.units_per_step
         # Cards that every part sees alike are interchangeable, and only one of them is tried.
         self._kinds: list[tuple[object, ...]] = [
-            (each, tally.kind_of(position)) for position, each in enumerate(room)
+            (card_room, tally.kind_of(position)) for position, card_room in enumerate(room)
         ]
         for number, (_, options) in enumerate(parts):
             for option in options:

@@ -32,7 +32,7 @@ def may_fit(cards: Cards, fits: Sequence[Fit]) -> Bools:
         places = cards.free_mib // np.maximum(1, fit.taken_mib)
         if fit.part.compute_percent:
             places = np.minimum(places, cards.free_compute // fit.part.compute_percent)
-        wanted = sum(each.part.cards for each in lasting if _is_at_least(each.part, fit.part))
+        wanted = sum(other.part.cards for other in lasting if _is_at_least(other.part, fit.part))
         possible &= wanted <= (places * fit.fits).sum(axis=0)
     return possible
 

@@ -29,7 +29,7 @@ def tight_caps(ledger: Ledger, needs: PodNeeds) -> tuple[Cap, ...]:
     for cap in needs.caps:
         costs, count = _possible_costs(needs.request, ledger.card_kinds, cap.unit, cap.models)
         if costs and count * costs[-1] > cap.left:
-            within = [each for each in costs if each <= cap.left]
+            within = [cost for cost in costs if cost <= cap.left]
             left = -1 if not within else within[-1] if count == 1 else cap.left
             tight.append(cap._replace(left=left))
     return tuple(tight)
@@ -53,7 +53,7 @@ def could_afford(ledger: Ledger, needs: PodNeeds) -> bool:
     if not request.asks:
         return True
     parts = parts_of(request)
-    suited = {each.model for each in kinds if any(part.takes(each.cut) for part in parts)}
+    suited = {kind.model for kind in kinds if any(part.takes(kind.cut) for part in parts)}
     allowed = frozenset(filter(request.choice.allows_model, suited))
     cards_by_models: dict[frozenset[str], int] = {}
     for cap in needs.caps:
@@ -96,7 +96,7 @@ class Spending:
 
     def _costs(self, part: Part, *, counts_compute: bool = True) -> Ints:
         cards = self._cards
-        eighths = np.array([_slice_eighths(each) for each in cards.cuts])[cards.cut_id]
+        eighths = np.array([_slice_eighths(cut) for cut in cards.cuts])[cards.cut_id]
         sizes = _Sizes(cards.usable_mib, cards.offered_mib, eighths)
         return _costs(part, sizes, self.cap.unit, counts_compute=counts_compute)
 
@@ -151,9 +151,9 @@ def _possible_costs(
     parts, costs = parts_of(request), set[int]()
     for part in parts:
         sizes = [
-            (each.usable_mib, each.offered_mib, _slice_eighths(each.cut))
-            for each in kinds
-            if each.model in models and part.takes(each.cut)
+            (kind.usable_mib, kind.offered_mib, _slice_eighths(kind.cut))
+            for kind in kinds
+            if kind.model in models and part.takes(kind.cut)
         ]
         by_kind = _Sizes(*np.array(sizes, np.int64).reshape(-1, 3).T)
         costs.update(_costs(part, by_kind, unit).tolist())

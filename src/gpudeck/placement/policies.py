@@ -92,8 +92,8 @@ class TwoLevel:
     ) -> Floats:
         working = cards.in_service
         usable_mib, free_mib, free_compute, pods = (
-            (each * working).sum(axis=0) / np.maximum(1, working.sum(axis=0))
-            for each in (cards.usable_mib, cards.free_mib, cards.free_compute, cards.pods)
+            (column * working).sum(axis=0) / np.maximum(1, working.sum(axis=0))
+            for column in (cards.usable_mib, cards.free_mib, cards.free_compute, cards.pods)
         )
         load = _load(usable_mib, usable_mib - free_mib, free_compute, pods)
         size = cards.usable_mib.sum(axis=0) / _LARGE_CARD_MIB

@@ -69,7 +69,7 @@ class Refusal:
     @cached_property
     def messages(self) -> dict[str, str]:
         """By node."""
-        messages = np.array([each.message for each in self._reasons], object)
+        messages = np.array([reason.message for reason in self._reasons], object)
         return dict(zip(self._nodes, messages[self._numbers].tolist(), strict=True))
 
     @cached_property
@@ -89,14 +89,16 @@ def codes_of(counts: Counter[Reason]) -> list[ReasonCode]:
 def closest(counts: Counter[Reason]) -> Counter[Reason]:
     """Nodes whose cards could never suit the pod are kept only if there are no others."""
     for code in _MISFITS:
-        if closer := Counter({each: nodes for each, nodes in counts.items() if each.code != code}):
+        if closer := Counter(
+            {reason: nodes for reason, nodes in counts.items() if reason.code != code}
+        ):
             counts = closer
     return counts
 
 
 def summary(counts: Counter[Reason]) -> str:
     """The most common first, but the nodes whose cards could never suit the pod last."""
-    ranked = sorted(counts.most_common(), key=lambda each: each[0].code in _MISFITS)
+    ranked = sorted(counts.most_common(), key=lambda pair: pair[0].code in _MISFITS)
     return in_one_line([(reason.message, nodes) for reason, nodes in ranked])
 
 
@@ -133,7 +135,7 @@ def _obstacles(
 
     # Parts of one size each cost their own, so none is left out for being like another.
     costly = heapq.nlargest(
-        _PARTS_COSTED if spendings else 0, parts_of(request), key=lambda each: each.size
+        _PARTS_COSTED if spendings else 0, parts_of(request), key=lambda part: part.size
     )
     usable = [large_enough(table, part, allowed) for part in costly]
     yield from _over_caps(spendings, costly, usable)
@@ -147,8 +149,8 @@ def _obstacles(
     ]
     yield from _over_caps(spendings, costly, roomy)
     # No bound shows it, but a cap is the likely cause wherever it may have cut the search.
-    for each in spendings if sum(part.cards for part in costly) > 1 else ():
-        yield (each.covered & np.any(roomy, axis=0)).any(axis=0), *each.cap.reason
+    for spending in spendings if sum(part.cards for part in costly) > 1 else ():
+        yield (spending.covered & np.any(roomy, axis=0)).any(axis=0), *spending.cap.reason
 
 
 def _over_caps(
@@ -207,7 +209,7 @@ def _size(part: Part) -> str:
 
 
 def _nothing_allowed(table: Table, request: Request) -> str:
-    models = sorted(table.models[each] for each in np.unique(table.model_id[table.present]))
+    models = sorted(table.models[model_id] for model_id in np.unique(table.model_id[table.present]))
     if any(map(request.choice.allows_model, models)):
         if request.choice.claimed != ANY_CARD:
             return "no card has a UUID and a size that the pod allows"

@@ -30,14 +30,14 @@ class Fgd:
                 typical.append((*shape, count))
                 covered += count
         # To a pod that wants no card, all free GPU is fragments. So only the others can use any.
-        typical = [each for each in typical if each[2]]
+        typical = [kind for kind in typical if kind[2]]
         sizes = sorted({(card_milli, cards) for _, card_milli, cards, _, _ in typical})
         self._milli, self._cards = np.array(sizes, np.int64).reshape(-1, 2).T
-        self._cpu_milli = np.array([each[0] for each in typical], np.int64)[:, None]
-        allows = [[CardChoice(each[3]).allows_model(model) for model in models] for each in typical]
+        self._cpu_milli = np.array([kind[0] for kind in typical], np.int64)[:, None]
+        allows = [[CardChoice(kind[3]).allows_model(model) for model in models] for kind in typical]
         self._allows = np.array(allows, np.bool_).reshape(len(typical), len(models))
         self._chances = np.array(
-            [[each[4] / covered * (each[1:3] == size) for each in typical] for size in sizes]
+            [[kind[4] / covered * (kind[1:3] == size) for kind in typical] for size in sizes]
         ).reshape(len(sizes), len(typical))
 
     def card_costs(self, cards: Cards, needs: PodNeeds, fit: Fit) -> Floats:

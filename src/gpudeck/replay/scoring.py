@@ -51,15 +51,15 @@ def queue_score(arrivals: Sequence[Arrival], run: QueuedRun, capacity_milli: int
     def waits(*, are_large: bool) -> Waits:
         numbers = [
             number
-            for number, each in enumerate(arrivals)
-            if number >= lifetime and each.pod.cards and (each.pod.cards > 1) == are_large
+            for number, arrival in enumerate(arrivals)
+            if number >= lifetime and arrival.pod.cards and (arrival.pod.cards > 1) == are_large
         ]
         if not numbers:
             return Waits(0, 0, 0)
-        waited = np.array([run.started_at.get(each, end) - each for each in numbers]) / max(
+        waited = np.array([run.started_at.get(number, end) - number for number in numbers]) / max(
             1, lifetime
         )
-        never = sum(each not in run.started_at for each in numbers)
+        never = sum(number not in run.started_at for number in numbers)
         return Waits(float(waited.mean()), float(waited.max()), 100 * never / len(numbers))
 
     allocated = float(np.mean(run.allocated_milli[-lifetime:])) * 100 / capacity_milli
@@ -70,9 +70,11 @@ def queue_mean_of(scores: Sequence[QueueScore]) -> QueueScore:
     def waits(several: Iterable[Waits]) -> Waits:
         return Waits(*np.mean([*map(msgspec.structs.astuple, several)], axis=0).round(4).tolist())
 
-    allocated = round(sum(each.allocated_percent for each in scores) / len(scores), 2)
+    allocated = round(sum(result.allocated_percent for result in scores) / len(scores), 2)
     return QueueScore(
-        allocated, waits(each.large for each in scores), waits(each.small for each in scores)
+        allocated,
+        waits(result.large for result in scores),
+        waits(result.small for result in scores),
     )
 
 
@@ -88,7 +90,9 @@ def score(arrivals: Sequence[Arrival], run: Run, capacity_milli: int, protocol: 
         final = float(allocated[counted].mean())
     elif protocol == "paper":
         counted, final = arrived <= 100, curve[int(marks[-1])]
-    cards = np.array([each.pod.cards for each in arrivals])[counted & (np.array(run.nodes) == "")]
+    cards = np.array([arrival.pod.cards for arrival in arrivals])[
+        counted & (np.array(run.nodes) == "")
+    ]
     refused = Refused(int((cards > 0).sum()), int((cards > 1).sum()), int((cards == 0).sum()))
     return Score(final, curve.get(100), refused, list(curve.items()))
 

@@ -91,7 +91,7 @@ def parse_pods(text: str, source: str) -> list[TracePod]:
                 f"{row.place}: num_gpu is {cards}, so gpu_milli has to be from 1 to {CARD_MILLI}"
             )
         models = tuple(
-            sorted({each.strip() for each in row.get("gpu_spec", "").split("|")} - {"", "nan"})
+            sorted({model.strip() for model in row.get("gpu_spec", "").split("|")} - {"", "nan"})
         )
         pods.append(
             TracePod(

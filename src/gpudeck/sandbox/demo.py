@@ -46,7 +46,7 @@ async def run_example(box: Sandbox, folder: Path, cluster: Cluster) -> AsyncIter
         await _until(partial(_is_settled, box.client, manifest))
         if manifest is manifests[-1] or "demo-shows-status" in metadata.get("labels", {}):
             yield await of_live_cluster(box.client)
-    for namespace in {each["metadata"].get("namespace") for each in manifests} - {None}:
+    for namespace in {manifest["metadata"].get("namespace") for manifest in manifests} - {None}:
         await box.client.call("DELETE", path_to(PODS, namespace))
     await box.client.call("DELETE", path_to(EVENTS, "default"))
     await box.client.call("DELETE", TEAMS)
@@ -71,7 +71,7 @@ async def _until(condition: Callable[[], Awaitable[bool]]) -> None:
 
 
 async def _is_empty(client: Client) -> bool:
-    return all(each.metadata.namespace == NAMESPACE for each in await list_all(client, PODS, Pod))
+    return all(pod.metadata.namespace == NAMESPACE for pod in await list_all(client, PODS, Pod))
 
 
 async def _is_settled(client: Client, manifest: dict[str, Any]) -> bool:
@@ -82,7 +82,7 @@ async def _is_settled(client: Client, manifest: dict[str, Any]) -> bool:
         return bool((await client.get(path_to(TEAMS, name=name), TeamObject)).status)
     now = await of_live_cluster(client)
     # Room is on its way to a pod that waits within its team's guarantee.
-    is_owed = any(each.waiting_within_guarantee for each in team_reports(now.state))
+    is_owed = any(report.waiting_within_guarantee for report in team_reports(now.state))
     has_answers = all(map(_has_an_answer, now.pods)) and all(_has_settled(now))
     return not is_owed and has_answers and _use_has_settled(now)
 

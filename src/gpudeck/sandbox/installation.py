@@ -108,27 +108,29 @@ class Installation:
         )
         self.settings, values = settings, settings.to_mapping() | other_values
         flags = "--no-hooks", f"--kube-version={binaries.chosen_release()}"
-        for each in await render(self._plane.programs / "helm", values, *flags):
-            if each["kind"] == "MutatingWebhookConfiguration":
+        for manifest in await render(self._plane.programs / "helm", values, *flags):
+            if manifest["kind"] == "MutatingWebhookConfiguration":
                 # The settings may leave no namespace in which the real one could be probed.
                 probe = {
                     "name": _PROBE,
                     "namespaceSelector": {},
                     "objectSelector": {"matchLabels": {_PROBE: ""}},
                 }
-                by_name = {webhook["name"]: webhook for webhook in each["webhooks"]}
-                each["webhooks"].append(by_name["pods.gpudeck.io"] | probe)
-                for webhook in each["webhooks"]:
+                by_name = {webhook["name"]: webhook for webhook in manifest["webhooks"]}
+                manifest["webhooks"].append(by_name["pods.gpudeck.io"] | probe)
+                for webhook in manifest["webhooks"]:
                     url = f"https://127.0.0.1:{self.webhook_port}"
                     webhook["clientConfig"] = {
                         "url": url + webhook["clientConfig"]["service"]["path"]
                     }
-            elif each["kind"] == "ConfigMap" and "kube-scheduler.yaml" in each.get("data", ()):
-                self._write_configuration(each["data"])
-            if each["kind"] == "Service" and each["metadata"]["name"] == "gpudeck":
-                self.service = each
-            if each["kind"] not in _LEFT_OUT:
-                await apply(self._client, each)
+            elif manifest["kind"] == "ConfigMap" and "kube-scheduler.yaml" in manifest.get(
+                "data", ()
+            ):
+                self._write_configuration(manifest["data"])
+            if manifest["kind"] == "Service" and manifest["metadata"]["name"] == "gpudeck":
+                self.service = manifest
+            if manifest["kind"] not in _LEFT_OUT:
+                await apply(self._client, manifest)
         self._plane.write_kubeconfig(self.kubeconfig, await self.access_as("gpudeck-scheduler"))
 
     def start(self) -> None:

@@ -22,11 +22,14 @@ _SPEC_KEYS = ("nodeName", "nodeSelector", "tolerations", "schedulerName", "resta
 async def restore_bound_pods(plane: ControlPlane, client: Client, cluster: Cluster) -> None:
     """Before gpudeck is installed, which lets nobody else write a grant."""
     labels = {
-        each["metadata"]["name"]: each["metadata"].get("labels", {})
-        for each in cluster.objects
-        if each["kind"] == "Namespace"
+        manifest["metadata"]["name"]: manifest["metadata"].get("labels", {})
+        for manifest in cluster.objects
+        if manifest["kind"] == "Namespace"
     }
-    for name in {*labels, *(_namespace(each) for each in cluster.objects)} - {"", NAMESPACE}:
+    for name in {*labels, *(_namespace(manifest) for manifest in cluster.objects)} - {
+        "",
+        NAMESPACE,
+    }:
         metadata = {"name": name, "labels": labels.get(name, {})}
         await apply(client, {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
         await plane.until_pods_can_be_created(client, name)
@@ -46,25 +49,30 @@ def _using(pod: Json, taken_mib: Mapping[str, int]) -> Json:
 
 async def restore_the_rest(plane: ControlPlane, client: Client, cluster: Cluster) -> None:
     """Teams and quotas come first, so that the waiting pods are held to them."""
-    if any(each["kind"] == "PodGroup" for each in cluster.objects):
+    if any(manifest["kind"] == "PodGroup" for manifest in cluster.objects):
         await install_pod_groups(client)
-    for each in cluster.objects:
-        if each["kind"] in ("Team", "PodGroup", "ResourceQuota") and _namespace(each) != NAMESPACE:
-            written = _bare(each) | {"spec": each.get("spec", {})}
+    for manifest in cluster.objects:
+        if (
+            manifest["kind"] in ("Team", "PodGroup", "ResourceQuota")
+            and _namespace(manifest) != NAMESPACE
+        ):
+            written = _bare(manifest) | {"spec": manifest.get("spec", {})}
             await plane.api_server.until(partial(answers, client, collection_of(written)))
             await _create(client, written)
-    await _create_pods(client, (each for each in _pods(cluster) if "nodeName" not in each["spec"]))
+    await _create_pods(
+        client, (manifest for manifest in _pods(cluster) if "nodeName" not in manifest["spec"])
+    )
 
 
 def _pods(cluster: Cluster) -> list[Json]:
     return [
-        each
-        for each in cluster.objects
-        if each["kind"] == "Pod"
-        and "spec" in each
-        and _namespace(each) != NAMESPACE
-        and "deletionTimestamp" not in each["metadata"]
-        and each.get("status", {}).get("phase") not in ("Succeeded", "Failed")
+        manifest
+        for manifest in cluster.objects
+        if manifest["kind"] == "Pod"
+        and "spec" in manifest
+        and _namespace(manifest) != NAMESPACE
+        and "deletionTimestamp" not in manifest["metadata"]
+        and manifest.get("status", {}).get("phase") not in ("Succeeded", "Failed")
     ]
 
 

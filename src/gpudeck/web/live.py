@@ -53,7 +53,7 @@ class LiveCluster:
         """`name` has the pod's namespace. None if there is no such pod."""
         async with self._explaining:
             now = self._latest[0]
-            pod = next((each for each in now.pods if each.full_name == name), None)
+            pod = next((listed for listed in now.pods if listed.full_name == name), None)
             return await asyncio.to_thread(explanation_of, now, pod) if pod else None
 
     @property

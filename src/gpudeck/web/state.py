@@ -35,7 +35,7 @@ class Filters:
     def finds(self, pod: PodOnCard | WaitingPod) -> bool:
         text = f"{pod.namespace}/{pod.name} {pod.workload or ''}"
         words = self.q.lower().split()
-        return self.namespace in ("", pod.namespace) and all(each in text for each in words)
+        return self.namespace in ("", pod.namespace) and all(word in text for word in words)
 
     @property
     def is_on_pods(self) -> bool:
@@ -137,16 +137,16 @@ def state_of(report: Status, filters: Filters, problem: str, age_s: float) -> St
         nodes=_on_page(nodes, page),
         shares=_on_page(shares, page),
         waiting=[
-            replace(each, reason=brief(each.reason))
-            for each in _on_page(waiting, page if filters.view == "waiting" else 0)
+            replace(pod, reason=brief(pod.reason))
+            for pod in _on_page(waiting, page if filters.view == "waiting" else 0)
         ],
         teams=_on_page(teams, page),
         gangs=_on_page(gangs, page),
         selected=next(_with_card(report, filters.card), None),
         page=page,
         pages=last_page + 1,
-        models=[str(each.model) for each in report.models],
-        namespaces=sorted({*placed, *(each.namespace for each in report.waiting)}),
+        models=[str(capacity.model) for capacity in report.models],
+        namespaces=sorted({*placed, *(pod.namespace for pod in report.waiting)}),
         problem=problem,
         age_seconds=int(age_s),
     )
@@ -179,7 +179,7 @@ def _matching_nodes(report: Status, filters: Filters) -> Iterator[NodeReport]:
         return filters.model in ("", card.model) and has_pod
 
     part = filters.node.strip().lower()
-    for node in (each for each in report.nodes if part in each.name):
+    for node in (listed for listed in report.nodes if part in listed.name):
         cards = list(filter(matches, node.cards))
         if cards or not (filters.model or filters.is_on_pods):
             yield replace(node, cards=cards)
@@ -187,7 +187,7 @@ def _matching_nodes(report: Status, filters: Filters) -> Iterator[NodeReport]:
 
 def _with_card(report: Status, uuid: str) -> Iterator[NodeReport]:
     for node in report.nodes if uuid else ():
-        yield from (replace(node, cards=[each]) for each in node.cards if each.uuid == uuid)
+        yield from (replace(node, cards=[card]) for card in node.cards if card.uuid == uuid)
 
 
 def _teams(report: Status, filters: Filters) -> list[_Team]:
@@ -199,10 +199,13 @@ def _teams(report: Status, filters: Filters) -> list[_Team]:
             team=team,
             amounts=[
                 [
-                    each.title,
-                    *map(each.format, (each.guaranteed, each.limit, each.used, each.borrowed)),
+                    budget.title,
+                    *map(
+                        budget.format,
+                        (budget.guaranteed, budget.limit, budget.used, budget.borrowed),
+                    ),
                 ]
-                for each in team.budgets
+                for budget in team.budgets
             ],
             waiters=_waiters(waiting[team.name], team.waiting_pods),
         )
@@ -225,10 +228,10 @@ def _gangs(report: Status, filters: Filters) -> list[_Gang]:
 def _finds_group(filters: Filters, name: str, namespaces: Sequence[str]) -> bool:
     text = " ".join([name, *namespaces]).lower()
     words = filters.q.lower().split()
-    return filters.namespace in ("", *namespaces) and all(each in text for each in words)
+    return filters.namespace in ("", *namespaces) and all(word in text for word in words)
 
 
 def _waiters(pods: list[WaitingPod], at_least: int = 0) -> _Waiters:
     """A team's pods may wait in namespaces that the user may not read."""
-    first = [f"{each.namespace}/{each.name}" for each in pods[:_WAITERS_NAMED]]
+    first = [f"{pod.namespace}/{pod.name}" for pod in pods[:_WAITERS_NAMED]]
     return _Waiters(count=max(len(pods), at_least), first=first)

@@ -27,7 +27,7 @@ def foreign_mib(
         return 0
     used_mib = reading.used_mib - _SLICE_OVERHEAD_MIB * bool(reading.parent)
     listed_mib = sum(
-        each.memory_mib for each in reading.processes or () if not is_counted(each.pid)
+        process.memory_mib for process in reading.processes or () if not is_counted(process.pid)
     )
     if reading.is_numa_node:
         # The rest is the kernel's cache and the pages of dead processes, which it frees on demand.
@@ -35,7 +35,7 @@ def foreign_mib(
     if reading.processes is None:
         # Nobody can tell whose it is. Only what passes all the grants is surely another's.
         return max(0, used_mib - granted_mib)
-    unlisted_mib = used_mib - sum(each.memory_mib for each in reading.processes) - unshown_mib
+    unlisted_mib = used_mib - sum(process.memory_mib for process in reading.processes) - unshown_mib
     if unlisted_mib > _UNBOOKED_MIB_PER_PROCESS * (1 + len(reading.processes)):
         return listed_mib + unlisted_mib
     return listed_mib

@@ -146,7 +146,10 @@ class Health:
             why = poll.failures.get(record.card.index) or min(poll.failures.values())
             record.fail(Fault(FaultCode.UNREADABLE, why), checks=GOOD_CHECKS)
             return
-        if any(each.uuid == record.card.parent and each.slices is None for each in poll.readings):
+        if any(
+            reading.uuid == record.card.parent and reading.slices is None
+            for reading in poll.readings
+        ):
             record.fail(_SLICES_HIDDEN, checks=1)
             return
         record.fail(VANISHED, checks=GOOD_CHECKS)
@@ -157,7 +160,9 @@ class Health:
 
     def _inventory(self, *, unread: tuple[str, ...] = ()) -> Inventory:
         records = sorted(self._records.values(), key=lambda record: record.order)
-        return replace(Inventory.of([self._shown(each.card) for each in records]), unread=unread)
+        return replace(
+            Inventory.of([self._shown(record.card) for record in records]), unread=unread
+        )
 
     def _shown(self, card: Card) -> Card:
         """The driver reports an Xid on the card, and that closes all of its slices."""

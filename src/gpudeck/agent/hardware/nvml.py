@@ -174,10 +174,10 @@ def _processes(card: Any) -> tuple[Process, ...] | None:
             listed += pynvml.nvmlDeviceGetGraphicsRunningProcesses(card)
     except (*_UNAVAILABLE, pynvml.NVMLError_InsufficientSize):
         return None
-    if any(each.usedGpuMemory is None for each in listed):
+    if any(process.usedGpuMemory is None for process in listed):
         return None
     # A process that both computes and draws is in both lists, each time with its whole use.
-    by_pid = {each.pid: _rounded_up(each.usedGpuMemory) for each in listed}
+    by_pid = {process.pid: _rounded_up(process.usedGpuMemory) for process in listed}
     busy = _utilisation_by_pid(card) if by_pid else None
     return tuple(
         Process(pid, memory_mib, None if busy is None else busy.get(pid, 0))
@@ -193,7 +193,9 @@ def _utilisation_by_pid(card: Any) -> dict[int, int] | None:
     except pynvml.NVMLError as error:
         # nvidia-ml-py raises even on success, when there is no sample.
         return {} if error.value in (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_NOT_FOUND) else None
-    return {each.pid: each.smUtil for each in sorted(samples, key=lambda each: each.timeStamp)}
+    return {
+        sample.pid: sample.smUtil for sample in sorted(samples, key=lambda sample: sample.timeStamp)
+    }
 
 
 def _optional(query: Callable[..., Any], *arguments: Any) -> Any:

@@ -55,8 +55,8 @@ class Poller:
         """By card index and container ID, for those that have one."""
 
         def read() -> dict[tuple[int, str], int]:
-            limits = {each: self._source.driver_limit_mib(*each) for each in wanted}
-            return {each: mib for each, mib in limits.items() if mib is not None}
+            limits = {key: self._source.driver_limit_mib(*key) for key in wanted}
+            return {key: mib for key, mib in limits.items() if mib is not None}
 
         with suppress(SourceError):
             return await self._call("limits", read) if wanted else {}

@@ -22,7 +22,7 @@ class SimulatedSource:
     def __init__(self, cards: Sequence[Card]) -> None:
         inventory = Inventory.of(cards)
         self.cards: list[Reading | SourceError] = [
-            _reading(card, [each for each in inventory.slices if each.parent == card.uuid])
+            _reading(card, [part for part in inventory.slices if part.parent == card.uuid])
             for card in inventory.cards
         ]
         self.xids: list[Xid] = []
@@ -88,6 +88,6 @@ def _reading(card: Card, slices: Sequence[Card] = (), number: tuple[int, ...] = 
         linked_to=frozenset() if card.link_group is None else frozenset({(card.link_group,)}),
         numa_node=card.numa_node,
         utilisation_percent=None if slices or card.parent else 0,
-        slices=tuple(_reading(each, number=(n,)) for n, each in enumerate(slices)),
+        slices=tuple(_reading(part, number=(n,)) for n, part in enumerate(slices)),
         parent=card.parent,
     )

@@ -19,7 +19,7 @@ def link_groups(readings: Sequence[Reading]) -> dict[str, int]:
             ends, members = ends | joined[0], members + joined[1]
         groups.append((ends, members))
     return {
-        member.uuid: min(each.index for each in members)
+        member.uuid: min(other.index for other in members)
         for _, members in groups
         if len(members) > 1
         for member in members

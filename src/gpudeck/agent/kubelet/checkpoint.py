@@ -56,12 +56,15 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     except (OSError, msgspec.DecodeError, DecodeError) as error:
         raise SourceError(f"the kubelet's checkpoint cannot be read: {error}") from None
     return Checkpoint(
-        records, frozenset([*(data.registered_devices or ()), *(each.resource for each in records)])
+        records,
+        frozenset([*(data.registered_devices or ()), *(record.resource for record in records)]),
     )
 
 
 def _record(entry: _Entry) -> Record:
     response = api.ContainerAllocateResponse.FromString(entry.response or b"")
-    ids = frozenset(each for ids in (entry.ids_by_numa_node or {}).values() for each in ids or ())
+    ids = frozenset(
+        device_id for ids in (entry.ids_by_numa_node or {}).values() for device_id in ids or ()
+    )
     variables, annotations = dict(response.envs), dict(response.annotations)
     return Record(entry.pod_uid, entry.container, entry.resource, ids, variables, annotations)

@@ -127,9 +127,9 @@ class DevicePlugin:
                 pod.namespace,
                 pod.name,
                 frozenset(
-                    (each.name, held.resource_name)
-                    for each in pod.containers
-                    for held in each.devices
+                    (container.name, held.resource_name)
+                    for container in pod.containers
+                    for held in container.devices
                 ),
             )
             for pod in listed.pod_resources

@@ -69,10 +69,12 @@ class DraPlugin:
         return registration_pb2.Nothing()
 
     async def NodePrepareResources(self, request: api.Claims, _: object) -> api.Prepared:
-        return api.Prepared(claims={each.uid: await self._prepare(each) for each in request.claims})
+        return api.Prepared(
+            claims={claim.uid: await self._prepare(claim) for claim in request.claims}
+        )
 
     async def NodeUnprepareResources(self, request: api.Claims, _: object) -> api.Unprepared:
-        return api.Unprepared(claims={each.uid: api.Done() for each in request.claims})
+        return api.Unprepared(claims={claim.uid: api.Done() for claim in request.claims})
 
     async def _prepare(self, named: api.Claim) -> api.Devices:
         try:
@@ -85,7 +87,7 @@ class DraPlugin:
             log.warning("claim %s/%s: %s", named.namespace, named.name, error)
             return api.Devices(error=f"gpudeck: {error}")
         result = claim.status.allocation.devices.results[0]
-        names = [f"{_CDI_KIND}={each}" for each in uuids]
+        names = [f"{_CDI_KIND}={uuid}" for uuid in uuids]
         device = api.Device(pool_name=result.pool, device_name=result.device, cdi_device_ids=names)
         return api.Devices(devices=[device])
 
@@ -93,11 +95,13 @@ class DraPlugin:
 def granted_uuids(claim: Claim, pod: Pod, node: str) -> list[str]:
     """The cards of the one container that the claim was made for."""
     own, results = pod.metadata, claim.status.allocation.devices.results
-    if [each.device for each in results] != [own.uid] or pod.spec.node_name != node:
+    if [result.device for result in results] != [own.uid] or pod.spec.node_name != node:
         raise InputError("the claim was allocated for another pod")
     if GRANT_ANNOTATION not in own.annotations:
         raise InputError("the pod has no grant")
-    made = {each.name: each.resource_claim_name for each in pod.status.resource_claim_statuses}
+    made = {
+        status.name: status.resource_claim_name for status in pod.status.resource_claim_statuses
+    }
     for container, shares in Grant.decode(own.annotations[GRANT_ANNOTATION]).containers.items():
         if made.get(dra.claim_of(container)) == claim.metadata.name:
             return [share.uuid for share in shares]

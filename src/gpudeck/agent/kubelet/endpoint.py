@@ -56,7 +56,7 @@ class Endpoint:
     async def offer(self, ids: list[str]) -> None:
         """All are healthy, always. A faulty card is kept out of use by the ledger."""
         devices = api.ListAndWatchResponse(
-            devices=({"id": each, "health": "Healthy"} for each in ids)
+            devices=({"id": device_id, "health": "Healthy"} for device_id in ids)
         )
         async with self._changed:
             self._devices = devices

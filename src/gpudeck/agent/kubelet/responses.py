@@ -19,8 +19,9 @@ def response_for(
     variables = delivered_variables(pod.metadata.annotations, container)
     if VISIBLE_DEVICES not in variables:
         if any(
-            (each.pod_uid, each.container) == (uid, container) and VISIBLE_DEVICES in each.variables
-            for each in checkpoint.records
+            (record.pod_uid, record.container) == (uid, container)
+            and VISIBLE_DEVICES in record.variables
+            for record in checkpoint.records
         ):
             return response  # An older plugin gave it its cards, under another resource.
         raise AllocationRefused(

@@ -127,11 +127,11 @@ def _unusable_cpu(census: Census, demand_cards: float) -> Floats:
     for free in range(1, _CPU_STEPS + 1):
         # A size is worth taking only if that leaves less than waiting for another would.
         expected, chance = _NO_MORE_PODS * free, _NO_MORE_PODS
-        for after, each in sorted(
-            (left[free - size], each) for size, each in chances if size <= free
+        for after, size_chance in sorted(
+            (left[free - size], share) for size, share in chances if size <= free
         ):
             if after < expected / chance:
-                expected, chance = expected + each * after, chance + each
+                expected, chance = expected + size_chance * after, chance + size_chance
         left[free] = expected / chance
     nodes = census.cards_by_kind / np.array([max(1, len(kind.cards)) for kind in census.kinds])
     cpu_per_card = max(
