@@ -129,6 +129,8 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" f
         ("kind: Deployement", "the kind 'Deployement' is written Deployment"),
         ("apiVersion: scheduling.x-k8s.io/v1alpha1\nkind: Podgroup", "is written PodGroup"),
         ("kind: list\nitems: []", "the kind 'list' is written List"),
+        ('{"kind": " List ", "items": []}', "the kind ' List ' is written List"),
+        ('// pods\n{\n  "kind": "List",\n  "items": []\n}', "a comment starts with #"),
         ("kind: !!bool Pod", "pods.yaml:1:7: this is no bool"),
         ("kind: !!set [a]", "pods.yaml:1:7: expected a mapping"),
         ("just text", "pods.yaml: expected a Kubernetes object"),
@@ -161,6 +163,15 @@ def test_a_bad_file_gets_one_line_with_the_file_and_the_place(plan, pods, messag
     assert status == 1
     assert message in error
     assert error.count("\n") == 1
+
+
+@pytest.mark.parametrize("value", ["gpu.", "gpu ", "\N{FULLWIDTH LATIN SMALL LETTER G}pu"])
+def test_a_label_that_no_node_could_have_is_refused(plan, value):
+    status, error = plan(
+        POD, cluster=yaml.safe_dump({"nodes": [{"name": "a", "labels": {"pool": value}}]})
+    )
+    assert status == 1
+    assert error.startswith(f"error: cluster.yaml: nodes[0].labels: 'pool: {value}' is not a label")
 
 
 def test_a_bad_cluster_file_or_a_missing_file_is_named(plan):

@@ -15,6 +15,7 @@ from gpudeck.model.kept_room import KeptRoom
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.model.settings import Settings
 from gpudeck.model.simulated_nodes import MACHINE_KEYS, SimulatedNode, parse_machine
+from gpudeck.model.taints import check_label
 from gpudeck.model.usage import Excess
 
 MAX_NODES = 20_000
@@ -86,6 +87,9 @@ def _nodes(entry: object) -> Iterator[SimulatedNode]:
     ):
         raise InputError("it needs a name of at most 57 lower-case letters, digits, '-' and '.'")
     machine = _with_state(parse_machine(node, is_one_node=count == 1), node)
+    with at("labels"):
+        for key, value in machine.labels.items():
+            check_label(key, value)
     return map(machine.called, [name] if count == 1 else (f"{name}-{n}" for n in range(count)))
 
 

@@ -28,6 +28,7 @@ MAX_VALUES = 6_000_000
 # YAML also ends a line at NEL and at Unicode's line and paragraph separators.
 _SEPARATORS = ",\n\x85\u2028\u2029"
 _ESCAPE = re.compile(r"(\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2}))|\\.")
+_FOREIGN_COMMENT = re.compile(r"^ {0,200}/[/*]", re.MULTILINE)
 _SUFFIXES = (".yaml", ".yml", ".json")
 _HINTS = {
     "\t": "YAML is indented with spaces, not tabs",
@@ -149,6 +150,8 @@ def _documents_of(source: str) -> list[Document]:
         place = f"{name}:{mark.line + 1}:{mark.column + 1}" if mark else name
         written = "".join(text.split("\n")[max(0, mark.line - 1) : mark.line + 1]) if mark else ""
         hint = next((f"; {advice}" for sign, advice in _HINTS.items() if sign in written), "")
+        if not hint and _FOREIGN_COMMENT.search(text):
+            hint = "; a comment starts with #, and not with // or /*"
         raise InputError(f"{place}: {error.problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         line = text.encode().count(b"\n", 0, error.position) + 1

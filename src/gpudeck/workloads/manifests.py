@@ -223,7 +223,7 @@ def _refuse_misspelt(group: str, kind: str, place: str) -> None:
         for its_group, name in read
         if its_group == group or (is_odd and not its_group)
     }
-    folded = unicodedata.normalize("NFKC", kind).lower()
+    folded = unicodedata.normalize("NFKC", kind).strip().lower()
     # Another project may have a real kind whose name is close to one that is read here.
     cutoff = 1.0 if group and not is_odd else 0.85
     if nearest := get_close_matches(folded[:100], known, n=1, cutoff=cutoff):
