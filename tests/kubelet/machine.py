@@ -112,6 +112,7 @@ class Machine:
         (self.home / "cdi" / "nvidia.json").write_text(json.dumps(spec))
 
     async def boot(self, *, default_runtime="runc", images=()):
+        self.default_runtime = default_runtime
         self._configure(default_runtime)
         mounts = ["mount --make-rshared /", "mount -t tmpfs tmpfs /run"]
         mounts += [

@@ -242,6 +242,10 @@ async def test_the_limiter_reaches_pods_beside_the_device_plugin(lab):
 
 async def test_gpushares_own_scheduler_configuration_works_with_no_webhook(lab):
     site, scheduler = lab.site, lab.plane.default_scheduler
+    # With no webhook, nothing gives a pod a RuntimeClass.
+    if site.machine.default_runtime != "nvidia":
+        site.machine.pull_plug()
+        await site.machine.boot(default_runtime="nvidia")
     # As Bottlerocket has it.
     site.machine.set_runtime("legacy", mounts=True, unprivileged=False)
     await site.install(
