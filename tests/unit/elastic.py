@@ -10,6 +10,7 @@ import msgspec
 from gpudeck.cluster.described import node_of
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.objects import Condition, ConfigMap, Metadata, Pod
+from gpudeck.kube.paths import NODES
 from gpudeck.model.simulated_nodes import SimulatedNode, parse_machine
 from gpudeck.sandbox.autoscaler import as_node
 from gpudeck.sandbox.scale_simulation import Offer, simulate
@@ -55,6 +56,14 @@ class Elastic(Simulation):
     def told(self, name):
         """The reason and the message of each of the pod's Events."""
         return [each[1:] for each in self.events if each[0] == name]
+
+    def cordon(self, name, *, is_seen=True):
+        """The leader's watch may lag, so that only the autoscaler and kube-scheduler see it."""
+        node = next(node for node in self.start.nodes if node.metadata.name == name)
+        spec = msgspec.structs.replace(node.spec, unschedulable=True)
+        self._set_node(name, cordoned := msgspec.structs.replace(node, spec=spec))
+        if is_seen:
+            self.state.nodes.put(cordoned)
 
     async def _scale(self):
         unneeded = Counter()
@@ -143,9 +152,15 @@ class Elastic(Simulation):
         pod.metadata.labels = pod.metadata.labels | own.get("labels", {})
         return b"" if is_home else await super().patch(path, patch)
 
-    async def call(self, method, path, options=None, **_):
+    async def call(self, method, path, options=None, query=None, **_):
+        if path == NODES:
+            wanted = dict(pair.split("=") for pair in query["labelSelector"].split(",")).items()
+            nodes = [node for node in self.start.nodes if wanted <= node.metadata.labels.items()]
+            return msgspec.json.encode({"metadata": {}, "items": nodes})
         if not path.startswith(_HOME):
             return await super().call(method, path, options)
-        if method == "DELETE":
-            del self.placeholders[path.split("/")[6]]
+        if why := method == "DELETE" and self.refuses(path, method):
+            raise ApiError(403, why)
+        if method == "DELETE" and not self.placeholders.pop(path.split("/")[6], None):
+            raise ApiError(404, "not found")
         return msgspec.json.encode({"metadata": {}, "items": list(self.placeholders.values())})

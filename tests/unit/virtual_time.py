@@ -2,8 +2,10 @@
 
 import asyncio
 import functools
+import math
 import selectors
 from datetime import UTC, datetime, timedelta
+from unittest import mock
 
 from gpudeck.clock import Clock
 
@@ -34,7 +36,11 @@ class FakeClock(Clock):
 def in_virtual_time(test):
     @functools.wraps(test)
     def run(*args, **kwargs):
-        with asyncio.Runner(loop_factory=_new_loop) as runner:
+        # A `Pacer` rests for as long as it has really worked, which a busy machine would stretch.
+        with (
+            mock.patch("gpudeck.serving.loops._SLICE_SECONDS", math.inf),
+            asyncio.Runner(loop_factory=_new_loop) as runner,
+        ):
             runner.run(test(*args, **kwargs))
 
     return run

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import msgspec
 
@@ -52,6 +52,16 @@ def survey(
         if shape := state.settings.shape_of(node.metadata.labels):
             _add(state, node, shape, by_shape[shape.name], new_since[shape.name])
             yield
+
+
+def empty_node_names(state: ClusterState, shape: NodeShape) -> set[str]:
+    """Returns the shape's nodes on which an autoscaler sees room for a placeholder."""
+    new_since = state.clock.now() - timedelta(seconds=state.settings.node_timeout_seconds)
+    nodes = ShapeNodes()
+    for node in state.nodes:
+        if shape.has(node.metadata.labels):
+            _add(state, node, shape, nodes, new_since)
+    return {empty.name for empty in nodes.empty}
 
 
 def measured_shapes(state: ClusterState) -> list[tuple[NodeShape, int]]:

@@ -54,7 +54,9 @@ class Leader:
         )
         # This follows the autoscaler's reservations, or other pods would take a gang's new nodes.
         cycle.resume()
-        self._binder = Binder(state, client, term, self.libraries)
+        self._binder = Binder(
+            state, client, term, self.libraries, self.autoscaling.limit.before_binding
+        )
         self.stand_ins = StandInPods(state, client, term, namespace=namespace, image=image)
         self.evictor = evictor = Evictor(state, client, term, self.stand_ins)
         gangs = GangActions(state, client, cycle, self._binder, evictor)

@@ -1,7 +1,7 @@
 """The one write that gives a pod its node and its cards."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
 from gpudeck.cluster.convert import checked_needs
@@ -48,8 +48,15 @@ def has_gang_room(state: ClusterState, uid: str) -> bool:
 
 class Binder:
     def __init__(
-        self, state: ClusterState, client: Client, term: Term, libraries: Libraries
+        self,
+        state: ClusterState,
+        client: Client,
+        term: Term,
+        libraries: Libraries,
+        before_binding: Callable[[str], Awaitable[None]],
     ) -> None:
+        """`before_binding` is given the node's name. The Binding waits for it."""
+        self._before_binding = before_binding
         self._libraries = libraries
         self._state = state
         self._client = client
@@ -97,6 +104,7 @@ class Binder:
         uid = pod.metadata.uid
         # This comes first, since nothing may be awaited between checking the hold and sending.
         await self._libraries.provide(pod, node)
+        await self._before_binding(node)
         if state.holds.is_settling(uid):
             raise InputError(UNCONFIRMED)
         pod = state.pods.newest(pod)
@@ -135,6 +143,7 @@ class Binder:
         """Binds a member of a gang. The member's reservation becomes its hold."""
         state = self._state
         uid = pod.metadata.uid
+        await self._before_binding(placement.node)
         if not has_gang_room(state, uid):
             raise InputError(f"it has lost its room on {placement.node}")
         if state.holds.is_settling(uid):

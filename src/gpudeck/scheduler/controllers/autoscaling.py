@@ -19,6 +19,7 @@ from gpudeck.kube.paths import CONFIG_MAPS, path_to
 from gpudeck.model.kept_room import Purpose
 from gpudeck.placement.reservations import Reservation
 from gpudeck.scheduler.actions.touch import patch_pod
+from gpudeck.scheduler.controllers.node_limit import NodeLimit
 from gpudeck.scheduler.controllers.node_notices import NoticeWriter
 from gpudeck.scheduler.controllers.placeholder_pods import PlaceholderPods
 from gpudeck.serving.loops import Pacer, repeat
@@ -49,6 +50,7 @@ class AutoscalingController:
         self._queue = queue
         self._shapes = state.settings.shapes
         self._placeholders = PlaceholderPods(client, self._shapes, namespace, image)
+        self.limit = NodeLimit(state, client, self._placeholders)
         self._notices = NoticeWriter(state, client)
         self._status_path = path_to(CONFIG_MAPS, namespace, CONFIG_MAP)
         self._wanted_before = Counter[Pool]()
@@ -93,7 +95,12 @@ class AutoscalingController:
         # A pod that is about to be placed can seem for a moment to need a node.
         missing = (wanted & self._wanted_before) - kept
         self._wanted_before = wanted
-        refusal = await self._placeholders.create(missing, owner=stored.metadata)
+        # Unless some node has yet to come, a new placeholder could only buy a node by mistake.
+        if not any(demand.new or demand.starting for demand in review.demands.values()):
+            missing.clear()
+        missing, refusal = await self.limit.create(
+            missing, owner=stored.metadata, unlabellable=self._unlabellable
+        )
         self.shapes = review.reports(kept if refusal else kept + missing)
         is_asked = {pool.shape for pool in kept + missing} == {pool.shape for pool in wanted}
         await self._notices.write(review, is_asked=is_asked, refusal=refusal)

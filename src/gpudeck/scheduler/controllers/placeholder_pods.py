@@ -27,6 +27,12 @@ class PlaceholderPods:
         self._path = path_to(PODS, namespace)
         self._image = image
         self._names: set[str] = set()
+        self._may_stand: dict[str, str] | None = None
+        """The shape of each placeholder that may exist, by name, or None before the first list."""
+
+    def most_standing(self, shape: str) -> int | None:
+        """Returns None if the placeholders have not been listed yet."""
+        return None if self._may_stand is None else Counter(self._may_stand.values())[shape]
 
     async def read(self) -> list[Placeholder]:
         """The pods are listed, because a watch that lags behind a write would buy a node twice."""
@@ -41,6 +47,7 @@ class PlaceholderPods:
                     await self._mark(placeholder.name)
             else:
                 await unless_gone(self._client.call("DELETE", pod.path))
+        self._may_stand = {placeholder.name: placeholder.pool.shape for placeholder in standing}
         return standing
 
     async def create(self, missing: Counter[Pool], *, owner: Metadata) -> str:
@@ -50,6 +57,8 @@ class PlaceholderPods:
             name = next(name for name in names if name not in self._names)
             shape = self._shapes[pool.shape]
             manifest = placeholders.manifest(name, shape, pool.zone, owner=owner, image=self._image)
+            # A request that gets no answer may still have created the placeholder.
+            self._may_stand = {**(self._may_stand or {}), name: pool.shape}
             try:
                 await self._client.create(self._path, manifest)
             except ApiError as error:
@@ -66,6 +75,8 @@ class PlaceholderPods:
     async def delete(self, surplus: Iterable[Placeholder]) -> None:
         for placeholder in surplus:
             await unless_gone(self._client.call("DELETE", f"{self._path}/{placeholder.name}"))
+            if self._may_stand:
+                self._may_stand.pop(placeholder.name, None)
 
     async def _mark(self, name: str) -> None:
         """An autoscaler looks only at pods that a scheduler has refused."""
