@@ -10,7 +10,7 @@ from gpudeck.decisions.stand_ins import StandIn, manifest
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.objects import Metadata
 from gpudeck.sandbox.controlplane import answers
-from tests.builders import allowing, cards, cpus, gang, node, pod, simulated, team
+from tests.builders import GPU, allowing, cards, container, cpus, gang, node, pod, simulated, team
 from tests.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("priorities")
@@ -71,6 +71,26 @@ async def test_a_reclaiming_pod_gets_the_cpu_whatever_its_rivals_priority(lab):
     # The node is the default scheduler's again once the pod has left.
     await lab.delete("owner")
     await rivals.settled(running=1, waiting=1)
+
+
+async def test_every_other_resource_and_a_host_port_are_kept_too(lab):
+    offered = {"rdma/hca": 1, "ephemeral-storage": "100Gi", "hugepages-2Mi": "1Gi"}
+    await lab.add_nodes(node("gpu", cards(), cpu=32, memory="64Gi", resources=offered))
+    amounts = offered | {"memory": "60G"}
+    port = [{"hostPort": 29500, "containerPort": 29500}]
+    await lab.place(pod("low", 1))
+    await lab.patch("low", SLOW)
+    main = container("main", amounts | {GPU: 1}, ports=port)
+    await lab.create(pod("urgent", main, priorityClassName="high"))
+    await stand_ins(lab, 1)
+    rivals = await lab.neighbour()
+    for number, (name, amount) in enumerate(amounts.items()):
+        await rivals.create(pod(f"rival-{number}", {name: amount, "cpu": 1}))
+        await rivals.waiting(f"rival-{number}", f"Insufficient {name}")
+    await rivals.create(pod("listener", container("main", ports=port)))
+    await rivals.waiting("listener", "free ports")
+    await lab.patch("low", GONE)
+    await lab.running("urgent")
 
 
 @pytest.mark.parametrize("limits", [1, None], ids=["gpudeck evicts", "kube-scheduler deletes"])

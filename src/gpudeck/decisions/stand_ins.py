@@ -2,7 +2,7 @@
 
 A kube-scheduler keeps a node's room for a waiting pod whose `nominatedNodeName` is that node, but
 only if the pod is one of its own. So each pod that room is made for gets a stand-in with the same
-requests, which belongs to the default scheduler. gpudeck's kube-scheduler never sees a stand-in.
+requests and host ports. A stand-in is the default scheduler's, so gpudeck's own never sees it.
 """
 
 import hashlib
@@ -12,7 +12,9 @@ from typing import NamedTuple
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.apply import Json
 from gpudeck.kube.objects import Metadata
+from gpudeck.model.footprints import HostPort
 from gpudeck.model.kept_room import Purpose
+from gpudeck.model.quantities import MIB
 from gpudeck.placement.allocations import Allocation
 
 # The value is the UID of the pod that it stands in for, which names no tenant.
@@ -27,7 +29,7 @@ class StandIn(NamedTuple):
     """The UID of the pod that the room is for."""
     node: str
     requests: tuple[tuple[str, str], ...]
-    ports: tuple[tuple[str, str, int], ...] = ()
+    ports: tuple[HostPort, ...] = ()
 
     @property
     def name(self) -> str:
@@ -64,7 +66,7 @@ def manifest(stand_in: StandIn, *, owner: Metadata, image: str) -> Json:
         "resources": {"requests": dict(stand_in.requests), "limits": dict(stand_in.requests)},
         "ports": [
             {"hostIP": address, "protocol": protocol, "hostPort": port, "containerPort": port}
-            for address, protocol, port in stand_in.ports
+            for protocol, port, address in stand_in.ports
         ],
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
@@ -94,6 +96,10 @@ def _room_of(state: ClusterState, uid: str) -> Allocation | None:
 
 def _stand_in(uid: str, room: Allocation) -> StandIn | None:
     """Returns None for a pod that needs nothing but cards."""
-    amounts = [("cpu", room.cpu_milli, "m"), ("memory", room.memory_mib, "Mi")]
-    requests = tuple((name, f"{amount}{unit}") for name, amount, unit in amounts if amount)
-    return StandIn(uid, room.node, requests) if requests else None
+    memory_bytes = room.memory_mib * MIB - room.rounding_bytes
+    amounts = (("cpu", room.cpu_milli), ("memory", memory_bytes), *room.resources)
+    requests = tuple(
+        (name, f"{amount}m" if name == "cpu" else str(amount)) for name, amount in amounts if amount
+    )
+    ports = tuple(sorted(set(room.footprint.host_ports))) if room.footprint else ()
+    return StandIn(uid, room.node, requests, ports) if requests or ports else None
