@@ -58,9 +58,10 @@ hideCards: auto
 lostCardPolicy: report
 # Evict pods of lower priority, and pods on borrowed room, to make room on a card.
 preemption: true
-# With borrow, a team may reclaim its guarantee from pods that belong to no team. [one of: borrow,
-# protected]
-teamless: protected
+# When a team may reclaim its guarantee from pods that belong to no team. remainder protects those
+# pods within the room that no team is guaranteed. protected always protects them, and borrow never
+# does. [one of: borrow, protected, remainder]
+teamless: remainder
 # With best-effort, preemption may violate a PodDisruptionBudget when nothing else makes room, as
 # Kubernetes' own preemption does. [one of: best-effort, strict]
 disruptionBudgets: strict

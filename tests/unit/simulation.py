@@ -348,7 +348,10 @@ class Simulation:
         elif path.endswith("/binding"):
             self.before_binding(self._pod_at(path), dry_run=True)
         elif not (pod := self._pod_at(path)).is_leaving and not options["dryRun"]:
-            pod.metadata.deletion_timestamp = "2999-01-01T00:00:00Z"
+            grace_s = max(pod.spec.termination_grace_period_seconds, self.grace_s)
+            deadline = self.state.clock.now() + timedelta(seconds=grace_s)
+            pod.metadata.deletion_timestamp = deadline.isoformat()
+            pod.metadata.deletion_grace_period_seconds = grace_s
             self._changed(pod.metadata.name)
             self.evicted.append(pod.metadata.name)
             self.on_evict(pod)

@@ -284,7 +284,7 @@ async def test_a_preemptor_that_lacks_cpu_too_evicts_only_what_it_needs():
 
 @in_virtual_time
 async def test_the_queue_lists_the_order_in_which_entries_then_start():
-    sim = Simulation(gpus(1, 2), preemption=False)
+    sim = Simulation(gpus(1, 2), preemption=False, teamless="protected")
     teams = team("a", allowing(0, 9)), team("b", allowing(2, 9))
     running = await sim.after(*teams, pod("none-holder", 2))
     await sim.after(pod("a-borrower", 2, priority=99), pod("none-old", 2), *gang("b-job", 2, 1))

@@ -182,7 +182,8 @@ def test_each_remedy_places_the_pod():
         )
         # This one says why reclaim does not help, and asks nothing of anybody.
         for remedy in (each for each in told.remedies if not each.startswith("It is within")):
-            matches = {each: match for each in STEPS if (match := re.fullmatch(each, remedy))}
+            change = remedy.removesuffix("; it would then borrow, and could be evicted")
+            matches = {each: match for each in STEPS if (match := re.fullmatch(each, change))}
             assert len(matches) == 1, remedy
             ((pattern, match),) = matches.items()
             STEPS[pattern](changed := fleet.copy(), *match.groups())

@@ -7,6 +7,8 @@ from gpudeck import api
 from gpudeck.cli import output
 from gpudeck.cli.options import AS_KUBECTL, AllNamespaces, Connection, Namespace, Output
 from gpudeck.fairshare.reports import TeamReport
+from gpudeck.model.teams import CARD, Unit, format_amount
+from gpudeck.model.wording import listed
 
 
 def teams(
@@ -32,6 +34,16 @@ def teams(
         show_teams(listing.teams, wide=output_format == "wide")
     else:
         output.show("There are no teams.")
+    if teamless := listing.teamless:
+        used, borrowed = (
+            format_amount(round(cards * CARD), Unit.CARDS)
+            for cards in (teamless.used_cards, teamless.borrowed_cards)
+        )
+        message = (
+            f"Pods of no team, in {listed(teamless.namespaces)}, use {used} and borrow {borrowed}. "
+            "No team limit holds them."
+        )
+        output.show(output.plain(message, "yellow"))
 
 
 def show_teams(reports: Sequence[TeamReport], *, wide: bool = False) -> None:

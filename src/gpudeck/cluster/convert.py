@@ -257,6 +257,7 @@ def occupant_of(pod: Pod) -> Pod:
         pod.metadata.uid,
         labels=footprint_of(pod).labels,
         deletion_timestamp=pod.metadata.deletion_timestamp,
+        deletion_grace_period_seconds=pod.metadata.deletion_grace_period_seconds,
     )
     return Pod(metadata, bare_spec(pod.spec.priority, grace_s, pod.spec.restart_policy), _NO_STATUS)
 

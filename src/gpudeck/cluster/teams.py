@@ -18,6 +18,8 @@ class Teams(Store[TeamObject, TeamObject]):
         super().__init__(lambda team: team, "metadata.name", self._read_team)
         self.objects = self.items
         self.by_name: dict[str, Team] = {}
+        self.guarantees: frozenset[Team] = frozenset()
+        """The teams that have a guarantee, in a form that can be a cache's key."""
         self.errors: dict[str, str] = {}
         """Why a team's budgets cannot be read, by its name. Such a team can use no card."""
         self.namespaces = _Namespaces(self._match_namespace)
@@ -25,6 +27,10 @@ class Teams(Store[TeamObject, TeamObject]):
         """The namespaces that count against each team."""
         self.claims: dict[str, list[str]] = {}
         """The teams that name or select each namespace. The namespace belongs to the first."""
+        self.set_back: set[str] = set()
+        """The teams that an eviction has left below their guarantees, until they next reclaim."""
+        self.anchored: dict[str, None] = {}
+        """The UIDs of the pods that such teams then reclaimed for, from the earliest."""
         self._on_change = on_change
 
     def of(self, namespace: str) -> Team | None:
@@ -44,16 +50,21 @@ class Teams(Store[TeamObject, TeamObject]):
         if old and new and (old.metadata.uid, old.spec) == (new.metadata.uid, new.spec):
             return
         self.errors.pop(name, None)
+        others = self.guarantees - {self.by_name.get(name)}
         if new is None:
             self._match_team(name)
             self.by_name.pop(name, None)
             self.members.pop(name, None)
+            self.guarantees = others
             return
         try:
             self.by_name[name] = team_of(new)
         except InputError as error:
             self.by_name[name] = Team(name, ())
             self.errors[name] = str(error)
+        team = self.by_name[name]
+        has_guarantee = any(budget.guaranteed for budget in team.budgets)
+        self.guarantees = others | {team} if has_guarantee else others
         self._match_team(name)
 
     def _match_team(self, name: str) -> None:

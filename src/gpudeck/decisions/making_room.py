@@ -12,10 +12,21 @@ from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.entries import Certainty, Entry
 from gpudeck.decisions.gang_requests import MAKING_ROOM
 from gpudeck.decisions.order import in_order, rank_of
-from gpudeck.decisions.preemption.rules import OVERDUE, Attempt, by_priority, may_preempt, nodes_of
+from gpudeck.decisions.pacing import PacedReclaim, Pacing
+from gpudeck.decisions.preemption.gangs import chosen_victims
+from gpudeck.decisions.preemption.rules import (
+    OVERDUE,
+    USUAL_GRACE,
+    Attempt,
+    by_priority,
+    lingerers,
+    may_preempt,
+    nodes_of,
+)
 from gpudeck.decisions.preemption.search import Room, preemptions
 from gpudeck.decisions.preemption.victim_sets import corrected
 from gpudeck.decisions.queue import Line, Queue
+from gpudeck.fairshare.anchors import note_eviction
 from gpudeck.fairshare.order import Claims
 from gpudeck.kube.isolation import isolated
 from gpudeck.kube.objects import Pod
@@ -35,7 +46,6 @@ _LONGEST_ROUND_SECONDS = 60.0
 _RETRY_AFTER_REFUSAL_SECONDS = 5.0
 # A new urgent pod has to wait for the next step, so no more searches are begun after this long.
 _STEP_SECONDS = 1.0
-_USUAL_GRACE_SECONDS = 30
 
 
 class Evict(NamedTuple):
@@ -56,9 +66,14 @@ class Preemptions:
         self._state = state
         self._queue = queue
         self._evict = evict
+        self._pacing = Pacing(state)
+        self._lingering: Set[Key] = frozenset()
 
     def step(self) -> Iterator[None]:
         state = self._state
+        with isolated("reclaiming at the pace of disruption budgets"):
+            self._pacing.step()
+        self._lingering = lingerers(state)
         circumstances = self._circumstances()
         due = [line for line in self._queue.lines.values() if self._is_due(line, circumstances)]
         ends_s = state.clock.monotonic_s() + _STEP_SECONDS
@@ -76,7 +91,7 @@ class Preemptions:
                     turn.is_served = self._carry_out(entry, *result)
             if turn.is_served:
                 line.searched = None
-            else:
+            elif not entry.has_firm_room(state):
                 turn.skip_identical()
             if not result:
                 # Every other line gets time for a search, even if each takes as long as this one.
@@ -157,7 +172,7 @@ class Preemptions:
         state = self._state
         return (
             (state.ledger.openings, state.ledger.releases, state.nodes.version),
-            (len(state.pods.occupants), len(state.pods.leaving)),
+            (len(state.pods.occupants), len(state.pods.leaving), len(self._lingering)),
             state.disruption_budgets.generation,
         )
 
@@ -176,6 +191,8 @@ class Preemptions:
         state = self._state
         request = entry.request(state, Certainty.SURE)
         for search in preemptions(state, request, self._yielding(entry)):
+            if entry.has_firm_room(state) and not search.attempt.is_quick:
+                return None
             yield from search.survey()
             if not self._is_waiting(entry):
                 return None
@@ -187,7 +204,12 @@ class Preemptions:
         """A search pauses, and its entry may be placed, deleted or given room meanwhile."""
         is_queued = self._queue.entry_of(entry.first.uid) is entry
         is_there = entry.first.uid in self._state.pods.unbound
-        return is_queued and is_there and not entry.has_firm_room(self._state)
+        if not (is_queued and is_there):
+            return False
+        # An entry that awaits a slow pod looks for quicker victims.
+        rooms = entry.reservations(self._state, Purpose.PREEMPTION) if self._lingering else ()
+        is_kept_waiting = any(not self._lingering.isdisjoint(room.awaited) for room in rooms)
+        return is_kept_waiting or not entry.has_firm_room(self._state)
 
     def _yielding(self, entry: Entry) -> Set[Key]:
         """Returns the entry's own reservations, and those that yield to the entry."""
@@ -208,12 +230,26 @@ class Preemptions:
             queued.offered_s = -math.inf
             self._queue.release(queued.uid, has_room=True)
             return False
-        self._evict(self._plan(entry, attempt, room))
+        plan = self._plan(entry, attempt, room)
+
+        def evict(victims: list[Pod], breaks_pdbs: bool) -> None:
+            self._evict(plan._replace(victims=victims, breaks_pdbs=breaks_pdbs))
+
+        if attempt.is_reclaim and attempt.breaks_pdbs:
+            rooms = entry.reservations(self._state, Purpose.PREEMPTION)
+            self._pacing.begin(PacedReclaim(rooms, entry.needs, plan.victims, evict))
+        else:
+            self._evict(plan)
         return True
 
     def _plan(self, entry: Entry, attempt: Attempt, room: Room) -> Evict:
         state = self._state
         reservation = self._reserve(entry, room)
+        going = chosen_victims(state) | state.pods.leaving
+        namespace = entry.needs.namespace
+        note_eviction(
+            state, namespace, room.placements, room.victims, going, is_reclaim=attempt.is_reclaim
+        )
         where = listed(room.nodes)
         if not entry.gang:
             shares = room.placements[reservation.pod].grant.shares
@@ -229,13 +265,14 @@ class Preemptions:
     def _reserve(self, entry: Entry, room: Room) -> Reservation:
         """Reserves the room of every member. Returns the reservation that awaits the victims."""
         state = self._state
+        state.reservations.drop(*entry.reservations(state, Purpose.PREEMPTION))
         for displaced in filter(None, [*map(state.reservations.by_key.get, room.victims)]):
             # A part of a gang's room is of no use to the gang.
             owner = self._queue.entry_of(displaced.pod)
             state.reservations.drop(displaced, *(owner.reservations(state) if owner else ()))
         awaited = filter(None, map(state.pods.occupants.get, room.awaited))
         graces_s = (pod.spec.termination_grace_period_seconds for pod in awaited)
-        lasts_s = max(graces_s, default=_USUAL_GRACE_SECONDS) + OVERDUE.total_seconds()
+        lasts_s = max(graces_s, default=USUAL_GRACE.total_seconds()) + OVERDUE.total_seconds()
         expires_s = state.clock.monotonic_s() + lasts_s
         priority = entry.priority
         reservations = [

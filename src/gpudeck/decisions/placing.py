@@ -14,7 +14,7 @@ import numpy as np
 from gpudeck.cluster.convert import is_cpu_pod
 from gpudeck.cluster.node_filters import FeasibleNodes
 from gpudeck.cluster.state import ClusterState
-from gpudeck.fairshare.accounts import Bound, capped
+from gpudeck.fairshare.accounts import Bound, capped, guarantee_first
 from gpudeck.kube.objects import Pod, Toleration
 from gpudeck.kube.selectors import has_soft_preferences, tolerates
 from gpudeck.model.grants import Grant
@@ -94,9 +94,11 @@ def decide(state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidate
         # kube-scheduler knows nothing of reservations, so it offers their CPU and memory.
         kept = table.mask_of(room.allocation.node for room in state.reservations) & ~roomy
         nodes = cache(lambda: candidates.mask(table) & ~kept)
-        best = _shortcut(state, needs, candidates, effort) or best_placement(
-            state, needs, pod.spec.tolerations, nodes(), effort
-        )
+        for bounded in guarantee_first(state, needs):
+            if best := _shortcut(state, bounded, candidates, effort) or _soft_taints_last(
+                state, bounded, pod.spec.tolerations, nodes(), effort
+            ):
+                break
         if best is None:
             if kept.any() and state.engine.place(needs, kept & candidates.mask(table), effort):
                 refusal = Refusal(state.ledger, needs, candidates.names, _KEPT)
@@ -106,14 +108,16 @@ def decide(state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidate
 
         # 5. Only kube-scheduler can weigh soft preferences, so it is given every node that fits.
         if has_preferences:
-            return Shortlist(state.engine.fitting_nodes(needs, nodes(), effort) or [best.node])
+            return Shortlist(state.engine.fitting_nodes(bounded, nodes(), effort) or [best.node])
         return best
 
 
 def scores(state: ClusterState, needs: PodNeeds, nodes: Bools) -> dict[str, int]:
     """Scores a shortlist from 0 to 10. Costs can be far apart, so only their ranks are used."""
-    costs = state.engine.costs(adjusted(state, needs), nodes)
-    fitting = np.isfinite(costs)
+    for bounded in guarantee_first(state, adjusted(state, needs)):
+        costs = state.engine.costs(bounded, nodes)
+        if (fitting := np.isfinite(costs)).any():
+            break
     if state.settings.take_cpu_pods and not needs.request.asks:
         costs[~state.ledger.table.has_cards] = -np.inf
     distinct, ranks = np.unique(costs[fitting], return_inverse=True)
@@ -132,7 +136,9 @@ def decide_on(state: ClusterState, pod: Pod, needs: PodNeeds, node: str) -> Plac
             placement = in_reservation(state, needs, reservation)
         else:
             placement = None
-        placement = placement or state.engine.place(needs, state.ledger.table.mask_of([node]))
+        placement = placement or best_placement(
+            state, needs, (), state.ledger.table.mask_of([node])
+        )
         return placement or next(iter(Refusal(state.ledger, needs, [node]).counts))
 
 
@@ -142,6 +148,20 @@ def best_placement(
     tolerations: Sequence[Toleration],
     nodes: Bools,
     effort: Effort | None = None,
+) -> Placement | None:
+    """A team's guaranteed cards come before the cards that it would borrow."""
+    for bounded in guarantee_first(state, needs):
+        if placement := _soft_taints_last(state, bounded, tolerations, nodes, effort):
+            return placement
+    return None
+
+
+def _soft_taints_last(
+    state: ClusterState,
+    needs: PodNeeds,
+    tolerations: Sequence[Toleration],
+    nodes: Bools,
+    effort: Effort | None,
 ) -> Placement | None:
     """Nodes with a PreferNoSchedule taint come last.
 

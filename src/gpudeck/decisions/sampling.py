@@ -5,7 +5,7 @@ import numpy as np
 from gpudeck.cluster.node_filters import FeasibleNodes
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.placing import Decision, Shortlist, decide, decide_on
-from gpudeck.fairshare.accounts import capped
+from gpudeck.fairshare.accounts import capped, guarantee_first
 from gpudeck.kube.objects import Pod
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.needs import PodNeeds
@@ -34,7 +34,9 @@ def decide_from_sample(
     table = state.ledger.table
     suited = suited | sample
     if sample.any() and not state.reservations.find(pod.metadata.uid, needs.workload):
-        costs = state.engine.estimates(capped(state, needs), suited)
+        for bounded in guarantee_first(state, capped(state, needs)):
+            if np.isfinite(costs := state.engine.estimates(bounded, suited)).any():
+                break
         best = int(np.where(sample, costs, np.inf).argmin())
         is_good = (
             costs[best] <= costs.min() + _TOLERANCE

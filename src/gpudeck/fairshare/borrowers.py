@@ -1,41 +1,59 @@
 """Which pods a team may evict to get its guarantee back."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Set
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Set
+
+import numpy as np
 
 from gpudeck.cluster.state import ClusterState
 from gpudeck.fairshare.accounts import Account, borrower_of, capped
+from gpudeck.fairshare.anchors import anchored
+from gpudeck.fairshare.surpluses import Drawn, Measure, Surplus, are_within
 from gpudeck.kube.objects import Pod
 from gpudeck.model.teams import TEAMLESS, Team
 from gpudeck.placement.allocations import Key
 from gpudeck.placement.caps import could_afford
+from gpudeck.placement.fit import parts_of
 from gpudeck.placement.losses import Importance, Weight
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.victims import Evictable
+
+_UNBOUNDED = 1 << 62
 
 
 class Borrowers:
     """The teams whose running pods hold more than their guarantees."""
 
-    def __init__(self, state: ClusterState, going: Set[Key]) -> None:
+    def __init__(self, state: ClusterState, going: Set[Key], needs: PodNeeds) -> None:
         """The pods that are `going` no longer count against their teams."""
         self.surpluses: dict[Hashable, int] = {}
-        """By team and budget, the most that can be evicted with the guarantee still met."""
+        """The most that can be evicted with each guarantee still met."""
         self._state = state
+        self._parts = parts_of(needs.request)
+        self._anchored = anchored(state)
         self._accounts: dict[str, Account] = {}
         self._priorities: dict[str, list[int]] = {}
+        self._wanted_mib: dict[int, int] = {}
         uncounted = defaultdict(list)
         for key in going | {*state.promised_keys()}:
             if (allocation := state.ledger.allocations.get(key)) and allocation.namespace:
                 uncounted[state.teams.of(allocation.namespace) or TEAMLESS].append(key)
-        teamless = [TEAMLESS] if state.settings.teamless == "borrow" else []
+        teamless = [TEAMLESS] if state.settings.teamless != "protected" else []
         for team in (*state.teams.by_name.values(), *teamless):
+            if team is borrower_of(state, needs.namespace):
+                continue
             account = Account(state, team)
             account.discount(uncounted[team])
-            if account.fair_share:
+            surpluses = {}
+            for position, budget in enumerate(account.team.budgets):
+                for measure in (Measure.COST, Measure.LARGE):
+                    surpluses[Surplus(team.name, position, measure)] = account.borrowed(position)
+                cards = account.cards_beyond(position, budget.guaranteed)
+                surpluses[Surplus(team.name, position, Measure.CARDS)] = cards
+            if account.fair_share or any(surpluses.values()):
                 self._accounts[team.name] = account
-                for position in range(len(team.budgets)):
-                    self.surpluses[team.name, position] = account.borrowed(position)
+                self.surpluses.update(surpluses.items())
+                self.surpluses[Surplus(team.name, None, Measure.COST)] = _UNBOUNDED
         most_first = sorted(self._accounts, key=lambda name: -self._accounts[name].fair_share)
         self._ranks = {name: rank for rank, name in enumerate(most_first)}
 
@@ -45,16 +63,55 @@ class Borrowers:
     def evictable(self, uid: Key, pod: Pod) -> Evictable | None:
         """A borrower's priority is compared only with the priorities in its own team."""
         team = borrower_of(self._state, pod.metadata.namespace)
-        if team is None or (account := self._accounts.get(team.name)) is None:
+        if team is None or team.name not in self._accounts or uid in self._anchored:
             return None
-        costs = account.costs(uid, self._state.ledger.allocations[uid])
-        lower = sum(priority < pod.spec.priority for priority in self._priorities_of(team))
+        drawn = self._drawn_by(uid, self._accounts[team.name])
+        costs = (surplus for surplus in drawn if surplus.measure == Measure.COST)
+        importance = Importance(
+            is_partly_guaranteed=not are_within(drawn, self.surpluses),
+            is_small_share=any(drawn[surplus] > self.surpluses[surplus] for surplus in costs),
+            priority=sum(priority < pod.spec.priority for priority in self._priorities_of(team)),
+        )
+        gang = self._state.gangs.of(uid)
+        by = gang.name if gang else uid
         return Evictable(
-            Importance(priority=lower),
+            importance,
             self._state.disruption_budgets.covering(pod.metadata),
-            tuple(((team.name, position), cost) for position, cost in costs.items()),
+            (*drawn.items(), *((Drawn(surplus, by), amount) for surplus, amount in drawn.items())),
             Weight(borrowers=1, team_ranks=self._ranks[team.name]),
         )
+
+    def _drawn_by(self, uid: Key, account: Account) -> Counter[Surplus]:
+        ledger = self._state.ledger
+        allocation = ledger.allocations[uid]
+        name = account.team.name
+        drawn = Counter[Surplus]()
+        is_small = not any(charge.whole for charge in allocation.charges)
+        largest_mib = max((charge.memory_mib for charge in allocation.charges), default=0)
+        for card in ledger.cards_held(uid, allocation):
+            is_small &= largest_mib < self._most_wanted_mib(card.cost.memory_mib)
+            if (position := account.position_of(card.model)) is None:
+                drawn[Surplus(name, None, Measure.COST)] = 1
+            else:
+                cost = card.cost[account.team.budgets[position].unit]
+                drawn[Surplus(name, position, Measure.CARDS)] += cost // max(1, account.cards[card])
+        for position, cost in account.costs(uid, allocation).items():
+            drawn[Surplus(name, position, Measure.COST)] = cost
+            if not is_small:
+                drawn[Surplus(name, position, Measure.LARGE)] = cost
+        return drawn
+
+    def _most_wanted_mib(self, usable_mib: int) -> int:
+        """A share is small if it takes less of its card than the reclaiming pod would."""
+        if usable_mib not in self._wanted_mib:
+            sizes = (
+                usable_mib
+                if part.whole or part.wants_idle
+                else part.wanted_mib(np.array(usable_mib))
+                for part in self._parts
+            )
+            self._wanted_mib[usable_mib] = max(map(int, sizes), default=0)
+        return self._wanted_mib[usable_mib]
 
     def _priorities_of(self, team: Team) -> list[int]:
         if team.name not in self._priorities:
@@ -66,9 +123,11 @@ class Borrowers:
         return self._priorities[team.name]
 
 
-def within_guarantee(state: ClusterState, needs: PodNeeds) -> PodNeeds | None:
+def within_guarantee(
+    state: ClusterState, needs: PodNeeds, *, without: Iterable[Key] = ()
+) -> PodNeeds | None:
     """Caps the pod at its team's guarantees. Returns None if the guarantees leave it no card."""
     if state.teams.of(needs.namespace) is None:
         return None
-    needs = capped(state, needs, "guaranteed")
+    needs = capped(state, needs, "guaranteed", without=without)
     return needs if could_afford(state.ledger, needs) else None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpudeck.cluster.state import ClusterState
 from gpudeck.fairshare.accounts import Account, Bound, borrower_of
-from gpudeck.model.teams import Team
+from gpudeck.model.teams import TEAMLESS, Team
 from gpudeck.placement.caps import could_afford
 from gpudeck.placement.needs import Cap, PodNeeds
 
@@ -25,8 +25,12 @@ class Claim(NamedTuple):
 
     @property
     def bound(self) -> Bound:
-        """A pod that has its turn through its team's guarantee may not use that turn to borrow."""
-        return "guaranteed" if self.tier == Tier.GUARANTEED else "limit"
+        """A pod that has its turn through its team's guarantee may not use that turn to borrow.
+
+        Neither may a pod of no team, once such pods borrow.
+        """
+        is_bound = self.tier == Tier.GUARANTEED or (self.tier == Tier.NO_TEAM and self.fair_share)
+        return "guaranteed" if is_bound else "limit"
 
 
 class Claims:
@@ -44,11 +48,17 @@ class Claims:
             account = Account(self._state, team)
             self._by_team[team] = account.fair_share, list(account.caps("guaranteed"))
         fair_share, caps = self._by_team[team]
-        if not borrows:
-            caps_per_pod = tuple(cap._replace(left=cap.left // pods) for cap in caps)
-            if could_afford(self._state.ledger, replace(needs, caps=caps_per_pod)):
-                return Claim(Tier.GUARANTEED)
-        return Claim(Tier.BORROWER, fair_share)
+        if borrows:
+            return Claim(Tier.BORROWER, fair_share)
+        if team is TEAMLESS and not fair_share:
+            # While any of the remainder is left, small pods do not overtake a larger, older pod.
+            models = (model for cap in caps if cap.left > 0 for model in cap.models)
+            is_left = any(map(needs.request.choice.allows_model, models))
+            return Claim(Tier.NO_TEAM if is_left else Tier.BORROWER)
+        caps_per_pod = tuple(cap._replace(left=cap.left // pods) for cap in caps)
+        if not could_afford(self._state.ledger, replace(needs, caps=caps_per_pod)):
+            return Claim(Tier.BORROWER, fair_share)
+        return Claim(Tier.NO_TEAM, fair_share) if team is TEAMLESS else Claim(Tier.GUARANTEED)
 
     def forget(self, team: Team) -> None:
         self._by_team.pop(team, None)

@@ -5,11 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
+from itertools import chain
 from typing import Literal
 
 import msgspec
 
-from gpudeck.cluster.convert import needs_of
+from gpudeck.cluster.convert import is_probe, needs_of
 from gpudeck.cluster.state import ClusterState
 from gpudeck.dialects.rivals import names_any_card
 from gpudeck.fairshare.accounts import Account
@@ -17,7 +18,7 @@ from gpudeck.fairshare.borrowers import within_guarantee
 from gpudeck.kube.objects import Pod
 from gpudeck.model.cards import model_matches
 from gpudeck.model.errors import InputError
-from gpudeck.model.teams import CARD, Budget, Team, Unit, format_amount, in_cards
+from gpudeck.model.teams import CARD, TEAMLESS, Budget, Team, Unit, format_amount, in_cards
 from gpudeck.model.wording import listed
 from gpudeck.placement.ledger import CardKind
 from gpudeck.placement.needs import PodNeeds
@@ -46,7 +47,11 @@ class BudgetReport(msgspec.Struct, rename="camel", frozen=True):
 
 class Problem(msgspec.Struct, frozen=True):
     reason: Literal[
-        "Unreadable", "NamespaceInTwoTeams", "GuaranteesBeyondCapacity", "ModelMatchesNoCard"
+        "Unreadable",
+        "NamespaceInTwoTeams",
+        "NamespaceNotFound",
+        "GuaranteesBeyondCapacity",
+        "ModelMatchesNoCard",
     ]
     message: str
 
@@ -59,6 +64,35 @@ class TeamReport(msgspec.Struct, rename="camel", frozen=True):
     waiting_pods: int
     waiting_within_guarantee: int
     problems: list[Problem]
+
+
+class TeamlessReport(msgspec.Struct, rename="camel", frozen=True):
+    """The pods of no team, where there are teams."""
+
+    namespaces: list[str]
+    """The namespaces that hold cards."""
+    used_cards: float
+    borrowed_cards: float
+    """The part of `used_cards` that the teams may reclaim."""
+
+
+def teamless_report(state: ClusterState) -> TeamlessReport | None:
+    """Returns None unless there are teams, and some namespace of no team holds cards."""
+    if not state.teams.by_name:
+        return None
+    account = Account(state, TEAMLESS)
+    occupants = state.pods.occupants
+    account.discount(uid for uid, pod in occupants.items() if is_probe(pod))
+    holders = {pod.metadata.namespace for pod in occupants.values() if not is_probe(pod)}
+    if not (namespaces := account.namespaces & holders):
+        return None
+    used = sum(held.nanocards for held in (*account.held, *account.outside.values()))
+    spread = (account.reclaimable(at) - account.borrowed(at) for at in range(len(account.held)))
+    borrowed = round(account.fair_share * CARD) + sum(spread)
+    is_protected = state.settings.teamless == "protected"
+    return TeamlessReport(
+        sorted(namespaces), in_cards(used), in_cards(0 if is_protected else borrowed)
+    )
 
 
 def team_reports(state: ClusterState) -> Iterator[TeamReport]:
@@ -106,7 +140,7 @@ def _report(
             if any(map(needs.request.choice.allows_model, models))
         )
         is_in_cards = budget.unit == Unit.CARDS
-        held = account.used(position), account.borrowed(position)
+        held = account.used(position), account.reclaimable(position)
         amounts = budget.guaranteed, budget.limit, *held
         guaranteed, limit, used, borrowed = map(in_cards, amounts) if is_in_cards else amounts
         unit: Literal["cards", "MiB"] = "cards" if is_in_cards else "MiB"
@@ -143,9 +177,19 @@ def _problems(state: ClusterState) -> defaultdict[str, list[Problem]]:
         for name in names:
             problems[name].append(Problem("NamespaceInTwoTeams", message))
     kinds = _possible_cards(state)
-    for name, problem in (*_beyond_capacity(state, kinds), *_unmatched(state, kinds)):
+    for name, problem in chain(
+        _absent(state), _beyond_capacity(state, kinds), _unmatched(state, kinds)
+    ):
         problems[name].append(problem)
     return problems
+
+
+def _absent(state: ClusterState) -> Iterator[tuple[str, Problem]]:
+    """Every cluster has namespaces, so a state that knows of none has not been told of them."""
+    known = state.teams.namespaces.known
+    for name, team in state.teams.objects.items() if known else ():
+        if absent := [namespace for namespace in team.spec.namespaces if namespace not in known]:
+            yield name, Problem("NamespaceNotFound", f"there is no namespace {listed(absent)}")
 
 
 def _possible_cards(state: ClusterState) -> Counter[CardKind]:

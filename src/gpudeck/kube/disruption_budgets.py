@@ -20,6 +20,8 @@ class _Spec(Slim):
 class _Status(Slim):
     observed_generation: int = 0
     disruptions_allowed: int = 0
+    expected_pods: int = 0
+    desired_healthy: int = 0
 
 
 class DisruptionBudget(Object):

@@ -120,8 +120,10 @@ class Settings:
     """What becomes of a controller's pod when the pod's card has vanished."""
     preemption: bool = True
     """Evict pods of lower priority, and pods on borrowed room, to make room on a card."""
-    teamless: Literal["protected", "borrow"] = "protected"
-    """With borrow, a team may reclaim its guarantee from pods that belong to no team."""
+    teamless: Literal["remainder", "protected", "borrow"] = "remainder"
+    """When a team may reclaim its guarantee from pods that belong to no team. remainder protects
+    those pods within the room that no team is guaranteed. protected always protects them, and
+    borrow never does."""
     disruption_budgets: Literal["strict", "best-effort"] = "strict"
     """With best-effort, preemption may violate a PodDisruptionBudget when nothing else makes room,
     as Kubernetes' own preemption does."""

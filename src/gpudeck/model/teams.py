@@ -77,7 +77,7 @@ class Team:
         return next((n for n, each in enumerate(self.budgets) if each.matches(model)), None)
 
 
-# Under `teamless: borrow`, the pods of no team. All that they hold is borrowed.
+# The pods of no team. Under `teamless: remainder`, their account gives them a guarantee.
 TEAMLESS = Team("", (Budget((), Unit.CARDS, 0, 1 << 62),))
 
 

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from gpudeck.fairshare.reports import TeamReport
+from gpudeck.fairshare.reports import TeamlessReport, TeamReport, teamless_report
 from gpudeck.kube.client import Client
 from gpudeck.kube.listers import Lister
 from gpudeck.model.errors import InputError, quoted
@@ -11,6 +11,8 @@ from gpudeck.snapshots.visible import visible_cluster
 
 class TeamList(msgspec.Struct):
     teams: list[TeamReport]
+    teamless: TeamlessReport | None = None
+    """This is given only if all teams are asked for, and the user may list the namespaces."""
 
 
 async def live_teams(client: Client, name: str | None, namespace: str | None) -> TeamList:
@@ -22,4 +24,6 @@ async def live_teams(client: Client, name: str | None, namespace: str | None) ->
         only = snapshot.only_namespace
         where = f"the namespace {quoted(only)}" if only else "the cluster"
         raise InputError(f"{where} has no team {quoted(name)}")
-    return TeamList([report for report in reports if namespace in (None, *report.namespaces)])
+    reports = [report for report in reports if namespace in (None, *report.namespaces)]
+    is_whole = snapshot.teams and not (name or namespace)
+    return TeamList(reports, teamless_report(snapshot.state) if is_whole else None)

@@ -2,15 +2,37 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 from gpudeck.model.cards import Card
 from gpudeck.model.grants import Charge
 from gpudeck.model.quotas import QuotaUse
-from gpudeck.model.teams import Held
+from gpudeck.model.teams import CARD, Held
 from gpudeck.placement.allocations import Allocation
 
 # For a grant on a card that no node lists, as while its Node is being created again.
 UNKNOWN_MODEL = ""
+
+
+class HeldCard(NamedTuple):
+    """A card that a pod is on, and what the whole card would cost."""
+
+    uuid: str
+    model: str
+    cost: Held
+
+
+def cards_held_by(allocation: Allocation, cards: Sequence[Card]) -> Iterator[HeldCard]:
+    for charge in allocation.charges:
+        for position in charge.positions_in(cards)[:1]:
+            card = cards[position]
+            yield HeldCard(card.uuid, card.model, _whole(card.cut.eighths, card.usable_mib))
+
+
+@lru_cache(maxsize=256)
+def _whole(eighths: int, usable_mib: int) -> Held:
+    return Held(CARD * eighths // 8, usable_mib)
 
 
 def held_by(allocation: Allocation, cards: Sequence[Card]) -> Iterator[tuple[str, Held]]:
@@ -45,6 +67,8 @@ class Holdings:
     def __init__(self) -> None:
         self.by_namespace: dict[str, dict[str, Held]] = {}
         """And then by model."""
+        self.cards: dict[str, Counter[HeldCard]] = {}
+        """How many pods of each namespace are on each card."""
         self.pods_by_use: defaultdict[str, Counter[QuotaUse]] = defaultdict(Counter)
         self.granted_mib_by_use: defaultdict[str, Counter[QuotaUse]] = defaultdict(Counter)
         """These two are by namespace too."""
@@ -52,15 +76,27 @@ class Holdings:
     def copy(self) -> "Holdings":
         twin = Holdings()
         twin.by_namespace = {name: each.copy() for name, each in self.by_namespace.items()}
+        twin.cards = {name: cards.copy() for name, cards in self.cards.items()}
         for name, pods in self.pods_by_use.items():
             twin.pods_by_use[name] = pods.copy()
             twin.granted_mib_by_use[name] = self.granted_mib_by_use[name].copy()
         return twin
 
+    def count_cards(self, allocation: Allocation, cards: Sequence[Card], times: int) -> None:
+        if (pods := self.cards.get(allocation.namespace)) is None:
+            pods = self.cards[allocation.namespace] = Counter()
+        for card in cards_held_by(allocation, cards):
+            pods[card] += times
+            if not pods[card]:
+                pods.pop(card)
+        if not pods:
+            del self.cards[allocation.namespace]
+
     def count(self, allocation: Allocation, cards: Sequence[Card], times: int) -> None:
         """`times` is 1 to add it, and -1 to take it out again."""
         if not (namespace := allocation.namespace):
             return
+        self.count_cards(allocation, cards, times)
         by_model = self.by_namespace.setdefault(namespace, {})
         for model, held in held_by(allocation, cards):
             by_model[model] = by_model.get(model, Held()).plus(held, times)

@@ -20,7 +20,7 @@ from gpudeck.model.teams import Held
 from gpudeck.model.usage import Excess
 from gpudeck.model.workloads import WorkloadId
 from gpudeck.placement.allocations import Allocation, Key, Reserved
-from gpudeck.placement.holdings import Holdings, held_by
+from gpudeck.placement.holdings import HeldCard, Holdings, cards_held_by, held_by
 from gpudeck.placement.residents import Residents
 from gpudeck.placement.table import CardUse, HostRoom, NodeKind, Table
 
@@ -106,6 +106,8 @@ class Ledger:
         """The stale nodes in which more than the allocations has changed."""
         self._holdings: Holdings | None = None
         self.cards_by_kind = Counter[CardKind]()
+        self.serving_by_kind = Counter[CardKind]()
+        """The same, without faulty cards and the cards of closed nodes."""
         self.card_kinds: frozenset[CardKind] = frozenset()
         self.closed: dict[str, Reason] = {}
         """The reason why each closed node takes no new pods."""
@@ -126,6 +128,7 @@ class Ledger:
         twin._table = self.table.copy()
         twin._holdings = self._holdings and self._holdings.copy()
         twin.cards_by_kind = self.cards_by_kind.copy()
+        twin.serving_by_kind = self.serving_by_kind.copy()
         twin.card_kinds = self.card_kinds
         twin.closed = self.closed.copy()
         return twin
@@ -265,10 +268,16 @@ class Ledger:
         """Takes ready-made sums of the allocations so far, which saves working them out."""
         self._holdings = Holdings()
         self._holdings.by_namespace = by_namespace
+        for key, allocation in self._allocations.items():
+            if allocation.charges:
+                self._holdings.count_cards(*self._with_cards(key, allocation), 1)
 
     def held(self, key: Key, allocation: Allocation) -> Iterator[tuple[str, Held]]:
         """Yields the model of each charge, and what the charge costs a team."""
         return held_by(*self._with_cards(key, allocation))
+
+    def cards_held(self, key: Key, allocation: Allocation) -> Iterator[HeldCard]:
+        return cards_held_by(*self._with_cards(key, allocation))
 
     def _with_cards(self, key: Key, allocation: Allocation) -> tuple[Allocation, Sequence[Card]]:
         host = self._hosts.get(allocation.node)
@@ -297,6 +306,11 @@ class Ledger:
             self.cards_by_kind[kind] += times * (1 + len(others))
             if not self.cards_by_kind[kind]:
                 del self.cards_by_kind[kind]
+            if not self._hosts[node].closed:
+                serving = sum(not alike.fault for alike in (card, *others))
+                self.serving_by_kind[kind] += times * serving
+                if not self.serving_by_kind[kind]:
+                    del self.serving_by_kind[kind]
 
 
 def _unfile(index: defaultdict[Any, dict[Key, Allocation]], heading: object, key: Key) -> None:

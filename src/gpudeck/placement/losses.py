@@ -17,7 +17,13 @@ class Importance(NamedTuple):
 
     is_pod: bool = True
     """A reservation is cheaper than any pod, because taking its room evicts nobody."""
+    is_partly_guaranteed: bool = False
+    """Evicting the pod would take its team below its guarantee."""
     breaks_pdb: bool = False
+    is_slow: bool = False
+    """The pod's grace period is long."""
+    is_small_share: bool = False
+    """The pod borrows only by keeping its card from being whole."""
     priority: int = 0
 
 

@@ -30,7 +30,12 @@ from gpudeck.snapshots.digest import BoundPod, Digest, DigestNode, DigestTeam, O
 # A digest is used again for this many times as long as it took to make.
 _REUSE_FACTOR = 5
 _BYTES_PER_SECOND = 50 << 20
-_IN_TWO_TEAMS = "one of its namespaces is in another team too, and counts only against the first"
+# These problems' own messages name other namespaces and teams.
+_WITHOUT_NAMES = {
+    "NamespaceInTwoTeams": "one of its namespaces is in another team too, and counts only against "
+    "the first",
+    "NamespaceNotFound": "it names a namespace that does not exist",
+}
 
 
 class _Made(NamedTuple):
@@ -116,9 +121,7 @@ class DigestServer:
 
 def _seen_from(namespace: str, report: TeamReport) -> TeamReport:
     problems = [
-        replace(problem, message=_IN_TWO_TEAMS)
-        if problem.reason == "NamespaceInTwoTeams"
-        else problem
+        replace(problem, message=_WITHOUT_NAMES.get(problem.reason, problem.message))
         for problem in report.problems
     ]
     return replace(report, namespaces=[namespace], problems=problems)

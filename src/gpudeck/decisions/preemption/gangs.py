@@ -65,12 +65,9 @@ def breaks_a_gang(state: ClusterState, victims: Collection[Key]) -> bool:
 
 
 def with_whole_gangs(
-    state: ClusterState, rules: VictimRules, chosen: VictimSet, *, straddles: bool = False
+    state: ClusterState, rules: VictimRules, chosen: VictimSet
 ) -> VictimSet | None:
-    """Adds the rest of each gang that would break. Returns None if those members may not all go.
-
-    With `straddles`, a gang goes whole even if only a part of it is on borrowed room.
-    """
+    """Adds the rest of each gang that would break. Returns None if those members may not all go."""
     if not (gangs := {gang for uid in chosen.pods if (gang := state.gangs.of(uid))}):
         return chosen
     victims = dict.fromkeys(chosen.victims)
@@ -83,7 +80,7 @@ def with_whole_gangs(
         return None
     drawn = Counter[Hashable]()
     for pod in pods.values():
-        drawn.update(dict((pod._replace(borrowed=()) if straddles else pod).draws))
+        drawn.update(dict(pod.draws))
     if not rules.allows(drawn):
         return None
     cost = cost_of(loss_of(state, uid, pod) for uid, pod in pods.items())

@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.preemption.gangs import chosen_victims, with_gangs
-from gpudeck.fairshare.accounts import capped
+from gpudeck.fairshare.accounts import Bound, capped
+from gpudeck.fairshare.anchors import anchored
 from gpudeck.fairshare.borrowers import Borrowers, within_guarantee
+from gpudeck.fairshare.surpluses import ReclaimRules
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.selectors import requires_affinity_to
 from gpudeck.placement.allocations import Key
@@ -20,6 +22,9 @@ from gpudeck.placement.victims import Evictable, VictimRules
 
 # A pod that is still there this long after its grace period may never go.
 OVERDUE = timedelta(seconds=60)
+USUAL_GRACE = timedelta(seconds=30)
+# A pod that may take longer than this to end is not waited for, if other borrowers can go.
+_SLOW = timedelta(minutes=5)
 NOT_A_POD = Evictable(Importance(is_pod=False))
 
 
@@ -34,6 +39,10 @@ class Attempt(NamedTuple):
     breaks_pdbs: bool = False
     nodes: Set[str] | None = None
     """If this is set, only these nodes are searched."""
+    bound: Bound = "limit"
+    """What the pod's team must stay within."""
+    is_quick: bool = False
+    """Whether the pods that may take long to end count as staying."""
 
     def breaking_pdbs(self) -> "Attempt":
         """Returns an attempt that breaks a PodDisruptionBudget where no other victim will do."""
@@ -69,25 +78,43 @@ def attempts(
     state: ClusterState, pod: Pod, needs: PodNeeds, yielding: Set[Key] = frozenset()
 ) -> Iterator[Attempt]:
     """Yields the attempts in the order to try them. The `yielding` reservations may be taken."""
-    if may_preempt(state, pod) and (reclaim := by_reclaim(state, pod, needs, yielding)):
+    if not may_preempt(state, pod):
+        return
+    has_pdbs = bool(state.disruption_budgets.items or state.disruption_budgets.assigned)
+    # The quick ways come first, unless no leaving pod is slow and they would make no difference.
+    for is_quick in (True, False) if slow_leavers(state) else (False,):
+        if (reclaim := by_reclaim(state, pod, needs, yielding, is_quick=is_quick)) is None:
+            break
         yield reclaim
-        # A guarantee would be worth little if a borrower's own PodDisruptionBudget could void it.
-        yield reclaim.breaking_pdbs()
-    if may_preempt(state, pod) and outranks_anyone(state, pod):
-        yield (preemption := by_priority(state, pod, needs, yielding))
-        if state.settings.disruption_budgets == "best-effort":
-            yield preemption.breaking_pdbs()
+        if has_pdbs and reclaim.nodes is None:
+            yield reclaim.breaking_pdbs()
+    if reclaim and reclaim.nodes is None:
+        assert isinstance(reclaim.rules, ReclaimRules)
+        yield reclaim._replace(rules=replace(reclaim.rules, is_last_resort=True)).breaking_pdbs()
+    if outranks_anyone(state, pod):
+        namespaces = (state.ledger.allocations[uid].namespace for uid in anchored(state))
+        has_anchors = any(state.teams.are_together(other, needs.namespace) for other in namespaces)
+        bounds: tuple[Bound, ...] = ("limit", "guaranteed") if has_anchors else ("limit",)
+        for bound in bounds:
+            yield (preemption := by_priority(state, pod, needs, yielding, bound))
+            if state.settings.disruption_budgets == "best-effort":
+                yield preemption.breaking_pdbs()
 
 
 def by_reclaim(
-    state: ClusterState, pod: Pod, needs: PodNeeds, yielding: Set[Key] = frozenset()
+    state: ClusterState,
+    pod: Pod,
+    needs: PodNeeds,
+    yielding: Set[Key] = frozenset(),
+    *,
+    is_quick: bool = False,
 ) -> Attempt | None:
     """Returns None unless the pod is within its team's guarantee, and there is room to get back."""
-    if not (within := within_guarantee(state, needs)):
+    if not (within := within_guarantee(state, needs, without=yielding)):
         return None
     chosen = chosen_victims(state)
     going = chosen | state.pods.leaving
-    borrowers = Borrowers(state, going)
+    borrowers = Borrowers(state, going, needs)
     # The room of a borrower that is already leaving must not be lent out again.
     if not (borrowers or going):
         return None
@@ -96,21 +123,62 @@ def by_reclaim(
         if uid in yielding:
             return NOT_A_POD
         other = _removable(state, pod, uid)
-        if other is None or state.teams.are_together(other.metadata.namespace, needs.namespace):
+        if other is None or (victim := borrowers.evictable(uid, other)) is None:
             return None
-        return borrowers.evictable(uid, other)
+        if other.spec.termination_grace_period_seconds <= _SLOW.total_seconds():
+            return victim
+        return (
+            None
+            if is_quick
+            else victim._replace(importance=victim.importance._replace(is_slow=True))
+        )
 
-    # One victim may free the room of several pods, so a victim that is chosen counts as gone.
+    slow = slow_leavers(state) if is_quick else set()
     is_leaving = _is_leaving(state)
+
+    def counts_as_gone(uid: Key) -> bool:
+        """One victim may free the room of several pods, so a victim that is chosen counts."""
+        return uid in chosen or (is_leaving(uid) and uid not in slow)
+
     allowed = {**_allowed_by_pdbs(state), **borrowers.surpluses}
-    rules = VictimRules(evictable, allowed, lambda uid: uid in chosen or is_leaving(uid))
+    rules = with_gangs(state, ReclaimRules(evictable, allowed, counts_as_gone))
     nodes = None if borrowers else nodes_of(state, going)
-    return Attempt(within, with_gangs(state, rules), is_reclaim=True, nodes=nodes)
+    return Attempt(
+        within, rules, is_reclaim=True, nodes=nodes, bound="guaranteed", is_quick=is_quick
+    )
+
+
+def slow_leavers(state: ClusterState) -> set[Key]:
+    """Returns the leaving pods that may take long to go."""
+    soon = state.clock.now() + _SLOW
+    return {uid for uid in state.pods.leaving if _deadline(state.pods.occupants[uid]) > soon}
+
+
+def lingerers(state: ClusterState) -> set[Key]:
+    """Returns the slow leavers that are still there after the time in which most pods end."""
+    deleted_before = state.clock.now() - USUAL_GRACE
+    lingering = set[Key]()
+    for uid in slow_leavers(state):
+        pod = state.pods.occupants[uid]
+        grace_s = pod.metadata.deletion_grace_period_seconds or 0
+        if (_deadline(pod) - deleted_before).total_seconds() <= grace_s:
+            lingering.add(uid)
+    return lingering
+
+
+def _deadline(leaving: Pod) -> datetime:
+    return datetime.fromisoformat(leaving.metadata.deletion_timestamp or "")
 
 
 def by_priority(
-    state: ClusterState, pod: Pod, needs: PodNeeds, yielding: Set[Key] = frozenset()
+    state: ClusterState,
+    pod: Pod,
+    needs: PodNeeds,
+    yielding: Set[Key] = frozenset(),
+    bound: Bound = "limit",
 ) -> Attempt:
+    spared = anchored(state) if bound == "limit" else set()
+
     def evictable(uid: Key) -> Evictable | None:
         if uid in yielding:
             return NOT_A_POD
@@ -122,14 +190,14 @@ def by_priority(
             is_lower = room.terms.yields_to_priority and room.priority < pod.spec.priority
             return NOT_A_POD if is_lower else None
         other = _removable(state, pod, uid)
-        if other is None or other.spec.priority >= pod.spec.priority:
+        if other is None or uid in spared or other.spec.priority >= pod.spec.priority:
             return None
         pdb = state.disruption_budgets.covering(other.metadata)
         return Evictable(Importance(priority=other.spec.priority), pdb)
 
     rules = with_gangs(state, VictimRules(evictable, _allowed_by_pdbs(state), _is_leaving(state)))
     gone = (uid for uid in teammates(state, needs) if rules.is_leaving(uid) or evictable(uid))
-    return Attempt(capped(state, needs, without=gone), rules)
+    return Attempt(capped(state, needs, bound, without=gone), rules, bound=bound)
 
 
 def teammates(state: ClusterState, needs: PodNeeds) -> list[Key]:

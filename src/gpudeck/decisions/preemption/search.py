@@ -22,7 +22,6 @@ from gpudeck.decisions.gang_plans import (
 )
 from gpudeck.decisions.preemption.rules import Attempt, attempts
 from gpudeck.decisions.preemption.victim_sets import completed
-from gpudeck.fairshare.accounts import Bound
 from gpudeck.kube.affinity import affinity_terms
 from gpudeck.kube.selectors import has_required_spread
 from gpudeck.placement.allocations import Key
@@ -135,9 +134,8 @@ class RoomSearch:
             return chosen.placement if is_alone else trial.place(member, only=chosen.placement.node)
 
         with Transaction(state.ledger) as transaction:
-            bound: Bound = "guaranteed" if attempt.is_reclaim else "limit"
             effort = effort_for(self._request, _UNITS_PER_MEMBER)
-            trial = Trial(state, self._request, domain, transaction, effort, bound)
+            trial = Trial(state, self._request, domain, transaction, effort, attempt.bound)
             plan = trial.run(self._request.largest_first, make_room=make_room)
         is_made = plan.is_whole and (victims or leaving)
         return Room(plan.placements, victims, leaving, max(costs)) if is_made else None

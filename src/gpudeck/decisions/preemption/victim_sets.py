@@ -1,25 +1,32 @@
 """Completes a set of victims: for a team's limit, for gangs, and beside kube-scheduler's own."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from gpudeck.cluster.state import ClusterState
-from gpudeck.decisions.preemption.gangs import breaks_a_gang, loss_of, with_whole_gangs
+from gpudeck.decisions.preemption.gangs import (
+    breaks_a_gang,
+    chosen_victims,
+    loss_of,
+    with_whole_gangs,
+)
 from gpudeck.decisions.preemption.rules import Attempt, teammates
-from gpudeck.fairshare.accounts import Account
+from gpudeck.fairshare.accounts import Account, borrower_of
+from gpudeck.fairshare.anchors import anchored
+from gpudeck.fairshare.borrowers import Borrowers
+from gpudeck.fairshare.surpluses import ReclaimRules
 from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.effort import Effort
 from gpudeck.placement.losses import Importance, Weight, cost_of
+from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.victims import Evictable, VictimRules, VictimSearch, VictimSet
 
 
 def completed(state: ClusterState, attempt: Attempt, chosen: VictimSet) -> VictimSet | None:
     """Adds every other pod that would have to go too. Returns None if such a pod may not go."""
     within = _within_limit(state, attempt, chosen)
-    # A gang that is partly on borrowed room would otherwise keep that room from its owner for good.
-    straddles = attempt.is_reclaim and attempt.breaks_pdbs
-    return within and with_whole_gangs(state, attempt.rules, within, straddles=straddles)
+    return within and with_whole_gangs(state, attempt.rules, within)
 
 
 def _within_limit(state: ClusterState, attempt: Attempt, chosen: VictimSet) -> VictimSet | None:
@@ -28,13 +35,13 @@ def _within_limit(state: ClusterState, attempt: Attempt, chosen: VictimSet) -> V
         return chosen
     rules = attempt.rules
     account = Account(state, team)
-    if not account.passed_by(chosen.placement.allocation, "limit"):
+    if not account.passed_by(chosen.placement.allocation, attempt.bound):
         return chosen
     in_team = state.ledger.allocations.keys() & teammates(state, attempt.needs)
     chosen = replace(chosen, leaving=tuple(filter(rules.is_leaving, in_team)))
     gone = {*chosen.leaving, *chosen.victims}
     account.discount(gone & (in_team | state.reservations.by_key.keys()))
-    if not (excess := Counter(account.passed_by(chosen.placement.allocation, "limit"))):
+    if not (excess := Counter(account.passed_by(chosen.placement.allocation, attempt.bound))):
         return chosen
     pool = {uid: pod for uid in in_team - gone if (pod := rules.evictable(uid))}
     frees = {uid: Counter(account.costs(uid, state.ledger.allocations[uid])) for uid in pool}
@@ -62,6 +69,35 @@ def _within_limit(state: ClusterState, attempt: Attempt, chosen: VictimSet) -> V
     return replace(chosen, victims=(*chosen.victims, *added))
 
 
+def open_to_a_pod_without_cards(
+    state: ClusterState, needs: PodNeeds, picked: Mapping[str, list[str]]
+) -> dict[str, list[str]]:
+    """Returns the nodes whose `picked` victims break no gang, and no other team's guarantee."""
+    going = chosen_victims(state) | state.pods.leaving
+    borrowers = Borrowers(state, going, needs) if state.teams.by_name else None
+
+    def spares_guarantees(uids: list[str]) -> bool:
+        if borrowers is None:
+            return True
+        drawn = Counter[Hashable]()
+        for uid in {*uids} - going:
+            if (pod := state.pods.occupants.get(uid)) is None:
+                continue
+            team = borrower_of(state, pod.metadata.namespace)
+            is_teammate = team is borrower_of(state, needs.namespace)
+            if team and not is_teammate and state.ledger.allocations[uid].charges:
+                if (victim := borrowers.evictable(uid, pod)) is None:
+                    return False
+                drawn.update(dict(victim.borrowed))
+        return ReclaimRules(lambda uid: None, borrowers.surpluses).allows(drawn)
+
+    return {
+        node: uids
+        for node, uids in picked.items()
+        if not breaks_a_gang(state, uids) and spares_guarantees(uids)
+    }
+
+
 def corrected(
     state: ClusterState, attempt: Attempt, node: str, picked: Sequence[str], effort: Effort
 ) -> VictimSet | None:
@@ -75,6 +111,8 @@ def corrected(
     allocations |= state.ledger.allocations_on(node)
     holders = (allocations[uid].namespace for uid in picked if allocations[uid].charges)
     if not all(state.teams.are_together(holder, needs.namespace) for holder in holders):
+        return None
+    if not anchored(state).isdisjoint(picked):
         return None
     spent = Counter(pod.pdb for pod in map(rules.evictable, picked) if pod and pod.pdb)
     left: dict[Hashable, int] = {pdb: rules.allowed[pdb] - pods for pdb, pods in spent.items()}

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from gpudeck.dialects import hami
 from gpudeck.dialects.parse import accepted_resources, resources_at_the_node
 from gpudeck.dialects.quotas import gpu_keys, held_keys
-from gpudeck.fairshare.reports import team_reports
+from gpudeck.fairshare.reports import team_reports, teamless_report
 from gpudeck.kube.paths import QUOTAS
 from gpudeck.kube.quotas import Quota
 from gpudeck.kube.watching import list_all
@@ -17,6 +17,7 @@ from gpudeck.operations.doctor.findings import Context, Finding, NotChecked
 _FIXES = {
     "Unreadable": "correct its spec",
     "NamespaceInTwoTeams": "take the namespace out of all teams but one",
+    "NamespaceNotFound": "correct the name in the Team, or create the namespace",
     "GuaranteesBeyondCapacity": "lower a guarantee, or add cards",
     "ModelMatchesNoCard": "name the model by whole words of its name, in the first budget that "
     "is to count it",
@@ -28,9 +29,13 @@ async def teams(context: Context) -> AsyncIterator[Finding]:
         raise NotChecked("this takes the right to list teams.gpudeck.io and namespaces")
     for team in team_reports(context.state):
         for problem in team.problems:
-            # An autoscaler may add the cards when they are needed.
-            is_mild = problem.reason in ("GuaranteesBeyondCapacity", "ModelMatchesNoCard")
+            # An autoscaler may add the cards, and a namespace may be created after its Team.
+            is_mild = problem.reason not in ("Unreadable", "NamespaceInTwoTeams")
             yield Finding(problem.message, _FIXES[problem.reason], team.name, is_warning=is_mild)
+    teamless = teamless_report(context.state)
+    for namespace in teamless.namespaces if teamless else ():
+        why = "the namespace holds cards and has no Team, so no team limit holds its pods"
+        yield Finding(why, "put the namespace in a Team", namespace, is_warning=True)
 
 
 async def quotas(context: Context) -> AsyncIterator[Finding]:

@@ -15,7 +15,7 @@ from gpudeck.decisions.preemption.rules import by_reclaim, may_preempt
 from gpudeck.delivery.interface import delivery_of
 from gpudeck.dialects.advice import unserved_resources
 from gpudeck.dialects.parse import why_left_alone
-from gpudeck.fairshare.accounts import Account, borrower_of, capped
+from gpudeck.fairshare.accounts import borrows, capped
 from gpudeck.kube.objects import Pod
 from gpudeck.model.gangs import Quorum
 from gpudeck.model.grants import Grant
@@ -111,7 +111,7 @@ class Planner:
             table = state.ledger.table
             node_scores = scores(state, needs, table.mask_of(decision.nodes))
             likely = self._filters.likely_choice(pod, decision.nodes, node_scores)
-            best = state.engine.place(capped(state, needs), table.mask_of(likely))
+            best = best_placement(state, capped(state, needs), (), table.mask_of(likely))
             decision = best or decide_on(state, pod, needs, likely[0])
         match decision:
             case Placement():
@@ -184,13 +184,12 @@ class Planner:
     def _placed(
         self, pod: Pod, allocation: Allocation, grant: Grant | None, choices: int = 1
     ) -> PlannedPod:
-        team = borrower_of(self._state, allocation.namespace)
-        borrows = bool(team and Account(self._state, team).passed_by(allocation, "guaranteed"))
+        is_borrowed = borrows(self._state, allocation)
         self._state.ledger.add(allocation)
         self.gangs.note_node(pod, allocation.node)
         names = pod.metadata.namespace, pod.metadata.name
         return PlannedPod(
-            *names, allocation.node, grant, None, chosen_by_scores=choices > 1, borrows=borrows
+            *names, allocation.node, grant, None, chosen_by_scores=choices > 1, borrows=is_borrowed
         )
 
 

@@ -70,7 +70,7 @@ def plan_manifests(
     plan = Plan([], added_nodes_price=add_nodes(snapshot, added))
     evicted = remove_nodes(snapshot, removed, plan.warnings)
     manifests = read_manifests(documents, snapshot, namespace)
-    _apply_objects(snapshot.state, manifests)
+    _apply_objects(snapshot, manifests)
     planner = Planner(snapshot)
     recreated = [
         planner.gangs.rejoin(replace(pod, spec=replace(pod.spec, node_name=""))) for pod in evicted
@@ -89,6 +89,7 @@ def plan_manifests(
     for written, pod in zip(manifests.pods, pods, strict=True):
         with located(f"{written.place}: pod {pod.metadata.name}"):
             plan.pods.append(planner.place(pod))
+    plan.warnings += _teamless(snapshot.state, plan.pods)
     outcomes = list(zip(pods, plan.pods[len(recreated) :], strict=True))
     short = {workload_of(pod) for pod, planned in outcomes if not planned.node}
     plan.rollouts += (
@@ -138,8 +139,11 @@ def _more(planner: Planner, outcomes: Sequence[tuple[Pod, PlannedPod]]) -> list[
     return [More(*names, count, count == _MOST_MORE) for names, count in counts]
 
 
-def _apply_objects(state: ClusterState, manifests: Manifests) -> None:
+def _apply_objects(snapshot: Snapshot, manifests: Manifests) -> None:
     """The manifests' teams, namespaces, quotas and PodGroups hold for all of their pods."""
+    state = snapshot.state
+    # A tenant may not list the namespaces, and a cluster file need not list any.
+    knows_namespaces = snapshot.teams is not None and (snapshot.namespaces or manifests.namespaces)
     used = {written.pod.metadata.namespace for written in manifests.pods}
     unknown = used - state.teams.namespaces.known.keys()
     for namespace in (*(Object(Metadata(name)) for name in unknown), *manifests.namespaces):
@@ -156,7 +160,16 @@ def _apply_objects(state: ClusterState, manifests: Manifests) -> None:
     names = {team.metadata.name for team in manifests.teams}
     for report in (report for report in team_reports(state) if report.name in names):
         for problem in report.problems:
-            manifests.warnings.append(f"team {report.name}: {problem.message}")
+            if knows_namespaces or problem.reason != "NamespaceNotFound":
+                manifests.warnings.append(f"team {report.name}: {problem.message}")
+
+
+def _teamless(state: ClusterState, pods: Sequence[PlannedPod]) -> list[str]:
+    namespaces = {pod.namespace for pod in pods if pod.grant and not pod.team}
+    return [
+        f"the namespace {namespace} has no Team, so no team limit holds its pods"
+        for namespace in sorted(namespaces if state.teams.by_name else ())
+    ]
 
 
 def _warnings(written: WrittenPod, snapshot: Snapshot) -> list[str]:

@@ -8,7 +8,7 @@ from gpudeck.cluster.convert import checked_needs
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.cycle import Cycle
 from gpudeck.decisions.placing import Shortlist, scores
-from gpudeck.decisions.preemption.gangs import breaks_a_gang
+from gpudeck.decisions.preemption.victim_sets import open_to_a_pod_without_cards
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.paths import PODS, path_to
 from gpudeck.model.errors import InputError
@@ -101,10 +101,8 @@ class Extender:
         if state.gangs.holds_back(args.pod):
             return PreemptionResult.of({})
         if not needs.request.asks:
-            # A pod that wants no card preempts as it does in Kubernetes, but breaks no gang.
-            picked = args.picked(within_pdbs=False).items()
-            harmless = {node: uids for node, uids in picked if not breaks_a_gang(state, uids)}
-            return PreemptionResult.of(harmless)
+            picked = args.picked(within_pdbs=False)
+            return PreemptionResult.of(open_to_a_pod_without_cards(state, needs, picked))
         queue = self._cycle.queue
         if args.pod.metadata.uid not in queue.pods:
             queue.refused(args.pod, needs, frozenset())

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpudeck.cluster.convert import quota_use_of
 from gpudeck.decisions.placing import best_placement
-from gpudeck.fairshare.accounts import capped
+from gpudeck.fairshare.accounts import borrows, capped
 from gpudeck.kube.objects import Pod
 from gpudeck.model.requests import Request
 from gpudeck.placement.engine import Placement
@@ -45,6 +45,11 @@ class DiagnosedPod:
         needs = capped(self.state, replace(self.needs, request=request, quota_use=use))
         nodes = self.state.node_filters.feasible(self.pod, needs).nodes & self.in_domain
         return best_placement(self.state, needs, self.pod.spec.tolerations, nodes)
+
+    def caveat(self, placement: Placement | None) -> str:
+        """Returns the end of a remedy that would lead to this placement."""
+        is_borrowed = placement and borrows(self.state, placement.allocation)
+        return "; it would then borrow, and could be evicted" if is_borrowed else ""
 
     def barred_nodes_with_room(self) -> list[str]:
         """Returns the nodes whose cards would take the pod, but that refuse it otherwise."""

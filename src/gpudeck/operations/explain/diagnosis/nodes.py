@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gpudeck.decisions.placing import best_placement
 from gpudeck.kube.objects import Taint
 from gpudeck.kube.selectors import CORDON, barring_taints, is_outage, is_selected
 from gpudeck.model.quantities import format_mib
@@ -26,14 +27,18 @@ def other_nodes(waiting: DiagnosedPod) -> Iterator[str]:
     for node in sorted(nodes, key=lambda node: -int(table.free_cpu_milli[table.columns[node]])):
         if changes := _changes_for(waiting, node):
             ways.setdefault(changes, []).append(node)
+    caveats = {}
+    for changes, names in ways.items():
+        placement = best_placement(waiting.state, waiting.needs, (), table.mask_of(names))
+        caveats[changes] = waiting.caveat(placement)
     by_kind: dict[tuple[str, ...], tuple[_Change, ...]] = {}
-    for changes in sorted(ways, key=len):
+    for changes in sorted(ways, key=lambda changes: (caveats[changes], len(changes))):
         by_kind.setdefault(tuple(change.what for change in changes), changes)
     for changes in list(by_kind.values())[:_WAYS_SHOWN]:
         first, *others = ways[changes]
         where = f"{first} or {counted(len(others), 'more node')}" if others else first
         text = ", and ".join(change.what + change.amount for change in changes)
-        yield f"{text[0].upper()}{text[1:]}, for the cards of {where}"
+        yield f"{text[0].upper()}{text[1:]}, for the cards of {where}{caveats[changes]}"
 
 
 def _changes_for(waiting: DiagnosedPod, name: str) -> tuple[_Change, ...]:

@@ -130,6 +130,6 @@ def evictions(waiting: DiagnosedPod) -> Iterator[str]:
             )
     elif reclaim and reclaim.nodes is None:
         yield (
-            "It is within its team's guarantee, but no borrowers' pods would make room for it "
-            "and leave their own teams' guarantees met"
+            "It is within its team's guarantee, but evicting the pods that borrow would not make "
+            "room for it"
         )

@@ -14,6 +14,7 @@ from gpudeck.model.selections import ANY_CARD
 from gpudeck.model.slices import PROFILES
 from gpudeck.model.wording import counted
 from gpudeck.operations.explain.diagnosis.diagnosed_pod import DiagnosedPod
+from gpudeck.placement.engine import Placement
 
 
 def other_sizes(waiting: DiagnosedPod) -> Iterator[str]:
@@ -22,9 +23,15 @@ def other_sizes(waiting: DiagnosedPod) -> Iterator[str]:
     ask = max(request.asks, key=lambda ask: (ask.memory_mib, ask.cards))
     whose = f" in container {ask.container}" if len(request.asks) > 1 else ""
 
-    def fits(changed: Ask) -> bool:
+    def place(changed: Ask) -> Placement | None:
         asks = tuple(changed if other is ask else other for other in request.asks)
-        return waiting.place(replace(request, asks=asks)) is not None
+        return waiting.place(replace(request, asks=asks))
+
+    def fits(changed: Ask) -> bool:
+        return place(changed) is not None
+
+    def remedy(text: str, changed: Ask) -> str:
+        return text + whose + waiting.caveat(place(changed))
 
     def largest(asked: int, resized: Callable[[int], Ask]) -> int:
         return bisect_left(range(1, asked), True, key=lambda size: not fits(resized(size)))
@@ -37,32 +44,35 @@ def other_sizes(waiting: DiagnosedPod) -> Iterator[str]:
     asked_units = ask.memory_mib // unit_mib
     if units := largest(asked_units, lambda size: replace(ask, memory_mib=size * unit_mib)):
         on_each = f" on each of its {ask.cards} cards" if ask.cards > 1 else ""
-        yield f"Ask for at most {format_mib(units * unit_mib)}{on_each}{whose}"
+        smaller = replace(ask, memory_mib=units * unit_mib)
+        yield remedy(f"Ask for at most {format_mib(smaller.memory_mib)}{on_each}", smaller)
     if percent := largest(ask.memory_percent, lambda size: replace(ask, memory_percent=size)):
-        yield f"Ask for at most {percent}% of a card{whose}"
+        yield remedy(f"Ask for at most {percent}% of a card", replace(ask, memory_percent=percent))
     if percent := largest(ask.compute_percent, lambda size: replace(ask, compute_percent=size)):
-        yield f"Ask for at most {percent}% compute{whose}"
+        yield remedy(f"Ask for at most {percent}% compute", replace(ask, compute_percent=percent))
     free_mib = waiting.state.ledger.table.free_mib * waiting.open_cards
     gap_mib = int(free_mib.max(initial=0)) // unit_mib * unit_mib
     # A mutex policy has no effect on whole cards, but would apply to the suggested share.
     _, wants_idle = read_policy(waiting.pod.metadata.annotations, settings)
     share = replace(ask, cards=1, memory_mib=gap_mib, wants_idle=wants_idle)
     if ask.whole and (cards := largest(ask.cards, lambda size: replace(ask, cards=size))):
-        yield f"Ask for {counted(cards, 'slice' if ask.profile else 'card')}{whose}"
+        fewer = counted(cards, "slice" if ask.profile else "card")
+        yield remedy(f"Ask for {fewer}", replace(ask, cards=cards))
     elif ask.profile:
         others = (name for name in PROFILES if fits(replace(ask, profile=name)))
         if profile := next(others, None):
-            yield f"Ask for {mig.PREFIX}{profile}{whose}"
+            yield remedy(f"Ask for {mig.PREFIX}{profile}", replace(ask, profile=profile))
     elif ask.whole and gap_mib and fits(share):
-        yield f"Ask for a share of at most {format_mib(gap_mib)}{whose}"
+        yield remedy(f"Ask for a share of at most {format_mib(gap_mib)}", share)
     if len(request.asks) == ask.cards == 1 and ask.memory_mib and not ask.tied:
         names = per_card_names(ask.dialect, settings)
         step_mib = unit_mib if names else 1
         for count in range(2, len(waiting.open_cards) + 1):
             steps = -(-ask.memory_mib // (count * step_mib))
-            if fits(replace(ask, cards=count, memory_mib=steps * step_mib)):
+            if fits(split := replace(ask, cards=count, memory_mib=steps * step_mib)):
                 per_card = names and f"{names.cards}: {count} and {names.memory}: {steps}"
-                yield f"If it can use {count} cards, set " + (per_card or f'{SPLIT}: "{count}"')
+                setting = per_card or f'{SPLIT}: "{count}"'
+                yield remedy(f"If it can use {count} cards, set {setting}", split)
                 break
 
 
@@ -70,8 +80,9 @@ def other_cards(waiting: DiagnosedPod) -> Iterator[str]:
     request = waiting.needs.request
     choice = waiting.needs.request.choice
     shared = tuple(replace(ask, wants_idle=False) for ask in request.asks)
-    if shared != request.asks and waiting.place(replace(request, asks=shared)):
-        yield "Let it join a card that is in use, by taking mutex out of its card policy"
+    if shared != request.asks and (placement := waiting.place(replace(request, asks=shared))):
+        caveat = waiting.caveat(placement)
+        yield f"Let it join a card that is in use, by taking mutex out of its card policy{caveat}"
     if choice.is_narrow and (placement := waiting.place(replace(request, choice=CardChoice()))):
         uuids = {share.uuid for share in placement.grant.shares}
         host = waiting.state.ledger.hosts[placement.node]
@@ -88,6 +99,7 @@ def other_cards(waiting: DiagnosedPod) -> Iterator[str]:
         if choice.claimed != ANY_CARD:
             others = waiting.place(replace(request, choice=replace(choice, claimed=ANY_CARD)))
             if others:
-                yield f"Widen its claim's selectors, so that it may use the cards of {others.node}"
+                cards_of = f"the cards of {others.node}{waiting.caveat(others)}"
+                yield f"Widen its claim's selectors, so that it may use {cards_of}"
         elif wanted:
-            yield f"Allow {', and '.join(wanted)}"
+            yield f"Allow {', and '.join(wanted)}{waiting.caveat(placement)}"

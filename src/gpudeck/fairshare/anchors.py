@@ -1,0 +1,68 @@
+"""Keeps teams from evicting each other in a loop.
+
+A reclaim raises the part of its guarantee that the reclaiming team uses. So a team can reclaim for
+ever only if evictions take it below its guarantee again and again. After each such eviction, the
+next pod that the team reclaims for is *anchored*. An anchored pod is evicted only for a teammate
+of higher priority that is within the guarantee too, and that teammate is then anchored in its turn.
+A guarantee holds only so many anchored pods, so the evictions come to an end.
+"""
+
+from collections.abc import Collection, Set
+
+from gpudeck.cluster.state import ClusterState
+from gpudeck.fairshare.accounts import Account
+from gpudeck.placement.allocations import Key
+
+
+def note_eviction(
+    state: ClusterState,
+    namespace: str,
+    pods: Collection[str],
+    victims: Collection[Key],
+    going: Set[Key],
+    *,
+    is_reclaim: bool,
+) -> None:
+    """Room has been reserved for `pods`. The victims are among the pods that are `going`."""
+    teams = state.teams
+    allocations = state.ledger.allocations
+    if (own_team := teams.of(namespace)) is None:
+        return
+    teams.anchored = {
+        uid: None for uid in teams.anchored if uid in allocations or uid in state.pods.unbound
+    }
+    is_coming_back = is_reclaim and own_team.name in teams.set_back
+    if is_coming_back or not teams.anchored.keys().isdisjoint(victims):
+        teams.set_back.discard(own_team.name)
+        teams.anchored |= dict.fromkeys(pods)
+    running = {uid: allocations[uid] for uid in victims if uid in state.pods.occupants}
+    for team in filter(None, {teams.of(allocation.namespace) for allocation in running.values()}):
+        account = Account(state, team)
+        account.discount(going)
+        if any(
+            account.used(position) < team.budgets[position].guaranteed
+            for uid, allocation in running.items()
+            if allocation.namespace in account.namespaces
+            for position in account.costs(uid, allocation)
+        ):
+            teams.set_back.add(team.name)
+
+
+def anchored(state: ClusterState) -> set[Key]:
+    """An anchored pod counts only while it fits its guarantee, which may have been lowered."""
+    pods = set[Key]()
+    accounts: dict[str, tuple[Account, list[int]]] = {}
+    for uid in state.teams.anchored:
+        allocation = state.ledger.allocations.get(uid)
+        if not (allocation and (team := state.teams.of(allocation.namespace))):
+            continue
+        if team.name not in accounts:
+            guarantees = [budget.guaranteed for budget in team.budgets]
+            accounts[team.name] = Account(state, team), guarantees
+        account, left = accounts[team.name]
+        costs = account.costs(uid, allocation)
+        if costs and all(cost <= left[position] for position, cost in costs.items()):
+            pods.add(uid)
+            for position, cost in costs.items():
+                left[position] -= cost
+    return pods
