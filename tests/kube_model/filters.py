@@ -1,4 +1,4 @@
-"""kube-scheduler's filters, in its order and with its messages."""
+"""kube-scheduler's filters, in its order, and with the messages of Kubernetes 1.34."""
 
 from collections import Counter, defaultdict
 from functools import cached_property
@@ -13,7 +13,7 @@ _ZONE_LABELS = {
     for name in ("zone", "region")
 }
 # gpudeck's profiles tell kube-scheduler to ignore the resources that stand for cards.
-_CARD_RESOURCES = ("gpudeck.io/", "nvidia.com/", "aliyun.com/", "volcano.sh/")
+CARD_RESOURCES = ("gpudeck.io/", "nvidia.com/", "aliyun.com/", "volcano.sh/")
 # Evicting pods can lift a refusal by one of these rules, and by no other.
 RESOLVABLE = {
     "host ports",
@@ -78,14 +78,22 @@ class Attempt:
                 return f'persistentvolume "{volume}" not found'
         return ""
 
+    @property
+    def has_unbound_claims(self):
+        pod = self._pod
+        return len(list(self._volumes_of(pod, pod.claims))) < len(pod.claims)
+
     def passes(self, node_name):
-        return not (self.early_refusal or next(self.refusals(node_name), None))
+        return next(self.refusals(node_name), None) is None
 
     def feasible(self):
         return set(filter(self.passes, self._cluster.nodes))
 
     def refusals(self, node_name):
         """Yields each rule that refuses the node, and its reasons. kube-scheduler stops at one."""
+        if self.early_refusal:
+            yield "claims", [self.early_refusal]
+            return
         node = self._cluster.nodes[node_name]
         for rule, check in _RULES.items():
             if reasons := list(check(self, node)):
@@ -98,8 +106,8 @@ class Attempt:
             yield "node(s) were unschedulable"
 
     def _taints(self, node):
-        for taint in self._pod.untolerated_taints(node)[:1]:
-            yield f"node(s) had untolerated taint {{{taint['key']}: {taint.get('value', '')}}}"
+        if self._pod.untolerated_taints(node):
+            yield "node(s) had untolerated taint(s)"
 
     def _node_affinity(self, node):
         if not self._pod.selects(node):
@@ -121,7 +129,7 @@ class Attempt:
 
     def _resources(self, node):
         for name, amount in self._pod.requests.items():
-            if not amount or name.startswith(_CARD_RESOURCES):
+            if not amount or name.startswith(CARD_RESOURCES):
                 continue
             taken = sum(other.requests.get(name, 0) for other in self._by_node[node.name])
             if taken + amount > node.allocatable.get(name, 0):
@@ -144,8 +152,8 @@ class Attempt:
                 for other in self._placed
             ):
                 yield (
-                    "node has pod using PersistentVolumeClaim with the same name and "
-                    "ReadWriteOncePod access mode"
+                    "node(s) unavailable due to PersistentVolumeClaim with ReadWriteOncePod "
+                    "access mode already in-use by another pod"
                 )
                 return
 
@@ -177,10 +185,7 @@ class Attempt:
             selects_node(volume["spec"].get("nodeAffinity", {}).get("required"), node.labels, "")
             for volume in self._volumes_of(self._pod, self._pod.claims)
         ):
-            if self._cluster.release >= (1, 33):
-                yield "node(s) didn't match PersistentVolume's node affinity"
-            else:
-                yield "node(s) had volume node affinity conflict"
+            yield "node(s) didn't match PersistentVolume's node affinity"
 
     def _volume_zones(self, node):
         if node.labels.keys() & _ZONE_LABELS and any(
@@ -229,12 +234,16 @@ class Attempt:
                 return
 
     def _term_selects(self, term, owner, other):
+        is_incoming = (owner.namespace, owner.name) == (self._pod.namespace, self._pod.name)
         namespace = self._cluster.find("Namespace", other.namespace) or {"metadata": {}}
         labels = namespace["metadata"].get("labels", {})
         labels = labels | {"kubernetes.io/metadata.name": other.namespace}
         namespace_selector = term.get("namespaceSelector")
         listed = term.get("namespaces") or [owner.namespace] * (namespace_selector is None)
         is_in_scope = other.namespace in listed or selects(namespace_selector, labels)
+        # For the incoming pod's own terms, this release also tries the selector on no labels.
+        if is_incoming and self._cluster.release == (1, 34):
+            is_in_scope |= selects(namespace_selector, {})
         return is_in_scope and selects(selector_of(term, owner.labels), other.labels)
 
     def _domain(self, term, node_name):

@@ -43,6 +43,9 @@ class Replica:
             raise Unreachable("no answer")
         return self.stored.get("lease")
 
+    async def get(self, path, kind):
+        return kind()
+
     async def find(self, path, kind, **_):
         stored = WAITER if "/pods/" in path else self._lease()
         return decode(json.dumps(stored), kind) if stored else None

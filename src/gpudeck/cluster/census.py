@@ -68,12 +68,18 @@ class Repelling:
 @dataclass(frozen=True)
 class UsingPorts:
     ports: tuple[HostPort, ...]
+    counts_sidecars: bool
 
     def listings(self, residents: Residents) -> Iterable[Listing]:
         return map(residents.with_port, self.ports)
 
     def weight(self, pod: Footprint) -> int:
-        return any(port.clashes_with(used) for used in pod.host_ports for port in self.ports)
+        return any(
+            port.clashes_with(used)
+            and (self.counts_sidecars or not (port.is_of_sidecar or used.is_of_sidecar))
+            for used in pod.host_ports
+            for port in self.ports
+        )
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from gpudeck.cluster.pod_rules import PodRulesCheck
 from gpudeck.cluster.volumes import Volumes
 from gpudeck.kube.footprints import rules_of
 from gpudeck.kube.objects import Pod
+from gpudeck.kube.releases import Release
 from gpudeck.kube.selectors import needs_node_features
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.placement.allocations import Key
@@ -56,13 +57,16 @@ class NodeFilters:
         volumes: Volumes,
         reservations: Reservations,
         namespace_labels: Callable[[str], Mapping[str, str]],
+        release: Release,
     ) -> None:
         self._ledger = ledger
         self._volumes = volumes
         self._reservations = reservations
         self._node_rules = NodeRules(ledger, nodes, volumes)
         census = Census(ledger, reservations.by_key)
-        self._pod_rules = PodRulesCheck(ledger, census, self._node_rules, volumes, namespace_labels)
+        self._pod_rules = PodRulesCheck(
+            ledger, census, self._node_rules, volumes, namespace_labels, release
+        )
         self.eligible_names = self._node_rules.eligible_names
         self.domains = self._node_rules.domains
         self.domain_numbers = self._node_rules.domain_numbers
@@ -74,7 +78,7 @@ class NodeFilters:
         is_present = {
             "volumes": self._volumes.mounts_of(pod).is_unknown,
             "resource claims": pod.spec.resource_claims,
-            "affinity between pods": rules_of(pod).is_too_large,
+            "affinity between pods": rules_of(pod).is_partial,
             "node features": needs_node_features(pod),
         }
         return [name for name in is_present if is_present[name]]

@@ -27,6 +27,7 @@ from gpudeck.cluster.node_rules import NodeRules
 from gpudeck.cluster.volumes import Disk, Volumes
 from gpudeck.kube.footprints import Spread, rules_of
 from gpudeck.kube.objects import Pod
+from gpudeck.kube.releases import Release
 from gpudeck.model.footprints import AffinityTerm, matches
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.placement.allocations import Key
@@ -48,6 +49,8 @@ _IS_AVOIDED = Reason(
     ReasonCode.NODE_EXCLUDED, "node is near a pod whose anti-affinity names the pod"
 )
 
+# Before this release, kube-scheduler overlooks the host ports of sidecars.
+_COUNTS_SIDECAR_PORTS = (1, 33, 6)
 _NO_LIMIT = 1 << 30
 _UNITS_PER_ATTACHING_NODE = 10
 
@@ -76,12 +79,14 @@ class PodRulesCheck:
         node_rules: NodeRules,
         volumes: Volumes,
         namespace_labels: Callable[[str], Mapping[str, str]],
+        release: Release,
     ) -> None:
         self._ledger = ledger
         self._census = census
         self._node_rules = node_rules
         self._volumes = volumes
         self._labels_of = namespace_labels
+        self._counts_sidecar_ports = release >= _COUNTS_SIDECAR_PORTS
         self._limits: dict[str, tuple[Hashable, Ints]] = {}
 
     def signature(self, pod: Pod) -> Hashable:
@@ -107,7 +112,8 @@ class PodRulesCheck:
         columns = len(among)
         keep_apart = partial(self._keep_apart, effort=effort)
         if rules.host_ports:
-            yield keep_apart(_PORT_IS_TAKEN, UsingPorts(rules.host_ports), np.arange(columns) + 1)
+            using_ports = UsingPorts(rules.host_ports, self._counts_sidecar_ports)
+            yield keep_apart(_PORT_IS_TAKEN, using_ports, np.arange(columns) + 1)
         if mounts.exclusive_claims:
             users = Mounting(pod.metadata.namespace, mounts.exclusive_claims)
             yield keep_apart(_CLAIM_IS_TAKEN, users, np.ones(columns, np.int64))

@@ -23,23 +23,32 @@ def requests_of(pod: Pod) -> dict[str, int]:
         for resource in {resource for asked in by_container.values() for resource in asked}
     }
     if pod.spec.resources:
-        totals |= amounts_of(pod.spec.resources.requests)
-    for resource, amount in amounts_of(pod.spec.overhead).items():
+        totals |= _thousandths(pod.spec.resources.requests)
+    for resource, amount in _thousandths(pod.spec.overhead).items():
         totals[resource] = totals.get(resource, 0) + amount
-    return totals
+    # A size such as 1.3Gi is no whole number of bytes, and only the pod's total is rounded.
+    return _rounded_up(totals)
 
 
 def amounts_of(written: Mapping[str, Quantity]) -> dict[str, int]:
+    return _rounded_up(_thousandths(written))
+
+
+def _thousandths(written: Mapping[str, Quantity]) -> dict[str, int]:
+    return {name: quantities.to_milli(quantity) for name, quantity in written.items()}
+
+
+def _rounded_up(thousandths: Mapping[str, int]) -> dict[str, int]:
     return {
-        name: quantities.to_milli(quantity) if name == "cpu" else quantities.to_units(quantity)
-        for name, quantity in written.items()
+        name: amount if name == "cpu" else -(-amount // 1000)
+        for name, amount in thousandths.items()
     }
 
 
 def _of_container(pod: Pod, container: Container, status: ContainerStatus | None) -> dict[str, int]:
     """During a resize, a container counts with the larger of its old and its new requests."""
     # The API server fills in a missing request from the limit, but a manifest has not been there.
-    asked = amounts_of(container.limits | container.resources.requests)
+    asked = _thousandths(container.limits | container.resources.requests)
     if status is None or status.resources is None or container.role == "init":
         return asked
     if any(
@@ -48,6 +57,6 @@ def _of_container(pod: Pod, container: Container, status: ContainerStatus | None
     ):
         asked = {}
     for written in (status.resources.requests, status.allocated_resources):
-        for name, amount in amounts_of(written).items():
+        for name, amount in _thousandths(written).items():
             asked[name] = max(amount, asked.get(name, 0))
     return asked

@@ -17,6 +17,7 @@ from gpudeck.cluster.teams import Teams
 from gpudeck.cluster.volumes import Volumes
 from gpudeck.kube.disruption_budgets import DisruptionBudgets
 from gpudeck.kube.objects import Pod
+from gpudeck.kube.releases import NEWEST, Release
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.model.settings import Settings
 from gpudeck.model.workloads import WorkloadId
@@ -55,9 +56,11 @@ class ClusterState:
         checks_heartbeats: bool = False,
         ledger: Ledger | None = None,
         volumes: Volumes | None = None,
+        release: Release = NEWEST,
     ) -> None:
         self.settings = settings
         self.clock = clock
+        self.release = release
         self.ledger = ledger or Ledger()
         self.holds = Holds(self.ledger)
         self.reservations = Reservations(self.ledger)
@@ -67,7 +70,12 @@ class ClusterState:
         self.nodes = Nodes(self.ledger, settings, self._publish)
         self.volumes = volumes or Volumes(self._volumes_changed)
         self.node_filters = NodeFilters(
-            self.ledger, self.nodes, self.volumes, self.reservations, self._labels_of_namespace
+            self.ledger,
+            self.nodes,
+            self.volumes,
+            self.reservations,
+            self._labels_of_namespace,
+            release,
         )
         self.pods = Pods(self)
         self.gangs = Gangs(settings)
@@ -93,7 +101,11 @@ class ClusterState:
     def scratch_copy(self) -> "ClusterState":
         """Returns a state with its own ledger and nodes. It shares every other observer."""
         twin = ClusterState(
-            self.settings, self.clock, ledger=self.ledger.copy(), volumes=self.volumes
+            self.settings,
+            self.clock,
+            ledger=self.ledger.copy(),
+            volumes=self.volumes,
+            release=self.release,
         )
         twin.pods = self.pods
         twin.gangs = self.gangs

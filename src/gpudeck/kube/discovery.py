@@ -1,8 +1,10 @@
-"""Which version of an API group the server serves."""
+"""The server's release, and which version of an API group it serves."""
 
 from gpudeck.kube.client import Client
+from gpudeck.kube.errors import KubeError
 from gpudeck.kube.objects import Slim
 from gpudeck.kube.paths import collection
+from gpudeck.kube.releases import NEWEST, Release, parse_release
 
 
 class _Version(Slim):
@@ -11,6 +13,17 @@ class _Version(Slim):
 
 class _Group(Slim):
     preferred_version: _Version
+
+
+class _Build(Slim):
+    git_version: str = ""
+
+
+async def release_of(client: Client) -> Release:
+    try:
+        return parse_release((await client.get("/version", _Build)).git_version)
+    except KubeError:
+        return NEWEST
 
 
 async def preferred_collection(client: Client, group: str, plural: str) -> str | None:

@@ -13,6 +13,7 @@ from gpudeck.model.footprints import (
     HostPort,
     Requirement,
     Selector,
+    matches,
 )
 
 # Every waiting pod is weighed against these rules, so an enormous set is left to kube-scheduler.
@@ -35,8 +36,8 @@ class PodRules(NamedTuple):
     affinity: tuple[AffinityTerm, ...] = ()
     anti_affinity: tuple[AffinityTerm, ...] = ()
     spreads: tuple[Spread, ...] = ()
-    is_too_large: bool = False
-    """If this is set, the rules have been left out."""
+    is_partial: bool = False
+    """If this is set, kube-scheduler may refuse nodes that these rules allow."""
 
     @property
     def needs_other_pods(self) -> bool:
@@ -116,14 +117,24 @@ def _shared_rules(rules: PodRules) -> PodRules:
         + sum(len(term.namespaces) for term in terms)
         + sum(1 + len(requirement.values) for requirement in requirements)
     )
-    return rules if parts <= _MOST_PARTS else PodRules(is_too_large=True)
+    if parts > _MOST_PARTS:
+        return PodRules(is_partial=True)
+    if any(map(_has_unclear_scope, rules.affinity)):
+        return rules._replace(affinity=(), is_partial=True)
+    return rules._replace(is_partial=any(map(_has_unclear_scope, rules.anti_affinity)))
+
+
+def _has_unclear_scope(term: AffinityTerm) -> bool:
+    """Kubernetes 1.34 takes a selector that a namespace with no labels meets to cover them all."""
+    return bool(term.namespace_selector and matches(term.namespace_selector, {}))
 
 
 def _host_ports(pod: Pod) -> Iterator[HostPort]:
     for container in pod.containers:
         for port in container.ports if container.role != "init" else ():
             if port.host_port:
-                yield HostPort(port.protocol, port.host_port, port.host_ip or EVERY_ADDRESS)
+                address = port.host_ip or EVERY_ADDRESS
+                yield HostPort(port.protocol, port.host_port, address, container.role == "sidecar")
 
 
 def _terms(pod: Pod, written: Sequence[PodTerm]) -> tuple[AffinityTerm, ...]:

@@ -6,8 +6,10 @@ from typing import Any, TypeVar
 import msgspec
 
 from gpudeck.kube.client import Client, Query
+from gpudeck.kube.discovery import release_of
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.objects import Object
+from gpudeck.kube.releases import Release
 from gpudeck.kube.watching import Everything, Page, Watch, list_all
 
 T = TypeVar("T", bound=Object)
@@ -16,6 +18,11 @@ T = TypeVar("T", bound=Object)
 class Lister:
     def __init__(self, client: Client) -> None:
         self.client = client
+        self._release: Release | None = None
+
+    async def release(self) -> Release:
+        self._release = self._release or await release_of(self.client)
+        return self._release
 
     async def all(self, path: str, kind: type[T], query: Query | None = None) -> list[T]:
         return await list_all(self.client, path, kind, query)

@@ -64,6 +64,7 @@ class HostPort(NamedTuple):
     protocol: str
     number: int
     address: str = EVERY_ADDRESS
+    is_of_sidecar: bool = False
 
     def clashes_with(self, other: "HostPort") -> bool:
         is_same_port = (self.protocol, self.number) == (other.protocol, other.number)

@@ -35,10 +35,6 @@ def to_mib(quantity: Quantity) -> int:
     return _rounded_up(str(quantity), 1, MIB)
 
 
-def to_units(quantity: Quantity) -> int:
-    return _rounded_up(str(quantity), 1, 1)
-
-
 def to_milli(quantity: Quantity) -> int:
     return _rounded_up(str(quantity), 1000, 1)
 

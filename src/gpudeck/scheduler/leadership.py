@@ -21,6 +21,7 @@ from gpudeck.kube import paths
 from gpudeck.kube.backoff import Backoff
 from gpudeck.kube.claims import Claim, ResourceSlice
 from gpudeck.kube.client import Client
+from gpudeck.kube.discovery import release_of
 from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.leases import Election, Lease, Term
@@ -147,7 +148,8 @@ class Leadership:
         self._preparing = "touching the waiting pods", (since_s := self._clock.monotonic_s())
         await self._fence()
         self._preparing = "listing the cluster", since_s
-        state = ClusterState(self._settings, self._clock, checks_heartbeats=True)
+        release = await release_of(self._client)
+        state = ClusterState(self._settings, self._clock, checks_heartbeats=True, release=release)
         succeeded = succeeded_under(self._settings.scheduler_name)
         leases = paths.path_to(paths.LEASES, self._namespace)
         foreign = state.foreign_claims

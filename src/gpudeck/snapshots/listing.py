@@ -62,6 +62,7 @@ async def of_lists(lister: Lister, installed: Installed | None) -> Snapshot:
         await claim_objects(lister, installed.settings) if installed else (),
         await lister.available(RESOURCE_SLICES, ResourceSlice, SLICES_QUERY),
         await lister.available(CLAIMS, Claim),
+        release=await lister.release(),
     )
 
 

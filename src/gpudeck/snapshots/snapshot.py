@@ -23,6 +23,7 @@ from gpudeck.kube.leases import Lease
 from gpudeck.kube.objects import Node, Object, Pod
 from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
+from gpudeck.kube.releases import NEWEST, Release
 from gpudeck.model.gangs import PodGroupSystem
 from gpudeck.model.kept_room import KeptRoom, Purpose
 from gpudeck.model.settings import Settings
@@ -62,6 +63,7 @@ class Snapshot:
     """These are read only if the settings have device classes."""
     nvidia_slices: Sequence[ResourceSlice] = ()
     allocated_claims: Sequence[Claim] = ()
+    release: Release = field(default=NEWEST, kw_only=True)
     only_namespace: str | None = None
     """This is set if the user may read only one namespace."""
     has_digest: ClassVar[bool] = False
@@ -89,7 +91,12 @@ class Snapshot:
         return state
 
     def _with_nodes(self) -> ClusterState:
-        state = ClusterState(self.settings, Clock(), checks_heartbeats=self.heartbeats is not None)
+        state = ClusterState(
+            self.settings,
+            Clock(),
+            checks_heartbeats=self.heartbeats is not None,
+            release=self.release,
+        )
         for lease in self.heartbeats or ():
             put_or_outline(state.heartbeats.put, lease)
         for published in self.nvidia_slices:
