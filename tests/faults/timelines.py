@@ -1,4 +1,4 @@
-"""What the order checker remembers of each pod, read from the watch's raw JSON."""
+"""What the checkers remember of each pod, read from the watch's raw JSON."""
 
 import json
 import math
@@ -6,6 +6,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from tests.faults.checker import GANG, GANG_SIZE, GRANT, NEEDS, RESIZE, named_profile, peak
+from tests.kube_model.filters import CARD_RESOURCES
+from tests.kube_model.objects import Pod
 
 TOUCHED = "gpudeck.io/touched"
 
@@ -44,18 +46,18 @@ class Timeline:
         self.selector = spec.get("nodeSelector", {})
         self.gang = annotations.get(GANG) and f"{self.namespace}/{annotations[GANG]}"
         self.gang_size = int(annotations.get(GANG_SIZE, 1))
-        self.host_requests = sorted(
-            (resource, amount)
-            for stated in resources
-            for resource, amount in stated.get("requests", {}).items()
-            if resource in ("cpu", "memory")
-        )
-        wants_cards = any("/" in name for stated in resources for name in stated.get("limits", {}))
+        self.modelled = Pod(pod)
+        """The pod as kube-scheduler's filters see it."""
+        limited = (name for stated in resources for name in stated.get("limits", {}))
+        wants_cards = any(name.startswith(CARD_RESOURCES) for name in limited)
         self.has_known_needs = NEEDS in annotations or not wants_cards
         # A pod that does not declare its needs could fit in any gap.
         self.needs = Needs(int(wants_cards), 1)
         if NEEDS in annotations:
             self.needs = Needs(*json.loads(annotations[NEEDS]), named_profile(pod))
+        rules = {name: rule for name, rule in vars(self.modelled).items() if name != "name"}
+        self.signature = (self.needs, json.dumps(rules, sort_keys=True))
+        """Pods with the same signature suit the same room."""
 
         self.created = moment
         self.queued = NEVER
@@ -85,6 +87,8 @@ class Timeline:
         scheduled = conditions.get("PodScheduled", {})
         reason = scheduled.get("reason")
         self.node = pod["spec"].get("nodeName")
+        self.modelled.node = self.node
+        self.modelled.is_leaving = "deletionTimestamp" in metadata
         if self.node:
             self.bound = min(self.bound, moment)
             self._read_grant(pod, annotations)
@@ -111,6 +115,9 @@ class Timeline:
         state += ", and is being deleted" * (self.deleted is not NEVER and self.ended is NEVER)
         if not self.log or self.log[-1][2] != state:
             self.log.append((moment, metadata["resourceVersion"], state))
+
+    def selects(self, labels):
+        return self.selector.items() <= labels.items()
 
     def describe(self):
         policy = ", never preempts" * self.never_preempts

@@ -1,0 +1,112 @@
+"""How the order checker ranks teams and gangs, over synthetic histories."""
+
+import pytest
+
+from tests.faults.cluster import Team
+from tests.faults.histories import History
+
+OVERTAKEN = [("second", "first")]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "held", "is_violation"),
+    [
+        pytest.param("default", "red", ["red"], True, id="no team, before a borrower"),
+        pytest.param("blue", "default", [], True, id="guaranteed, before no team"),
+        pytest.param("default", "blue", [], False, id="no team, after the guaranteed"),
+        pytest.param("blue", "red", ["red"], True, id="guaranteed, before a borrower"),
+        pytest.param("blue", "red", [], False, id="both guaranteed"),
+        pytest.param("red", "blue", ["red"], False, id="a borrower, after the guaranteed"),
+        pytest.param("blue", "red", ["red", "blue"] * 2, True, id="less borrowed for its weight"),
+        pytest.param("red", "blue", ["red", "blue"] * 2, False, id="more borrowed for its weight"),
+        pytest.param("blue", "red", ["red", "blue"], False, id="neither has borrowed"),
+        pytest.param("blue", "red", ["red"] * 2 + ["blue"] * 3, False, id="at its team limit"),
+    ],
+)
+def test_fair_share_comes_before_priority(first, second, held, is_violation):
+    history = History(b=len(held))
+    history.run("holder", "a0")
+    for index, team in enumerate(held):
+        history.run(f"held{index}", f"b{index}", team=team)
+    history.wait("first", team=first)
+    history.wait("second", team=second, priority=1)
+    history.delete("holder")
+    history.bind("second", "a0")
+    assert history.verdicts() == OVERTAKEN * is_violation
+
+
+@pytest.mark.parametrize(("team", "is_violation"), [("blue", False), ("default", True)])
+def test_a_reservation_can_have_used_up_the_guarantee(team, is_violation):
+    history = History(b=1)
+    history.run("holder", "a0")
+    history.wait("elsewhere", team=team, nodeSelector={"name": "b"})
+    history.wait("first", team="blue", nodeSelector={"name": "a"})
+    history.wait("second")
+    history.delete("holder")
+    history.bind("second", "a0")
+    assert history.verdicts() == OVERTAKEN * is_violation
+
+
+def test_a_guarantee_in_memory_is_counted_in_memory():
+    history = History(b=1, teams={"red": Team("MiB", 20, 64)})
+    history.run("holder", "a0")
+    history.run("held", "b0", team="red")
+    history.wait("small", team="red", mib=4)
+    history.wait("large", team="red", mib=14, priority=1)
+    history.delete("holder")
+    history.bind("large", "a0")
+    assert history.verdicts() == [("large", "small")]
+
+
+def two_cards_held():
+    history = History(a=2)
+    history.run("holder", "a0", "a1")
+    return history
+
+
+@pytest.mark.parametrize(("priorities", "is_violation"), [((9, 0), True), ((9, 9), False)])
+def test_a_gang_has_the_priority_of_its_lowest_member(priorities, is_violation):
+    history = two_cards_held()
+    history.wait("lone", cards=2, priority=5)
+    for index, priority in enumerate(priorities):
+        history.wait(f"job-{index}", gang_size=2, priority=priority)
+    history.delete("holder")
+    history.bind("job-0", "a0")
+    history.bind("job-1", "a1")
+    assert history.verdicts() == [("job-0", "lone")] * is_violation
+
+
+@pytest.mark.parametrize("state", ["complete", "incomplete", "too large", "backing off"])
+def test_a_gang_is_ahead_only_when_it_can_start(state):
+    history = two_cards_held()
+    members = [f"job-{index}" for index in range({"incomplete": 1, "too large": 3}.get(state, 2))]
+    history.wait(*members, gang_size=max(2, len(members)))
+    if state == "backing off":
+        history.refuse("job-0", "SchedulerError")
+        history.refuse("job-0")
+    history.wait("lone")
+    history.delete("holder")
+    history.bind("lone", "a0")
+    assert history.verdicts() == [("lone", "job-0")] * (state == "complete")
+
+
+@pytest.mark.parametrize(
+    ("leaver", "winner", "verdicts"),
+    [
+        pytest.param("job-1", "urgent", [("urgent", "job-2")], id="a replacement is passed"),
+        pytest.param("job-1", "job-2", [], id="a replacement goes first"),
+        pytest.param("holder", "urgent", [], id="a surplus member has no such claim"),
+    ],
+)
+def test_a_gang_below_its_minimum_comes_first(leaver, winner, verdicts):
+    history = History(a=3)
+    history.create("job-0", gang_size=2)
+    history.create("job-1", gang_size=2)
+    history.bind("job-0", "a0")
+    history.bind("job-1", "a1")
+    history.run("holder", "a2")
+    history.wait("urgent", priority=9)
+    history.wait("job-2", gang_size=2)
+    history.delete(leaver)
+    history.bind(winner, "a1" if leaver == "job-1" else "a2")
+    assert history.verdicts() == verdicts
