@@ -171,6 +171,9 @@ class ApiServer:
             found = self._cluster.named.get((resource, name))
             return web.Response(body=found or b'{"metadata":{"resourceVersion":"1"}}')
         items = self._selected(resource, namespace, request.query.get("fieldSelector", ""))
+        # No pod here has one of gpudeck's own labels.
+        if resource == "pods" and request.query.get("labelSelector", "").startswith("gpudeck.io/"):
+            items = []
         if "watch" in request.query:
             response = web.StreamResponse()
             await response.prepare(request)
