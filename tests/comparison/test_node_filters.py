@@ -10,7 +10,8 @@ from tests.comparison.real_scheduler import real_scheduler
 from tests.comparison.samples import draw_sample
 from tests.kube_model.filters import RULES
 
-SEEDS = range(3)
+# Between them, these samples give every rule and every field a say.
+SEEDS = (0, 2, 7)
 
 
 @pytest.mark.cluster

@@ -194,10 +194,13 @@ class Simulation:
                 if name in self.pods and not (is_placed or pod.spec.scheduling_gates):
                     await self._try(pod)
 
+    def modelled_nodes(self):
+        nodes = (modelled.Node(msgspec.to_builtins(node)) for node in self.start.nodes)
+        return {node.name: node for node in nodes}
+
     def attempt(self, pod, *, without=(), with_nominated=False):
         """Returns what kube-scheduler's own filters make of the pod now."""
-        nodes = (modelled.Node(msgspec.to_builtins(node)) for node in self.start.nodes)
-        self.cluster.nodes = {node.name: node for node in nodes}
+        self.cluster.nodes = self.modelled_nodes()
         placed = []
         for name, other in self.pods.items():
             node = other.spec.node_name or self._assumed.get(name)
@@ -340,11 +343,15 @@ class Simulation:
     async def get(self, path, kind):
         return kind() if "/priorityclasses/" in path else self._pod_at(path)
 
-    async def call(self, method, path, options=None, **_):
+    async def call(self, method, path, options=None, *, query=None, **_):
         if self.latency_s:
             await asyncio.sleep(self.latency_s)
         if path.startswith(_OWN_PODS):
             del self.stand_ins[path.split("/")[6]]
+        elif path == "/api/v1/pods":
+            node = query["fieldSelector"].removeprefix("spec.nodeName=")
+            listed = [pod for pod in self.pods.values() if pod.spec.node_name == node]
+            return msgspec.json.encode({"metadata": {}, "items": listed})
         elif path.endswith("/binding"):
             self.before_binding(self._pod_at(path), dry_run=True)
         elif not (pod := self._pod_at(path)).is_leaving and not options["dryRun"]:
@@ -356,3 +363,4 @@ class Simulation:
             self.evicted.append(pod.metadata.name)
             self.on_evict(pod)
             asyncio.get_running_loop().call_later(self.grace_s, self.delete, pod.metadata.name)
+        return b""

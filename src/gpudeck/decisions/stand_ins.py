@@ -66,7 +66,7 @@ def manifest(stand_in: StandIn, *, owner: Metadata, image: str) -> Json:
         "resources": {"requests": dict(stand_in.requests), "limits": dict(stand_in.requests)},
         "ports": [
             {"hostIP": address, "protocol": protocol, "hostPort": port, "containerPort": port}
-            for protocol, port, address in stand_in.ports
+            for protocol, port, address, _ in stand_in.ports
         ],
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
@@ -101,5 +101,6 @@ def _stand_in(uid: str, room: Allocation) -> StandIn | None:
     requests = tuple(
         (name, f"{amount}m" if name == "cpu" else str(amount)) for name, amount in amounts if amount
     )
-    ports = tuple(sorted(set(room.footprint.host_ports))) if room.footprint else ()
+    wanted_ports = room.footprint.host_ports if room.footprint else ()
+    ports = tuple(sorted({port._replace(is_of_sidecar=False) for port in wanted_ports}))
     return StandIn(uid, room.node, requests, ports) if requests or ports else None
