@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.builders import cards, cpus, node, pod
+from tests.builders import allowing, cards, cpus, node, pod, team
 from tests.waiting import eventually
 
 pytestmark = pytest.mark.settings(sampleNodes=True, takeCpuPods=True)
@@ -51,3 +51,17 @@ async def test_a_pod_with_no_card_strands_none_and_is_created_while_gpudeck_is_d
     assert (finding["subject"], finding["warning"]) == ("idle", True)
     assert "1 idle card stranded: the node lacks the 4 CPUs" in finding["problem"]
     assert "pods that want no card" in finding["mend"]
+
+
+async def test_a_pod_with_no_card_evicts_a_borrower_but_no_guaranteed_pod(lab, priorities):
+    await lab.add_nodes(node("gpu", cards(), cpu=8))
+    other = await lab.neighbour()
+    await lab.set_team(team("owner", allowing(1), namespaces=[lab.namespace]))
+    await lab.place(pod("guaranteed", cpus(6, 1), terminationGracePeriodSeconds=0))
+    await other.create(pod("urgent", cpus(6), priorityClassName="high"))
+    await other.waiting("urgent", "Insufficient cpu")
+    await lab.settled(running=1)
+    await lab.set_team(team("owner", allowing(0, 1), namespaces=[lab.namespace]))
+    await other.delete("urgent")
+    await other.place(pod("later", cpus(6), priorityClassName="high"))
+    await lab.settled(running=0)
