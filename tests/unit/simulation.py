@@ -180,7 +180,7 @@ class Simulation:
         now.pod_groups = {"volcano": list(self.groups.values())}
         if self.leader.kept_room:
             kept = KeptRooms.decode(self.leader.kept_room)
-            now.kept = kept.rooms
+            now.kept, now.anchored = kept.rooms, kept.anchored
         return now
 
     async def _schedule(self):

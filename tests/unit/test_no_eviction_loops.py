@@ -43,6 +43,8 @@ async def test_an_anchored_pod_gives_way_to_a_teammate_that_is_within_the_guaran
         world.apply(team(name, allowing(2, 3)))
         world.serve(pod(f"{name}-small", 2), pod(f"{name}-large", 3, priority=9))
     (anchored,) = await world.after(seconds=60)
+    waiting = (world.explain(name).waiting for name in world.pods.keys() - {anchored})
+    assert not [remedy for told in waiting for remedy in told.remedies if remedy.startswith("Wait")]
     urgent = f"{anchored[0]}-urgent"
     world.serve(pod(urgent, 2, priority=5))
     assert await world.after(seconds=60) == {urgent}

@@ -27,7 +27,12 @@ def record_for_lease(state: ClusterState) -> str:
             cards += max(1, len(room.shares))
             if cards <= _MOST_CARDS_ON_LEASE:
                 rooms.append(room)
-    return KeptRooms(1, tuple(rooms)).encode() if rooms else ""
+    anchored = anchored_uids(state)[:_MOST_CARDS_ON_LEASE]
+    return KeptRooms(1, tuple(rooms), anchored=anchored).encode() if rooms or anchored else ""
+
+
+def anchored_uids(state: ClusterState) -> tuple[str, ...]:
+    return tuple(uid for uid in state.teams.anchored if uid in state.pods.occupants)
 
 
 def _room(state: ClusterState, pod: str, allocation: Allocation, purpose: Purpose) -> KeptRoom:

@@ -1,6 +1,7 @@
 """Which pods a team may evict to get its guarantee back."""
 
-from collections import Counter, defaultdict
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Set
 
 import numpy as np
@@ -32,6 +33,8 @@ class Borrowers:
         self._parts = parts_of(needs.request)
         self._anchored = anchored(state)
         self._accounts: dict[str, Account] = {}
+        self._spread: set[str] = set()
+        """The teams that borrow more by the cards that they are on than by what they hold."""
         self._priorities: dict[str, list[int]] = {}
         self._wanted_mib: dict[int, int] = {}
         uncounted = defaultdict(list)
@@ -44,61 +47,68 @@ class Borrowers:
                 continue
             account = Account(state, team)
             account.discount(uncounted[team])
-            surpluses = {}
+            surpluses = {Surplus(team.name, None, Measure.COST): _UNBOUNDED}
             for position, budget in enumerate(account.team.budgets):
-                for measure in (Measure.COST, Measure.LARGE):
-                    surpluses[Surplus(team.name, position, measure)] = account.borrowed(position)
-                cards = account.cards_beyond(position, budget.guaranteed)
-                surpluses[Surplus(team.name, position, Measure.CARDS)] = cards
-            if account.fair_share or any(surpluses.values()):
+                borrowed = account.borrowed(position)
+                surpluses[Surplus(team.name, position, Measure.COST)] = borrowed
+                if (cards := account.cards_beyond(position, budget.guaranteed)) > borrowed:
+                    surpluses[Surplus(team.name, position, Measure.CARDS)] = cards
+                    surpluses[Surplus(team.name, position, Measure.LARGE)] = borrowed
+                    self._spread.add(team.name)
+            if account.fair_share or team.name in self._spread:
                 self._accounts[team.name] = account
                 self.surpluses.update(surpluses.items())
-                self.surpluses[Surplus(team.name, None, Measure.COST)] = _UNBOUNDED
         most_first = sorted(self._accounts, key=lambda name: -self._accounts[name].fair_share)
         self._ranks = {name: rank for rank, name in enumerate(most_first)}
 
     def __bool__(self) -> bool:
         return bool(self._accounts)
 
-    def evictable(self, uid: Key, pod: Pod) -> Evictable | None:
+    def evictable(self, uid: Key, pod: Pod, *, is_last_resort: bool = False) -> Evictable | None:
         """A borrower's priority is compared only with the priorities in its own team."""
         team = borrower_of(self._state, pod.metadata.namespace)
         if team is None or team.name not in self._accounts or uid in self._anchored:
             return None
         drawn = self._drawn_by(uid, self._accounts[team.name])
-        costs = (surplus for surplus in drawn if surplus.measure == Measure.COST)
+        is_within_cost = all(
+            amount <= self.surpluses[surplus]
+            for surplus, amount in drawn.items()
+            if surplus.measure == Measure.COST
+        )
         importance = Importance(
-            is_partly_guaranteed=not are_within(drawn, self.surpluses),
-            is_small_share=any(drawn[surplus] > self.surpluses[surplus] for surplus in costs),
-            priority=sum(priority < pod.spec.priority for priority in self._priorities_of(team)),
+            is_partly_guaranteed=not (is_within_cost or are_within(drawn, self.surpluses)),
+            is_small_share=not is_within_cost,
+            priority=bisect_left(self._priorities_of(team), pod.spec.priority),
         )
-        gang = self._state.gangs.of(uid)
-        by = gang.name if gang else uid
-        return Evictable(
-            importance,
-            self._state.disruption_budgets.covering(pod.metadata),
-            (*drawn.items(), *((Drawn(surplus, by), amount) for surplus, amount in drawn.items())),
-            Weight(borrowers=1, team_ranks=self._ranks[team.name]),
-        )
+        borrowed: list[tuple[Hashable, int]] = [*drawn.items()]
+        if is_last_resort:
+            by = gang.name if (gang := self._state.gangs.of(uid)) else uid
+            borrowed += ((Drawn(surplus, by), amount) for surplus, amount in drawn.items())
+        pdb = self._state.disruption_budgets.covering(pod.metadata)
+        weight = Weight(borrowers=1, team_ranks=self._ranks[team.name])
+        return Evictable(importance, pdb, tuple(borrowed), weight)
 
-    def _drawn_by(self, uid: Key, account: Account) -> Counter[Surplus]:
+    def _drawn_by(self, uid: Key, account: Account) -> dict[Surplus, int]:
         ledger = self._state.ledger
         allocation = ledger.allocations[uid]
         name = account.team.name
-        drawn = Counter[Surplus]()
-        is_small = not any(charge.whole for charge in allocation.charges)
-        largest_mib = max((charge.memory_mib for charge in allocation.charges), default=0)
-        for card in ledger.cards_held(uid, allocation):
-            is_small &= largest_mib < self._most_wanted_mib(card.cost.memory_mib)
+        costs = account.costs(uid, allocation)
+        drawn = {Surplus(name, position, Measure.COST): cost for position, cost in costs.items()}
+        if name not in self._spread and not account.outside:
+            return drawn
+        cards = [*ledger.cards_held(uid, allocation)]
+        is_small = all(
+            not charge.whole and charge.memory_mib < self._most_wanted_mib(card.cost.memory_mib)
+            for charge, card in zip(allocation.charges, cards, strict=False)
+        )
+        for card in cards:
             if (position := account.position_of(card.model)) is None:
                 drawn[Surplus(name, None, Measure.COST)] = 1
-            else:
+            elif (surplus := Surplus(name, position, Measure.CARDS)) in self.surpluses:
                 cost = card.cost[account.team.budgets[position].unit]
-                drawn[Surplus(name, position, Measure.CARDS)] += cost // max(1, account.cards[card])
-        for position, cost in account.costs(uid, allocation).items():
-            drawn[Surplus(name, position, Measure.COST)] = cost
-            if not is_small:
-                drawn[Surplus(name, position, Measure.LARGE)] = cost
+                drawn[surplus] = drawn.get(surplus, 0) + cost // max(1, account.cards[card])
+                if not is_small:
+                    drawn[Surplus(name, position, Measure.LARGE)] = costs[position]
         return drawn
 
     def _most_wanted_mib(self, usable_mib: int) -> int:
@@ -115,11 +125,11 @@ class Borrowers:
 
     def _priorities_of(self, team: Team) -> list[int]:
         if team.name not in self._priorities:
-            self._priorities[team.name] = [
+            self._priorities[team.name] = sorted(
                 priority
                 for priority, namespaces in self._state.pods.priorities.items()
                 if any(borrower_of(self._state, namespace) is team for namespace in namespaces)
-            ]
+            )
         return self._priorities[team.name]
 
 

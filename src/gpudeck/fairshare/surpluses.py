@@ -3,13 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from gpudeck.placement.victims import VictimRules
 
 
-class Measure(Enum):
+class Measure(IntEnum):
     COST = auto()
     """What the victims cost against the budget."""
     CARDS = auto()
@@ -36,30 +36,31 @@ class Drawn(NamedTuple):
 
 @dataclass(frozen=True)
 class ReclaimRules(VictimRules):
-    """The victims must fit their teams' surpluses, either by their cost or by their cards."""
+    """The victims must fit their teams' surpluses, either by their cost or by their cards.
 
-    is_last_resort: bool = False
-    """Whether one partly borrowed pod or gang of each team may go too."""
+    If the victims say what each has `Drawn`, one of each team may be only partly borrowed.
+    """
 
     def allows(self, drawn: Mapping[Hashable, int]) -> bool:
+        if all(amount <= self.allowed.get(key, amount) for key, amount in drawn.items()):
+            return True
         by_team = defaultdict[str, dict[Surplus, int]](dict)
-        parts = defaultdict[str, defaultdict[Hashable, Counter[Surplus]]](
-            lambda: defaultdict(Counter)
-        )
+        parts = defaultdict[Hashable, Counter[Surplus]](Counter)
         for key, amount in drawn.items():
             if isinstance(key, Surplus):
                 by_team[key.team][key] = amount
             elif isinstance(key, Drawn):
-                parts[key.surplus.team][key.by][key.surplus] = amount
+                parts[key.by][key.surplus] = amount
             elif amount > self.allowed.get(key, amount):
                 return False
         return all(
             are_within(total, self.allowed)
-            or (
-                self.is_last_resort
-                and any(self._may_go_last(part, total) for part in parts[team].values())
+            or any(
+                self._may_go_last(part, total)
+                for part in parts.values()
+                if part.keys() <= total.keys()
             )
-            for team, total in by_team.items()
+            for total in by_team.values()
         )
 
     def _may_go_last(self, last: Counter[Surplus], total: Mapping[Surplus, int]) -> bool:
@@ -74,14 +75,14 @@ class ReclaimRules(VictimRules):
 
 
 def are_within(drawn: Mapping[Surplus, int], surpluses: Mapping[Hashable, int]) -> bool:
-    def is_within(surplus: Surplus) -> bool:
-        return surplus not in drawn or drawn[surplus] <= surpluses[surplus]
+    def is_within_cards(cost: Surplus) -> bool:
+        cards, large = _by(cost, Measure.CARDS), _by(cost, Measure.LARGE)
+        return cards in drawn and all(drawn.get(key, 0) <= surpluses[key] for key in (cards, large))
 
     return all(
-        is_within(cost)
-        or (is_within(_by(cost, Measure.CARDS)) and is_within(_by(cost, Measure.LARGE)))
-        for cost in drawn
-        if cost.measure == Measure.COST
+        amount <= surpluses[surplus] or is_within_cards(surplus)
+        for surplus, amount in drawn.items()
+        if surplus.measure == Measure.COST
     )
 
 

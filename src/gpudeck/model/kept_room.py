@@ -45,3 +45,5 @@ class KeptRooms(records.Record, frozen=True, omit_defaults=True):
     rooms: tuple[KeptRoom, ...]
     held: tuple[KeptRoom, ...] = ()
     """Release 0.1 stored every purpose but gathering here. The field is now only read."""
+    anchored: tuple[str, ...] = ()
+    """The UIDs of the pods that keep their room, so that teams stop evicting each other."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from gpudeck.cluster.kept_room import kept_rooms
+from gpudeck.cluster.kept_room import anchored_uids, kept_rooms
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.queue import Queue
 from gpudeck.fairshare.reports import TeamReport
@@ -180,6 +180,7 @@ class _Maker:
             self._holdings(),
             self._namespaces_of(with_affinity),
             self._namespaces_of(filter(repels_other_namespaces, with_affinity)),
+            anchored_uids(state),
         )
         encoded = msgspec.json.encode(digest)
         return _Made(encoded, self._nodes_by_namespace, positions, position, self._keys, {})

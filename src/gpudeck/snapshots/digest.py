@@ -97,6 +97,7 @@ class Digest(msgspec.Struct, rename="camel"):
     """The namespaces with a pod that has to be near others, or away from them."""
     repelling: list[str]
     """The namespaces with a pod whose anti-affinity reaches into other namespaces."""
+    anchored: tuple[str, ...] = ()
 
 
 class OwnPart(msgspec.Struct, rename="camel"):

@@ -1,7 +1,7 @@
 """Builds a snapshot of a live cluster from lists of its objects, as the scheduler does."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Iterable
 from http import HTTPStatus
 from typing import TypeVar
 
@@ -34,12 +34,14 @@ from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
 from gpudeck.model.errors import UnreadableRecord
 from gpudeck.model.gangs import PodGroupSystem
-from gpudeck.model.kept_room import KEPT_ROOM_ANNOTATION, KeptRoom, KeptRooms
+from gpudeck.model.kept_room import KEPT_ROOM_ANNOTATION, KeptRooms
 from gpudeck.model.settings import Settings
 from gpudeck.snapshots.snapshot import Snapshot
 
 T = TypeVar("T")
 Named = TypeVar("Named", Node, Pod)
+
+_NO_KEPT_ROOMS = KeptRooms(1, ())
 
 
 async def of_live_cluster(client: Client) -> Snapshot:
@@ -48,6 +50,7 @@ async def of_live_cluster(client: Client) -> Snapshot:
 
 async def of_lists(lister: Lister, installed: Installed | None) -> Snapshot:
     nodes, pods = await asyncio.gather(lister.all(NODES, Node), lister.all(PODS, Pod, UNFINISHED))
+    kept = await _kept_rooms(lister.client, installed) if installed else _NO_KEPT_ROOMS
     return Snapshot(
         installed.settings if installed else Settings(),
         by_name(nodes),
@@ -58,10 +61,11 @@ async def of_lists(lister: Lister, installed: Installed | None) -> Snapshot:
         await lister.available(QUOTAS, Quota),
         await pod_groups(lister),
         await succeeded_members(lister, installed.settings, pods) if installed else (),
-        await _kept_rooms(lister.client, installed) if installed else (),
+        kept.rooms + kept.held,
         await claim_objects(lister, installed.settings) if installed else (),
         await lister.available(RESOURCE_SLICES, ResourceSlice, SLICES_QUERY),
         await lister.available(CLAIMS, Claim),
+        anchored=kept.anchored,
         release=await lister.release(),
     )
 
@@ -109,13 +113,12 @@ async def teams_and_namespaces(lister: Lister) -> tuple[list[TeamObject] | None,
     return teams, namespaces or []
 
 
-async def _kept_rooms(client: Client, installed: Installed) -> Sequence[KeptRoom]:
+async def _kept_rooms(client: Client, installed: Installed) -> KeptRooms:
     lease = await if_allowed(client.find(path_to(LEASES, installed.namespace, LEASE_NAME), Lease))
     try:
-        kept = KeptRooms.decode((lease or Lease()).metadata.annotations[KEPT_ROOM_ANNOTATION])
+        return KeptRooms.decode((lease or Lease()).metadata.annotations[KEPT_ROOM_ANNOTATION])
     except (KeyError, UnreadableRecord):
-        return ()
-    return kept.rooms + kept.held
+        return _NO_KEPT_ROOMS
 
 
 def by_name(objects: Iterable[Named]) -> list[Named]:

@@ -45,6 +45,7 @@ class PartialSnapshot(Snapshot):
         nodes = sorted(self.answer.digest.nodes, key=lambda node: node.name)
         self.nodes = [Node(Metadata(node.name, labels=node.labels), node.spec) for node in nodes]
         self.answer.digest.nodes = nodes
+        self.anchored = self.answer.digest.anchored
 
     def pod(self, uid: Key) -> Pod | None:
         if uid not in self._by_uid and (allocation := self.state.ledger.allocations.get(uid)):

@@ -64,6 +64,8 @@ class Snapshot:
     nvidia_slices: Sequence[ResourceSlice] = ()
     allocated_claims: Sequence[Claim] = ()
     release: Release = field(default=NEWEST, kw_only=True)
+    anchored: Sequence[str] = ()
+    """The UIDs of the pods that the leader has anchored."""
     only_namespace: str | None = None
     """This is set if the user may read only one namespace."""
     has_digest: ClassVar[bool] = False
@@ -79,6 +81,7 @@ class Snapshot:
             state.teams.namespaces.put(namespace)
         for team in self.teams or ():
             put_or_outline(state.teams.put, team)
+        state.teams.anchored |= dict.fromkeys(self.anchored)
         for quota in self.quotas:
             put_or_outline(state.quotas.put, quota)
         for system, groups in state.gangs.pod_groups.items():

@@ -88,9 +88,9 @@ def attempts(
         yield reclaim
         if has_pdbs and reclaim.nodes is None:
             yield reclaim.breaking_pdbs()
-    if reclaim and reclaim.nodes is None:
-        assert isinstance(reclaim.rules, ReclaimRules)
-        yield reclaim._replace(rules=replace(reclaim.rules, is_last_resort=True)).breaking_pdbs()
+    has_borrowers = reclaim and reclaim.nodes is None
+    if has_borrowers and (last := by_reclaim(state, pod, needs, yielding, is_last_resort=True)):
+        yield last.breaking_pdbs()
     if outranks_anyone(state, pod):
         namespaces = (state.ledger.allocations[uid].namespace for uid in anchored(state))
         has_anchors = any(state.teams.are_together(other, needs.namespace) for other in namespaces)
@@ -108,8 +108,12 @@ def by_reclaim(
     yielding: Set[Key] = frozenset(),
     *,
     is_quick: bool = False,
+    is_last_resort: bool = False,
 ) -> Attempt | None:
-    """Returns None unless the pod is within its team's guarantee, and there is room to get back."""
+    """Returns None unless the pod is within its team's guarantee, and there is room to get back.
+
+    As the last resort, a pod or a gang goes even if only a part of it is on borrowed room.
+    """
     if not (within := within_guarantee(state, needs, without=yielding)):
         return None
     chosen = chosen_victims(state)
@@ -122,8 +126,9 @@ def by_reclaim(
     def evictable(uid: Key) -> Evictable | None:
         if uid in yielding:
             return NOT_A_POD
-        other = _removable(state, pod, uid)
-        if other is None or (victim := borrowers.evictable(uid, other)) is None:
+        if (other := _removable(state, pod, uid)) is None:
+            return None
+        if (victim := borrowers.evictable(uid, other, is_last_resort=is_last_resort)) is None:
             return None
         if other.spec.termination_grace_period_seconds <= _SLOW.total_seconds():
             return victim
