@@ -63,7 +63,10 @@ preemption: true
 # does. [one of: borrow, protected, remainder]
 teamless: remainder
 # With best-effort, preemption may violate a PodDisruptionBudget when nothing else makes room, as
-# Kubernetes' own preemption does. [one of: best-effort, strict]
+# Kubernetes' own preemption does. This does not cover a team's reclaim, which evicts at the pace of
+# a PodDisruptionBudget, and violates it in exactly three cases: at once if it could never let the
+# pod go, after 10 s if the replacements have no room, and after 5 minutes in which it has let no
+# pod go. [one of: best-effort, strict]
 disruptionBudgets: strict
 # What holds a container to its share. auto uses the strongest memory limit that has passed a probe
 # on the node. limiter uses the limiter on every node, with no probe. watchdog sets no memory limit,

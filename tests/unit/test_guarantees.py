@@ -309,8 +309,11 @@ async def test_replicas_that_can_move_go_at_the_pace_of_their_budget(owners, max
     world = await service(T4, A100, max_unavailable=max_unavailable)
     await world.after(*owners, seconds=100)
     assert len(world.evicted) == max_unavailable
+    paced = "Wait: room is being " + (
+        "made" if "gang" in str(owners) else "reclaimed from borrowers, at the pace"
+    )
     waiter = owners[-1]["metadata"]["name"]
-    assert any(remedy.startswith("Wait: room") for remedy in world.explain(waiter).waiting.remedies)
+    assert any(remedy.startswith(paced) for remedy in world.explain(waiter).waiting.remedies)
     running = await world.after(seconds=300)
     assert by_team(running) == {"a": 4, "b": len(owners)}
     assert (len(world.evicted), world.broke_a_budget) == (4, [])

@@ -114,6 +114,10 @@ def evictions(waiting: DiagnosedPod) -> Iterator[str]:
     for search in preemptions(state, request):
         if room := search.run():
             how = "reclaimed from borrowers" if search.attempt.is_reclaim else "made"
+            victims = [*filter(None, map(state.pods.occupants.get, room.victims))]
+            has_pdb = any(state.disruption_budgets.covering(pod.metadata) for pod in victims)
+            if search.attempt.is_reclaim and search.attempt.breaks_pdbs and has_pdb:
+                how += ", at the pace of their disruption budgets,"
             yield f"Wait: room is being {how} for it on {listed(room.nodes)}"
             return
     lenient = by_priority(state, pod, waiting.needs).breaking_pdbs()
