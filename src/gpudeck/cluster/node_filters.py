@@ -72,6 +72,7 @@ class NodeFilters:
         self.domain_numbers = self._node_rules.domain_numbers
         self.likely_choice = self._node_rules.likely_choice
         self.names = self._pod_rules.names
+        self.is_tied = self._pod_rules.is_tied
 
     def unknown_rules(self, pod: Pod) -> list[str]:
         """Names what else kube-scheduler would weigh for the pod."""
@@ -118,6 +119,12 @@ class NodeFilters:
             roomy[table.columns[node]] = room.holds(needs)
         return self._check(pod, among & roomy, effort, [BOUND])
 
+    def suits_as_planned(self, pod: Pod, needs: PodNeeds, node: str) -> bool:
+        """Whether the node will suit the pod once every reserved pod has come."""
+        table = self._ledger.table
+        there = table.mask_of([node]) & table.with_room_for(needs)
+        return bool(self._check(pod, there, None, [PLANNED]).yes.any())
+
     def kept_from(self, pod: Pod, needs: PodNeeds) -> Bools:
         """Returns the nodes where a reserved pod is in the way, which kube-scheduler cannot see."""
         table = self._ledger.table
@@ -128,11 +135,6 @@ class NodeFilters:
             for conflict in conflicts:
                 kept |= conflict.nodes[PLANNED] & ~conflict.nodes[BOUND]
         return kept
-
-    def has_conflicts(self, pod: Pod) -> bool:
-        """Whether any rule ties the pod to other pods."""
-        nowhere = ~self._ledger.table.every_column
-        return next(self._pod_rules.conflicts(pod, nowhere), None) is not None
 
     def in_the_way(self, pod: Pod, nodes: Iterable[str]) -> dict[str, Set[Key]]:
         """For each node that other pods keep the pod off, returns the pods that surely have to go.
@@ -175,6 +177,8 @@ class NodeFilters:
         }
 
     def _check(self, pod: Pod, among: Bools, effort: Effort | None, rows: list[int]) -> Answers:
+        if not among.any():
+            return Answers(among, among)
         yes, unexamined = self._node_rules.check(pod, among, effort)
         try:
             for conflict in self._pod_rules.conflicts(pod, yes, effort) if yes.any() else ():

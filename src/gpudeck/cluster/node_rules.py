@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpudeck.cluster.nodes import Nodes
-from gpudeck.cluster.volumes import Mounts, Volumes
+from gpudeck.cluster.volumes import Mounts, Reach, Volumes
 from gpudeck.kube.objects import Node, Pod, PodSpec
 from gpudeck.kube.selectors import (
     is_selected,
@@ -29,6 +29,7 @@ _RULES_REMEMBERED = 256
 _RULE_BYTES_PER_UNIT = 400
 _UNEXAMINED = -1
 _NO_OBSTACLE = 0
+_OUT_OF_REACH = "node cannot reach one of the pod's volumes"
 
 
 class Answers(NamedTuple):
@@ -102,14 +103,7 @@ class NodeRules:
 
         If any of the nodes `near` are in a domain, only their domains are returned.
         """
-        self._forget_if_outdated()
-        if label not in self._domains:
-            by_value = defaultdict(set)
-            for node in self._nodes:
-                by_value[node.metadata.labels.get(label) if label else ""].add(node.metadata.name)
-            by_value.pop(None, None)
-            self._domains[label] = {value: frozenset(names) for value, names in by_value.items()}
-        domains = self._domains[label]
+        domains = self._by_value(label)
         taken = {self._nodes.label(node, label) for node in near} & domains.keys()
         return [domains[value] for value in (sorted(taken, key=str) if taken else domains)]
 
@@ -144,10 +138,35 @@ class NodeRules:
         totals += [10 * scores.get(name, 0) for name in nodes]
         return list(compress(nodes, totals == totals.max()))
 
+    def _by_value(self, label: str) -> Mapping[str | None, frozenset[str]]:
+        self._forget_if_outdated()
+        if label not in self._domains:
+            by_value = defaultdict(set)
+            for node in self._nodes:
+                by_value[node.metadata.labels.get(label) if label else ""].add(node.metadata.name)
+            by_value.pop(None, None)
+            self._domains[label] = {value: frozenset(names) for value, names in by_value.items()}
+        return self._domains[label]
+
+    def _may_reach(self, reach: Reach) -> Bools:
+        """Looks nodes up by label, so that a local volume does not cost a pass over every node."""
+        table = self._ledger.table
+        nodes = ~table.every_column
+        for selector in reach.node_affinity or [()]:
+            if not (named := [part for part in selector if part.operator == "In"]):
+                return table.every_column
+            by_value = self._by_value(named[0].key)
+            nodes |= table.mask_of(
+                node for value in named[0].values for node in by_value.get(value, ())
+            )
+        return nodes
+
     def _eligibility(self, pod: Pod, among: Bools, effort: Effort | None) -> _Memo:
         rules = node_rules(pod.spec)
         mounts = self._volumes.mounts_of(pod)
         memo = self._memo_for((rules, mounts.reaches, mounts.problem))
+        for reach in mounts.reaches if (memo.obstacles == _UNEXAMINED).any() else ():
+            memo.obstacles[~self._may_reach(reach)] = memo.messages.number(_OUT_OF_REACH)
         columns = np.flatnonzero(among & (memo.obstacles == _UNEXAMINED))
         if effort:
             units = min(1 + len(rules) // _RULE_BYTES_PER_UNIT, UNITS_PER_POD)
@@ -181,14 +200,15 @@ class NodeRules:
         return memo
 
     def _forget_if_outdated(self) -> None:
-        remembered = max(len(self._names), len(self._domain_numbers))
-        if self._version != self._nodes.version or remembered > _RULES_REMEMBERED // 8:
-            self._version = self._nodes.version
-            self._names, self._domains, self._domain_numbers, self._preferences = {}, {}, {}, {}
+        is_outdated = self._version != self._nodes.version
+        self._version = self._nodes.version
+        for cached in (self._names, self._domains, self._domain_numbers, self._preferences):
+            if is_outdated or len(cached) > _RULES_REMEMBERED // 8:
+                cached.clear()
 
 
 def _obstacle(spec: PodSpec, mounts: Mounts, node: Node) -> str:
     if why := mounts.problem or obstacle(spec, node):
         return why
     is_reached = all(reach.includes(node.metadata.labels) for reach in mounts.reaches)
-    return "" if is_reached else "node cannot reach one of the pod's volumes"
+    return "" if is_reached else _OUT_OF_REACH

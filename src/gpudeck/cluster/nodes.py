@@ -33,6 +33,8 @@ class Nodes:
         self._known: dict[str, tuple[Node, Host]] = {}
         self._versions: dict[str, int] = {}
         """The version at which each node last changed. The latest change is last."""
+        self._relabelled: dict[str, int] = {}
+        """The version at which each node's labels last changed."""
         self._offers: dict[str, frozenset[str]] = {}
         self._nodes_offering = Counter[str]()
 
@@ -48,6 +50,9 @@ class Nodes:
 
     def changed_since(self, version: int) -> Iterator[str]:
         return takewhile(lambda name: self._versions[name] > version, reversed(self._versions))
+
+    def is_relabelled(self, name: str, since_version: int) -> bool:
+        return self._relabelled.get(name, 0) > since_version
 
     def put(self, item: Node) -> None:
         metadata = item.metadata
@@ -68,6 +73,8 @@ class Nodes:
         name = host.name
         if self._known.get(name) == (node, host):
             return
+        if name not in self._known or self.get(name).metadata != node.metadata:
+            self._relabelled[name] = self.version + 1
         self._known[name] = node, host
         for by_name in (self.soft_taints, self.outages, self._versions):
             by_name.pop(name, None)
@@ -92,6 +99,7 @@ class Nodes:
         name = item.metadata.name
         for by_name in (self._known, self._versions, self.soft_taints, self.expected, self.outages):
             by_name.pop(name, None)
+        self._relabelled.pop(name, None)
         self._set_offer(name, frozenset())
         self.version += 1
         self.last_removal = self.version

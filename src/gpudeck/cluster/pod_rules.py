@@ -134,6 +134,12 @@ class PodRulesCheck:
         for key, terms in by_key.items():
             yield keep_apart(_IS_AVOIDED, Repelling(frozenset(terms)), numbers(key))
 
+    def is_tied(self, pod: Pod) -> bool:
+        """Whether any rule ties the pod to other pods."""
+        mounts = self._volumes.mounts_of(pod)
+        has_own_rules = any(rules_of(pod)) or mounts.disks or mounts.exclusive_claims
+        return bool(has_own_rules or self._terms_against(pod))
+
     def names(self, term: AffinityTerm, pod: Pod) -> bool:
         namespace = pod.metadata.namespace
         return term.selects(pod.metadata.labels) and term.covers(

@@ -13,9 +13,8 @@ from gpudeck.cluster.convert import (
     occupant_of,
 )
 from gpudeck.dialects.rivals import names_any_card
-from gpudeck.kube.affinity import affinity_terms, anti_affinity_terms, may_name
+from gpudeck.kube.affinity import affinity_terms, anti_affinity_terms
 from gpudeck.kube.objects import Condition, Metadata, Pod, PodSpec
-from gpudeck.kube.selectors import unchecked
 from gpudeck.model.gangs import EVICTION_CONDITION
 from gpudeck.model.grants import GRANT_ANNOTATION, is_being_resized
 from gpudeck.model.resizes import RESIZE_ANNOTATION
@@ -100,14 +99,6 @@ class Pods:
         """kube-scheduler's watch may be ahead of gpudeck's watch, or behind it."""
         known = self.unbound.get(pod.metadata.uid)
         return known if known and known.metadata.version > pod.metadata.version else pod
-
-    def has_only_known_rules(self, pod: Pod) -> bool:
-        """Whether kube-scheduler would accept the pod on any node that is found feasible."""
-        return not unchecked(pod.spec) and not any(
-            may_name(other, term, pod)
-            for other in self.with_affinity.values()
-            for term in anti_affinity_terms(other)
-        )
 
     def occupy(self, uid: str, occupant: Pod, *, is_pinned: bool) -> None:
         if uid not in self.occupants:

@@ -17,10 +17,10 @@ from gpudeck.decisions.gang_requests import (
     MAKING_ROOM,
     MEMBER_REFUSED,
     STARTING,
-    may_yet_pass,
     why_incomplete,
     why_unplanned,
 )
+from gpudeck.decisions.made_room import start_patience, still_suits
 from gpudeck.decisions.order import Turn, in_order
 from gpudeck.decisions.placing import adjusted, best_placement, in_reservation
 from gpudeck.decisions.preemption.gangs import is_being_evicted
@@ -125,11 +125,23 @@ class AllocationPass:
         if not is_served and may_fit and bound == "guaranteed":
             turn.repeat_as_borrower()
         elif not is_served:
-            made = entry.reservations(state, Purpose.PREEMPTION)
-            # The victims have gone, and the entry still does not fit, so its plan has failed.
-            if not any(map(state.reservations.awaits_anyone, made)):
-                state.reservations.drop(*made)
+            self._review_made_room(entry)
         return is_served
+
+    def _review_made_room(self, entry: Entry) -> None:
+        """Keeps or frees the room of an entry that does not fit although its victims went."""
+        state = self._state
+        made = entry.reservations(state, Purpose.PREEMPTION)
+        if any(map(state.reservations.awaits_anyone, made)):
+            return
+        if not entry.lacks_room or not all(
+            still_suits(state, entry.pods[room.pod], room) for room in made
+        ):
+            state.reservations.drop(*made)
+        # A lone pod whose room suits it as planned is only waiting for other reserved pods.
+        elif entry.gang:
+            for room in made:
+                start_patience(state, room)
 
     def _serve_pod(self, entry: Entry, bound: Bound) -> bool:
         state = self._state
@@ -158,7 +170,10 @@ class AllocationPass:
         )
         if earlier and earlier.purpose == Purpose.PREEMPTION:
             # Pods were evicted for this room, so it stays on the firmer terms of a preemption.
+            start_patience(state, earlier)
             reservation.purpose = earlier.purpose
+            reservation.is_ready = True
+            reservation.expires_s = earlier.expires_s
         self._reserve(reservation)
         self._queue.release(queued.uid, has_room=True)
         return True
@@ -187,8 +202,10 @@ class AllocationPass:
                 return placement
         # A node that has not changed since the line did not fit need not be tried again.
         line = self._queue.line_of(entry)
-        circumstances = needs.caps, state.nodes.version, domain
-        if (misfit := line.misfits.get(bound)) and misfit[0] == circumstances:
+        circumstances = needs.caps, state.nodes.version, domain, state.node_filters.signature(pod)
+        # A change on one node can open other nodes to a pod that is tied to other pods.
+        is_local = not state.node_filters.is_tied(pod)
+        if is_local and (misfit := line.misfits.get(bound)) and misfit[0] == circumstances:
             nodes &= table.changed_at > misfit[1]
         answers = state.node_filters.check(pod, nodes & ~barred, effort)
         placement = None
@@ -218,6 +235,10 @@ class AllocationPass:
         plan = plan or plan_gang(state, request, bound=bound, counts=is_half_bound)
         # A half-bound gang keeps whatever room it can get, or other pods would take that room.
         if plan.is_whole or is_half_bound:
+            entry.made_room_ends_s = None
+            for room in entry.reservations(state, Purpose.PREEMPTION):
+                start_patience(state, room)
+                entry.made_room_ends_s = room.expires_s
             state.reservations.drop(*(entry.reservations(state) if plan.is_whole else ()))
             for uid, placement in plan.placements.items():
                 self._reserve(Reservation(Purpose.GANG, uid, placement.allocation))
@@ -230,7 +251,7 @@ class AllocationPass:
         if (took_s := state.clock.monotonic_s() - began_s) > _SLOW_PLAN_SECONDS:
             entry.rests_until_s = began_s + (1 + _REST_FACTOR) * took_s
         passable = sum(
-            not queued.is_turned_away or may_yet_pass(state, gang, queued.pod)
+            not queued.is_turned_away or fit_error_of(queued.pod).blames_other_pods
             for queued in entry.pods.values()
         )
         entry.lacks_room = passable >= request.needed.members

@@ -6,7 +6,7 @@ and as the pods that the queue has released.
 
 import math
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Set
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
@@ -17,8 +17,9 @@ from gpudeck.decisions.allocate import AllocationPass, StartGang
 from gpudeck.decisions.entries import Entry
 from gpudeck.decisions.gang_requests import why_incomplete
 from gpudeck.decisions.gathering import Gatherer, GatheringBegun, GatheringGivenUp
+from gpudeck.decisions.made_room import PlanFailed
 from gpudeck.decisions.making_room import Evict, Preemptions
-from gpudeck.decisions.placing import Candidates, Decision, Shortlist, decide
+from gpudeck.decisions.placing import Candidates, Decision, Shortlist, decide, made_room_nodes
 from gpudeck.decisions.queue import Queue
 from gpudeck.decisions.stale_reasons import StaleReasons
 from gpudeck.kube.isolation import isolated
@@ -43,7 +44,7 @@ class RollBack(NamedTuple):
     entry: Entry
 
 
-Action = StartGang | RollBack | Evict | GatheringBegun | GatheringGivenUp
+Action = StartGang | RollBack | Evict | PlanFailed | GatheringBegun | GatheringGivenUp
 
 
 class Cycle:
@@ -61,6 +62,9 @@ class Cycle:
         self._is_cut_short = False
         self._retries_s = math.inf
         self._busy_s = -math.inf
+        self._kept_out: set[str] = set()
+        """The pods without cards that wait because room is being made on their nodes."""
+        self._kept_out_by: Set[str] = frozenset()
         state.vacated.subscribe(partial(upkeep.keep_for_replacement, state))
 
     def run(self) -> Iterator[None]:
@@ -144,14 +148,24 @@ class Cycle:
                 self._busy_s = state.clock.monotonic_s()
         elif needs.request.asks:
             self._refuse(pod, needs, candidates, decision)
+        else:
+            self._kept_out.add(uid)
+            self._kept_out_by |= made_room_nodes(state)
         return decision
 
     def gang_attempt_ended(self, entry: Entry, *, keeps_room: bool, backs_off: bool) -> None:
         """Hands an entry back to the cycle, after an action to start it or to roll it back."""
         state = self._state
         pause_s = 1.0 if keeps_room else 0.0
-        if not keeps_room:
-            state.reservations.drop(*entry.reservations(state, Purpose.GANG))
+        for room in entry.reservations(state, Purpose.GANG) if not keeps_room else ():
+            if entry.made_room_ends_s is None:
+                state.reservations.drop(room)
+            else:
+                # Pods were evicted for this room, so the gang keeps it for further attempts.
+                room.purpose = Purpose.PREEMPTION
+                room.priority = entry.priority
+                room.is_ready = True
+                room.expires_s = entry.made_room_ends_s
         if backs_off:
             pause_s = min(_LONGEST_BACKOFF_SECONDS, 2.0 ** min(entry.failures, 10))
             entry.failures += 1
@@ -194,7 +208,15 @@ class Cycle:
         state = self._state
         now_s = state.clock.monotonic_s()
         is_busy = now_s - self._busy_s < _BUSY_SECONDS
-        upkeep.expire(state, self.queue, is_kube_scheduler_busy=is_busy)
+        failed_plans = self.preemptions.failed_plans
+        self.actions += upkeep.expire(
+            state, self.queue, failed_plans, is_kube_scheduler_busy=is_busy
+        )
+        if self._kept_out and not self._kept_out_by <= made_room_nodes(state):
+            for uid in self._kept_out:
+                self.queue.release(uid)
+            self._kept_out = set()
+            self._kept_out_by = frozenset()
         with isolated("keeping defrag's room"):
             for uid in upkeep.follow_defrag(state):
                 self.queue.release(uid, has_room=True)

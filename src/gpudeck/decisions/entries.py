@@ -1,7 +1,7 @@
 """The entries of the queue, and what is known about the nodes that their pods may use.
 
-kube-scheduler checks more than gpudeck can, such as volumes and ports. gpudeck learns the result of
-those checks from the nodes that kube-scheduler offers when it calls filter.
+kube-scheduler has some rules that gpudeck cannot judge, such as where a new volume can go. gpudeck
+learns the result of those rules from the nodes that kube-scheduler offers when it calls filter.
 """
 
 import math
@@ -15,8 +15,7 @@ from typing import NamedTuple
 from gpudeck.cluster.gangs import Gang
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.gang_plans import GangRequest, WaitingMember
-from gpudeck.decisions.gang_requests import STARTING, may_yet_pass, request_of
-from gpudeck.kube.affinity import affinity_terms
+from gpudeck.decisions.gang_requests import STARTING, request_of
 from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.kube.objects import Pod
 from gpudeck.model.gangs import GangName, Quorum
@@ -32,7 +31,7 @@ class Certainty(Enum):
     LIKELY = auto()
     """Nothing is known against the node. That is enough to reserve free room for a moment."""
     SURE = auto()
-    """A node has to be sure before gpudeck evicts a pod there, or keeps its cards idle."""
+    """gpudeck knows all of the pod's rules, or kube-scheduler has offered the node."""
 
 
 class Age(NamedTuple):
@@ -73,16 +72,13 @@ class QueuedPod:
         return self.pod.metadata.uid
 
     def nodes(self, state: ClusterState, certainty: Certainty) -> frozenset[str]:
-        """Returns the nodes that suit the pod in everything but their free room."""
+        """Returns the nodes that would suit the pod if they were empty."""
         eligible = state.node_filters.eligible_names(self.pod)
         error = fit_error_of(self.pod)
         if error.fails_before_nodes and self.is_turned_away:
             return frozenset()
-        if certainty == Certainty.LIKELY or (
-            error.is_unschedulable
-            and not error.other_resources_lacking
-            and state.pods.has_only_known_rules(self.pod)
-        ):
+        is_known = error.is_unschedulable and not state.node_filters.unknown_rules(self.pod)
+        if is_known or certainty == Certainty.LIKELY:
             return _combined(frozenset.difference, eligible, self.barred)
         return _combined(frozenset.intersection, eligible, self.offered)
 
@@ -108,6 +104,8 @@ class Entry:
     rests_until_s: float = -math.inf
     failures: int = 0
     half_bound_since_s: float = math.inf
+    made_room_ends_s: float | None = None
+    """While a gang starts in room that evictions have made, the time until which it is kept."""
     _request: tuple[int, GangRequest] | None = None
 
     @property
@@ -134,6 +132,17 @@ class Entry:
     def changed(self) -> None:
         self._request = None
 
+    def requests(self, state: ClusterState) -> Iterator[GangRequest]:
+        """Yields the requests for which to make room. Nodes that are not sure come last."""
+        yield (sure := self.request(state, Certainty.SURE))
+        pods = [queued.pod for queued in self.pods.values()] or [self.first.pod]
+        if any(map(state.node_filters.unknown_rules, pods)) and all(
+            fit_error_of(pod).is_unschedulable for pod in pods
+        ):
+            likely = self.request(state, Certainty.LIKELY)
+            if likely.by_signature.keys() != sure.by_signature.keys():
+                yield likely
+
     def request(self, state: ClusterState, certainty: Certainty) -> GangRequest:
         """Returns the entry in the form that the planner and the search for victims take."""
         gang = state.gangs.of(self.first.uid)
@@ -158,15 +167,13 @@ class Entry:
         for uid, queued in self.pods.items():
             if uid not in gang.waiting:
                 continue
-            # kube-scheduler refuses a member for as long as the members that it needs are unbound.
-            needs_others = affinity_terms(queued.pod) and (
-                not queued.is_turned_away or may_yet_pass(state, gang, queued.pod)
-            )
-            if needs_others or (is_half_bound and queued.is_turned_away):
+            if is_half_bound and queued.is_turned_away:
                 nodes = state.node_filters.eligible_names(queued.pod)
             else:
                 nodes = queued.nodes(state, certainty)
-            yield WaitingMember(queued.pod, queued.needs, nodes, gang.waiting[uid].membership.role)
+            role = gang.waiting[uid].membership.role
+            ties = state.node_filters.signature(queued.pod)
+            yield WaitingMember(queued.pod, queued.needs, nodes, role, ties)
 
 
 @lru_cache(maxsize=32)

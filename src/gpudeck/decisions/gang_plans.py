@@ -1,7 +1,7 @@
 """Where a gang's members would go. They are placed on trial, so the ledger is left as it was."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -10,12 +10,12 @@ import numpy as np
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.placing import best_placement, in_reservation
 from gpudeck.fairshare.accounts import Bound, capped
-from gpudeck.kube.affinity import repelling_keys, shares_host_port
+from gpudeck.kube.footprints import rules_of
 from gpudeck.kube.objects import Pod
 from gpudeck.model.gangs import Quorum
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.model.requests import NodeThenCard
-from gpudeck.placement.allocations import Allocation, Reserved
+from gpudeck.placement.allocations import Allocation, Key, Reserved
 from gpudeck.placement.closeness import copies_by_node, link_groups, roomiest
 from gpudeck.placement.effort import UNITS_PER_POD, Effort
 from gpudeck.placement.engine import Placement
@@ -25,8 +25,6 @@ from gpudeck.placement.table import Bools, Ints
 from gpudeck.placement.transaction import Transaction
 
 DOMAINS_TRIED = 8
-# Work that grows with the number of different members in a gang stops at this many signatures.
-MOST_SIGNATURES = 64
 _ORDERS_TRIED = 3
 _UNITS_PER_MEMBER = 600
 _NO_NODE = Reason(ReasonCode.NODE_FULL, "no node that it may use has its CPU and memory free")
@@ -37,8 +35,10 @@ class WaitingMember:
     pod: Pod
     needs: PodNeeds
     nodes: frozenset[str]
-    """The nodes that suit the pod in everything but their free room."""
+    """The nodes that would suit the pod if they were empty."""
     role: str = ""
+    ties: Hashable = None
+    """The pod's signature in the node filters."""
 
     @property
     def uid(self) -> str:
@@ -47,7 +47,7 @@ class WaitingMember:
     @cached_property
     def signature(self) -> Hashable:
         """Members with the same signature are interchangeable."""
-        return self.needs, self.nodes, self.role
+        return self.needs, self.nodes, self.role, self.ties
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,11 @@ class GangRequest:
         )
         return [member for alike in groups for member in alike]
 
+    @cached_property
+    def placing_order(self) -> list[WaitingMember]:
+        """A member that has to be near some other kind of pod comes after the other members."""
+        return sorted(self.largest_first, key=_follows_others)
+
 
 @dataclass
 class GangPlan:
@@ -107,7 +112,7 @@ def plan_gang(
     if counts and not tried:
         tried = [max(room, key=room.__getitem__, default=frozenset())]
     for domain in tried[: DOMAINS_TRIED - 1] + tried[DOMAINS_TRIED - 1 :][-1:]:
-        order = sorted(request.largest_first, key=lambda member: not _reserved(state, member))
+        order = sorted(request.placing_order, key=lambda member: not _reserved(state, member))
         for number in range(_ORDERS_TRIED):
             with Transaction(state.ledger) as transaction:
                 trial = Trial(state, request, domain, transaction, effort, bound)
@@ -167,6 +172,7 @@ class Trial:
         self._bound = bound
         self._domain = state.ledger.table.mask_of(domain)
         self._nodes: dict[Hashable, Bools] = {}
+        self._placed: dict[str, WaitingMember] = {}
         self._used: dict[str, set[int]] = {}
         """For each node, the positions of the cards that the gang has there."""
         self._wanted = 1
@@ -217,6 +223,7 @@ class Trial:
         needs = capped(state, member.needs, self._bound)
         nodes = self.nodes_for(member) & table.with_room_for(needs)
         nodes &= table.mask_of([only]) if only else True
+        nodes = self._suiting(member, nodes)
         place = partial(best_placement, state, needs, member.pod.spec.tolerations)
         if _spreads(needs):
             return place(nodes, self._effort)
@@ -226,13 +233,60 @@ class Trial:
             found = place(among, self._effort) or found
         return found and (self._in_one_link_group(needs, found.node) or found)
 
+    def makes_do_with(self, plan: GangPlan, spared: Mapping[Key, Allocation]) -> bool:
+        """Puts some victims back for good, if the members that they displace can go elsewhere."""
+        ledger = self._state.ledger
+        nodes = {allocation.node for allocation in spared.values()}
+        moved = {}
+        with Transaction(ledger) as attempt:
+            for key, allocation in spared.items():
+                attempt.put(key, allocation)
+            displaced = []
+            for uid, placement in plan.placements.items():
+                if placement.node in nodes and not self._has_room(placement.allocation):
+                    attempt.release(_key_of(uid))
+                    displaced.append(uid)
+            # Placing one member again also shows whether the team would be within its limit.
+            for uid in displaced or [next(iter(plan.placements))]:
+                attempt.release(_key_of(uid))
+                if (found := self.place(self._placed[uid])) is None:
+                    return False
+                attempt.put(_key_of(uid), found.allocation)
+                moved[uid] = found
+            if not self.is_consistent():
+                return False
+            attempt.commit(into=self._transaction)
+        plan.placements |= moved
+        return True
+
+    def is_consistent(self) -> bool:
+        """A later victim may be the pod that an earlier member had to be near."""
+        state = self._state
+        for uid, member in self._placed.items():
+            if state.node_filters.is_tied(member.pod):
+                with Transaction(state.ledger) as lifted:
+                    node = state.ledger.allocations[_key_of(uid)].node
+                    lifted.release(_key_of(uid))
+                    if not self._suiting(member, state.ledger.table.mask_of([node])).any():
+                        return False
+        return True
+
+    def _has_room(self, allocation: Allocation) -> bool:
+        ledger = self._state.ledger
+        is_overbooked = ledger.room(allocation.node).is_overbooked_for(allocation)
+        return ledger.is_sound(allocation) and not is_overbooked
+
+    def _suiting(self, member: WaitingMember, nodes: Bools) -> Bools:
+        filters = self._state.node_filters
+        return filters.check(member.pod, nodes).yes if filters.is_tied(member.pod) else nodes
+
     def _in_reservation(self, member: WaitingMember) -> Placement | None:
         state = self._state
         table = state.ledger.table
         if (reservation := state.reservations.find(member.uid)) is None:
             return None
         nodes = self.nodes_for(member) & table.with_room_for(member.needs)
-        if not (nodes & table.mask_of([reservation.allocation.node])).any():
+        if not self._suiting(member, nodes & table.mask_of([reservation.allocation.node])).any():
             return None
         return in_reservation(state, capped(state, member.needs, self._bound), reservation)
 
@@ -259,19 +313,9 @@ class Trial:
         return None
 
     def _take(self, member: WaitingMember, allocation: Allocation) -> None:
-        state = self._state
-        groups = self._request.by_signature
-        node = allocation.node
-        self._transaction.add(allocation)
+        self._transaction.put(_key_of(member.uid), allocation)
+        self._placed[member.uid] = member
         self._note(allocation)
-        # kube-scheduler checks ports and anti-affinity too, but only once the room is reserved.
-        for other, *_ in groups.values() if len(groups) <= MOST_SIGNATURES else ():
-            barred = {node} if shares_host_port(member.pod, other.pod) else set()
-            for label in repelling_keys(member.pod, other.pod):
-                if state.nodes.label(node, label) is not None:
-                    barred.update(*state.node_filters.domains(label, [node]))
-            if barred:
-                self.nodes_for(other)[state.ledger.table.columns_of(barred)] = False
 
     def _note(self, allocation: Allocation) -> None:
         self._used.setdefault(allocation.node, set()).update(self._positions(allocation))
@@ -287,13 +331,26 @@ class Trial:
         nodes = self.nodes_for(member) & table.with_room_for(needs) & table.present.any(axis=0)
         if not (needs.request.asks and nodes.any()):
             return Counter([_NO_NODE])
-        return Refusal(self._state.ledger, needs, table.names_of(nodes)).counts
+        if not (suiting := self._suiting(member, nodes)).any():
+            reasons = self._state.node_filters.why_not(member.pod, needs)
+            return Counter(reasons[node] for node in table.names_of(nodes))
+        return Refusal(self._state.ledger, needs, table.names_of(suiting)).counts
 
 
 def _lift_reservations(state: ClusterState, request: GangRequest, transaction: Transaction) -> None:
     for member in request.members:
         if _reserved(state, member):
             transaction.release(Reserved(member.uid))
+
+
+def _key_of(member: str) -> Reserved:
+    return Reserved(f"trial/{member}")
+
+
+def _follows_others(member: WaitingMember) -> bool:
+    return not all(
+        term.selects(member.pod.metadata.labels) for term in rules_of(member.pod).affinity
+    )
 
 
 def _reserved(state: ClusterState, member: WaitingMember) -> bool:

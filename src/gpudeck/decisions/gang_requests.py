@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from gpudeck.cluster.gangs import Gang, Progress
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.gang_plans import GangPlan, GangRequest, WaitingMember
-from gpudeck.kube.affinity import affinity_terms, may_name
-from gpudeck.kube.fit_errors import fit_error_of
-from gpudeck.kube.objects import Pod
-from gpudeck.model.gangs import MAX_GANG_SIZE
+from gpudeck.kube.footprints import rules_of
+from gpudeck.model.gangs import MAX_GANG_SIZE, Quorum
 from gpudeck.model.reasons import Reason, ReasonCode
+
+_KINDS_READ = 4
 
 # No reason has a count in it, because each new message is a write to every member.
 STARTING = Reason(ReasonCode.GANG_STARTING, "its gang is being placed")
@@ -44,16 +44,6 @@ def why_unplanned(plan: GangPlan) -> Reason:
     return next((reason for reason in _OVER_CAPS if reason.code in codes), NO_ROOM)
 
 
-def may_yet_pass(state: ClusterState, gang: Gang, pod: Pod) -> bool:
-    """Whether a member that was turned away lacks only room, or other members to be near."""
-    error = fit_error_of(pod)
-    if error.lacks_host_room and not error.other_resources_lacking:
-        return True
-    others = (state.pods.unbound[uid] for uid in gang.waiting if uid != pod.metadata.uid)
-    terms = affinity_terms(pod)
-    return bool(terms) and any(may_name(pod, term, other) for other in others for term in terms)
-
-
 def request_of(state: ClusterState, gang: Gang, members: Iterable[WaitingMember]) -> GangRequest:
     progress = state.gangs.progress(gang)
 
@@ -66,16 +56,19 @@ def request_of(state: ClusterState, gang: Gang, members: Iterable[WaitingMember]
 
     waiting = sorted((member for member in members if member.uid in gang.waiting), key=preference)
     near = list(filter(None, map(state.ledger.allocations.get, gang.bound)))
-    return GangRequest(waiting, progress.needed, gang.topology or _attracting_key(waiting), near)
-
-
-def _attracting_key(members: Sequence[WaitingMember]) -> str:
-    """Members whose required affinity names each other have to share that topology."""
-    pods = [member.pod for member in (*members[:1], *members[-1:])]
-    keys = (
-        term.topology_key
-        for pod in pods
-        for term in affinity_terms(pod)
-        if all(may_name(pod, term, member.pod) for member in members)
+    return GangRequest(
+        waiting, progress.needed, gang.topology or _attracting_key(state, waiting), near
     )
-    return next(keys, "")
+
+
+def _attracting_key(state: ClusterState, members: Sequence[WaitingMember]) -> str:
+    """If one term of affinity ties all of the members together, they have to share its topology."""
+    names = state.node_filters.names
+    kinds = [alike[0].pod for alike in GangRequest(members, Quorum(1)).by_signature.values()]
+    for term in dict.fromkeys(
+        term for pod in kinds[:_KINDS_READ] for term in rules_of(pod).affinity
+    ):
+        unnamed = [pod for pod in kinds if not names(term, pod)]
+        if len(unnamed) < len(kinds) and all(term in rules_of(pod).affinity for pod in unnamed):
+            return term.topology_key
+    return ""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpudeck.cluster.state import ClusterState
-from gpudeck.decisions.entries import Certainty, Entry
+from gpudeck.decisions.entries import Entry
 from gpudeck.decisions.gang_plans import GangRequest
 from gpudeck.decisions.order import in_order
 from gpudeck.decisions.preemption.rules import NOT_A_POD, Attempt, nodes_of
@@ -139,16 +139,16 @@ class Gatherer:
             rests_until_s = now_s + (min(rest_s, _RETRY_SECONDS) if promised else rest_s)
             self._setbacks[kind := _kind(entry)] = setback._replace(rests_until_s=rests_until_s)
             with isolated(f"gathering room for {entry.first.pod.full_name}"):
-                request = entry.request(state, Certainty.SURE)
-                attempt = self._draining(request, setback.stayed)
-                nodes = state.ledger.hosts.keys() - promised
-                search = RoomSearch(state, request, attempt._replace(nodes=nodes))
-                # The domain that has the best nodes may have too few of them.
-                enough = None if request.topology else _SPARE_NODES + request.needed.members
-                yield from search.survey(enough=enough)
-                if (room := search.find()) and self._begin(entry, room):
-                    self._setbacks[kind] = setback
-                    return
+                for request in entry.requests(state):
+                    attempt = self._draining(request, setback.stayed)
+                    nodes = state.ledger.hosts.keys() - promised
+                    search = RoomSearch(state, request, attempt._replace(nodes=nodes))
+                    # The domain that has the best nodes may have too few of them.
+                    enough = None if request.topology else _SPARE_NODES + request.needed.members
+                    yield from search.survey(enough=enough)
+                    if (room := search.find()) and self._begin(entry, room):
+                        self._setbacks[kind] = setback
+                        return
             yield
 
     def _promised_nodes(self) -> set[str]:
@@ -181,8 +181,10 @@ class Gatherer:
             if not isinstance(key, str):
                 reservation = state.reservations.by_key.get(key)
                 return NOT_A_POD if reservation and reservation.terms.yields_to_earlier else None
-            pod = state.pods.occupants.get(key)
-            restarts = pod and pod.spec.restart_policy == "Always" and not pod.is_leaving
+            # The default scheduler would refill the room of any other pod.
+            if (pod := state.pods.occupants.get(key)) is None:
+                return None
+            restarts = pod.spec.restart_policy == "Always" and not pod.is_leaving
             return _HAS_STAYED if key in stayed else _RESTARTS if restarts else _ENDS_BY_ITSELF
 
         rules = VictimRules(evictable, {}, weighs_capacity=False)

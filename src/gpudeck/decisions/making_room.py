@@ -11,6 +11,7 @@ from typing import NamedTuple
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.entries import Certainty, Entry
 from gpudeck.decisions.gang_requests import MAKING_ROOM
+from gpudeck.decisions.made_room import FailedPlans
 from gpudeck.decisions.order import in_order, rank_of
 from gpudeck.decisions.pacing import PacedReclaim, Pacing
 from gpudeck.decisions.preemption.gangs import chosen_victims
@@ -68,6 +69,7 @@ class Preemptions:
         self._evict = evict
         self._pacing = Pacing(state)
         self._lingering: Set[Key] = frozenset()
+        self.failed_plans = FailedPlans(state)
 
     def step(self) -> Iterator[None]:
         state = self._state
@@ -138,13 +140,15 @@ class Preemptions:
         entry = self._queue.entry_of(pod.metadata.uid)
         if entry is None or entry.gang or entry.has_firm_room(state):
             return
+        if self.failed_plans.is_paused(entry):
+            return
         options = [own] if (own := (yield from self._search(entry))) else []
         attempt = by_priority(state, pod, entry.needs, self._yielding(entry))
         is_lenient = state.settings.disruption_budgets == "best-effort"
         effort = Effort(UNITS_PER_PREEMPTION)
         for tried in (attempt, attempt.breaking_pdbs())[: 1 + is_lenient]:
             for node, uids in picked(not tried.breaks_pdbs).items():
-                if chosen := corrected(state, tried, node, uids, effort):
+                if chosen := corrected(state, tried, pod, node, uids, effort):
                     placements = {pod.metadata.uid: chosen.placement}
                     room = Room(placements, chosen.victims, chosen.leaving, chosen.cost)
                     options.append((tried, room))
@@ -172,7 +176,7 @@ class Preemptions:
         state = self._state
         return (
             (state.ledger.openings, state.ledger.releases, state.nodes.version),
-            (len(state.pods.occupants), len(state.pods.leaving), len(self._lingering)),
+            (len(state.ledger.allocations), len(state.pods.leaving), len(self._lingering)),
             state.disruption_budgets.generation,
         )
 
@@ -184,13 +188,19 @@ class Preemptions:
             and now_s >= max(line.searches_after_s, first.rests_until_s)
             and (bool(first.gang) or now_s >= first.first.offered_s + _OWN_VICTIMS_SECONDS)
             and first.lacks_room
+            and not self.failed_plans.is_paused(first)
             and may_preempt(self._state, first.first.pod)
         )
 
     def _search(self, entry: Entry) -> Generator[None, None, tuple[Attempt, Room] | None]:
         state = self._state
-        request = entry.request(state, Certainty.SURE)
-        for search in preemptions(state, request, self._yielding(entry)):
+        avoided = self.failed_plans.nodes_to_avoid(entry)
+        searches = (
+            search
+            for request in entry.requests(state)
+            for search in preemptions(state, request, self._yielding(entry), avoided)
+        )
+        for search in searches:
             if entry.has_firm_room(state) and not search.attempt.is_quick:
                 return None
             yield from search.survey()
@@ -225,7 +235,8 @@ class Preemptions:
         if not room.placements.keys() <= entry.pods.keys():
             return False
         is_stale = self._state.clock.monotonic_s() - queued.offered_s > _FRESH_OFFER_SECONDS
-        if is_stale and queued.offered and not entry.gang and room.victims:
+        has_answer = queued.is_turned_away or not self._state.node_filters.unknown_rules(queued.pod)
+        if is_stale and (queued.offered or not has_answer) and not entry.gang and room.victims:
             # The pod comes back to filter, and the search is then repeated at once.
             queued.offered_s = -math.inf
             self._queue.release(queued.uid, has_room=True)

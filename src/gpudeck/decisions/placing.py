@@ -90,12 +90,10 @@ def decide(state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidate
 
         # 4. The pod gets the best cards by its policy, or waits with a reason for each node.
         table = state.ledger.table
-        roomy = table.with_room_for(needs)
-        # kube-scheduler knows nothing of reservations, so it offers their CPU and memory.
-        kept = table.mask_of(room.allocation.node for room in state.reservations) & ~roomy
+        kept = state.node_filters.kept_from(pod, needs)
         nodes = cache(lambda: candidates.mask(table) & ~kept)
         for bounded in guarantee_first(state, needs):
-            if best := _shortcut(state, bounded, candidates, effort) or _soft_taints_last(
+            if best := _shortcut(state, bounded, candidates, kept, effort) or _soft_taints_last(
                 state, bounded, pod.spec.tolerations, nodes(), effort
             ):
                 break
@@ -187,12 +185,27 @@ def adjusted(state: ClusterState, needs: PodNeeds, bound: Bound = "limit") -> Po
     return capped(state, needs, bound)
 
 
+def made_room_nodes(state: ClusterState) -> frozenset[str]:
+    """Returns the nodes where a pod without cards could spoil an eviction or a gang's start."""
+    rooms = (
+        room for room in state.reservations if room.purpose in (Purpose.PREEMPTION, Purpose.GANG)
+    )
+    return frozenset(room.allocation.node for room in rooms)
+
+
 def _without_cards(
     state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidates
-) -> Placement | Shortlist:
+) -> Placement | Shortlist | Reason:
     """Under `takeCpuPods`, a pod goes to a node without cards, or where it strands the fewest."""
-    everywhere = Shortlist(list(candidates.names))
     table = state.ledger.table
+    if made := made_room_nodes(state):
+        with state.reservations.lifted(pod.metadata.uid):
+            kept = table.mask_of(made) & state.node_filters.kept_from(pod, needs)
+        if (kept & candidates.mask(table)).any():
+            candidates = FeasibleNodes(table, candidates.mask(table) & ~kept)
+            if not candidates.names:
+                return _KEPT
+    everywhere = Shortlist(list(candidates.names))
     if not is_cpu_pod(pod, state.settings) or has_soft_preferences(pod.spec):
         return everywhere
     avoided = {*table.names_of(table.has_cards), *state.nodes.soft_taints}
@@ -203,11 +216,11 @@ def _without_cards(
 
 
 def _shortcut(
-    state: ClusterState, needs: PodNeeds, candidates: Candidates, effort: Effort
+    state: ClusterState, needs: PodNeeds, candidates: Candidates, kept: Bools, effort: Effort
 ) -> Placement | None:
     """The cluster's best node is usually a candidate, and then the others need not be decoded."""
     table = state.ledger.table
-    best = state.engine.cheapest_node(needs, table.with_room_for(needs))
+    best = state.engine.cheapest_node(needs, table.with_room_for(needs) & ~kept)
     if best is None or best in state.nodes.soft_taints or not candidates.surely_has(best):
         return None
     return state.engine.place(needs, table.mask_of([best]), effort)

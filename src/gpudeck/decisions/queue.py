@@ -16,17 +16,15 @@ from gpudeck.cluster.convert import checked_needs, is_cpu_pod
 from gpudeck.cluster.gangs import Gang
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.entries import Entry, QueuedPod
+from gpudeck.decisions.made_room import still_suits
 from gpudeck.decisions.order import Rank, Turn, in_order, rank_of
 from gpudeck.decisions.preemption.gangs import is_being_evicted
 from gpudeck.fairshare.order import Claims
-from gpudeck.kube.affinity import repelling_keys, shares_host_port
 from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.kube.objects import Pod
-from gpudeck.kube.selectors import node_rules, unchecked
 from gpudeck.model.errors import InputError
 from gpudeck.model.kept_room import Purpose
 from gpudeck.model.reasons import Reason
-from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.effort import UNITS_PER_POD, Effort
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.refusals import shared
@@ -63,7 +61,6 @@ class Queue:
         self._places: dict[str, tuple[Line, Entry]] = {}
         state.saw_unbound.subscribe(self._saw)
         state.stopped_waiting.subscribe(self.remove)
-        state.vacated.subscribe(self._unbar)
 
     def entry_of(self, uid: str) -> Entry | None:
         return self._places[uid][1] if uid in self._places else None
@@ -110,7 +107,7 @@ class Queue:
         state = self._state
         before = self.pods.get(pod.metadata.uid)
         queued = QueuedPod(state.pods.newest(pod), needs, suited if offered is None else offered)
-        queued.barred = self._barred(queued, suited, if_roomy=True)
+        queued.barred = self._barred(queued, suited)
         queued.offered_s = state.clock.monotonic_s()
         queued.reasons = reasons
         queued.message = state.pods.unbound.get(queued.uid, pod).why_unscheduled
@@ -138,13 +135,14 @@ class Queue:
         """Notes that no node has passed kube-scheduler's own filters for the pod."""
         state = self._state
         error = fit_error_of(queued.pod)
-        # A message about CPU may be older than room that has just come free. It bars no node for a
-        # pod whose rules gpudeck can check for itself.
-        is_explained = error.lacks_host_room and not (is_certain or error.other_resources_lacking)
-        if is_explained and state.pods.has_only_known_rules(queued.pod):
-            queued.barred = frozenset()
+        if not error.blames_other_pods:
+            # No node would take the pod even if the node were empty.
+            queued.barred = state.node_filters.eligible_names(queued.pod)
+        elif is_certain or state.node_filters.unknown_rules(queued.pod):
+            queued.barred = self._barred(queued, frozenset())
         else:
-            queued.barred = self._barred(queued, frozenset(), if_roomy=error.lacks_host_room)
+            # The message may be older than room that has just come free.
+            queued.barred = frozenset()
         queued.offered = frozenset()
         queued.reasons = frozenset()
         queued.is_turned_away = True
@@ -153,8 +151,12 @@ class Queue:
 
     def take_back(self, reservation: Reservation | None) -> None:
         """Frees the room of a released pod that kube-scheduler would not place there."""
-        is_released = reservation is not None and reservation.released_version is not None
-        if reservation and is_released and reservation.purpose != Purpose.DEFRAG:
+        if reservation is None or reservation.released_version is None:
+            return
+        queued = self.pods.get(reservation.pod)
+        # Pods were evicted for this room, so kube-scheduler gets time to change its mind.
+        is_kept = reservation.is_ready and queued and still_suits(self._state, queued, reservation)
+        if not is_kept and reservation.purpose != Purpose.DEFRAG:
             self._state.reservations.drop(reservation)
 
     def remove(self, uid: str) -> None:
@@ -213,47 +215,23 @@ class Queue:
             else:
                 self._put(queued)
 
-    def _barred(
-        self, queued: QueuedPod, suited: frozenset[str], *, if_roomy: bool
-    ) -> frozenset[str]:
-        """A node that was merely full, or that the pod's selectors ruled out, is not barred.
+    def _barred(self, queued: QueuedPod, suited: frozenset[str]) -> frozenset[str]:
+        """A node is not barred if gpudeck can see why kube-scheduler has left the node out.
 
-        gpudeck sees for itself when such a node comes to suit the pod.
+        gpudeck then also sees for itself when the node comes to suit the pod.
         """
-        state = self._state
-        table = state.ledger.table
-        needs = queued.needs
-        left_out = ~table.mask_of(suited)
-        full = left_out & ~table.with_room_for(needs) & if_roomy
-        # kube-scheduler knows nothing of reservations, so reserved CPU cannot have been its reason.
-        reserved = table.mask_of(room.allocation.node for room in state.reservations)
-        for node in table.names_of(full & reserved):
-            spare = state.ledger.room(node, without=state.reservations.by_key)
-            full[table.columns[node]] = not spare.holds(needs)
-        if not (left_out := left_out & ~full).any():
+        table = self._state.ledger.table
+        answers = self._state.node_filters.without_reservations(
+            queued.pod, queued.needs, ~table.mask_of(suited), Effort(UNITS_PER_POD // 2)
+        )
+        if not (barred := answers.yes | answers.unexamined).any():
             return frozenset()
-        answers = state.node_filters.check(queued.pod, left_out, Effort(UNITS_PER_POD // 2))
-        return shared(frozenset(table.names_of(answers.yes | answers.unexamined)))
-
-    def _unbar(self, gone: Pod, allocation: Allocation) -> None:
-        """The pod that has left a node may be all that kept some waiting pods off that node."""
-        resources = {name for container in gone.containers for name in container.resources.requests}
-        for line in [*self.lines.values()]:
-            first = line.entries[0].first
-            if allocation.node in first.barred and (
-                (allocation.workload and first.needs.workload == allocation.workload)
-                or shares_host_port(gone, first.pod)
-                or any(repelling_keys(gone, first.pod))
-                or fit_error_of(first.pod).other_resources_lacking & resources
-            ):
-                for queued in [queued for entry in line.entries for queued in entry.pods.values()]:
-                    queued.barred = shared(queued.barred - {allocation.node})
-                    self._put(queued)
+        return shared(frozenset(table.names_of(barred)))
 
     def _put(self, queued: QueuedPod) -> Entry:
         gang = self._state.gangs.named_by(queued.pod)
         held = gang.name if gang and self.holds_back(gang) else None
-        signature = held or _signature(queued, gang)
+        signature = held or _signature(self._state, queued, gang)
         self.pods[uid := queued.uid] = queued
         if uid in self._places and self._places[uid][0].signature != signature:
             self._leave_line(uid)
@@ -271,7 +249,7 @@ class Queue:
         if queued.age <= entry.first.age:
             entry.first = queued
         # kube-scheduler retries the members often, and an unchanged gang need not be planned again.
-        if held and queued.planned_as != (own_signature := _signature(queued, gang)):
+        if held and queued.planned_as != (own_signature := _signature(self._state, queued, gang)):
             queued.planned_as = own_signature
             entry.changed()
             self.line_of(entry).searched = None
@@ -290,11 +268,11 @@ class Queue:
             entry.first = min(entry.pods.values(), key=attrgetter("age"))
 
 
-def _signature(queued: QueuedPod, gang: Gang | None) -> Hashable:
+def _signature(state: ClusterState, queued: QueuedPod, gang: Gang | None) -> Hashable:
     spec = queued.pod.spec
     error = fit_error_of(queued.pod)
     return (
         (queued.needs, spec.priority, spec.preemption_policy, gang and gang.name),
-        (node_rules(spec), *unchecked(spec), queued.barred, queued.is_turned_away),
-        (error.is_unschedulable, error.fails_before_nodes, error.other_resources_lacking),
+        (state.node_filters.signature(queued.pod), queued.barred, queued.is_turned_away),
+        (error.is_unschedulable, error.fails_before_nodes),
     )

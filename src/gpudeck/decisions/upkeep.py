@@ -1,12 +1,13 @@
 """The part of the cycle's first step that adds and ends reservations as the cluster changes."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from msgspec.structs import replace
 
 from gpudeck.cluster.convert import workload_of
 from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.made_room import FailedPlans, PlanFailed
 from gpudeck.decisions.preemption.gangs import is_being_evicted
 from gpudeck.decisions.queue import Queue
 from gpudeck.kube.objects import Pod
@@ -21,8 +22,13 @@ _LONGEST_DELAY_SECONDS = 120.0
 _WATCH_LAG_SECONDS = 10.0
 
 
-def expire(state: ClusterState, queue: Queue, *, is_kube_scheduler_busy: bool) -> None:
+def expire(
+    state: ClusterState, queue: Queue, failed_plans: FailedPlans, *, is_kube_scheduler_busy: bool
+) -> list[PlanFailed]:
+    """Returns one failure for each entry that has not started in the room that was made for it."""
     now_s = state.clock.monotonic_s()
+    failures: dict[Hashable, PlanFailed] = {}
+    failed_plans.prune()
     # Filter can be called for a pod after the watch has shown the pod bound or gone.
     for uid in queue.pods.keys() - state.pods.unbound.keys():
         if now_s - queue.pods[uid].offered_s > _WATCH_LAG_SECONDS:
@@ -35,6 +41,15 @@ def expire(state: ClusterState, queue: Queue, *, is_kube_scheduler_busy: bool) -
             _LONGEST_DELAY_SECONDS if is_delayed else 0
         ):
             continue
+        node = room.allocation.node
+        if (
+            room.is_ready
+            and room.pod not in state.holds
+            and (pod := state.pods.unbound.get(room.pod))
+        ):
+            queued = queue.pods.get(room.pod)
+            failed_plans.add(pod, node, was_offered=queued is None or node in queued.offered)
+            failures[queue.entry_of(room.pod) or room.pod] = PlanFailed(pod, node)
         if is_released and (entry := queue.entry_of(room.pod)):
             # kube-scheduler has not come back, so it has turned the pod away with no new message.
             line = queue.line_of(entry)
@@ -42,6 +57,7 @@ def expire(state: ClusterState, queue: Queue, *, is_kube_scheduler_busy: bool) -
             for other in {entry, *unoffered}:
                 queue.turn_away(other.first, is_certain=True)
         state.reservations.drop(room)
+    return list(failures.values())
 
 
 def keep_for_replacement(state: ClusterState, pod: Pod, allocation: Allocation) -> None:

@@ -12,9 +12,14 @@ from typing import NamedTuple
 
 from gpudeck.kube.objects import Pod
 
-_HOST_RESOURCES = {"cpu", "memory", "pods"}
 # The reasons of kube-scheduler's own filters begin with these words, and no reason of gpudeck does.
 _OWN_REASONS = ("node(s) ", "Insufficient ", "Too many ", "cannot allocate", "node has pod using")
+_ABOUT_OTHER_PODS = re.compile(
+    "Insufficient |Too many |cannot allocate|free ports|pods? (anti-)?affinity|topology spread"
+    "|max volume count|ReadWriteOncePod|no available disk"
+)
+# Each plugin that tries to help a refused pod adds a remark. DRA's comes before preemption's.
+_REMARKS = re.compile(r"\. ([^.]*preemption: .*|[^.]* of ResourceClaim completed.*)")
 
 
 class FitError(NamedTuple):
@@ -30,10 +35,8 @@ class FitError(NamedTuple):
     """True if no node passed kube-scheduler's own filters, so that gpudeck was never asked."""
     fails_before_nodes: bool = False
     """True if no node could help the pod, as when its PersistentVolumeClaim is missing."""
-    lacks_host_room: bool = False
-    """True if some node has too little CPU or memory, or too few pod slots."""
-    other_resources_lacking: frozenset[str] = frozenset()
-    """The resources that some node is short of, and that gpudeck's ledger does not count."""
+    blames_other_pods: bool = False
+    """True if some node was refused because of what other pods take, or of where they are."""
 
 
 def fit_error_of(pod: Pod) -> FitError:
@@ -45,21 +48,19 @@ def fit_error_of(pod: Pod) -> FitError:
 
 @lru_cache(maxsize=256)
 def read_fit_error(message: str, reason: str = "Unschedulable") -> FitError:
-    summary = re.sub(r"\. (no new claims to deallocate, )?preemption: .*", "", message)
-    summary = summary.removesuffix(".")
+    summary = _REMARKS.sub("", message).removesuffix(".")
     if reason != "Unschedulable":
         return FitError(summary)
     # The usual form is "0/3 nodes are available: 2 one reason, 1 another".
     refusal = re.match(r"0/\d+ nodes are available: (\d+ .*)?", summary)
     items = re.split(r", (?=\d+ )", refusal[1]) if refusal and refusal[1] else []
     counts = Counter({item.partition(" ")[2]: int(item.partition(" ")[0]) for item in items})
-    lacking = {text.split()[-1] for text in counts if text.startswith(("Insuff", "Too many "))}
+    own = [text for text in counts if text.startswith(_OWN_REASONS)]
     return FitError(
         summary,
         dict(counts.most_common()),
         is_unschedulable=True,
-        is_turned_away=all(text.startswith(_OWN_REASONS) for text in counts),
+        is_turned_away=len(own) == len(counts),
         fails_before_nodes=bool(refusal) and not counts,
-        lacks_host_room=bool(lacking & _HOST_RESOURCES),
-        other_resources_lacking=frozenset(lacking - _HOST_RESOURCES),
+        blames_other_pods=any(map(_ABOUT_OTHER_PODS.search, own)),
     )

@@ -42,12 +42,6 @@ def selects(selector: LabelSelector | None, labels: Mapping[str, str]) -> bool:
     )
 
 
-def requires_affinity_to(spec: PodSpec, labels: Mapping[str, str]) -> bool:
-    """Whether a pod with these labels may be one that its affinity requires."""
-    terms = spec.affinity.pod_affinity.required if spec.affinity else ()
-    return any(selects(term.label_selector, labels) for term in terms)
-
-
 def has_required_spread(spec: PodSpec) -> bool:
     constraints = spec.topology_spread_constraints
     return any(each.when_unsatisfiable != "ScheduleAnyway" for each in constraints)

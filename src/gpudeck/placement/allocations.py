@@ -6,6 +6,7 @@ import msgspec
 
 from gpudeck.model.footprints import Amounts, Footprint
 from gpudeck.model.grants import Charge
+from gpudeck.model.quantities import MIB
 from gpudeck.model.quotas import QuotaUse
 from gpudeck.model.workloads import WorkloadId
 
@@ -30,6 +31,13 @@ class Allocation(msgspec.Struct, frozen=True, gc=False):
     """How many bytes were added to round `memory_mib` up."""
     footprint: Footprint | None = None
     """This is None for room that stands for no whole pod."""
+
+    @property
+    def on_host(self) -> dict[str, int]:
+        """What it takes beside cards, by the name of each resource. Memory is in bytes."""
+        memory_bytes = self.memory_mib * MIB - self.rounding_bytes
+        basics = ("pods", self.pod_slots), ("cpu", self.cpu_milli), ("memory", memory_bytes)
+        return {name: amount for name, amount in (*basics, *self.resources) if amount}
 
 
 class Reserved(NamedTuple):

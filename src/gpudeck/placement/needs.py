@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from gpudeck.model.footprints import Amounts, Footprint
 from gpudeck.model.grants import Charge
-from gpudeck.model.quantities import MIB
 from gpudeck.model.quotas import QuotaUse
 from gpudeck.model.reasons import Reason
 from gpudeck.model.requests import Request
@@ -42,8 +41,8 @@ class PodNeeds:
     """Replicas differ in their labels and claims, and still have equal needs."""
 
     @property
-    def memory_bytes(self) -> int:
-        return self.memory_mib * MIB - self.rounding_bytes
+    def on_host(self) -> dict[str, int]:
+        return self.on("").on_host
 
     @property
     def least_gap_mib(self) -> int:

@@ -65,6 +65,8 @@ class Reservation:
     """If this is set, the room is for a member of the gang."""
     released_version: int | None = None
     """The pod's version when its room was ready. kube-scheduler is then asked to try the pod."""
+    is_ready: bool = False
+    """Whether the victims of a preemption have gone, so that only kube-scheduler is awaited."""
 
     @property
     def key(self) -> Reserved:

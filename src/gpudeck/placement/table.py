@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpudeck.model.cards import IDLE_FOREIGN_MIB, Card
-from gpudeck.model.footprints import Amounts
 from gpudeck.model.quantities import MIB
 from gpudeck.model.slices import UNCUT, Cut
 from gpudeck.placement.allocations import Allocation
@@ -61,20 +60,21 @@ class HostRoom(NamedTuple):
     def memory_mib(self) -> int:
         return self.memory_bytes // MIB
 
-    def holds(self, needs: PodNeeds) -> bool:
+    def shortfall(self, needs: PodNeeds) -> dict[str, int]:
         """As in kube-scheduler, a pod that requests none of a resource is never short of it."""
-        asked = (needs.cpu_milli, needs.memory_bytes, 1), needs.resources
-        return all(not amount or amount <= free for amount, free in self._beside(*asked))
+        lacking = {name: amount - self._free(name) for name, amount in needs.on_host.items()}
+        return {name: amount for name, amount in lacking.items() if amount > 0}
+
+    def holds(self, needs: PodNeeds) -> bool:
+        return not self.shortfall(needs)
 
     def is_overbooked_for(self, held: Allocation) -> bool:
         """Whether the node has too little of something that one of its allocations takes."""
-        asked = (held.cpu_milli, held.memory_mib, held.pod_slots), held.resources
-        return any(amount and free < 0 for amount, free in self._beside(*asked))
+        return any(self._free(name) < 0 for name in held.on_host)
 
-    def _beside(self, basics: tuple[int, int, int], resources: Amounts) -> list[tuple[int, int]]:
-        """Pairs each amount with what is free of the same resource."""
-        others = ((amount, self.resources.get(name, 0)) for name, amount in resources)
-        return [*zip(basics, (self.cpu_milli, self.memory_bytes, self.pods), strict=True), *others]
+    def _free(self, name: str) -> int:
+        basics = {"pods": self.pods, "cpu": self.cpu_milli, "memory": self.memory_bytes}
+        return basics.get(name, self.resources.get(name, 0))
 
 
 class NodeKind(NamedTuple):
@@ -301,16 +301,11 @@ class Table(Cards):
 
     def supplies(self, needs: PodNeeds) -> list[tuple[str, Ints, int]]:
         """Returns each resource that the pod requests, what is free of it, and the request."""
-        supplies = [
-            ("pods", self.free_pods, 1),
-            ("cpu", self.free_cpu_milli, needs.cpu_milli),
-            ("memory", self.free_host_bytes, _clamped(needs.memory_bytes)),
-        ]
-        for name, amount in needs.resources:
-            free = self._free_resources.get(name)
-            free = np.zeros(len(self.names), np.int64) if free is None else free
-            supplies.append((name, free, _clamped(amount)))
-        return [(name, free, amount) for name, free, amount in supplies if amount]
+        free = {"pods": self.free_pods, "cpu": self.free_cpu_milli, "memory": self.free_host_bytes}
+        free |= self._free_resources
+        none = np.zeros(len(self.names), np.int64)
+        asked = needs.on_host.items()
+        return [(name, free.get(name, none), _clamped(amount)) for name, amount in asked]
 
     def gaps_mib(self) -> Ints:
         """Returns the most that is free on any one card of each node."""
@@ -323,7 +318,8 @@ class Table(Cards):
         """Rules out most pods of a long queue, far more quickly than the engine would."""
         gaps_mib = self.gaps_mib()
         largest_mib = self._gaps[2]
-        if (on_host := (needs.cpu_milli, needs.memory_bytes, needs.resources)) not in largest_mib:
+        on_host = needs.cpu_milli, needs.memory_mib, needs.rounding_bytes, needs.resources
+        if on_host not in largest_mib:
             largest_mib[on_host] = int(gaps_mib.max(initial=-1, where=self.with_room_for(needs)))
         return needs.least_gap_mib <= largest_mib[on_host]
 

@@ -8,9 +8,9 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from itertools import count
-from operator import attrgetter
-from typing import NamedTuple
+from itertools import count, filterfalse
+from operator import attrgetter, itemgetter
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -73,8 +73,6 @@ class VictimRules:
     is_leaving: Callable[[Key], bool] = lambda key: False
     weighs_capacity: bool = True
     """Whether larger victims cost more. Otherwise only the number of victims counts."""
-    frees_host: bool = False
-    """Whether the victims also have to free the CPU and memory that the pod needs."""
 
     def allows(self, drawn: Mapping[Hashable, int]) -> bool:
         return all(amount <= self.allowed.get(key, amount) for key, amount in drawn.items())
@@ -94,6 +92,15 @@ class VictimSet:
         return [key for key in self.victims if isinstance(key, str)]
 
 
+class Ties(Protocol):
+    """The rules beside free room by which other pods can keep the pod off a node."""
+
+    def in_the_way(self, nodes: Iterable[str]) -> Mapping[str, Set[Key]]:
+        """For each node that these rules refuse, returns the pods that surely have to go."""
+
+    def allow(self, node: str, without: Iterable[Key]) -> bool: ...
+
+
 class _Option(NamedTuple):
     cost: Cost
     order: int
@@ -106,7 +113,16 @@ class _Option(NamedTuple):
 class VictimSearch:
     """The ledger may change between calls. That can spoil the ranking, but no result is wrong."""
 
-    def __init__(self, ledger: Ledger, needs: PodNeeds, rules: VictimRules, effort: Effort) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        needs: PodNeeds,
+        rules: VictimRules,
+        effort: Effort,
+        ties: Ties | None = None,
+    ) -> None:
+        """With `ties`, the victims have to free all that the pod needs, and not only its cards."""
+        self._ties = ties
         self._ledger = ledger
         self._needs = needs
         self._rules = rules
@@ -139,11 +155,14 @@ class VictimSearch:
         has_cards = [
             suit.sum(axis=0) >= part.cards for part, suit in zip(parts, suits, strict=True)
         ]
-        short = ~table.with_room_for(self._needs) & self._rules.frees_host
         has_cards += [~spending.is_passed_on(parts, suits) for spending in spendings]
-        for at in np.flatnonzero(np.all(has_cards, axis=0)).tolist():
-            host = self._ledger.hosts[table.names[columns[at]]]
+        possible = np.flatnonzero(np.all(has_cards, axis=0)).tolist()
+        hosts = [self._ledger.hosts[table.names[columns[at]]] for at in possible]
+        blocked = self._ties.in_the_way(host.name for host in hosts) if self._ties else {}
+        for at, host in zip(possible, hosts, strict=True):
             self._known = {}
+            if (in_the_way := self._losses(blocked.get(host.name, ()))) is None:
+                continue
             occupants = self._occupants(host)
             by_part = []
             for part, wanted_mib, suit in zip(parts, wanted, suits, strict=True):
@@ -154,7 +173,7 @@ class VictimSearch:
                     if victims is not None:
                         by_card[position] = victims
                 by_part.append(by_card)
-            self._add_options(host.name, parts, by_part, is_short=bool(short[columns[at]]))
+            self._add_options(host.name, parts, by_part, in_the_way)
 
     def victim_sets(self) -> Iterator[VictimSet]:
         """Yields the cheapest set first, for as long as the effort lasts."""
@@ -169,43 +188,57 @@ class VictimSearch:
 
     def under(self, rules: VictimRules) -> "VictimSearch":
         """Returns a copy with other rules, which has already considered the same nodes."""
-        search = VictimSearch(self._ledger, self._needs, rules, self._effort)
+        search = VictimSearch(self._ledger, self._needs, rules, self._effort, self._ties)
         search._options = [*self._options]
         search._order = self._order
         return search
 
     def cheapest(
-        self, nodes: Bools, complete: Callable[[VictimSet], VictimSet | None]
+        self, nodes: Bools, complete: Callable[[VictimSet], VictimSet | None], later: Bools
     ) -> VictimSet | None:
         """Returns the cheapest victim set that `complete` accepts.
 
         Evicting a whole gang raises a set's cost, so up to eight sets are compared. An option that
-        works is kept, because it may also serve the next identical pod.
+        works is kept, because it may also serve the next identical pod. So is an option on one
+        of the nodes that are for `later`, without being tried.
         """
         proven: list[tuple[VictimSet, _Option]] = []
+        kept = []
         while self._options and not self._effort.is_spent and len(proven) < _SETS_COMPARED:
             if any(victims.cost <= self._options[0].cost for victims, _ in proven):
                 break
             option = heapq.heappop(self._options)
             column = self._ledger.table.columns.get(option.node)
-            victims = self._try(option) if column is not None and nodes[column] else None
-            if victims := victims and complete(victims):
+            if column is None or not nodes[column]:
+                continue
+            if later[column]:
+                kept.append(option)
+            elif victims := (victims := self._try(option)) and complete(victims):
                 proven.append((victims, option))
-        for victims, option in proven:
-            heapq.heappush(self._options, option._replace(cost=victims.cost))
+                kept.append(option._replace(cost=victims.cost))
+        for option in kept:
+            heapq.heappush(self._options, option)
         return min((victims for victims, _ in proven), key=attrgetter("cost"), default=None)
 
     def _try(self, option: _Option) -> VictimSet | None:
         """Removes every possible victim from the option's cards, then spares all that it can."""
         if (host := self._ledger.hosts.get(option.node)) is None:
             return None
-        allocations = self._ledger.allocations_on(host.name)
-        trial = Ledger()
         self._known = {}
-        pool = self._pool(host, allocations, option)
+        ties = self._ties
+        in_the_way = ties.in_the_way([host.name]).get(host.name) if ties else None
+        if self._losses(in_the_way or ()) is None:
+            return None
+        there = self._ledger.allocations_on(host.name)
+        allocations = {**{key: self._ledger.allocations[key] for key in in_the_way or ()}, **there}
+        leaving = set(filter(self._rules.is_leaving, allocations))
+        # A pod on any card, or on none, may be the one that has the CPU or the port.
+        is_any_useful = in_the_way is not None or bool(self._shortfall(host.name))
+        pool = self._pool(host, allocations, option, is_any_useful=is_any_useful)
+        trial = Ledger()
         trial.put_host(host)
-        for key, allocation in allocations.items():
-            if key not in pool and not self._rules.is_leaving(key):
+        for key, allocation in there.items():
+            if key not in pool and key not in leaving:
                 trial.put(key, allocation)
         engine = Engine(trial)
         here = trial.table.mask_of([host.name])
@@ -216,13 +249,14 @@ class VictimSearch:
             with Transaction(trial) as transaction:
                 for key in spared:
                     transaction.put(key, allocations[key])
-                nodes = here
-                if self._rules.frees_host:
-                    nodes = here & trial.table.with_room_for(self._needs)
-                if placement := engine.place(self._needs, nodes, self._effort):
-                    transaction.commit()
-                    for key in spared:
-                        del pool[key]
+                nodes = here & trial.table.with_room_for(self._needs) if ties else here
+                if not (placement := engine.place(self._needs, nodes, self._effort)):
+                    return None
+                if ties and not ties.allow(host.name, leaving | pool.keys() - spared):
+                    return None
+                transaction.commit()
+            for key in spared:
+                del pool[key]
             return placement
 
         unlikely = pool.keys() - option.likely
@@ -240,18 +274,27 @@ class VictimSearch:
             # A pod that joined the card in the meantime would make the evictions useless.
             charges = tuple(charge._replace(whole=True) for charge in placement.allocation.charges)
             placement = Placement(placement.grant, self._needs.on(host.name, charges))
-        return VictimSet(tuple(sorted(pool, key=str)), cost_of(pool.values()), placement)
+        elsewhere = tuple(leaving - there.keys())
+        return VictimSet(tuple(sorted(pool, key=str)), cost_of(pool.values()), placement, elsewhere)
 
     def _pool(
-        self, host: Host, allocations: Mapping[Key, Allocation], option: _Option
+        self,
+        host: Host,
+        allocations: Mapping[Key, Allocation],
+        option: _Option,
+        *,
+        is_any_useful: bool,
     ) -> dict[Key, Loss]:
         """Returns the possible victims. If not all may go, likely and large ones are preferred."""
         there = {
             key: pod
             for key, allocation in allocations.items()
-            if any(
-                option.positions & {*charge.positions_in(host.cards)}
-                for charge in allocation.charges
+            if (
+                is_any_useful
+                or any(
+                    option.positions & {*charge.positions_in(host.cards)}
+                    for charge in allocation.charges
+                )
             )
             and not self._rules.is_leaving(key)
             and (pod := self._evictable(key))
@@ -263,7 +306,7 @@ class VictimSearch:
         keys = sorted(there, key=lambda key: (key not in first, -_size(allocations[key]), str(key)))
         for key in keys:
             if self._rules.allows(after := drawn + _drawn([there[key]])):
-                pool[key] = self._loss(host, allocations[key], there[key])
+                pool[key] = self._loss(allocations[key], there[key])
                 drawn = after
         return pool
 
@@ -273,7 +316,42 @@ class VictimSearch:
             self._known[key] = pod if pod and self._rules.allows(dict(pod.draws)) else None
         return self._known[key]
 
-    def _loss(self, host: Host, allocation: Allocation, pod: Evictable) -> Loss:
+    def _losses(self, keys: Iterable[Key]) -> dict[Key, Loss] | None:
+        """Returns None if one of the pods has to stay. A pod that is leaving is no loss."""
+        losses = {}
+        for key in filterfalse(self._rules.is_leaving, keys):
+            if (pod := self._evictable(key)) is None:
+                return None
+            losses[key] = self._loss(self._ledger.allocations[key], pod)
+        return losses
+
+    def _shortfall(self, node: str) -> dict[str, int]:
+        """Returns what the node lacks beside cards, even once its leaving pods have gone."""
+        if self._ties is None or self._ledger.room(node).holds(self._needs):
+            return {}
+        leaving = set(filter(self._rules.is_leaving, self._ledger.allocations_on(node)))
+        return self._ledger.room(node, without=leaving).shortfall(self._needs)
+
+    def _with_host_victims(
+        self, node: str, victims: Mapping[Key, Loss], shortfall: Mapping[str, int]
+    ) -> Mapping[Key, Loss] | None:
+        """Adds the cheapest pods that make up the shortfall. Returns None if that is impossible."""
+        there = self._ledger.allocations_on(node)
+        lacking = Counter(shortfall)
+        for key in victims.keys() & there.keys() if shortfall else ():
+            lacking -= Counter(there[key].on_host)
+        if not lacking:
+            return victims
+        others = self._losses(key for key in there if key not in victims and self._evictable(key))
+        victims = dict(victims)
+        for key, loss in sorted((others or {}).items(), key=itemgetter(1)):
+            if not lacking.keys().isdisjoint(frees := there[key].on_host):
+                lacking -= Counter(frees)
+                victims[key] = loss
+        return None if lacking else victims
+
+    def _loss(self, allocation: Allocation, pod: Evictable) -> Loss:
+        host = self._ledger.hosts[allocation.node]
         capacity_mib = host.capacity_mib(allocation) if self._rules.weighs_capacity else 0
         loss = pod.loss(capacity_mib)
         if any(pod.gang_weight):
@@ -290,7 +368,7 @@ class VictimSearch:
         occupants: list[list[Occupant]] = [[] for _ in host.cards]
         for key, allocation in self._ledger.allocations_on(host.name).items():
             if allocation.charges and not self._rules.is_leaving(key):
-                loss = self._loss(host, allocation, pod) if (pod := self._evictable(key)) else None
+                loss = self._loss(allocation, pod) if (pod := self._evictable(key)) else None
                 for charge in allocation.charges:
                     for position in charge.positions_in(host.cards):
                         card = host.cards[position]
@@ -305,19 +383,13 @@ class VictimSearch:
         node: str,
         parts: Sequence[Part],
         by_part: list[dict[int, dict[Key, Loss]]],
-        *,
-        is_short: bool,
+        in_the_way: Mapping[Key, Loss],
     ) -> None:
         if any(len(by_card) < part.cards for part, by_card in zip(parts, by_part, strict=True)):
             return
-        self.nodes.add(node)
         every = set(range(len(self._ledger.hosts[node].cards)))
         if [part.cards for part in parts] == [1]:
-            # A pod on any card may be the one that has the CPU.
-            options = [
-                (victims, every if is_short else {position})
-                for position, victims in by_part[0].items()
-            ]
+            options = [(victims, {position}) for position, victims in by_part[0].items()]
         else:
             # One victim may free several cards, so each further card is the one that adds least.
             victims = dict[Key, Loss]()
@@ -332,10 +404,14 @@ class VictimSearch:
                     victims |= left.pop(position)
                     chosen.add(position)
             options = [(victims, chosen), (victims, every)]
-        for victims, positions in options:
-            cost = cost_of(victims.values())
-            option = _Option(cost, next(self._order), node, positions, victims.keys())
-            heapq.heappush(self._options, option)
+        shortfall = self._shortfall(node)
+        for for_cards, positions in options:
+            likely = self._with_host_victims(node, {**for_cards, **in_the_way}, shortfall)
+            if likely is not None:
+                self.nodes.add(node)
+                cost = cost_of(likely.values())
+                option = _Option(cost, next(self._order), node, positions, likely.keys())
+                heapq.heappush(self._options, option)
 
 
 def _spare_beside(part: Part, left_mib: int) -> Amount:

@@ -8,6 +8,7 @@ from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.allocate import StartGang
 from gpudeck.decisions.cycle import Action, Cycle, RollBack
 from gpudeck.decisions.gathering import GatheringBegun, GatheringGivenUp
+from gpudeck.decisions.made_room import PlanFailed
 from gpudeck.decisions.making_room import Evict
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
@@ -87,6 +88,15 @@ class CycleLoop:
                 case Evict():
                     if not await self._evictor.carry_out(action):
                         self._cycle.preemptions.refused(action)
+                case PlanFailed(pod, node):
+                    metrics.FAILED_PLANS.inc()
+                    message = (
+                        f"Room was made for it on {node}, but it did not start there. "
+                        "gpudeck does not repeat that plan."
+                    )
+                    await record_event(
+                        self._client, "Pod", pod.metadata, "PreemptionFailed", message, warning=True
+                    )
                 case GatheringGivenUp():
                     metrics.GATHERINGS_GIVEN_UP.inc()
                 case GatheringBegun(pod, nodes):

@@ -38,6 +38,9 @@ STAND_INS = Counter(
 GANG_STARTS = Counter(
     "gpudeck_gang_starts", "Attempts to bind a gang.", ["result"], registry=REGISTRY
 )
+FAILED_PLANS = Counter(
+    "gpudeck_failed_plans", "Times that a pod did not start in room made for it.", registry=REGISTRY
+)
 GATHERINGS_GIVEN_UP = Counter(
     "gpudeck_gatherings_given_up", "Times that gathered room did not drain.", registry=REGISTRY
 )

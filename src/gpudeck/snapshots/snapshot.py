@@ -163,10 +163,8 @@ class Snapshot:
         cycle.restore()
         for queued in [*cycle.queue.pods.values()]:
             error = fit_error_of(queued.pod)
-            # Only the leader has been told which nodes suit a refused pod's volumes or ports.
-            if error.is_unschedulable and (
-                error.other_resources_lacking or not state.pods.has_only_known_rules(queued.pod)
-            ):
+            # Only the leader has been told which nodes suit a refused pod's unknown rules.
+            if error.is_unschedulable and state.node_filters.unknown_rules(queued.pod):
                 cycle.queue.turn_away(queued, is_certain=True)
         return cycle
 

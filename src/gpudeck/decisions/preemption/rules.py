@@ -14,7 +14,6 @@ from gpudeck.fairshare.anchors import anchored
 from gpudeck.fairshare.borrowers import Borrowers, within_guarantee
 from gpudeck.fairshare.surpluses import ReclaimRules
 from gpudeck.kube.objects import Pod
-from gpudeck.kube.selectors import requires_affinity_to
 from gpudeck.placement.allocations import Key
 from gpudeck.placement.losses import Importance
 from gpudeck.placement.needs import PodNeeds
@@ -222,10 +221,7 @@ def _removable(state: ClusterState, pod: Pod, uid: Key) -> Pod | None:
     other = state.pods.occupants.get(uid) if uid in state.ledger.allocations else None
     if (gang := state.gangs.of(uid)) and gang is state.gangs.of(pod.metadata.uid):
         return None
-    # The preemptor could not run without a pod that its affinity requires.
-    if other is None or other.is_leaving or requires_affinity_to(pod.spec, other.metadata.labels):
-        return None
-    return other
+    return None if other is None or other.is_leaving else other
 
 
 def _is_leaving(state: ClusterState) -> Callable[[Key], bool]:

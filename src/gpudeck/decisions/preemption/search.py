@@ -3,7 +3,8 @@
 Preemption, reclaim, gathering and `explain` all use it, each with its own `Attempt`.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence, Set
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -13,7 +14,6 @@ import numpy as np
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.gang_plans import (
     DOMAINS_TRIED,
-    MOST_SIGNATURES,
     GangRequest,
     Trial,
     WaitingMember,
@@ -21,10 +21,10 @@ from gpudeck.decisions.gang_plans import (
     room_by_domain,
 )
 from gpudeck.decisions.preemption.rules import Attempt, attempts
+from gpudeck.decisions.preemption.ties import PodTies
 from gpudeck.decisions.preemption.victim_sets import completed
-from gpudeck.kube.affinity import affinity_terms
-from gpudeck.kube.selectors import has_required_spread
-from gpudeck.placement.allocations import Key
+from gpudeck.kube.footprints import rules_of
+from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.losses import Cost
@@ -33,6 +33,8 @@ from gpudeck.placement.victims import VictimSearch, VictimSet
 
 _NODES_BETWEEN_PAUSES = 50
 _UNITS_PER_MEMBER = 3000
+# Each kind of member has its own survey. Together they may look at every node this many times.
+_MOST_SURVEYS = 64
 
 Completion = Callable[[Attempt, VictimSet], VictimSet | None]
 
@@ -68,7 +70,7 @@ class RoomSearch:
         complete: Completion = lambda attempt, victims: victims,
     ) -> None:
         """`complete` adds the victims that a set of victims entails, or refuses the set."""
-        self.attempt = attempt._replace(rules=replace(attempt.rules, frees_host=True))
+        self.attempt = attempt
         self._state = state
         self._request = request
         self._complete = complete
@@ -78,15 +80,23 @@ class RoomSearch:
     def survey(self, *, enough: int | None = None) -> Iterator[None]:
         """Yields wherever the caller may pause. It stops at `enough` nodes for each member."""
         groups = self._request.by_signature
-        for signature, (member, *_) in groups.items() if len(groups) <= MOST_SIGNATURES else ():
+        nodes_to_survey = sum(len(alike[0].nodes) for alike in groups.values())
+        if nodes_to_survey > _MOST_SURVEYS * len(self._state.ledger.hosts):
+            return
+        for signature, (member, *_) in groups.items():
             if not member.needs.request.asks:
                 continue
             attempt = _attempt_of(member, self.attempt)
-            search = VictimSearch(self._state.ledger, attempt.needs, attempt.rules, self._effort)
+            ties = PodTies(self._state, member.pod, self._effort)
+            search = VictimSearch(
+                self._state.ledger, attempt.needs, attempt.rules, self._effort, ties
+            )
+            # The emptiest nodes may all be in a zone that the pod's affinity or spread rules out.
+            is_any_enough = enough is not None and not rules_of(member.pod).needs_other_pods
             self._searches[signature] = search
             nodes = self._emptiest_first(member)
             for start in range(0, len(nodes), _NODES_BETWEEN_PAUSES):
-                if enough is not None and len(search.nodes) >= enough:
+                if is_any_enough and len(search.nodes) >= (enough or 0):
                     break
                 search.consider(nodes[start : start + _NODES_BETWEEN_PAUSES])
                 yield
@@ -105,7 +115,7 @@ class RoomSearch:
 
     def _within(self, domain: frozenset[str]) -> Room | None:
         state = self._state
-        victims: list[Key] = []
+        victims: dict[Key, Allocation] = {}
         leaving: list[Key] = []
         costs: list[Cost] = [()]
         allowed = dict(self.attempt.rules.allowed)
@@ -116,7 +126,10 @@ class RoomSearch:
         def make_room(member: WaitingMember) -> Placement | None:
             search = searches.get(member.signature)
             complete = partial(self._complete, _attempt_of(member, attempt))
-            if not (search and (chosen := search.cheapest(trial.nodes_for(member), complete))):
+            later = state.node_filters.hopeless(member.pod)
+            if not (
+                search and (chosen := search.cheapest(trial.nodes_for(member), complete, later))
+            ):
                 return None
             for victim in filter(None, map(rules.evictable, chosen.victims)):
                 for allowance, amount in victim.draws:
@@ -124,7 +137,7 @@ class RoomSearch:
                         allowed[allowance] -= amount
             there = state.ledger.allocations_on(chosen.placement.node)
             going = [*chosen.leaving, *filter(rules.is_leaving, there)]
-            victims.extend(chosen.victims)
+            victims.update((key, state.ledger.allocations[key]) for key in chosen.victims)
             leaving.extend(going)
             costs.append(chosen.cost)
             for key in (*chosen.victims, *going):
@@ -136,9 +149,14 @@ class RoomSearch:
         with Transaction(state.ledger) as transaction:
             effort = effort_for(self._request, _UNITS_PER_MEMBER)
             trial = Trial(state, self._request, domain, transaction, effort, attempt.bound)
-            plan = trial.run(self._request.largest_first, make_room=make_room)
-        is_made = plan.is_whole and (victims or leaving)
-        return Room(plan.placements, victims, leaving, max(costs)) if is_made else None
+            plan = trial.run(self._request.placing_order, make_room=make_room)
+            if not (plan.is_whole and (victims or leaving) and trial.is_consistent()):
+                return None
+            # Victims were chosen for one member at a time, so later ones may have freed enough.
+            for together in _by_gang(state, victims):
+                if len(together) < len(victims) and trial.makes_do_with(plan, together):
+                    victims = {key: victims[key] for key in victims if key not in together}
+        return Room(plan.placements, list(victims), leaving, max(costs))
 
     def _emptiest_first(self, member: WaitingMember) -> list[str]:
         """Returns the member's nodes, apart from the nodes whose cards are all too small."""
@@ -152,17 +170,28 @@ class RoomSearch:
 
 
 def preemptions(
-    state: ClusterState, request: GangRequest, yielding: Set[Key] = frozenset()
+    state: ClusterState,
+    request: GangRequest,
+    yielding: Set[Key] = frozenset(),
+    avoided: Set[str] = frozenset(),
 ) -> Iterator[RoomSearch]:
     """Yields the searches in the order to try them. A gang preempts as its least member would."""
-    pods = [member.pod for member in request.members]
-    # Nobody is evicted for a plan that kube-scheduler may refuse once it sees the members together.
-    is_tied = any(affinity_terms(pod) or has_required_spread(pod.spec) for pod in pods)
-    if not pods or (len(pods) > 1 and is_tied):
+    if not (pods := [member.pod for member in request.members]):
         return
     least = min(pods, key=lambda pod: (pod.spec.preemption_policy != "Never", pod.spec.priority))
     for attempt in attempts(state, least, request.largest_first[0].needs, yielding):
-        yield RoomSearch(state, request, attempt, partial(completed, state))
+        nodes = attempt.nodes
+        if avoided:
+            nodes = (state.ledger.hosts.keys() if nodes is None else nodes) - avoided
+        yield RoomSearch(state, request, attempt._replace(nodes=nodes), partial(completed, state))
+
+
+def _by_gang(state: ClusterState, victims: Mapping[Key, Allocation]) -> list[dict[Key, Allocation]]:
+    """Groups the victims that can only be spared together. The highest priority comes first."""
+    groups = defaultdict[Hashable, dict[Key, Allocation]](dict)
+    for key in sorted(victims, key=lambda key: (not isinstance(key, str), -victims[key].priority)):
+        groups[state.gangs.of(key) or key][key] = victims[key]
+    return list(groups.values())
 
 
 def _attempt_of(member: WaitingMember, attempt: Attempt) -> Attempt:

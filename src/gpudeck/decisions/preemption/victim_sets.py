@@ -12,10 +12,12 @@ from gpudeck.decisions.preemption.gangs import (
     with_whole_gangs,
 )
 from gpudeck.decisions.preemption.rules import Attempt, teammates
+from gpudeck.decisions.preemption.ties import PodTies
 from gpudeck.fairshare.accounts import Account, borrower_of
 from gpudeck.fairshare.anchors import anchored
 from gpudeck.fairshare.borrowers import Borrowers
 from gpudeck.fairshare.surpluses import ReclaimRules
+from gpudeck.kube.objects import Pod
 from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.effort import Effort
 from gpudeck.placement.losses import Importance, Weight, cost_of
@@ -38,7 +40,7 @@ def _within_limit(state: ClusterState, attempt: Attempt, chosen: VictimSet) -> V
     if not account.passed_by(chosen.placement.allocation, attempt.bound):
         return chosen
     in_team = state.ledger.allocations.keys() & teammates(state, attempt.needs)
-    chosen = replace(chosen, leaving=tuple(filter(rules.is_leaving, in_team)))
+    chosen = replace(chosen, leaving=(*chosen.leaving, *filter(rules.is_leaving, in_team)))
     gone = {*chosen.leaving, *chosen.victims}
     account.discount(gone & (in_team | state.reservations.by_key.keys()))
     if not (excess := Counter(account.passed_by(chosen.placement.allocation, attempt.bound))):
@@ -99,7 +101,12 @@ def open_to_a_pod_without_cards(
 
 
 def corrected(
-    state: ClusterState, attempt: Attempt, node: str, picked: Sequence[str], effort: Effort
+    state: ClusterState,
+    attempt: Attempt,
+    pod: Pod,
+    node: str,
+    picked: Sequence[str],
+    effort: Effort,
 ) -> VictimSet | None:
     """Adds victims for cards to those that kube-scheduler `picked` for CPU, memory or ports."""
     needs = attempt.needs
@@ -114,7 +121,7 @@ def corrected(
         return None
     if not anchored(state).isdisjoint(picked):
         return None
-    spent = Counter(pod.pdb for pod in map(rules.evictable, picked) if pod and pod.pdb)
+    spent = Counter(terms.pdb for terms in map(rules.evictable, picked) if terms and terms.pdb)
     left: dict[Hashable, int] = {pdb: rules.allowed[pdb] - pods for pdb, pods in spent.items()}
     if min(left.values(), default=0) < 0:
         return None
@@ -123,13 +130,14 @@ def corrected(
         {**rules.allowed, **left},
         lambda uid: uid in picked or rules.is_leaving(uid),
     )
-    search = VictimSearch(state.ledger, needs, without_picked, effort)
+    ties = PodTies(state, pod, effort)
+    search = VictimSearch(state.ledger, needs, without_picked, effort, ties)
     search.consider([node])
     if (for_cards := next(search.victim_sets(), None)) is None:
         return None
 
     def has_room_without(victims: Sequence[Key]) -> bool:
-        return state.ledger.room(node, without=victims).holds(needs)
+        return state.ledger.room(node, without=victims).holds(needs) and ties.allow(node, victims)
 
     victims: list[Key] = [*picked, *for_cards.victims]
     # The victims for cards may free enough CPU too. If a spared pod was also in the way for some
@@ -146,5 +154,8 @@ def corrected(
     chosen = replace(for_cards, victims=tuple(victims), cost=cost)
     # kube-scheduler evicts on one node only, so neither a limit nor a gang may call for more.
     whole = _within_limit(state, attempt, chosen)
-    is_enough = whole and whole.victims == chosen.victims and not breaks_a_gang(state, victims)
+    is_local = allocations.keys() >= {*victims}
+    is_enough = (
+        is_local and whole and whole.victims == chosen.victims and not breaks_a_gang(state, victims)
+    )
     return whole if is_enough else None

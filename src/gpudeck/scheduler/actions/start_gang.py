@@ -6,7 +6,7 @@ come, because kube-scheduler has by then checked their ports, affinity and volum
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -18,6 +18,7 @@ from gpudeck.fairshare.accounts import capped
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.fit_errors import fit_error_of
+from gpudeck.kube.footprints import rules_of
 from gpudeck.kube.objects import Pod
 from gpudeck.model.errors import InputError
 from gpudeck.model.kept_room import Purpose
@@ -42,7 +43,10 @@ class _Member:
     pod: Pod
     needs: PodNeeds
     placement: Placement
+    signature: Hashable
     has_passed: bool = False
+    is_postponed: bool = False
+    """Whether its node will suit it only once more of the members have passed."""
     is_in_bind: bool = False
     is_bound: bool = False
 
@@ -61,7 +65,9 @@ class GangStart:
         self.failure: NotStarted | None = None
         self.has_sent = False
         self.members = {
-            member.uid: _Member(member.pod, member.needs, action.placements[member.uid])
+            member.uid: _Member(
+                member.pod, member.needs, action.placements[member.uid], member.signature
+            )
             for member in action.request.members
             if member.uid in action.placements
         }
@@ -79,10 +85,19 @@ class GangStart:
         member.is_in_bind = False
         if self.has_sent:
             return None
+        member.is_postponed = False
         node = member.placement.node
         if self.failure is None and not (candidates.surely_has(node) or node in candidates.names):
-            self._move(member, candidates)
-        if self.failure:
+            late = [
+                other
+                for other in self.members.values()
+                if not other.has_passed and other is not member
+            ]
+            if late and rules_of(member.pod).needs_other_pods:
+                member.is_postponed = not self._swap(member, late, candidates)
+            else:
+                self._move(member, candidates)
+        if self.failure or member.is_postponed:
             return None
         member.has_passed = True
         self._advanced_s = self._state.clock.monotonic_s()
@@ -131,7 +146,10 @@ class GangStart:
                 member
                 for member in late
                 if not member.has_passed
-                and fit_error_of(state.pods.newest(member.pod)).is_turned_away
+                and (
+                    member.is_postponed
+                    or fit_error_of(state.pods.newest(member.pod)).is_turned_away
+                )
             ]
             if now_s - self._action.entry.half_bound_since_s >= timeout_s:
                 self._abandon("it has been half bound for too long")
@@ -210,6 +228,20 @@ class GangStart:
 
         await for_each(members, attempt)
 
+    def _swap(self, member: _Member, late: Iterable[_Member], candidates: Candidates) -> bool:
+        """Members come in any order, but topology spread lets them into their zones in turn."""
+        offered = set(candidates.names)
+        twins = (other for other in late if other.signature == member.signature)
+        if (
+            twin := next((other for other in twins if other.placement.node in offered), None)
+        ) is None:
+            return False
+        for taker, placement in ((member, twin.placement), (twin, member.placement)):
+            allocation = taker.needs.on(placement.node, placement.allocation.charges)
+            taker.placement = Placement(placement.grant, allocation)
+            self._reserve(taker)
+        return True
+
     def _move(self, member: _Member, candidates: Candidates) -> None:
         """kube-scheduler checks more than the plan did, so it may refuse the planned node."""
         state = self._state
@@ -218,7 +250,8 @@ class GangStart:
         with state.reservations.lifted(member.pod.metadata.uid):
             table = state.ledger.table
             needs = capped(state, member.needs)
-            nodes = candidates.mask(table) & table.with_room_for(needs)
+            nodes = candidates.mask(table) & ~state.node_filters.kept_from(member.pod, needs)
+            nodes &= table.with_room_for(needs)
             nodes &= table.mask_of(frozenset().union(*domains))
             placement = best_placement(state, needs, member.pod.spec.tolerations, nodes)
         if placement is None:

@@ -7,6 +7,7 @@ from itertools import starmap
 from gpudeck.cluster.convert import checked_needs
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.cycle import Cycle
+from gpudeck.decisions.gang_requests import STARTING
 from gpudeck.decisions.placing import Shortlist, scores
 from gpudeck.decisions.preemption.victim_sets import open_to_a_pod_without_cards
 from gpudeck.kube.errors import KubeError
@@ -65,6 +66,8 @@ class Extender:
             return args.failing(dict.fromkeys(args.names, str(error)))
         if (start := self._gangs.starts.get(uid)) and (node := start.node_for(uid, args)):
             return args.passing([node])
+        if start and start.members[uid].is_postponed:
+            return args.failing(dict.fromkeys(args.names, STARTING.message))
 
         match self._cycle.filter(pod, needs, args, partial(self._nominator.decide, needs, args)):
             case Placement() as placement:

@@ -12,7 +12,6 @@ from gpudeck.decisions.gang_plans import GangPlan, GangRequest, WaitingMember, p
 from gpudeck.decisions.gang_requests import (
     MEMBER_REFUSED,
     STARTING,
-    may_yet_pass,
     request_of,
     why_incomplete,
     why_unplanned,
@@ -52,7 +51,7 @@ def diagnose_gang(state: ClusterState, gang: Gang) -> Finding:
         return finding(cause, codes, _remedies(state, gang, request, plan))
     for pod in (state.pods.unbound[uid] for uid in gang.waiting):
         is_turned_away = fit_error_of(pod).is_turned_away
-        if is_turned_away and not (plan.is_whole and may_yet_pass(state, gang, pod)):
+        if is_turned_away and not (plan.is_whole and fit_error_of(pod).blames_other_pods):
             cause = f"{opening}. For {pod.metadata.name}, {brief(pod.why_unscheduled)}"
             return finding(cause, [MEMBER_REFUSED.code])
     remedy = "Wait: it is being placed. If that fails, an Event on its first member says why"
