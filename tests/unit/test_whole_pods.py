@@ -253,7 +253,9 @@ async def test_after_a_failed_plan_the_pod_gets_its_guarantee_on_another_node():
 @in_virtual_time
 async def test_a_node_that_kube_scheduler_has_offered_comes_before_an_unknown_one():
     sim = Simulation(*zoned("a", "b", cpu=4))
-    await sim.after(pod("a-full", asking(1, cpu=4), **on("a0")), pod("a-light", 1, priority=1))
+    await sim.after(
+        pod("a-full", asking(1, cpu=4), **on("a0")), pod("a-light", 1, priority=1, **on("b1"))
+    )
     sim.suits = lambda pod, node: node == "b1"
     waiter = pod("a-new", ONE_CARD, priority=10, **mounting("a-new"))
     assert await sim.after(unbound_claim("a-new"), waiter) == {"a-full", "a-new"}

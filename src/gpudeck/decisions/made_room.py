@@ -40,6 +40,12 @@ def still_suits(state: ClusterState, queued: QueuedPod, room: Reservation) -> bo
         return state.node_filters.suits_as_planned(queued.pod, queued.needs, node)
 
 
+def awaits_reserved_pods(state: ClusterState, queued: QueuedPod, room: Reservation) -> bool:
+    """Topology spread may let a pod into its room only once its replicas are in their rooms."""
+    there = state.ledger.table.mask_of([room.allocation.node])
+    return not state.node_filters.without_reservations(queued.pod, queued.needs, there).yes.any()
+
+
 def start_patience(state: ClusterState, room: Reservation) -> None:
     """Notes that the room is ready, so that it ends soon unless its pod starts."""
     if not room.is_ready:

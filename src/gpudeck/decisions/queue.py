@@ -16,7 +16,7 @@ from gpudeck.cluster.convert import checked_needs, is_cpu_pod
 from gpudeck.cluster.gangs import Gang
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.entries import Entry, QueuedPod
-from gpudeck.decisions.made_room import still_suits
+from gpudeck.decisions.made_room import awaits_reserved_pods, still_suits
 from gpudeck.decisions.order import Rank, Turn, in_order, rank_of
 from gpudeck.decisions.preemption.gangs import is_being_evicted
 from gpudeck.fairshare.order import Claims
@@ -153,11 +153,15 @@ class Queue:
         """Frees the room of a released pod that kube-scheduler would not place there."""
         if reservation is None or reservation.released_version is None:
             return
+        state = self._state
         queued = self.pods.get(reservation.pod)
         # Pods were evicted for this room, so kube-scheduler gets time to change its mind.
-        is_kept = reservation.is_ready and queued and still_suits(self._state, queued, reservation)
-        if not is_kept and reservation.purpose != Purpose.DEFRAG:
-            self._state.reservations.drop(reservation)
+        if reservation.is_ready and queued and still_suits(state, queued, reservation):
+            if awaits_reserved_pods(state, queued, reservation):
+                reservation.released_version = None
+                reservation.is_ready = False
+        elif reservation.purpose != Purpose.DEFRAG:
+            state.reservations.drop(reservation)
 
     def remove(self, uid: str) -> None:
         self.released.pop(uid, None)

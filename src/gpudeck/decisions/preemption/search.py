@@ -28,6 +28,7 @@ from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.placement.engine import Placement
 from gpudeck.placement.losses import Cost
+from gpudeck.placement.table import Bools
 from gpudeck.placement.transaction import Transaction
 from gpudeck.placement.victims import VictimSearch, VictimSet
 
@@ -126,10 +127,12 @@ class RoomSearch:
         def make_room(member: WaitingMember) -> Placement | None:
             search = searches.get(member.signature)
             complete = partial(self._complete, _attempt_of(member, attempt))
-            later = state.node_filters.hopeless(member.pod)
-            if not (
-                search and (chosen := search.cheapest(trial.nodes_for(member), complete, later))
-            ):
+            if search is None:
+                return None
+            for later in self._nodes_for_later(member):
+                if chosen := search.cheapest(trial.nodes_for(member), complete, later):
+                    break
+            else:
                 return None
             for victim in filter(None, map(rules.evictable, chosen.victims)):
                 for allowance, amount in victim.draws:
@@ -157,6 +160,13 @@ class RoomSearch:
                 if len(together) < len(victims) and trial.makes_do_with(plan, together):
                     victims = {key: victims[key] for key in victims if key not in together}
         return Room(plan.placements, list(victims), leaving, max(costs))
+
+    def _nodes_for_later(self, member: WaitingMember) -> Iterator[Bools]:
+        """Yields the nodes to leave out. Affinity or spread may open them to a later member."""
+        filters = self._state.node_filters
+        if len(self._request.members) > 1 and rules_of(member.pod).needs_other_pods:
+            yield ~filters.check(member.pod, self._state.ledger.table.every_column).yes
+        yield filters.hopeless(member.pod)
 
     def _emptiest_first(self, member: WaitingMember) -> list[str]:
         """Returns the member's nodes, apart from the nodes whose cards are all too small."""
