@@ -12,6 +12,7 @@ from tests.builders import allowing, cards, cpus, gang, gpus, names, node, pod, 
 from tests.unit.elastic import Elastic
 from tests.unit.simulation import Simulation
 from tests.unit.virtual_time import in_virtual_time
+from tests.whole_pods import kept_apart
 
 URGENT = {"priority": 1000, "preemptionPolicy": "Never"}
 GATED = {"schedulingGates": [{"name": "example.com/wait"}]}
@@ -250,10 +251,8 @@ async def test_entries_whose_volumes_are_elsewhere_keep_nobody_from_free_room(le
 @in_virtual_time
 async def test_a_replica_gets_the_node_that_the_replica_it_avoids_has_left():
     sim = Simulation(gpus(1))
-    replicas = owned([pod(f"a-web-{number}", 1, **URGENT) for number in range(2)])
-    sim.suits = lambda pod, node: (
-        not pod.controller or "a-web-0" not in sim.pods.keys() - {pod.metadata.name}
-    )
+    spec = URGENT | kept_apart("web")
+    replicas = owned([pod(f"a-web-{number}", 1, **spec) for number in range(2)])
     await sim.after(replicas[0], pod("a-rival", 1))
     await sim.after(replicas[1])
     sim.scheduling_order = lambda pod: pod.spec.priority

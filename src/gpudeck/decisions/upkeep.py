@@ -35,10 +35,15 @@ def expire(
             queue.remove(uid)
             state.reservations.drop(state.reservations.find(uid))
     for room in state.reservations:
+        # kube-scheduler writes nothing if it turns a pod away with the same message as before.
+        if room.is_ready and room.pod in queue.pods:
+            queue.take_back(room)
         is_released = room.released_version is not None
         is_delayed = is_released and is_kube_scheduler_busy
-        if room.purpose == Purpose.DEFRAG or now_s < room.expires_s + (
-            _LONGEST_DELAY_SECONDS if is_delayed else 0
+        if (
+            room.purpose == Purpose.DEFRAG
+            or not state.reservations.stands(room)
+            or now_s < room.expires_s + (_LONGEST_DELAY_SECONDS if is_delayed else 0)
         ):
             continue
         node = room.allocation.node
