@@ -132,9 +132,8 @@ class Replay:
 
         def movable(name: str) -> MovablePod:
             needs = needs_of(self._jobs[int(name)].pod)
-            return MovablePod(
-                needs, table.mask_of(ledger.hosts), partial(best_placement, state, needs, ())
-            )
+            nodes = partial(table.with_room_for, needs)
+            return MovablePod(needs, nodes, partial(best_placement, state, needs, ()), nodes)
 
         least_used = sorted(
             ledger.hosts, key=lambda node: -table.free_mib[:, table.columns[node]].sum()

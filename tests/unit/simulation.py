@@ -178,6 +178,10 @@ class Simulation:
         pods, budgets = list(self.pods.values()), list(self.budgets.values())
         now = Snapshot(self.start.settings, self.start.nodes, pods, None, budgets, *known)
         now.pod_groups = {"volcano": list(self.groups.values())}
+        now.storage.is_complete = True
+        for written in self.storage.values():
+            kind, observer = _STORAGE_KINDS[written["kind"]]
+            getattr(now.storage, observer).append(msgspec.convert(written, kind))
         if self.leader.kept_room:
             kept = KeptRooms.decode(self.leader.kept_room)
             now.kept, now.anchored = kept.rooms, kept.anchored

@@ -58,6 +58,7 @@ async def seen_by(whole, *, is_tenant):
         only_namespace=OWN if is_tenant else None,
         answer=answer,
         names={alias_of(f"key-{name}"): name for name in readable} | answer.own.names,
+        keys={name: f"key-{name}" for name in readable},
         listed={OWN},
         list_pods=None if is_tenant else list_pods,
     )

@@ -2,7 +2,8 @@
 - {apiGroups: [""], resources: [nodes], verbs: [list, patch]}
 - {apiGroups: [""], resources: [pods], verbs: [get, list, create]}
 - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
-- {apiGroups: [""], resources: [namespaces, resourcequotas], verbs: [list]}
+- {apiGroups: [""], resources: [namespaces, resourcequotas, persistentvolumeclaims, persistentvolumes], verbs: [list]}
+- {apiGroups: [storage.k8s.io], resources: [csinodes], verbs: [list]}
 - {apiGroups: [""], resources: [replicationcontrollers], verbs: [get]}
 - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [get]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}

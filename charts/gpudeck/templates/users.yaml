@@ -24,6 +24,9 @@ rules:
     resources: [nodes, pods, namespaces, resourcequotas, events, replicationcontrollers]
     verbs: [get, list, watch]
   - {apiGroups: [""], resources: [configmaps], resourceNames: [kube-root-ca.crt], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [get, list, watch]}
+  - {apiGroups: [storage.k8s.io], resources: [csinodes], verbs: [get, list, watch]}
+  - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [get, list, watch]}
   - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets, daemonsets], verbs: [get, list]}
   - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [get, list]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}

@@ -7,8 +7,9 @@ from gpudeck.dialects import native
 from gpudeck.dialects.advice import is_foreign
 from gpudeck.dialects.gangs import read_membership
 from gpudeck.dialects.parse import accepted_resources, names_our_resources
+from gpudeck.kube.footprints import NO_RULES, rules_of
 from gpudeck.kube.objects import Pod, PodSpec
-from gpudeck.kube.selectors import has_soft_preferences, unchecked
+from gpudeck.kube.selectors import has_claimed_volumes, has_soft_preferences
 from gpudeck.model.errors import InputError
 from gpudeck.model.gangs import Membership
 from gpudeck.model.requests import Request
@@ -46,7 +47,8 @@ def may_be_sampled(pod: Pod, request: Request, settings: Settings) -> bool:
     return (
         request.policy == "pack"
         and resource_names <= {"cpu", "memory", native.SLOT, *accepted_resources(settings)}
-        and not (unchecked(spec) or has_soft_preferences(spec))
+        and rules_of(pod) == NO_RULES
+        and not (has_claimed_volumes(spec) or spec.resource_claims or has_soft_preferences(spec))
     )
 
 

@@ -41,5 +41,11 @@ def _room(state: ClusterState, pod: str, allocation: Allocation, purpose: Purpos
     charges = (charge for charge in allocation.charges if charge.card in indexes)
     shares = tuple(charge.as_share(indexes) for charge in charges)
     return KeptRoom(
-        pod, allocation.node, shares, allocation.cpu_milli, allocation.memory_mib, purpose
+        pod,
+        allocation.node,
+        shares,
+        allocation.cpu_milli,
+        allocation.memory_mib,
+        purpose,
+        allocation.resources,
     )

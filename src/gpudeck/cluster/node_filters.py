@@ -73,13 +73,21 @@ class NodeFilters:
         self.likely_choice = self._node_rules.likely_choice
         self.names = self._pod_rules.names
         self.is_tied = self._pod_rules.is_tied
+        self.conflicts = self._pod_rules.conflicts
 
     def unknown_rules(self, pod: Pod) -> list[str]:
         """Names what else kube-scheduler would weigh for the pod."""
+        mounts = self._volumes.mounts_of(pod)
+        rules = rules_of(pod)
+        residents = self._ledger.residents
+        is_unread = not residents.has_read(pod.metadata.namespace)
         is_present = {
-            "volumes": self._volumes.mounts_of(pod).is_unknown,
+            "volumes": mounts.is_unknown or (is_unread and mounts.exclusive_claims),
             "resource claims": pod.spec.resource_claims,
-            "affinity between pods": rules_of(pod).is_partial,
+            "affinity between pods": rules.is_partial
+            or not residents.can_judge(rules.affinity + rules.anti_affinity),
+            "ties to other namespaces' pods": pod.metadata.namespace in residents.named_by_unread,
+            "topology spread": is_unread and rules.spreads,
             "node features": needs_node_features(pod),
         }
         return [name for name in is_present if is_present[name]]

@@ -35,17 +35,17 @@ from gpudeck.placement.effort import Effort
 from gpudeck.placement.ledger import Ledger
 from gpudeck.placement.table import Bools, Ints
 
-_PORT_IS_TAKEN = Reason(
+PORT_IS_TAKEN = Reason(
     ReasonCode.NODE_FULL, "another pod on the node has one of the pod's host ports"
 )
-_TOO_MANY_DISKS = Reason(ReasonCode.NODE_FULL, "node cannot attach any more volumes")
-_CLAIM_IS_TAKEN = Reason(
+TOO_MANY_DISKS = Reason(ReasonCode.NODE_FULL, "node cannot attach any more volumes")
+CLAIM_IS_TAKEN = Reason(
     ReasonCode.NODE_EXCLUDED, "another pod has the pod's ReadWriteOncePod volume"
 )
-_TOO_SKEWED = Reason(ReasonCode.NODE_EXCLUDED, "node would break the pod's topology spread")
-_TOO_FAR = Reason(ReasonCode.NODE_EXCLUDED, "node is not near the pods that its affinity requires")
-_AVOIDS = Reason(ReasonCode.NODE_EXCLUDED, "node is near a pod that the pod's anti-affinity names")
-_IS_AVOIDED = Reason(
+TOO_SKEWED = Reason(ReasonCode.NODE_EXCLUDED, "node would break the pod's topology spread")
+TOO_FAR = Reason(ReasonCode.NODE_EXCLUDED, "node is not near the pods that its affinity requires")
+AVOIDS = Reason(ReasonCode.NODE_EXCLUDED, "node is near a pod that the pod's anti-affinity names")
+IS_AVOIDED = Reason(
     ReasonCode.NODE_EXCLUDED, "node is near a pod whose anti-affinity names the pod"
 )
 
@@ -113,26 +113,27 @@ class PodRulesCheck:
         keep_apart = partial(self._keep_apart, effort=effort)
         if rules.host_ports:
             using_ports = UsingPorts(rules.host_ports, self._counts_sidecar_ports)
-            yield keep_apart(_PORT_IS_TAKEN, using_ports, np.arange(columns) + 1)
+            yield keep_apart(PORT_IS_TAKEN, using_ports, np.arange(columns) + 1)
         if mounts.exclusive_claims:
             users = Mounting(pod.metadata.namespace, mounts.exclusive_claims)
-            yield keep_apart(_CLAIM_IS_TAKEN, users, np.ones(columns, np.int64))
+            yield keep_apart(CLAIM_IS_TAKEN, users, np.ones(columns, np.int64))
         if mounts.disks:
             yield self._attach_limits(mounts.disks, among, effort)
-        for spread in rules.spreads:
+        residents = self._ledger.residents
+        for spread in rules.spreads if residents.has_read(pod.metadata.namespace) else ():
             yield self._spread(pod, spread, rules.spreads, effort)
-        if rules.affinity:
+        if rules.affinity and residents.can_judge(rules.affinity):
             yield self._affinity(pod, rules.affinity, effort)
         numbers = self._node_rules.domain_numbers
         for term in rules.anti_affinity:
             if term.selector is not None:
                 avoided = Selected(self._namespaces(term), term.selector)
-                yield keep_apart(_AVOIDS, avoided, numbers(term.topology_key))
+                yield keep_apart(AVOIDS, avoided, numbers(term.topology_key))
         by_key = defaultdict(set)
         for term in self._terms_against(pod):
             by_key[term.topology_key].add(term)
         for key, terms in by_key.items():
-            yield keep_apart(_IS_AVOIDED, Repelling(frozenset(terms)), numbers(key))
+            yield keep_apart(IS_AVOIDED, Repelling(frozenset(terms)), numbers(key))
 
     def is_tied(self, pod: Pod) -> bool:
         """Whether any rule ties the pod to other pods."""
@@ -157,7 +158,7 @@ class PodRulesCheck:
     def _namespaces(self, term: AffinityTerm) -> frozenset[str]:
         if term.namespace_selector is None:
             return term.namespaces
-        in_use = self._ledger.residents.by_namespace
+        in_use = filter(self._ledger.residents.has_read, self._ledger.residents.by_namespace)
         return frozenset(name for name in in_use if term.covers(name, self._labels_of(name)))
 
     def _keep_apart(
@@ -191,7 +192,7 @@ class PodRulesCheck:
         if all(self.names(term, pod) for term in terms):
             is_near |= ~(counts * is_labelled.any(axis=0)).any(axis=1, keepdims=True)
         blocked = ~(is_near & is_labelled.all(axis=0))
-        return Conflict(_TOO_FAR, blocked, hopeless=blocked.any(axis=0))
+        return Conflict(TOO_FAR, blocked, hopeless=blocked.any(axis=0))
 
     def _spread(
         self, pod: Pod, spread: Spread, spreads: tuple[Spread, ...], effort: Effort | None
@@ -213,7 +214,7 @@ class PodRulesCheck:
         itself = spread.selector is not None and matches(spread.selector, pod.metadata.labels)
         excess = in_domain + itself - least * has_enough_domains - spread.max_skew
         hopeless = (excess > counts).any(axis=0) | (domains == 0)
-        return Conflict(_TOO_SKEWED, (excess > 0) | (domains == 0), hopeless)
+        return Conflict(TOO_SKEWED, (excess > 0) | (domains == 0), hopeless)
 
     def _attach_limits(self, disks: Set[Disk], among: Bools, effort: Effort | None) -> Conflict:
         table = self._ledger.table
@@ -233,7 +234,7 @@ class PodRulesCheck:
                     in_all = sum(disk.driver == driver for disk in attached | disks)
                     is_new = any(disk.driver == driver for disk in disks - attached)
                     blocked[row, column] |= is_new and in_all > limits[column]
-        return Conflict(_TOO_MANY_DISKS, blocked)
+        return Conflict(TOO_MANY_DISKS, blocked)
 
     def _disks_on(self, node: str, row: int) -> set[Disk]:
         return self._volumes.disks_of(

@@ -13,8 +13,7 @@ from gpudeck.cluster.convert import (
     occupant_of,
 )
 from gpudeck.dialects.rivals import names_any_card
-from gpudeck.kube.affinity import affinity_terms, anti_affinity_terms
-from gpudeck.kube.objects import Condition, Metadata, Pod, PodSpec
+from gpudeck.kube.objects import Condition, Pod
 from gpudeck.model.gangs import EVICTION_CONDITION
 from gpudeck.model.grants import GRANT_ANNOTATION, is_being_resized
 from gpudeck.model.resizes import RESIZE_ANNOTATION
@@ -40,8 +39,6 @@ class Pods:
         """The occupants that a leader has marked for eviction together with their gang."""
         self.pinned: set[Key] = set()
         """The occupants that defrag may not move."""
-        self.with_affinity: dict[Key, Pod] = {}
-        """The bound pods with required affinity or anti-affinity, cut down to those terms."""
         self.resizing: dict[Key, Pod] = {}
         """The bound pods that ask for another size, or are on their way to another size."""
         self._state = state
@@ -82,7 +79,7 @@ class Pods:
     def keep_only(self, uids: Set[str], *, version: int) -> None:
         for uid in self.unbound.keys() - uids:
             self._stop_waiting(uid)
-        for key in {*self.occupants, *self.with_affinity, *self.resizing} - uids:
+        for key in {*self.occupants, *self.resizing} - uids:
             self._vacate(key)
         self._state.gangs.keep_only(uids)
         self._state.holds.saw_only(uids, version=version)
@@ -131,9 +128,6 @@ class Pods:
         for condition in pod.status.conditions if is_member and uid in self.occupants else ():
             if (condition.type, condition.status) == (EVICTION_CONDITION, "True"):
                 self.condemned[uid] = condition
-        if affinity_terms(pod) or anti_affinity_terms(pod):
-            metadata = Metadata(namespace=pod.metadata.namespace)
-            self.with_affinity[uid] = Pod(metadata, PodSpec(affinity=pod.spec.affinity))
 
     def _is_new_gpu_pod(self, pod: Pod) -> bool:
         settings = self._state.settings
@@ -155,7 +149,7 @@ class Pods:
         self._state.stopped_waiting.emit(uid)
 
     def _vacate(self, uid: Key) -> None:
-        for by_uid in (self.resizing, self.with_affinity, self.condemned):
+        for by_uid in (self.resizing, self.condemned):
             by_uid.pop(uid, None)
         self.leaving.discard(uid)
         self.pinned.discard(uid)

@@ -74,7 +74,7 @@ class ClusterState:
             self.nodes,
             self.volumes,
             self.reservations,
-            self._labels_of_namespace,
+            self.labels_of_namespace,
             release,
         )
         self.pods = Pods(self)
@@ -138,7 +138,7 @@ class ClusterState:
         self.ledger.put_host(self.foreign_claims.applied_to(host))
         self.changed.emit()
 
-    def _labels_of_namespace(self, name: str) -> Mapping[str, str]:
+    def labels_of_namespace(self, name: str) -> Mapping[str, str]:
         known = self.teams.namespaces.known.get(name)
         return known.labels if known else {"kubernetes.io/metadata.name": name}
 

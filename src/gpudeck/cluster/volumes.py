@@ -16,7 +16,7 @@ from gpudeck.kube.volumes import (
 from gpudeck.model.footprints import Footprint, Selector, matches
 
 # Each label by which a volume can name its zone or region, with the label that has replaced it.
-_ZONE_LABELS = {
+ZONE_LABELS = {
     "topology.kubernetes.io/zone": "topology.kubernetes.io/zone",
     "topology.kubernetes.io/region": "topology.kubernetes.io/region",
     "failure-domain.beta.kubernetes.io/zone": "topology.kubernetes.io/zone",
@@ -37,8 +37,8 @@ class Reach(NamedTuple):
             matches(selector, labels) for selector in self.node_affinity
         )
         # kube-scheduler takes a node with no zone label to be in a cluster of one zone.
-        is_in_zone = _ZONE_LABELS.keys().isdisjoint(labels) or all(
-            labels.get(key, labels.get(_ZONE_LABELS[key])) in values for key, values in self.zones
+        is_in_zone = ZONE_LABELS.keys().isdisjoint(labels) or all(
+            labels.get(key, labels.get(ZONE_LABELS[key])) in values for key, values in self.zones
         )
         return is_selected and is_in_zone
 
@@ -63,14 +63,14 @@ class Mounts(NamedTuple):
     """Whether some volume has rules beyond these, as a claim that is not bound yet has."""
 
 
-class _Claim(NamedTuple):
+class KnownClaim(NamedTuple):
     volume: str
     """This is empty until the claim is bound."""
     is_exclusive: bool
     problem: str
 
 
-class _Volume(NamedTuple):
+class KnownVolume(NamedTuple):
     reach: Reach
     disk: Disk | None
     is_unknown: bool
@@ -90,6 +90,9 @@ class Volumes:
         """This goes up whenever an attach limit changes."""
         self._on_change = on_change
 
+    def claim(self, namespace: str, name: str) -> KnownClaim | None:
+        return self.claims.items.get(f"{namespace}/{name}")
+
     def mounts_of(self, pod: Pod) -> Mounts:
         if not pod.spec.volumes:
             return _NO_MOUNTS
@@ -101,7 +104,7 @@ class Volumes:
         for source in pod.spec.volumes:
             if not (name := source.claim_of(pod)):
                 continue
-            claim = self.claims.items.get(f"{pod.metadata.namespace}/{name}")
+            claim = self.claim(pod.metadata.namespace, name)
             # A controller creates the claim of an ephemeral volume a moment after the pod.
             if claim is None and self.is_listed and not source.ephemeral:
                 problem = f"the pod's PersistentVolumeClaim {name} does not exist"
@@ -124,9 +127,8 @@ class Volumes:
         )
 
     def disks_of(self, footprints: Iterable[Footprint]) -> set[Disk]:
-        names = (f"{pod.namespace}/{name}" for pod in footprints for name in pod.claims)
-        claims = filter(None, map(self.claims.items.get, names))
-        volumes = filter(None, (self.volumes.items.get(claim.volume) for claim in claims))
+        claims = (self.claim(pod.namespace, name) for pod in footprints for name in pod.claims)
+        volumes = filter(None, (self.volumes.items.get(claim.volume) for claim in claims if claim))
         return {volume.disk for volume in volumes if volume.disk}
 
     def attach_limit(self, node: str, driver: str) -> int | None:
@@ -141,7 +143,7 @@ class Volumes:
         self._changed(node, old, new)
 
 
-def _read_claim(claim: PersistentVolumeClaim) -> _Claim:
+def _read_claim(claim: PersistentVolumeClaim) -> KnownClaim:
     problem = ""
     if claim.status.phase == "Lost":
         problem = "has lost its volume"
@@ -149,10 +151,10 @@ def _read_claim(claim: PersistentVolumeClaim) -> _Claim:
         problem = "is being deleted"
     is_bound = BOUND_ANNOTATION in claim.metadata.annotations
     is_exclusive = "ReadWriteOncePod" in claim.spec.access_modes
-    return _Claim(sys.intern(claim.spec.volume_name) if is_bound else "", is_exclusive, problem)
+    return KnownClaim(sys.intern(claim.spec.volume_name) if is_bound else "", is_exclusive, problem)
 
 
-def _read_volume(volume: PersistentVolume) -> _Volume:
+def _read_volume(volume: PersistentVolume) -> KnownVolume:
     spec = volume.spec
     labels = volume.metadata.labels
     node_affinity = None
@@ -164,8 +166,8 @@ def _read_volume(volume: PersistentVolume) -> _Volume:
             if term.match_expressions or term.match_fields
         )
     # A regional disk joins the names of its zones with two underscores.
-    zones = [(key, tuple(labels[key].split("__"))) for key in _ZONE_LABELS if key in labels]
-    return _Volume(
+    zones = [(key, tuple(labels[key].split("__"))) for key in ZONE_LABELS if key in labels]
+    return KnownVolume(
         _shared(Reach(node_affinity, tuple(zone for zone in zones if all(zone[1])))),
         Disk(sys.intern(spec.csi.driver), spec.csi.volume_handle) if spec.csi else None,
         is_unknown=spec.is_in_tree_disk or bool(volume.metadata.read_error),

@@ -1,21 +1,13 @@
 """Required affinity between pods, which binds the pod that has it and also those that it names."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from gpudeck.kube.objects import Node, Pod, PodTerm
+from gpudeck.kube.objects import Pod, PodTerm
 from gpudeck.kube.selectors import selects
-
-
-def affinity_terms(pod: Pod) -> Sequence[PodTerm]:
-    return pod.spec.affinity.pod_affinity.required if pod.spec.affinity else ()
 
 
 def anti_affinity_terms(pod: Pod) -> Sequence[PodTerm]:
     return pod.spec.affinity.pod_anti_affinity.required if pod.spec.affinity else ()
-
-
-def repels_other_namespaces(pod: Pod) -> bool:
-    return any(term.crosses_namespaces for term in anti_affinity_terms(pod))
 
 
 def may_name(owner: Pod, term: PodTerm, other: Pod) -> bool:
@@ -45,48 +37,3 @@ def keeps_apart(pod: Pod) -> bool:
 def _host_ports(pod: Pod) -> set[tuple[str, int]]:
     ports = (port for container in pod.containers for port in container.ports)
     return {(each.protocol, each.host_port) for each in ports if each.host_port}
-
-
-class Neighbours:
-    def __init__(self, nodes: Iterable[Node], pods: Iterable[Pod]) -> None:
-        self._labels = {node.metadata.name: node.metadata.labels for node in nodes}
-        self._placed: list[tuple[Pod, str]] = []
-        self._with_anti_affinity: list[tuple[Pod, str]] = []
-        self._terms_of_others: list[tuple[Pod, PodTerm]] = []
-        self.include(pods)
-
-    def include(self, pods: Iterable[Pod]) -> None:
-        for pod in pods:
-            self._terms_of_others += ((pod, term) for term in affinity_terms(pod))
-            if pod.spec.node_name:
-                self.add(pod, pod.spec.node_name)
-            else:
-                self._terms_of_others += ((pod, term) for term in anti_affinity_terms(pod))
-
-    def add(self, pod: Pod, node: str) -> None:
-        self._placed.append((pod, node))
-        if anti_affinity_terms(pod):
-            self._with_anti_affinity.append((pod, node))
-
-    def forbidden_nodes(self, pod: Pod) -> set[str]:
-        """By its own anti-affinity, and by that of the pods that are there."""
-        domains = {
-            (key, value)
-            for key, node in self._conflicts(pod)
-            if (value := self._labels.get(node, {}).get(key)) is not None
-        }
-        return {
-            name
-            for name, labels in (self._labels.items() if domains else ())
-            if not domains.isdisjoint(labels.items())
-        }
-
-    def is_named_by_others(self, pod: Pod) -> bool:
-        """Whether another pod has to be near it, or waits and has to be away from it."""
-        return any(may_name(owner, term, pod) for owner, term in self._terms_of_others)
-
-    def _conflicts(self, pod: Pod) -> Iterator[tuple[str, str]]:
-        """The topology key and the node of each."""
-        for other, node in self._placed if anti_affinity_terms(pod) else self._with_anti_affinity:
-            if other.metadata.uid != pod.metadata.uid:
-                yield from ((key, node) for key in repelling_keys(pod, other))

@@ -100,6 +100,7 @@ def _shared_footprint(
         rules.anti_affinity,
         claims[:_MOST_PARTS],
         is_leaving,
+        rules.affinity,
     )
 
 

@@ -42,23 +42,8 @@ def selects(selector: LabelSelector | None, labels: Mapping[str, str]) -> bool:
     )
 
 
-def has_required_spread(spec: PodSpec) -> bool:
-    constraints = spec.topology_spread_constraints
-    return any(each.when_unsatisfiable != "ScheduleAnyway" for each in constraints)
-
-
-def unchecked(spec: PodSpec) -> list[str]:
-    """What else kube-scheduler would weigh for this pod, beyond `obstacle` and room."""
-    affinity, containers = spec.affinity, spec.init_containers + spec.containers
-    present = {
-        "volumes": any(each.persistent_volume_claim or each.ephemeral for each in spec.volumes),
-        "host ports": any(port.host_port for each in containers for port in each.ports),
-        "resource claims": spec.resource_claims,
-        "affinity between pods": affinity
-        and (affinity.pod_affinity.required or affinity.pod_anti_affinity.required),
-        "topology spread": has_required_spread(spec),
-    }
-    return [name for name, is_present in present.items() if is_present]
+def has_claimed_volumes(spec: PodSpec) -> bool:
+    return any(volume.persistent_volume_claim or volume.ephemeral for volume in spec.volumes)
 
 
 def needs_node_features(pod: Pod) -> bool:

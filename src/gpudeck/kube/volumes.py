@@ -30,7 +30,13 @@ class VolumeAffinity(Slim):
     required: NodeTerms | None = None
 
 
+class ClaimRef(Slim):
+    namespace: str = ""
+    name: str = ""
+
+
 class VolumeSpec(InTreeDisks):
+    claim_ref: ClaimRef | None = None
     csi: CsiSource | None = None
     node_affinity: VolumeAffinity | None = None
 

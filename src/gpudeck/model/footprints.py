@@ -1,6 +1,6 @@
 """What the scheduling rules of other pods can see of a pod. Everything here is immutable."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 import msgspec
@@ -56,6 +56,9 @@ class AffinityTerm(NamedTuple):
             and matches(self.namespace_selector, namespace_labels)
         )
 
+    def stays_within(self, namespaces: Set[str]) -> bool:
+        return self.namespace_selector is None and self.namespaces <= namespaces
+
     def selects(self, labels: Mapping[str, str]) -> bool:
         return self.selector is not None and matches(self.selector, labels)
 
@@ -81,3 +84,5 @@ class Footprint(msgspec.Struct, frozen=True, gc=False):
     """The names of the PersistentVolumeClaims that the pod mounts."""
     is_leaving: bool = False
     """Topology spread does not count a pod that is being deleted. Every other rule does."""
+    affinity: tuple[AffinityTerm, ...] = ()
+    """kube-scheduler ignores these terms once the pod is bound, but defrag keeps them true."""

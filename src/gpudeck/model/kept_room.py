@@ -6,6 +6,7 @@ import msgspec
 from msgspec import field
 
 from gpudeck.model import records
+from gpudeck.model.footprints import Amounts
 from gpudeck.model.grants import Share
 
 KEPT_ROOM_ANNOTATION = "gpudeck.io/gathered"
@@ -37,6 +38,7 @@ class KeptRoom(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     memory_mib: records.Mebibytes = field(name="memoryMiB", default=0)
     purpose: str = Purpose.GATHERING
     """A newer leader may write a purpose that `Purpose` lacks."""
+    resources: Amounts = ()
 
 
 class KeptRooms(records.Record, frozen=True, omit_defaults=True):

@@ -20,7 +20,7 @@ from gpudeck.placement.ledger import Ledger
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.table import Bools
 from gpudeck.placement.transaction import Transaction
-from gpudeck.placement.victims import Evictable, VictimRules, VictimSearch, VictimSet
+from gpudeck.placement.victims import Evictable, Ties, VictimRules, VictimSearch, VictimSet
 
 _ANY_WHOLE_CARD = PodNeeds(Request((Ask("any"),), (frozenset({"any"}),)))
 # Some ten seconds of work for a whole plan.
@@ -33,10 +33,21 @@ _NODES_PER_BATCH = 64
 @dataclass(frozen=True)
 class MovablePod:
     needs: PodNeeds
-    nodes: Bools
-    """Those that it may use, room aside."""
+    nodes: Callable[[], Bools]
+    """Returns the nodes that suit the pod in everything but cards, as the ledger is then."""
     place: Callable[[Bools, Effort], Placement | None]
-    """Where among some nodes the scheduler would put it."""
+    """Says where among some nodes the scheduler would put the pod."""
+    destinations: Callable[[], Bools]
+    """Returns those of `nodes` to which a bound pod can safely move."""
+
+
+@dataclass(frozen=True)
+class Waiter:
+    uid: str
+    pod: MovablePod
+    clearable: Bools
+    """The nodes on which moves may also free CPU, ports and the like, beside cards."""
+    ties: Callable[[Effort], Ties]
 
 
 @dataclass(frozen=True)
@@ -51,6 +62,8 @@ class Gain:
     moves: tuple[Move, ...]
     room: Placement
     """What the moves free."""
+    frees_more_than_cards: bool = False
+    """Whether the waiting pod also needs the CPU, the ports or the absence of the moved pods."""
 
 
 class Mover:
@@ -77,19 +90,27 @@ class Mover:
         self.effort = Effort(_UNITS_PER_PLAN)
 
     def fits(self, pod: MovablePod) -> bool:
-        nodes = pod.nodes & self._ledger.table.with_room_for(pod.needs)
-        found = pod.place(nodes, effort := Effort())
+        found = pod.place(pod.nodes(), effort := Effort())
         self.effort.used += _UNITS_PER_MOVE + effort.used
         return found is not None
 
-    def make_room(self, waiter: MovablePod, *, most_moves: int) -> Gain | None:
-        nodes = waiter.nodes & self._ledger.table.with_room_for(waiter.needs)
+    def make_room(self, waiter: Waiter, *, most_moves: int) -> Gain | None:
+        """Tries first the nodes where only cards are in the pod's way, and then the other nodes."""
+        suiting = waiter.pod.nodes()
+        if gain := self._make_room_on(suiting, waiter, most_moves):
+            return gain
+        gain = self._make_room_on(waiter.clearable & ~suiting, waiter, most_moves)
+        return gain and replace(gain, frees_more_than_cards=True)
+
+    def _make_room_on(self, nodes: Bools, waiter: Waiter, most_moves: int) -> Gain | None:
+        needs = waiter.pod.needs
         effort = Effort(4 * UNITS_PER_PREEMPTION)
         gain = None
-        for batch in self._batches(waiter.needs, nodes):
-            victim_sets = self._search(waiter.needs, batch, effort).victim_sets()
+        for batch in self._batches(needs, nodes):
+            victim_sets = self._search(needs, batch, effort, waiter.ties(effort)).victim_sets()
             few = takewhile(lambda victim_set: len(victim_set.victims) <= most_moves, victim_sets)
-            gain = next(filter(None, (self._carry_out(each, effort) for each in few)), None)
+            gains = (self._carry_out(victim_set, effort, waiter) for victim_set in few)
+            gain = next(filter(None, gains), None)
             self.effort.used += _UNITS_PER_NODE * len(batch)
             if gain or effort.is_spent:
                 break
@@ -164,7 +185,9 @@ class Mover:
         names = names[: self._most_nodes]
         return [names[at : at + _NODES_PER_BATCH] for at in range(0, len(names), _NODES_PER_BATCH)]
 
-    def _search(self, needs: PodNeeds, nodes: list[str], effort: Effort) -> VictimSearch:
+    def _search(
+        self, needs: PodNeeds, nodes: list[str], effort: Effort, ties: Ties | None = None
+    ) -> VictimSearch:
         table, allocations = self._ledger.table, self._ledger.allocations
         gap_mib = int((table.free_mib * self._usable_cards).max(initial=0))
         has_idle = bool((table.idle & self._usable_cards).any())
@@ -178,42 +201,56 @@ class Mover:
             return Evictable() if has_a_chance else None
 
         rules = VictimRules(evictable, allowed={}, weighs_capacity=False)
-        search = VictimSearch(self._ledger, needs, rules, effort)
+        search = VictimSearch(self._ledger, needs, rules, effort, ties)
         search.consider(sorted(nodes))
         return search
 
-    def _carry_out(self, victim_set: VictimSet, effort: Effort) -> Gain | None:
+    def _carry_out(
+        self, victim_set: VictimSet, effort: Effort, waiter: Waiter | None = None
+    ) -> Gain | None:
         if not self._movable >= set(victim_set.victims):
             return None
-        return self._move_all(victim_set.pods, victim_set.placement, effort)
+        return self._move_all(victim_set.pods, victim_set.placement, effort, waiter)
 
-    def _move_all(self, pods: Iterable[str], room: Placement, effort: Effort) -> Gain | None:
-        """All of them, or none."""
-        ledger, moves = self._ledger, list[Move]()
+    def _move_all(
+        self, pods: Iterable[str], room: Placement, effort: Effort, waiter: Waiter | None = None
+    ) -> Gain | None:
+        """Moves all of the pods, or none."""
+        ledger = self._ledger
+        moves = list[Move]()
         sources = {uid: ledger.allocations[uid] for uid in pods}
         # A failed move could not go back to a card that is out of service.
         if not (sources and all(map(ledger.is_sound, sources.values()))):
             return None
         with Transaction(ledger) as transaction:
-            transaction.add(room.allocation)
             for uid in sorted(sources, key=lambda uid: -sources[uid].charges[0].memory_mib):
-                if (target := self._destination(uid, sources[uid], effort)) is None:
+                if (target := self._destination(uid, room.allocation, effort)) is None:
                     return None
                 moves.append(Move(uid, sources[uid], target))
                 transaction.put(uid, target.allocation)
+            if waiter is None:
+                transaction.add(room.allocation)
+            elif waiter.pod.nodes()[ledger.table.columns[room.node]]:
+                transaction.put(waiter.uid, room.allocation)
+            else:
+                return None
             if not ledger.is_sound(room.allocation):
                 return None
             transaction.commit(into=self._plan)
         self._movable.difference_update(sources)
         return Gain(tuple(moves), room)
 
-    def _destination(self, uid: str, source: Allocation, effort: Effort) -> Placement | None:
-        pod, table = self._movable_pod(uid), self._ledger.table
-        if pod is None:
+    def _destination(self, uid: str, room: Allocation, effort: Effort) -> Placement | None:
+        """The destination has to suit the pod both before and after the room has been taken."""
+        if (pod := self._movable_pod(uid)) is None:
             return None
-        roomy = table.with_room_for(pod.needs)
-        # On its own node it takes back the CPU and memory that it gives up.
-        nodes = pod.nodes & (roomy | table.mask_of([source.node])) & self._in_use
+        nodes = pod.destinations() & self._in_use
+        with Transaction(self._ledger) as transaction:
+            transaction.add(room)
+            return self._place(pod, nodes & pod.nodes() if room.footprint else nodes, effort)
+
+    def _place(self, pod: MovablePod, nodes: Bools, effort: Effort) -> Placement | None:
+        table = self._ledger.table
         if self._unreserved is not None:
             least_mib = max(1, min(ask.memory_mib for ask in pod.needs.request.asks))
             nodes &= (table.free_mib * self._usable_cards >= least_mib).any(axis=0)

@@ -1,6 +1,6 @@
 """An index of the ledger's allocations by what other pods' rules look for."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 from gpudeck.model.footprints import AffinityTerm, Footprint, HostPort
 from gpudeck.placement.allocations import Allocation, Key
@@ -18,13 +18,26 @@ class Residents:
         """The pods that have each anti-affinity term, each host port, and each claim."""
         self._terms: dict[str, set[AffinityTerm]] = {}
         """The anti-affinity terms that cover each namespace."""
+        self.read: set[str] | None = None
+        """With a digest, the pods of only these namespaces have their labels and terms here."""
+        self.named_by_unread: set[str] = set()
+        """The namespaces that the terms of the other pods may cover."""
 
     def copy(self) -> "Residents":
         twin = Residents()
         twin.by_namespace = {name: held.copy() for name, held in self.by_namespace.items()}
         twin._by_feature = {feature: held.copy() for feature, held in self._by_feature.items()}
         twin._terms = {name: terms.copy() for name, terms in self._terms.items()}
+        twin.read = self.read and self.read.copy()
+        twin.named_by_unread = self.named_by_unread.copy()
         return twin
+
+    def has_read(self, namespace: str) -> bool:
+        return self.read is None or namespace in self.read
+
+    def can_judge(self, terms: Iterable[AffinityTerm]) -> bool:
+        """Whether every pod that the terms may name has its labels here."""
+        return self.read is None or all(term.stays_within(self.read) for term in terms)
 
     def with_port(self, port: HostPort) -> Listing:
         """Returns the pods that use the port on any address."""

@@ -7,7 +7,7 @@ from functools import partial
 from gpudeck.kube.apply import Json, apply, collection_of
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
-from gpudeck.model.clusters import Cluster
+from gpudeck.model.clusters import CLUSTER_SCOPED, Cluster
 from gpudeck.sandbox.behaviour import USES
 from gpudeck.sandbox.controlplane import ControlPlane, answers
 from gpudeck.sandbox.installation import NAMESPACE
@@ -113,7 +113,7 @@ def _bare(written: Json) -> Json:
 
 
 def _namespace(written: Json) -> str:
-    is_global = written["kind"] in ("Namespace", "Team", "DeviceClass")
+    is_global = written["kind"] in CLUSTER_SCOPED
     return "" if is_global else written["metadata"].get("namespace") or "default"
 
 

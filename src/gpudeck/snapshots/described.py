@@ -43,5 +43,7 @@ def of_cluster_file(cluster: Cluster) -> Snapshot:
         succeeded=[pod for pod in objects.pods if pod.status.phase == "Succeeded"],
         kept=cluster.kept_room,
         claim_objects=objects.claim_objects,
+        storage=objects.storage,
+        runtime_classes=objects.runtime_classes,
         described={node.name: node for node in cluster.nodes},
     )

@@ -15,9 +15,11 @@ from typing import Annotated
 import msgspec
 
 from gpudeck.cluster.team_objects import TeamSpec
+from gpudeck.cluster.volumes import Reach
 from gpudeck.fairshare.reports import TeamReport
 from gpudeck.kube.objects import NodeSpec
 from gpudeck.model.cards import Card
+from gpudeck.model.footprints import Amounts, HostPort
 from gpudeck.model.kept_room import KeptRoom
 from gpudeck.model.probes import Proof
 from gpudeck.model.teams import Held
@@ -40,6 +42,27 @@ def is_alias(name: str) -> bool:
     return name.startswith(_ALIAS_PREFIX)
 
 
+def claim_alias(namespace_key: str, name: str) -> str:
+    return alias_of(f"{namespace_key}/{name}")
+
+
+class Extras(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """What a pod takes of its node, beside cards, CPU and whole MiB of memory."""
+
+    resources: Amounts = ()
+    rounding_bytes: int = 0
+    host_ports: tuple[HostPort, ...] = ()
+
+
+class DigestClaim(msgspec.Struct, array_like=True, gc=False):
+    is_exclusive: bool
+    problem: str
+    volume: int | None
+    """A position in `Digest.volumes`, or None if the claim is bound to no known volume."""
+    disk: int
+    """The claims of one CSI volume have the same number."""
+
+
 class BoundPod(msgspec.Struct, array_like=True, gc=False):
     """In JSON this is an array, because there may be 100,000 pods. New fields go last."""
 
@@ -59,6 +82,10 @@ class BoundPod(msgspec.Struct, array_like=True, gc=False):
     disruption_budget: int
     """A position in `Digest.disruption_budgets`."""
     deletion_timestamp: str | None
+    extras: int
+    """A position in `Digest.extras`."""
+    claims: tuple[str, ...]
+    """The aliases of the pod's PersistentVolumeClaims."""
 
 
 class DigestNode(msgspec.Struct, rename="camel", gc=False):
@@ -74,6 +101,9 @@ class DigestNode(msgspec.Struct, rename="camel", gc=False):
     pods: list[BoundPod]
     excesses: tuple[Excess, ...] = ()
     proofs: tuple[Proof, ...] = ()
+    resources: Amounts = ()
+    rounding_bytes: int = 0
+    attach_limits: dict[str, int] = {}
 
 
 class DigestTeam(msgspec.Struct):
@@ -95,8 +125,13 @@ class Digest(msgspec.Struct, rename="camel"):
     """What the bound pods hold, by namespace and model."""
     with_affinity: list[str]
     """The namespaces with a pod that has to be near others, or away from them."""
-    repelling: list[str]
-    """The namespaces with a pod whose anti-affinity reaches into other namespaces."""
+    crossing: list[str]
+    """The namespaces with a pod whose affinity or anti-affinity reaches into other namespaces."""
+    extras: list[Extras]
+    claims: dict[str, DigestClaim] | None
+    """Every PersistentVolumeClaim by its alias, or None if the leader does not know them."""
+    volumes: list[tuple[Reach, str, bool]]
+    """The kinds of volume: where one reaches, its CSI driver, and whether it has unknown rules."""
     anchored: tuple[str, ...] = ()
 
 
@@ -111,6 +146,8 @@ class OwnPart(msgspec.Struct, rename="camel"):
     positions: dict[str, int] = {}
     """The position in the queue of each of the namespace's waiting pods, by UID."""
     queue_length: int = 0
+    is_named_by_others: bool = False
+    """Whether the affinity or anti-affinity of another namespace's pod covers this namespace."""
 
 
 class Answer(msgspec.Struct):

@@ -11,25 +11,35 @@ from msgspec import NODEFAULT
 from msgspec.structs import fields, replace
 
 from gpudeck.cluster.gangs import POD_GROUP_PATHS
+from gpudeck.cluster.requests import requests_of
 from gpudeck.cluster.team_objects import API_VERSION, TeamObject
 from gpudeck.delivery.variables import VALUE_PREFIX
 from gpudeck.kube import claims
 from gpudeck.kube.apply import Json
 from gpudeck.kube.disruption_budgets import DisruptionBudget
-from gpudeck.kube.objects import Object, Pod, PodStatus, Volume
+from gpudeck.kube.objects import Condition, ContainerStatus, Object, Pod, PodStatus, Volume
 from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
+from gpudeck.kube.runtime_classes import RuntimeClass
+from gpudeck.kube.volumes import CsiNode, PersistentVolume, PersistentVolumeClaim
+from gpudeck.model.clusters import CLUSTER_SCOPED
 from gpudeck.model.errors import InputError, quoted
 from gpudeck.model.fields import at
 from gpudeck.model.gangs import PodGroupSystem
 from gpudeck.snapshots.snapshot import Snapshot
+from gpudeck.snapshots.storage import Storage
 
 _POD_GROUP_VERSIONS = {
     system: "/".join(path.split("/")[2:4]) for system, path in POD_GROUP_PATHS.items()
 }
+_CLAIM = "v1", "PersistentVolumeClaim"
+_VOLUME = "v1", "PersistentVolume"
+_CSI_NODE = "storage.k8s.io/v1", "CSINode"
+_RUNTIME_CLASS = "node.k8s.io/v1", "RuntimeClass"
 # Other annotations may hold secrets, as may environment variables, and placement reads neither.
 _PLACEMENT_KEYS = re.compile(
     r"(?i)gpu|volcano|hami\.io|nvidia|aliyun|^scheduling\.|config\.mirror|safe-to-evict|not-disrupt"
+    r"|bind-completed"
 )
 _LEFT_OUT = {"env", "role", "resource_version", "read_error", "ephemeral_containers"}
 
@@ -43,6 +53,8 @@ class FileObjects:
     disruption_budgets: list[DisruptionBudget] = field(default_factory=list)
     pod_groups: dict[PodGroupSystem, list[PodGroup]] = field(default_factory=dict)
     claim_objects: list[claims.ClaimObject] = field(default_factory=list)
+    storage: Storage = field(default_factory=Storage)
+    runtime_classes: list[RuntimeClass] = field(default_factory=list)
 
 
 def read_objects(written: Sequence[Json]) -> FileObjects:
@@ -54,6 +66,10 @@ def read_objects(written: Sequence[Json]) -> FileObjects:
         ("v1", "ResourceQuota"): (Quota, objects.quotas),
         ("policy/v1", "PodDisruptionBudget"): (DisruptionBudget, objects.disruption_budgets),
         (API_VERSION, "Team"): (TeamObject, objects.teams),
+        _CLAIM: (PersistentVolumeClaim, objects.storage.claims),
+        _VOLUME: (PersistentVolume, objects.storage.volumes),
+        _CSI_NODE: (CsiNode, objects.storage.csi_nodes),
+        _RUNTIME_CLASS: (RuntimeClass, objects.runtime_classes),
     }
     for system, version in _POD_GROUP_VERSIONS.items():
         kinds[version, "PodGroup"] = PodGroup, groups[system]
@@ -70,6 +86,8 @@ def read_objects(written: Sequence[Json]) -> FileObjects:
                 raise InputError(f"the {key[1]} {quoted(item.metadata.name)} appears twice")
             uids.add(item.metadata.uid)
     objects.pod_groups = {system: listed for system, listed in groups.items() if listed}
+    # A file with no storage at all says nothing about volumes, so the pods' claims may exist.
+    objects.storage.is_complete = objects.storage != Storage()
     return objects
 
 
@@ -81,7 +99,7 @@ def _read(written: Json, kind: type[Object]) -> Object:
     metadata = item.metadata
     if not metadata.name:
         raise InputError(f"the {written['kind']} has no metadata.name")
-    if written["kind"] not in ("Namespace", "Team", "DeviceClass"):
+    if written["kind"] not in CLUSTER_SCOPED:
         metadata.namespace = metadata.namespace or "default"
     metadata.uid = metadata.uid or f"{written['apiVersion']}/{written['kind']}/{item.full_name}"
     return item
@@ -100,11 +118,37 @@ def written_objects(snapshot: Snapshot) -> Iterator[Json]:
     for name, kind in claims.KINDS.items():
         alike = (item for item in snapshot.claim_objects if isinstance(item, kind))
         yield from (_written(claims.API_VERSION, name, item) for item in alike)
+    for key, items in (
+        (_CLAIM, snapshot.storage.claims),
+        (_VOLUME, snapshot.storage.volumes),
+        (_CSI_NODE, snapshot.storage.csi_nodes),
+        (_RUNTIME_CLASS, snapshot.runtime_classes),
+    ):
+        yield from (_written(*key, item) for item in items)
     for pod in (*snapshot.pods, *snapshot.succeeded):
-        ready = (condition for condition in pod.status.conditions if condition.type == "Ready")
-        status = PodStatus(phase=pod.status.phase, conditions=tuple(ready))
+        status = _status_of(pod)
         volumes = tuple(volume for volume in pod.spec.volumes if volume != Volume(name=volume.name))
         yield _written("v1", "Pod", Pod(pod.metadata, replace(pod.spec, volumes=volumes), status))
+
+
+def _status_of(pod: Pod) -> PodStatus:
+    """The containers' statuses are kept only during a resize, when they count as requests."""
+    conditions = (
+        Condition(condition.type, condition.status, reason=condition.reason)
+        for condition in pod.status.conditions
+        if condition.type in ("Ready", "PodResizePending")
+    )
+    status = PodStatus(phase=pod.status.phase, conditions=tuple(conditions))
+    if requests_of(pod) != requests_of(Pod(pod.metadata, pod.spec)):
+        status.container_statuses = tuple(
+            ContainerStatus(
+                container.name,
+                resources=container.resources,
+                allocated_resources=container.allocated_resources,
+            )
+            for container in pod.container_statuses
+        )
+    return status
 
 
 def _written(api_version: str, kind: str, item: Object) -> Json:

@@ -19,24 +19,31 @@ from gpudeck.kube.objects import UNFINISHED, Node, Object, Pod, succeeded_under
 from gpudeck.kube.paths import (
     CLAIM_TEMPLATES,
     CLAIMS,
+    CSI_NODES,
     DEVICE_CLASSES,
     DISRUPTION_BUDGETS,
     LEASES,
     NAMESPACES,
     NODES,
+    PERSISTENT_VOLUME_CLAIMS,
+    PERSISTENT_VOLUMES,
     PODS,
     QUOTAS,
     RESOURCE_SLICES,
+    RUNTIME_CLASSES,
     TEAMS,
     path_to,
 )
 from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
+from gpudeck.kube.runtime_classes import RuntimeClass
+from gpudeck.kube.volumes import CsiNode, PersistentVolume, PersistentVolumeClaim
 from gpudeck.model.errors import UnreadableRecord
 from gpudeck.model.gangs import PodGroupSystem
 from gpudeck.model.kept_room import KEPT_ROOM_ANNOTATION, KeptRooms
 from gpudeck.model.settings import Settings
 from gpudeck.snapshots.snapshot import Snapshot
+from gpudeck.snapshots.storage import Storage
 
 T = TypeVar("T")
 Named = TypeVar("Named", Node, Pod)
@@ -65,9 +72,21 @@ async def of_lists(lister: Lister, installed: Installed | None) -> Snapshot:
         await claim_objects(lister, installed.settings) if installed else (),
         await lister.available(RESOURCE_SLICES, ResourceSlice, SLICES_QUERY),
         await lister.available(CLAIMS, Claim),
+        await _storage(lister),
+        await lister.available(RUNTIME_CLASSES, RuntimeClass),
         anchored=kept.anchored,
         release=await lister.release(),
     )
+
+
+async def _storage(lister: Lister) -> Storage:
+    claims, volumes, csi_nodes = await asyncio.gather(
+        if_allowed(lister.all(PERSISTENT_VOLUME_CLAIMS, PersistentVolumeClaim)),
+        if_allowed(lister.all(PERSISTENT_VOLUMES, PersistentVolume)),
+        if_allowed(lister.all(CSI_NODES, CsiNode)),
+    )
+    is_complete = None not in (claims, volumes, csi_nodes)
+    return Storage(claims or [], volumes or [], csi_nodes or [], is_complete)
 
 
 async def pod_groups(lister: Lister, namespace: str = "") -> dict[PodGroupSystem, list[PodGroup]]:

@@ -11,8 +11,9 @@ from gpudeck.cluster.convert import bare_spec
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_objects import TeamObject
 from gpudeck.fairshare.reports import TeamReport, team_reports
-from gpudeck.kube.affinity import affinity_terms, anti_affinity_terms
+from gpudeck.kube.footprints import footprint_of, rules_of
 from gpudeck.kube.objects import Metadata, Node, Pod
+from gpudeck.model.footprints import Footprint
 from gpudeck.model.grants import Charge
 from gpudeck.model.kept_room import KeptRoom, Purpose
 from gpudeck.model.reasons import Reason, ReasonCode
@@ -21,9 +22,12 @@ from gpudeck.model.workloads import WorkloadId
 from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.ledger import Host
 from gpudeck.snapshots.digest import Answer, DigestNode, is_alias
+from gpudeck.snapshots.digest_volumes import DigestVolumes
 from gpudeck.snapshots.snapshot import Snapshot
 
 _CODES = {code.value: code for code in ReasonCode}
+# The footprints from the digest have no labels. Under this namespace, no pod's term names them.
+_UNREAD = "?"
 
 
 @dataclass(kw_only=True)
@@ -34,12 +38,13 @@ class PartialSnapshot(Snapshot):
     answer: Answer
     names: dict[str, str]
     """The name of each object that the user may read, by alias. Others keep their aliases."""
+    keys: dict[str, str]
+    """The key of each namespace that the user may read."""
     listed: set[str]
     """The namespaces whose pods are all in `pods`."""
     list_pods: Callable[[str, str], list[Pod]] | None = None
     """Lists a namespace's pods on one node, or on all nodes. The call blocks."""
     _asked: set[tuple[str, str]] = field(default_factory=set)
-    _by_namespace: dict[str, list[Pod]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         nodes = sorted(self.answer.digest.nodes, key=lambda node: node.name)
@@ -52,20 +57,45 @@ class PartialSnapshot(Snapshot):
             self._list_once(allocation.namespace, allocation.node)
         return super().pod(uid)
 
-    def more_neighbours_of(self, pod: Pod) -> Sequence[Pod]:
+    def read_neighbours_of(self, pod: Pod) -> None:
         namespace = pod.metadata.namespace
-        has_terms = affinity_terms(pod) or anti_affinity_terms(pod)
-        if has_terms or namespace in map(self._name, self.answer.digest.with_affinity):
-            self._list_once(namespace, "")
-        return self._by_namespace.get(namespace, ())
+        rules = rules_of(pod)
+        terms = rules.affinity + rules.anti_affinity
+        named = {name for term in terms for name in term.namespaces}
+        if (
+            rules.spreads
+            or self.state.volumes.mounts_of(pod).exclusive_claims
+            or namespace in self.state.ledger.residents.named_by_unread
+        ):
+            named.add(namespace)
+        residents = self.state.ledger.residents
+        if residents.read is None:
+            return
+        self._put_footprint(pod.metadata.uid)
+        for name in (named & self.keys.keys()) - residents.read if self.list_pods else ():
+            for neighbour in self._list_once(name, ""):
+                self._put_footprint(neighbour.metadata.uid)
+            residents.read.add(name)
+            residents.named_by_unread.discard(name)
 
-    def _list_once(self, namespace: str, node: str) -> None:
-        if self.list_pods and namespace in self._unlisted and (namespace, node) not in self._asked:
-            self._asked.add((namespace, node))
-            pods = self.list_pods(namespace, node)
-            self._by_uid.update((pod.metadata.uid, pod) for pod in pods)
-            if not node:
-                self._by_namespace[namespace] = pods
+    def _put_footprint(self, uid: str) -> None:
+        """Replaces what the digest says of a bound pod with the pod's own labels and terms."""
+        ledger = self.state.ledger
+        allocation = ledger.allocations.get(uid)
+        if allocation is None or (pod := self._by_uid.get(uid)) is None:
+            return
+        if allocation.footprint is None or allocation.footprint.namespace == _UNREAD:
+            ledger.swap(uid, replace(allocation, footprint=footprint_of(pod)))
+
+    def _list_once(self, namespace: str, node: str) -> list[Pod]:
+        if not self.list_pods or namespace not in self._unlisted:
+            return []
+        if not self._asked.isdisjoint([(namespace, node), (namespace, "")]):
+            return []
+        self._asked.add((namespace, node))
+        pods = self.list_pods(namespace, node)
+        self._by_uid.update((pod.metadata.uid, pod) for pod in pods)
+        return pods
 
     def team_reports(self) -> list[TeamReport]:
         team = self.answer.own.team
@@ -94,8 +124,19 @@ class PartialSnapshot(Snapshot):
 
     def _with_nodes(self) -> ClusterState:
         # The leader has closed the nodes whose agents are silent.
-        state = ClusterState(self.settings, Clock())
         digest = self.answer.digest
+        state = ClusterState(
+            self.settings, Clock(), volumes=DigestVolumes(digest, self.keys), release=self.release
+        )
+        residents = state.ledger.residents
+        if self.only_namespace:
+            residents.read = {self.only_namespace}
+            residents.named_by_unread = (
+                residents.read.copy() if self.answer.own.is_named_by_others else set()
+            )
+        elif self._unlisted:
+            residents.read = self.listed.copy()
+            residents.named_by_unread = {*map(self._name, digest.with_affinity)} - self.listed
         for lease in self.heartbeats or ():
             state.heartbeats.put(lease)
         state.nodes.offered = frozenset(digest.offered)
@@ -131,6 +172,10 @@ class PartialSnapshot(Snapshot):
                 if (namespace := self._namespaces[pod.namespace]) in self.listed:
                     continue
                 is_readable = namespace in self._unlisted
+                extras = self.answer.digest.extras[pod.extras]
+                footprint = None
+                if extras.host_ports or pod.claims:
+                    footprint = Footprint(_UNREAD, host_ports=extras.host_ports, claims=pod.claims)
                 allocation = Allocation(
                     node.name,
                     tuple([Charge(uuids.get(at), *rest) for at, rest in pod.charges]),
@@ -140,6 +185,9 @@ class PartialSnapshot(Snapshot):
                     workload(namespace, pod.workload) if pod.workload and is_readable else None,
                     pod.priority,
                     is_granted=pod.is_granted,
+                    resources=extras.resources,
+                    rounding_bytes=extras.rounding_bytes,
+                    footprint=footprint,
                 )
                 state.ledger.swap(pod.uid, allocation)
                 if pod.is_occupant:
@@ -175,4 +223,6 @@ def _host_of(node: DigestNode) -> Host:
         closed,
         excesses=node.excesses,
         proofs=node.proofs,
+        resources=node.resources,
+        rounding_bytes=node.rounding_bytes,
     )

@@ -18,12 +18,14 @@ from gpudeck.fairshare.reports import TeamReport, team_reports
 from gpudeck.kube.claims import Claim, ClaimObject, ResourceSlice
 from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.fit_errors import fit_error_of
+from gpudeck.kube.footprints import footprint_of
 from gpudeck.kube.isolation import put_or_outline
 from gpudeck.kube.leases import Lease
 from gpudeck.kube.objects import Node, Object, Pod
 from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
 from gpudeck.kube.releases import NEWEST, Release
+from gpudeck.kube.runtime_classes import RuntimeClass
 from gpudeck.model.gangs import PodGroupSystem
 from gpudeck.model.kept_room import KeptRoom, Purpose
 from gpudeck.model.settings import Settings
@@ -31,6 +33,7 @@ from gpudeck.model.usage import Usage
 from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.reservations import Reservation
 from gpudeck.placement.transaction import Transaction
+from gpudeck.snapshots.storage import Storage
 
 
 class Forecast(NamedTuple):
@@ -63,6 +66,8 @@ class Snapshot:
     """These are read only if the settings have device classes."""
     nvidia_slices: Sequence[ResourceSlice] = ()
     allocated_claims: Sequence[Claim] = ()
+    storage: Storage = field(default_factory=Storage)
+    runtime_classes: Sequence[RuntimeClass] = ()
     release: Release = field(default=NEWEST, kw_only=True)
     anchored: Sequence[str] = ()
     """The UIDs of the pods that the leader has anchored."""
@@ -74,6 +79,7 @@ class Snapshot:
     @cached_property
     def state(self) -> ClusterState:
         state = self._with_nodes()
+        self.storage.put_into(state.volumes)
         self.pods[:] = [put_or_outline(state.pods.put, pod) for pod in self.pods]
         for pdb in self.disruption_budgets:
             put_or_outline(state.disruption_budgets.put, pdb)
@@ -113,9 +119,13 @@ class Snapshot:
         """Returns None if the pod is gone, or if the user may not read it."""
         return self._by_uid.get(uid)
 
-    def more_neighbours_of(self, pod: Pod) -> Sequence[Pod]:
-        """Returns the unlisted pods of a pod's namespace, if affinity could tie them to the pod."""
-        return ()
+    def read_neighbours_of(self, pod: Pod) -> None:
+        """Reads the pods that a rule may tie to this pod, if the ledger lacks their labels."""
+
+    @property
+    def pods_read(self) -> Collection[Pod]:
+        """`pods`, and the pods that have been read since because they were needed."""
+        return self._by_uid.values()
 
     @cached_property
     def _by_uid(self) -> dict[Key, Pod]:
@@ -149,7 +159,7 @@ class Snapshot:
         with Transaction(self.state.ledger) as transaction:
             for room in self.kept_rooms:
                 if room.pod not in but_for:
-                    transaction.add(_allocation_of(room))
+                    transaction.add(_allocation_of(self.state, room))
             yield
 
     def cycle_over(self, state: ClusterState) -> Cycle:
@@ -158,7 +168,7 @@ class Snapshot:
             if room.pod in state.pods.unbound and room.purpose != Purpose.DEFRAG:
                 state.reservations.add(_reservation_of(state, room))
             else:
-                state.ledger.add(_allocation_of(room))
+                state.ledger.add(_allocation_of(state, room))
         cycle = Cycle(state)
         cycle.restore()
         for queued in [*cycle.queue.pods.values()]:
@@ -215,16 +225,24 @@ class Snapshot:
         return held.problem
 
 
-def _allocation_of(room: KeptRoom, namespace: str = "") -> Allocation:
-    charges = tuple(share.charge for share in room.shares)
-    slots = int(room.purpose != Purpose.DEFRAG)
+def _allocation_of(state: ClusterState, room: KeptRoom, namespace: str = "") -> Allocation:
+    # The room of a move is only cards. Other room keeps the ports and the labels of its pod too.
+    is_whole_pod = room.purpose != Purpose.DEFRAG
+    waiting = state.pods.unbound.get(room.pod) if is_whole_pod else None
     return Allocation(
-        room.node, charges, room.cpu_milli, room.memory_mib, namespace, pod_slots=slots
+        room.node,
+        tuple(share.charge for share in room.shares),
+        room.cpu_milli,
+        room.memory_mib,
+        namespace,
+        pod_slots=int(is_whole_pod),
+        resources=room.resources,
+        footprint=footprint_of(waiting) if waiting else None,
     )
 
 
 def _reservation_of(state: ClusterState, room: KeptRoom) -> Reservation:
-    allocation = _allocation_of(room, state.pods.unbound[room.pod].metadata.namespace)
+    allocation = _allocation_of(state, room, state.pods.unbound[room.pod].metadata.namespace)
     if room.purpose in (Purpose.GATHERING, Purpose.NEW_NODE, Purpose.REPLACEMENT):
         return Reservation(Purpose(room.purpose), room.pod, allocation)
     # The record does not say how far along a firm reservation is, so the cycle leaves it alone.

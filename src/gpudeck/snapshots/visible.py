@@ -28,10 +28,12 @@ from gpudeck.kube.paths import (
     NODES,
     PODS,
     QUOTAS,
+    RUNTIME_CLASSES,
     SERVICES,
     path_to,
 )
 from gpudeck.kube.quotas import Quota
+from gpudeck.kube.runtime_classes import RuntimeClass
 from gpudeck.kube.watching import list_all
 from gpudeck.model.errors import Error, InputError, quoted
 from gpudeck.snapshots import digest, listing
@@ -93,6 +95,7 @@ async def _of_one_namespace(lister: Lister, installed: Installed, name: str) -> 
     if (key := await if_allowed(lister.client.find(key_path, Object))) is None:
         raise NoDigest(f"{_NO_KEY} of the namespace {quoted(name)}")
     answer = await _answer(lister.client, installed, key)
+    namespace = await if_allowed(lister.client.find(path_to(NAMESPACES, name=name), Object))
     pdbs = await lister.available(path_to(DISRUPTION_BUDGETS, name), DisruptionBudget)
     return PartialSnapshot(
         installed.settings,
@@ -100,13 +103,17 @@ async def _of_one_namespace(lister: Lister, installed: Installed, name: str) -> 
         by_name(pods),
         disruption_budgets=pdbs,
         teams=None,
+        namespaces=[namespace] if namespace else [],
         quotas=await lister.available(path_to(QUOTAS, name), Quota),
         pod_groups=await listing.pod_groups(lister, name),
         succeeded=await listing.succeeded_members(lister, installed.settings, pods, name),
         claim_objects=await listing.claim_objects(lister, installed.settings, name),
         only_namespace=name,
+        runtime_classes=await lister.available(RUNTIME_CLASSES, RuntimeClass),
+        release=await lister.release(),
         answer=answer,
         names=_names(answer, [key], pdbs),
+        keys={name: key.metadata.uid},
         listed={name},
     )
 
@@ -135,7 +142,7 @@ async def _of_all_namespaces(
         members = [*filter(readable_membership, pods)]
         enforced = [quota for quota in quotas if held_keys(quota.spec.hard, settings)]
         needed = {item.metadata.namespace for item in (*members, *enforced)}
-        listed &= {default_namespace, *needed, *map(names.get, answer.digest.repelling)}
+        listed &= {default_namespace, *needed, *map(names.get, answer.digest.crossing)}
         pods = [pod for pod in pods if pod.metadata.namespace not in listed]
         for name in listed:
             pods += await lister.all(path_to(PODS, name), Pod, UNFINISHED)
@@ -154,8 +161,11 @@ async def _of_all_namespaces(
         pod_groups=await listing.pod_groups(lister),
         succeeded=await listing.succeeded_members(lister, settings, pods),
         claim_objects=await listing.claim_objects(lister, settings),
+        runtime_classes=await lister.available(RUNTIME_CLASSES, RuntimeClass),
+        release=await lister.release(),
         answer=answer,
         names=names,
+        keys={key.metadata.namespace: key.metadata.uid for key in keys},
         listed=listed,
         list_pods=partial(_list_blocking, await client.credentials.current()),
     )

@@ -9,6 +9,7 @@ from gpudeck.dialects import volcano
 from gpudeck.kube.apply import Json
 from gpudeck.kube.objects import Slim
 from gpudeck.kube.pod_groups import PodGroupSpec
+from gpudeck.kube.volumes import PersistentVolumeClaim
 from gpudeck.model.errors import InputError
 
 T = TypeVar("T")
@@ -22,12 +23,23 @@ class Replicas(NamedTuple):
     """In a workload with several templates, the role becomes part of each pod's name."""
     pods_per_controller: int = 0
     """If this is set, the workload creates one controller for each group of this many pods."""
+    claim_templates: tuple[PersistentVolumeClaim, ...] = ()
+    first_ordinal: int = 0
 
 
 class _Replicated(Slim):
     name: str = ""
     template: Json | None = None
     replicas: int = 1
+
+
+class _Ordinals(Slim):
+    start: int = 0
+
+
+class _StatefulSet(_Replicated):
+    volume_claim_templates: tuple[PersistentVolumeClaim, ...] = ()
+    ordinals: _Ordinals = msgspec.field(default_factory=_Ordinals)
 
 
 class _Job(Slim):
@@ -111,6 +123,16 @@ class _TrainJob(Slim):
 def _replicated(spec: Json) -> Iterator[Replicas]:
     workload = converted(spec, _Replicated)
     yield Replicas(workload.template, workload.replicas)
+
+
+def _stateful_set(spec: Json) -> Iterator[Replicas]:
+    workload = converted(spec, _StatefulSet)
+    yield Replicas(
+        workload.template,
+        workload.replicas,
+        claim_templates=workload.volume_claim_templates,
+        first_ordinal=workload.ordinals.start,
+    )
 
 
 def _daemon_set(spec: Json) -> Iterator[Replicas]:
@@ -216,12 +238,12 @@ def converted(written: object, kind: type[T]) -> T:
 
 
 VOLCANO_JOB = "batch.volcano.sh", "Job"
-_KUBEFLOW_JOBS = ("PyTorchJob", "TFJob", "MPIJob", "XGBoostJob", "PaddleJob", "JAXJob", "MXJob")
+KUBEFLOW_JOBS = ("PyTorchJob", "TFJob", "MPIJob", "XGBoostJob", "PaddleJob", "JAXJob", "MXJob")
 # The keys are an API group and a kind. Every built-in kind has the group "".
 WORKLOADS: dict[tuple[str, str], Callable[[Json], Iterator[Replicas]]] = {
     ("", "Deployment"): _replicated,
     ("", "ReplicaSet"): _replicated,
-    ("", "StatefulSet"): _replicated,
+    ("", "StatefulSet"): _stateful_set,
     ("", "ReplicationController"): _replicated,
     ("", "DaemonSet"): _daemon_set,
     ("", "Job"): _job,
@@ -229,7 +251,7 @@ WORKLOADS: dict[tuple[str, str], Callable[[Json], Iterator[Replicas]]] = {
     VOLCANO_JOB: _volcano_job,
     ("leaderworkerset.x-k8s.io", "LeaderWorkerSet"): _leader_worker_set,
     ("jobset.x-k8s.io", "JobSet"): _job_set,
-    **{("kubeflow.org", kind): _kubeflow_job for kind in _KUBEFLOW_JOBS},
+    **{("kubeflow.org", kind): _kubeflow_job for kind in KUBEFLOW_JOBS},
     ("kubeflow.org", "Notebook"): _replicated,
     ("trainer.kubeflow.org", "TrainJob"): _train_job,
     ("ray.io", "RayCluster"): _ray_cluster,

@@ -21,12 +21,15 @@ from gpudeck.kube.objects import Metadata, Node, Object, Owner, Pod
 from gpudeck.kube.paths import DRA_GROUP
 from gpudeck.kube.pod_groups import PodGroup
 from gpudeck.kube.quotas import Quota
+from gpudeck.kube.runtime_classes import RuntimeClass
 from gpudeck.kube.selectors import obstacle
+from gpudeck.kube.volumes import CsiNode, PersistentVolume, PersistentVolumeClaim
 from gpudeck.model.errors import InputError, quoted
 from gpudeck.model.gangs import PodGroupSystem
 from gpudeck.model.settings import Settings
 from gpudeck.model.wording import listed
 from gpudeck.snapshots.snapshot import Snapshot
+from gpudeck.snapshots.storage import Storage
 from gpudeck.workloads.claims import PlannedClaims
 from gpudeck.workloads.documents import Document, located
 from gpudeck.workloads.kinds import (
@@ -37,12 +40,22 @@ from gpudeck.workloads.kinds import (
     in_volcano_group,
     volcano_group,
 )
+from gpudeck.workloads.labels import controller_labels
 from gpudeck.workloads.surges import UpdateLimits, update_limits
+from gpudeck.workloads.templates import PodTemplate
 
 MAX_PODS = 200_000
 # Objects of these kinds may name GPU resources, but they create no pods.
 _MAKING_NO_PODS = ("LimitRange", "Node", "ConfigMap")
-_RULES = (("gpudeck.io", "Team"), ("", "Namespace"), ("", "ResourceQuota"))
+_RULES = (
+    ("gpudeck.io", "Team"),
+    ("", "Namespace"),
+    ("", "ResourceQuota"),
+    ("", "PersistentVolumeClaim"),
+    ("", "PersistentVolume"),
+    ("storage.k8s.io", "CSINode"),
+    ("node.k8s.io", "RuntimeClass"),
+)
 _POD_GROUPS: dict[tuple[str, str], PodGroupSystem] = {
     (path.split("/")[2], "PodGroup"): system for system, path in POD_GROUP_PATHS.items()
 }
@@ -55,7 +68,7 @@ _GPU_RESOURCE = re.compile(
 class WrittenPod:
     pod: Pod
     place: str
-    template: Json
+    template: PodTemplate
     """Replicas share one template object."""
     update: UpdateLimits | None = None
     """Only the pods of a Deployment have this."""
@@ -65,7 +78,8 @@ class WrittenPod:
         """The pod as the webhook would receive it."""
         owners = msgspec.to_builtins(self.pod.metadata.owner_references)
         added = {"namespace": self.pod.metadata.namespace, "ownerReferences": owners}
-        return self.template | {"metadata": {**self.template.get("metadata", {}), **added}}
+        written = self.template.written
+        return written | {"metadata": {**written.get("metadata", {}), **added}}
 
 
 @dataclass
@@ -79,6 +93,9 @@ class Manifests:
     namespaces: list[Object] = field(default_factory=list)
     quotas: list[Quota] = field(default_factory=list)
     pod_groups: list[tuple[PodGroupSystem, PodGroup]] = field(default_factory=list)
+    storage: Storage = field(default_factory=Storage)
+    """The claims include those that StatefulSets would create."""
+    runtime_classes: list[RuntimeClass] = field(default_factory=list)
 
 
 def read_manifests(documents: Iterable[Document], start: Snapshot, namespace: str) -> Manifests:
@@ -121,10 +138,14 @@ def _add_pods(into: Manifests, place: str, written: Json, start: Snapshot, names
         if role.template and start.settings.device_classes:
             home = converted(written, Object).metadata.namespace or namespace
             role = role._replace(template=into.claims.translated(role.template, home))
-        for pod in _pods(written, role, namespace, start.nodes):
-            into.pods.append(WrittenPod(pod, place, role.template or {}, update))
-            if len(into.pods) > MAX_PODS:
-                raise InputError(f"the manifests come to more than {MAX_PODS:,} pods")
+        for template, pod in _pods(written, role, namespace, start.nodes):
+            into.pods.append(WrittenPod(pod, place, template, update))
+            for claim, name in zip(role.claim_templates, template.new_claims(pod), strict=True):
+                metadata = Metadata(name, pod.metadata.namespace)
+                into.storage.claims.append(PersistentVolumeClaim(metadata, replace(claim.spec)))
+            for noun, made in (("pods", into.pods), ("claims", into.storage.claims)):
+                if len(made) > MAX_PODS:
+                    raise InputError(f"the manifests come to more than {MAX_PODS:,} {noun}")
     if not replicas and (resource := _mentioned(written, start.settings)):
         name = named.get("name", "") if isinstance(named := written.get("metadata"), dict) else ""
         subject = f"the {quoted(kind[1])[1:-1]} {quoted(name)}"
@@ -153,6 +174,16 @@ def _add_rule(into: Manifests, place: str, written: Json, start: Snapshot, names
         group.metadata.namespace = group.metadata.namespace or namespace
         into.pod_groups.append((system, group))
         into.warnings += (f"{place}: gpudeck does not read {name}" for name in group.ignored_fields)
+    elif written["kind"] == "PersistentVolumeClaim":
+        claim = converted(written, PersistentVolumeClaim)
+        claim.metadata.namespace = claim.metadata.namespace or namespace
+        into.storage.claims.append(claim)
+    elif written["kind"] == "PersistentVolume":
+        into.storage.volumes.append(converted(written, PersistentVolume))
+    elif written["kind"] == "CSINode":
+        into.storage.csi_nodes.append(converted(written, CsiNode))
+    elif written["kind"] == "RuntimeClass":
+        into.runtime_classes.append(converted(written, RuntimeClass))
     else:
         into.namespaces.append(named)
 
@@ -238,42 +269,49 @@ def _group_of(content: Json) -> str:
 
 def _pods(
     written: Json, replicas: Replicas, namespace: str, nodes: Sequence[Node]
-) -> Iterator[Pod]:
+) -> Iterator[tuple[PodTemplate, Pod]]:
     kind = written["kind"]
     metadata = converted(written, Object).metadata
     if not (name := str(metadata.name or written.get("metadata", {}).get("generateName") or "")):
         raise InputError(f"the {kind} has no metadata.name")
     if replicas.template is None:
         raise InputError(f"the {kind} {name} has no pod template")
-    template = _checked(converted(replicas.template, Pod))
+    claim_templates = [claim.metadata.name for claim in replicas.claim_templates]
+    if not all(claim_templates):
+        raise InputError(f"one of the volumeClaimTemplates of the {kind} {name} has no name")
+    template = PodTemplate(replicas.template, claim_templates)
+    _check(template.pod)
     namespace = metadata.namespace or namespace
+    # The metadata leaves out what the API server adds, which `kubectl get` shows.
     if kind == "Pod":
-        yield _fresh(template, name, namespace, metadata.owner_references)
+        owners = metadata.owner_references
+        yield template, template.created(Metadata(name, namespace, owner_references=owners))
         return
     if replicas.pods is None:
-        suiting = (node.metadata.name for node in nodes if not obstacle(template.spec, node))
-        specs = [replace(template.spec, node_name=node) for node in suiting]
+        pinned_to = [node.metadata.name for node in nodes if not obstacle(template.pod.spec, node)]
     elif 0 <= replicas.pods <= MAX_PODS:
-        specs = [template.spec] * replicas.pods
+        pinned_to = [""] * replicas.pods
     else:
         raise InputError(f"the {kind} asks for {replicas.pods:,} pods; write 0 to {MAX_PODS:,}")
     prefix = f"{name}-{replicas.role}" if replicas.role else name
     group_size = replicas.pods_per_controller
-    for number, spec in enumerate(specs):
+    group_and_kind = _group_of(written), kind
+    for number, node in enumerate(pinned_to):
         # The pods of one role are one workload, and the pods of one real controller share its UID.
         owner = Owner(
             kind, prefix, True, f"{prefix}-{number // group_size}" if group_size > 0 else name
         )
-        yield _fresh(replace(template, spec=spec), f"{prefix}-{number}", namespace, (owner,))
+        labels = controller_labels(group_and_kind, name, replicas, number)
+        metadata = Metadata(
+            f"{prefix}-{number}", namespace, labels=labels, owner_references=(owner,)
+        )
+        pod = template.created(metadata, f"{name}-{replicas.first_ordinal + number}")
+        if node:
+            pod.spec = replace(pod.spec, node_name=node)
+        yield template, pod
 
 
-def _fresh(pod: Pod, name: str, namespace: str, owners: tuple[Owner, ...]) -> Pod:
-    """Returns the pod without the fields that the API server adds, as `kubectl get` shows."""
-    kept = Metadata(name, namespace, labels=pod.metadata.labels, owner_references=owners)
-    return Pod(replace(kept, annotations=pod.metadata.annotations), pod.spec)
-
-
-def _checked(pod: Pod) -> Pod:
+def _check(pod: Pod) -> None:
     names = [container.name for container in pod.containers]
     if not pod.spec.containers:
         raise InputError("the pod has no containers")
@@ -285,7 +323,6 @@ def _checked(pod: Pod) -> Pod:
                 raise InputError(
                     f"container {container.name}: Kubernetes wants {resource} under limits"
                 )
-    return pod
 
 
 def _without_nulls(value: Any) -> Any:

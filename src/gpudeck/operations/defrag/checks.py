@@ -1,6 +1,9 @@
 """Checks each planned move against the pod that its controller would really create."""
 
+from collections.abc import Sequence
+
 from gpudeck.kube.client import Client
+from gpudeck.kube.objects import Pod
 from gpudeck.operations.defrag.planner import DefragPlanner, Goal, Stage, moved_pod
 from gpudeck.operations.defrag.replacement import NotRecreated, recreated
 from gpudeck.placement.allocations import Key
@@ -20,30 +23,36 @@ async def checked_plan(
     for _ in range(_MOST_PLANS):
         planner = DefragPlanner(snapshot, namespace=namespace, staying=staying)
         stages = planner.stages(goal, most_moves=most_moves)
-        moves = [move for stage in stages for move in stage.gain.moves]
-        for move in moves:
-            if move.uid not in staying and (
-                why := await objection(client, snapshot, planner, move, notes)
-            ):
+        if not (found := await objections(client, snapshot, planner, stages, notes)):
+            return stages, [*dict.fromkeys(notes), *planner.notes]
+        for move, why in found:
+            if move.uid not in staying:
                 notes.append(f"{moved_pod(snapshot, move).full_name} stays: {why}.")
                 staying |= {move.uid, *snapshot.state.ledger.allocations_of(move.source.workload)}
-        if staying.isdisjoint(move.uid for move in moves):
-            return stages, [*dict.fromkeys(notes), *planner.notes]
     return [], [*dict.fromkeys(notes), f"None of {_MOST_PLANS} plans passed the checks."]
 
 
-async def objection(
-    client: Client, snapshot: Snapshot, planner: DefragPlanner, move: Move, notes: list[str]
-) -> str:
-    """Returns why the pod's replacement could not make the move, or an empty string if it could."""
-    old = moved_pod(snapshot, move)
-    try:
-        replacement = await if_allowed(recreated(client, old))
-    except NotRecreated as error:
-        return str(error)
-    if replacement is None:
-        notes.append(
-            f"You may not read the controllers of {old.metadata.namespace}, so its pods are taken "
-            "to come back as they are."
-        )
-    return planner.objection(move, replacement or old)
+async def objections(
+    client: Client,
+    snapshot: Snapshot,
+    planner: DefragPlanner,
+    stages: Sequence[Stage],
+    notes: list[str],
+) -> list[tuple[Move, str]]:
+    """Returns the moves that the pods' replacements could not make, each with the reason."""
+    found = []
+    replacements: dict[str, Pod] = {}
+    for move in (move for stage in stages for move in stage.gain.moves):
+        old = moved_pod(snapshot, move)
+        try:
+            replacement = await if_allowed(recreated(client, old))
+        except NotRecreated as error:
+            found.append((move, str(error)))
+            replacement = old
+        if replacement is None:
+            notes.append(
+                f"You may not read the controllers of {old.metadata.namespace}, so its pods are "
+                "taken to come back as they are."
+            )
+        replacements[move.uid] = replacement or old
+    return found + planner.objections(stages, replacements)

@@ -1,21 +1,24 @@
-"""Finds the nodes that are certain to take a pod, which defrag must know before it evicts."""
+"""Finds the nodes that are certain to take a pod, which defrag must know before it evicts.
 
-from collections import Counter
-from collections.abc import Mapping, Set
-from functools import cached_property
+Every answer is for the ledger as it is, with the moves that have been planned so far.
+"""
 
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+
+import numpy as np
 from msgspec.structs import replace
 
-from gpudeck.dialects.rivals import gpu_resources
+from gpudeck.cluster.pod_rules import TOO_FAR
 from gpudeck.fairshare.accounts import capped
-from gpudeck.kube.affinity import Neighbours, affinity_terms, repels_other_namespaces
 from gpudeck.kube.fit_errors import fit_error_of
-from gpudeck.kube.objects import Pod, Quantity
-from gpudeck.kube.selectors import has_required_spread, unchecked
-from gpudeck.model import quantities
+from gpudeck.kube.footprints import rules_of
+from gpudeck.kube.objects import Pod
+from gpudeck.model.footprints import AffinityTerm
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.reasons import Refusal
 from gpudeck.placement.table import Bools
+from gpudeck.placement.transaction import Transaction
 from gpudeck.snapshots.snapshot import Snapshot
 
 
@@ -23,73 +26,89 @@ class Suitability:
     def __init__(self, snapshot: Snapshot) -> None:
         self._filters = snapshot.state.node_filters
         self._snapshot = snapshot
-        self._in_the_ledger = {"cpu", "memory", *gpu_resources(snapshot.settings)}
         self._ledger = snapshot.state.ledger
-        self.neighbours = Neighbours(snapshot.nodes, snapshot.pods)
-        self._included: set[str] = set()
+        self._pods_seen = 0
+        self._followers: dict[AffinityTerm, list[Pod]] = {}
+        """The pods that have each term of required affinity."""
 
-    def nodes_for(self, pod: Pod) -> Bools:
-        """Returns the nodes that suit the pod, CPU, memory and cards aside, once it is unbound."""
-        namespace = pod.metadata.namespace
-        if namespace not in self._included and (more := self._snapshot.more_neighbours_of(pod)):
-            self._included.add(namespace)
-            self.neighbours.include(more)
-        # These rules depend on every pod of a node, and a digest says too little about the pods.
-        if self._snapshot.has_digest and (
-            repels_other_namespaces(pod) or _other_needs(pod, self._in_the_ledger)
-        ):
-            barred = self._ledger.hosts.keys() - {pod.spec.node_name}
-        else:
-            barred = self.neighbours.forbidden_nodes(pod) | self._short_of_others(pod)
+    def nodes_for(self, pod: Pod, needs: PodNeeds) -> Bools:
+        """Returns the nodes that suit the pod in everything but cards, once it has left its own."""
+        self._snapshot.read_neighbours_of(pod)
         unbound = Pod(pod.metadata, replace(pod.spec, node_name=""))
-        return self._filters.eligible(unbound) & ~self._ledger.table.mask_of(barred)
+        with Transaction(self._ledger) as transaction:
+            transaction.release(pod.metadata.uid)
+            return self._filters.feasible(unbound, needs).nodes
 
-    def destinations(self, pod: Pod, source: str) -> Bools:
+    def destinations(self, pod: Pod, needs: PodNeeds, source: str) -> Bools:
         """Returns the nodes that the pod may move to, or none if it cannot return to `source`."""
-        nodes = self.nodes_for(pod)
-        home = self._ledger.table.mask_of([source])
-        # Affinity and spread held when the pod was placed, but nothing shows that they still hold.
-        if affinity_terms(pod) or has_required_spread(pod.spec) or not (nodes & home).any():
-            return nodes & False
-        # For the rules that are not checked here, only the pod's own node is known to suit it.
-        return home if unchecked(pod.spec) or self.neighbours.is_named_by_others(pod) else nodes
+        nodes = self.nodes_for(pod, needs)
+        home = nodes & self._ledger.table.mask_of([source])
+        # Only the pod's own node is known to suit an unknown rule, or a volume that is yet to come.
+        gets_new_volume = any(volume.ephemeral for volume in pod.spec.volumes)
+        if not home.any() or gets_new_volume or self._filters.unknown_rules(pod):
+            return home
+        for follower, key in self._followers_near(pod, source):
+            domains = self._filters.domain_numbers(key)
+            away = nodes & (domains != domains[home])
+            if away.any() and self._is_left_behind(follower, pod, needs, away):
+                nodes = nodes & ~away
+        return nodes
 
     def waits_only_for_cards(self, pod: Pod, needs: PodNeeds, nodes: Bools) -> bool:
         """Whether kube-scheduler last reported only gpudeck's own reasons for all these nodes."""
-        names = self._ledger.table.names_of(nodes & self._ledger.table.with_room_for(needs))
+        names = self._ledger.table.names_of(nodes)
         reasons = Refusal(self._ledger, capped(self._snapshot.state, needs), names).counts
         ours = {reason.message for reason in reasons}
         reported = fit_error_of(pod).nodes_by_reason
         return sum(reported.get(message, 0) for message in ours) >= len(names)
 
-    def _short_of_others(self, pod: Pod) -> set[str]:
-        if not (wanted := _other_needs(pod, self._in_the_ledger)):
-            return set()
-        return {
-            name
-            for name, free in self._free_of_others.items()
-            if name != pod.spec.node_name and not wanted <= +free
-        }
+    def _followers_near(self, pod: Pod, source: str) -> Iterator[tuple[Pod, str]]:
+        """Yields the pods whose affinity this pod satisfies, each with the term's topology key."""
+        columns = self._ledger.table.columns
+        seen = set[Hashable]()
+        for term, followers in self._followers_by_term().items():
+            if not self._filters.names(term, pod):
+                continue
+            domains = self._filters.domain_numbers(term.topology_key)
+            for follower in followers:
+                placed = self._ledger.allocations.get(follower.metadata.uid)
+                if not placed or placed.node not in columns or follower.is_leaving:
+                    continue
+                is_near = 0 != domains[columns[placed.node]] == domains[columns[source]]
+                if not is_near or follower.metadata.uid == pod.metadata.uid:
+                    continue
+                # One replica stands for all that are in the same domains.
+                terms = rules_of(follower).affinity
+                labels = self._snapshot.state.nodes.get(placed.node).metadata.labels
+                where = tuple(labels.get(own.topology_key) for own in terms)
+                if (
+                    likeness := (term, terms, where, self._filters.names(term, follower))
+                ) not in seen:
+                    seen.add(likeness)
+                    yield follower, term.topology_key
 
-    @cached_property
-    def _free_of_others(self) -> dict[str, Counter[str]]:
-        free = {
-            node.metadata.name: _amounts(node.status.allocatable) for node in self._snapshot.nodes
-        }
-        for pod in self._snapshot.pods:
-            if pod.spec.node_name in free:
-                free[pod.spec.node_name].subtract(_other_needs(pod, self._in_the_ledger))
-        return free
+    def _followers_by_term(self) -> dict[AffinityTerm, list[Pod]]:
+        pods = self._snapshot.pods_read
+        if len(pods) != self._pods_seen:
+            self._pods_seen = len(pods)
+            self._followers = defaultdict(list)
+            for pod in (pod for pod in pods if pod.spec.affinity):
+                for term in rules_of(pod).affinity:
+                    self._followers[term].append(pod)
+        return self._followers
 
-
-def _other_needs(pod: Pod, in_the_ledger: Set[str]) -> Counter[str]:
-    """Returns the pod's need of resources such as huge pages, as if all containers ran at once."""
-    needs = Counter[str]()
-    for container in pod.containers:
-        asked = container.limits | container.resources.requests
-        needs.update(_amounts({name: asked[name] for name in asked.keys() - in_the_ledger}))
-    return +needs
-
-
-def _amounts(written: Mapping[str, Quantity]) -> Counter[str]:
-    return Counter({name: int(quantities.parse(amount)) for name, amount in written.items()})
+    def _is_left_behind(self, follower: Pod, pod: Pod, needs: PodNeeds, away: Bools) -> bool:
+        """Whether the follower's affinity would no longer hold, with the pod on a node `away`."""
+        self._snapshot.read_neighbours_of(follower)
+        ledger = self._ledger
+        if not ledger.residents.can_judge(rules_of(follower).affinity):
+            return True
+        there = ledger.table.mask_of([ledger.allocations[follower.metadata.uid].node])
+        with Transaction(ledger) as transaction:
+            transaction.put(pod.metadata.uid, needs.on(ledger.table.names[int(np.argmax(away))]))
+            transaction.release(follower.metadata.uid)
+            conflicts = self._filters.conflicts(follower, there)
+            return any(
+                conflict.reason == TOO_FAR and (conflict.blocked & there).any()
+                for conflict in conflicts
+            )

@@ -7,6 +7,7 @@ back there.
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence, Set
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from http import HTTPStatus
@@ -21,7 +22,8 @@ from gpudeck.kube.paths import PODS, path_to
 from gpudeck.kube.watching import list_all
 from gpudeck.model.errors import InputError
 from gpudeck.model.expectations import EXPECTED_ANNOTATION
-from gpudeck.operations.defrag.checks import objection
+from gpudeck.model.grants import Charge
+from gpudeck.operations.defrag.checks import objections
 from gpudeck.operations.defrag.planner import DefragPlanner, Stage
 from gpudeck.operations.defrag.reserving import Reserver, Room
 from gpudeck.placement.allocations import Allocation, Key, Reserved
@@ -67,16 +69,32 @@ class Executor:
             await self._until(partial(self._evict, move, dry_run=True))
         for number, move in enumerate(stage.gain.moves):
             # The freed card is reserved too, or new pods would fill it as fast as it is emptied.
-            freed = room._replace(charges=room.charges + move.source.charges)
+            freed = [room, Room(move.source.node, move.source.charges)]
+            if move.source.node == room.node:
+                freed = [room._replace(charges=room.charges + move.source.charges)]
             target = move.target.allocation
+            others = self._other_cards(move) if stage.gain.frees_more_than_cards else ()
             await self._reserver.keep_only(
-                freed, Room(target.node, target.charges, move.uid, move.source.workload)
+                *freed, *others, Room(target.node, target.charges, move.uid, move.source.workload)
             )
             await self._check(stage, stage.gain.moves[number:])
-            await self._move(move)
+            await self._move(move, others)
         if waiter:
             await self._reserver.keep_only(room._replace(pod=waiter.metadata.uid))
             await self._until(partial(self._why_unplaced, waiter))
+
+    def _other_cards(self, move: Move) -> tuple[Room, ...]:
+        """On any other card of the node, the waiter would take what the pod needs to go back."""
+        node = move.source.node
+        used = {charge.card for charge in move.source.charges}
+        if move.target.node == node:
+            return ()
+        cards = (
+            card for card in self._start.state.ledger.hosts[node].cards if card.uuid not in used
+        )
+        return (
+            Room(node, tuple(Charge(card.uuid, card.offered_mib, whole=True) for card in cards)),
+        )
 
     async def _check(self, stage: Stage, moves: Sequence[Move]) -> None:
         """Raises unless the rest of the stage can still succeed in the cluster as it is now."""
@@ -89,19 +107,21 @@ class Executor:
             name = self._old(move).full_name
             if move.uid not in planner.movable:
                 raise InputError(f"stopped: {name} is no longer there to be moved; plan again")
-            if why := await objection(self._client, snapshot, planner, move, []):
-                raise InputError(f"stopped: {name} stays, since {why}; plan again")
         steps: list[tuple[Key, Allocation]] = [(move.uid, move.target.allocation) for move in moves]
         with Transaction(ledger) as transaction:
             for key, allocation in (*steps, (Reserved(""), stage.gain.room.allocation)):
                 transaction.put(key, allocation)
-                if not ledger.is_sound(allocation) or ledger.room(
-                    allocation.node
-                ).is_overbooked_for(allocation):
-                    why = f"the planned room on {allocation.node} is no longer free"
+                node = allocation.node
+                is_free = node in ledger.hosts and ledger.is_sound(allocation)
+                if not is_free or ledger.room(node).is_overbooked_for(allocation):
+                    why = f"the planned room on {node} is no longer free"
                     raise InputError(f"stopped: {why}; plan again")
+        rest = replace(stage, gain=replace(stage.gain, moves=tuple(moves)))
+        for move, why in await objections(self._client, snapshot, planner, [rest], []):
+            raise InputError(f"stopped: {self._old(move).full_name} stays, since {why}; plan again")
 
-    async def _move(self, move: Move) -> None:
+    async def _move(self, move: Move, kept: Sequence[Room]) -> None:
+        """The rooms `kept` stay reserved even if the replacement has to go back."""
         old = self._old(move)
         before = (await self._siblings(move)).keys()
         refused_s: float | None = None
@@ -130,10 +150,10 @@ class Executor:
             await record_event(self._client, "Pod", old.metadata, "Moved", message)
             await self._until(why_not_replaced)
         except (InputError, asyncio.CancelledError):
-            await self._send_back(move, before)
+            await self._send_back(move, before, kept)
             raise
 
-    async def _send_back(self, move: Move, before: Set[str]) -> None:
+    async def _send_back(self, move: Move, before: Set[str], kept: Sequence[Room]) -> None:
         async def why_unbound() -> str:
             new, _ = await self._replacements(move, before)
             return "" if any(pod.spec.node_name for pod in new) else "it is not bound"
@@ -143,7 +163,9 @@ class Executor:
         source = move.source
         name = self._old(move).full_name
         self._report(f"Sending the replacement of {name} back to {source.node}.")
-        await self._reserver.keep_only(Room(source.node, source.charges, move.uid, source.workload))
+        await self._reserver.keep_only(
+            Room(source.node, source.charges, move.uid, source.workload), *kept
+        )
         try:
             await self._until(why_unbound, timeout_s=min(self._timeout_s, _GOING_BACK_SECONDS))
         except InputError:

@@ -1,15 +1,18 @@
 """Decides which pods of a snapshot may move, and plans their moves."""
 
-from collections.abc import Hashable, Iterator, Sequence, Set
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Literal
+
+from msgspec.structs import replace
 
 from gpudeck.cluster.convert import may_be_ours, needs_of
 from gpudeck.decisions.placing import best_placement
+from gpudeck.decisions.preemption.ties import PodTies
 from gpudeck.fairshare.accounts import capped
+from gpudeck.kube.footprints import footprint_of
 from gpudeck.kube.objects import Pod
-from gpudeck.kube.selectors import node_rules, unchecked
 from gpudeck.model.errors import InputError
 from gpudeck.model.wording import counted, listed
 from gpudeck.operations.defrag.destinations import Suitability
@@ -17,7 +20,7 @@ from gpudeck.operations.defrag.removable import removable_nodes
 from gpudeck.placement.allocations import Key
 from gpudeck.placement.effort import Effort
 from gpudeck.placement.engine import Placement
-from gpudeck.placement.moves import Gain, MovablePod, Move, Mover
+from gpudeck.placement.moves import Gain, MovablePod, Move, Mover, Waiter
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.table import Bools
 from gpudeck.placement.transaction import Transaction
@@ -49,6 +52,7 @@ class DefragPlanner:
         """What the plan leaves out, and why."""
         self._snapshot = snapshot
         state = snapshot.state
+        self._filters = state.node_filters
         self._suitability = Suitability(snapshot)
         pdbs = state.disruption_budgets
         pinned = state.pods.pinned | staying
@@ -94,25 +98,44 @@ class DefragPlanner:
                 return
             if (needs := self._needs(pod)) is None:
                 continue
-            if (signature := _signature(pod, needs)) in passed_over:
+            self._snapshot.read_neighbours_of(pod)
+            if (signature := (needs, self._filters.signature(pod))) in passed_over:
                 continue
-            gain = self._room_for(pod, needs, most_moves)
-            # The plan does not track ports or spread, so only one replica is certain to fit.
-            if gain is None or set(unchecked(pod.spec)) & {"host ports", "topology spread"}:
-                passed_over.add(signature)
-            if gain:
+            if gain := self._room_for(pod, needs, most_moves):
                 most_moves -= len(gain.moves)
-                self._suitability.neighbours.add(pod, gain.room.node)
                 yield Stage(gain, pod)
+            else:
+                passed_over.add(signature)
 
-    def objection(self, move: Move, replacement: Pod) -> str:
-        """Returns why the move does not suit the replacement, or an empty string if it does."""
+    def objections(
+        self, stages: Sequence[Stage], replacements: Mapping[str, Pod]
+    ) -> list[tuple[Move, str]]:
+        """Replays a plan with the pods' replacements, and returns the moves that do not work."""
+        found = []
+        with self._plan:
+            for stage in stages:
+                for move in stage.gain.moves:
+                    replacement = replacements[move.uid]
+                    if why := self._objection(move, replacement):
+                        found.append((move, why))
+                    footprint = footprint_of(replacement)
+                    self._plan.put(move.uid, replace(move.target.allocation, footprint=footprint))
+                if (waiter := stage.waiter) and (needs := self._needs(waiter)):
+                    room = stage.gain.room
+                    column = self._snapshot.state.ledger.table.columns[room.node]
+                    if not (found or self._suitability.nodes_for(waiter, needs)[column]):
+                        why = f"{waiter.full_name} could not run on {room.node} after the move"
+                        found.append((stage.gain.moves[-1], why))
+                    self._plan.put(waiter.metadata.uid, room.allocation)
+        return found
+
+    def _objection(self, move: Move, replacement: Pod) -> str:
         old = moved_pod(self._snapshot, move)
         table = self._snapshot.state.ledger.table
         is_ours = may_be_ours(replacement, self._snapshot.settings)
-        if not is_ours or self._needs(replacement) != self._needs(old):
+        if not (is_ours and (needs := self._needs(replacement))) or needs != self._needs(old):
             return "its replacement would ask for something else"
-        nodes = self._suitability.destinations(replacement, move.source.node)
+        nodes = self._suitability.destinations(replacement, needs, move.source.node)
         if not nodes.any():
             return f"its replacement could not go back to {move.source.node}"
         if not (nodes & table.mask_of([move.target.node])).any():
@@ -120,18 +143,20 @@ class DefragPlanner:
         return ""
 
     def _room_for(self, pod: Pod, needs: PodNeeds, most_moves: int) -> Gain | None:
-        suitability = self._suitability
-        nodes = suitability.nodes_for(pod)
-        waiter = self._on(nodes, pod, needs)
+        waiting = self._as_movable(pod, needs)
         # A pod that already fits is waiting for something that no move would change.
-        if self._mover.fits(waiter):
+        if self._mover.fits(waiting):
             return None
-        others = unchecked(pod.spec)
-        if others and not suitability.waits_only_for_cards(pod, needs, nodes):
+        unknown = self._filters.unknown_rules(pod)
+        if unknown and not self._suitability.waits_only_for_cards(pod, needs, waiting.nodes()):
             self.notes.append(
-                f"No room is made for {pod.full_name}: its {listed(others)} may keep it out too."
+                f"No room is made for {pod.full_name}: its {listed(unknown)} may keep it out too."
             )
             return None
+        # kube-scheduler has tried the unknown rules only on the nodes that pass its other rules.
+        clearable = self._filters.eligible(pod) & ~self._filters.hopeless(pod) & (not unknown)
+        ties = partial(PodTies, self._snapshot.state, pod)
+        waiter = Waiter(pod.metadata.uid, waiting, clearable, ties)
         return self._mover.make_room(waiter, most_moves=most_moves)
 
     def _waiters(self) -> list[Pod]:
@@ -153,9 +178,9 @@ class DefragPlanner:
         # joined its card.
         if any(ask.wants_idle for ask in needs.request.asks):
             return None
-        return self._on(self._suitability.destinations(pod, pod.spec.node_name), pod, needs)
+        return self._as_movable(pod, needs)
 
-    def _on(self, nodes: Bools, pod: Pod, needs: PodNeeds) -> MovablePod:
+    def _as_movable(self, pod: Pod, needs: PodNeeds) -> MovablePod:
         state = self._snapshot.state
 
         def within_caps() -> PodNeeds:
@@ -167,14 +192,12 @@ class DefragPlanner:
         def place(among: Bools, effort: Effort) -> Placement | None:
             return best_placement(state, within_caps(), pod.spec.tolerations, among, effort)
 
-        return MovablePod(within_caps(), nodes, place)
+        nodes = partial(self._suitability.nodes_for, pod, needs)
+        destinations = partial(self._suitability.destinations, pod, needs, pod.spec.node_name)
+        return MovablePod(within_caps(), nodes, place, destinations)
 
 
 def moved_pod(snapshot: Snapshot, move: Move) -> Pod:
     pod = snapshot.pod(move.uid)
     assert pod is not None, "only a pod that has been read is moved"
     return pod
-
-
-def _signature(pod: Pod, needs: PodNeeds) -> Hashable:
-    return needs, node_rules(pod.spec), *unchecked(pod.spec)

@@ -2,17 +2,18 @@
 
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from gpudeck.kube.client import Client, decode
 from gpudeck.kube.errors import ApiError
-from gpudeck.kube.objects import Pod
+from gpudeck.kube.footprints import footprint_of, rules_of
+from gpudeck.kube.objects import Metadata, Pod
 from gpudeck.kube.paths import PODS, REPLICA_CONTROLLERS, path_to
 from gpudeck.kube.selectors import has_labels
 from gpudeck.model import quantities
 from gpudeck.model.errors import InputError
 from gpudeck.workloads.controllers import Controller
+from gpudeck.workloads.templates import PodTemplate
 
 _REVISION = "controller-revision-hash"
 _STATEFUL_LABELS = _REVISION, "statefulset.kubernetes.io/pod-name", "apps.kubernetes.io/pod-index"
@@ -31,7 +32,7 @@ async def recreated(client: Client, pod: Pod) -> Pod:
     except ApiError as error:
         if not (error.is_creation_forbidden or _fits_quota_once_gone(error)):
             raise NotRecreated(f"its replacement would be refused: {error}") from None
-        if not _is_made_from(pod, decode(msgspec.json.encode(manifest), Pod)):
+        if not _is_made_from(pod, PodTemplate(manifest)):
             raise NotRecreated("its template has changed, and no dry run is possible") from None
         return Pod(pod.metadata, replace(pod.spec, node_name=""))
     kept = replace(pod.metadata, labels=new.metadata.labels, annotations=new.metadata.annotations)
@@ -78,8 +79,9 @@ def _fits_quota_once_gone(error: ApiError) -> bool:
     )
 
 
-def _is_made_from(pod: Pod, template: Pod) -> bool:
+def _is_made_from(pod: Pod, source: PodTemplate) -> bool:
     """Compares only the fields that affect placement, and allows for what admission adds."""
+    template = source.created(Metadata(pod.metadata.name, pod.metadata.namespace))
     written = template.spec
     running = pod.spec
     limits = {container.name: container.limits for container in pod.containers}
@@ -88,6 +90,9 @@ def _is_made_from(pod: Pod, template: Pod) -> bool:
         and has_labels(pod.metadata.annotations, template.metadata.annotations)
         and has_labels(running.node_selector, written.node_selector)
         and written.affinity in (None, running.affinity)
+        and set(rules_of(template).spreads) <= set(rules_of(pod).spreads)
+        and set(rules_of(template).host_ports) <= set(rules_of(pod).host_ports)
+        and set(footprint_of(template).claims) <= set(footprint_of(pod).claims)
         and len(template.containers) <= len(limits)
         and all(
             limits.get(container.name, {}).get(name, amount) == amount

@@ -21,7 +21,7 @@ from gpudeck.placement.engine import Placement
 
 class PlannedGangs:
     def __init__(self, state: ClusterState, cycle: Cycle) -> None:
-        self.unplaced: list[GangRequest] = []
+        self.unplaced: dict[Gang, GangRequest] = {}
         """The gangs that have enough members but lack room."""
         self._state = state
         self._cycle = cycle
@@ -55,6 +55,10 @@ class PlannedGangs:
             spec = replace(pod.spec, node_name=node, scheduling_gates=())
             self._state.gangs.put(Pod(pod.metadata, spec))
 
+    def forget_refusals(self) -> None:
+        """Lets the gangs be tried again, now that other pods have been placed."""
+        self._refused.clear()
+
     def start(self, pod: Pod) -> list[tuple[Pod, Placement]] | Reason:
         """Returns the members that start together (none for a lone pod), or why they wait."""
         state = self._state
@@ -63,6 +67,7 @@ class PlannedGangs:
             return []
         if gang in self._refused:
             return self._refused[gang]
+        self.unplaced.pop(gang, None)
         queue = self._cycle.queue
         for member in filter(None, map(self._pods.get, gang.waiting)):
             if (needs := needs_of(member, state.settings)).request.asks:
@@ -82,7 +87,7 @@ class PlannedGangs:
         if reason := why_incomplete(gang, progress):
             detail = f": {needed}, and has {len(gang.waiting):,}" if progress.minimum else ""
         else:
-            self.unplaced.append(request)
+            self.unplaced[gang] = request
             plan = plan_gang(state, request, counts=True)
             reason = why_unplanned(plan)
             detail = f": {needed}, and {len(plan.placements):,} would fit"

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
@@ -23,6 +24,7 @@ def add_nodes(snapshot: Snapshot, additions: Sequence[str]) -> float | None:
     Returns what the new nodes cost for an hour, if each of them is of a shape that has a price.
     """
     hosts = snapshot.state.ledger.hosts
+    attach_limits = snapshot.state.volumes.csi_nodes.items
     prices = list[Decimal | None]()
     for written in additions:
         parsed = re.fullmatch(r"\s*([0-9]{1,9})\s*:\s*(\S+)\s*", written)
@@ -39,6 +41,8 @@ def add_nodes(snapshot: Snapshot, additions: Sequence[str]) -> float | None:
         names = (f"{parsed[2]}-new-{number}" for number in itertools.count(1))
         for name in itertools.islice((name for name in names if name not in hosts), int(parsed[1])):
             node = machine.named(name)
+            if limits := attach_limits.get(parsed[2]):
+                attach_limits[name] = limits
             snapshot.nodes.append(node_of(node))
             snapshot.state.nodes.put_host(snapshot.nodes[-1], open_host(node))
             # An imagined node has no agent, and must not be closed for that.
@@ -96,6 +100,16 @@ def _machine(snapshot: Snapshot, name: str) -> SimulatedNode:
         if not is_outage(taint)
     )
     room = measure(state.ledger, host)
+    allocations = state.ledger.allocations_on(name)
+    others = {key for key, allocation in allocations.items() if not is_daemon(allocation)}
+    resources = +Counter(state.ledger.room(name, without=others).resources)
     return SimulatedNode(
-        name, room.cards, room.cpu_milli, room.memory_mib, host.pods, labels, tuple(taints)
+        name,
+        room.cards,
+        room.cpu_milli,
+        room.memory_mib,
+        host.pods,
+        labels,
+        tuple(taints),
+        resources={name: str(amount) for name, amount in resources.items()},
     )

@@ -62,15 +62,20 @@ class Planner:
         while not self._cycle.allocate():
             pass
         self.gangs = PlannedGangs(self._state, self._cycle)
-        self.unplaced: list[GangRequest] = []
-        """The pods that lack only room, each as a gang of one."""
+        self._unplaced: dict[str, GangRequest] = {}
+        """The pods that lack only room, each as a gang of one, by UID."""
         self._started: dict[str, PlannedPod] = {}
         """The gang members that were placed together with an earlier member, by UID."""
+
+    @property
+    def unplaced(self) -> list[GangRequest]:
+        return [*self.gangs.unplaced.values(), *self._unplaced.values()]
 
     def place(self, pod: Pod) -> PlannedPod:
         """A pod that fits is added to the ledger, so later pods cannot have its room."""
         state = self._state
         uid = pod.metadata.uid
+        self._unplaced.pop(uid, None)
         if isinstance(started := self.gangs.start(pod), Reason):
             planned = _waiting(pod, started)
         else:
@@ -119,8 +124,9 @@ class Planner:
             case Unschedulable():
                 waiting = _waiting(pod, self._filtered_out(pod, needs) + decision.refusal.counts)
                 member = WaitingMember(pod, needs, self._filters.eligible_names(pod))
-                self.unplaced.append(GangRequest([member], Quorum(1)))
-                if may_preempt(state, pod) and by_reclaim(state, pod, needs):
+                self._unplaced[pod.metadata.uid] = GangRequest([member], Quorum(1))
+                could_suit = self._filters.eligible(pod) & ~self._filters.hopeless(pod)
+                if could_suit.any() and may_preempt(state, pod) and by_reclaim(state, pod, needs):
                     waiting.reason = f"{waiting.reason}; {_MAY_RECLAIM}"
                 return waiting
             case Reason():

@@ -9,10 +9,12 @@ from gpudeck.admission.mutation import advise, prepare_pod
 from gpudeck.admission.tolerations import with_tolerations
 from gpudeck.cluster.convert import workload_of
 from gpudeck.cluster.state import ClusterState
+from gpudeck.delivery.interface import delivery_of
 from gpudeck.dialects.advice import is_ours
 from gpudeck.fairshare.reports import team_reports
+from gpudeck.kube.footprints import rules_of
 from gpudeck.kube.objects import Metadata, Object, Pod
-from gpudeck.kube.selectors import unchecked
+from gpudeck.kube.runtime_classes import RuntimeClass
 from gpudeck.model.errors import InputError
 from gpudeck.operations.plan.node_changes import add_nodes, remove_nodes
 from gpudeck.operations.plan.planner import PlannedPod, Planner
@@ -21,17 +23,15 @@ from gpudeck.operations.plan.rollouts import rollout_of, surging_deployments
 from gpudeck.snapshots.snapshot import Snapshot
 from gpudeck.workloads.documents import Document, located
 from gpudeck.workloads.manifests import Manifests, WrittenPod, read_manifests
+from gpudeck.workloads.storage import apply_storage
 from gpudeck.workloads.surges import Rollout
+from gpudeck.workloads.templates import with_runtime_class
 
 # A planned pod is younger than every pod in the cluster, whatever this machine's clock says.
 _YOUNGEST = "9999-01-01T00:00:00Z"
 _MOST_MORE = 1000
 _WORKLOADS_COUNTED = 10
-_NEVER_CHECKED = (
-    "the quotas that Kubernetes counts",
-    "other pods' anti-affinity",
-    "other resources than CPU, memory and cards",
-)
+_NEVER_CHECKED = "the quotas that Kubernetes counts"
 
 
 class More(msgspec.Struct, rename="camel"):
@@ -78,17 +78,16 @@ def plan_manifests(
     pods = _admitted(snapshot, planner, manifests)
     plan.warnings = [*dict.fromkeys(plan.warnings + manifests.warnings)]
     plan.skipped = manifests.skipped
-    for old, pod in zip(evicted, recreated, strict=True):
-        with located(f"pod {pod.full_name}"):
-            plan.pods.append(replace(planner.place(pod), evicted_from=old.spec.node_name))
+    plan.pods = _placed(planner, [(f"pod {pod.full_name}", pod) for pod in recreated])
+    for old, planned in zip(evicted, plan.pods, strict=True):
+        planned.evicted_from = old.spec.node_name
     surging = surging_deployments(snapshot, manifests.pods, pods)
     # A Deployment that already runs surges beside its old pods, and a new one beside its new pods.
     plan.rollouts = [
         rollout_of(snapshot.state, planner, update) for update in surging if update.old_pods
     ]
-    for written, pod in zip(manifests.pods, pods, strict=True):
-        with located(f"{written.place}: pod {pod.metadata.name}"):
-            plan.pods.append(planner.place(pod))
+    places = (f"{written.place}: pod {written.pod.metadata.name}" for written in manifests.pods)
+    plan.pods += _placed(planner, list(zip(places, pods, strict=True)))
     plan.warnings += _teamless(snapshot.state, plan.pods)
     outcomes = list(zip(pods, plan.pods[len(recreated) :], strict=True))
     short = {workload_of(pod) for pod, planned in outcomes if not planned.node}
@@ -97,24 +96,61 @@ def plan_manifests(
         for update in surging
         if not (update.old_pods or workload_of(update.pod) in short)
     )
-    if snapshot.settings.shapes and (unplaced := planner.gangs.unplaced + planner.unplaced):
+    if snapshot.settings.shapes and (unplaced := planner.unplaced):
         plan.new_nodes, shapes = needed_nodes(snapshot.state, unplaced)
         for pod, planned in zip(recreated + pods, plan.pods, strict=True):
             planned.new_node_shape = shapes.get(pod.metadata.uid) or None
         plan.fits_with_new_nodes = len(shapes) == sum(not planned.node for planned in plan.pods)
     if more:
-        plan.more = _more(planner, outcomes)
-        asked = dict.fromkeys(name for pod in recreated + pods for name in unchecked(pod.spec))
+        plan.more = _more(planner, manifests.pods, outcomes)
+        unknown = dict.fromkeys(
+            name
+            for pod in recreated + pods
+            for name in snapshot.state.node_filters.unknown_rules(pod)
+        )
+        named = {pod.spec.runtime_class_name for pod in pods} - {""}
+        unread = sorted(named - _runtime_classes(snapshot, manifests).keys())
+        classes = [f"the overhead of the RuntimeClass {name}" for name in unread]
         hides_teams = snapshot.teams is None and not snapshot.has_digest
         teams = ["teams, which you may not list"] if hides_teams else []
-        plan.not_checked = [*asked, *teams, *_NEVER_CHECKED]
+        plan.not_checked = [*unknown, *classes, *teams, _NEVER_CHECKED]
     return plan
+
+
+def _placed(planner: Planner, pods: Sequence[tuple[str, Pod]]) -> list[PlannedPod]:
+    """Places the pods in order. As in a cluster, a pod that needs a later pod is tried again."""
+    outcomes: dict[int, PlannedPod] = {}
+    due = list(range(len(pods)))
+    while due:
+        for position in due:
+            place, pod = pods[position]
+            with located(place):
+                outcomes[position] = planner.place(pod)
+        waiting = [position for position in due if not outcomes[position].node]
+        last_placed = max((position for position in due if outcomes[position].node), default=-1)
+        tied = [position for position in waiting if rules_of(pods[position][1]).needs_other_pods]
+        if not tied or tied[0] > last_placed:
+            break
+        # A gang is placed whole, so all of its members are tried again together.
+        gangs = {outcomes[position].gang for position in tied} - {None}
+        due = sorted({*tied, *(at for at in waiting if outcomes[at].gang in gangs)})
+        planner.gangs.forget_refusals()
+    return list(outcomes.values())
+
+
+def _runtime_classes(snapshot: Snapshot, manifests: Manifests) -> dict[str, RuntimeClass]:
+    classes = *snapshot.runtime_classes, *manifests.runtime_classes
+    return {runtime_class.metadata.name: runtime_class for runtime_class in classes}
 
 
 def _admitted(snapshot: Snapshot, planner: Planner, manifests: Manifests) -> list[Pod]:
     """Returns the pods as the webhook would leave them, with UIDs. Warnings go to `manifests`."""
     pods = list[Pod]()
     template = None
+    settings = snapshot.settings
+    classes = _runtime_classes(snapshot, manifests)
+    is_added = settings.webhook and delivery_of(settings).uses_nvidias_runtime
+    added_class = settings.runtime_class_name if is_added else ""
     for written in manifests.pods:
         with located(f"{written.place}: pod {written.pod.metadata.name}"):
             if written.template is not template:
@@ -124,26 +160,37 @@ def _admitted(snapshot: Snapshot, planner: Planner, manifests: Manifests) -> lis
                 )
             written.pod.metadata.uid = f"planned-{len(pods)}"
             written.pod.metadata.creation_timestamp = _YOUNGEST
-            pods.append(planner.gangs.expect(with_tolerations(written.pod, snapshot.settings)))
+            pod = with_tolerations(written.pod, settings)
+            name = pod.spec.runtime_class_name
+            if not name and added_class and is_ours(pod.containers, settings):
+                name = added_class
+            if name in classes:
+                pod = Pod(pod.metadata, with_runtime_class(pod.spec, classes[name]))
+            pods.append(planner.gangs.expect(pod))
     return pods
 
 
-def _more(planner: Planner, outcomes: Sequence[tuple[Pod, PlannedPod]]) -> list[More]:
+def _more(
+    planner: Planner, written: Sequence[WrittenPod], outcomes: Sequence[tuple[Pod, PlannedPod]]
+) -> list[More]:
     workloads = {
-        (planned.namespace, (pod.controller or pod.metadata).name): pod
-        for pod, planned in outcomes
+        (planned.namespace, (pod.controller or pod.metadata).name): (source.template, pod)
+        for source, (pod, planned) in zip(written, outcomes, strict=True)
         if planned.grant
     }
-    first = list(workloads.items())[:_WORKLOADS_COUNTED]
-    counts = ((names, planner.count_more(pod, most=_MOST_MORE)) for names, pod in first)
+    counts = (
+        (names, planner.count_more(template.further_replica(pod), most=_MOST_MORE))
+        for names, (template, pod) in list(workloads.items())[:_WORKLOADS_COUNTED]
+    )
     return [More(*names, count, count == _MOST_MORE) for names, count in counts]
 
 
 def _apply_objects(snapshot: Snapshot, manifests: Manifests) -> None:
-    """The manifests' teams, namespaces, quotas and PodGroups hold for all of their pods."""
+    """The manifests' teams, namespaces, quotas, volumes and PodGroups hold for all their pods."""
     state = snapshot.state
     # A tenant may not list the namespaces, and a cluster file need not list any.
     knows_namespaces = snapshot.teams is not None and (snapshot.namespaces or manifests.namespaces)
+    apply_storage(manifests.storage, state.volumes)
     used = {written.pod.metadata.namespace for written in manifests.pods}
     unknown = used - state.teams.namespaces.known.keys()
     for namespace in (*(Object(Metadata(name)) for name in unknown), *manifests.namespaces):

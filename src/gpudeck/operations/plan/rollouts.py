@@ -13,6 +13,7 @@ from gpudeck.model.gangs import GangName
 from gpudeck.operations.plan.planner import Planner
 from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.snapshots.snapshot import Snapshot
+from gpudeck.workloads.labels import REVISION_LABEL
 from gpudeck.workloads.manifests import WrittenPod
 from gpudeck.workloads.surges import Rollout, UpdateLimits
 
@@ -40,6 +41,10 @@ def surging_deployments(
             old_pods = snapshot.state.ledger.allocations_of(replace(workload, kind="ReplicaSet"))
             membership = membership_of(source.pod)
             gang = membership.gang._replace(uid="") if membership else None
+            if not old_pods:
+                # The planned pods are the old ones, and the surge is of the revision after theirs.
+                labels = pod.metadata.labels | {REVISION_LABEL: "next revision"}
+                pod = source.template.relabelled(pod, labels)
             updates[workload] = Update(pod, source.update, dict(old_pods), gang)
     return list(updates.values())
 

@@ -14,7 +14,7 @@ from gpudeck.kube.client import Client
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Pod
-from gpudeck.kube.selectors import unchecked
+from gpudeck.kube.selectors import has_claimed_volumes
 from gpudeck.model.errors import InputError
 from gpudeck.model.kept_room import Purpose
 from gpudeck.model.reasons import Reason
@@ -68,7 +68,7 @@ class Binder:
         """With no placement, the cards are chosen at bind."""
         uid = pod.metadata.uid
         # kube-scheduler has a pod's volumes provisioned before it calls bind.
-        lasts_s = _VOLUME_HOLD_SECONDS if "volumes" in unchecked(pod.spec) else _HOLD_SECONDS
+        lasts_s = _VOLUME_HOLD_SECONDS if has_claimed_volumes(pod.spec) else _HOLD_SECONDS
         expires_s = self._state.clock.monotonic_s() + lasts_s
         if placement:
             # Drop the pod's reservation first. Otherwise the ledger counts the pod twice.

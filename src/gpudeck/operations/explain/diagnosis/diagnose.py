@@ -9,8 +9,8 @@ from gpudeck.cluster.convert import may_be_ours, needs_of
 from gpudeck.decisions.cycle import BEHIND_OTHERS
 from gpudeck.decisions.placing import Shortlist, decide
 from gpudeck.dialects import hami
+from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.kube.objects import Pod
-from gpudeck.kube.selectors import unchecked
 from gpudeck.model.errors import InputError
 from gpudeck.model.kept_room import Purpose
 from gpudeck.model.reasons import Reason, ReasonCode
@@ -69,6 +69,7 @@ class Diagnosis(msgspec.Struct, rename="camel"):
 
 def finding_for(snapshot: Snapshot, pod: Pod) -> Finding:
     """This is far quicker than `diagnose`, as long as the remedies are not read."""
+    snapshot.read_neighbours_of(pod)
     with snapshot.keeping_room(but_for=_with_its_gang(snapshot, pod)):
         finding = _find(snapshot, pod)
     reason = _given_to_others(snapshot, pod) if finding.fits else _kept_for_others(snapshot, pod)
@@ -87,7 +88,7 @@ def diagnose(snapshot: Snapshot, pod: Pod) -> Diagnosis:
         remedies,
         list(finding.codes),
         finding.members_that_fit,
-        unchecked(pod.spec) if remedies else [],
+        snapshot.state.node_filters.unknown_rules(pod) if remedies else [],
         node_request(pod),
         snapshot.positions.get(pod.metadata.uid),
     )
@@ -97,7 +98,7 @@ def _find(snapshot: Snapshot, pod: Pod) -> Finding:
     state = snapshot.state
     gang = state.gangs.of(pod.metadata.uid)
     if gang and pod.metadata.uid in gang.waiting and state.gangs.holds_back(pod):
-        return stuck_gang_rollout(snapshot, pod, gang) or diagnose_gang(state, gang)
+        return stuck_gang_rollout(snapshot, pod, gang) or diagnose_gang(snapshot, gang)
     if snapshot.is_stranded(pod):
         cause = (
             f"it asks only for {hami.CARDS}, which gpudeck leaves to other plugins, and nothing "
@@ -111,6 +112,11 @@ def _find(snapshot: Snapshot, pod: Pod) -> Finding:
         needs = needs_of(pod, snapshot.settings)
     except InputError as error:
         return Finding(str(error))
+    if problem := state.volumes.mounts_of(pod).problem:
+        return Finding(problem.replace("the pod's", "its"), [ReasonCode.NODE_EXCLUDED])
+    # No room would help a pod whose claim, for example, is still waiting for its volume.
+    if fit_error_of(pod).fails_before_nodes and state.node_filters.unknown_rules(pod):
+        return Finding(schedulers_cause(pod))
     decision = decide(state, pod, needs, state.node_filters.feasible(pod, needs))
     if isinstance(decision, Placement | Shortlist):
         return Finding(schedulers_cause(pod), fits=True)

@@ -16,17 +16,19 @@ from gpudeck.decisions.gang_requests import (
     why_incomplete,
     why_unplanned,
 )
-from gpudeck.decisions.preemption.search import preemptions
 from gpudeck.dialects.gangs import SIZE, TOPOLOGY
 from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.model.errors import InputError
 from gpudeck.model.reasons import ReasonCode
 from gpudeck.model.wording import counted, listed
 from gpudeck.operations.explain.diagnosis.findings import Finding, brief
+from gpudeck.operations.explain.diagnosis.made_room import room_being_made
 from gpudeck.placement.reasons import closest, codes_of, summary
+from gpudeck.snapshots.snapshot import Snapshot
 
 
-def diagnose_gang(state: ClusterState, gang: Gang) -> Finding:
+def diagnose_gang(snapshot: Snapshot, gang: Gang) -> Finding:
+    state = snapshot.state
     progress = state.gangs.progress(gang)
     request = _live_request(state, gang)
     plan = plan_gang(state, request, counts=True)
@@ -48,7 +50,7 @@ def diagnose_gang(state: ClusterState, gang: Gang) -> Finding:
     if not plan.is_whole and plan.blocked:
         cause = f"{opening}. For {plan.blocked.pod.metadata.name}, {summary(closest(plan.reasons))}"
         codes = [*dict.fromkeys([why_unplanned(plan).code, *codes_of(plan.reasons)])]
-        return finding(cause, codes, _remedies(state, gang, request, plan))
+        return finding(cause, codes, _remedies(snapshot, gang, request, plan))
     for pod in (state.pods.unbound[uid] for uid in gang.waiting):
         is_turned_away = fit_error_of(pod).is_turned_away
         if is_turned_away and not (plan.is_whole and fit_error_of(pod).blames_other_pods):
@@ -66,7 +68,8 @@ def _live_request(state: ClusterState, gang: Gang) -> GangRequest:
             pod = state.pods.unbound[uid]
             needs = checked_needs(pod, state.settings)
             nodes = state.node_filters.eligible_names(pod)
-            members.append(WaitingMember(pod, needs, nodes, member.membership.role))
+            ties = state.node_filters.signature(pod)
+            members.append(WaitingMember(pod, needs, nodes, member.membership.role, ties))
     return request_of(state, gang, members)
 
 
@@ -81,10 +84,11 @@ def _more_members(gang: Gang, progress: Progress) -> Iterator[str]:
 
 
 def _remedies(
-    state: ClusterState, gang: Gang, request: GangRequest, plan: GangPlan
+    snapshot: Snapshot, gang: Gang, request: GangRequest, plan: GangPlan
 ) -> Iterator[str]:
-    if room := next(filter(None, (search.run() for search in preemptions(state, request))), None):
-        yield f"Wait: room is being made for it on {listed(room.nodes)}"
+    state = snapshot.state
+    if remedy := room_being_made(snapshot, request):
+        yield remedy
     if request.topology == gang.topology != "":
         anywhere = plan_gang(state, replace(request, topology=""))
         if anywhere.is_whole:

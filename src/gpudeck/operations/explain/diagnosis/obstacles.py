@@ -48,8 +48,10 @@ def _barred(waiting: DiagnosedPod, nodes: Bools) -> tuple[str, Counter[Reason]]:
         return f"the nodes whose cards {how} keep it out: {summary(reasons)}", reasons
     ((reason, count),) = reasons.items()
     subject = "that node" if count == 1 else "each"
-    obstacle = reason.message.removeprefix("node ")
-    return f"the cards of {counted(count, 'node')} {how}, but {subject} {obstacle}", reasons
+    obstacle = reason.message.replace("the pod's", "its").replace("the node", subject)
+    if obstacle.startswith("node "):
+        obstacle = subject + obstacle.removeprefix("node")
+    return f"the cards of {counted(count, 'node')} {how}, but {obstacle}", reasons
 
 
 def _caps(waiting: DiagnosedPod, reasons: Counter[Reason]) -> str:

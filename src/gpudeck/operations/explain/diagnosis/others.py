@@ -12,7 +12,7 @@ from gpudeck.decisions.preemption.rules import (
     may_preempt,
     outranks_anyone,
 )
-from gpudeck.decisions.preemption.search import RoomSearch, preemptions
+from gpudeck.decisions.preemption.search import RoomSearch
 from gpudeck.decisions.preemption.victim_sets import completed
 from gpudeck.fairshare.accounts import Account
 from gpudeck.model.quantities import format_mib
@@ -22,6 +22,7 @@ from gpudeck.model.wording import listed
 from gpudeck.operations.defrag.planner import DefragPlanner
 from gpudeck.operations.defrag.report import described
 from gpudeck.operations.explain.diagnosis.diagnosed_pod import DiagnosedPod
+from gpudeck.operations.explain.diagnosis.made_room import room_being_made
 from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.caps import tight_caps
 from gpudeck.placement.engine import Engine
@@ -106,20 +107,12 @@ def evictions(waiting: DiagnosedPod) -> Iterator[str]:
         whom = "borrowers" if reclaim else "pods of lower priority"
         yield f"It does not preempt {whom}, since {why}"
         return
-    table = state.ledger.table
-    offered = frozenset(table.names_of(waiting.feasible))
-    barred = frozenset(table.names_of(~waiting.in_domain))
-    queued = QueuedPod(pod, waiting.needs, offered, barred)
-    request = Entry(queued).request(state, Certainty.SURE)
-    for search in preemptions(state, request):
-        if room := search.run():
-            how = "reclaimed from borrowers" if search.attempt.is_reclaim else "made"
-            victims = [*filter(None, map(state.pods.occupants.get, room.victims))]
-            has_pdb = any(state.disruption_budgets.covering(pod.metadata) for pod in victims)
-            if search.attempt.is_reclaim and search.attempt.breaks_pdbs and has_pdb:
-                how += ", at the pace of their disruption budgets,"
-            yield f"Wait: room is being {how} for it on {listed(room.nodes)}"
-            return
+    barred = frozenset(state.ledger.table.names_of(~waiting.in_domain))
+    queued = QueuedPod(pod, waiting.needs, barred=barred)
+    request = Entry(queued).request(state, Certainty.LIKELY)
+    if remedy := room_being_made(waiting.snapshot, request):
+        yield remedy
+        return
     lenient = by_priority(state, pod, waiting.needs).breaking_pdbs()
     if room := RoomSearch(state, request, lenient, partial(completed, state)).run():
         victims = [state.pods.occupants[uid] for uid in room.victims]

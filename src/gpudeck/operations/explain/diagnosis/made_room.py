@@ -1,0 +1,35 @@
+"""Says whether evictions are making room for a waiting pod or gang."""
+
+from gpudeck.decisions.gang_plans import GangRequest
+from gpudeck.decisions.preemption.search import preemptions
+from gpudeck.model.kept_room import Purpose
+from gpudeck.model.wording import listed
+from gpudeck.snapshots.snapshot import Snapshot
+
+
+def room_being_made(snapshot: Snapshot, request: GangRequest) -> str:
+    """Returns a remedy, which is empty if no evictions would make room.
+
+    The leader's own reservation is the proof. Before there is one, the same search as the leader's
+    stands for it, but only if every rule of the pods is known here.
+    """
+    state = snapshot.state
+    pods = {member.pod.metadata.uid: member.pod for member in request.members}
+    kept = (room for room in snapshot.kept_rooms if room.purpose == Purpose.PREEMPTION)
+    reserved = sorted({room.node for room in kept if room.pod in pods})
+    for search in preemptions(state, request):
+        if room := search.run():
+            how = "reclaimed from borrowers" if search.attempt.is_reclaim else "made"
+            rules = (state.node_filters.unknown_rules(pod) for pod in pods.values())
+            unknown = [*dict.fromkeys(name for names in rules for name in names)]
+            if reserved or not unknown:
+                victims = filter(None, map(state.pods.occupants.get, room.victims))
+                has_pdb = any(state.disruption_budgets.covering(pod.metadata) for pod in victims)
+                if search.attempt.is_reclaim and search.attempt.breaks_pdbs and has_pdb:
+                    how += ", at the pace of their disruption budgets,"
+                return f"Wait: room is being {how} for it on {listed(reserved or room.nodes)}"
+            return (
+                f"No room is being {how} for it now. The cards of {listed(room.nodes)} could be "
+                f"freed, but {listed(unknown)} may keep it out there"
+            )
+    return f"Wait: room is being made for it on {listed(reserved)}" if reserved else ""

@@ -1,0 +1,43 @@
+"""defrag moves pods with volumes, ports, affinity and spread only where they really can go."""
+
+from collections import Counter
+
+import pytest
+
+from gpudeck.kube.footprints import rules_of
+from gpudeck.operations.defrag.planner import DefragPlanner, moved_pod
+from tests.unit.whole_fleets import WholeFleet
+
+
+def has_its_affinity(fleet, uid, nodes):
+    return "affinity" not in dict(fleet.attempt(uid, nodes).refusals(nodes[uid]))
+
+
+@pytest.mark.parametrize("goal", ["waiting", "cards", "nodes"])
+def test_kube_scheduler_would_accept_every_step_and_no_affinity_breaks(goal):
+    seen = Counter()
+    for seed in range(150 if goal == "waiting" else 50):
+        fleet = WholeFleet(seed)
+        snapshot = fleet.snapshot(fleet.waiter)
+        nodes = {bound.metadata.uid: bound.spec.node_name for bound in fleet.pods}
+        followers = [bound.metadata.uid for bound in fleet.pods if rules_of(bound).affinity]
+        planner = DefragPlanner(snapshot)
+        stages = planner.stages(goal, most_moves=6)
+        for stage in stages:
+            for move in stage.gain.moves:
+                attempt = fleet.attempt(move.uid, nodes)
+                assert attempt.passes(move.source.node), seed
+                assert attempt.passes(move.target.node), seed
+                content = [uid for uid in followers if has_its_affinity(fleet, uid, nodes)]
+                nodes[move.uid] = move.target.node
+                assert all(has_its_affinity(fleet, uid, nodes) for uid in content), seed
+                if move.target.node != move.source.node:
+                    moved = moved_pod(snapshot, move)
+                    seen.update(name for name, rule in rules_of(moved)._asdict().items() if rule)
+                    seen["volumes"] += bool(moved.spec.volumes)
+            if stage.waiter:
+                assert fleet.attempt(stage.waiter.metadata.uid, nodes).passes(stage.gain.room.node)
+                seen["more than cards"] += stage.gain.frees_more_than_cards
+        assert planner.objections(stages, {made.metadata.uid: made for made in fleet.pods}) == []
+    assert all(seen[name] for name in ("volumes", "host_ports", "anti_affinity", "spreads")), seen
+    assert bool(seen["more than cards"]) == (goal == "waiting")
