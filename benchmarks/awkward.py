@@ -141,7 +141,7 @@ async def measure(name: str, waiters: int, folder: Path) -> str:
         pid = box.installation.scheduler.process.pid
         assert pid
         return (
-            f"{name}: bound in {', '.join(f'{each:.2f}' for each in times_s)} s, against "
+            f"{name}: bound in {', '.join(f'{time_s:.2f}' for time_s in times_s)} s, against "
             f"{alone_s:.2f} s alone; the scheduler took {peak_mib(pid)} MiB at most"
         )
 

@@ -53,7 +53,7 @@ async def measure(nodes: int, folder: Path) -> None:
             finally:
                 dashboard.terminate()
                 await dashboard.wait()
-            figures = ", ".join(f"{name} {each:.1f} s" for name, each in times_s.items())
+            figures = ", ".join(f"{name} {time_s:.1f} s" for name, time_s in times_s.items())
             print(f"{nodes:,} nodes, as {user}: {figures}", flush=True)
 
 

@@ -28,12 +28,12 @@ def fragmented(nodes: int, waiters: int) -> Snapshot:
     chance = random.Random(0)
     cluster = parse_cluster({"nodes": [node("gpu", cards(count=8), count=nodes)]})
     now = of_cluster_file(cluster)
-    for each in cluster.nodes:
-        for card in each.cards * 2:
+    for described in cluster.nodes:
+        for card in described.cards * 2:
             gib = chance.randint(1, 6)
             now.pods.append(bound := replica(f"pod-{len(now.pods)}", f"{gib}Gi"))
             grant = Grant.of({"main": (Share(card.uuid, card.index, gib << 10),)})
-            bound.spec.node_name = each.name
+            bound.spec.node_name = described.name
             bound.metadata.annotations[GRANT_ANNOTATION] = grant.encode()
     now.pods += (replica(f"waiter-{number}", 1) for number in range(waiters))
     return now

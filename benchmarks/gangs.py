@@ -38,7 +38,7 @@ async def lap(box: Sandbox, pods: list[dict[str, Any]]) -> tuple[float, float, f
     watching = asyncio.create_task(watch.run())
     await watch.synced.wait()
     began_s = time.perf_counter()
-    await each_of(box.client.create(_PODS, each) for each in pods)
+    await each_of(box.client.create(_PODS, member) for member in pods)
     created_s = time.perf_counter()
     async with asyncio.timeout(300):
         await bindings.done.wait()

@@ -71,7 +71,7 @@ async def measure(flags: argparse.Namespace, folder: Path) -> None:
             for name, (limits, routing) in _CONTENDERS.items():
                 chance = random.Random(0)
                 pods = (workload.pod(number, chance, limits) for number in range(flags.pods))
-                routed = [each | {"spec": each["spec"] | routing} for each in pods]
+                routed = [manifest | {"spec": manifest["spec"] | routing} for manifest in pods]
                 times_s[name] += await lap(box, routed, flags.rate)
     for name, own in times_s.items():
         p99_s = statistics.quantiles(own, n=100, method="inclusive")[98]

@@ -70,7 +70,7 @@ async def allocated_live(
     nodes: Sequence[traces.TraceNode], coming: Sequence[Arrival], *, takes_cpu_pods: bool
 ) -> int:
     """In thousandths of a card."""
-    described = [as_node(*each) for each in enumerate(nodes)]
+    described = [as_node(*numbered) for numbered in enumerate(nodes)]
     cluster = parse_cluster({"nodes": described, "settings": {"takeCpuPods": takes_cpu_pods}})
     allocated_milli, verdicts = 0, Verdicts()
     with tempfile.TemporaryDirectory() as folder:
@@ -101,7 +101,7 @@ def main() -> None:
     flags = parser.parse_args()
     logging.disable(logging.WARNING)
     nodes = traces.parse_nodes(flags.nodes.read_text(), str(flags.nodes))[:: flags.every]
-    capacity_milli = traces.CARD_MILLI * sum(each.cards for each in nodes)
+    capacity_milli = traces.CARD_MILLI * sum(traced.cards for traced in nodes)
     for path in flags.pods:
         coming = inflated(
             traces.parse_pods(path.read_text(), str(path)), capacity_milli, flags.seed

@@ -55,18 +55,23 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     flags = parser.parse_args()
     nodes = traces.parse_nodes(flags.nodes.read_text(), str(flags.nodes))
-    nodes.sort(key=lambda each: (each.model, each.cards, each.cpu_milli, each.memory_mib))
+    nodes.sort(key=lambda traced: (traced.model, traced.cards, traced.cpu_milli, traced.memory_mib))
     for path in flags.pods:
         experiment = Experiment(nodes, traces.parse_pods(path.read_text(), str(path)), "paper")
         rows = []
         for seed in range(flags.seeds):
             coming, sampled = experiment.arrivals(seed), SampledCluster(nodes)
             runs = (
-                running.run(each, coming)
-                for each in (running.ReplayedCluster(nodes, "pack", trace=(), seed=None), sampled)
+                running.run(replayed, coming)
+                for replayed in (
+                    running.ReplayedCluster(nodes, "pack", trace=(), seed=None),
+                    sampled,
+                )
             )
-            scores = (score(coming, each, experiment.capacity_milli, "paper") for each in runs)
-            percents = [each.allocated_percent for each in scores]
+            scores = (
+                score(coming, finished, experiment.capacity_milli, "paper") for finished in runs
+            )
+            percents = [result.allocated_percent for result in scores]
             rows.append([*percents, 100 * sampled.nominated / sampled.placed])
         every, some, nominated = map(statistics.mean, zip(*rows, strict=True))
         print(

@@ -72,7 +72,7 @@ class Bindings:
     def put(self, item: Object) -> None:
         self.times_s.append(time.perf_counter())
         if len(self.times_s) in (1, self._expected):
-            self.cpu_ms.append({each.name: cpu_ms(each) for each in self._processes})
+            self.cpu_ms.append({process.name: cpu_ms(process) for process in self._processes})
         if len(self.times_s) == self._expected:
             self.done.set()
 
@@ -106,7 +106,8 @@ async def race(box: Sandbox, contender: Contender, pods: int) -> Lap:
     manifests = (workload.pod(number, chance, contender.limits) for number in range(pods))
     routing = {} if contender.is_sampled else {"schedulerName": "gpudeck"}
     await each_of(
-        client.create(PODS, each | {"spec": each["spec"] | routing}) for each in manifests
+        client.create(PODS, manifest | {"spec": manifest["spec"] | routing})
+        for manifest in manifests
     )
     config = json.loads((box.plane.home / "gpudeck-kube-scheduler.json").read_text())
     config["clientConnection"] |= {
@@ -125,7 +126,7 @@ async def race(box: Sandbox, contender: Contender, pods: int) -> Lap:
         "kube-scheduler", f"--config={box.plane.home}/race.json", "--secure-port=0"
     )
     working = [box.plane.etcd, box.plane.api_server, scheduler, contender.server]
-    bindings = Bindings(pods, [each for each in working if each])
+    bindings = Bindings(pods, [worker for worker in working if worker])
     watch = Watch(client, PODS, Object, bindings, {"fieldSelector": "spec.nodeName!="})
     watching = asyncio.create_task(watch.run())
     await watch.synced.wait()
@@ -205,10 +206,10 @@ async def compare(flags: argparse.Namespace, folder: Path) -> None:
             Contender("gpudeck", 100, server=ours),
             Contender("gpudeck, with sampleNodes", 100, server=ours, is_sampled=True),
         ]
-        laps: dict[str, list[Lap]] = {each.name: [] for each in contenders}
+        laps: dict[str, list[Lap]] = {contender.name: [] for contender in contenders}
         for _ in range(flags.rounds):
-            for each in contenders:
-                laps[each.name].append(await race(box, each, flags.pods))
+            for contender in contenders:
+                laps[contender.name].append(await race(box, contender, flags.pods))
         if flags.extender:
             # Last, since gpudeck declines nodes that list another system's resource.
             other = await other_extender(box, flags, cluster)
@@ -219,11 +220,11 @@ async def compare(flags: argparse.Namespace, folder: Path) -> None:
 
 def report(name: str, own: list[Lap], first: list[Lap]) -> None:
     ratio = statistics.median(
-        each.pods_per_s / stock.pods_per_s for each, stock in zip(own, first, strict=True)
+        lap.pods_per_s / stock.pods_per_s for lap, stock in zip(own, first, strict=True)
     )
-    rates = ", ".join(f"{each.pods_per_s:.0f}" for each in own)
+    rates = ", ".join(f"{lap.pods_per_s:.0f}" for lap in own)
     costs = ", ".join(
-        f"{process} {statistics.median(each.cpu_ms_per_pod[process] for each in own):.1f}"
+        f"{process} {statistics.median(lap.cpu_ms_per_pod[process] for lap in own):.1f}"
         for process in own[0].cpu_ms_per_pod
     )
     print(f"{name:<28}{ratio:.2f} of the first; pods/s: {rates}")

@@ -82,7 +82,10 @@ class Load:
             self.faults.append(f"{name} is not running: {pod and pod.why_unscheduled}")
 
     def longest_pause_s(self, since_s: float) -> float:
-        times_s = [since_s, *(each for each in self.bound.by_name.values() if each > since_s)]
+        times_s = [
+            since_s,
+            *(bound_s for bound_s in self.bound.by_name.values() if bound_s > since_s),
+        ]
         return max(later - earlier for earlier, later in itertools.pairwise(times_s))
 
 

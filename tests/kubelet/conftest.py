@@ -124,7 +124,7 @@ class Site:
         # A replica that is draining still admits pods, under the settings that it had.
         async def has_drained():
             replicas = await self.own_pods("scheduler")
-            return not any("deletionTimestamp" in each["metadata"] for each in replicas)
+            return not any("deletionTimestamp" in replica["metadata"] for replica in replicas)
 
         await eventually(has_drained)
         if has_webhook:
@@ -143,7 +143,7 @@ class Site:
                 else enforcement.protection == "limiter"
             ), enforcement
             return not any(
-                each.name.startswith("gpudeck-probe-") for each in await self.home.pods()
+                listed.name.startswith("gpudeck-probe-") for listed in await self.home.pods()
             )
 
         await eventually(look, "the probe's end")
@@ -184,7 +184,8 @@ class Site:
         async def is_replaced():
             agents = await self.own_pods("agent")
             return [
-                each.name != old.name and "containerStatuses" in each["status"] for each in agents
+                agent.name != old.name and "containerStatuses" in agent["status"]
+                for agent in agents
             ] == [True]
 
         await eventually(is_replaced, "a new agent")
@@ -201,7 +202,7 @@ class Site:
             f"{self.home.pods_path}?labelSelector=app.kubernetes.io/component={component}"
             f"&fieldSelector=spec.nodeName={NODE}"
         )
-        return [LivePod(each) for each in pods["items"]]
+        return [LivePod(item) for item in pods["items"]]
 
 
 class RealLab(Lab):
@@ -227,7 +228,7 @@ class RealLab(Lab):
     async def cards_inside(self, name, container="main", cards=None):
         """The UUIDs of the devices that it has, which have to be the ones that it is told of."""
         inside = await self.inside(name, container)
-        minors = [int(each.removeprefix("nvidia")) for each in inside["DEVICES"].split()]
+        minors = [int(device.removeprefix("nvidia")) for device in inside["DEVICES"].split()]
         uuids = [(cards or self.site.cards)[minor].uuid for minor in minors]
         assert sorted(inside["GPUDECK_CARD_UUIDS"].split(",")) == sorted(uuids)
         return uuids

@@ -91,7 +91,7 @@ def gpudeck_itself(folder):
 
 def _libraries(programs):
     listed = subprocess.run(["ldd", *programs], capture_output=True, text=True, check=False).stdout
-    paths = (Path(os.path.normpath(each)) for each in re.findall(r"(/\S+) \(0x", listed))
+    paths = (Path(os.path.normpath(library)) for library in re.findall(r"(/\S+) \(0x", listed))
     return {str(path): path for path in paths}
 
 

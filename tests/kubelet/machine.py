@@ -96,7 +96,7 @@ class Machine:
             options = {"type": "bind", "options": ["rbind", "ro"]}
             return [{"containerPath": to, "hostPath": of, **options} for to, of in paths.items()]
 
-        nodes = {each.uuid: {f"/dev/nvidia{n}": "/dev/null"} for n, each in enumerate(cards)}
+        nodes = {card.uuid: {f"/dev/nvidia{n}": "/dev/null"} for n, card in enumerate(cards)}
         spec = {
             "cdiVersion": "0.5.0",
             "kind": "nvidia.com/gpu",
@@ -189,7 +189,7 @@ class Machine:
     async def pid_of(self, pod, container="main"):
         """As the node's driver would name it."""
         status = next(
-            each for each in pod["status"]["containerStatuses"] if each["name"] == container
+            status for status in pod["status"]["containerStatuses"] if status["name"] == container
         )
         tasks = (await self.run("ctr", "-n", "k8s.io", "tasks", "list")).out.splitlines()
         return next(

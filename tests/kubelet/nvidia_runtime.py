@@ -40,7 +40,7 @@ def requested(spec, config):
             "=".join(name[4:].rsplit("/", 1)) if name.startswith("cdi/") else name
             for name in marked
         ]
-    variables = dict(each.split("=", 1) for each in spec["process"].get("env", ()))
+    variables = dict(entry.split("=", 1) for entry in spec["process"].get("env", ()))
     names = [name.strip() for name in variables.get(VARIABLE, "").split(",") if name.strip()]
     is_privileged = "CAP_SYS_ADMIN" in spec["process"].get("capabilities", {}).get("bounding", ())
     if "void" in names or not (is_privileged or config["unprivileged"]):
@@ -114,7 +114,7 @@ def modify(spec, config):
     else:
         minors = by_cdi(names, cards, MANAGEMENT if config["mode"] == "cdi" else GENERATED)
         env[:] = [
-            *(each for each in env if not each.startswith(f"{VARIABLE}=")),
+            *(entry for entry in env if not entry.startswith(f"{VARIABLE}=")),
             f"{VARIABLE}=void",
         ]
     mounts = {"/driver": config["driver"]} | {f"/dev/nvidia{n}": "/dev/null" for n in minors}

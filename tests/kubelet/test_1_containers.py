@@ -136,10 +136,10 @@ async def test_doctor_finds_nothing_wrong(lab):
 
 async def test_a_rolling_restart_hands_over_while_pods_are_created(lab):
     home = lab.site.home
-    old = {each.name for each in await lab.site.own_pods("scheduler")}
+    old = {replica.name for replica in await lab.site.own_pods("scheduler")}
     await home.kubectl("rollout", "restart", "deployment/gpudeck-scheduler")
     created = 0
-    while old & {each.name for each in await lab.site.own_pods("scheduler")}:
+    while old & {replica.name for replica in await lab.site.own_pods("scheduler")}:
         created += 1
         await lab.place(real_pod(f"during-{created}", "1Gi"))
     assert created > 1

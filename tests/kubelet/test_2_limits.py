@@ -91,7 +91,7 @@ async def test_a_limited_pod_needs_no_other_image_and_no_flag_for_a_drain(lab):
     await lab.create(deployment(real_pod("web", "1Gi", terminationGracePeriodSeconds=0)))
     (web,) = await lab.settled(running=1)
     assert "env.gpudeck.io/main.ld.so.preload" in web.annotations
-    assert [each["image"] for each in web["spec"]["containers"]] == [images.WORKLOAD]
+    assert [declared["image"] for declared in web["spec"]["containers"]] == [images.WORKLOAD]
     assert "initContainers" not in web["spec"]
     ran = await lab.kubectl("drain", NODE, "--pod-selector=app=web", "--dry-run=server")
     assert (ran.status, f"evicting pod {lab.namespace}/{web.name}" in ran.out) == (0, True), ran
@@ -139,8 +139,8 @@ def tensorflow(name):
 async def test_on_a_proven_node_a_greedy_program_takes_only_its_share(lab):
     async with small_cards(lab.site):
         pods = [await lab.place(tensorflow(name)) for name in ("first", "second")]
-        for each in pods:
-            assert (each.indexes, await results(lab, each.name, 2)) == ([0], [1616, 0])
+        for tenant in pods:
+            assert (tenant.indexes, await results(lab, tenant.name, 2)) == ([0], [1616, 0])
 
 
 async def test_where_a_new_driver_fails_the_probe_a_granted_share_is_still_there(lab):
@@ -162,7 +162,7 @@ async def test_where_a_new_driver_fails_the_probe_a_granted_share_is_still_there
             await lab.place(real_pod("neighbour", "2000Mi", options={"cards": "0"}))
             await show((greedy, 7227))
             await lab.settled(running=2)
-            assert {each.name for each in await lab.pods()} == {"next", "neighbour"}
+            assert {left.name for left in await lab.pods()} == {"next", "neighbour"}
     await site.until_probed()
 
 
@@ -178,12 +178,12 @@ async def test_every_image_starts_and_status_says_where_the_limiter_works(lab):
     pods = {name: await lab.running(name) for name in ("glibc", "static", "musl")}
     site = lab.site
     users = [pods["glibc"], pods["static"]]
-    processes = [(each.indexes[0], await site.machine.pid_of(each), 100) for each in users]
+    processes = [(user.indexes[0], await site.machine.pid_of(user), 100) for user in users]
 
     async def is_told():
         report = json.loads((await lab.gpudeck("status", "-o", "json")).out)
-        holders = (each for card in report["nodes"][0]["cards"] for each in card["pods"])
-        assert {each["name"]: (each["protection"], each["caveat"]) for each in holders} == {
+        holders = (holder for card in report["nodes"][0]["cards"] for holder in card["pods"])
+        assert {holder["name"]: (holder["protection"], holder["caveat"]) for holder in holders} == {
             "glibc": ("limiter", None),
             "whole": ("whole", None),
             "musl": ("watchdog", "no process of it has been seen with the limiter"),

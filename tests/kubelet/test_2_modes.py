@@ -62,7 +62,7 @@ async def stale_mode(lab):
 @pytest.mark.usefixtures("stale_mode")
 async def test_doctor_and_explain_give_the_runtimes_words_when_it_refuses_gpu_pods(lab):
     async def is_alone():
-        return [each.name for each in await lab.pods()] == ["refused"]
+        return [left.name for left in await lab.pods()] == ["refused"]
 
     await lab.create(real_pod("refused", "1Gi"))
     await eventually(lambda: lab.findings("containers"), "the refusal")
@@ -114,7 +114,11 @@ async def test_a_card_off_the_bus_leaves_the_others_in_service_or_doctor_says_wh
         await site.restart_agent()
 
         async def refusals():
-            return [each for each in await lab.findings("agents") if "refuses" in each["problem"]]
+            return [
+                finding
+                for finding in await lab.findings("agents")
+                if "refuses" in finding["problem"]
+            ]
 
         (finding,) = await eventually(refusals)
         assert "GPU is lost" in finding["problem"]

@@ -12,7 +12,7 @@ from tests.waiting import eventually
 
 async def test_pods_outlive_a_restart_of_the_kubelet_and_of_the_agent(lab):
     staged = pod("staged", real("main", "8Gi"), init=[real("init", "8Gi", seconds=0)])
-    before = [await lab.place(each) for each in (staged, real_pod("plain", "8Gi"))]
+    before = [await lab.place(manifest) for manifest in (staged, real_pod("plain", "8Gi"))]
     await kubelet_restart(lab)
     (agent,) = await lab.site.own_pods("agent")
     await lab.site.home.delete(agent.name)
@@ -28,7 +28,7 @@ async def test_with_gpudeck_stopped_pods_survive_a_kubelet_restart_and_a_reboot(
     init = [real("init", "2Gi", seconds=0), real("sidecar", "1Gi", restartPolicy="Always")]
     bare = await lab.place(pod("bare", real("main", "8Gi"), init=init, options={"cards": "5"}))
     await lab.create(deployment(real_pod("managed", 1, options={"cards": "2"})))
-    (managed,) = (each for each in await lab.settled(running=2) if each.name != "bare")
+    (managed,) = (running for running in await lab.settled(running=2) if running.name != "bare")
     limited = await lab.place(
         quick("limited", cuda("main", "1Gi", "start() or take(2048)", STAY), card="5")
     )
@@ -52,9 +52,9 @@ async def test_with_gpudeck_stopped_pods_survive_a_kubelet_restart_and_a_reboot(
     reordered = [replace(card, bus=bus) for bus, card in enumerate(reversed(site.cards))]
     site.driver.show(reordered)
     await site.machine.boot()
-    for each, index in ((bare, 5), (managed, 2)):
-        await restarted(lab, each)
-        assert await lab.cards_inside(each.name, cards=reordered) == [site.cards[index].uuid]
+    for survivor, index in ((bare, 5), (managed, 2)):
+        await restarted(lab, survivor)
+        assert await lab.cards_inside(survivor.name, cards=reordered) == [site.cards[index].uuid]
     await restarted(lab, limited)
     assert await results(lab, "limited", 1) == [OUT_OF_MEMORY]
 
@@ -105,11 +105,11 @@ async def test_a_gpu_pod_that_missed_the_webhook_never_runs(lab):
         await lab.waiting("missed", "Insufficient gpudeck.io/memory")
         assert "was not granted" in await lab.refusal(real_pod("pinned", "1Gi", nodeName=NODE))
         checks = {
-            each["name"]: each
-            for each in json.loads((await lab.gpudeck("doctor", "-o", "json")).out)["checks"]
+            check["name"]: check
+            for check in json.loads((await lab.gpudeck("doctor", "-o", "json")).out)["checks"]
         }
         assert checks["webhook"]["status"] == "failed"
-        assert [each["subject"] for each in checks["grants"]["findings"]] == [
+        assert [finding["subject"] for finding in checks["grants"]["findings"]] == [
             f"{lab.namespace}/missed"
         ]
     finally:

@@ -34,7 +34,7 @@ async def test_each_container_has_just_its_cards_and_a_second_pod_gets_none(lab)
     staged = await lab.place(written)
     assert "runtimeClassName" not in staged["spec"]
     for name, shares in staged.grant.items():
-        assert await lab.cards_inside("staged", name) == [each["uuid"] for each in shares]
+        assert await lab.cards_inside("staged", name) == [share["uuid"] for share in shares]
     assert (await lab.inside("staged", "plain"))["DEVICES"] == ""
 
     claim = staged["status"]["resourceClaimStatuses"][0]["resourceClaimName"]
@@ -47,12 +47,14 @@ async def test_each_container_has_just_its_cards_and_a_second_pod_gets_none(lab)
     async def are_refused():
         events = (await lab.kubectl("get", "events")).out
         assert "only for the pod that it was made for" in events
-        return any("pod/pinned" in each and "not allowed" in each for each in events.splitlines())
+        return any(
+            "pod/pinned" in event and "not allowed" in event for event in events.splitlines()
+        )
 
     await eventually(are_refused)
-    assert {each.name for each in await lab.pods() if each["status"]["phase"] == "Running"} == {
-        "staged"
-    }
+    assert {
+        listed.name for listed in await lab.pods() if listed["status"]["phase"] == "Running"
+    } == {"staged"}
     await lab.client.call("DELETE", lab.pods_path, {"gracePeriodSeconds": 1})
 
     async def are_gone():
@@ -108,4 +110,4 @@ async def test_pods_outlive_restarts_and_a_reboot(lab):
     await lab.place(real_pod("after", 1))
     assert len(await lab.cards_inside("after")) == 1
     checks = json.loads((await lab.gpudeck("doctor", "-o", "json")).out)["checks"]
-    assert [each for each in checks if each["status"] == "failed"] == []
+    assert [check for check in checks if check["status"] == "failed"] == []

@@ -14,7 +14,9 @@ async def test_doctor_names_the_missing_runtime(lab):
 
     async def named():
         return [
-            each for each in await lab.findings("agents") if "Library Not Found" in each["problem"]
+            finding
+            for finding in await lab.findings("agents")
+            if "Library Not Found" in finding["problem"]
         ]
 
     (finding,) = await eventually(named)

@@ -104,7 +104,7 @@ async def test_a_gpushare_node_is_taken_over_and_handed_back_beside_one_that_sta
     before.append(await ours.running("fits"))
     await ours.create(real_pod("too-large", {GPUSHARE_MEMORY: 11}))
     await ours.waiting("too-large", "no card has 11 GiB free")
-    assert {each["subject"].split("/")[1] for each in await ours.findings("grants")} == {
+    assert {finding["subject"].split("/")[1] for finding in await ours.findings("grants")} == {
         "old-0",
         "old-1",
     }
@@ -123,8 +123,8 @@ async def test_a_gpushare_node_is_taken_over_and_handed_back_beside_one_that_sta
         await lab.kubectl("taint", "node", NODE, "gpudeck.io/node-")
         old.next_index = 2
         await lab.place(placed_by_gpushare("after", 2, 2, **here))
-        now = {each.name: each for each in await lab.pods() + await ours.pods()}
-        assert [container_ids(now[each.name]) for each in before] == list(
+        now = {current.name: current for current in await lab.pods() + await ours.pods()}
+        assert [container_ids(now[earlier.name]) for earlier in before] == list(
             map(container_ids, before)
         )
         assert now["fits"].annotations["ALIYUN_COM_GPU_MEM_POD"] == "50"
@@ -258,9 +258,9 @@ async def test_gpushares_own_scheduler_configuration_works_with_no_webhook(lab):
     )
     # With no kube-proxy, a pod's address stands in for the node port.
     replica = next(
-        each
-        for each in await site.own_pods("scheduler")
-        if "deletionTimestamp" not in each["metadata"]
+        listed
+        for listed in await site.own_pods("scheduler")
+        if "deletionTimestamp" not in listed["metadata"]
     )
     url = f"http://{replica['status']['podIP']}:12345"
     extender = {

@@ -52,7 +52,7 @@ class Quota(Object):
         selected = self.spec.scope_selector.match_expressions
         requirements = (
             *(Requirement(name, "Exists") for name in self.spec.scopes),
-            *(Requirement(each.scope_name, each.operator, each.values) for each in selected),
+            *(Requirement(scope.scope_name, scope.operator, scope.values) for scope in selected),
         )
         return selects(LabelSelector(match_expressions=requirements), scopes)
 
@@ -72,17 +72,17 @@ def scopes_of(spec: PodSpec) -> dict[str, str]:
 
 def _is_best_effort(spec: PodSpec) -> bool:
     """An amount of 0 counts as none."""
-    of_containers = (each.resources for each in spec.init_containers + spec.containers)
+    of_containers = (container.resources for container in spec.init_containers + spec.containers)
     return not any(
         _ABOVE_ZERO.match(str(amounts[name]))
-        for each in filter(None, (spec.resources, *of_containers))
-        for amounts in (each.requests, each.limits)
+        for resources in filter(None, (spec.resources, *of_containers))
+        for amounts in (resources.requests, resources.limits)
         for name in amounts.keys() & {"cpu", "memory"}
     )
 
 
 def _pod_terms(spec: PodSpec) -> Iterator[PodTerm]:
     if affinity := spec.affinity:
-        for each in (affinity.pod_affinity, affinity.pod_anti_affinity):
-            yield from each.required
-            yield from (term.pod_affinity_term for term in each.preferred)
+        for rules in (affinity.pod_affinity, affinity.pod_anti_affinity):
+            yield from rules.required
+            yield from (term.pod_affinity_term for term in rules.preferred)

@@ -53,7 +53,7 @@ class Budget:
     limit: int
 
     def matches(self, model: str) -> bool:
-        return not self.models or any(model_matches(each, model) for each in self.models)
+        return not self.models or any(model_matches(wanted, model) for wanted in self.models)
 
     @property
     def title(self) -> str:
@@ -74,7 +74,7 @@ class Team:
 
     def budget_of(self, model: str) -> int | None:
         """The position of the first that matches. None if the model is closed to the team."""
-        return next((n for n, each in enumerate(self.budgets) if each.matches(model)), None)
+        return next((n for n, budget in enumerate(self.budgets) if budget.matches(model)), None)
 
 
 # The pods of no team. Under `teamless: remainder`, their account gives them a guarantee.

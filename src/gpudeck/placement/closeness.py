@@ -44,7 +44,7 @@ def link_groups(
     for group in set(groups[copies > 0].tolist()) - {0}:
         positions = np.flatnonzero((groups == group) & (copies > 0)).tolist()
         room = int(copies[positions].sum()) // part.cards
-        is_new = all(groups[each] != group for each in used)
+        is_new = all(groups[other] != group for other in used)
         ranked.append((is_new, -min(room, wanted), room, positions))
     yield from (positions for *_, room, positions in sorted(ranked) if room)
 

@@ -75,7 +75,7 @@ class Holdings:
 
     def copy(self) -> "Holdings":
         twin = Holdings()
-        twin.by_namespace = {name: each.copy() for name, each in self.by_namespace.items()}
+        twin.by_namespace = {name: by_model.copy() for name, by_model in self.by_namespace.items()}
         twin.cards = {name: cards.copy() for name, cards in self.cards.items()}
         for name, pods in self.pods_by_use.items():
             twin.pods_by_use[name] = pods.copy()
@@ -105,7 +105,7 @@ class Holdings:
         if not by_model:
             del self.by_namespace[namespace]
         if use := allocation.quota_use:
-            granted_mib = sum(each.memory_mib for each in allocation.charges)
+            granted_mib = sum(charge.memory_mib for charge in allocation.charges)
             self.pods_by_use[namespace][use] += times
             self.granted_mib_by_use[namespace][use] += times * granted_mib
             if not self.pods_by_use[namespace][use]:

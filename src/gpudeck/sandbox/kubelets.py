@@ -163,7 +163,7 @@ def _loads(pod: Pod, behaviour: Behaviour) -> Iterator[tuple[Load, str]]:
         return
     with suppress(UnreadableRecord):
         granted = Grant.decode(pod.metadata.annotations.get(GRANT_ANNOTATION, "")).containers
-        for container in (each for each in pod.containers if each.role != "init"):
+        for container in (declared for declared in pod.containers if declared.role != "init"):
             for share in granted.get(container.name, ()):
                 load = Load(share.uuid, behaviour.uses_mib, behaviour.busy_percent)
                 yield load, _container_id(pod, container.name)

@@ -71,7 +71,7 @@ async def sandbox(
         await plane.until_pods_can_be_created(client)
         await installation.until_ready()
         await restore_the_rest(plane, client, cluster)
-        groups = [NodeGroup(each.machine, each.max_nodes) for each in cluster.settings.shapes]
+        groups = [NodeGroup(shape.machine, shape.max_nodes) for shape in cluster.settings.shapes]
         autoscaler = Autoscaler(client, cloud := Cloud(nodes, groups))
         if groups:
             for node in cluster.nodes:

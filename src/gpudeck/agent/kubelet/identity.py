@@ -33,25 +33,35 @@ def identify(
     resource: str, listed: Sequence[Listed], pods: Sequence[Pod], checkpoint: Checkpoint
 ) -> tuple[Pod, Container]:
     recorded = {
-        (each.pod_uid, each.container) for each in checkpoint.records if each.resource == resource
+        (record.pod_uid, record.container)
+        for record in checkpoint.records
+        if record.resource == resource
     }
     candidates = []
     for pod in pods:
-        asking = [each for each in pod.containers if quantities.parse(each.limits.get(resource, 0))]
-        unserved = [each for each in asking if (pod.metadata.uid, each.name) not in recorded]
+        asking = [
+            container
+            for container in pod.containers
+            if quantities.parse(container.limits.get(resource, 0))
+        ]
+        unserved = [
+            container for container in asking if (pod.metadata.uid, container.name) not in recorded
+        ]
         # An earlier pod of this name may still be listed. It has its devices, and this one has not.
         if (
             unserved
             and not pod.is_finished
             and any(
-                (each.namespace, each.name) == (pod.metadata.namespace, pod.metadata.name)
-                and (asking[-1].name, resource) not in each.served
-                for each in listed
+                (entry.namespace, entry.name) == (pod.metadata.namespace, pod.metadata.name)
+                and (asking[-1].name, resource) not in entry.served
+                for entry in listed
             )
         ):
             candidates.append((pod, unserved[0]))
     # A pod that was running before any plugin served this resource never gets a record.
-    candidates = [each for each in candidates if not each[0].container_ids] or candidates
+    candidates = [
+        candidate for candidate in candidates if not candidate[0].container_ids
+    ] or candidates
     if len(candidates) != 1:
         # The kubelet copies the refusal into a pod's status, so other tenants' pods go by UID.
         uids = ", ".join(pod.metadata.uid for pod, _ in candidates)
@@ -67,7 +77,9 @@ def stamp(pod_uid: str, container: str) -> str:
 
 def verify(resource: str, ids: Set[str], checkpoint: Checkpoint) -> None:
     """The kubelet files each answer under its true pod, so a wrong one shows before it is used."""
-    records = [each for each in checkpoint.records if each.resource == resource and each.ids == ids]
+    records = [
+        record for record in checkpoint.records if record.resource == resource and record.ids == ids
+    ]
     if not records:
         raise AllocationRefused(f"the kubelet has no record of these devices of {resource}")
     for record in records:
