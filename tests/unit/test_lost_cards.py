@@ -54,6 +54,13 @@ def test_a_card_is_lost_only_once_the_agent_has_read_all_the_others(uuid, invent
     assert len(pods_on_lost_cards(ledger, ledger.hosts["gpu"])) == lost
 
 
+def test_a_card_that_only_another_systems_record_names_is_not_taken_for_lost():
+    ledger = with_old_pods(cards()).state.ledger
+    for uid, allocation in [*ledger.allocations.items()][:3]:
+        ledger.put(uid, replace(allocation, is_granted=False))
+    assert len(pods_on_lost_cards(ledger, ledger.hosts["gpu"])) == 1
+
+
 @pytest.mark.parametrize(
     ("kinds", "old", "cost"),
     [

@@ -55,14 +55,19 @@ def pods_on_lost_cards(ledger: Ledger, host: Host) -> set[Key]:
     listed = {card.uuid for card in host.cards}
     may_hide_slices = any(card.fault_code == FaultCode.MIG_MODE for card in host.cards)
 
-    def is_lost(charge: Charge) -> bool:
+    def is_lost(charge: Charge, *, is_granted: bool) -> bool:
         if charge.card in listed:
             return charge.card in vanished
         is_certain = host.lists_every_card and not (charge.is_slice and may_hide_slices)
-        return is_certain and charge.is_unlisted_in(host.cards)
+        # Another system's record may spell a card's name in a way of its own.
+        return is_certain and is_granted and charge.is_unlisted_in(host.cards)
 
-    allocations = ledger.allocations_on(host.name)
-    return {uid for uid, held in allocations.items() if any(map(is_lost, held.charges))}
+    return {
+        uid
+        for uid, held in ledger.allocations_on(host.name).items()
+        for charge in held.charges
+        if is_lost(charge, is_granted=held.is_granted)
+    }
 
 
 def _due_evictions(state: ClusterState) -> Iterator[_Due]:
