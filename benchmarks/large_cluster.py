@@ -18,6 +18,7 @@ from gpudeck.delivery.variables import binding_annotations
 from gpudeck.dialects.vocabulary import Outcome
 from gpudeck.kube.leases import micro_time
 from gpudeck.kube.objects import Pod
+from gpudeck.kube.volumes import BOUND_ANNOTATION
 from gpudeck.model.cards import INVENTORY_ANNOTATION, Card, Inventory
 from gpudeck.model.grants import Grant, Share
 from gpudeck.model.settings import Settings
@@ -26,12 +27,17 @@ from gpudeck.snapshots.digest import KEY_CONFIG_MAP, KEY_HEADER
 
 Json = dict[str, Any]
 PODS_PER_NODE = 20
+PODS_PER_VOLUME = 5
 NAMESPACES = 200
 # By name, their numbers of whole cards. No node has that many free.
 WAITERS = {"six-cards": 6, "eight-cards": 8}
 TENANT = "team-0"
 """The namespace of the waiters, and the token of a user who may read only that."""
 _REPLICAS = 10
+_HOSTNAME = "kubernetes.io/hostname"
+_ZONE = "topology.kubernetes.io/zone"
+_DRIVER = "disks.example.com"
+_NETWORK_CARD = "rdma/hca"
 # What the API server and the kubelet add to a real pod, and gpudeck has to read past.
 _BALLAST = [{"manager": "kubelet", "fieldsV1": {f"f:field-{n}": {".": {}} for n in range(100)}}]
 
@@ -57,8 +63,17 @@ def team(number: int, nodes: int) -> Json:
     }
 
 
+def keeping_apart(app: str) -> Json:
+    term = {"labelSelector": {"matchLabels": {"app": app}}, "topologyKey": _HOSTNAME}
+    return {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+
+
 class LargeCluster:
-    """Each node has eight cards and twenty pods, at random on the cards that fit them."""
+    """Each node has eight cards and twenty pods, at random on the cards that fit them.
+
+    A fifth of the pods are of StatefulSets, and have a volume and two labels of their own. Half of
+    the workloads keep their replicas apart, and a quarter want a network card.
+    """
 
     def __init__(self, nodes: int, teams: int) -> None:
         self.listed: defaultdict[tuple[str, str], list[bytes]] = defaultdict(list)
@@ -94,10 +109,16 @@ class LargeCluster:
         )
         metadata = {"name": name, "uid": name, "resourceVersion": "1"}
         inventory = {INVENTORY_ANNOTATION: Inventory.of(cards).encode()}
-        status = {"allocatable": {"cpu": "96", "memory": "768Gi", "pods": "110"}}
-        self._add("nodes", {"metadata": metadata | {"annotations": inventory}, "status": status})
+        room = {"cpu": "96", "memory": "768Gi", "pods": "110", "ephemeral-storage": "2Ti"}
+        status = {"allocatable": room | {"hugepages-2Mi": "1Gi", _NETWORK_CARD: "64"}}
+        zone = f"zone-{number % 3}"
+        labels = {_HOSTNAME: name, _ZONE: zone, "kubernetes.io/os": "linux", "pool": "a100"}
+        node = {"metadata": metadata | {"labels": labels, "annotations": inventory}}
+        self._add("nodes", node | {"status": status})
+        driver = {"name": _DRIVER, "nodeID": name, "allocatable": {"count": 25}}
+        self._add("csinodes", {"metadata": metadata, "spec": {"drivers": [driver]}})
         free_mib = dict.fromkeys(cards, size_mib - 512)
-        containers = [self._add_pod(name, free_mib) for _ in range(PODS_PER_NODE)]
+        containers = [self._add_pod(name, zone, free_mib) for _ in range(PODS_PER_NODE)]
         usage = {USAGE_ANNOTATION: json.dumps({"v": 1, "containers": containers})}
         beat = {
             "holderIdentity": name,
@@ -107,7 +128,7 @@ class LargeCluster:
         metadata |= {"namespace": "gpudeck"}
         self._add("leases", {"metadata": metadata | {"annotations": usage}, "spec": beat})
 
-    def _add_pod(self, node: str, free_mib: dict[Card, int]) -> Json:
+    def _add_pod(self, node: str, zone: str, free_mib: dict[Card, int]) -> Json:
         """Returns the agent's reading of it."""
         number, self._pods = self._pods, self._pods + 1
         app = f"app-{number % NAMESPACES}-{number // (NAMESPACES * _REPLICAS)}"
@@ -116,10 +137,21 @@ class LargeCluster:
         pod = admitted(number, alike, {"gpudeck.io/memory": f"{gib}Gi"})
         own = pod["metadata"]
         own["labels"] = {"app": app, "team": "research", "pod-template-hash": "7d89f"}
-        own["ownerReferences"] = [{"kind": "ReplicaSet", "name": app, "controller": True}]
-        if ("replicasets", app) not in self.named:
+        resources = pod["spec"]["containers"][0]["resources"]
+        resources["requests"]["ephemeral-storage"] = "10Gi"
+        if alike.random() < 0.25:
+            resources["limits"][_NETWORK_CARD] = "1"
+        if alike.random() < 0.5:
+            pod["spec"]["affinity"] = keeping_apart(app)
+        kind = "ReplicaSet" if number % PODS_PER_VOLUME else "StatefulSet"
+        own["ownerReferences"] = [{"kind": kind, "name": app, "controller": True}]
+        if (controllers := f"{kind.lower()}s", app) not in self.named:
             template = {"metadata": {"labels": own["labels"]}, "spec": pod["spec"]}
-            self._add("replicasets", {"metadata": {"name": app}, "spec": {"template": template}})
+            self._add(controllers, {"metadata": {"name": app}, "spec": {"template": template}})
+        if kind == "StatefulSet":
+            own["labels"]["statefulset.kubernetes.io/pod-name"] = own["name"]
+            own["labels"]["apps.kubernetes.io/pod-index"] = str(number // NAMESPACES % _REPLICAS)
+            self._add_volume(pod, zone)
         card = self._chance.choice([card for card in free_mib if free_mib[card] >= gib << 10][:5])
         free_mib[card] -= gib << 10
         request = needs_of(msgspec.convert(pod, Pod), Settings()).request
@@ -131,6 +163,26 @@ class LargeCluster:
         reading = {"usedMiB": gib << 9, "utilisationPercent": 20, "protection": "watchdog"}
         share = {"uuid": card.uuid, "pod": own["uid"], "shareMiB": gib << 10}
         return {"container": "main", **share, **reading}
+
+    def _add_volume(self, pod: Json, zone: str) -> None:
+        own = pod["metadata"]
+        claim_name, volume_name = f"data-{own['name']}", f"pvc-{own['uid']}"
+        source = {"name": "data", "persistentVolumeClaim": {"claimName": claim_name}}
+        pod["spec"]["volumes"] = [source]
+        common = {"uid": own["uid"], "resourceVersion": "1", "managedFields": _BALLAST}
+        bound = {"namespace": own["namespace"], "annotations": {BOUND_ANNOTATION: "yes"}}
+        claim = {
+            "metadata": common | bound | {"name": claim_name},
+            "spec": {"accessModes": ["ReadWriteOnce"], "volumeName": volume_name},
+            "status": {"phase": "Bound"},
+        }
+        in_zone = {"matchExpressions": [{"key": _ZONE, "operator": "In", "values": [zone]}]}
+        spec = {
+            "csi": {"driver": _DRIVER, "volumeHandle": f"vol-{own['uid']}"},
+            "nodeAffinity": {"required": {"nodeSelectorTerms": [in_zone]}},
+        }
+        self._add("persistentvolumeclaims", claim)
+        self._add("persistentvolumes", {"metadata": common | {"name": volume_name}, "spec": spec})
 
 
 class ApiServer:
@@ -152,6 +204,8 @@ class ApiServer:
     async def handle(self, request: web.Request) -> web.StreamResponse:
         while self.is_hung:
             await asyncio.sleep(0.1)
+        if request.path == "/version":
+            return web.json_response({"gitVersion": "v1.34.3"})
         if request.path.endswith("/proxy/digest"):
             url = f"https://127.0.0.1:{self._webhook_port}/digest"
             session = aiohttp.ClientSession(headers={KEY_HEADER: request.headers[KEY_HEADER]})

@@ -28,11 +28,13 @@ import gpudeck
 from benchmarks.large_cluster import (
     NAMESPACES,
     PODS_PER_NODE,
+    PODS_PER_VOLUME,
     TENANT,
     WAITERS,
     ApiServer,
     Json,
     admitted,
+    keeping_apart,
 )
 from benchmarks.large_leader import AS_IN_A_POD, leader_over
 from gpudeck.sandbox.processes import free_ports
@@ -69,9 +71,10 @@ async def measure(nodes: int, teams: int, folder: Path) -> str:
         peak = peak_mib(leader.process.pid)
         leader.process.kill()
         agent_peaks = [await agent_peak_mib(folder, each) for each in ("env", "device-plugin")]
+    volumes = nodes * PODS_PER_NODE // PODS_PER_VOLUME
     return (
-        f"{nodes:,} nodes, {nodes * PODS_PER_NODE:,} pods, {teams} teams: "
-        f"ready in {leader.ready_s:.1f} s, "
+        f"{nodes:,} nodes, {nodes * PODS_PER_NODE:,} pods, {volumes:,} volumes, "
+        f"{teams} teams: ready in {leader.ready_s:.1f} s, "
         f"{peak} MiB at most; "
         f"filter takes {statistics.median(times_ms):.2f} ms at the median, "
         f"{statistics.quantiles(times_ms, n=100)[98]:.2f} ms at p99. "
@@ -175,6 +178,7 @@ async def time_other_filters(
         "a refusal like the one before": (lambda _: "99Gi", {}),
         "a refusal of a new shape": (lambda number: f"{100 + number}Gi", {}),
         "filter and prioritize with soft affinity": (lambda _: "4Gi", {"affinity": soft}),
+        "filter with anti-affinity": (lambda _: "4Gi", {"affinity": keeping_apart("app-0-0")}),
     }
     medians_ms = {}
     for name, (size_of, spec) in kinds.items():
@@ -185,7 +189,7 @@ async def time_other_filters(
             chance.shuffle(names)
             offer = msgspec.json.encode({"Pod": pod, "NodeNames": names})
             started_s = time.perf_counter()
-            for path in ("/filter", "/prioritize") if spec else ("/filter",):
+            for path in ("/filter", "/prioritize") if "prioritize" in name else ("/filter",):
                 await exchange(stream, path, offer)
             times_ms.append(1000 * (time.perf_counter() - started_s))
         medians_ms[name] = statistics.median(times_ms)
