@@ -51,6 +51,7 @@ async def measure(flags: argparse.Namespace, folder: Path) -> int:
         f"Order: {outcome.behind_a_waiter:,} Bindings were judged while an earlier entry waited, "
         f"and {outcome.contested:,} took room that another entry could have taken"
     )
+    print(f"Evictions that were judged, and were needed: {outcome.needed_evictions:,}")
     out_of_order = outcome.order_violations
     print(f"Bindings out of order: {len(out_of_order)}", *out_of_order[:_MOST_TOLD], sep="\n")
     print(f"Pods refused during the rolling upgrade: {len(refusals)}", *refusals[:5], sep="\n")

@@ -56,6 +56,11 @@ class Comparison:
 def state_of(sample, release):
     """Returns the state that the leader's watches would build."""
     state = ClusterState(Settings(), Clock(), release=release)
+    put_into(state, [*sample.surroundings, *sample.bound])
+    return state
+
+
+def put_into(state, manifests):
     observers = {
         "Namespace": (Object, state.teams.namespaces),
         "Node": (Node, state.nodes),
@@ -64,9 +69,8 @@ def state_of(sample, release):
         "PersistentVolumeClaim": (PersistentVolumeClaim, state.volumes.claims),
         "Pod": (Pod, state.pods),
     }
-    for manifest in (*sample.surroundings, *sample.bound):
+    for manifest in manifests:
         kind, observer = observers[manifest["kind"]]
         if not is_finished(manifest):
             observer.put(msgspec.convert(manifest, kind))
     state.volumes.is_listed = True
-    return state

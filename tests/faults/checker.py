@@ -134,8 +134,8 @@ class Checker:
             self._book(pod, json.loads(notes[GRANT])["containers"], notes)
 
     def fits(self, pod, in_service):
+        """`in_service` are the cards of the nodes that suit the pod in every other way."""
         count, mib = json.loads(pod["metadata"]["annotations"][NEEDS])
-        named = pod["spec"].get("nodeSelector", {})
         roomy = Counter()
         for uuid in in_service:
             node, offered_mib, profile = self._cards[uuid]
@@ -146,7 +146,7 @@ class Checker:
             is_affordable = (
                 self._part_of_limit(pod, count * self._cost(pod, mib or offered_mib, uuid)) <= 1
             )
-            roomy[node] += is_free and is_affordable and node.startswith(named.get("pool", ""))
+            roomy[node] += is_free and is_affordable
         return max(roomy.values(), default=0) >= count
 
     def partly_bound_gangs(self):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 from collections import defaultdict
 from contextlib import suppress
 from functools import partial
@@ -11,6 +12,7 @@ from gpudeck.kube.objects import Pod
 from gpudeck.kube.watching import Everything, Watch
 from tests import builders as b
 from tests.faults.checker import GANG, GANG_SIZE, NEEDS, RESIZE
+from tests.faults.realism import made_whole
 from tests.waiting import eventually
 
 PODS = "/api/v1/namespaces/default/pods"
@@ -47,6 +49,8 @@ _GANGS = [
     [("5Gi", 1, 5120)] * 4,
     [("3Gi", 1, 3072), ("3Gi", 1, 3072), (None,)],
 ]
+_CPUS = [1, 2, 4, 8]
+_APPS = 12
 _GANGS_AT_ONCE = 3
 _GANG_PERIOD_SECONDS = 0.5
 # The priority classes whose pods never preempt, each with its priority.
@@ -77,7 +81,8 @@ async def surely(call):
 def needing(manifest, name, cards, mib, *, pool="gpu"):
     notes = manifest["metadata"]["annotations"] | {NEEDS: json.dumps([cards, mib])}
     spec = manifest["spec"] | {"nodeSelector": {"pool": pool}}
-    return manifest | {"metadata": {"name": name, "annotations": notes}, "spec": spec}
+    metadata = manifest["metadata"] | {"name": name, "annotations": notes}
+    return manifest | {"metadata": metadata, "spec": spec}
 
 
 class Churn:
@@ -126,8 +131,11 @@ class Churn:
         path = PODS.replace("default", self._chance.choice(self._namespaces))
         priority = {"priorityClassName": "high"} if self._chance.random() < 0.3 else {}
         options = {"gang": name, "gang-size": str(len(members))}
+        # The members draw alike, as if from one template.
+        seed = self._chance.random()
         for number, (limits, *needs) in enumerate(members):
             pod = b.pod(f"{name}-{number}", limits, options=options, **priority)
+            pod = made_whole(pod, random.Random(seed), cpus=_CPUS, app=name)
             pod = needing(pod, f"{name}-{number}", *needs) if needs else pod
             with suppress(KubeError):
                 await self._client.create(path, pod, timeout_s=3)
@@ -156,6 +164,9 @@ class Churn:
         if len(waiting) < 4 * self._least_waiting:
             self._attempts += 1
             manifest, *needs = self._chance.choice(_SHAPES)
+            if self._chance.random() < 0.9:
+                app = f"app-{self._chance.randrange(_APPS)}"
+                manifest = made_whole(manifest, self._chance, cpus=_CPUS, app=app)
             try:
                 pod = needing(manifest, f"pod-{self._attempts}", *needs)
                 if self._chance.random() < 0.5:

@@ -1,5 +1,6 @@
 """What the checkers know of a run beforehand: its nodes, its teams, and what cards cost."""
 
+import math
 from fractions import Fraction
 from functools import cache
 from typing import NamedTuple
@@ -32,6 +33,8 @@ class Cluster(NamedTuple):
     """The same nodes, and the volumes, as kube-scheduler sees them."""
     added_labels: dict | None = None
     """The labels of the nodes that an autoscaler can add."""
+    teamless_cards: float = math.inf
+    """The pods of no team can hold at least this many cards before they borrow."""
 
     def may_preempt(self, entry):
         """Returns whether the entry may evict others, by priority or for its team's guarantee."""

@@ -12,7 +12,8 @@ from functools import partial
 from tests import builders as b
 from tests.faults.checker import GANG, NEEDS
 from tests.faults.churn import PATIENT_CLASSES, PODS, needing, surely
-from tests.faults.order import Team
+from tests.faults.cluster import Team
+from tests.faults.realism import made_whole
 
 NODE = "contended"
 CARDS = 4
@@ -66,6 +67,10 @@ class Contention:
         options = {"gang": name, "gang-size": str(size)} if size > 1 else {}
         priority_class = self._chance.choice(list(PATIENT_CLASSES))
         template = b.pod("", limits, options=options, priorityClassName=priority_class)
+        # The members of a gang could not keep apart on the one node.
+        if size == 1:
+            app = f"{NODE}-{self._chance.randrange(12)}"
+            template = made_whole(template, self._chance, cpus=[1, 4, 10], app=app, zones=())
         for number in range(size):
             pod = needing(template, f"{name}-{number}", *needs, pool=NODE)
             await surely(partial(self._client.create, path, pod, timeout_s=3))

@@ -17,7 +17,7 @@ class History:
 
     new_checker = OrderChecker
 
-    def __init__(self, *storage, a=1, b=0, teams=TEAMS, added_labels=None, cards_can_fail=False):
+    def __init__(self, *storage, a=1, b=0, teams=TEAMS, cards_can_fail=False, **cluster):
         nodes = {
             name: Node(
                 {"name": name, HOSTNAME: name},
@@ -32,7 +32,7 @@ class History:
             for name, node in nodes.items()
         )
         model = filters.Cluster(*manifests, *storage)
-        self.checker = self.new_checker(Cluster(nodes, teams, model, added_labels))
+        self.checker = self.new_checker(Cluster(nodes, teams, model, **cluster))
         self.time_s = 0
         self.pods = {}
 

@@ -79,7 +79,10 @@ class Ranking:
             # The order among degraded gangs is left open.
             return _DEGRADED, int(at_worst)
         if team is None:
-            return _NO_TEAM, 0
+            cards = self._team_use(entry, "cards", at_worst=at_worst)
+            most_cards = cards + self._costs(entry, "cards")[1]
+            may_borrow = at_worst and most_cards > self._window.cluster.teamless_cards
+            return (_BORROWING, cards + _ROUNDING_CARDS) if may_borrow else (_NO_TEAM, 0)
         used = self._team_use(entry, team.unit, at_worst=at_worst)
         least_cost, most_cost = self._costs(entry, team.unit)
         if not at_worst and len(entry.pods) > entry.pods[0].gang_size:

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, supp
 from dataclasses import replace
 
 from gpudeck.decisions.sampling import SAMPLE_NODES
-from gpudeck.kube.apply import apply
+from gpudeck.kube.apply import apply, collection_of
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.model.clusters import Cluster, parse_cluster
@@ -20,24 +20,29 @@ from gpudeck.sandbox.processes import Process, free_ports
 from gpudeck.sandbox.running import sandbox
 from tests.builders import allowing, cards, cut, node, pod, shape, team
 from tests.controlplane.relay import Relay
-from tests.faults import contention, order
+from tests.faults import cluster, contention, realism, reclaims
 from tests.faults.checker import Card, Checker, history
 from tests.faults.churn import ALL_PODS, PODS, priority_classes
+from tests.faults.evictions import EvictionChecker
+from tests.faults.order import OrderChecker
+from tests.kube_model import filters
 from tests.lab import Lab
 from tests.waiting import eventually
+from tests.whole_pods import ZONE
 
 # Its agent is a process of its own. The others' are tasks, whose cards can be made to fail.
 REAL_AGENTS_NODE = "gpu-a-0"
 # No fault removes these nodes or fails their cards.
-STEADY_NODES = {REAL_AGENTS_NODE, "stopwatch", contention.NODE}
+STEADY_NODES = {REAL_AGENTS_NODE, "stopwatch", contention.NODE, *reclaims.NODES}
 MOST_ADDED_NODES = 2
-_ADDED_LABELS = {"pool": "gpu", "added": "yes"}
+_ADDED_LABELS = {"pool": "gpu", "added": "yes", ZONE: realism.ZONES[0]}
+_HOST = {"cpu": 24, "resources": {realism.NETWORK_CARD: 3}}
 # Its group would allow far more, so that only gpudeck bounds it.
 _SETTINGS = Settings.from_mapping(
     {
         "dialects": [*Settings().dialects, "mig"],
         "sampleNodes": True,
-        "nodeShapes": [shape("gpu-added", labels=_ADDED_LABELS, most=MOST_ADDED_NODES)],
+        "nodeShapes": [shape("gpu-added", labels=_ADDED_LABELS, most=MOST_ADDED_NODES, **_HOST)],
     }
 )
 
@@ -70,6 +75,11 @@ class Rig:
         self.nodes = {each.name: each for each in parse_cluster(described).nodes}
         self.pods, self.limits, self.waiters = [], {}, 0
         self.teams = {}
+        self.teamless_cards = 0
+        self.model = filters.Cluster()
+        """The nodes and the volumes, as kube-scheduler's filters see them."""
+        self.evictions = None
+        """The checker of the pool `reclaims.POOL`, once `checked` has begun."""
         self.order = None
         """The order checker, once `checked` has begun."""
         self.group = next(iter(box.cloud.groups), None)
@@ -90,18 +100,32 @@ class Rig:
         yield
         self.order.end_outage(time.monotonic())
 
-    def _order_checker(self):
+    def _cluster(self, names):
         all_cards = self.cards()
         nodes = {
-            name: order.Node(
+            name: cluster.Node(
                 simulated.all_labels,
                 {card.uuid: all_cards[card.uuid] for card in simulated.cards},
                 cards_can_fail=name not in STEADY_NODES,
             )
             for name, simulated in self.nodes.items()
-            if simulated.cards
+            if simulated.cards and name in names
         }
-        return order.OrderChecker(order.Cluster(nodes, self.teams, _ADDED_LABELS))
+        return cluster.Cluster(nodes, self.teams, self.model, _ADDED_LABELS, self.teamless_cards)
+
+    async def add_storage(self, namespaces):
+        """Creates volumes and claims, and waits until Kubernetes has bound them."""
+        with_cards = [name for name, simulated in self.nodes.items() if simulated.cards]
+        for manifest in realism.storage(namespaces, with_cards, attachments=5):
+            self.model.put(manifest)
+            unbound = manifest | {"metadata": manifest["metadata"] | {"annotations": {}}}
+            await self.client.create(collection_of(manifest), unbound)
+
+        async def are_bound():
+            listed = json.loads(await self.client.call("GET", "/api/v1/persistentvolumeclaims"))
+            return all(claim["status"]["phase"] == "Bound" for claim in listed["items"])
+
+        await eventually(are_bound, "the binding of the claims")
 
     async def leader(self):
         async def look():
@@ -187,12 +211,17 @@ class Rig:
         server = self.plane.process("kube-apiserver", *flags, name="checkers-api-server")
         access = replace(self.plane.admin, server=f"https://127.0.0.1:{port}")
         checker = Checker(lambda: self.cards(of_added_nodes=True), self.limits)
-        self.order = self._order_checker()
+        for listed_node in json.loads(await self.client.call("GET", "/api/v1/nodes"))["items"]:
+            self.model.put(listed_node | {"kind": "Node"})
+        self.order = OrderChecker(self._cluster(self.nodes))
+        self.evictions = EvictionChecker(self._cluster(reclaims.NODES))
 
         async def follow(since):
-            async for change in history(access, since=since):
-                checker.see(*change)
-                self.order.see(*change, time.monotonic())
+            async for change, changed in history(access, since=since):
+                checker.see(change, changed)
+                self.order.see(change, changed, time.monotonic())
+                if changed["metadata"]["namespace"] in reclaims.TEAMS:
+                    self.evictions.see(change, changed)
             self.order.finish()
 
         server.start()
@@ -241,15 +270,31 @@ async def two_replicas(folder, described, settings, lease_seconds=None):
 async def fault_rig(folder, *, nodes, lease_seconds=None, waiters=1500):
     """With no `lease_seconds`, both elections run at the chart's own times."""
     pool = {"pool": "gpu", "added": "no"}
+    east, west = ({"labels": pool | {ZONE: zone}, **_HOST} for zone in realism.ZONES)
     described = {
         "nodes": [
-            node("gpu-a", cards(count=4, reserved="384Mi"), count=nodes // 2, labels=pool),
-            node("gpu-b", cards("24Gi", 2), cards(), count=nodes // 2, labels=pool),
-            node("gpu-c", cut("3g.40gb", "2g.20gb", "1g.10gb", "1g.10gb"), labels=pool),
+            node("gpu-a", cards(count=4, reserved="384Mi"), count=nodes // 2, **east),
+            node("gpu-b", cards("24Gi", 2), cards(), count=nodes // 2, **west),
+            node("gpu-c", cut("3g.40gb", "2g.20gb", "1g.10gb", "1g.10gb"), **west),
             # With these, kube-scheduler's sample leaves out a few nodes, which need a nomination.
             node("cpu", count=max(1, SAMPLE_NODES + 4 - nodes), labels=pool),
             node("stopwatch", cards(), labels={"pool": "stopwatch"}),
-            node(contention.NODE, cards(count=contention.CARDS), labels={"pool": contention.NODE}),
+            node(
+                contention.NODE,
+                cards(count=contention.CARDS),
+                labels={"pool": contention.NODE},
+                **_HOST,
+            ),
+            *(
+                node(
+                    name,
+                    cards(count=reclaims.CARDS_PER_NODE),
+                    cpu=12,
+                    resources={realism.NETWORK_CARD: 1},
+                    labels={"pool": reclaims.POOL, ZONE: zone},
+                )
+                for name, zone in zip(reclaims.NODES, realism.ZONES, strict=True)
+            ),
         ]
     }
     async with two_replicas(folder, described, _SETTINGS, lease_seconds) as rig:
@@ -257,17 +302,28 @@ async def fault_rig(folder, *, nodes, lease_seconds=None, waiters=1500):
         rig.group.max_nodes, rig.group.boot_s, rig.group.agent_s = 100, 1, 1
         box.autoscaler.unneeded_s = 2
         # Each team is held to about a quarter of the cluster, and asks for a third.
-        whole_cards = sum(not card.profile for card in rig.cards().values()) - contention.CARDS
-        quarter = whole_cards // 4
+        whole_cards = sum(not card.profile for card in rig.cards().values())
+        set_aside = contention.CARDS + reclaims.CARDS_PER_NODE * len(reclaims.NODES)
+        quarter = (whole_cards - set_aside) // 4
         rig.limits = {"red": ("cards", quarter), "blue": ("MiB", quarter * 20 * 1024)}
         for name, (unit, limit) in rig.limits.items():
-            rig.teams[name] = order.Team(unit, limit * 2 // 3, limit)
-        rig.teams |= contention.TEAMS
+            rig.teams[name] = cluster.Team(unit, limit * 2 // 3, limit)
+        rig.teams |= contention.TEAMS | reclaims.TEAMS
+        # A fault can take away a node of four cards, and the smallest card offers over 15 GiB.
+        rig.teamless_cards = (
+            whole_cards
+            - 4
+            - sum(
+                budget.guaranteed / (1 if budget.unit == "cards" else 15 * 1024)
+                for budget in rig.teams.values()
+            )
+        )
         for priority_class in priority_classes():
             await apply(box.client, priority_class)
         for name, (unit, *amounts, weight) in rig.teams.items():
             budget = allowing(*(amount if unit == "cards" else f"{amount}Mi" for amount in amounts))
             await Lab(box.plane, box.client, name).open()
             await apply(box.client, team(name, budget, weight=weight))
+        await rig.add_storage(["default", *rig.teams])
         await rig.leader()
         yield rig

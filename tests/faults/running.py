@@ -18,6 +18,8 @@ from tests.faults import crowding, faults
 from tests.faults.checker import GANG, Checker
 from tests.faults.churn import ALL_PODS, OF_TENANTS, PODS, Churn, needing, surely
 from tests.faults.contention import Contention
+from tests.faults.reclaims import Reclaims
+from tests.kube_model.objects import Pod
 from tests.waiting import eventually
 
 _ON_ADDED_NODE = "on-an-added-node"
@@ -49,6 +51,8 @@ class Outcome:
     """The Bindings that were judged while an earlier entry waited."""
     contested: int = 0
     """The Bindings whose room another entry, earlier or later, could certainly have taken."""
+    needed_evictions: int = 0
+    """The evictions that were judged, and were shown to be needed."""
     upgrade_refusals: list = field(default_factory=list)
     fullest: dict = field(default_factory=dict)
     """By team, the largest part of its limit that it used."""
@@ -64,6 +68,7 @@ class Run:
         self._rig, self._chance = rig, random.Random(seed)
         self._churn = Churn(rig.client, random.Random(seed), ["default", *rig.limits], at_once)
         self._contention = Contention(rig.client, random.Random(seed), self._churn.pods)
+        self._seed = seed
         self._laps = itertools.count()
         self._holder = None
 
@@ -81,6 +86,10 @@ class Run:
             await self._lap()
             churning = tasks.create_task(churn.run())
             contending = tasks.create_task(self._contention.run())
+            reclaims = Reclaims(
+                rig.client, random.Random(self._seed), rig.evictions, checker.violations
+            )
+            reclaiming = tasks.create_task(reclaims.run())
             draining = tasks.create_task(self._drain_added_nodes())
             await self._upgrade()
             for made, kinds in enumerate(rounds, 1):
@@ -96,7 +105,8 @@ class Run:
 
             async def is_covered():
                 self._count(checker)
-                check_coverage(self.outcome)
+                if not checker.violations:
+                    check_coverage(self.outcome)
                 return True
 
             if check_coverage:
@@ -104,7 +114,8 @@ class Run:
             churning.cancel()
             draining.cancel()
             self._contention.stop()
-            await asyncio.gather(churn.finish(), contending)
+            reclaims.stop()
+            await asyncio.gather(churn.finish(), contending, reclaiming)
             await eventually(self._is_at_rest)
             watching.cancel()
         self._judge(checker)
@@ -256,9 +267,11 @@ class Run:
         assert checker.partly_bound_gangs() == []
         alone = (each for each in pods if GANG not in each["metadata"].get("annotations", {}))
         waiting = (each for each in alone if "nodeName" not in each["spec"])
-        assert [
-            each["metadata"]["name"] for each in waiting if checker.fits(each, rig.cards())
-        ] == []
+        placed = [Pod(listed) for listed in pods if listed["status"]["phase"] != "Succeeded"]
+        for waiter in waiting:
+            nodes = rig.model.attempt(Pod(waiter), placed).feasible()
+            cards = [uuid for uuid, card in rig.cards().items() if card.node in nodes]
+            assert not checker.fits(waiter, cards), f"{waiter['metadata']['name']} fits, and waits"
         assert [await rig.metric(f"gpudeck_{each}") for each in ("holds", "reservations")] == [0, 0]
         placeholders = await rig.client.call(
             "GET", ALL_PODS, query={"labelSelector": "gpudeck.io/placeholder"}
@@ -282,6 +295,7 @@ class Run:
         self.outcome.pods = self._churn.created + self._contention.created
         self.outcome.bound = len(checker.grants)
         self.outcome.behind_a_waiter = rig.order.behind_a_waiter
+        self.outcome.needed_evictions = rig.evictions.needed
         self.outcome.contested = rig.order.contested
         self.outcome.resizes, self.outcome.on_slices = checker.resizes, len(checker.on_slices)
         self.outcome.nominated = len(checker.nominated)

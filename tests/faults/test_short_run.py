@@ -29,6 +29,7 @@ def check_coverage(outcome):
     assert min(outcome.fullest.values()) > 0.9
     assert outcome.behind_a_waiter >= 20
     assert outcome.contested >= 10
+    assert outcome.needed_evictions >= 3
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,6 @@
 """The real extender and ledger, against an API server whose every delay the test chooses."""
 
 import asyncio
-import copy
 import json
 import random
 from collections import Counter, deque
@@ -12,6 +11,7 @@ import pytest
 
 from gpudeck.admission.mutation import prepare_pod
 from gpudeck.clock import Clock
+from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.errors import ApiError, Unreachable
 from gpudeck.kube.leases import Term
@@ -34,10 +34,20 @@ from tests.builders import (
     sidecar,
     slim,
 )
+from tests.comparison.mismatches import put_into
+from tests.faults.realism import NETWORK_CARD, ZONES, made_whole, storage
+from tests.whole_pods import ZONE
 
+EAST, WEST = ({"cpu": 16, "resources": {NETWORK_CARD: 2}, "labels": {ZONE: zone}} for zone in ZONES)
 CLUSTER = parse_cluster(
-    {"nodes": [node("a", cards(count=2, reserved="384Mi")), node("b", cards("24Gi"))]}
+    {
+        "nodes": [
+            node("a", cards(count=2, reserved="384Mi"), **EAST),
+            node("b", cards("24Gi"), **WEST),
+        ]
+    }
 )
+STORAGE = storage(["default"], ["a", "b"], attachments=3)
 NODES = of_cluster_file(CLUSTER).nodes
 OFFERED_MIB = {card.uuid: card.offered_mib for each in CLUSTER.nodes for card in each.cards}
 SOFT = {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{}]}}
@@ -164,16 +174,21 @@ class World:
         state = ClusterState(Settings(), Clock())
         for each in NODES:
             state.nodes.put(each)
+        put_into(state, STORAGE)
         for written in self.api.pods.values():
             state.pods.put(slim(written))
         return state
 
-    def create(self):
-        written = copy.deepcopy(self.chance.choice(SHAPES))
+    def draw_pod(self):
+        app = self.chance.choice(["web", "db", "train", "chat"])
+        written = made_whole(self.chance.choice(SHAPES), self.chance, cpus=[1, 2, 6], app=app)
         written = jsonpatch.apply_patch(written, prepare_pod(written, Settings()).patch)
         name = f"pod-{self.api.version}"
         written["metadata"] |= {"name": name, "uid": name, "namespace": "default"}
-        self.api.store(written)
+        return written
+
+    def create(self):
+        self.api.store(self.draw_pod())
 
     def end(self):
         if self.api.pods:
@@ -248,12 +263,18 @@ async def test_no_card_is_overbooked_and_the_ledger_equals_one_rebuilt(seed):
         world.hear()
     world.expire()
     world.state.reservations.drop(*world.state.reservations)
-    kept, rebuilt = world.state.ledger, world.rebuilt().ledger
+    fresh = world.rebuilt()
+    kept, rebuilt = world.state.ledger, fresh.ledger
     assert world.api.bound > 3
     assert len(world.state.holds) == 0
     assert kept.allocations == rebuilt.allocations
     for array in ("free_mib", "free_compute", "idle", "free_pods"):
         assert getattr(kept.table, array).tolist() == getattr(rebuilt.table, array).tolist()
+    for probe in (slim(world.draw_pod()) for _ in range(20)):
+        needs = needs_of(probe, Settings())
+        assert world.state.node_filters.why_not(probe, needs) == fresh.node_filters.why_not(
+            probe, needs
+        )
 
 
 async def test_that_check_fails_if_a_hold_may_expire_after_its_binding_is_sent(monkeypatch):

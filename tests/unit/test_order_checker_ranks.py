@@ -47,6 +47,19 @@ def test_a_reservation_can_have_used_up_the_guarantee(team, is_violation):
     assert history.verdicts() == OVERTAKEN * is_violation
 
 
+@pytest.mark.parametrize(("teamless_cards", "is_violation"), [(3, True), (1, False)])
+def test_pods_of_no_team_borrow_beyond_the_remainder(teamless_cards, is_violation):
+    history = History(b=2, teamless_cards=teamless_cards)
+    history.run("holder", "a0", team="blue")
+    history.run("teamless", "b0")
+    history.run("held", "b1", team="red")
+    history.wait("first")
+    history.wait("second", team="red")
+    history.delete("holder")
+    history.bind("second", "a0")
+    assert history.verdicts() == OVERTAKEN * is_violation
+
+
 def test_a_guarantee_in_memory_is_counted_in_memory():
     history = History(b=1, teams={"red": Team("MiB", 20, 64)})
     history.run("holder", "a0")

@@ -1,0 +1,155 @@
+"""Judges a run's evictions: a pod has to start that would not have started with the victim spared.
+
+The checker sees only the history of the pods, and is told which deletions are the test's own. The
+history does not say whom an eviction was for, so any entry that may evict the victim will do. The
+checker puts the victim back among the pods that may have held room at the time, and asks whether
+that entry would have fitted on any node.
+
+The nodes and the teams have to stay as they are. No room may be gathered, or kept for a gang.
+"""
+
+from itertools import chain, combinations, islice
+
+from tests.faults.guarantees import unmet_guarantees
+from tests.faults.room import entries_of, fits, holder_of, place, use_with
+from tests.faults.timelines import NEVER, Moment, Timeline
+
+_MOST_CHOICES_OF_RIVALS = 256
+
+
+class EvictionChecker:
+    def __init__(self, cluster):
+        self.needed = 0
+        """The evictions that have been shown to be needed."""
+        self.pods = {}
+        """The timelines, by UID."""
+        self._cluster = cluster
+        self._steps = 0
+        self._own_deletions = set()
+        self._victims = []
+        """The evicted pods that have not been accounted for, in the order of their evictions."""
+
+    def expect_deletion(self, uid):
+        self._own_deletions.add(uid)
+
+    def see(self, change, pod, time_s=0):
+        self._steps += 1
+        moment = Moment(self._steps, time_s)
+        uid = pod["metadata"]["uid"]
+        if uid not in self.pods:
+            self.pods[uid] = Timeline(pod, moment)
+        timeline = self.pods[uid]
+        has_finished = timeline.ended is not NEVER
+        timeline.update(change, pod, moment)
+        is_evicted = timeline.deleted is moment and uid not in self._own_deletions
+        if is_evicted and timeline.node and not has_finished:
+            self._victims.append(timeline)
+
+    def complaints(self):
+        """Returns a line for each needless eviction and each unmet guarantee.
+
+        A complaint is a violation only if it stays until the cluster has come to rest.
+        """
+        needless = [victim for victim in self._victims if not self._is_excused(victim)]
+        needed = list(filter(self._was_needed, needless))
+        lines = [self._describe(victim) for victim in needless if victim not in needed]
+        if not lines:
+            self.needed += len(needed)
+            self._victims.clear()
+            self.pods = {uid: pod for uid, pod in self.pods.items() if pod.ended is NEVER}
+        return lines + unmet_guarantees(self._cluster, self.pods.values())
+
+    def _is_excused(self, victim):
+        """A gang below its minimum goes whole, and a preemptor may be deleted before it starts."""
+        running = sum(pod.bound < victim.deleted <= pod.deleted for pod in self._gang_of(victim))
+        return running < victim.gang_size or any(
+            pod.bound is NEVER and pod.deleted is not NEVER
+            for entry in self._evictors(victim)
+            for pod in entry.pods
+        )
+
+    def _gang_of(self, pod):
+        return [other for other in self.pods.values() if (other.gang or other) == (pod.gang or pod)]
+
+    def _evictors(self, victim):
+        """Returns the entries that had the right to evict the victim, and were not bound before."""
+        evicted = victim.deleted
+        unbound = (pod for pod in self.pods.values() if min(pod.bound, pod.ended) > evicted)
+        return [entry for entry in entries_of(unbound) if self._may_evict(entry, victim)]
+
+    def _may_evict(self, entry, victim):
+        teams = self._cluster.teams
+        if not self._cluster.may_preempt(entry):
+            return False
+        if entry.namespace == victim.namespace or teams.keys().isdisjoint(
+            (entry.namespace, victim.namespace)
+        ):
+            return entry.priority > victim.priority
+        if entry.namespace not in teams:
+            return False
+        stayers = [
+            holder_of(pod)
+            for pod in self.pods.values()
+            if pod.bound < victim.deleted and pod.deleted is NEVER
+        ]
+        least_use, _ = use_with(self._cluster, entry, stayers)
+        return least_use <= teams[entry.namespace].guaranteed
+
+    def _was_needed(self, victim):
+        started = (entry for entry in self._evictors(victim) if all(pod.node for pod in entry.pods))
+        return any(self._was_in_the_way(victim, entry) for entry in started)
+
+    def _was_in_the_way(self, victim, entry):
+        """Returns whether the entry fitted without the victim, and would not have with it.
+
+        The history does not show which victims were chosen together, nor which other evictors had
+        a reservation by then. So the checker tries each possibility.
+        """
+        evicted = victim.deleted
+        spared = {pod for pod in self._gang_of(victim) if pod.deleted >= evicted}
+        running = [pod for pod in self.pods.values() if pod.bound < evicted <= pod.ended]
+        later = [pod for pod in self.pods.values() if evicted < pod.bound < NEVER]
+        later = [pod for pod in later if pod not in entry.pods]
+        evictors = {
+            pod for other in self._victims for rival in self._evictors(other) for pod in rival.pods
+        }
+        # A pod that evicts nobody can have had a reservation only in room that was free.
+        before = list(map(holder_of, running))
+        running += [
+            pod
+            for pod in later
+            if pod not in evictors and place(self._cluster, pod, pod.node, before)
+        ]
+        rivals = entries_of(pod for pod in later if pod in evictors)
+        if not self._could_start(entry, {*running, *_pods_of(rivals)} - {*self._victims}):
+            # The entry has had room that came free otherwise, so nothing can be shown.
+            return True
+        choices = (combinations(rivals, count) for count in range(len(rivals), -1, -1))
+        for reserved in islice(chain.from_iterable(choices), _MOST_CHOICES_OF_RIVALS):
+            for last in range(self._victims.index(victim), len(self._victims)):
+                others = {*running, *_pods_of(reserved)} - {*self._victims[: last + 1]} - spared
+                if self._could_start(entry, others) and not self._could_start(
+                    entry, others | spared
+                ):
+                    return True
+        return False
+
+    def _could_start(self, entry, others):
+        holders = list(map(holder_of, others))
+        if team := self._cluster.teams.get(entry.namespace):
+            _, most_use = use_with(self._cluster, entry, holders)
+            if most_use > team.limit:
+                return False
+        return fits(self._cluster, entry, holders)
+
+    def _describe(self, victim):
+        lines = [f"{victim.describe()} was evicted from {victim.node} for nothing"]
+        for entry in self._evictors(victim):
+            pod = entry.pods[0]
+            outcome = "would have fitted anyway" if pod.node else "has not started"
+            lines.append(f"{pod.describe()} {outcome}, and {pod.log[-1][2]}")
+        return "\n  ".join(lines)
+
+
+def _pods_of(entries):
+    return (pod for entry in entries for pod in entry.pods)

@@ -1,0 +1,82 @@
+"""A simulation whose evictions and guarantees the fault run's checker judges."""
+
+import itertools
+import json
+
+import msgspec
+
+from tests.builders import allowing, team
+from tests.faults.checker import NEEDS, Card
+from tests.faults.cluster import Cluster, Node
+from tests.faults.evictions import EvictionChecker
+from tests.unit.simulation import Simulation
+
+
+def declaring(manifest, cards=1, mib=0):
+    """Writes down for the checker what the pod needs. No MiB means whole cards."""
+    annotations = manifest["metadata"]["annotations"] | {NEEDS: json.dumps([cards, mib])}
+    return manifest | {"metadata": manifest["metadata"] | {"annotations": annotations}}
+
+
+class Judged(Simulation):
+    """A controller replaces each evicted pod at once. `teams` are the checker's, by namespace."""
+
+    def __init__(self, *nodes, teams, **settings):
+        super().__init__(*nodes, reserveAfterSeconds=0, **settings)
+        described = self.start.described.values()
+        self.cluster.nodes = self.modelled_nodes()
+        judged_nodes = {
+            node.name: Node(
+                node.all_labels,
+                {card.uuid: Card(node.name, card.offered_mib) for card in node.cards},
+            )
+            for node in described
+        }
+        self.checker = EvictionChecker(Cluster(judged_nodes, teams, self.cluster))
+        self.on_evict = self._replace
+        self._written = {}
+        self._replacements = itertools.count()
+        for name, budget in teams.items():
+            self.apply(team(name, allowing(budget.guaranteed, budget.limit)))
+
+    def apply(self, *manifests):
+        self._written |= {manifest["metadata"]["name"]: manifest for manifest in manifests}
+        super().apply(*manifests)
+
+    def remove(self, *names):
+        """Deletes pods as their user would."""
+        for name in names:
+            self.checker.expect_deletion(name)
+        self.delete(*names)
+
+    def delete(self, *names):
+        for name in filter(self.pods.__contains__, names):
+            self._show("DELETED", name)
+        super().delete(*names)
+
+    async def complaints(self):
+        """Waits until no pod is bound, evicted or ending, and returns what the checker says."""
+        for _ in range(10):
+            before = await self.after(seconds=0), len(self.evicted)
+            if before == (await self.after(seconds=self.grace_s + 10), len(self.evicted)):
+                if not (complaints := self.checker.complaints()):
+                    return []
+                # gpudeck may be pausing after a failed attempt.
+                if before == (await self.after(seconds=70), len(self.evicted)):
+                    return complaints
+        return [f"the evictions do not end: {self.evicted[-10:]}"]
+
+    def _replace(self, evicted):
+        written = self._written[evicted.metadata.name]
+        name = f"{evicted.metadata.name.partition('.')[0]}.{next(self._replacements)}"
+        self.apply(written | {"metadata": written["metadata"] | {"name": name}})
+
+    def _changed(self, name):
+        super()._changed(name)
+        self._show("MODIFIED", name)
+
+    def _show(self, change, name):
+        stored = msgspec.to_builtins(self.pods[name])
+        metadata = {key: value for key, value in stored["metadata"].items() if value is not None}
+        spec = self.manifests[name]["spec"] | {"nodeName": stored["spec"]["nodeName"]}
+        self.checker.see(change, stored | {"metadata": metadata, "spec": spec})
