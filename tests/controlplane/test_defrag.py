@@ -5,10 +5,15 @@ import signal
 
 import pytest
 
-from tests.builders import budget, cards, container, deployment, node, pod
+import gpudeck
+from gpudeck.sandbox import binaries
+from tests.builders import budget, cards, claim_template, container, deployment, node, pod
+from tests.controlplane.storage import create_claim
 from tests.lab import granted_mib
 from tests.waiting import eventually
+from tests.whole_pods import HOSTNAME, ZONE, asking, beside, kept_apart, mounting
 
+NIC = "rdma/hca"
 SPREAD = {"policy": "spread"}
 
 
@@ -154,7 +159,7 @@ async def test_a_stateful_sets_pod_moves_for_a_waiter_with_a_host_port(lab):
     await lab.place(pod("rival", port | {"resources": {}}, nodeName="a"))
     await lab.create(pod("whole", port))
     await lab.waiting("whole", "free ports")
-    assert "its host ports may keep it out too" in (await defrag(lab, "--goal=waiting")).out
+    assert await gains(lab, "--goal=waiting") == []
     await lab.delete("rival", gracePeriodSeconds=0)
     await lab.waiting("whole", "2 no card is wholly free")
     ran = await defrag(lab, "--apply")
@@ -163,8 +168,97 @@ async def test_a_stateful_sets_pod_moves_for_a_waiter_with_a_host_port(lab):
     await lab.kubectl("delete", "statefulset", "service")
 
 
-async def test_a_move_that_fails_goes_back_and_the_waiter_does_not_get_the_room(lab):
-    replica = await one_move_from_fitting(lab)
+async def test_a_pod_moves_within_its_volumes_zone_and_away_from_its_replica(lab):
+    resources = {"resources": {NIC: "1"}}
+    await lab.add_nodes(node("home", cards(), labels={ZONE: "a"}, **resources))
+    await create_claim(lab, "data", zone="a", mode="ReadWriteOncePod")
+    main = asking("6Gi", cpu=4, host_port=80, **{NIC: 1})
+    await lab.create(deployment(pod("db", main, **kept_apart("db"), **mounting("data"))))
+    await lab.settled(running=1)
+    # Each of the other nodes has a fuller card than "right", and one thing against the pod.
+    for name, zone, holder in (
+        ("far", "b", pod("far", "9Gi")),
+        ("replica", "a", pod("replica", "9Gi", labels={"app": "db"})),
+        ("port", "a", pod("port", asking("9Gi", host_port=80))),
+        ("nic", "a", pod("nic", asking("9Gi", **{NIC: 1}))),
+        ("right", "a", pod("right", "1Gi")),
+    ):
+        await lab.add_nodes(node(name, cards(), labels={ZONE: zone}, **resources))
+        holder["spec"]["nodeSelector"] = {HOSTNAME: name}
+        await lab.place(holder)
+    await create_claim(lab, "local", node="home")
+    await lab.create(pod("whole", 1, **mounting("local")))
+    await lab.waiting("whole", "no card is wholly free")
+
+    await lab.place(pod("follower", **beside("db"), nodeSelector={HOSTNAME: "home"}))
+    assert await gains(lab) == []
+    await lab.delete("follower", gracePeriodSeconds=0)
+    tenant = await lab.user("view")
+
+    async def is_offered():
+        explained = await lab.ask(gpudeck.explain, "whole", kubeconfig=tenant)
+        return any("to right card 0" in remedy for remedy in explained.waiting.remedies)
+
+    await eventually(is_offered)
+    ran = await defrag(lab, "--apply", "--goal=waiting")
+    assert ran.status == 0, ran.err
+    nodes = {made.name.split("-")[0]: made.node for made in await lab.settled(running=7)}
+    assert (nodes["db"], nodes["whole"]) == ("right", "home")
+
+
+async def one_port_from_fitting(lab):
+    """The waiter can use only a, which has a free card. The service has its port there."""
+    await lab.add_nodes(node("a", cards(count=2)))
+    await lab.create(deployment(pod("service", asking("6Gi", host_port=80))))
+    (replica,) = await lab.settled(running=1)
+    await lab.add_nodes(node("b", cards()))
+    await lab.place(pod("bare", "6Gi", nodeName="b"))
+    await lab.create(pod("whole", asking("4Gi", host_port=80), nodeSelector={HOSTNAME: "a"}))
+    await lab.waiting("whole", "free ports")
+    return replica
+
+
+async def test_a_pod_moves_for_a_waiter_that_needs_only_its_host_port(lab):
+    await one_port_from_fitting(lab)
+    ran = await defrag(lab, "--apply")
+    assert ran.status == 0, ran.err
+    nodes = {made.name.split("-")[0]: made.node for made in await lab.settled(running=3)}
+    assert nodes == {"service": "b", "bare": "b", "whole": "a"}
+
+
+@pytest.mark.skipif(binaries.chosen_release() < "1.34", reason="DRA came with Kubernetes 1.34")
+async def test_room_is_made_and_offered_for_a_pod_with_a_claim_of_another_driver(lab):
+    kind = {"apiVersion": "resource.k8s.io/v1"}
+    pool = {"name": "net", "generation": 1, "resourceSliceCount": 1}
+    published = {"driver": "net.example.com", "allNodes": True, "pool": pool}
+    selector = {"cel": {"expression": "device.driver == 'net.example.com'"}}
+    await lab.apply(
+        kind
+        | {"kind": "DeviceClass", "metadata": {"name": "net"}, "spec": {"selectors": [selector]}},
+        kind
+        | {
+            "kind": "ResourceSlice",
+            "metadata": {"name": "net"},
+            "spec": published | {"devices": [{"name": "nic-0"}]},
+        },
+    )
+    await lab.create(claim_template(name="net", deviceClassName="net"))
+    claims = [{"name": "net", "resourceClaimTemplateName": "net"}]
+    try:
+        await one_move_from_fitting(lab, resourceClaims=claims)
+        assert "still not schedulable" in (await lab.pod("whole")).reason
+        explained = await lab.ask(gpudeck.explain, f"{lab.namespace}/whole")
+        assert explained.waiting.remedies[-1].startswith(f"Move {lab.namespace}/service-")
+        ran = await defrag(lab, "--apply")
+        assert (ran.status, ran.out.splitlines()[-1]) == (0, "1 move, for 1 more pod."), ran.err
+        assert (await lab.running("whole")).node == "a"
+    finally:
+        await lab.client.call("DELETE", "/apis/resource.k8s.io/v1/resourceslices/net")
+
+
+@pytest.mark.parametrize("arrange", [one_move_from_fitting, one_port_from_fitting])
+async def test_a_move_that_fails_goes_back_and_the_waiter_does_not_get_the_room(lab, arrange):
+    replica = await arrange(lab)
     await lab.patch(replica.name, {"metadata": {"finalizers": ["example.com/slow"]}})
     # With the controller paused, the node is spoilt after the eviction and before the replacement.
     os.kill(lab.plane.controller_manager.pid, signal.SIGSTOP)

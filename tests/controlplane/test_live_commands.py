@@ -5,6 +5,7 @@ import pytest
 from gpudeck.kube import watching
 from gpudeck.kube.objects import Pod
 from tests.builders import cards, deployment, node, pod
+from tests.whole_pods import unbound_claim
 
 
 @pytest.mark.tour
@@ -70,7 +71,8 @@ async def test_plan_counts_what_more_would_fit_where_the_pod_may_go(lab):
     await lab.kubectl("taint", "node", "a2", "example.com/mine:NoSchedule")
     volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
     written = pod("new", "5Gi", nodeSelector={"zone": "a"}, volumes=volumes)
-    shown = (await lab.gpudeck("plan", "-f", "-", stdin=json.dumps(written))).out
+    manifests = [written, unbound_claim("data", namespace="default")]
+    shown = (await lab.gpudeck("plan", "-f", "-", stdin=json.dumps(manifests))).out
     assert "After that, 5 more of new would fit.\nNot checked: volumes; the quotas" in shown
 
 

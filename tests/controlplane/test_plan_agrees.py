@@ -1,5 +1,6 @@
 """`plan` and the live scheduler decide alike, on generated clusters and pods."""
 
+import asyncio
 import json
 import random
 from collections import Counter
@@ -16,13 +17,34 @@ from tests.builders import (
     allowing,
     cards,
     container,
+    deployment,
     node,
     pod,
     team,
 )
+from tests.controlplane.storage import create_claim
 from tests.waiting import eventually
+from tests.whole_pods import (
+    HOSTNAME,
+    REQUIRED,
+    ZONE,
+    asking,
+    attach_limit,
+    beside,
+    kept_apart,
+    mounting,
+    spread_over,
+    unbound_claim,
+)
 
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+CLAIMS = {
+    "anywhere": {},
+    "in-a": {"zone": "a"},
+    "in-b": {"zone": "b"},
+    "local": {"node": "whole-0"},
+    "exclusive": {"mode": "ReadWriteOncePod"},
+}
 
 
 def any_node(chance, name):
@@ -110,6 +132,90 @@ def on_each_node(manifest, live):
         pinned = {"nodeSelector": selector | {"kubernetes.io/hostname": f"gpu-{number}"}}
         (planned,) = gpudeck.plan(manifest | {"spec": manifest["spec"] | pinned}, **live).pods
         yield from [planned] if planned.node else []
+
+
+def any_whole_pod(chance, name):
+    app, other_app = chance.sample(("web", "db"), 2)
+    key = chance.choice((HOSTNAME, HOSTNAME, ZONE))
+    by_shard = kept_apart(app, ZONE)
+    by_shard["labels"]["shard"] = chance.choice("12")
+    by_shard["affinity"]["podAntiAffinity"][REQUIRED][0]["matchLabelKeys"] = ["shard"]
+    rules = [{}, {}, kept_apart(app), spread_over(app, key), beside(other_app, key), by_shard]
+    spec = {"labels": {"app": app}} | chance.choice(rules)
+    if chance.random() < 0.5:
+        spec |= mounting(*chance.sample(list(CLAIMS), chance.choice((1, 1, 2))))
+    main = asking("2Gi", cpu=1, **chance.choice([{}, {}, {"rdma/hca": 1}]))
+    if chance.random() < 0.3:
+        main["ports"] = [{"containerPort": 80}]
+        spec["hostNetwork"] = True
+    return pod(name, main, **spec)
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_whole_pods_go_where_plan_says_for_an_operator_and_a_tenant(lab, seed, tmp_path):
+    chance = random.Random(seed)
+    names = [f"whole-{number}" for number in range(4)]
+    await lab.add_nodes(
+        *(
+            node(name, cards(count=2), labels={ZONE: zone}, resources={"rdma/hca": "1"})
+            for name, zone in zip(names, "aabb", strict=True)
+        )
+    )
+    await lab.apply(*(attach_limit(name, 2) for name in names))
+    other = await lab.neighbour()
+    await create_claim(other, "secret", node="whole-0")
+    await asyncio.gather(*(create_claim(lab, name, **CLAIMS[name]) for name in CLAIMS))
+    await lab.restart_scheduler()
+    taking = asking("1Gi", host_port=80, **{"rdma/hca": 1})
+    await other.place(pod("secret", taking, **mounting("secret")))
+    tenant = await lab.user("view")
+    viewer = await lab.user("gpudeck-viewer", everywhere=True)
+    live = {"namespace": lab.namespace, "kubeconfig": viewer}
+    codes = Counter()
+    for manifest in (any_whole_pod(chance, f"pod-{number}") for number in range(20)):
+        name = manifest["metadata"]["name"]
+        expected = await lab.ask(gpudeck.plan, manifest, **live)
+        (planned,) = expected.pods
+        assert expected.not_checked == ["the quotas that Kubernetes counts"]
+
+        async def tenant_agrees(manifest=manifest, expected=expected):
+            assert await lab.ask(gpudeck.plan, manifest, kubeconfig=tenant) == expected
+            return True
+
+        await eventually(tenant_agrees)
+        codes.update(planned.reason_codes or ["placed"])
+        if planned.node:
+            placed = await lab.place(manifest)
+            grant = json.loads(planned.grant.encode())["containers"]
+            assert (placed.node, placed.grant) == (planned.node, grant), manifest
+        else:
+            await lab.create(manifest)
+            await lab.waiting(name, "nodes are available")
+            await lab.delete(name)
+    assert codes.keys() == {"placed", "NodeFull", "NodeExcluded"}
+
+    (file := tmp_path / "cluster.yaml").write_text((await lab.gpudeck("export")).out)
+    more = [any_whole_pod(chance, f"more-{number}") for number in range(20)]
+    from_file = gpudeck.plan(more, cluster=file, namespace=lab.namespace, more=True)
+    assert from_file == await lab.ask(gpudeck.plan, more, **live)
+
+
+async def test_a_stateful_sets_pods_go_where_plan_says(lab):
+    await lab.add_nodes(*(node(f"{zone}-node", cards(), labels={ZONE: zone}) for zone in "ab"))
+    await asyncio.gather(*(create_claim(lab, f"data-db-{at}", zone="bab"[at]) for at in range(3)))
+    rule = kept_apart("db")["affinity"]
+    rule["podAntiAffinity"][REQUIRED][0]["matchLabelKeys"] = ["controller-revision-hash"]
+    written = deployment(pod("db", "1Gi", affinity=rule), 3) | {"kind": "StatefulSet"}
+    claim = {"metadata": {"name": "data"}, "spec": unbound_claim("data")["spec"]}
+    written["spec"]["volumeClaimTemplates"] = [claim]
+    plan = await lab.ask(gpudeck.plan, written, namespace=lab.namespace)
+    await lab.create(written)
+    try:
+        pods = await lab.settled(running=2, waiting=1)
+        nodes = [made.node for made in sorted(pods, key=lambda made: made.name)]
+        assert nodes == [planned.node for planned in plan.pods] == ["b-node", "a-node", None]
+    finally:
+        await lab.kubectl("delete", "statefulset", "db")
 
 
 async def test_status_and_explain_return_what_their_commands_print(lab):
