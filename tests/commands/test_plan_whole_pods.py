@@ -193,6 +193,12 @@ def test_a_drained_nodes_pod_cannot_leave_its_local_volume():
     assert "cannot reach one of the pod's volumes" in plan.pods[0].reason
 
 
+def test_a_spread_as_the_first_release_exported_it_keeps_a_pod_off_no_node():
+    spreads = [{"whenUnsatisfiable": "DoNotSchedule"}]
+    running = pod("web", nodeName="a1", topologySpreadConstraints=spreads)
+    assert nodes_of(planned(objects=[running], without_nodes=["a1"])) == ["a2"]
+
+
 @pytest.mark.parametrize(
     ("manifest", "message"),
     [

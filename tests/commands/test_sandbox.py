@@ -5,15 +5,29 @@ import signal
 import sys
 from pathlib import Path
 
+import msgspec
 import pytest
 
 import gpudeck
-from gpudeck.sandbox.binaries import RELEASES
+from gpudeck.model.clusters import parse_cluster
+from gpudeck.operations.export import cluster_file
+from gpudeck.sandbox.binaries import RELEASES, chosen_release
 from gpudeck.sandbox.demo import EXAMPLES
 from gpudeck.sandbox.running import sandbox
+from gpudeck.snapshots.described import of_cluster_file
 from gpudeck.workloads.documents import read_cluster
+from tests.builders import node, pod
 from tests.lab import BIN, Lab, run
 from tests.waiting import eventually
+from tests.whole_pods import (
+    HOSTNAME,
+    asking,
+    attach_limit,
+    bound_claim,
+    kept_apart,
+    mounting,
+    spread_over,
+)
 
 CASE = EXAMPLES / "5-no-modes"
 ROOT = Path(__file__).parents[2]
@@ -69,6 +83,33 @@ async def test_a_sandbox_brings_back_an_exported_cluster_and_grows_it(tmp_path, 
         assert (await lab.running("waiter")).node == "t4-auto-1"
         (report,) = (await lab.ask(gpudeck.teams)).teams
         assert (report.name, report.budgets[0].used) == ("vision", 18 * 1024)
+
+
+@pytest.mark.cluster
+async def test_an_exported_pod_waits_in_a_sandbox_for_the_same_rule(tmp_path):
+    only_a = {"nodeSelector": {HOSTNAME: "a"}}
+    spread = spread_over("web")
+    spread["topologySpreadConstraints"][0]["nodeAffinityPolicy"] = "Ignore"
+    far_reason = "PersistentVolume's" if chosen_release() >= "1.33" else "volume node affinity"
+    waiters = {
+        "free ports": pod("port", asking(None, host_port=80), **only_a),
+        "anti-affinity": pod("apart", **kept_apart("web"), **only_a),
+        "topology spread": pod("spread", **spread, **only_a),
+        far_reason: pod("far", **mounting("far"), **only_a),
+        "max volume count": pod("disk", **mounting("free"), **only_a),
+    }
+    holder = pod("holder", asking(None, host_port=80), nodeName="a", **mounting("held"), **spread)
+    objects = [holder, *waiters.values(), attach_limit("a", 1)]
+    objects += bound_claim("held", namespace="default") + bound_claim("free", namespace="default")
+    objects += bound_claim("far", namespace="default", node="b")
+    objects[-2]["spec"].pop("csi")
+    described = parse_cluster({"nodes": [node("a"), node("b")], "objects": objects})
+    exported = json.loads(msgspec.json.encode(cluster_file(of_cluster_file(described))))
+    async with sandbox(parse_cluster(exported), tmp_path) as box:
+        lab = Lab(box.plane, box.client, "default")
+        await lab.running("holder")
+        for reason, waiter in waiters.items():
+            await lab.waiting(waiter["metadata"]["name"], reason)
 
 
 async def test_a_sandbox_never_replaces_somebodys_kubeconfig(tmp_path):

@@ -66,3 +66,9 @@ async def test_a_volumes_selector_gives_away_no_word_that_the_nodes_lack():
         refused, unknown = verdicts(own, slim(within(OWN, pod("new", 1, **mounting(claim)))))
         assert (len(refused), unknown) == (len(fleet.nodes), ["volumes"] * (claim == "secret"))
         assert all(words in reason.message for reason in refused.values())
+    # Whether another namespace has a claim of some name is not the tenant's to know.
+    for claim in ("secret", "absent"):
+        assert verdicts(own, slim(within(OTHERS[0], pod("new", 1, **mounting(claim))))) == (
+            {},
+            ["volumes"],
+        )

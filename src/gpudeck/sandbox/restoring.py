@@ -12,9 +12,11 @@ from gpudeck.sandbox.behaviour import USES
 from gpudeck.sandbox.controlplane import ControlPlane, answers
 from gpudeck.sandbox.installation import NAMESPACE
 from gpudeck.sandbox.pod_groups import install_pod_groups
+from gpudeck.sandbox.restored_storage import storage_manifests
 
 log = logging.getLogger(__name__)
 
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 # The rest of a spec names objects that a sandbox lacks, or is not exported whole.
 _SPEC_KEYS = ("nodeName", "nodeSelector", "tolerations", "schedulerName", "restartPolicy")
 
@@ -33,9 +35,11 @@ async def restore_bound_pods(plane: ControlPlane, client: Client, cluster: Clust
         metadata = {"name": name, "labels": labels.get(name, {})}
         await apply(client, {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
         await plane.until_pods_can_be_created(client, name)
+    for manifest in storage_manifests(cluster.objects):
+        await _create(client, manifest)
     taken_mib = {excess.pod: excess.taken_mib for node in cluster.nodes for excess in node.excesses}
     bound = (pod for pod in _pods(cluster) if "nodeName" in pod["spec"])
-    await _create_pods(client, (_using(pod, taken_mib) for pod in bound))
+    await _create_pods(client, cluster, (_using(pod, taken_mib) for pod in bound))
 
 
 def _using(pod: Json, taken_mib: Mapping[str, int]) -> Json:
@@ -60,7 +64,9 @@ async def restore_the_rest(plane: ControlPlane, client: Client, cluster: Cluster
             await plane.api_server.until(partial(answers, client, collection_of(written)))
             await _create(client, written)
     await _create_pods(
-        client, (manifest for manifest in _pods(cluster) if "nodeName" not in manifest["spec"])
+        client,
+        cluster,
+        (manifest for manifest in _pods(cluster) if "nodeName" not in manifest["spec"]),
     )
 
 
@@ -76,14 +82,23 @@ def _pods(cluster: Cluster) -> list[Json]:
     ]
 
 
-async def _create_pods(client: Client, pods: Iterable[Json]) -> None:
+async def _create_pods(client: Client, cluster: Cluster, pods: Iterable[Json]) -> None:
+    restored = {
+        (_namespace(manifest), manifest["metadata"]["name"])
+        for manifest in storage_manifests(cluster.objects)
+    }
     for pod in pods:
         written = pod["spec"]
         spec = {key: written[key] for key in _SPEC_KEYS if key in written}
         for group in ("initContainers", "containers"):
             spec[group] = list(map(_container, written.get(group, [])))
-        if nodes := written.get("affinity", {}).get("nodeAffinity"):
-            spec["affinity"] = {"nodeAffinity": nodes}
+        spec |= _rules(written)
+        spec["volumes"] = [
+            volume
+            for volume in written.get("volumes", [])
+            if (_namespace(pod), volume.get("persistentVolumeClaim", {}).get("claimName"))
+            in restored
+        ]
         if written.get("schedulingGates"):
             spec["schedulingGates"] = [{"name": "exported"}]
         if name := written.get("priorityClassName"):
@@ -96,11 +111,37 @@ async def _create_pods(client: Client, pods: Iterable[Json]) -> None:
         await _create(client, _bare(pod) | {"spec": spec})
 
 
+def _rules(spec: Json) -> Json:
+    """Returns the affinity and the spread. An export lacks the weights of preferred pod terms."""
+    affinity = spec.get("affinity", {})
+    kept = {"nodeAffinity": affinity.get("nodeAffinity")}
+    for key in ("podAffinity", "podAntiAffinity"):
+        kept[key] = {_REQUIRED: affinity.get(key, {}).get(_REQUIRED)}
+    spreads = [
+        {"maxSkew": 1} | constraint | {"matchLabelKeys": _unmerged_keys(constraint)}
+        for constraint in spec.get("topologySpreadConstraints", [])
+        if "topologyKey" in constraint
+    ]
+    return {"affinity": kept if affinity else None, "topologySpreadConstraints": spreads}
+
+
+def _unmerged_keys(constraint: Json) -> list[str]:
+    """From 1.34, a stored pod has these keys in its selector too, which a new pod may not."""
+    expressions = constraint.get("labelSelector", {}).get("matchExpressions", [])
+    merged = {expression["key"] for expression in expressions}
+    return [key for key in constraint.get("matchLabelKeys", []) if key not in merged]
+
+
 def _container(written: Json) -> Json:
     kept: Json = {
         key: written[key] for key in ("name", "resources", "restartPolicy") if key in written
     }
-    return {"image": "none", **kept}
+    ports = [port for port in written.get("ports", []) if port.get("hostPort")]
+    return {
+        "image": "none",
+        "ports": [{"containerPort": port["hostPort"]} | port for port in ports],
+        **kept,
+    }
 
 
 def _bare(written: Json) -> Json:

@@ -22,7 +22,10 @@ class DigestVolumes(Volumes):
     def claim(self, namespace: str, name: str) -> KnownClaim | None:
         if claim := super().claim(namespace, name):
             return claim
-        alias = name if is_alias(name) else claim_alias(self._keys.get(namespace, ""), name)
+        if not is_alias(name) and namespace not in self._keys:
+            # The claim may exist, in a namespace that the user may not read.
+            return KnownClaim("", is_exclusive=False, problem="")
+        alias = name if is_alias(name) else claim_alias(self._keys[namespace], name)
         if (written := (self._digest.claims or {}).get(alias)) is None:
             return None
         if written.volume is None:

@@ -101,6 +101,14 @@ def _read(written: Json, kind: type[Object]) -> Object:
         raise InputError(f"the {written['kind']} has no metadata.name")
     if written["kind"] not in CLUSTER_SCOPED:
         metadata.namespace = metadata.namespace or "default"
+    if isinstance(item, Pod):
+        # Release 0.1 exported a constraint without its topology key, which no node would have.
+        spreads = item.spec.topology_spread_constraints
+        item.spec.topology_spread_constraints = tuple(
+            spread
+            for spread in spreads
+            if spread.topology_key or spread.when_unsatisfiable == "ScheduleAnyway"
+        )
     metadata.uid = metadata.uid or f"{written['apiVersion']}/{written['kind']}/{item.full_name}"
     return item
 
