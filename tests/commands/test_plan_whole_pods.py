@@ -3,6 +3,7 @@
 import pytest
 
 import gpudeck
+from gpudeck.workloads import manifests
 from tests.builders import cards, container, deployment, gang, node, pod, within
 from tests.whole_pods import (
     HOSTNAME,
@@ -27,9 +28,9 @@ LIMITS = [attach_limit(entry["name"], 2) for entry in NODES]
 ALWAYS = ["the quotas that Kubernetes counts"]
 
 
-def planned(*manifests, objects=LIMITS, settings=None, **options):
+def planned(*written, objects=LIMITS, settings=None, **options):
     cluster = {"nodes": NODES, "objects": objects, "settings": settings or {}}
-    return gpudeck.plan(list(manifests), cluster=cluster, more=True, **options)
+    return gpudeck.plan(list(written), cluster=cluster, more=True, **options)
 
 
 def nodes_of(plan):
@@ -191,6 +192,17 @@ def test_a_drained_nodes_pod_cannot_leave_its_local_volume():
     running = within("default", pod("db", nodeName="a1", **mounting("data")))
     plan = planned(objects=[running, *claim("data", node="a1")], without_nodes=["a1"])
     assert "cannot reach one of the pod's volumes" in plan.pods[0].reason
+    running["spec"]["volumes"] = [{"name": "scratch", "ephemeral": {}}]
+    plan = planned(objects=[running, *claim("db-scratch", node="a1")], without_nodes=["a1"])
+    assert (nodes_of(plan), plan.not_checked) == (["a2"], ["volumes", *ALWAYS])
+
+
+def test_the_replicas_of_an_enormous_template_are_refused(monkeypatch):
+    monkeypatch.setattr(manifests, "_MAX_PARTS", 1000)
+    written = stateful_set(100)
+    written["spec"]["template"]["metadata"]["labels"] |= {f"key-{at}": "" for at in range(10)}
+    with pytest.raises(gpudeck.Error, match="more than 1,000 labels, volumes and terms in all"):
+        planned(written)
 
 
 def test_a_spread_as_the_first_release_exported_it_keeps_a_pod_off_no_node():

@@ -4,7 +4,10 @@ from collections import Counter
 
 import pytest
 
+from gpudeck.delivery import dra
 from gpudeck.kube.footprints import rules_of
+from gpudeck.kube.objects import PodClaim
+from gpudeck.model.settings import Settings
 from gpudeck.operations.defrag.planner import DefragPlanner, moved_pod
 from tests.unit.whole_fleets import WholeFleet
 
@@ -41,3 +44,18 @@ def test_kube_scheduler_would_accept_every_step_and_no_affinity_breaks(goal):
         assert planner.objections(stages, {made.metadata.uid: made for made in fleet.pods}) == []
     assert all(seen[name] for name in ("volumes", "host_ports", "anti_affinity", "spreads")), seen
     assert bool(seen["more than cards"]) == (goal == "waiting")
+
+
+def test_only_gpudecks_own_resource_claim_lets_a_pod_leave_its_node():
+    def moves_between_nodes(seed, template):
+        fleet = WholeFleet(seed)
+        for bound in fleet.pods:
+            bound.spec.resource_claims = (PodClaim("cards", resource_claim_template_name=template),)
+        snapshot = fleet.snapshot()
+        snapshot.settings = Settings.from_mapping({"delivery": "dra"})
+        stages = DefragPlanner(snapshot).stages("cards", most_moves=6)
+        moves = (move for stage in stages for move in stage.gain.moves)
+        return sum(move.source.node != move.target.node for move in moves)
+
+    assert sum(moves_between_nodes(seed, dra.TEMPLATE) for seed in range(8)) > 0
+    assert sum(moves_between_nodes(seed, "network") for seed in range(8)) == 0

@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
+from msgspec.structs import replace
+
 from gpudeck.clock import Clock
 from gpudeck.cluster.convert import charges_of
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_objects import TeamObject
 from gpudeck.decisions.cycle import Cycle
 from gpudeck.decisions.entries import Entry
+from gpudeck.delivery import dra
 from gpudeck.dialects import hami
 from gpudeck.dialects.parse import asks_only_for_nvidia_gpu
 from gpudeck.fairshare.reports import TeamReport, team_reports
@@ -197,6 +200,15 @@ class Snapshot:
     @property
     def queue_length(self) -> int:
         return len(self.forecast.entries)
+
+    def unknown_rules(self, pod: Pod) -> list[str]:
+        """Leaves out the claims of `delivery: dra`, which the leader allocates for every node."""
+        claims = pod.spec.resource_claims
+        if self.settings.delivery == "dra" and all(
+            claim.resource_claim_template_name == dra.TEMPLATE for claim in claims
+        ):
+            pod = Pod(pod.metadata, replace(pod.spec, resource_claims=()))
+        return self.state.node_filters.unknown_rules(pod)
 
     def is_stranded(self, pod: Pod) -> bool:
         """Whether the pod waits for nvidia.com/gpu, and no node or scheduler will serve it."""

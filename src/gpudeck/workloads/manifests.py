@@ -45,6 +45,7 @@ from gpudeck.workloads.surges import UpdateLimits, update_limits
 from gpudeck.workloads.templates import PodTemplate
 
 MAX_PODS = 200_000
+_MAX_PARTS = 10_000_000
 # Objects of these kinds may name GPU resources, but they create no pods.
 _MAKING_NO_PODS = ("LimitRange", "Node", "ConfigMap")
 _RULES = (
@@ -96,6 +97,8 @@ class Manifests:
     storage: Storage = field(default_factory=Storage)
     """The claims include those that StatefulSets would create."""
     runtime_classes: list[RuntimeClass] = field(default_factory=list)
+    parts: int = 0
+    """The sum of the sizes of the pods' templates, which bounds the memory that the pods take."""
 
 
 def read_manifests(documents: Iterable[Document], start: Snapshot, namespace: str) -> Manifests:
@@ -143,6 +146,11 @@ def _add_pods(into: Manifests, place: str, written: Json, start: Snapshot, names
             for claim, name in zip(role.claim_templates, template.new_claims(pod), strict=True):
                 metadata = Metadata(name, pod.metadata.namespace)
                 into.storage.claims.append(PersistentVolumeClaim(metadata, replace(claim.spec)))
+            into.parts += template.size
+            if into.parts > _MAX_PARTS:
+                raise InputError(
+                    f"the pods have more than {_MAX_PARTS:,} labels, volumes and terms in all"
+                )
             for noun, made in (("pods", into.pods), ("claims", into.storage.claims)):
                 if len(made) > MAX_PODS:
                     raise InputError(f"the manifests come to more than {MAX_PODS:,} {noun}")

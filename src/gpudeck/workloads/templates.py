@@ -1,7 +1,7 @@
 """What a controller and the API server add to a pod template, as far as placement can tell."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 
 from msgspec import field
 from msgspec.structs import replace
@@ -81,6 +81,13 @@ class PodTemplate:
         self.pod.spec.volumes = tuple(
             volume for volume in volumes if volume.name not in claim_templates
         )
+
+    @cached_property
+    def size(self) -> int:
+        """The number of labels, volumes and terms, of which each pod may need its own copy."""
+        volumes = len(self.pod.spec.volumes) + len(self._claim_templates)
+        affinity = self._terms.pod_affinity.required + self._terms.pod_anti_affinity.required
+        return len(self.pod.metadata.labels) + volumes + len(affinity) + len(self._label_keys)
 
     def created(self, metadata: Metadata, claim_suffix: str = "") -> Pod:
         """The labels of `metadata` are added to the template's own labels."""

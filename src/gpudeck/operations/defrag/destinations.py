@@ -45,7 +45,7 @@ class Suitability:
         home = nodes & self._ledger.table.mask_of([source])
         # Only the pod's own node is known to suit an unknown rule, or a volume that is yet to come.
         gets_new_volume = any(volume.ephemeral for volume in pod.spec.volumes)
-        if not home.any() or gets_new_volume or self._filters.unknown_rules(pod):
+        if not home.any() or gets_new_volume or self._snapshot.unknown_rules(pod):
             return home
         for follower, key in self._followers_near(pod, source):
             domains = self._filters.domain_numbers(key)

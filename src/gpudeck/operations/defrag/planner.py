@@ -147,7 +147,7 @@ class DefragPlanner:
         # A pod that already fits is waiting for something that no move would change.
         if self._mover.fits(waiting):
             return None
-        unknown = self._filters.unknown_rules(pod)
+        unknown = self._snapshot.unknown_rules(pod)
         if unknown and not self._suitability.waits_only_for_cards(pod, needs, waiting.nodes()):
             self.notes.append(
                 f"No room is made for {pod.full_name}: its {listed(unknown)} may keep it out too."

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
+from msgspec.structs import replace
+
 from gpudeck.autoscaling.survey import measure, measured_shapes
 from gpudeck.cluster.convert import is_daemon
 from gpudeck.cluster.described import node_of, open_host
@@ -71,6 +73,15 @@ def remove_nodes(snapshot: Snapshot, names: Sequence[str], warnings: list[str]) 
     snapshot.nodes[:] = [node for node in snapshot.nodes if node.metadata.name not in names]
     warnings += _obstacles(snapshot, evicted)
     return sorted(evicted, key=lambda pod: (-pod.spec.priority, pod.full_name))
+
+
+def recreated_pod(pod: Pod) -> Pod:
+    """An ephemeral volume is deleted with its pod, so the replacement's is another volume."""
+    volumes = tuple(
+        replace(volume, name=f"{volume.name}/new") if volume.ephemeral else volume
+        for volume in pod.spec.volumes
+    )
+    return replace(pod, spec=replace(pod.spec, node_name="", volumes=volumes))
 
 
 def _obstacles(snapshot: Snapshot, evicted: list[Pod]) -> Iterator[str]:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import msgspec
-from msgspec.structs import replace
 
 from gpudeck.admission.mutation import advise, prepare_pod
 from gpudeck.admission.tolerations import with_tolerations
@@ -16,7 +15,7 @@ from gpudeck.kube.footprints import rules_of
 from gpudeck.kube.objects import Metadata, Object, Pod
 from gpudeck.kube.runtime_classes import RuntimeClass
 from gpudeck.model.errors import InputError
-from gpudeck.operations.plan.node_changes import add_nodes, remove_nodes
+from gpudeck.operations.plan.node_changes import add_nodes, recreated_pod, remove_nodes
 from gpudeck.operations.plan.planner import PlannedPod, Planner
 from gpudeck.operations.plan.purchases import NewNodes, needed_nodes
 from gpudeck.operations.plan.rollouts import rollout_of, surging_deployments
@@ -72,9 +71,7 @@ def plan_manifests(
     manifests = read_manifests(documents, snapshot, namespace)
     _apply_objects(snapshot, manifests)
     planner = Planner(snapshot)
-    recreated = [
-        planner.gangs.rejoin(replace(pod, spec=replace(pod.spec, node_name=""))) for pod in evicted
-    ]
+    recreated = [planner.gangs.rejoin(recreated_pod(pod)) for pod in evicted]
     pods = _admitted(snapshot, planner, manifests)
     plan.warnings = [*dict.fromkeys(plan.warnings + manifests.warnings)]
     plan.skipped = manifests.skipped
@@ -104,9 +101,7 @@ def plan_manifests(
     if more:
         plan.more = _more(planner, manifests.pods, outcomes)
         unknown = dict.fromkeys(
-            name
-            for pod in recreated + pods
-            for name in snapshot.state.node_filters.unknown_rules(pod)
+            name for pod in recreated + pods for name in snapshot.unknown_rules(pod)
         )
         named = {pod.spec.runtime_class_name for pod in pods} - {""}
         unread = sorted(named - _runtime_classes(snapshot, manifests).keys())

@@ -88,7 +88,7 @@ def diagnose(snapshot: Snapshot, pod: Pod) -> Diagnosis:
         remedies,
         list(finding.codes),
         finding.members_that_fit,
-        snapshot.state.node_filters.unknown_rules(pod) if remedies else [],
+        snapshot.unknown_rules(pod) if remedies else [],
         node_request(pod),
         snapshot.positions.get(pod.metadata.uid),
     )

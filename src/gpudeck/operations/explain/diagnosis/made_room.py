@@ -20,7 +20,7 @@ def room_being_made(snapshot: Snapshot, request: GangRequest) -> str:
     for search in preemptions(state, request):
         if room := search.run():
             how = "reclaimed from borrowers" if search.attempt.is_reclaim else "made"
-            rules = (state.node_filters.unknown_rules(pod) for pod in pods.values())
+            rules = (snapshot.unknown_rules(pod) for pod in pods.values())
             unknown = [*dict.fromkeys(name for names in rules for name in names)]
             if reserved or not unknown:
                 victims = filter(None, map(state.pods.occupants.get, room.victims))
