@@ -73,6 +73,10 @@ def test_replicas_that_cannot_share_a_node_get_one_each(template, reason):
     assert planned(deployment(template, 1)).more[0].count == 2
 
 
+def test_a_resource_that_the_webhook_replaces_need_not_be_on_the_node():
+    assert nodes_of(planned(pod("web", {"nvidia.com/gpu": 1, "nvidia.com/gpumem": 900}))) == ["a1"]
+
+
 def test_a_spread_stops_when_one_zone_is_full():
     plan = planned(deployment(pod("web", 1, **spread_over("web", ZONE)), 12))
     assert "".join(name[0] for name in nodes_of(plan)) == "aaaaabbbbnnn"

@@ -8,7 +8,7 @@ from typing import TypedDict, TypeVar, cast
 
 from gpudeck.cluster.requests import amounts_of, requests_of
 from gpudeck.delivery.interface import check_deliverable, delivery_of
-from gpudeck.dialects import native
+from gpudeck.dialects import hami, native
 from gpudeck.dialects.advice import is_foreign
 from gpudeck.dialects.charges import PodCharges, read_charges, unknown_charges
 from gpudeck.dialects.gangs import read_membership
@@ -16,6 +16,7 @@ from gpudeck.dialects.options import is_movable
 from gpudeck.dialects.parse import (
     accepted_resources,
     names_our_resources,
+    per_card_resources,
     read_any_request,
     read_request,
 )
@@ -155,13 +156,17 @@ def needs_of(pod: Pod, settings: Settings) -> PodNeeds:
 
 
 def _needs(pod: Pod, request: Request, quota_use: QuotaUse | None, settings: Settings) -> PodNeeds:
+    amounts = requests_of(pod)
+    # `plan` reads a pod as it is written, and the webhook would drop this resource from such a pod.
+    if request.asks and hami.CARDS in amounts and hami.CARDS in per_card_resources(settings):
+        del amounts[hami.CARDS]
     return PodNeeds(
         request,
         namespace=pod.metadata.namespace,
         workload=workload_of(pod),
         quota_use=quota_use,
         footprint=footprint_of(pod),
-        **_host_needs(pod, settings),
+        **_host_amounts(amounts, settings),
     )
 
 
@@ -208,7 +213,7 @@ def allocation_of(pod: Pod, settings: Settings) -> Allocation:
         is_granted=is_granted,
         quota_use=quota_use,
         footprint=footprint_of(pod),
-        **_host_needs(pod, settings),
+        **_host_amounts(requests_of(pod), settings),
     )
 
 
@@ -282,10 +287,6 @@ class _HostAmounts(TypedDict):
     memory_mib: int
     rounding_bytes: int
     resources: Amounts
-
-
-def _host_needs(pod: Pod, settings: Settings) -> _HostAmounts:
-    return _host_amounts(requests_of(pod), settings)
 
 
 def _host_amounts(amounts: Mapping[str, int], settings: Settings) -> _HostAmounts:
