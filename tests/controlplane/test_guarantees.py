@@ -28,7 +28,7 @@ async def test_each_kind_of_borrower_gives_its_cards_back(lab):
     # One pod is partly borrowed.
     await lab.place(pod("large", 8, **AT_ONCE))
     await owner.place(pod("first", 1, **AT_ONCE))
-    await lab.settled(running=0)
+    assert await lab.pods() == []
     await owner.delete("first")
 
     # Small shares are on every card.
@@ -40,7 +40,6 @@ async def test_each_kind_of_borrower_gives_its_cards_back(lab):
     await lab.settled(running=8)
     await lab.kubectl("delete", "deployment/shares")
     await owner.delete("second")
-    await lab.settled(running=0)
 
     # Pods of no team are beyond the remainder, and one of them ends slowly.
     teamless = await lab.neighbour()

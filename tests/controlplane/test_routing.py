@@ -64,4 +64,4 @@ async def test_a_pod_with_no_card_evicts_a_borrower_but_no_guaranteed_pod(lab, p
     await lab.set_team(team("owner", allowing(0, 1), namespaces=[lab.namespace]))
     await other.delete("urgent")
     await other.place(pod("later", cpus(6), priorityClassName="high"))
-    await lab.settled(running=0)
+    assert await lab.pods() == []

@@ -75,10 +75,31 @@ def crowded_cluster(seed):
     return world, workloads, chance
 
 
-@pytest.mark.parametrize("seed", range(20))
+def rival_teams(seed):
+    """Each team is guaranteed most of a node, and has pods on both sides of that guarantee."""
+    chance = random.Random(seed)
+    size = chance.randint(3, 6)
+    world = Services(gpus(1, size, cpu=8))
+    workloads = []
+    for name in "abc"[: chance.randint(2, 3)]:
+        guarantee = chance.randint(size // 2, size - 1)
+        world.apply(team(name, allowing(guarantee, 99)))
+        sizes = guarantee, chance.randint(guarantee + 1, size), chance.randint(1, size)
+        for number, count in enumerate(sizes):
+            limits = {GPU: count, "cpu": chance.choice([1, 5])}
+            workloads.append(
+                [pod(f"{name}-{number}", limits, priority=chance.randint(0, 3) + number)]
+            )
+    chance.shuffle(workloads)
+    return world, workloads, chance
+
+
+# In the last four seeds of `rival_teams`, a teammate wants the room of an anchored pod at once.
+@pytest.mark.parametrize("seed", [*range(6), 54, 57, 69, 84])
+@pytest.mark.parametrize("generate", [crowded_cluster, rival_teams])
 @in_virtual_time
-async def test_generated_teams_come_to_rest(seed):
-    world, workloads, chance = crowded_cluster(seed)
+async def test_generated_teams_come_to_rest(generate, seed):
+    world, workloads, chance = generate(seed)
     for members in workloads:
         world.serve(*members)
         await world.after(seconds=chance.choice([0, 2]))

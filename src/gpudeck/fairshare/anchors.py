@@ -11,7 +11,7 @@ from collections.abc import Collection, Set
 
 from gpudeck.cluster.state import ClusterState
 from gpudeck.fairshare.accounts import Account
-from gpudeck.placement.allocations import Key
+from gpudeck.placement.allocations import Key, Reserved
 
 
 def note_eviction(
@@ -32,7 +32,8 @@ def note_eviction(
         uid: None for uid in teams.anchored if uid in allocations or uid in state.pods.unbound
     }
     is_coming_back = is_reclaim and own_team.name in teams.set_back
-    if is_coming_back or not teams.anchored.keys().isdisjoint(victims):
+    owners = (key.owner if isinstance(key, Reserved) else key for key in victims)
+    if is_coming_back or not teams.anchored.keys().isdisjoint(owners):
         teams.set_back.discard(own_team.name)
         teams.anchored |= dict.fromkeys(pods)
     running = {uid: allocations[uid] for uid in victims if uid in state.pods.occupants}
@@ -49,20 +50,24 @@ def note_eviction(
 
 
 def anchored(state: ClusterState) -> set[Key]:
-    """An anchored pod counts only while it fits its guarantee, which may have been lowered."""
+    """Returns the anchored pods, or their reservations until they are bound.
+
+    An anchored pod counts only while it fits its guarantee, which may have been lowered.
+    """
     pods = set[Key]()
     accounts: dict[str, tuple[Account, list[int]]] = {}
     for uid in state.teams.anchored:
-        allocation = state.ledger.allocations.get(uid)
+        key = uid if uid in state.ledger.allocations else Reserved(uid)
+        allocation = state.ledger.allocations.get(key)
         if not (allocation and (team := state.teams.of(allocation.namespace))):
             continue
         if team.name not in accounts:
             guarantees = [budget.guaranteed for budget in team.budgets]
             accounts[team.name] = Account(state, team), guarantees
         account, left = accounts[team.name]
-        costs = account.costs(uid, allocation)
+        costs = account.costs(key, allocation)
         if costs and all(cost <= left[position] for position, cost in costs.items()):
-            pods.add(uid)
+            pods.add(key)
             for position, cost in costs.items():
                 left[position] -= cost
     return pods

@@ -188,13 +188,13 @@ def by_priority(
             return NOT_A_POD
         allocation = state.ledger.allocations.get(uid)
         is_teammate = allocation and state.teams.are_together(allocation.namespace, needs.namespace)
-        if not (is_teammate and may_preempt(state, pod)):
+        if uid in spared or not (is_teammate and may_preempt(state, pod)):
             return None
         if room := state.reservations.by_key.get(uid):
             is_lower = room.terms.yields_to_priority and room.priority < pod.spec.priority
             return NOT_A_POD if is_lower else None
         other = _removable(state, pod, uid)
-        if other is None or uid in spared or other.spec.priority >= pod.spec.priority:
+        if other is None or other.spec.priority >= pod.spec.priority:
             return None
         pdb = state.disruption_budgets.covering(other.metadata)
         return Evictable(Importance(priority=other.spec.priority), pdb)
