@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from gpudeck.autoscaling.headroom import Headroom
 from gpudeck.autoscaling.packing import Packer
 from gpudeck.clock import Clock
 from gpudeck.cluster.described import node_of, open_host
@@ -115,9 +116,11 @@ class Replay:
         return placed is not None
 
     def _grow(self, now_s: int) -> None:
-        packer = Packer(self._state.scratch_copy(), [self._shape], {"gpu": self._shape.max_nodes})
+        packer = Packer(
+            self._state.scratch_copy(), [self._shape], Headroom({"gpu": self._shape.max_nodes})
+        )
         for name in self._booting:
-            packer.expect(node_of(self._shape.machine.named(name)), "gpu")
+            packer.imagined.expect(node_of(self._shape.machine.named(name)), "gpu")
         for name in self._waiting:
             needs = needs_of(self._jobs[int(name)].pod)
             member = WaitingMember(Pod(Metadata(uid=name)), needs, frozenset())

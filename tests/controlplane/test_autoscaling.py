@@ -12,6 +12,7 @@ import pytest
 
 import gpudeck
 from gpudeck.autoscaling.placeholders import TENANT_LABEL, manifest
+from gpudeck.kube.apply import apply
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.objects import Metadata, Node, Pod
 from gpudeck.model.settings import Settings
@@ -19,8 +20,9 @@ from gpudeck.sandbox.autoscaler import Autoscaler
 from gpudeck.sandbox.installation import render
 from gpudeck.sandbox.node_groups import Cloud, NodeGroup
 from gpudeck.sandbox.scale_simulation import Bin, Sized
-from tests.builders import cards, container, cpus, deployment, node, pod, shape
+from tests.builders import cards, container, cpus, deployment, gang, node, pod, shape
 from tests.waiting import eventually
+from tests.whole_pods import ZONE, asking, bound_claim, mounting
 
 PLACEHOLDERS = "/api/v1/namespaces/gpudeck/pods?labelSelector=gpudeck.io/placeholder"
 STATUS = "/api/v1/namespaces/gpudeck/configmaps/gpudeck-autoscaling"
@@ -30,6 +32,11 @@ UNNEEDED_SECONDS, SHORT_SECONDS = 3, 6
 common = {"nodeShapes": SHAPES, "toleratedTaints": [TAINT["key"]]}
 patient = pytest.mark.settings(**common)
 hasty = pytest.mark.settings(**common, nodeTimeoutSeconds=SHORT_SECONDS)
+NIC = "example.com/fast-nic"
+STORAGE = "ephemeral-storage"
+sized = pytest.mark.settings(
+    nodeShapes=[shape("small", cpu=4), shape("large", cpu=16, resources={NIC: 1, STORAGE: "1Ti"})]
+)
 
 
 class Scaled:
@@ -236,6 +243,41 @@ async def test_an_agent_that_never_comes_costs_a_bounded_number_of_nodes(lab, sc
     reset = finding["mend"].partition("`kubectl ")[2].removesuffix("`")
     assert (await lab.kubectl(*reset.replace("'", "").split())).status == 0
     await scaled.told("one", "has asked")
+
+
+@sized
+async def test_four_shares_get_one_large_node_and_not_four_small_ones(lab, scaled):
+    await lab.create(deployment(pod("encoder", cpus(3, "3Gi")), 4))
+    await lab.settled(running=4)
+    await scaled.settles_at(0, 1)
+
+
+@sized
+async def test_only_the_shape_that_has_the_resource_is_asked_for(lab, scaled):
+    await lab.create(pod("odd", asking(1, **{"example.com/other": 1})))
+    await lab.place(pod("train", asking(1, **{NIC: 1})))
+    await scaled.settles_at(0, 1)
+    await scaled.told("odd", "no shape has enough example.com/other")
+    remedies = (await lab.ask(gpudeck.explain, "odd")).waiting.remedies
+    assert any("no shape has enough example.com/other" in remedy for remedy in remedies)
+
+
+@sized
+async def test_a_gang_gets_a_disk_for_each_member(lab, scaled):
+    await lab.create(*gang("job", 2, asking("3Gi", cpu=6, **{STORAGE: "700Gi"})))
+    await lab.settled(running=2)
+    await scaled.settles_at(0, 2)
+
+
+@sized
+async def test_the_node_comes_in_the_zone_of_the_pods_volume(lab, scaled):
+    volume, claim = bound_claim("data", namespace=lab.namespace, zone="b")
+    for written in (volume, claim):
+        await apply(lab.client, written)
+    await lab.place(pod("reader", 1, **mounting("data")))
+    (added,) = await scaled.nodes(1)
+    assert added["metadata"]["labels"][ZONE] == "b"
+    await scaled.settles_at(1, 0)
 
 
 async def test_the_default_scheduler_agrees_with_the_autoscalers_simulation(lab):

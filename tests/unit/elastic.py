@@ -12,11 +12,12 @@ from gpudeck.kube.errors import ApiError
 from gpudeck.kube.objects import Condition, ConfigMap, Metadata, Pod
 from gpudeck.kube.paths import NODES
 from gpudeck.model.simulated_nodes import SimulatedNode, parse_machine
-from gpudeck.sandbox.autoscaler import as_node
+from gpudeck.sandbox.autoscaler import as_node, in_each_zone
 from gpudeck.sandbox.scale_simulation import Offer, simulate
 from gpudeck.snapshots.snapshot import Snapshot
 from tests.builders import cards
 from tests.unit.simulation import Simulation
+from tests.whole_pods import ZONE
 
 TIMEOUT = 120
 _HOME = "/api/v1/namespaces/gpudeck/"
@@ -28,6 +29,10 @@ class Group:
     most: int = 100
     boots_s: object = field(default_factory=lambda: itertools.repeat(20))
     agent_s: float = 10
+    plugin_s: float = 0
+    """From the agent's start until the other device plugins have listed their resources."""
+    sold_out: tuple = ()
+    """The zones that have no machines."""
     members: set = field(default_factory=set)
 
     def really(self, **written):
@@ -70,15 +75,25 @@ class Elastic(Simulation):
         while True:
             await asyncio.sleep(1)
             groups = list(self.groups_of_nodes.values())
+            pods = [*self.pods.values(), *self.placeholders.values()]
+            templates = [
+                [
+                    template
+                    for template in in_each_zone(group.template, self.start.nodes, pods)
+                    if template.labels.get(ZONE) not in group.sold_out
+                ]
+                for group in groups
+            ]
             offers = [
-                Offer(as_node(each.template), each.most - len(each.members)) for each in groups
+                Offer(list(map(as_node, by_zone)), group.most - len(group.members))
+                for group, by_zone in zip(groups, templates, strict=True)
             ]
             nodes = [*self.start.nodes, *self._upcoming.values()]
-            verdict = simulate(nodes, [*self.pods.values(), *self.placeholders.values()], offers)
-            for group, count in zip(groups, verdict.more, strict=True):
-                for _ in range(count):
+            verdict = simulate(nodes, pods, offers)
+            for group, by_zone, positions in zip(groups, templates, verdict.more, strict=True):
+                for position in positions:
                     self.bought[name := group.template.name] += 1
-                    node = group.template.named(f"{name}-{self.bought[name]}")
+                    node = by_zone[position].named(f"{name}-{self.bought[name]}")
                     group.members.add(node.name)
                     self._upcoming[node.name] = as_node(node)
                     self._tasks.add(asyncio.create_task(self._boot(group, node)))
@@ -94,7 +109,10 @@ class Elastic(Simulation):
         await asyncio.sleep(next(group.boots_s))
         del self._upcoming[node.name]
         created = self.state.clock.now().isoformat()
-        for version, wait_s in ((replace(node, cards=()), group.agent_s), (node, 0)):
+        own = {name: amount for name, amount in node.resources.items() if "/" not in name}
+        stages = [(replace(node, cards=(), resources=own), group.agent_s)]
+        stages += [(replace(node, resources=own), group.plugin_s)] * bool(group.plugin_s)
+        for version, wait_s in (*stages, (node, 0)):
             if node.name in group.members:
                 registered = node_of(version)
                 registered.metadata.creation_timestamp = created

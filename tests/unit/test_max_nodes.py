@@ -7,6 +7,7 @@ import pytest
 from tests.builders import cpus, gang, names, pod, shape
 from tests.unit.elastic import Elastic
 from tests.unit.virtual_time import in_virtual_time
+from tests.whole_pods import ZONE
 
 WORK = cpus(8, 1)
 
@@ -63,3 +64,16 @@ async def test_a_placeholder_that_cannot_be_deleted_keeps_no_pod_waiting():
     cloud = Elastic(shape(most=1))
     cloud.refuses = lambda path, body: "it is protected" * (body == "DELETE")
     assert await cloud.after(pod("a-one", WORK), seconds=45) == {"a-one"}
+
+
+@pytest.mark.parametrize("first_zone", [{}, {ZONE: "a"}])
+@in_virtual_time
+async def test_a_node_that_is_no_longer_needed_counts_until_it_has_come(first_zone):
+    cloud = Elastic(shape(most=1))
+    await cloud.after(pod("a-gone", WORK, nodeSelector=first_zone), seconds=6)
+    cloud.delete("a-gone")
+    await cloud.after(seconds=3)
+    cloud.lead()
+    await cloud.after(pod("a-next", WORK, nodeSelector={ZONE: "b"}), seconds=30)
+    assert cloud.bought == {"t4": 1}
+    assert await cloud.after(seconds=70) == {"a-next"}

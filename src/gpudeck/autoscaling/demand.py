@@ -35,13 +35,15 @@ class Demand:
         is_awaited = bool((self.new or self.starting) and unanswered)
         return is_awaited and unanswered[0].asked < asked_before
 
-    def setback(self, earlier: Setback | None, settings: Settings, now: datetime) -> Setback:
-        """Returns the setback of a pool that is overdue."""
+    def setback(
+        self, earlier: Setback | None, settings: Settings, now: datetime, *, zones: int
+    ) -> Setback:
+        """Returns the setback of a pool that is overdue. The pods could use so many `zones`."""
         timeout_s = settings.node_timeout_seconds
         failures = earlier.failures if earlier else 0
         timeout = format_seconds(timeout_s)
-        # The pause is long enough for every other shape to have its turn.
-        until = now + timedelta(seconds=timeout_s * len(settings.shapes))
+        # The pause is long enough for every other shape and zone to have its turn.
+        until = now + timedelta(seconds=timeout_s * len(settings.shapes) * zones)
         if not (bought := self.starting + self.useless):
             cause = "its group may be at its maximum, or out of machines"
             message = f"no node came within {timeout}: {cause}"
@@ -62,13 +64,16 @@ def demand_by_pool(
     demands = defaultdict[Pool, Demand](Demand)
     for pool in new:
         demands[pool].new += 1
+    # A placeholder without a zone could leave its node for one that is coming for a zone.
+    zonal = {pool.shape for pool in demands if pool.zone}
     for node in empty:
         if node.name in used:
-            demand = demands[Pool(node.shape.name, _zone(node) if used[node.name] else "")]
+            has_zone = used[node.name] or node.shape.name in zonal
+            demand = demands[Pool(node.shape.name, _zone(node) if has_zone else "")]
             (demand.starting if node.problem else demand.ready).append(node)
     awaiting = {pool for pool, demand in demands.items() if demand.new or demand.starting}
     for node in (node for node in empty if node.name not in used):
-        pools = (Pool(node.shape.name, zone) for zone in ("", _zone(node)))
+        pools = (Pool(node.shape.name, zone) for zone in (_zone(node), ""))
         if awaited := next((demands[pool] for pool in pools if pool in awaiting), None):
             (awaited.useless if node.is_new else awaited.spare).append(node)
     return dict(demands)

@@ -10,6 +10,7 @@ from operator import itemgetter
 from msgspec.structs import replace
 
 from gpudeck.autoscaling import notices
+from gpudeck.autoscaling.headroom import Headroom
 from gpudeck.autoscaling.notices import Notice, NoticeReason, has_notice, not_asked
 from gpudeck.autoscaling.packing import Packer, Unserved
 from gpudeck.autoscaling.placeholders import ZONE_LABEL, Pool
@@ -17,6 +18,7 @@ from gpudeck.autoscaling.savings import Packed, lower_price
 from gpudeck.autoscaling.shape_status import MOST_FAILURES, ShapeStatus
 from gpudeck.autoscaling.survey import ShapeNodes
 from gpudeck.cluster.convert import workload_of
+from gpudeck.cluster.described import open_host
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.entries import Certainty, Entry
 from gpudeck.decisions.gang_plans import GangRequest, WaitingMember
@@ -24,7 +26,6 @@ from gpudeck.decisions.gang_requests import why_incomplete
 from gpudeck.decisions.queue import Queue
 from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.kube.isolation import isolated
-from gpudeck.kube.selectors import values_named
 from gpudeck.model.kept_room import Purpose
 from gpudeck.placement.allocations import Allocation
 from gpudeck.placement.engine import Placement
@@ -38,9 +39,13 @@ class NodePlan:
         scratch: ClusterState,
         nodes: Mapping[str, ShapeNodes],
         statuses: Mapping[str, ShapeStatus],
+        coming: Counter[Pool],
         now: datetime,
     ) -> None:
-        """The plan changes `scratch`. Both mappings are by the name of a shape."""
+        """The plan changes `scratch`. `nodes` and `statuses` are by the name of a shape.
+
+        `coming` has the nodes that the autoscaler may have launched, and that have not registered.
+        """
         self.notices: dict[str, Notice | None] = {}
         """What each pod is told, by UID. None leaves a pod's notice as it is."""
         self.kept: dict[str, Allocation] = {}
@@ -56,14 +61,16 @@ class NodePlan:
         self._scratch = scratch
         self._statuses = statuses
         self._pauses = {
-            name: pause for name, status in statuses.items() if (pause := status.pause(now))
+            Pool(shape, zone): pause
+            for shape, status in statuses.items()
+            for zone, pause in status.pauses(now).items()
         }
         shapes = [statuses[shape.name].corrected(shape) for shape in scratch.settings.shapes]
         left = {shape.name: shape.max_nodes - nodes[shape.name].count for shape in shapes}
-        self.packer = Packer(scratch, shapes, left | dict.fromkeys(self._pauses, 0))
+        self.packer = Packer(scratch, shapes, Headroom(left, self._pauses.keys(), coming))
         for empty in self.empty.values():
-            if empty.is_new and empty.problem and empty.shape.name not in self._pauses:
-                self.packer.expect(empty.node, empty.shape.name)
+            if empty.is_new and empty.problem and Pool(empty.shape.name) not in self._pauses:
+                self.packer.imagined.expect(empty.node, empty.shape.name)
 
     def pack(self, state: ClusterState, queue: Queue, ordered: Counter[Pool]) -> Iterator[None]:
         """Packs the entries that a new node could help. Yields wherever the caller may pause.
@@ -132,10 +139,11 @@ class NodePlan:
 
     def _settle(self, packed: Packed, gang: str) -> Notice | None:
         if isinstance(placed := packed.outcome, Unserved):
-            return self._why_not(placed, packed.without)
+            return self._why_not(packed, placed)
         awaited = {self._awaited_shape(placement.node) for placement in placed.values()} - {""}
         for member in (member for member in packed.request.members if member.uid in placed):
             self._take(gang, member, placed[member.uid], waits=bool(awaited))
+            self._note_use(member, placed[member.uid].node, packed.request.topology)
         if awaited:
             return notices.requested(sorted(awaited), is_gang=bool(gang))
         if any(placement.node in self.empty for placement in placed.values()):
@@ -154,32 +162,60 @@ class NodePlan:
         if node not in self.packer.new_nodes and (waits or (empty and empty.is_new)):
             self.kept[member.uid] = _uncharged(placement, by_index=bool(empty and empty.problem))
         if empty:
-            is_open = ZONE_LABEL not in empty.shape.machine.labels
-            needs_zone = is_open and bool(values_named(member.pod.spec, ZONE_LABEL))
-            self.used[node] = self.used.get(node, False) or needs_zone
             self.gangs_on[node].add(gang)
 
-    def _why_not(self, unserved: Unserved, exhausted: Set[str]) -> Notice:
+    def _note_use(self, member: WaitingMember, node: str, topology: str) -> None:
+        if empty := self.empty.get(node):
+            is_open = ZONE_LABEL not in empty.shape.machine.labels
+            needs_zone = is_open and bool(self.packer.imagined.zones.to_try(member.pod, topology))
+            self.used[node] = self.used.get(node, False) or needs_zone
+
+    def _why_not(self, packed: Packed, unserved: Unserved) -> Notice:
         if unserved.reason == NoticeReason.OVER_LIMIT:
             return notices.OVER_LIMIT
         if unserved.reason == NoticeReason.NO_NODE_AVAILABLE:
-            named = unserved.shapes[:_SHAPES_NAMED]
-            reasons = (f"the shape {name} {self._why_closed(name, exhausted)}" for name in named)
-            return not_asked(unserved.reason, "; and ".join(reasons))
+            reasons = dict.fromkeys(
+                self._why_closed(pool, packed.without) for pool in unserved.pools
+            )
+            return not_asked(unserved.reason, "; and ".join([*reasons][:_SHAPES_NAMED]))
         overstated = [
-            f"; {shape.name} overstates its nodes, which have {measured}"
+            f"; {shape.name} overstates its nodes, which have {shortfall}"
             for shape in self._scratch.settings.shapes
-            if (measured := self._statuses[shape.name].measured) and measured.lacks_cards_of(shape)
+            if (measured := self._statuses[shape.name].measured)
+            and (shortfall := measured.shortfall(shape))
         ]
-        why = "it fits no shape" + "".join(overstated[:_SHAPES_NAMED])
+        why = (
+            "it fits no shape"
+            + self._what_lacks(packed.request)
+            + "".join(overstated[:_SHAPES_NAMED])
+        )
         return not_asked(NoticeReason.NO_SHAPE_FITS, why)
 
-    def _why_closed(self, shape: str, exhausted: Set[str]) -> str:
-        if shape in self._pauses:
-            return str(self._pauses[shape])
-        if shape in exhausted:
-            return f"gave its gang only some of its nodes, {MOST_FAILURES} times"
-        return "would pass its maxNodes"
+    def _what_lacks(self, request: GangRequest) -> str:
+        """Names what a reader would not think of, since a shape need not mention it."""
+        imagined = self.packer.imagined
+        offers = [dict(open_host(machine).resources) for machine in imagined.machines.values()]
+        for member, *_ in request.by_signature.values():
+            for name, amount in member.needs.resources:
+                if all(offer.get(name, 0) < amount for offer in offers):
+                    return f": no shape has enough {name} among its resources"
+            if reaches := self._scratch.volumes.mounts_of(member.pod).reaches:
+                zones = imagined.zones.to_try(member.pod) or [""]
+                pools = (Pool(shape, zone) for shape in imagined.machines for zone in zones)
+                labels = (imagined.machine_in(pool).all_labels for pool in pools)
+                if not any(all(reach.includes(own) for reach in reaches) for own in labels):
+                    return ": no new node could reach its volumes"
+        return ""
+
+    def _why_closed(self, pool: Pool, exhausted: Set[str]) -> str:
+        shape = f"the shape {pool.shape}"
+        if pause := self._pauses.get(Pool(pool.shape)):
+            return f"{shape} {pause}"
+        if pause := self._pauses.get(pool):
+            return f"{shape} in {pool.zone} {pause}"
+        if pool.shape in exhausted:
+            return f"{shape} gave its gang only some of its nodes, {MOST_FAILURES} times"
+        return f"{shape} would pass its maxNodes"
 
 
 def _uncharged(placement: Placement, *, by_index: bool) -> Allocation:

@@ -1,73 +1,67 @@
 """Packs pods onto a cluster and onto as few new nodes as possible."""
 
 import itertools
-from bisect import bisect_left, insort
-from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence, Set
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+from gpudeck.autoscaling.headroom import Headroom
+from gpudeck.autoscaling.imagined_nodes import ImaginedNodes
 from gpudeck.autoscaling.notices import NoticeReason
-from gpudeck.autoscaling.placeholders import ZONE_LABEL, Pool, pool_labels
-from gpudeck.cluster.described import node_of, open_host
+from gpudeck.autoscaling.placeholders import ZONE_LABEL, Pool
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.gang_plans import GangPlan, GangRequest, WaitingMember, plan_gang
 from gpudeck.decisions.placing import best_placement
 from gpudeck.fairshare.accounts import capped
-from gpudeck.kube.affinity import keeps_apart, repelling_keys, shares_host_port
-from gpudeck.kube.objects import Node, Pod
-from gpudeck.kube.selectors import node_rules, values_named
+from gpudeck.kube.footprints import rules_of
 from gpudeck.model.reasons import ReasonCode
 from gpudeck.model.shapes import NodeShape
-from gpudeck.model.simulated_nodes import SimulatedNode
 from gpudeck.placement.allocations import Reserved
 from gpudeck.placement.engine import Placement
+from gpudeck.placement.table import Bools
 
 _CAP_CODES = {ReasonCode.OVER_TEAM_LIMIT, ReasonCode.NO_TEAM_BUDGET, ReasonCode.OVER_QUOTA}
-_ZONES_TRIED = 8
 
 
 class Unserved(NamedTuple):
     reason: NoticeReason
-    shapes: Sequence[str]
-    """The shapes that the pods fit."""
+    pools: Sequence[Pool]
+    """The pools that the pods fit."""
 
 
 class Packer:
     """A packer changes the state that it is given. A lone pod is a gang of one."""
 
     def __init__(
-        self, state: ClusterState, shapes: Sequence[NodeShape], nodes_left: Mapping[str, int]
+        self, state: ClusterState, shapes: Sequence[NodeShape], headroom: Headroom
     ) -> None:
         self.new_nodes: dict[str, Pool] = {}
         """The imagined nodes that have been given pods."""
         self.shapes = {shape.name: shape for shape in shapes}
         """The cheapest shape is first."""
+        self.imagined = ImaginedNodes(state, shapes)
+        self.most_zones = 1
+        """The most zones that any pod could choose from."""
         self._state = state
-        self._left = dict(nodes_left)
-        self._starting: list[str] = []
-        self._spares: defaultdict[Pool, list[str]] = defaultdict(list)
-        self._numbers = itertools.count()
-        self._pool_by_node: dict[str, Pool] = {}
+        self._headroom = headroom
+        self._node_counts = Counter[Pool]()
         self._node_by_pod: dict[str, str] = {}
         self._pod_counts = Counter[str]()
-        self._pods: dict[str, Pod] = {}
-        self._has_exclusive_pods = False
         self._pools: dict[Hashable, list[Pool]] = {}
         self._unserved: dict[Hashable, Unserved] = {}
 
-    def expect(self, node: Node, shape: str) -> None:
-        """Assumes that a starting node will turn out as its shape says."""
-        machine = self.shapes[shape].machine.named(node.metadata.name)
-        self._put(replace(machine, labels=node.metadata.labels))
-        self._starting.append(machine.name)
-
     def cost_rank(self, request: GangRequest) -> int:
-        """Returns the position of the costliest shape that any of the pods needs."""
+        """Packing the pods of the highest rank first saves nodes, as other pods fill their nodes.
+
+        The rank goes by the costliest shape that any pod needs, and then by needing a zone.
+        """
         names = list(self.shapes)
-        pools = (self._pools_for(alike[0]) for alike in request.by_signature.values())
-        return max((names.index(fitting[0].shape) for fitting in pools if fitting), default=0)
+        pools = (self._pools_for(first, request.topology) for first in _firsts(request))
+        cheapest = (fitting[0] for fitting in pools if fitting)
+        return max((2 * names.index(pool.shape) + bool(pool.zone) for pool in cheapest), default=0)
 
     def place(
         self,
@@ -80,31 +74,25 @@ class Packer:
 
         A new node is of the first `preferred` shape that fits, or else of the cheapest that fits.
         """
-        firsts = [alike[0] for alike in request.by_signature.values()]
-        signatures = tuple(
-            (_signature(first), first.nodes, first.role, len(rest))
-            for first, *rest in request.by_signature.values()
-        )
-        key = signatures, request.needed.members, request.topology, *request.near, *without
-        if key in self._unserved:
+        if (key := (self._request_signature(request), *without)) in self._unserved:
             return self._unserved[key]
         fitting = {
-            pool for first in firsts if first.needs.request.asks for pool in self._pools_for(first)
+            pool
+            for first in _firsts(request)
+            if first.needs.request.asks
+            for pool in self._pools_for(first, request.topology)
         }
         order = [*preferred, *self.shapes]
         pools = sorted(fitting, key=lambda pool: (order.index(pool.shape), pool.zone))
-        growing = [
-            pool for pool in pools if pool.shape not in without and self._left[pool.shape] > 0
-        ]
+        open_pools = dict.fromkeys(
+            self._pinned(pool) for pool in pools if pool.shape not in without
+        )
+        growing = [pool for pool in open_pools if self._left(pool) > 0]
         is_single = len(request.members) == 1 and not request.topology
         placements = (self._place_pod if is_single else self._place_gang)(request, growing)
         if not placements:
-            shapes = list(dict.fromkeys(pool.shape for pool in pools))
-            self._unserved[key] = Unserved(self._why_unserved(request, pools), shapes)
+            self._unserved[key] = Unserved(self._why_unserved(request, pools), pools)
             return self._unserved[key]
-        for member in request.members:
-            self._pods[member.uid] = member.pod
-            self._has_exclusive_pods |= keeps_apart(member.pod)
         self.put_back(placements)
         return placements
 
@@ -114,10 +102,10 @@ class Packer:
             self._state.ledger.put(_key(uid), placement.allocation)
             self._node_by_pod[uid] = node = placement.node
             self._pod_counts[node] += 1
-            if (pool := self._pool_by_node.get(node)) and node not in self.new_nodes:
-                self._spares[pool].remove(node)
+            if (pool := self.imagined.pools.get(node)) and node not in self.new_nodes:
+                self.imagined.take(node)
                 self.new_nodes[node] = pool
-                self._left[pool.shape] -= 1
+                self._node_counts[pool] += 1
 
     def remove(self, uids: Iterable[str]) -> None:
         """Frees the room of those pods that have any, and gives up the nodes left empty."""
@@ -126,38 +114,77 @@ class Packer:
             self._state.ledger.release(_key(uid))
             self._pod_counts[node := self._node_by_pod.pop(uid)] -= 1
             if not self._pod_counts[node] and (pool := self.new_nodes.pop(node, None)):
-                insort(self._spares[pool], node)
-                self._left[pool.shape] += 1
+                self.imagined.give_back(node)
+                self._node_counts[pool] -= 1
+
+    def _left(self, pool: Pool) -> int:
+        return self._headroom.left(pool, self._node_counts)
+
+    def _pinned(self, pool: Pool) -> Pool:
+        """A node that could be in any zone goes to a zone in which other nodes are needed.
+
+        An autoscaler may otherwise launch a node too many, as `Headroom` explains. But the zone may
+        be one pod's mistake, so it is preferred only if the shape already has a node there.
+        """
+        if pool.zone or self._node_counts[pool] < self._headroom.coming[pool]:
+            return pool
+        needed = (other for other in +self._node_counts if other.shape == pool.shape and other.zone)
+        for zonal in sorted(needed):
+            if zonal in self.imagined.zones.in_use or self._left(pool) <= 0:
+                return zonal
+        return pool
 
     def _place_pod(self, request: GangRequest, pools: list[Pool]) -> dict[str, Placement]:
         state = self._state
         (member,) = request.members
         pod = member.pod
-        barred = self._barred(pod)
-        tiers = itertools.chain(
-            [member.nodes.difference(self._starting) if self._starting else member.nodes],
-            (self._suiting(pod, names) for names in (self._starting, self.new_nodes)),
-            (self._suiting(pod, self._spare(pool, 1)) for pool in pools),
-        )
         needs = capped(state, member.needs)
-        for names in tiers:
-            table = state.ledger.table
-            nodes = table.mask_of(names) & ~table.mask_of(barred) & table.with_room_for(needs)
+        for nodes in self._tiers(request, pools):
+            nodes = nodes & state.ledger.table.with_room_for(needs)
+            if nodes.any() and state.node_filters.is_tied(pod):
+                nodes = state.node_filters.check(pod, nodes).yes
             if nodes.any() and (best := best_placement(state, needs, pod.spec.tolerations, nodes)):
                 return {member.uid: best}
         return {}
 
+    def _tiers(self, request: GangRequest, pools: list[Pool]) -> Iterator[Bools]:
+        """Yields the nodes that a lone pod is eligible for, with those that cost nothing first."""
+        (member,) = request.members
+        self._offer(request, ())
+        yield self._state.ledger.table.mask_of(self._real_nodes(member))
+        for names in filter(None, (self.imagined.starting, list(self.new_nodes))):
+            yield self._eligible(member, names, "")
+        for pool in pools:
+            self._offer(request, spares := self.imagined.spares(pool, 1))
+            yield self._state.ledger.table.mask_of(spares)
+
     def _place_gang(self, request: GangRequest, pools: list[Pool]) -> dict[str, Placement]:
         """A gang is offered as few nodes as will do, so that it uses the nodes that have come."""
-        members = request.needed.members
-        promised = [*self._starting, *self.new_nodes]
-        by_pool = [self._spare(pool, min(members, self._left[pool.shape])) for pool in pools]
-        by_shape = dict(zip((pool.shape for pool in pools), by_pool, strict=True))
-        together = [list(itertools.chain(*by_shape.values()))] if len(by_shape) > 1 else []
-        for spares in [*by_pool, *together] or [[]]:
-            if placements := self._on_fewest(request, promised + spares):
+        promised = [*self.imagined.starting, *self.new_nodes]
+        for spares in self._offers(request, pools):
+            placements = self._on_fewest(request, promised + spares)
+            opened = {placement.node for placement in placements.values()}.intersection(spares)
+            pools_opened = map(self.imagined.pools.__getitem__, opened)
+            if placements and self._headroom.allows(pools_opened, self._node_counts):
                 return placements
         return {}
+
+    def _offers(self, request: GangRequest, pools: list[Pool]) -> Iterator[list[str]]:
+        """Yields the spares of each pool, then those of each shape, and then those of all."""
+        by_shape: dict[str, list[list[str]]] = {}
+        for pool in pools:
+            spares = self.imagined.spares(pool, min(request.needed.members, self._left(pool)))
+            by_shape.setdefault(pool.shape, []).append(spares)
+            yield spares
+        of_all_shapes = []
+        for shape, by_zone in by_shape.items():
+            # The zones take turns, so that the first few nodes are already spread over them.
+            spares = list(filter(None, itertools.chain(*itertools.zip_longest(*by_zone))))
+            of_all_shapes += spares[: self._left(Pool(shape))]
+            if len(by_zone) > 1:
+                yield spares
+        if len(by_shape) != 1:
+            yield of_all_shapes
 
     def _on_fewest(self, request: GangRequest, nodes: list[str]) -> dict[str, Placement]:
         plan = cache(lambda count: self._plan(request, nodes[:count]))
@@ -167,75 +194,91 @@ class Packer:
         return dict(plan(fewest).placements)
 
     def _plan(self, request: GangRequest, more: Sequence[str], *, counts: bool = False) -> GangPlan:
-        nodes = {}
-        for signature, (first, *_) in request.by_signature.items():
-            suiting = first.nodes.difference(self._starting).union(self._suiting(first.pod, more))
-            nodes[signature] = suiting - self._barred(first.pod)
+        state = self._state
+        self._offer(request, more)
+        nodes = {
+            first.signature: self._real_nodes(first).union(
+                state.ledger.table.names_of(self._eligible(first, more, request.topology))
+            )
+            for first in _firsts(request)
+        }
         members = [replace(member, nodes=nodes[member.signature]) for member in request.members]
-        return plan_gang(self._state, replace(request, members=members), counts=counts)
+        return plan_gang(state, replace(request, members=members), counts=counts)
 
     def _why_unserved(self, request: GangRequest, pools: list[Pool]) -> NoticeReason:
         if not pools:
             return NoticeReason.NO_SHAPE_FITS
-        spares = [name for pool in pools for name in self._spare(pool, request.needed.members)]
+        members = request.needed.members
+        spares = [name for pool in pools for name in self.imagined.spares(pool, members)]
         plan = self._plan(request, spares, counts=True)
         if plan.is_whole:
             return NoticeReason.NO_NODE_AVAILABLE
         is_capped = any(reason.code in _CAP_CODES for reason in plan.reasons)
         return NoticeReason.OVER_LIMIT if is_capped else NoticeReason.NO_SHAPE_FITS
 
-    def _pools_for(self, member: WaitingMember) -> list[Pool]:
-        """Returns the pools in which one empty node would take the pod, with the cheapest first."""
-        if (key := _signature(member)) not in self._pools:
-            zones = ["", *values_named(member.pod.spec, ZONE_LABEL)[:_ZONES_TRIED]]
-            pools = (self._pool_of(shape, zones, member) for shape in self.shapes.values())
-            self._pools[key] = list(filter(None, pools))
+    def _pools_for(self, member: WaitingMember, topology: str) -> list[Pool]:
+        """Returns the pools whose nodes would take the pod if no other pod were in the way.
+
+        The cheapest pool is first.
+        """
+        if (key := (self._signature(member), topology)) not in self._pools:
+            zones = self.imagined.zones.to_try(member.pod, topology) or [""]
+            self._pools[key] = pools = [
+                Pool(name, zone)
+                for name, shape in self.shapes.items()
+                for zone in ([""] if ZONE_LABEL in shape.machine.labels else zones)
+                if self._fits(member, Pool(name, zone))
+            ]
+            self.most_zones = max(self.most_zones, len({pool.zone for pool in pools}))
         return self._pools[key]
 
-    def _pool_of(self, shape: NodeShape, zones: list[str], member: WaitingMember) -> Pool | None:
-        for zone in zones[:1] if ZONE_LABEL in shape.machine.labels else zones:
-            names = self._suiting(member.pod, self._spare(pool := Pool(shape.name, zone), 1))
-            table = self._state.ledger.table
-            nodes = table.mask_of(names) & table.with_room_for(member.needs)
-            if self._state.engine.place(member.needs, nodes):
-                return pool
-        return None
+    def _fits(self, member: WaitingMember, pool: Pool) -> bool:
+        state = self._state
+        self.imagined.show(spares := self.imagined.spares(pool, 1))
+        table = state.ledger.table
+        roomy = table.mask_of(spares) & table.with_room_for(member.needs)
+        return bool(
+            state.engine.place(member.needs, state.node_filters.eligible(member.pod, roomy))
+        )
 
-    def _spare(self, pool: Pool, count: int) -> list[str]:
-        """Returns imagined nodes that are still empty, and creates more if they are needed."""
-        shape = self.shapes[pool.shape]
-        spares = self._spares[pool]
-        labels = pool_labels(shape, pool.zone)
-        while len(spares) < count:
-            # No real node has such a name. It sorts last, so real nodes win the engine's ties.
-            spares.append(f"~{next(self._numbers):06}")
-            self._pool_by_node[spares[-1]] = pool
-            self._put(replace(shape.machine.named(spares[-1]), labels=labels))
-        return spares[:count]
+    def _offer(self, request: GangRequest, nodes: Sequence[str]) -> None:
+        self.imagined.show(nodes)
+        if any(rules_of(first.pod).spreads for first in _firsts(request)):
+            self.imagined.hide_spares(but=nodes)
 
-    def _put(self, machine: SimulatedNode) -> None:
-        self._state.nodes.put_host(node_of(machine), open_host(machine))
+    def _real_nodes(self, member: WaitingMember) -> frozenset[str]:
+        starting = self.imagined.starting
+        return member.nodes.difference(starting) if starting else member.nodes
 
-    def _suiting(self, pod: Pod, names: Collection[str]) -> list[str]:
-        table = self._state.ledger.table
-        suits = self._state.node_filters.check(pod, table.mask_of(names)).yes
-        return [name for name in names if suits[table.columns[name]]]
+    def _eligible(self, member: WaitingMember, names: Sequence[str], topology: str) -> Bools:
+        """A node whose zone is left to the autoscaler takes no pod that depends on the zone."""
+        if self.imagined.zones.to_try(member.pod, topology):
+            names = [name for name in names if self._state.nodes.label(name, ZONE_LABEL)]
+        return self._state.node_filters.eligible(
+            member.pod, self._state.ledger.table.mask_of(names)
+        )
 
-    def _barred(self, pod: Pod) -> set[str]:
-        """Returns the nodes where a pod that has been packed keeps this pod out."""
-        if not (self._has_exclusive_pods or keeps_apart(pod)):
-            return set()
-        return {
-            node
-            for uid, node in self._node_by_pod.items()
-            if shares_host_port(pod, self._pods[uid]) or any(repelling_keys(pod, self._pods[uid]))
-        }
+    def _signature(self, member: WaitingMember) -> Hashable:
+        """Pods with one signature fit the same nodes, whichever workloads they belong to."""
+        return replace(member.needs, workload=None), self._state.node_filters.signature(member.pod)
+
+    def _request_signature(self, request: GangRequest) -> Hashable:
+        """If a request found no room, a later request with the same signature finds none either."""
+        signatures = tuple(
+            (self._signature(first), first.nodes, first.role, len(rest))
+            for first, *rest in request.by_signature.values()
+        )
+        # One more pod on a node can be what a pod's affinity or spread was waiting for.
+        is_waiting = any(rules_of(first.pod).needs_other_pods for first in _firsts(request))
+        near = tuple(allocation.node for allocation in request.near)
+        packed = len(self._node_by_pod) if is_waiting else None
+        return signatures, request.needed.members, request.topology, near, packed
+
+
+def _firsts(request: GangRequest) -> list[WaitingMember]:
+    """Returns one member of each signature."""
+    return [alike[0] for alike in request.by_signature.values()]
 
 
 def _key(uid: str) -> Reserved:
     return Reserved(f"packed-{uid}")
-
-
-def _signature(member: WaitingMember) -> Hashable:
-    """Pods with one signature fit the same nodes, whichever workloads they belong to."""
-    return replace(member.needs, workload=None), node_rules(member.pod.spec)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpudeck.autoscaling.demand import Demand, demand_by_pool
 from gpudeck.autoscaling.node_plan import NodePlan
 from gpudeck.autoscaling.placeholders import ZONE_LABEL, Placeholder, Pool
-from gpudeck.autoscaling.shape_status import ShapeReport, ShapeStatus
+from gpudeck.autoscaling.shape_status import Abandoned, Cause, ShapeReport, ShapeStatus
 from gpudeck.autoscaling.survey import ShapeNodes, measure, survey
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.queue import Queue
@@ -57,22 +57,25 @@ class Review:
         self._release_leaving(scratch)
 
         # 2. The entries that the cycle has left are packed onto those nodes, and onto new ones.
-        self.plan = plan = NodePlan(scratch, self.nodes, self.statuses, self._now)
-        yield from plan.pack(self._state, self._queue, self._ordered())
+        ordered = self._ordered()
+        abandoned = self._abandoned()
+        coming = ordered | abandoned
+        self.plan = plan = NodePlan(scratch, self.nodes, self.statuses, coming, self._now)
+        yield from plan.pack(self._state, self._queue, ordered)
 
         # 3. Each node that is planned on, and has no tenant yet, needs a placeholder.
         self.demands = demand_by_pool(
             plan.empty.values(), plan.packer.new_nodes.values(), plan.used
         )
 
-        # 4. A shape whose nodes are overdue is not asked for again for a while.
-        overdue = {
-            pool.shape: demand
-            for pool, demand in self.demands.items()
-            if demand.is_overdue(self.standing[pool], self._asked_before)
-        }
-        for shape, demand in overdue.items():
-            self._pause(shape, demand)
+        # 4. A node that is no longer needed may come all the same, so it counts against maxNodes.
+        self._note_abandoned(ordered, abandoned)
+
+        # 5. A pool whose nodes are overdue is not asked for again for a while.
+        earlier = dict(self.statuses)
+        for pool, demand in self.demands.items():
+            if demand.is_overdue(self.standing[pool], self._asked_before):
+                self._pause(pool, demand, earlier[pool.shape])
 
     def answered(self, pool: Pool) -> int:
         """Returns how many of a pool's placeholders have got a node that now has a tenant."""
@@ -90,7 +93,7 @@ class Review:
                 self.nodes[shape.name].count,
                 shape.max_nodes,
                 sum(count for pool, count in placeholders.items() if pool.shape == shape.name),
-                self.statuses[shape.name].pause(self._now) is not None,
+                bool(self.statuses[shape.name].pauses(self._now)),
             )
             for shape in self._state.settings.shapes
         ]
@@ -105,6 +108,36 @@ class Review:
                 zonal = Pool(shape, empty.node.metadata.labels.get(ZONE_LABEL, ""))
                 ordered[zonal if ordered[zonal] > 0 else Pool(shape)] -= 1
         return +ordered
+
+    def _abandoned(self) -> Counter[Pool]:
+        """Returns the abandoned nodes that may still come."""
+        abandoned = Counter[Pool]()
+        for shape, status in self.statuses.items():
+            nodes = self.nodes[shape]
+            for zone, record in status.abandoned.items():
+                if record.at > self._asked_before:
+                    # A node's creation time is in whole seconds.
+                    came = nodes.created_since(record.at.replace(microsecond=0), zone)
+                    abandoned[Pool(shape, zone)] = record.nodes - came
+        return +abandoned
+
+    def _note_abandoned(self, ordered: Counter[Pool], abandoned: Counter[Pool]) -> None:
+        """In a shape that states its zone, any node that comes takes up the next placeholder."""
+        needed = Counter(self.plan.packer.new_nodes.values())
+        for shape in self._state.settings.shapes:
+            status = self.statuses[shape.name]
+            pauses = status.pauses(self._now)
+            records = {
+                zone: record
+                for zone, record in status.abandoned.items()
+                if abandoned[Pool(shape.name, zone)]
+            }
+            for pool in ordered - (needed | abandoned):
+                is_given_up = "" in pauses or pool.zone in pauses
+                is_open = ZONE_LABEL not in shape.machine.labels
+                if pool.shape == shape.name and is_open and not is_given_up:
+                    records[pool.zone] = Abandoned(ordered[pool], self._now)
+            self.statuses[shape.name] = replace(status, abandoned=records)
 
     def _scratch_copy(self) -> ClusterState:
         scratch = self._state.scratch_copy()
@@ -133,19 +166,36 @@ class Review:
                 unfinished_gangs={gang: times for gang, times in unfinished if gang in waiting},
             )
             if nodes.largest:
-                status = replace(status, measured=measure(scratch.ledger, nodes.largest))
+                status = replace(status, measured=measure(scratch, nodes.largest))
             if (setback := status.setback) and any(
                 node.metadata.name == setback.node or node.metadata.created > setback.at
                 for node in nodes.occupied
             ):
                 status = replace(status, setback=None)
-            self.statuses[shape] = status
+            zone_setbacks = {
+                zone: setback
+                for zone, setback in status.zone_setbacks.items()
+                if setback.holds(self._now) and not nodes.created_since(setback.at, zone)
+            }
+            self.statuses[shape] = replace(status, zone_setbacks=zone_setbacks)
 
-    def _pause(self, shape: str, demand: Demand) -> None:
-        status = self.statuses[shape]
+    def _pause(self, pool: Pool, demand: Demand, earlier: ShapeStatus) -> None:
+        """`earlier` lacks this review's pauses, so that several zones count as one failure."""
+        status = self.statuses[pool.shape]
         self.has_paused = True
-        unfinished = Counter(status.unfinished_gangs)
-        gangs = {gang for node in demand.ready for gang in self.plan.gangs_on[node.name]}
-        unfinished.update(gangs - {""})
-        setback = demand.setback(status.setback, self._state.settings, self._now)
-        self.statuses[shape] = replace(status, setback=setback, unfinished_gangs=dict(unfinished))
+        ready = (
+            node
+            for other in self.demands
+            if other.shape == pool.shape
+            for node in self.demands[other].ready
+        )
+        gangs = {gang for node in ready for gang in self.plan.gangs_on[node.name]} - {""}
+        unfinished = {gang: earlier.unfinished_gangs.get(gang, 0) + 1 for gang in gangs}
+        status = replace(status, unfinished_gangs=status.unfinished_gangs | unfinished)
+        zones = self.plan.packer.most_zones
+        setback = demand.setback(earlier.setback, self._state.settings, self._now, zones=zones)
+        if pool.zone and setback.cause == Cause.NO_NODE_CAME:
+            status = replace(status, zone_setbacks=status.zone_setbacks | {pool.zone: setback})
+        else:
+            status = replace(status, setback=setback)
+        self.statuses[pool.shape] = status

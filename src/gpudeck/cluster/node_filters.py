@@ -100,9 +100,10 @@ class NodeFilters:
             *self.unknown_rules(pod),
         )
 
-    def eligible(self, pod: Pod) -> Bools:
+    def eligible(self, pod: Pod, among: Bools | None = None) -> Bools:
         """Returns the nodes that would suit the pod if they were empty, whatever their size."""
-        return self._node_rules.check(pod, self._ledger.table.every_column).yes
+        among = self._ledger.table.every_column if among is None else among
+        return self._node_rules.check(pod, among).yes
 
     def check(self, pod: Pod, among: Bools, effort: Effort | None = None) -> Answers:
         """Applies every rule but those on countable resources, which `with_room_for` applies.

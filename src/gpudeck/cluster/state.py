@@ -104,7 +104,7 @@ class ClusterState:
             self.settings,
             self.clock,
             ledger=self.ledger.copy(),
-            volumes=self.volumes,
+            volumes=self.volumes.scratch_copy(),
             release=self.release,
         )
         twin.pods = self.pods

@@ -1,5 +1,6 @@
 """Observes the claims, volumes and CSINodes, and says what a pod's volumes ask of a node."""
 
+import copy
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
@@ -88,10 +89,18 @@ class Volumes:
         """Whether the observers have every object. Otherwise, a missing object proves nothing."""
         self.limits_version = 0
         """This goes up whenever an attach limit changes."""
+        self.imagined_limits: dict[str, Mapping[str, int]] = {}
+        """The attach limits of the nodes that a plan has added, by node and by driver."""
         self._on_change = on_change
 
     def claim(self, namespace: str, name: str) -> KnownClaim | None:
         return self.claims.items.get(f"{namespace}/{name}")
+
+    def scratch_copy(self) -> "Volumes":
+        """The copy shares the observers, and has imagined nodes of its own."""
+        twin = copy.copy(self)
+        twin.imagined_limits = self.imagined_limits.copy()
+        return twin
 
     def mounts_of(self, pod: Pod) -> Mounts:
         if not pod.spec.volumes:
@@ -132,7 +141,7 @@ class Volumes:
         return {volume.disk for volume in volumes if volume.disk}
 
     def attach_limit(self, node: str, driver: str) -> int | None:
-        return self.csi_nodes.items.get(node, {}).get(driver)
+        return (self.csi_nodes.items.get(node) or self.imagined_limits.get(node, {})).get(driver)
 
     def _changed(self, key: str, old: object, new: object) -> None:
         if old != new:

@@ -129,15 +129,6 @@ def is_selected(spec: PodSpec, node: Node) -> bool:
     )
 
 
-def values_named(spec: PodSpec, key: str) -> list[str]:
-    """The values of a node label that the pod's selector or required affinity asks for."""
-    required = spec.affinity.node_affinity.required if spec.affinity else None
-    terms = required.node_selector_terms if required else ()
-    asked = (each for term in terms for each in term.match_expressions if each.operator == "In")
-    values = [value for each in asked if each.key == key for value in each.values]
-    return [spec.node_selector[key]] if key in spec.node_selector else values
-
-
 def outage(node: Node) -> str:
     """Why Kubernetes itself keeps new pods off the node. Empty if it does not."""
     return next((_OUTAGES[each.key] for each in _hard_taints(node) if is_outage(each)), "")

@@ -23,6 +23,10 @@ def is_qualified_name(name: str) -> bool:
     return bool(_KEY.fullmatch(name))
 
 
+def is_label_value(value: str) -> bool:
+    return bool(re.fullmatch(f"({_NAME})?", value))
+
+
 def check_key(key: str) -> str:
     """The API server refuses a pod that tolerates any other key, and an empty one matches all."""
     if not _KEY.fullmatch(key):
@@ -32,5 +36,5 @@ def check_key(key: str) -> str:
 
 def check_label(key: str, value: str) -> None:
     """Likewise for a node selector."""
-    if not (_KEY.fullmatch(key) and re.fullmatch(f"({_NAME})?", value)):
+    if not (_KEY.fullmatch(key) and is_label_value(value)):
         raise InputError(f"{quoted(f'{key}: {value}')} is not a label that a node could have")

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import time
+from collections.abc import Iterable
+from dataclasses import replace
 
 import msgspec
 
@@ -16,7 +18,7 @@ from gpudeck.kube.watching import list_all
 from gpudeck.model.simulated_nodes import SimulatedNode
 from gpudeck.sandbox.node_groups import Cloud, NodeGroup
 from gpudeck.sandbox.nodes import registration
-from gpudeck.sandbox.scale_simulation import Offer, simulate
+from gpudeck.sandbox.scale_simulation import ZONE_LABEL, Offer, simulate, zones_asked_for
 
 log = logging.getLogger(__name__)
 
@@ -45,17 +47,20 @@ class Autoscaler:
         nodes = {each.metadata.name: each for each in await list_all(self._client, NODES, Node)}
         pods = await list_all(self._client, PODS, Pod, UNFINISHED)
         upcoming = [
-            as_node(group.template.named(name))
+            as_node(node)
             for group in groups
-            for name in group.members.keys() - nodes.keys()
+            for node in group.launched
+            if node.name in group.members and node.name not in nodes
         ]
+        templates = [in_each_zone(group.template, nodes.values(), pods) for group in groups]
         offers = [
-            Offer(as_node(each.template), each.max_nodes - len(each.members)) for each in groups
+            Offer(list(map(as_node, by_zone)), group.max_nodes - len(group.members))
+            for group, by_zone in zip(groups, templates, strict=True)
         ]
         verdict = simulate([*nodes.values(), *upcoming], pods, offers)
-        for group, count in zip(groups, verdict.more, strict=True):
-            for _ in range(count):
-                self._cloud.launch(group)
+        for group, by_zone, positions in zip(groups, templates, verdict.more, strict=True):
+            for position in positions:
+                self._cloud.launch(group, by_zone[position])
         now_s, unneeded = time.monotonic(), nodes.keys() - verdict.needed
         self._unneeded_since_s = {
             name: self._unneeded_since_s.get(name, now_s) for name in unneeded
@@ -79,6 +84,20 @@ class Autoscaler:
         finally:
             if name in group.members:
                 await self._client.patch(path, {"spec": {"taints": own}})
+
+
+def in_each_zone(
+    template: SimulatedNode, nodes: Iterable[Node], pods: Iterable[Pod]
+) -> list[SimulatedNode]:
+    """A group that has no zone of its own spans the nodes' zones and any zone that is asked for."""
+    if ZONE_LABEL in template.labels:
+        return [template]
+    existing = sorted(set(filter(None, (node.metadata.labels.get(ZONE_LABEL) for node in nodes))))
+    zonal = [
+        replace(template, labels={**template.labels, ZONE_LABEL: zone})
+        for zone in dict.fromkeys([*existing, *zones_asked_for(pods)])
+    ]
+    return zonal if existing else [template, *zonal]
 
 
 def as_node(node: SimulatedNode) -> Node:

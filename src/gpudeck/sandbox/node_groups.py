@@ -36,8 +36,8 @@ class Cloud:
         self._nodes = nodes
         self._numbers = itertools.count(1)
 
-    def launch(self, group: NodeGroup) -> None:
-        node = group.template.named(f"{group.template.name}-auto-{next(self._numbers)}")
+    def launch(self, group: NodeGroup, template: SimulatedNode) -> None:
+        node = template.named(f"{group.template.name}-auto-{next(self._numbers)}")
         group.launched.append(node)
         group.members[node.name] = asyncio.create_task(self._boot(group, node))
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
-from gpudeck.kube.affinity import repelling_keys
+from gpudeck.kube.footprints import rules_of
 from gpudeck.kube.objects import Node, Pod, Quantity
 from gpudeck.kube.selectors import obstacle
 from gpudeck.model import quantities
@@ -12,6 +12,7 @@ from gpudeck.model.lifetimes import peak_of
 
 # Pods of a lower priority are expendable, and get no node.
 _PRIORITY_CUTOFF = -10
+ZONE_LABEL = "topology.kubernetes.io/zone"
 
 
 class Sized(NamedTuple):
@@ -39,7 +40,9 @@ class Bin:
         return (
             all(milli <= self._free[name] for name, milli in sized.requests_milli.items())
             and not obstacle(sized.pod.spec, self._node)
-            and not any(any(repelling_keys(sized.pod, other)) for other in self.pods)
+            and not any(
+                _avoids(sized.pod, other) or _avoids(other, sized.pod) for other in self.pods
+            )
         )
 
     def add(self, sized: Sized) -> None:
@@ -48,14 +51,15 @@ class Bin:
 
 
 class Offer(NamedTuple):
-    template: Node
+    templates: Sequence[Node]
+    """One for each zone of the group."""
     most: int
     """How many more its group may have."""
 
 
 class Verdict(NamedTuple):
-    more: list[int]
-    """For each offer."""
+    more: list[list[int]]
+    """For each offer, the position of each new node's template."""
     needed: set[str]
     """The nodes that have pods, or would have once the pending ones are placed."""
 
@@ -71,17 +75,25 @@ def simulate(nodes: Iterable[Node], pods: Sequence[Pod], offers: Sequence[Offer]
     pending = [each for each in refused if not _put(each, bins.values())]
     more = []
     for offer in offers:
-        new, left = list[Bin](), list[Sized]()
+        new = dict[Bin, int]()
+        left = list[Sized]()
         for each in pending:
             if _put(each, new):
                 continue
-            if len(new) < offer.most and _put(each, [fresh := Bin(offer.template)]):
-                new.append(fresh)
+            for position, template in enumerate(offer.templates if len(new) < offer.most else ()):
+                if _put(each, [fresh := Bin(template)]):
+                    new[fresh] = position
+                    break
             else:
                 left.append(each)
-        more.append(len(new))
+        more.append(list(new.values()))
         pending = left
     return Verdict(more, {name for name, each in bins.items() if each.pods})
+
+
+def zones_asked_for(pods: Iterable[Pod]) -> list[str]:
+    selected = (pod.spec.node_selector.get(ZONE_LABEL) for pod in pods if _is_pending(pod))
+    return sorted(set(filter(None, selected)))
 
 
 def _is_pending(pod: Pod) -> bool:
@@ -90,6 +102,15 @@ def _is_pending(pod: Pod) -> bool:
         ("PodScheduled", "False", "Unschedulable") in conditions
         and not (pod.spec.node_name or pod.is_leaving)
         and pod.spec.priority >= _PRIORITY_CUTOFF
+    )
+
+
+def _avoids(pod: Pod, other: Pod) -> bool:
+    namespace = other.metadata.namespace
+    return any(
+        term.selects(other.metadata.labels)
+        and term.covers(namespace, {"kubernetes.io/metadata.name": namespace})
+        for term in rules_of(pod).anti_affinity
     )
 
 

@@ -34,21 +34,21 @@ async def node_shapes(context: Context) -> AsyncIterator[Finding]:
 
 
 def _findings(context: Context, shape: NodeShape, status: ShapeStatus) -> Iterator[Finding]:
-    if status.measured and status.measured.lacks_cards_of(shape):
+    if status.measured and (shortfall := status.measured.shortfall(shape)):
         yield Finding(
-            f"the shape overstates its nodes, which have {status.measured}",
-            "correct its cards, or its labels if they select more than one type of machine",
+            f"the shape overstates its nodes, which have {shortfall}",
+            "correct the shape, or its labels if they select more than one type of machine",
             shape.name,
         )
-    if pause := status.pause(datetime.now(UTC)):
+    for zone, pause in status.pauses(datetime.now(UTC)).items():
         patch = f'{{"data":{{"{shape.name}":null}}}}'
         reset = f"`kubectl -n {context.own_namespace} patch configmap {CONFIG_MAP} -p '{patch}'`"
         if pause.cause == Cause.NO_NODE_CAME:
             advice = f"for the autoscaler's reason, {context.see('get events')}"
         else:
-            advice = "see that the agent and the driver start on such a node"
+            advice = "see that the agent, the driver and any device plugin start on such a node"
         yield Finding(
-            f"the shape {pause}",
+            f"in {zone}, the shape {pause}" if zone else f"the shape {pause}",
             f"{advice}; then have it asked for again with {reset}",
             shape.name,
             # A cloud runs out of machines now and then.

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
@@ -10,7 +9,7 @@ from msgspec.structs import replace
 
 from gpudeck.autoscaling.survey import measure, measured_shapes
 from gpudeck.cluster.convert import is_daemon
-from gpudeck.cluster.described import node_of, open_host
+from gpudeck.cluster.described import imagine
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.selectors import is_outage
 from gpudeck.model.clusters import MAX_NODES
@@ -26,7 +25,6 @@ def add_nodes(snapshot: Snapshot, additions: Sequence[str]) -> float | None:
     Returns what the new nodes cost for an hour, if each of them is of a shape that has a price.
     """
     hosts = snapshot.state.ledger.hosts
-    attach_limits = snapshot.state.volumes.csi_nodes.items
     prices = list[Decimal | None]()
     for written in additions:
         parsed = re.fullmatch(r"\s*([0-9]{1,9})\s*:\s*(\S+)\s*", written)
@@ -42,13 +40,7 @@ def add_nodes(snapshot: Snapshot, additions: Sequence[str]) -> float | None:
         )
         names = (f"{parsed[2]}-new-{number}" for number in itertools.count(1))
         for name in itertools.islice((name for name in names if name not in hosts), int(parsed[1])):
-            node = machine.named(name)
-            if limits := attach_limits.get(parsed[2]):
-                attach_limits[name] = limits
-            snapshot.nodes.append(node_of(node))
-            snapshot.state.nodes.put_host(snapshot.nodes[-1], open_host(node))
-            # An imagined node has no agent, and must not be closed for that.
-            snapshot.state.ledger.put_host(open_host(node))
+            snapshot.nodes.append(imagine(snapshot.state, machine.named(name)))
     return float(sum(filter(None, prices))) if prices and None not in prices else None
 
 
@@ -110,17 +102,5 @@ def _machine(snapshot: Snapshot, name: str) -> SimulatedNode:
         for taint in node.spec.taints
         if not is_outage(taint)
     )
-    room = measure(state.ledger, host)
-    allocations = state.ledger.allocations_on(name)
-    others = {key for key, allocation in allocations.items() if not is_daemon(allocation)}
-    resources = +Counter(state.ledger.room(name, without=others).resources)
-    return SimulatedNode(
-        name,
-        room.cards,
-        room.cpu_milli,
-        room.memory_mib,
-        host.pods,
-        labels,
-        tuple(taints),
-        resources={name: str(amount) for name, amount in resources.items()},
-    )
+    sizes = host.cpu_milli, host.memory_mib, host.pods
+    return measure(state, host).applied_to(SimulatedNode(name, (), *sizes, labels, tuple(taints)))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from gpudeck.autoscaling.headroom import Headroom
 from gpudeck.autoscaling.packing import Packer
 from gpudeck.autoscaling.savings import Packed, lower_price
 from gpudeck.autoscaling.survey import measured_shapes
@@ -26,7 +27,7 @@ def needed_nodes(
     """Returns the new nodes, and each pod's shape by UID. The shape is empty on an old node."""
     shapes = measured_shapes(state)
     left = {shape.name: count for shape, count in shapes}
-    packer = Packer(state.scratch_copy(), [shape for shape, _ in shapes], left)
+    packer = Packer(state.scratch_copy(), [shape for shape, _ in shapes], Headroom(left))
     costliest_first = sorted(unplaced, key=packer.cost_rank, reverse=True)
     entries = [Packed(request, packer.place(request)) for request in costliest_first]
     list(lower_price(packer, entries, Counter()))
