@@ -58,6 +58,7 @@ _MAX_AMOUNT = 1 << 44
 _BASIC_RESOURCES = ("cpu", "memory", "pods")
 _NO_CARDS = Request((), ())
 _NO_STATUS = PodStatus()
+_NO_ANNOTATIONS: dict[str, str] = {}
 _NO_INVENTORY = Inventory.of(()).encode()
 
 T = TypeVar("T", bound=Hashable)
@@ -195,7 +196,7 @@ def charges_of(pod: Pod, settings: Settings) -> PodCharges:
 
 def allocation_of(pod: Pod, settings: Settings) -> Allocation:
     """Returns what a bound pod takes on its node."""
-    charges = charges_of(pod, settings).charges
+    charges = tuple(map(_compact, charges_of(pod, settings).charges))
     annotations = pod.metadata.annotations
     is_granted = GRANT_ANNOTATION in annotations
     quota_use = None
@@ -215,6 +216,13 @@ def allocation_of(pod: Pod, settings: Settings) -> Allocation:
         footprint=footprint_of(pod),
         **_host_amounts(requests_of(pod), settings),
     )
+
+
+def _compact(charge: Charge) -> Charge:
+    """The ledger keeps a charge for every pod, so equal UUIDs and sizes share one object."""
+    card, memory_mib, *rest = charge
+    card = sys.intern(card) if isinstance(card, str) else card
+    return Charge._make((card, _shared(memory_mib), *rest))
 
 
 def quota_use_of(pod: Pod, request: Request, settings: Settings) -> QuotaUse | None:
@@ -261,6 +269,7 @@ def occupant_of(pod: Pod) -> Pod:
         sys.intern(pod.metadata.namespace),
         pod.metadata.uid,
         labels=footprint_of(pod).labels,
+        annotations=_NO_ANNOTATIONS,
         deletion_timestamp=pod.metadata.deletion_timestamp,
         deletion_grace_period_seconds=pod.metadata.deletion_grace_period_seconds,
     )
@@ -299,8 +308,8 @@ def _host_amounts(amounts: Mapping[str, int], settings: Settings) -> _HostAmount
     ]
     ignored = accepted_resources(settings) if others else ()
     return _HostAmounts(
-        cpu_milli=min(_MAX_AMOUNT, amounts.get("cpu", 0)),
-        memory_mib=min(_MAX_AMOUNT, -(-memory_bytes // quantities.MIB)),
+        cpu_milli=_shared(min(_MAX_AMOUNT, amounts.get("cpu", 0))),
+        memory_mib=_shared(min(_MAX_AMOUNT, -(-memory_bytes // quantities.MIB))),
         rounding_bytes=-memory_bytes % quantities.MIB,
         resources=_shared(tuple(sorted(other for other in others if other[0] not in ignored))),
     )

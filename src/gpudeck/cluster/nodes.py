@@ -1,5 +1,6 @@
 """Observes the Nodes, and keeps the ledger's hosts in step with them."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Set
 from itertools import takewhile
@@ -63,7 +64,7 @@ class Nodes:
         kept = Metadata(
             metadata.name,
             uid=metadata.uid,
-            labels=metadata.labels,
+            labels={sys.intern(key): sys.intern(text) for key, text in metadata.labels.items()},
             creation_timestamp=metadata.creation_timestamp,
         )
         self.put_host(Node(kept, item.spec), host_of(item, self._settings))
