@@ -31,6 +31,12 @@ def storage(namespaces, nodes, *, attachments):
     return [*claims, *(attach_limit(node, attachments) for node in nodes)]
 
 
+def replicas_of(template, count):
+    metadata = template["metadata"]
+    names = (f"{metadata['name']}-{number}" for number in range(count))
+    return [template | {"metadata": metadata | {"name": name}} for name in names]
+
+
 def made_whole(manifest, chance, *, cpus, app, zones=ZONES):
     """Returns a copy that has CPU, and most likely a volume, another resource and affinity.
 

@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from tests.builders import cards, gang, node, pod
+from tests.builders import cards, node, pod
 from tests.faults.cluster import Team
-from tests.faults.realism import NETWORK_CARD, ZONES, made_whole, storage
+from tests.faults.realism import NETWORK_CARD, ZONES, made_whole, replicas_of, storage
 from tests.unit.judged import Judged, declaring
 from tests.unit.test_order import owned
 from tests.unit.virtual_time import in_virtual_time
@@ -44,17 +44,12 @@ class Workloads(Judged):
         name = f"{chance.choice(NAMESPACES)}-w{len(self.steps)}"
         is_gang = chance.random() < 0.2
         limit, *needs = chance.choice(SIZES[:4] if is_gang else SIZES)
-        priority = chance.choice([0, 0, 5, 9])
-        template = (gang(name, 2, limit) if is_gang else [pod(name, limit)])[0]
-        template["spec"]["priority"] = priority
+        options = {"gang": name, "gang-size": "2"} if is_gang else {}
+        template = pod(name, limit, options=options, priority=chance.choice([0, 0, 5, 9]))
         template = made_whole(declaring(template, *needs), chance, cpus=[1, 2, 4, 8], app=name)
         count = 2 if is_gang else chance.randint(1, 3)
-        metadata = template["metadata"]
-        members = [
-            template | {"metadata": metadata | {"name": f"{name}-{n}"}} for n in range(count)
-        ]
-        self.steps.append(f"add {count} of {name}: {metadata['annotations']} {template['spec']}")
-        self.apply(*owned(members, name))
+        self.steps.append(f"add {count} of {name}: {template}")
+        self.apply(*owned(replicas_of(template, count), name))
 
     def remove_one(self):
         owner = self.chance.choice(sorted({pod.controller.name for pod in self.pods.values()}))

@@ -8,17 +8,19 @@ from collections import defaultdict
 import pytest
 
 from gpudeck.cluster.convert import needs_of
-from gpudeck.kube.selectors import obstacle
 from gpudeck.model.kept_room import Purpose
 from gpudeck.serving.loops import Pacer
-from tests.builders import allowing, cpus, gang, gpus, pod, team
+from tests.builders import allowing, cards, cpus, node, pod, team
+from tests.faults.realism import NETWORK_CARD, ZONES, made_whole, replicas_of, storage
 from tests.unit.simulation import Simulation
 from tests.unit.test_order import VOLUME, owned
 from tests.unit.virtual_time import in_virtual_time
+from tests.whole_pods import ZONE
 
 SEEDS = range(int(os.environ.get("GPUDECK_CHURN_SEEDS", "5")))
 TEAM_LIMIT_CARDS = 6
-HOST_PORT = {"ports": [{"containerPort": 80, "hostPort": 80}]}
+NAMESPACES = ["a", "b", "none"]
+NODES = {f"gpu-{number}": ZONES[number % 2] for number in range(3)}
 PREFERENCE = {"matchExpressions": [{"key": "fast", "operator": "Exists"}]}
 PREFERRED = {
     "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1, "preference": PREFERENCE}]
@@ -26,15 +28,16 @@ PREFERRED = {
 
 
 class Churn(Simulation):
-    """The label `zone` names the node of a pod's volume, and the label `port` marks a host port."""
+    """The label `zone` names the only node for a pod's new volume, which gpudeck cannot know."""
 
     def __init__(self, seed):
         self.chance = random.Random(seed)
         gathers_after_s = self.chance.choice([0, 20])
-        super().__init__(
-            gpus(3, 4, cpu=16), gangTimeoutSeconds=15, reserveAfterSeconds=gathers_after_s
-        )
-        self.suits = self._suits
+        host = {"cpu": 16, "resources": {NETWORK_CARD: 2}}
+        nodes = (node(name, cards(count=4), labels={ZONE: NODES[name]}, **host) for name in NODES)
+        super().__init__(*nodes, gangTimeoutSeconds=15, reserveAfterSeconds=gathers_after_s)
+        self.apply(*storage(NAMESPACES, NODES, attachments=3))
+        self.suits = lambda pod, node: pod.metadata.labels.get("zone", node) == node
         # Only the test draws from `chance`, so the leader's timing cannot change the workloads.
         self.scheduling_order = lambda pod: self._chance_of(pod.metadata.name).random()
         self.absent_nodes = []
@@ -42,23 +45,12 @@ class Churn(Simulation):
         self.workloads = 0
         self.apply(team("a", allowing(4, TEAM_LIMIT_CARDS)), team("b", allowing(4, 12)))
 
-    def _suits(self, pod, node):
-        labels = pod.metadata.labels
-        has_port_conflict = "port" in labels and any(
-            "port" in other.metadata.labels
-            and node in (other.spec.node_name, self._assumed.get(name))
-            for name, other in self.pods.items()
-            if other is not pod
-        )
-        is_kept_off = obstacle(pod.spec, self.start.state.nodes.get(node))
-        return labels.get("zone", node) == node and not (has_port_conflict or is_kept_off)
-
     def _chance_of(self, subject):
         return random.Random(f"{subject} at {self.state.clock.monotonic_s()}")
 
     def _new_name(self):
         self.workloads += 1
-        return f"{self.chance.choice(['a', 'b', 'none'])}-w{self.workloads}"
+        return f"{self.chance.choice(NAMESPACES)}-w{self.workloads}"
 
     def _spec(self):
         spec = {"priority": self.chance.choice([0, 0, 5, 9])}
@@ -66,18 +58,15 @@ class Churn(Simulation):
 
     def add_replicas(self):
         name = self._new_name()
-        main = cpus(self.chance.choice([1, 4, 10]), self.chance.choice([1, 1, 2, 4, "8Gi"]))
-        spec = self._spec()
+        template = pod(name, self.chance.choice([1, 1, 2, 4, "8Gi"]), **self._spec())
+        template = made_whole(template, self.chance, cpus=[1, 4, 10], app=name)
         match self.chance.randrange(6):
             case 0:
-                spec |= {"labels": {"zone": f"gpu-{self.chance.randrange(3)}"}, **VOLUME}
+                template["metadata"]["labels"]["zone"] = self.chance.choice(list(NODES))
+                template["spec"] |= VOLUME
             case 1:
-                main |= HOST_PORT
-                spec |= {"labels": {"port": "80"}}
-            case 2:
-                spec |= {"affinity": {"nodeAffinity": PREFERRED}}
-        replicas = range(self.chance.randint(1, 3))
-        self.apply(*owned([pod(f"{name}-{number}", main, **spec) for number in replicas], name))
+                template["spec"]["affinity"]["nodeAffinity"] = PREFERRED
+        self.apply(*owned(replicas_of(template, self.chance.randint(1, 3)), name))
 
     def add_gang(self):
         name = self._new_name()
@@ -85,10 +74,10 @@ class Churn(Simulation):
         has_launcher = self.chance.random() < 0.5
         size = workers + has_launcher
         spec = self._spec()
-        main = cpus(self.chance.choice([1, 6]), self.chance.choice([1, 2]))
-        members = gang(name, workers, main, size=size, **spec)
+        options = {"gang": name, "gang-size": str(size)}
+        template = pod(name, self.chance.choice([1, 2]), options=options, **spec)
+        members = replicas_of(made_whole(template, self.chance, cpus=[1, 6], app=name), workers)
         if has_launcher:
-            options = {"gang": name, "gang-size": str(size)}
             members.append(pod(f"{name}-launcher", cpus(2), options=options, **spec))
         self.gang_members |= {made["metadata"]["name"]: made for made in owned(members, name)}
         self.apply(*owned(members, name))
@@ -180,27 +169,30 @@ class Churn(Simulation):
 
     def fits(self, members):
         """Whether idle cards would take the pods. A node that is being gathered does not count."""
+        self.cluster.nodes = self.modelled_nodes()
         ledger = self.state.ledger
         nodes = ledger.hosts.keys() - {room.allocation.node for room in self.state.reservations}
         idle_cards = {node: sum(not use.pods for use in ledger.uses(node)) for node in nodes}
-        free_milli = {node: ledger.room(node).cpu_milli for node in nodes}
+        placed = [self._modelled[name].on(pod.spec.node_name) for name, pod in self.pods.items()]
         team_cards = sum(
             len(held.charges) for held in ledger.allocations.values() if held.namespace == "a"
         )
         for member in members:
             needs = needs_of(member, self.start.settings)
-            cards = sum(ask.cards for ask in needs.request.asks)
-            team_cards += cards
+            count = sum(ask.cards for ask in needs.request.asks)
+            team_cards += count
+            modelled = self._modelled[member.metadata.name]
+            attempt = self.cluster.attempt(modelled, placed)
             roomy = [
                 node
                 for node in sorted(nodes)
-                if idle_cards[node] >= cards and free_milli[node] >= needs.cpu_milli
+                if idle_cards[node] >= count and attempt.passes(node)
                 if self.suits(member, node)
             ]
             if not roomy or (needs.namespace == "a" and team_cards > TEAM_LIMIT_CARDS):
                 return False
-            idle_cards[roomy[0]] -= cards
-            free_milli[roomy[0]] -= needs.cpu_milli
+            idle_cards[roomy[0]] -= count
+            placed.append(modelled.on(roomy[0]))
         return True
 
 
