@@ -13,6 +13,7 @@ from tests import builders as b
 from tests.builders import allowing, cards, cpus, gang, gpus, node, pod, team
 from tests.unit.services import Services
 from tests.unit.virtual_time import in_virtual_time
+from tests.whole_pods import HOSTNAME, asking, bound_claim, mounting
 
 pytestmark = pytest.mark.usefixtures("no_failure_is_swallowed")
 DAY = {"terminationGracePeriodSeconds": 86400}
@@ -111,6 +112,35 @@ async def test_small_shares_go_after_other_borrowers_and_never_for_a_share_as_sm
     await world.after(team("d", allowing(3)), *pods("d", 3, "12Gi"))
     assert "b-1" not in await world.after(pod("b-1", "4Gi"))
     assert world.evicted == ["c-0"]
+
+
+@pytest.mark.parametrize(
+    "holders",
+    [
+        [pod("a-big", asking(4, cpu=8, **{"rdma/hca": 2}))],
+        [pod(f"a-{number}", asking("1Gi", cpu=2), options=SPREAD) for number in range(4)],
+    ],
+    ids=["partly borrowed", "small shares"],
+)
+@in_virtual_time
+async def test_a_pod_with_a_volume_and_other_resources_reclaims_from_either_kind(holders):
+    fields = {"cpu": 8, "resources": {"rdma/hca": 2}}
+    world = Services(node("near", cards(count=4), **fields), node("far", cards(count=1), **fields))
+    await world.after(team("a", allowing(1, 4)), team("b", allowing(2)), seconds=0)
+    on_near = {"nodeSelector": {HOSTNAME: "near"}}
+    await world.after(*(holder | {"spec": holder["spec"] | on_near} for holder in holders))
+    owed = pod("b-owed", asking(1, cpu=5, **{"rdma/hca": 1}), **mounting("b-data"))
+    assert "b-owed" in await world.after(*bound_claim("b-data", node="near"), owed)
+    assert len(world.evicted) == min(len(holders), 3)
+
+
+@in_virtual_time
+async def test_a_gang_that_has_to_take_a_partly_borrowed_pod_spares_the_others():
+    world = Services(gpus(1, 8))
+    await world.after(team("a", allowing(2, 8)), team("b", allowing(4)))
+    await world.after(pod("a-big", 7), pod("a-small", 1))
+    assert by_team(await world.after(*gang("b", 4, 1))) == {"a": 1, "b": 4}
+    assert world.evicted == ["a-big"]
 
 
 # Pods of no team
@@ -309,9 +339,7 @@ async def test_replicas_that_can_move_go_at_the_pace_of_their_budget(owners, max
     world = await service(T4, A100, max_unavailable=max_unavailable)
     await world.after(*owners, seconds=100)
     assert len(world.evicted) == max_unavailable
-    paced = "Wait: room is being " + (
-        "made" if "gang" in str(owners) else "reclaimed from borrowers, at the pace"
-    )
+    paced = "Wait: room is being reclaimed from borrowers, at the pace"
     waiter = owners[-1]["metadata"]["name"]
     assert any(remedy.startswith(paced) for remedy in world.explain(waiter).waiting.remedies)
     running = await world.after(seconds=300)

@@ -24,12 +24,13 @@ def teamless_team(state: ClusterState, held: Mapping[str, Held]) -> Team:
     kinds = frozenset(state.ledger.serving_by_kind.items())
     capacities, spare = _unguaranteed(state.teams.guarantees, kinds)
     (borrowing,) = TEAMLESS.budgets
+    in_cards, in_memory = (_left(spare[unit], held, unit) for unit in _UNITS)
     budgets = []
     # A longer name comes first, because a shorter name may match the longer one's cards too.
     for model in sorted(capacities, key=lambda model: (-len(model_words(model)), model)):
-        in_cards, in_memory = (_left(model, spare[unit], held, unit) for unit in _UNITS)
         capacity = capacities[model]
-        nanocards = min(in_cards, in_memory * capacity.nanocards // max(1, capacity.memory_mib))
+        of_memory = in_memory[model] * capacity.nanocards // max(1, capacity.memory_mib)
+        nanocards = min(in_cards[model], of_memory)
         budgets.append(Budget((model,), Unit.CARDS, nanocards, borrowing.limit))
     return Team(TEAMLESS.name, (*budgets, borrowing))
 
@@ -49,15 +50,18 @@ def nanocards_beyond(state: ClusterState, held: Mapping[str, Held]) -> int:
     return sum(held[model].nanocards - kept[model].nanocards for model in held)
 
 
-def _left(model: str, spare: Mapping[_Models, int], held: Mapping[str, Held], unit: Unit) -> int:
-    """Returns what is spare of a model, beside the safe pods on the other models of its groups."""
-
-    def safe(other: str) -> int:
-        most = min(amount for group, amount in spare.items() if other in group)
-        return min(most, held.get(other, Held())[unit])
-
-    groups = (group for group in spare if model in group)
-    return max(0, min(spare[group] - sum(map(safe, group - {model})) for group in groups))
+def _left(spare: Mapping[_Models, int], held: Mapping[str, Held], unit: Unit) -> dict[str, int]:
+    """Returns what each model has spare, beside the safe pods on its groups' other models."""
+    safe = Counter({model: amounts[unit] for model, amounts in held.items()})
+    for group, amount in spare.items():
+        for model in group:
+            safe[model] = min(safe[model], amount)
+    left: dict[str, int] = {}
+    for group, amount in spare.items():
+        unused = amount - sum(safe[model] for model in group)
+        for model in group:
+            left[model] = min(left.get(model, amount), max(0, unused + safe[model]))
+    return left
 
 
 @lru_cache(maxsize=8)

@@ -131,11 +131,8 @@ def by_reclaim(
             return None
         if other.spec.termination_grace_period_seconds <= _SLOW.total_seconds():
             return victim
-        return (
-            None
-            if is_quick
-            else victim._replace(importance=victim.importance._replace(is_slow=True))
-        )
+        importance = victim.importance._replace(is_slow=True)
+        return None if is_quick else victim._replace(importance=importance)
 
     slow = slow_leavers(state) if is_quick else set()
     is_leaving = _is_leaving(state)
