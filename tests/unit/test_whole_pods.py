@@ -232,8 +232,9 @@ async def test_a_plan_that_failed_for_an_unknown_rule_is_not_tried_again(as_gang
     sim.suits = lambda pod, node: pod.metadata.namespace == "lent"
     spec = mounting("own-new")
     pods = gang("own-x", 2, ONE_CARD, **spec) if as_gang else replicas("own-x", 2, **spec)
-    running = await sim.after(unbound_claim("own-new"), *pods, seconds=1200)
-    assert len(running) == 4
+    await sim.after(unbound_claim("own-new"), *pods, seconds=300)
+    sim.lead()
+    assert len(await sim.after(seconds=300)) == 4
     assert len(sim.evicted) <= 4
     assert not [name for name in sim.evicted if name.endswith("r")]
     assert "PreemptionFailed" in {reason for _, reason, _ in sim.events}

@@ -93,6 +93,7 @@ class Cycle:
         for pod in self._state.pods.unbound.values():
             with isolated(f"queueing {pod.full_name}"):
                 self.queue.add_unseen(pod)
+                self.preemptions.failed_plans.recall(pod)
 
     def resume(self) -> None:
         """Reserves again what an earlier leader had reserved for the entries. Nobody is evicted."""

@@ -5,7 +5,7 @@ pod cannot use. It must not then evict the victims' replacements from the same n
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,6 +14,9 @@ from gpudeck.decisions.entries import Entry, QueuedPod
 from gpudeck.kube.objects import Pod
 from gpudeck.placement.reservations import Reservation
 
+# A pod condition whose message lists nodes. It carries the failed plans over to the next leader.
+REFUSED_NODES_CONDITION = "gpudeck.io/RefusedNodes"
+_MOST_NODES_RECORDED = 64
 # A victim's volume may still be attached, or its device claimed, for a while after it has gone.
 _PATIENCE_SECONDS = 60.0
 _FIRST_PAUSE_SECONDS = 10.0
@@ -29,6 +32,15 @@ class PlanFailed(NamedTuple):
 
     pod: Pod
     node: str
+    refused_nodes: Sequence[str]
+    """Every node on which a plan for this pod, or for one of its replicas, has failed."""
+
+
+def refused_nodes_of(pod: Pod) -> list[str]:
+    for condition in pod.status.conditions:
+        if (condition.type, condition.status) == (REFUSED_NODES_CONDITION, "True"):
+            return condition.message.split()[:_MOST_NODES_RECORDED]
+    return []
 
 
 def still_suits(state: ClusterState, queued: QueuedPod, room: Reservation) -> bool:
@@ -70,7 +82,7 @@ class FailedPlans:
         self._by_owner: dict[str, _Failures] = {}
         self._prunes_again_s = -math.inf
 
-    def add(self, pod: Pod, node: str, *, was_offered: bool) -> None:
+    def add(self, pod: Pod, node: str, *, was_offered: bool) -> PlanFailed:
         """If kube-scheduler has offered the node, then the node was not the cause."""
         now_s = self._state.clock.monotonic_s()
         failures = self._by_owner.setdefault(_owner(pod), _Failures())
@@ -82,6 +94,14 @@ class FailedPlans:
             growth = _PAUSE_FACTOR ** min(failures.times, _MOST_GROWTHS)
             failures.pauses_until_s = now_s + _FIRST_PAUSE_SECONDS * growth
             failures.times += 1
+        return PlanFailed(pod, node, list(failures.nodes)[-_MOST_NODES_RECORDED:])
+
+    def recall(self, pod: Pod) -> None:
+        """Takes over what an earlier leader has recorded on a waiting pod."""
+        for node in refused_nodes_of(pod):
+            self.add(pod, node, was_offered=False)
+            failures = self._by_owner[_owner(pod)]
+            failures.times = max(failures.times, len(failures.nodes))
 
     def is_paused(self, entry: Entry) -> bool:
         now_s = self._state.clock.monotonic_s()

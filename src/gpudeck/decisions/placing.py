@@ -35,7 +35,9 @@ BEING_MOVED = Reason(
     ReasonCode.BEING_MOVED, "gpudeck defrag is moving the pod, and its predecessor has not gone yet"
 )
 _OUTSIDE_DOMAIN = Reason(ReasonCode.NODE_EXCLUDED, "node is outside its gang's topology domain")
-_KEPT = Reason(ReasonCode.ROOM_IS_RESERVED, "the node's CPU or memory is kept for other pods")
+_KEPT = Reason(
+    ReasonCode.ROOM_IS_RESERVED, "the node is kept for other pods that would be in its way"
+)
 
 
 class Candidates(Protocol):

@@ -1,7 +1,7 @@
 """The part of the cycle's first step that adds and ends reservations as the cluster changes."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -25,9 +25,9 @@ _WATCH_LAG_SECONDS = 10.0
 def expire(
     state: ClusterState, queue: Queue, failed_plans: FailedPlans, *, is_kube_scheduler_busy: bool
 ) -> list[PlanFailed]:
-    """Returns one failure for each entry that has not started in the room that was made for it."""
+    """Returns a failure for each pod that has not started in the room that was made for it."""
     now_s = state.clock.monotonic_s()
-    failures: dict[Hashable, PlanFailed] = {}
+    failures = []
     failed_plans.prune()
     # Filter can be called for a pod after the watch has shown the pod bound or gone.
     for uid in queue.pods.keys() - state.pods.unbound.keys():
@@ -53,8 +53,8 @@ def expire(
             and (pod := state.pods.unbound.get(room.pod))
         ):
             queued = queue.pods.get(room.pod)
-            failed_plans.add(pod, node, was_offered=queued is None or node in queued.offered)
-            failures[queue.entry_of(room.pod) or room.pod] = PlanFailed(pod, node)
+            was_offered = queued is None or node in queued.offered
+            failures.append(failed_plans.add(pod, node, was_offered=was_offered))
         if is_released and (entry := queue.entry_of(room.pod)):
             # kube-scheduler has not come back, so it has turned the pod away with no new message.
             line = queue.line_of(entry)
@@ -62,7 +62,7 @@ def expire(
             for other in {entry, *unoffered}:
                 queue.turn_away(other.first, is_certain=True)
         state.reservations.drop(room)
-    return list(failures.values())
+    return failures
 
 
 def keep_for_replacement(state: ClusterState, pod: Pod, allocation: Allocation) -> None:

@@ -88,15 +88,8 @@ class CycleLoop:
                 case Evict():
                     if not await self._evictor.carry_out(action):
                         self._cycle.preemptions.refused(action)
-                case PlanFailed(pod, node):
-                    metrics.FAILED_PLANS.inc()
-                    message = (
-                        f"Room was made for it on {node}, but it did not start there. "
-                        "gpudeck does not repeat that plan."
-                    )
-                    await record_event(
-                        self._client, "Pod", pod.metadata, "PreemptionFailed", message, warning=True
-                    )
+                case PlanFailed():
+                    await self._evictor.record_failure(action)
                 case GatheringGivenUp():
                     metrics.GATHERINGS_GIVEN_UP.inc()
                 case GatheringBegun(pod, nodes):

@@ -7,7 +7,10 @@ from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 from typing import Literal
 
+import msgspec
+
 from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.made_room import REFUSED_NODES_CONDITION, PlanFailed
 from gpudeck.decisions.making_room import Evict
 from gpudeck.kube.client import Client
 from gpudeck.kube.disruption_budgets import SEVERAL, DisruptionBudget
@@ -15,7 +18,7 @@ from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.events import record_event
 from gpudeck.kube.evictions import evict, preempt
 from gpudeck.kube.leases import Term
-from gpudeck.kube.objects import Pod, timestamp
+from gpudeck.kube.objects import Condition, Pod, timestamp
 from gpudeck.kube.paths import DISRUPTION_BUDGETS, path_to
 from gpudeck.kube.watching import pods_on
 from gpudeck.model.gangs import EVICTION_CONDITION
@@ -90,6 +93,18 @@ class Evictor:
         message = messages.for_preemptor(plan, evicted)
         await record_event(self._client, "Pod", about, "Preempting", message)
         return True
+
+    async def record_failure(self, failure: PlanFailed) -> None:
+        metrics.FAILED_PLANS.inc()
+        pod = failure.pod
+        message = f"Room was made for it on {failure.node}, but it did not start there."
+        await record_event(
+            self._client, "Pod", pod.metadata, "PreemptionFailed", message, warning=True
+        )
+        if nodes := " ".join(failure.refused_nodes):
+            await self._set_condition(
+                pod, Condition(REFUSED_NODES_CONDITION, "True", nodes, "PreemptionFailed")
+            )
 
     async def prepare(self, approved: Mapping[str, Sequence[str]]) -> None:
         """Does what comes before an eviction, for the victims that kube-scheduler will delete.
@@ -166,14 +181,11 @@ class Evictor:
         return evicted
 
     async def _mark(self, pod: Pod, status: str, reason: str, message: str) -> None:
-        condition = {
-            "type": EVICTION_CONDITION,
-            "status": status,
-            "reason": reason,
-            "message": message,
-            "lastTransitionTime": timestamp(),
-        }
-        await patch_pod(self._client, pod, {}, {"conditions": [condition]})
+        await self._set_condition(pod, Condition(EVICTION_CONDITION, status, message, reason))
+
+    async def _set_condition(self, pod: Pod, condition: Condition) -> None:
+        condition.last_transition_time = timestamp()
+        await patch_pod(self._client, pod, {}, {"conditions": [msgspec.to_builtins(condition)]})
 
     async def _check_pdbs(self, victims: Sequence[Pod]) -> None:
         """A dry run shows that one pod may go, but not that all of them may go."""
