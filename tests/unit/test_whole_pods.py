@@ -149,6 +149,18 @@ async def test_a_borrower_cannot_keep_a_team_out_of_a_zone_by_anti_affinity():
     assert await sim.after(pod("own-pod", "8Gi")) == {"own-pod"}
 
 
+@pytest.mark.parametrize(("borrowers_cpu", "victims"), [(1, 2), (4, 1)])
+@in_virtual_time
+async def test_a_guarantee_is_met_where_a_lower_pod_without_cards_has_the_cpu(
+    borrowers_cpu, victims
+):
+    sim = Simulation(*zoned("a", cpu=8))
+    await sim.after(*OWNER_AND_BORROWER, pod("lent-x", asking(1, cpu=borrowers_cpu), priority=5))
+    await sim.after(pod("web-batch", asking(None, cpu=8 - borrowers_cpu), nodeName="a0"))
+    assert "own-pod" in await sim.after(pod("own-pod", asking(1, cpu=4), priority=10))
+    assert sorted(sim.evicted) == ["lent-x", "web-batch"][:victims]
+
+
 @in_virtual_time
 async def test_the_user_of_an_exclusive_volume_is_preempted_wherever_it_is():
     sim = Simulation(*zoned("a", "a"))

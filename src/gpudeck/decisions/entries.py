@@ -71,13 +71,18 @@ class QueuedPod:
     def uid(self) -> str:
         return self.pod.metadata.uid
 
+    @property
+    def is_tried(self) -> bool:
+        """kube-scheduler calls gpudeck before it writes the pod's condition."""
+        return self.offered_s > -math.inf or fit_error_of(self.pod).is_unschedulable
+
     def nodes(self, state: ClusterState, certainty: Certainty) -> frozenset[str]:
         """Returns the nodes that would suit the pod if they were empty."""
         eligible = state.node_filters.eligible_names(self.pod)
         error = fit_error_of(self.pod)
         if error.fails_before_nodes and self.is_turned_away:
             return frozenset()
-        is_known = error.is_unschedulable and not state.node_filters.unknown_rules(self.pod)
+        is_known = self.is_tried and not state.node_filters.unknown_rules(self.pod)
         if is_known or certainty == Certainty.LIKELY:
             return _combined(frozenset.difference, eligible, self.barred)
         return _combined(frozenset.intersection, eligible, self.offered)
@@ -135,10 +140,9 @@ class Entry:
     def requests(self, state: ClusterState) -> Iterator[GangRequest]:
         """Yields the requests for which to make room. Nodes that are not sure come last."""
         yield (sure := self.request(state, Certainty.SURE))
-        pods = [queued.pod for queued in self.pods.values()] or [self.first.pod]
-        if any(map(state.node_filters.unknown_rules, pods)) and all(
-            fit_error_of(pod).is_unschedulable for pod in pods
-        ):
+        members = self.pods.values()
+        is_unknown = any(state.node_filters.unknown_rules(queued.pod) for queued in members)
+        if is_unknown and all(queued.is_tried for queued in members):
             likely = self.request(state, Certainty.LIKELY)
             if likely.by_signature.keys() != sure.by_signature.keys():
                 yield likely

@@ -27,7 +27,9 @@ from gpudeck.placement.transaction import Transaction
 DOMAINS_TRIED = 8
 _ORDERS_TRIED = 3
 _UNITS_PER_MEMBER = 600
-_NO_NODE = Reason(ReasonCode.NODE_FULL, "no node that it may use has its CPU and memory free")
+_NO_NODE = Reason(
+    ReasonCode.NODE_FULL, "no node that it may use has its CPU, memory and other resources free"
+)
 
 
 @dataclass(frozen=True)

@@ -134,7 +134,7 @@ class Preemptions:
         """Fills `approved` with the node and the victims that kube-scheduler itself may take.
 
         `picked(within_pdbs)` returns kube-scheduler's victims on each node. If gpudeck finds
-        cheaper victims, it evicts those victims itself, and approves nothing.
+        cheaper victims, or borrowers, it evicts those itself, and approves only pods without cards.
         """
         state = self._state
         entry = self._queue.entry_of(pod.metadata.uid)
@@ -142,9 +142,14 @@ class Preemptions:
             return
         if self.failed_plans.is_paused(entry):
             return
-        options = [own] if (own := (yield from self._search(entry))) else []
-        attempt = by_priority(state, pod, entry.needs, self._yielding(entry))
         is_lenient = state.settings.disruption_budgets == "best-effort"
+        picks = {uid for uids in picked(not is_lenient).values() for uid in uids}
+        without_cards = picks - state.pods.occupants.keys()
+        own = yield from self._search(entry)
+        if own is None and without_cards:
+            own = yield from self._search(entry, without_cards)
+        options = [own] if own else []
+        attempt = by_priority(state, pod, entry.needs, self._yielding(entry))
         effort = Effort(UNITS_PER_PREEMPTION)
         for tried in (attempt, attempt.breaking_pdbs())[: 1 + is_lenient]:
             for node, uids in picked(not tried.breaks_pdbs).items():
@@ -156,10 +161,11 @@ class Preemptions:
             return
         best = min(options, key=_preference)
         if best is own:
-            self._carry_out(entry, *best)
-            return
-        self._evict(self._plan(entry, *best)._replace(victims=[]))
-        if victims := [key for key in best[1].victims if isinstance(key, str)]:
+            approvable = without_cards if self._carry_out(entry, *best) else set()
+        else:
+            self._evict(self._plan(entry, *best)._replace(victims=[]))
+            approvable = {key for key in best[1].victims if isinstance(key, str)}
+        if victims := sorted(approvable.intersection(best[1].victims)):
             approved[best[1].nodes[0]] = victims
 
     def refused(self, plan: Evict) -> None:
@@ -192,7 +198,10 @@ class Preemptions:
             and may_preempt(self._state, first.first.pod)
         )
 
-    def _search(self, entry: Entry) -> Generator[None, None, tuple[Attempt, Room] | None]:
+    def _search(
+        self, entry: Entry, without_cards: Set[str] = frozenset()
+    ) -> Generator[None, None, tuple[Attempt, Room] | None]:
+        """With pods `without_cards` that kube-scheduler would preempt, this only reclaims."""
         state = self._state
         avoided = self.failed_plans.nodes_to_avoid(entry)
         searches = (
@@ -203,6 +212,10 @@ class Preemptions:
         for search in searches:
             if entry.has_firm_room(state) and not search.attempt.is_quick:
                 return None
+            if without_cards and not search.attempt.is_reclaim:
+                continue
+            if without_cards:
+                search.attempt = search.attempt.also_evicting(without_cards)
             yield from search.survey()
             if not self._is_waiting(entry):
                 return None

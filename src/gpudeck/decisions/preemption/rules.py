@@ -43,6 +43,16 @@ class Attempt(NamedTuple):
     is_quick: bool = False
     """Whether the pods that may take long to end count as staying."""
 
+    def also_evicting(self, without_cards: Set[Key]) -> "Attempt":
+        """Returns an attempt in which these pods may go too, and are cheaper than any GPU pod."""
+
+        def evictable(uid: Key) -> Evictable | None:
+            if uid in without_cards:
+                return Evictable(Importance(priority=-1))
+            return self.rules.evictable(uid)
+
+        return self._replace(rules=replace(self.rules, evictable=evictable))
+
     def breaking_pdbs(self) -> "Attempt":
         """Returns an attempt that breaks a PodDisruptionBudget where no other victim will do."""
 
