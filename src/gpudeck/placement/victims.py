@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import count, filterfalse
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -131,6 +131,8 @@ class VictimSearch:
         self.nodes: set[str] = set()
         """The nodes on which room might be made."""
         self._options: list[_Option] = []
+        self._deferred: dict[str, list[_Option]] = {}
+        """The options on the nodes that `cheapest` was told to leave for later."""
         self._order = count()
         self._known: dict[Key, Evictable | None] = {}
         """The answers of `rules.evictable` for the node in hand."""
@@ -202,22 +204,30 @@ class VictimSearch:
         works is kept, because it may also serve the next identical pod. So is an option on one
         of the nodes that are for `later`, without being tried.
         """
+        columns = self._ledger.table.columns
+        is_for_later = later.tolist()
+        reopened = (node for node in [*self._deferred] if not is_for_later[columns[node]])
+        next_reopened = next(reopened, None)
         proven: list[tuple[VictimSet, _Option]] = []
-        kept = []
-        while self._options and not self._effort.is_spent and len(proven) < _SETS_COMPARED:
-            if any(victims.cost <= self._options[0].cost for victims, _ in proven):
+        while not self._effort.is_spent and len(proven) < _SETS_COMPARED:
+            # The deferred nodes are in order of cost, so only the first can be the cheapest.
+            if next_reopened and not (
+                self._options and self._options[0] < self._deferred[next_reopened][0]
+            ):
+                for option in self._deferred.pop(next_reopened):
+                    heapq.heappush(self._options, option)
+                next_reopened = next(reopened, None)
+            if not self._options or any(found.cost <= self._options[0].cost for found, _ in proven):
                 break
             option = heapq.heappop(self._options)
-            column = self._ledger.table.columns.get(option.node)
-            if column is None or not nodes[column]:
+            if (column := columns.get(option.node)) is None or not nodes[column]:
                 continue
-            if later[column]:
-                kept.append(option)
+            if is_for_later[column]:
+                self._deferred.setdefault(option.node, []).append(option)
             elif victims := (victims := self._try(option)) and complete(victims):
                 proven.append((victims, option))
-                kept.append(option._replace(cost=victims.cost))
-        for option in kept:
-            heapq.heappush(self._options, option)
+        for victims, option in proven:
+            heapq.heappush(self._options, option._replace(cost=victims.cost))
         return min((victims for victims, _ in proven), key=attrgetter("cost"), default=None)
 
     def _try(self, option: _Option) -> VictimSet | None:
@@ -332,23 +342,13 @@ class VictimSearch:
         leaving = set(filter(self._rules.is_leaving, self._ledger.allocations_on(node)))
         return self._ledger.room(node, without=leaving).shortfall(self._needs)
 
-    def _with_host_victims(
-        self, node: str, victims: Mapping[Key, Loss], shortfall: Mapping[str, int]
-    ) -> Mapping[Key, Loss] | None:
-        """Adds the cheapest pods that make up the shortfall. Returns None if that is impossible."""
+    def _host_victims(self, node: str) -> list[tuple[Key, Loss, dict[str, int]]]:
+        """Returns the node's possible victims, cheapest first, with what each frees of the host."""
         there = self._ledger.allocations_on(node)
-        lacking = Counter(shortfall)
-        for key in victims.keys() & there.keys() if shortfall else ():
-            lacking -= Counter(there[key].on_host)
-        if not lacking:
-            return victims
-        others = self._losses(key for key in there if key not in victims and self._evictable(key))
-        victims = dict(victims)
-        for key, loss in sorted((others or {}).items(), key=itemgetter(1)):
-            if not lacking.keys().isdisjoint(frees := there[key].on_host):
-                lacking -= Counter(frees)
-                victims[key] = loss
-        return None if lacking else victims
+        losses = self._losses(filter(self._evictable, there)) or {}
+        return [
+            (key, losses[key], there[key].on_host) for key in sorted(losses, key=losses.__getitem__)
+        ]
 
     def _loss(self, allocation: Allocation, pod: Evictable) -> Loss:
         host = self._ledger.hosts[allocation.node]
@@ -405,13 +405,29 @@ class VictimSearch:
                     chosen.add(position)
             options = [(victims, chosen), (victims, every)]
         shortfall = self._shortfall(node)
+        host_victims = self._host_victims(node) if shortfall else []
         for for_cards, positions in options:
-            likely = self._with_host_victims(node, {**for_cards, **in_the_way}, shortfall)
-            if likely is not None:
+            likely = {**for_cards, **in_the_way}
+            if _make_up(shortfall, likely, host_victims):
                 self.nodes.add(node)
                 cost = cost_of(likely.values())
                 option = _Option(cost, next(self._order), node, positions, likely.keys())
                 heapq.heappush(self._options, option)
+
+
+def _make_up(
+    shortfall: Mapping[str, int],
+    victims: dict[Key, Loss],
+    host_victims: Sequence[tuple[Key, Loss, Mapping[str, int]]],
+) -> bool:
+    """Adds to the victims until they free the shortfall. Returns whether that was possible."""
+    lacking = dict(shortfall)
+    for key, loss, frees in sorted(host_victims, key=lambda victim: victim[0] not in victims):
+        if not lacking.keys().isdisjoint(frees):
+            victims[key] = loss
+            left = {name: amount - frees.get(name, 0) for name, amount in lacking.items()}
+            lacking = {name: amount for name, amount in left.items() if amount > 0}
+    return not lacking
 
 
 def _spare_beside(part: Part, left_mib: int) -> Amount:
