@@ -75,7 +75,21 @@ class EvictionChecker:
         """Returns the entries that had the right to evict the victim, and were not bound before."""
         evicted = victim.deleted
         unbound = (pod for pod in self.pods.values() if min(pod.bound, pod.ended) > evicted)
-        return [entry for entry in entries_of(unbound) if self._may_evict(entry, victim)]
+        entries = entries_of(unbound)
+        entitled = [entry for entry in entries if self._may_evict(entry, victim)]
+        # A higher team mate may take the room from an evictor, rather than evict it once it runs.
+        return [
+            entry
+            for entry in entries
+            if entry in entitled
+            or (
+                self._cluster.may_preempt(entry)
+                and any(
+                    entry.namespace == other.namespace and entry.priority > other.priority
+                    for other in entitled
+                )
+            )
+        ]
 
     def _may_evict(self, entry, victim):
         teams = self._cluster.teams

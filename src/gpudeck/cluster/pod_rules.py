@@ -229,19 +229,26 @@ class PodRulesCheck:
             if effort:
                 effort.spend(min(len(tight) * _UNITS_PER_ATTACHING_NODE, effort.limit // 4))
             for column in tight:
-                for row in (BOUND, PLANNED):
-                    attached = self._disks_on(table.names[column], row)
+                bound, planned, lasting = self._disks_on(table.names[column])
+                for row, attached, shared in ((BOUND, bound, bound), (PLANNED, planned, lasting)):
                     in_all = sum(disk.driver == driver for disk in attached | disks)
-                    is_new = any(disk.driver == driver for disk in disks - attached)
+                    is_new = any(disk.driver == driver for disk in disks - shared)
                     blocked[row, column] |= is_new and in_all > limits[column]
         return Conflict(TOO_MANY_DISKS, blocked)
 
-    def _disks_on(self, node: str, row: int) -> set[Disk]:
-        return self._volumes.disks_of(
-            allocation.footprint
-            for key, allocation in self._ledger.allocations_on(node).items()
-            if allocation.footprint and (row == PLANNED or key not in self._census.reserved)
-        )
+    def _disks_on(self, node: str) -> tuple[set[Disk], set[Disk], set[Disk]]:
+        """Returns the disks of the bound pods, those of all pods, and those that a pod may share.
+
+        A reserved pod may be waiting for the attachment of a leaving pod, which nobody may prolong.
+        """
+        disks_of = self._volumes.disks_of
+        there = self._ledger.allocations_on(node)
+        pods = {key: held.footprint for key, held in there.items() if held.footprint}
+        bound = disks_of(pods[key] for key in pods if key not in self._census.reserved)
+        planned = bound | disks_of(pods[key] for key in pods if key in self._census.reserved)
+        if planned == bound:
+            return bound, bound, bound
+        return bound, planned, disks_of(pod for pod in pods.values() if not pod.is_leaving)
 
     def _limits_of(self, driver: str) -> Ints:
         version = self._volumes.limits_version, self._ledger.host_changes

@@ -12,7 +12,9 @@ from typing import NamedTuple
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.entries import Entry, QueuedPod
 from gpudeck.kube.objects import Pod
+from gpudeck.model.kept_room import Purpose
 from gpudeck.placement.reservations import Reservation
+from gpudeck.placement.transaction import Transaction
 
 # A pod condition whose message lists nodes. It carries the failed plans over to the next leader.
 REFUSED_NODES_CONDITION = "gpudeck.io/RefusedNodes"
@@ -46,10 +48,15 @@ def refused_nodes_of(pod: Pod) -> list[str]:
 def still_suits(state: ClusterState, queued: QueuedPod, room: Reservation) -> bool:
     """Whether gpudeck knows of nothing against the room, once all reserved pods have come."""
     node = room.allocation.node
-    if not state.ledger.is_sound(room.allocation):
-        return False
-    with state.reservations.lifted(queued.uid):
-        return state.node_filters.suits_as_planned(queued.pod, queued.needs, node)
+    with Transaction(state.ledger) as transaction:
+        # Another pod's victims would count beside the room that they are to leave to that pod.
+        for other in state.reservations.of(Purpose.PREEMPTION):
+            for key in other.awaited:
+                transaction.release(key)
+        if not state.ledger.is_sound(room.allocation):
+            return False
+        with state.reservations.lifted(queued.uid):
+            return state.node_filters.suits_as_planned(queued.pod, queued.needs, node)
 
 
 def awaits_reserved_pods(state: ClusterState, queued: QueuedPod, room: Reservation) -> bool:

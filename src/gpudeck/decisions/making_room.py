@@ -183,6 +183,8 @@ class Preemptions:
         return (
             (state.ledger.openings, state.ledger.releases, state.nodes.version),
             (len(state.ledger.allocations), len(state.pods.leaving), len(self._lingering)),
+            # A pod that is being bound has an allocation already, and becomes a possible victim.
+            len(state.pods.occupants),
             state.disruption_budgets.generation,
         )
 

@@ -245,6 +245,13 @@ class VictimSearch:
         # A pod on any card, or on none, may be the one that has the CPU or the port.
         is_any_useful = in_the_way is not None or bool(self._shortfall(host.name))
         pool = self._pool(host, allocations, option, is_any_useful=is_any_useful)
+        if ties and in_the_way is not None and not ties.allow(host.name, leaving | pool.keys()):
+            # Not all pods may go, and the one whose volume is in the way may have been left out.
+            left_out = (key for key, *_ in self._host_victims(host.name) if key not in pool)
+            choices = ({*option.likely, key} for key in left_out)
+            enough = (keys for keys in choices if ties.allow(host.name, leaving | keys))
+            option = option._replace(likely=next(enough, option.likely))
+            pool = self._pool(host, allocations, option, is_any_useful=True)
         trial = Ledger()
         trial.put_host(host)
         for key, allocation in there.items():

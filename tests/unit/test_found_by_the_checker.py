@@ -1,0 +1,70 @@
+"""Small cases of the faults that the eviction checker has found in random workloads."""
+
+import asyncio
+
+from tests.builders import gang, gpus, pod
+from tests.faults.cluster import Team
+from tests.unit.judged import Judged, declaring
+from tests.unit.virtual_time import in_virtual_time
+from tests.whole_pods import asking, attach_limit, bound_claim, mounting
+
+
+def whole(name, container=1, **fields):
+    return declaring(pod(name, container, **fields))
+
+
+def share(name, **fields):
+    return declaring(pod(name, "2Gi", **fields), 1, 2048)
+
+
+@in_virtual_time
+async def test_the_one_borrower_that_may_go_is_the_one_with_the_attachment():
+    sim = Judged(gpus(1, 4), teams={"a": Team("cards", 1.1, 4), "b": Team("cards", 2, 4)})
+    sim.apply(attach_limit("gpu", 1), *bound_claim("a-data"), *bound_claim("b-data"))
+    await sim.after(whole("a-0"), whole("a-1"), share("a-2", **mounting("a-data")))
+    sim.apply(share("b-0", **mounting("b-data")))
+    assert (await sim.complaints(), sim.evicted) == ([], ["a-2"])
+
+
+@in_virtual_time
+async def test_a_replacement_does_not_keep_the_attachment_that_its_victim_is_to_free():
+    sim = Judged(gpus(1, 4), teams={})
+    sim.apply(attach_limit("gpu", 1), *bound_claim("a-data"), *bound_claim("a-other"))
+    sim.grace_s = 8
+    await sim.after(whole("a-low", **mounting("a-data")))
+    sim.apply(whole("a-high", priority=9, **mounting("a-other")))
+    assert (await sim.complaints(), sim.evicted) == ([], ["a-low"])
+
+
+@in_virtual_time
+async def test_a_pod_that_lacks_cpu_reclaims_once_its_neighbour_begins_to_borrow():
+    sim = Judged(gpus(1, 4, cpu=8), teams={"a": Team("cards", 1, 4), "b": Team("cards", 1, 4)})
+    await sim.after(whole("a-0", asking(1, cpu=8)))
+    assert await sim.after(whole("b-0", asking(1, cpu=8)), seconds=60) == {"a-0"}
+    bind = sim._bind
+
+    async def bind_slowly(assumed):
+        await asyncio.sleep(3)
+        await bind(assumed)
+
+    sim._bind = bind_slowly
+    sim.apply(whole("a-1"))
+    assert (await sim.complaints(), sim.evicted) == ([], ["a-0"])
+
+
+@in_virtual_time
+async def test_made_room_is_kept_while_the_victim_of_another_pod_is_still_there():
+    """Until that victim has gone, the ledger counts its CPU beside the CPU of its successor."""
+    sim = Judged(gpus(1, 5, cpu=12), teams={})
+    await sim.after(
+        whole("a-quick", asking(1, cpu=4)), whole("a-slow", asking(1, cpu=8), priority=1)
+    )
+    sim.grace_s = 5
+    await sim.after(*map(declaring, gang("a-first", 2, asking(1, cpu=2), priority=9)), seconds=1)
+    first_room = sim.state.reservations.find("a-first-0")
+    sim.grace_s = 25
+    await sim.after(whole("a-second", asking(1, cpu=8), priority=5), seconds=1)
+    assert sim.evicted == ["a-quick", "a-slow"]
+    await sim.after(seconds=15)
+    assert sim.state.reservations.find("a-first-0") is first_room
+    assert (await sim.complaints(), sim.evicted) == ([], ["a-quick", "a-slow"])
