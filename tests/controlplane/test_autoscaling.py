@@ -12,7 +12,6 @@ import pytest
 
 import gpudeck
 from gpudeck.autoscaling.placeholders import TENANT_LABEL, manifest
-from gpudeck.kube.apply import apply
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.objects import Metadata, Node, Pod
 from gpudeck.model.settings import Settings
@@ -21,8 +20,9 @@ from gpudeck.sandbox.installation import render
 from gpudeck.sandbox.node_groups import Cloud, NodeGroup
 from gpudeck.sandbox.scale_simulation import Bin, Sized
 from tests.builders import cards, container, cpus, deployment, gang, node, pod, shape
+from tests.controlplane.storage import create_claim
 from tests.waiting import eventually
-from tests.whole_pods import ZONE, asking, bound_claim, mounting
+from tests.whole_pods import ZONE, asking, mounting
 
 PLACEHOLDERS = "/api/v1/namespaces/gpudeck/pods?labelSelector=gpudeck.io/placeholder"
 STATUS = "/api/v1/namespaces/gpudeck/configmaps/gpudeck-autoscaling"
@@ -258,7 +258,7 @@ async def test_only_the_shape_that_has_the_resource_is_asked_for(lab, scaled):
     await lab.place(pod("train", asking(1, **{NIC: 1})))
     await scaled.settles_at(0, 1)
     await scaled.told("odd", "no shape has enough example.com/other")
-    remedies = (await lab.ask(gpudeck.explain, "odd")).waiting.remedies
+    remedies = (await lab.ask(gpudeck.explain, "odd", namespace=lab.namespace)).waiting.remedies
     assert any("no shape has enough example.com/other" in remedy for remedy in remedies)
 
 
@@ -271,9 +271,7 @@ async def test_a_gang_gets_a_disk_for_each_member(lab, scaled):
 
 @sized
 async def test_the_node_comes_in_the_zone_of_the_pods_volume(lab, scaled):
-    volume, claim = bound_claim("data", namespace=lab.namespace, zone="b")
-    for written in (volume, claim):
-        await apply(lab.client, written)
+    await create_claim(lab, "data", zone="b")
     await lab.place(pod("reader", 1, **mounting("data")))
     (added,) = await scaled.nodes(1)
     assert added["metadata"]["labels"][ZONE] == "b"

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.builders import cpus, gang, names, pod, shape
+from tests.builders import cpus, gang, names, node, pod, shape
 from tests.unit.elastic import Elastic
 from tests.unit.virtual_time import in_virtual_time
 from tests.whole_pods import ZONE
@@ -77,3 +77,17 @@ async def test_a_node_that_is_no_longer_needed_counts_until_it_has_come(first_zo
     await cloud.after(pod("a-next", WORK, nodeSelector={ZONE: "b"}), seconds=30)
     assert cloud.bought == {"t4": 1}
     assert await cloud.after(seconds=70) == {"a-next"}
+
+
+@in_virtual_time
+async def test_a_placeholder_without_a_zone_does_not_take_the_node_of_one_with_a_zone():
+    cloud = Elastic(shape(most=2), nodes=[node("cpu", labels={ZONE: "a"})])
+    cloud["t4"].agent_s = 20
+    await cloud.after(
+        *(pod(f"a-{zone}", WORK, nodeSelector={ZONE: zone}) for zone in "ab"), seconds=25
+    )
+    cloud.delete("a-a", "a-b")
+    await cloud.after(pod("a-any", WORK), seconds=5)
+    zonal = pod("a-zonal", WORK, nodeSelector={ZONE: "a"})
+    assert await cloud.after(zonal, seconds=20) == {"a-any", "a-zonal"}
+    assert cloud.bought == {"t4": 2}

@@ -154,6 +154,15 @@ async def test_a_volume_may_name_its_zone_by_its_drivers_label_and_its_region(ke
 
 
 @in_virtual_time
+async def test_a_claim_that_has_lost_its_volume_is_named():
+    cloud = Elastic(shape())
+    volume, claim = bound_claim("a-data")
+    claim["status"]["phase"] = "Lost"
+    await cloud.after(volume, claim, pod("a-pod", 1, **mounting("a-data")))
+    assert cloud.told("a-pod")[-1][1].endswith("a-data has lost its volume")
+
+
+@in_virtual_time
 async def test_a_shape_in_another_zone_is_passed_over():
     cloud = Elastic(*(shape(zone, labels={"pool": "gpu", ZONE: zone}) for zone in "ab"))
     await cloud.after(*bound_claim("a-data", zone="b"), pod("a-pod", 1, **mounting("a-data")))

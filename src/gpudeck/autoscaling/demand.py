@@ -64,11 +64,14 @@ def demand_by_pool(
     demands = defaultdict[Pool, Demand](Demand)
     for pool in new:
         demands[pool].new += 1
-    # A placeholder without a zone could leave its node for one that is coming for a zone.
+    # A placeholder without a zone could take the node of one with a zone, which would then buy
+    # another. So the placeholders of a shape's existing nodes are of the same kind as its others.
+    growing = {pool.shape for pool in demands}
     zonal = {pool.shape for pool in demands if pool.zone}
+    zonal |= {node.shape.name for node in empty if used.get(node.name)} - growing
     for node in empty:
         if node.name in used:
-            has_zone = used[node.name] or node.shape.name in zonal
+            has_zone = node.shape.name in zonal
             demand = demands[Pool(node.shape.name, _zone(node) if has_zone else "")]
             (demand.starting if node.problem else demand.ready).append(node)
     awaiting = {pool for pool, demand in demands.items() if demand.new or demand.starting}

@@ -72,7 +72,9 @@ class NodePlan:
             if empty.is_new and empty.problem and Pool(empty.shape.name) not in self._pauses:
                 self.packer.imagined.expect(empty.node, empty.shape.name)
 
-    def pack(self, state: ClusterState, queue: Queue, ordered: Counter[Pool]) -> Iterator[None]:
+    def pack(
+        self, state: ClusterState, queue: Queue, ordered: Counter[Pool], *, lowers_price: bool
+    ) -> Iterator[None]:
         """Packs the entries that a new node could help. Yields wherever the caller may pause.
 
         `ordered` has the nodes that were asked for earlier, and that have yet to come.
@@ -101,8 +103,9 @@ class NodePlan:
             with isolated("packing a pod onto new nodes"):
                 gangs[self._place(request, gang)] = gang
             yield
-        with isolated("lowering the price of the new nodes"):
-            yield from lower_price(self.packer, list(gangs), ordered)
+        if lowers_price:
+            with isolated("lowering the price of the new nodes"):
+                yield from lower_price(self.packer, list(gangs), ordered)
         for packed, gang in gangs.items():
             uids = (member.uid for member in packed.request.members)
             self.notices |= dict.fromkeys(uids, self._settle(packed, gang))
@@ -199,7 +202,10 @@ class NodePlan:
             for name, amount in member.needs.resources:
                 if all(offer.get(name, 0) < amount for offer in offers):
                     return f": no shape has enough {name} among its resources"
-            if reaches := self._scratch.volumes.mounts_of(member.pod).reaches:
+            mounts = self._scratch.volumes.mounts_of(member.pod)
+            if mounts.problem:
+                return f": {mounts.problem}"
+            if reaches := mounts.reaches:
                 zones = imagined.zones.to_try(member.pod) or [""]
                 pools = (Pool(shape, zone) for shape in imagined.machines for zone in zones)
                 labels = (imagined.machine_in(pool).all_labels for pool in pools)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpudeck.autoscaling.demand import Demand, demand_by_pool
 from gpudeck.autoscaling.node_plan import NodePlan
 from gpudeck.autoscaling.placeholders import ZONE_LABEL, Placeholder, Pool
-from gpudeck.autoscaling.shape_status import Abandoned, Cause, ShapeReport, ShapeStatus
+from gpudeck.autoscaling.shape_status import Cause, Orders, ShapeReport, ShapeStatus
 from gpudeck.autoscaling.survey import ShapeNodes, measure, survey
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.queue import Queue
@@ -45,8 +45,8 @@ class Review:
         for placeholder in sorted(standing):
             self.standing[placeholder.pool].append(placeholder)
 
-    def run(self) -> Iterator[None]:
-        """Yields wherever the caller may pause."""
+    def run(self, *, lowers_price: bool = True) -> Iterator[None]:
+        """Yields wherever the caller may pause. Lowering the price changes only the new nodes."""
         # 1. The existing nodes show what a shape really is, and whether the shape works again.
         scratch = self._scratch_copy()
         new_since = dict.fromkeys(self.nodes, self._asked_before)
@@ -58,20 +58,16 @@ class Review:
 
         # 2. The entries that the cycle has left are packed onto those nodes, and onto new ones.
         ordered = self._ordered()
-        abandoned = self._abandoned()
-        coming = ordered | abandoned
+        coming = self._note_coming(ordered)
         self.plan = plan = NodePlan(scratch, self.nodes, self.statuses, coming, self._now)
-        yield from plan.pack(self._state, self._queue, ordered)
+        yield from plan.pack(self._state, self._queue, ordered, lowers_price=lowers_price)
 
         # 3. Each node that is planned on, and has no tenant yet, needs a placeholder.
         self.demands = demand_by_pool(
             plan.empty.values(), plan.packer.new_nodes.values(), plan.used
         )
 
-        # 4. A node that is no longer needed may come all the same, so it counts against maxNodes.
-        self._note_abandoned(ordered, abandoned)
-
-        # 5. A pool whose nodes are overdue is not asked for again for a while.
+        # 4. A pool whose nodes are overdue is not asked for again for a while.
         earlier = dict(self.statuses)
         for pool, demand in self.demands.items():
             if demand.is_overdue(self.standing[pool], self._asked_before):
@@ -109,35 +105,45 @@ class Review:
                 ordered[zonal if ordered[zonal] > 0 else Pool(shape)] -= 1
         return +ordered
 
-    def _abandoned(self) -> Counter[Pool]:
-        """Returns the abandoned nodes that may still come."""
-        abandoned = Counter[Pool]()
-        for shape, status in self.statuses.items():
-            nodes = self.nodes[shape]
-            for zone, record in status.abandoned.items():
-                if record.at > self._asked_before:
-                    # A node's creation time is in whole seconds.
-                    came = nodes.created_since(record.at.replace(microsecond=0), zone)
-                    abandoned[Pool(shape, zone)] = record.nodes - came
-        return +abandoned
+    def _note_coming(self, ordered: Counter[Pool]) -> Counter[Pool]:
+        """Returns the nodes that may come, including those whose placeholders have been withdrawn.
 
-    def _note_abandoned(self, ordered: Counter[Pool], abandoned: Counter[Pool]) -> None:
-        """In a shape that states its zone, any node that comes takes up the next placeholder."""
-        needed = Counter(self.plan.packer.new_nodes.values())
+        In a shape that states its zone, any node that comes takes up the next placeholder, so
+        nothing has to be remembered.
+        """
+        coming = ordered.copy()
         for shape in self._state.settings.shapes:
-            status = self.statuses[shape.name]
-            pauses = status.pauses(self._now)
-            records = {
-                zone: record
-                for zone, record in status.abandoned.items()
-                if abandoned[Pool(shape.name, zone)]
-            }
-            for pool in ordered - (needed | abandoned):
-                is_given_up = "" in pauses or pool.zone in pauses
-                is_open = ZONE_LABEL not in shape.machine.labels
-                if pool.shape == shape.name and is_open and not is_given_up:
-                    records[pool.zone] = Abandoned(ordered[pool], self._now)
-            self.statuses[shape.name] = replace(status, abandoned=records)
+            if ZONE_LABEL not in shape.machine.labels:
+                status = self.statuses[shape.name]
+                by_zone = Counter(
+                    {pool.zone: ordered[pool] for pool in ordered if pool.shape == shape.name}
+                )
+                orders = self._updated(status, self.nodes[shape.name], by_zone)
+                self.statuses[shape.name] = replace(status, orders=orders)
+                if orders:
+                    left = orders.outstanding(self.nodes[shape.name].created_since(orders.since))
+                    coming |= Counter({Pool(shape.name, zone): left[zone] for zone in left})
+        return coming
+
+    def _updated(
+        self, status: ShapeStatus, nodes: ShapeNodes, ordered: Counter[str]
+    ) -> Orders | None:
+        orders = status.orders
+        earlier = Counter[str]()
+        if orders and orders.since > self._asked_before:
+            earlier = orders.outstanding(nodes.created_since(orders.since))
+        pauses = status.pauses(self._now)
+        # Nothing is expected any more of a pool that has been paused.
+        outstanding = {
+            zone: count
+            for zone, count in (earlier | ordered).items()
+            if pauses.keys().isdisjoint(["", zone])
+        }
+        if not outstanding or outstanding == earlier:
+            return orders if outstanding else None
+        # A node's creation time is in whole seconds, so this second's nodes are added back.
+        since = self._now.replace(microsecond=0)
+        return Orders(since, dict(Counter(outstanding) + nodes.created_since(since)))
 
     def _scratch_copy(self) -> ClusterState:
         scratch = self._state.scratch_copy()
@@ -175,7 +181,7 @@ class Review:
             zone_setbacks = {
                 zone: setback
                 for zone, setback in status.zone_setbacks.items()
-                if setback.holds(self._now) and not nodes.created_since(setback.at, zone)
+                if setback.holds(self._now) and not nodes.created_since(setback.at)[zone]
             }
             self.statuses[shape] = replace(status, zone_setbacks=zone_setbacks)
 

@@ -118,11 +118,18 @@ class Setback(msgspec.Struct, frozen=True):
         return f"is stopped after {self.failures} tries, as {self.message}"
 
 
-class Abandoned(msgspec.Struct, frozen=True):
-    """Nodes whose placeholders were withdrawn, and that the autoscaler may have launched."""
+class Orders(msgspec.Struct, frozen=True, rename="camel"):
+    """The nodes that the autoscaler may have launched. Withdrawing a placeholder stops none."""
 
-    nodes: Count
-    at: Time
+    since: Time
+    by_zone: dict[str, Count]
+    """The key is empty where the zone was left to the autoscaler."""
+
+    def outstanding(self, came: Counter[str]) -> Counter[str]:
+        """`came` counts by zone the nodes that have been created since."""
+        ordered = Counter(self.by_zone)
+        anywhere = Counter({"": (came - ordered).total()})
+        return ordered - came - anywhere
 
 
 class ShapeStatus(records.Record, frozen=True, omit_defaults=True, rename="camel"):
@@ -136,8 +143,7 @@ class ShapeStatus(records.Record, frozen=True, omit_defaults=True, rename="camel
     """How often each waiting gang got only some of its nodes."""
     zone_setbacks: dict[str, Setback] = msgspec.field(default_factory=dict)
     """The zones in which no node came. A zone that is out of machines pauses no other zone."""
-    abandoned: dict[str, Abandoned] = msgspec.field(default_factory=dict)
-    """By zone. The key is empty where the zone was left to the autoscaler."""
+    orders: Orders | None = None
 
     @classmethod
     def of(cls, shape: NodeShape, stored: Mapping[str, str]) -> Self:

@@ -53,12 +53,10 @@ class ShapeNodes:
     def count(self) -> int:
         return len(self.every)
 
-    def created_since(self, time: datetime, zone: str) -> int:
-        """An empty zone stands for every zone."""
-        return sum(
-            node.metadata.created >= time and zone in ("", node.metadata.labels.get(ZONE_LABEL))
-            for node in self.every
-        )
+    def created_since(self, time: datetime) -> Counter[str]:
+        """Counts the nodes by zone."""
+        recent = (node.metadata for node in self.every if node.metadata.created >= time)
+        return Counter(metadata.labels.get(ZONE_LABEL, "") for metadata in recent)
 
 
 def survey(

@@ -92,9 +92,12 @@ def in_each_zone(
     """A group that has no zone of its own spans the nodes' zones and any zone that is asked for."""
     if ZONE_LABEL in template.labels:
         return [template]
-    existing = sorted(set(filter(None, (node.metadata.labels.get(ZONE_LABEL) for node in nodes))))
+    zoned = [node.metadata.labels for node in nodes if ZONE_LABEL in node.metadata.labels]
+    existing = sorted({labels[ZONE_LABEL] for labels in zoned})
+    # A CSI driver repeats the zone in a label of its own.
+    keys = {ZONE_LABEL}.union(key for labels in zoned for key in labels if key.endswith("/zone"))
     zonal = [
-        replace(template, labels={**template.labels, ZONE_LABEL: zone})
+        replace(template, labels={**dict.fromkeys(keys, zone), **template.labels})
         for zone in dict.fromkeys([*existing, *zones_asked_for(pods)])
     ]
     return zonal if existing else [template, *zonal]

@@ -61,7 +61,7 @@ class AutoscalingController:
         if self._shapes and state.pods.unbound:
             with isolated("reserving the new nodes"):
                 review = self._review([], {})
-                list(review.run())
+                list(review.run(lowers_price=False))
                 self._reserve(review)
 
     async def run(self) -> None:
