@@ -108,7 +108,8 @@ class NodePlan:
                 yield from lower_price(self.packer, list(gangs), ordered)
         for packed, gang in gangs.items():
             uids = (member.uid for member in packed.request.members)
-            self.notices |= dict.fromkeys(uids, self._settle(packed, gang))
+            with isolated("noting what a pod gets"):
+                self.notices |= dict.fromkeys(uids, self._settle(packed, gang))
             yield
 
     def _request(

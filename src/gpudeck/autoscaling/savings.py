@@ -149,11 +149,11 @@ class _Repacking:
     def _may_save(self, moved: Iterable[Packed], shape: str, cost: _Cost) -> bool:
         """Rules out a trial that would not save even if one node of the shape took every pod."""
         nodes = self._packer.new_nodes
-        left = {placement.node for entry in moved for placement in entry.placements.values()}
-        staying = [pool for node, pool in nodes.items() if node not in left]
-        if all(nodes[node].shape == shape for node in left & nodes.keys()) and not self._free:
+        vacated = {placement.node for entry in moved for placement in entry.placements.values()}
+        staying = [pool for node, pool in nodes.items() if node not in vacated]
+        if all(nodes[node].shape == shape for node in vacated & nodes.keys()) and not self._free:
             # The pods of one node may fit into the room that is left on the others.
-            return len(left) == 1 and bool(staying)
+            return len(vacated) == 1 and bool(staying)
         return self._cost(staying if self._free else [*staying, Pool(shape)]) < cost
 
     def _place(self, entries: Iterable[Packed], shape: str) -> Generator[None, None, bool]:
