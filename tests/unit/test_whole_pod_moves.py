@@ -1,12 +1,16 @@
 """defrag moves pods with volumes, ports, affinity and spread only where they really can go."""
 
 from collections import Counter
+from datetime import timedelta
 
 import pytest
 
+from gpudeck.decisions.upkeep import follow_defrag
 from gpudeck.delivery import dra
 from gpudeck.kube.footprints import rules_of
 from gpudeck.kube.objects import PodClaim
+from gpudeck.model.expectations import Expectation
+from gpudeck.model.grants import Share
 from gpudeck.model.settings import Settings
 from gpudeck.operations.defrag.planner import DefragPlanner, moved_pod
 from tests.unit.whole_fleets import WholeFleet
@@ -59,3 +63,13 @@ def test_only_gpudecks_own_resource_claim_lets_a_pod_leave_its_node():
 
     assert sum(moves_between_nodes(seed, dra.TEMPLATE) for seed in range(8)) > 0
     assert sum(moves_between_nodes(seed, "network") for seed in range(8)) == 0
+
+
+def test_the_leader_keeps_room_for_nobody_on_several_nodes():
+    state = WholeFleet(0).snapshot().state
+    until = state.clock.now() + timedelta(minutes=1)
+    for name in ("node-0", "node-1"):
+        share = Share(state.ledger.hosts[name].cards[0].uuid, 0, 1024)
+        state.nodes.expected[name] = (Expectation("", (share,), until),)
+    list(follow_defrag(state))
+    assert {room.allocation.node for room in state.reservations} == {"node-0", "node-1"}

@@ -70,7 +70,8 @@ class Reservation:
 
     @property
     def key(self) -> Reserved:
-        return _key(self.pod, self.workload)
+        """Room that is kept for nobody goes by the name of its node."""
+        return _key(self.pod or self.allocation.node, self.workload)
 
     @property
     def terms(self) -> Terms:

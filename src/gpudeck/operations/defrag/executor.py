@@ -69,11 +69,11 @@ class Executor:
             await self._until(partial(self._evict, move, dry_run=True))
         for number, move in enumerate(stage.gain.moves):
             # The freed card is reserved too, or new pods would fill it as fast as it is emptied.
-            freed = [room, Room(move.source.node, move.source.charges)]
-            if move.source.node == room.node:
-                freed = [room._replace(charges=room.charges + move.source.charges)]
+            freed = room, Room(move.source.node, move.source.charges)
             target = move.target.allocation
-            others = self._other_cards(move) if stage.gain.frees_more_than_cards else ()
+            # In any free room there, the waiter would take what the pod needs to go back.
+            is_exposed = stage.gain.frees_more_than_cards and target.node != move.source.node
+            others = [await self._free_room_on(move.source.node)] if is_exposed else []
             await self._reserver.keep_only(
                 *freed, *others, Room(target.node, target.charges, move.uid, move.source.workload)
             )
@@ -83,18 +83,13 @@ class Executor:
             await self._reserver.keep_only(room._replace(pod=waiter.metadata.uid))
             await self._until(partial(self._why_unplaced, waiter))
 
-    def _other_cards(self, move: Move) -> tuple[Room, ...]:
-        """On any other card of the node, the waiter would take what the pod needs to go back."""
-        node = move.source.node
-        used = {charge.card for charge in move.source.charges}
-        if move.target.node == node:
-            return ()
-        cards = (
-            card for card in self._start.state.ledger.hosts[node].cards if card.uuid not in used
-        )
-        return (
-            Room(node, tuple(Charge(card.uuid, card.offered_mib, whole=True) for card in cards)),
-        )
+    async def _free_room_on(self, node: str) -> Room:
+        ledger = (await of_live_cluster(self._client)).state.ledger
+        if node not in ledger.hosts:
+            raise InputError(f"stopped: the node {node} is gone; plan again")
+        free_mib = ledger.table.free_mib[:, ledger.table.columns[node]].tolist()
+        cards = zip(ledger.hosts[node].cards, free_mib, strict=False)
+        return Room(node, tuple(Charge(card.uuid, mib) for card, mib in cards if mib > 0))
 
     async def _check(self, stage: Stage, moves: Sequence[Move]) -> None:
         """Raises unless the rest of the stage can still succeed in the cluster as it is now."""

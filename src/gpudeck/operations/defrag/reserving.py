@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from datetime import UTC, datetime, timedelta
+from itertools import starmap
 from typing import NamedTuple
 
 from gpudeck.kube.client import Client
@@ -42,7 +44,12 @@ class Reserver:
 
     async def keep_only(self, *rooms: Room) -> None:
         """Replaces the reservations with one write for each node, so that no pod slips in."""
-        self._rooms = rooms
+        # The scheduler keeps only one room for nobody on each node.
+        for_nobody = defaultdict[str, tuple[Charge, ...]](tuple)
+        for room in rooms:
+            if not room.pod:
+                for_nobody[room.node] += room.charges
+        self._rooms = (*starmap(Room, for_nobody.items()), *(room for room in rooms if room.pod))
         nodes = {room.node for room in rooms}
         for node in self._annotated - nodes:
             await self._write(node)
