@@ -135,6 +135,37 @@ async def test_a_pod_that_stays_after_all_is_counted_again(lab, is_leader_lost):
     await ends_as(lab, "train", "Complete")
 
 
+async def test_a_gang_job_survives_a_change_of_leader_halfway_through_its_eviction(lab):
+    await lab.add_nodes(node("gpu", cards(count=4)))
+    await lab.create(job("train", pods=4, options={"gang-size": "4"}))
+    first = await bound(lab, 4)
+    evictions = []
+
+    async def refuse_after_one(request, forward):
+        if request.path.endswith("/eviction") and b"All" not in await request.read():
+            evictions.append(request.path)
+            if len(evictions) > 1:
+                return web.Response(status=502)
+        return await forward()
+
+    async def is_stuck():
+        return len(evictions) > 1
+
+    lab.relay.intercept = refuse_after_one
+    await lab.create(pod("urgent", 1, priorityClassName="high"))
+    await eventually(is_stuck)
+    await lab.scheduler.process.stop()
+    # A member crashes, now that a peer has gone.
+    crashed = next(found.name for found in await lab.pods() if found.name in evictions[1])
+    await lab.patch(crashed, {"status": {"phase": "Failed"}}, "/status")
+    lab.relay.reset()
+    await lab.start_scheduler()
+    await lab.running("urgent")
+    await lab.settled(running=1, waiting=4)
+    assert not first & {found.name for found in await lab.pods() if found.name != crashed}
+    assert "failed" not in await status_of(lab, "train")
+
+
 @pytest.mark.settings(overSharePolicy="evict")
 async def test_an_eviction_for_the_pods_own_fault_counts_even_where_disruptions_do_not(lab):
     lab.box.nodes.check_period_s = 0.5
