@@ -101,6 +101,20 @@ async def test_a_job_does_not_count_a_victim_that_kube_scheduler_deletes(lab):
     assert f'"{lab.namespace}"' not in told
 
 
+@pytest.mark.settings(takeCpuPods=True)
+async def test_a_pod_without_cards_preempts_the_lowest_job_which_does_not_count_it(lab):
+    await lab.add_nodes(node("gpu", cards(), cpu=8, count=3))
+    limits = {GPU: 1, "cpu": 8}
+    await lab.create(*(job(name, limits, priorityClassName="middle") for name in ("one", "two")))
+    kept = await bound(lab, 2)
+    await lab.create(job("lowest", limits))
+    await bound(lab, 3)
+    await lab.place(pod("urgent", {"cpu": 8}, priorityClassName="high"))
+    await lab.settled(running=3, waiting=1)
+    assert await bound(lab, 3) == {"urgent", *kept}
+    assert "failed" not in await status_of(lab, "lowest")
+
+
 @pytest.mark.parametrize("is_leader_lost", [False, True])
 async def test_a_pod_that_stays_after_all_is_counted_again(lab, is_leader_lost):
     await lab.add_nodes(node("gpu", cards()))

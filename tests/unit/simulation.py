@@ -352,9 +352,10 @@ class Simulation:
             await asyncio.sleep(self.latency_s)
         if path.startswith(_OWN_PODS):
             del self.stand_ins[path.split("/")[6]]
-        elif path == "/api/v1/pods":
+        elif path.endswith("/pods"):
             node = query["fieldSelector"].removeprefix("spec.nodeName=")
             listed = [pod for pod in self.pods.values() if pod.spec.node_name == node]
+            listed = [pod for pod in listed if path == "/api/v1/pods" or pod.path.startswith(path)]
             return msgspec.json.encode({"metadata": {}, "items": listed})
         elif path.endswith("/binding"):
             self.before_binding(self._pod_at(path), dry_run=True)

@@ -65,8 +65,9 @@ def manifest(stand_in: StandIn, *, owner: Metadata, image: str) -> Json:
         "image": image,
         "resources": {"requests": dict(stand_in.requests), "limits": dict(stand_in.requests)},
         "ports": [
-            {"hostIP": address, "protocol": protocol, "hostPort": port, "containerPort": port}
-            for protocol, port, address, _ in stand_in.ports
+            {"hostIP": port.address, "protocol": port.protocol}
+            | dict.fromkeys(("hostPort", "containerPort"), port.number)
+            for port in stand_in.ports
         ],
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }

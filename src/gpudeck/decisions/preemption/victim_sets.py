@@ -100,6 +100,20 @@ def open_to_a_pod_without_cards(
     }
 
 
+def mildest(
+    state: ClusterState, options: Mapping[str, list[str]], pdb_violations: Mapping[str, int]
+) -> dict[str, list[str]]:
+    """Keeps one node: by kube-scheduler's own ranking, but for its last rule on the pods' ages."""
+
+    def harm(node: str) -> tuple[int, int, int, int]:
+        held = filter(None, map(state.ledger.allocations.get, options[node]))
+        # With this offset no priority is negative, so one more victim never lowers the sum.
+        priorities = [allocation.priority + (1 << 31) for allocation in held]
+        return pdb_violations[node], max(priorities, default=0), sum(priorities), len(priorities)
+
+    return {node: options[node] for node in sorted(options, key=harm)[:1]}
+
+
 def corrected(
     state: ClusterState,
     attempt: Attempt,

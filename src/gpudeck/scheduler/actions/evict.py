@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Literal
 
@@ -19,8 +19,8 @@ from gpudeck.kube.events import record_event
 from gpudeck.kube.evictions import evict, preempt
 from gpudeck.kube.leases import Term
 from gpudeck.kube.objects import Condition, Pod, timestamp
-from gpudeck.kube.paths import DISRUPTION_BUDGETS, path_to
-from gpudeck.kube.watching import pods_on
+from gpudeck.kube.paths import DISRUPTION_BUDGETS, PODS, path_to
+from gpudeck.kube.watching import list_all
 from gpudeck.model.gangs import EVICTION_CONDITION
 from gpudeck.scheduler import metrics
 from gpudeck.scheduler.actions import eviction_messages as messages
@@ -106,17 +106,19 @@ class Evictor:
                 pod, Condition(REFUSED_NODES_CONDITION, "True", nodes, "PreemptionFailed")
             )
 
-    async def prepare(self, approved: Mapping[str, Sequence[str]]) -> None:
-        """Does what comes before an eviction, for the victims that kube-scheduler will delete.
-
-        `approved` has the victims' UIDs by node.
-        """
+    async def prepare(self, preemptor: Pod, node: str, uids: Sequence[str]) -> None:
+        """Does what comes before an eviction, for the victims that kube-scheduler will delete."""
+        state = self._state
+        victims = (state.pods.occupants.get(uid) for uid in uids)
+        names = [pod.full_name if pod else uid for pod, uid in zip(victims, uids, strict=True)]
+        log.info("kube-scheduler is to delete %s for %s", ", ".join(names), preemptor.full_name)
         await self._stand_ins.put_up()
-        with logging_failures("preparing for kube-scheduler's victims"):
-            for node, uids in approved.items():
-                if any(map(self.jobs.is_jobs, uids)):
-                    pods = await pods_on(self._client, node)
-                    await self.jobs.excuse(pod for pod in pods if pod.metadata.uid in uids)
+        allocations = state.ledger.allocations
+        on_node = {"fieldSelector": f"spec.nodeName={node}"}
+        for namespace in {allocations[uid].namespace for uid in uids if self.jobs.is_jobs(uid)}:
+            with logging_failures(f"finding the victims on {node}"):
+                pods = await list_all(self._client, path_to(PODS, namespace), Pod, on_node)
+                await self.jobs.excuse(pod for pod in pods if pod.metadata.uid in uids)
 
     async def finish_gangs(self) -> None:
         """Finishes each eviction of a gang that an error or a change of leader has interrupted."""

@@ -94,6 +94,11 @@ class PreemptionArgs(msgspec.Struct, rename="pascal"):
     pod: Pod
     node_name_to_meta_victims: dict[str, Victims] | None
 
+    @property
+    def pdb_violations(self) -> dict[str, int]:
+        by_node = self.node_name_to_meta_victims or {}
+        return {node: victims.budget_violations for node, victims in by_node.items()}
+
     def picked(self, within_pdbs: bool) -> dict[str, list[str]]:
         """kube-scheduler would break a PodDisruptionBudget if it saw no other way."""
         return {

@@ -9,8 +9,9 @@ from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.cycle import Cycle
 from gpudeck.decisions.gang_requests import STARTING
 from gpudeck.decisions.placing import Shortlist, scores
-from gpudeck.decisions.preemption.victim_sets import open_to_a_pod_without_cards
+from gpudeck.decisions.preemption.victim_sets import mildest, open_to_a_pod_without_cards
 from gpudeck.kube.errors import KubeError
+from gpudeck.kube.objects import Pod
 from gpudeck.kube.paths import PODS, path_to
 from gpudeck.model.errors import InputError
 from gpudeck.model.reasons import Reason
@@ -104,8 +105,8 @@ class Extender:
         if state.gangs.holds_back(args.pod):
             return PreemptionResult.of({})
         if not needs.request.asks:
-            picked = args.picked(within_pdbs=False)
-            return PreemptionResult.of(open_to_a_pod_without_cards(state, needs, picked))
+            options = open_to_a_pod_without_cards(state, needs, args.picked(within_pdbs=False))
+            return await self._approve(args.pod, mildest(state, options, args.pdb_violations))
         queue = self._cycle.queue
         if args.pod.metadata.uid not in queue.pods:
             queue.refused(args.pod, needs, frozenset())
@@ -114,8 +115,12 @@ class Extender:
         for _ in self._cycle.preemptions.correct(args.pod, args.picked, approved):
             await pacer.pause_if_due()
         state.changed.emit()
-        if approved:
-            await self._evictor.prepare(approved)
+        return await self._approve(args.pod, approved)
+
+    async def _approve(self, pod: Pod, approved: dict[str, list[str]]) -> PreemptionResult:
+        """`approved` has at most one node, so it is certain which victims are going."""
+        for node, uids in approved.items():
+            await self._evictor.prepare(pod, node, uids)
         return PreemptionResult.of(approved)
 
     async def bind(self, args: BindingArgs) -> BindingResult:
