@@ -141,12 +141,21 @@ class EvictionChecker:
         choices = (combinations(rivals, count) for count in range(len(rivals), -1, -1))
         for reserved in islice(chain.from_iterable(choices), _MOST_CHOICES_OF_RIVALS):
             for last in range(self._victims.index(victim), len(self._victims)):
-                others = {*running, *_pods_of(reserved)} - {*self._victims[: last + 1]} - spared
-                if self._could_start(entry, others) and not self._could_start(
-                    entry, others | spared
+                gone = {*self._victims[: last + 1], *spared}
+                others = {*running} - gone
+                arrivals = {*_pods_of(reserved)} - gone
+                if self._could_all_start(entry, arrivals, others) and not self._could_all_start(
+                    entry, arrivals, others | spared
                 ):
                     return True
         return False
+
+    def _could_all_start(self, entry, rivals, others):
+        """The rivals have to fit on the nodes that they got, and the entry on any node."""
+        return self._could_start(entry, others | rivals) and all(
+            place(self._cluster, pod, pod.node, list(map(holder_of, (others | rivals) - {pod})))
+            for pod in rivals
+        )
 
     def _could_start(self, entry, others):
         holders = list(map(holder_of, others))

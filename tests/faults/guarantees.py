@@ -88,10 +88,15 @@ def _are_borrowers(cluster, entry, holdings, victims):
         # Small shares also borrow each card that they keep from being whole, beyond the guarantee.
         cards_left = {uuid for holder in left for uuid in holder.mib_by_card}
         wants_whole_cards = not any(pod.needs.mib for pod in entry.pods)
-        spoils_cards = team.unit == "cards" and len(cards_left) >= team.guaranteed
+        of_others = {
+            uuid for holder in _holders(holdings, without=own) for uuid in holder.mib_by_card
+        }
+        spoils_cards = team.unit == "cards" and len(cards_left - of_others) >= team.guaranteed
         spoils_cards &= all(pod.needs.mib for victim in taken for pod in victim.pods)
         spoils_cards &= all(
-            cards_left.isdisjoint(holder.mib_by_card) for victim in taken for holder in own[victim]
+            (cards_left | of_others).isdisjoint(holder.mib_by_card)
+            for victim in taken
+            for holder in own[victim]
         )
         if not (is_borrowed or (wants_whole_cards and spoils_cards)):
             return False

@@ -6,7 +6,7 @@ from tests.builders import gang, gpus, pod
 from tests.faults.cluster import Team
 from tests.unit.judged import Judged, declaring
 from tests.unit.virtual_time import in_virtual_time
-from tests.whole_pods import asking, attach_limit, bound_claim, mounting
+from tests.whole_pods import HOSTNAME, asking, attach_limit, bound_claim, mounting
 
 
 def whole(name, container=1, **fields):
@@ -68,3 +68,14 @@ async def test_made_room_is_kept_while_the_victim_of_another_pod_is_still_there(
     await sim.after(seconds=15)
     assert sim.state.reservations.find("a-first-0") is first_room
     assert (await sim.complaints(), sim.evicted) == ([], ["a-quick", "a-slow"])
+
+
+@in_virtual_time
+async def test_the_victims_of_an_earlier_preemptor_count_as_gone_for_the_teams_limit():
+    full, roomy = ({"nodeSelector": {HOSTNAME: name}} for name in ("gpu-0", "gpu-1"))
+    sim = Judged(gpus(2, 2), teams={"a": Team("cards", 3, 3)})
+    await sim.after(
+        *map(declaring, gang("a-job", 2, 1, priority=1, **full)), whole("a-lone", **roomy)
+    )
+    sim.apply(whole("a-first", priority=9, **full), whole("a-second", priority=5, **roomy))
+    assert (await sim.complaints(), sim.evicted) == ([], ["a-job-0", "a-job-1"])

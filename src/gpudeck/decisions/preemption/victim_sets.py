@@ -40,7 +40,9 @@ def _within_limit(state: ClusterState, attempt: Attempt, chosen: VictimSet) -> V
     if not account.passed_by(chosen.placement.allocation, attempt.bound):
         return chosen
     in_team = state.ledger.allocations.keys() & teammates(state, attempt.needs)
-    chosen = replace(chosen, leaving=(*chosen.leaving, *filter(rules.is_leaving, in_team)))
+    # Another preemptor's room counts against the limit, so its victims have to count as gone.
+    going = {*filter(rules.is_leaving, in_team), *in_team & chosen_victims(state)}
+    chosen = replace(chosen, leaving=(*chosen.leaving, *sorted(going - {*chosen.victims}, key=str)))
     gone = {*chosen.leaving, *chosen.victims}
     account.discount(gone & (in_team | state.reservations.by_key.keys()))
     if not (excess := Counter(account.passed_by(chosen.placement.allocation, attempt.bound))):
