@@ -6,12 +6,12 @@ import pytest
 
 from gpudeck.sandbox import binaries
 from tests.builders import allowing, cards, deployment, gang, node, pod, simulated, team
+from tests.controlplane.storage import create_claim
 from tests.waiting import eventually
 from tests.whole_pods import (
     HOSTNAME,
     ZONE,
     asking,
-    bound_claim,
     kept_apart,
     mounting,
     spread_over,
@@ -72,7 +72,7 @@ async def test_a_team_reclaims_for_a_volume_a_network_card_and_a_spread_gang(lab
     await borrower.create(deployment(sweep, replicas=12))
     await borrower.settled(running=12)
 
-    await lab.apply(*bound_claim("models", namespace=lab.namespace, zone="c"))
+    await create_claim(lab, "models", zone="c")
     chat = await lab.place(pod("chat", asking(1, cpu=6, **{NIC: 1}), **mounting("models")))
     assert chat.node == "c"
 
@@ -96,8 +96,8 @@ async def test_a_neighbours_infeasible_resize_does_not_keep_a_gang_off_its_node(
     wanted = {"requests": {"cpu": "100"}, "limits": {"cpu": "100"}}
     resize = {"spec": {"containers": [{"name": "main", "resources": wanted}]}}
     path = f"{lab.pods_path}/neighbour"
-    await lab.client.patch(f"{path}/resize", resize, strategy="strategic-merge")
     written = {"status": {"containerStatuses": [status], "conditions": [infeasible]}}
     await lab.client.patch(f"{path}/status", written, strategy="strategic-merge")
+    await lab.client.patch(f"{path}/resize", resize, strategy="strategic-merge")
     await lab.create(*gang("job", 2, asking(1, cpu=3)))
     await lab.settled(running=3)

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.entries import Entry, QueuedPod
 from gpudeck.kube.objects import Pod
-from gpudeck.model.kept_room import Purpose
 from gpudeck.placement.reservations import Reservation
 from gpudeck.placement.transaction import Transaction
 
@@ -50,9 +49,9 @@ def still_suits(state: ClusterState, queued: QueuedPod, room: Reservation) -> bo
     node = room.allocation.node
     with Transaction(state.ledger) as transaction:
         # Another pod's victims would count beside the room that they are to leave to that pod.
-        for other in state.reservations.of(Purpose.PREEMPTION):
-            for key in other.awaited:
-                transaction.release(key)
+        awaited = {key for other in state.reservations for key in other.awaited}
+        for key in awaited.intersection(state.ledger.allocations_on(node)):
+            transaction.release(key)
         if not state.ledger.is_sound(room.allocation):
             return False
         with state.reservations.lifted(queued.uid):
