@@ -23,7 +23,7 @@ from gpudeck.autoscaling.packing import Packer
 from gpudeck.clock import Clock
 from gpudeck.cluster.described import node_of, open_host
 from gpudeck.cluster.state import ClusterState
-from gpudeck.decisions.gang_plans import GangRequest, WaitingMember
+from gpudeck.decisions.gang_members import GangRequest, WaitingMember
 from gpudeck.decisions.placing import best_placement
 from gpudeck.kube.objects import Metadata, Pod
 from gpudeck.model.gangs import Quorum

@@ -21,7 +21,8 @@ from gpudeck.operations.defrag.planner import DefragPlanner
 from gpudeck.operations.explain.diagnosis.diagnose import diagnose
 from gpudeck.placement.effort import UNITS_PER_PREEMPTION, Effort
 from gpudeck.placement.losses import Importance, Weight
-from gpudeck.placement.victims import Evictable, VictimRules, VictimSearch
+from gpudeck.placement.victim_rules import Evictable, VictimRules
+from gpudeck.placement.victims import VictimSearch
 from gpudeck.snapshots.described import of_cluster_file
 from tests.builders import (
     COMPUTE,

@@ -21,7 +21,7 @@ from gpudeck.cluster.convert import workload_of
 from gpudeck.cluster.described import open_host
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.entries import Certainty, Entry
-from gpudeck.decisions.gang_plans import GangRequest, WaitingMember
+from gpudeck.decisions.gang_members import GangRequest, WaitingMember
 from gpudeck.decisions.gang_requests import why_incomplete
 from gpudeck.decisions.queue import Queue
 from gpudeck.kube.fit_errors import fit_error_of

@@ -13,7 +13,9 @@ from gpudeck.autoscaling.imagined_nodes import ImaginedNodes
 from gpudeck.autoscaling.notices import NoticeReason
 from gpudeck.autoscaling.placeholders import ZONE_LABEL, Pool
 from gpudeck.cluster.state import ClusterState
-from gpudeck.decisions.gang_plans import GangPlan, GangRequest, WaitingMember, plan_gang
+from gpudeck.decisions.gang_members import GangRequest, WaitingMember
+from gpudeck.decisions.gang_plans import plan_gang
+from gpudeck.decisions.gang_trials import GangPlan
 from gpudeck.decisions.placing import best_placement
 from gpudeck.fairshare.accounts import capped
 from gpudeck.kube.footprints import rules_of

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from gpudeck.autoscaling.notices import NoticeReason
 from gpudeck.autoscaling.packing import Packer, Unserved
 from gpudeck.autoscaling.placeholders import Pool
-from gpudeck.decisions.gang_plans import GangRequest
+from gpudeck.decisions.gang_members import GangRequest
 from gpudeck.placement.engine import Placement
 
 # How many of the latest nodes are packed again at once. If the first number saves, all of them are.

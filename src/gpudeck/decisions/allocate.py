@@ -11,7 +11,8 @@ from typing import NamedTuple
 from gpudeck.cluster.gangs import Gang
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.entries import Certainty, Entry
-from gpudeck.decisions.gang_plans import GangPlan, GangRequest, plan_gang
+from gpudeck.decisions.gang_members import GangRequest
+from gpudeck.decisions.gang_plans import plan_gang
 from gpudeck.decisions.gang_requests import (
     BEING_EVICTED,
     MAKING_ROOM,
@@ -20,6 +21,7 @@ from gpudeck.decisions.gang_requests import (
     why_incomplete,
     why_unplanned,
 )
+from gpudeck.decisions.gang_trials import GangPlan
 from gpudeck.decisions.made_room import start_patience, still_suits
 from gpudeck.decisions.order import Turn, in_order
 from gpudeck.decisions.placing import adjusted, best_placement, in_reservation

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from gpudeck.cluster.gangs import Gang
 from gpudeck.cluster.state import ClusterState
-from gpudeck.decisions.gang_plans import GangRequest, WaitingMember
+from gpudeck.decisions.gang_members import GangRequest, WaitingMember
 from gpudeck.decisions.gang_requests import STARTING, request_of
 from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.kube.objects import Pod

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from gpudeck.cluster.gangs import Gang, Progress
 from gpudeck.cluster.state import ClusterState
-from gpudeck.decisions.gang_plans import GangPlan, GangRequest, WaitingMember
+from gpudeck.decisions.gang_members import GangRequest, WaitingMember
+from gpudeck.decisions.gang_trials import GangPlan
 from gpudeck.kube.footprints import rules_of
 from gpudeck.model.gangs import MAX_GANG_SIZE, Quorum
 from gpudeck.model.reasons import Reason, ReasonCode

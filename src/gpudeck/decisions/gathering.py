@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.entries import Entry
-from gpudeck.decisions.gang_plans import GangRequest
+from gpudeck.decisions.gang_members import GangRequest
 from gpudeck.decisions.order import in_order
 from gpudeck.decisions.preemption.rules import NOT_A_POD, Attempt, nodes_of
 from gpudeck.decisions.preemption.search import Room, RoomSearch
@@ -24,7 +24,7 @@ from gpudeck.placement.caps import could_afford
 from gpudeck.placement.losses import Importance
 from gpudeck.placement.reservations import Reservation
 from gpudeck.placement.transaction import Transaction
-from gpudeck.placement.victims import Evictable, VictimRules
+from gpudeck.placement.victim_rules import Evictable, VictimRules
 
 _PERIOD_SECONDS = 1.0
 # Nodes that other pods are about to start on are left out, so a search without them is repeated.

@@ -17,7 +17,7 @@ from gpudeck.placement.caps import could_afford
 from gpudeck.placement.fit import parts_of
 from gpudeck.placement.losses import Importance, Weight
 from gpudeck.placement.needs import PodNeeds
-from gpudeck.placement.victims import Evictable
+from gpudeck.placement.victim_rules import Evictable
 
 _UNBOUNDED = 1 << 62
 

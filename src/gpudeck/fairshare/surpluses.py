@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import NamedTuple
 
-from gpudeck.placement.victims import VictimRules
+from gpudeck.placement.victim_rules import VictimRules
 
 
 class Measure(IntEnum):

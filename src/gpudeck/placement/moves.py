@@ -20,7 +20,8 @@ from gpudeck.placement.ledger import Ledger
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.table import Bools
 from gpudeck.placement.transaction import Transaction
-from gpudeck.placement.victims import Evictable, Ties, VictimRules, VictimSearch, VictimSet
+from gpudeck.placement.victim_rules import Evictable, Ties, VictimRules, VictimSet
+from gpudeck.placement.victims import VictimSearch
 
 _ANY_WHOLE_CARD = PodNeeds(Request((Ask("any"),), (frozenset({"any"}),)))
 # Some ten seconds of work for a whole plan.

@@ -7,10 +7,9 @@ copy of the node, so a victim set that is returned really makes room.
 import heapq
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
 from itertools import count, filterfalse
 from operator import attrgetter
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,82 +22,21 @@ from gpudeck.placement.ledger import Host, Ledger
 from gpudeck.placement.losses import (
     Amount,
     Cost,
-    Importance,
     Loss,
     Occupant,
-    Weight,
     cheapest_victims,
     cost_of,
 )
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.table import Bools
 from gpudeck.placement.transaction import Transaction
+from gpudeck.placement.victim_rules import Evictable, Ties, VictimRules, VictimSet
 
 # The ranking goes by a pod's largest parts. The engine then tries all of the parts.
 _PARTS_RANKED = 4
 _COPY_UNITS = 150
 _PRICE_UNITS = 40
 _SETS_COMPARED = 8
-
-
-class Evictable(NamedTuple):
-    """The terms on which a pod or a reservation may be removed."""
-
-    importance: Importance = Importance()
-    pdb: str = ""
-    """The PodDisruptionBudget that the eviction counts against."""
-    borrowed: tuple[tuple[Hashable, int], ...] = ()
-    """What the pod takes from each of its team's surpluses, if it may go only as a borrower."""
-    weight: Weight = Weight()
-    """The pod's weight, apart from its capacity."""
-    gang_weight: Weight = Weight()
-    """The weight of the other members that would have to go with the pod."""
-
-    @property
-    def draws(self) -> tuple[tuple[Hashable, int], ...]:
-        return (*self.borrowed, (self.pdb, 1)) if self.pdb else self.borrowed
-
-    def loss(self, capacity_mib: int) -> Loss:
-        """Returns the loss of this pod alone."""
-        borrowers, team_ranks, _ = self.weight
-        return Loss(self.importance, Weight(borrowers, team_ranks, capacity_mib))
-
-
-@dataclass(frozen=True)
-class VictimRules:
-    evictable: Callable[[Key], Evictable | None]
-    """This returns None for a pod or a reservation that has to stay."""
-    allowed: Mapping[Hashable, int]
-    """How many more pods each PodDisruptionBudget lets go, and how large each surplus is."""
-    is_leaving: Callable[[Key], bool] = lambda key: False
-    weighs_capacity: bool = True
-    """Whether larger victims cost more. Otherwise only the number of victims counts."""
-
-    def allows(self, drawn: Mapping[Hashable, int]) -> bool:
-        return all(amount <= self.allowed.get(key, amount) for key, amount in drawn.items())
-
-
-@dataclass(frozen=True)
-class VictimSet:
-    victims: tuple[Key, ...]
-    cost: Cost
-    placement: Placement
-    leaving: tuple[Key, ...] = ()
-    """The pods on other nodes that are already going, and that also have to be gone first."""
-
-    @property
-    def pods(self) -> list[str]:
-        """The victims' UIDs. The other victims are reservations."""
-        return [key for key in self.victims if isinstance(key, str)]
-
-
-class Ties(Protocol):
-    """The rules beside free room by which other pods can keep the pod off a node."""
-
-    def in_the_way(self, nodes: Iterable[str]) -> Mapping[str, Set[Key]]:
-        """For each node that these rules refuse, returns the pods that surely have to go."""
-
-    def allow(self, node: str, without: Iterable[Key]) -> bool: ...
 
 
 class _Option(NamedTuple):

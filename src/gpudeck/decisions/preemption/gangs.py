@@ -10,7 +10,7 @@ from gpudeck.cluster.state import ClusterState
 from gpudeck.model.kept_room import Purpose
 from gpudeck.placement.allocations import Key
 from gpudeck.placement.losses import Importance, Loss, Weight, cost_of
-from gpudeck.placement.victims import Evictable, VictimRules, VictimSet
+from gpudeck.placement.victim_rules import Evictable, VictimRules, VictimSet
 
 
 def chosen_victims(state: ClusterState) -> set[Key]:

@@ -17,7 +17,7 @@ from gpudeck.kube.objects import Pod
 from gpudeck.placement.allocations import Key
 from gpudeck.placement.losses import Importance
 from gpudeck.placement.needs import PodNeeds
-from gpudeck.placement.victims import Evictable, VictimRules
+from gpudeck.placement.victim_rules import Evictable, VictimRules
 
 # A pod that is still there this long after its grace period may never go.
 OVERDUE = timedelta(seconds=60)

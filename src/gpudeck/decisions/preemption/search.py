@@ -12,14 +12,9 @@ from itertools import chain
 import numpy as np
 
 from gpudeck.cluster.state import ClusterState
-from gpudeck.decisions.gang_plans import (
-    DOMAINS_TRIED,
-    GangRequest,
-    Trial,
-    WaitingMember,
-    effort_for,
-    room_by_domain,
-)
+from gpudeck.decisions.gang_members import GangRequest, WaitingMember
+from gpudeck.decisions.gang_plans import DOMAINS_TRIED, effort_for, room_by_domain
+from gpudeck.decisions.gang_trials import Trial
 from gpudeck.decisions.preemption.rules import Attempt, attempts
 from gpudeck.decisions.preemption.ties import PodTies
 from gpudeck.decisions.preemption.victim_sets import completed
@@ -30,7 +25,8 @@ from gpudeck.placement.engine import Placement
 from gpudeck.placement.losses import Cost
 from gpudeck.placement.table import Bools
 from gpudeck.placement.transaction import Transaction
-from gpudeck.placement.victims import VictimSearch, VictimSet
+from gpudeck.placement.victim_rules import VictimSet
+from gpudeck.placement.victims import VictimSearch
 
 _NODES_BETWEEN_PAUSES = 50
 _UNITS_PER_MEMBER = 3000

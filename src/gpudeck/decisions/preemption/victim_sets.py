@@ -22,7 +22,8 @@ from gpudeck.placement.allocations import Allocation, Key
 from gpudeck.placement.effort import Effort
 from gpudeck.placement.losses import Importance, Weight, cost_of
 from gpudeck.placement.needs import PodNeeds
-from gpudeck.placement.victims import Evictable, VictimRules, VictimSearch, VictimSet
+from gpudeck.placement.victim_rules import Evictable, VictimRules, VictimSet
+from gpudeck.placement.victims import VictimSearch
 
 
 def completed(state: ClusterState, attempt: Attempt, chosen: VictimSet) -> VictimSet | None:

@@ -8,7 +8,8 @@ from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.allocate import StartGang
 from gpudeck.decisions.cycle import Cycle
 from gpudeck.decisions.entries import Certainty
-from gpudeck.decisions.gang_plans import GangRequest, plan_gang
+from gpudeck.decisions.gang_members import GangRequest
+from gpudeck.decisions.gang_plans import plan_gang
 from gpudeck.decisions.gang_requests import why_incomplete, why_unplanned
 from gpudeck.dialects.advice import is_ours
 from gpudeck.dialects.gangs import GANG, is_routed

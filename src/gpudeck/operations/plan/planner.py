@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpudeck.admission.routing import is_taken_as_cpu_pod
 from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.node_filters import FeasibleNodes
-from gpudeck.decisions.gang_plans import GangRequest, WaitingMember
+from gpudeck.decisions.gang_members import GangRequest, WaitingMember
 from gpudeck.decisions.placing import Decision, Shortlist, best_placement, decide, decide_on, scores
 from gpudeck.decisions.preemption.rules import by_reclaim, may_preempt
 from gpudeck.delivery.interface import delivery_of

@@ -10,7 +10,7 @@ from gpudeck.autoscaling.packing import Packer
 from gpudeck.autoscaling.savings import Packed, lower_price
 from gpudeck.autoscaling.survey import measured_shapes
 from gpudeck.cluster.state import ClusterState
-from gpudeck.decisions.gang_plans import GangRequest
+from gpudeck.decisions.gang_members import GangRequest
 
 
 class NewNodes(msgspec.Struct, omit_defaults=True):

@@ -8,7 +8,8 @@ from functools import partial
 from gpudeck.cluster.convert import checked_needs
 from gpudeck.cluster.gangs import Gang, Progress
 from gpudeck.cluster.state import ClusterState
-from gpudeck.decisions.gang_plans import GangPlan, GangRequest, WaitingMember, plan_gang
+from gpudeck.decisions.gang_members import GangRequest, WaitingMember
+from gpudeck.decisions.gang_plans import plan_gang
 from gpudeck.decisions.gang_requests import (
     MEMBER_REFUSED,
     STARTING,
@@ -16,6 +17,7 @@ from gpudeck.decisions.gang_requests import (
     why_incomplete,
     why_unplanned,
 )
+from gpudeck.decisions.gang_trials import GangPlan
 from gpudeck.dialects.gangs import SIZE, TOPOLOGY
 from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.model.errors import InputError

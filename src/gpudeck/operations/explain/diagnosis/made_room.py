@@ -1,6 +1,6 @@
 """Says whether evictions are making room for a waiting pod or gang."""
 
-from gpudeck.decisions.gang_plans import GangRequest
+from gpudeck.decisions.gang_members import GangRequest
 from gpudeck.decisions.preemption.search import preemptions
 from gpudeck.model.kept_room import Purpose
 from gpudeck.model.wording import listed

@@ -1,0 +1,79 @@
+"""The pods that have to be placed together, in the form that every planner takes."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from gpudeck.kube.footprints import rules_of
+from gpudeck.kube.objects import Pod
+from gpudeck.model.gangs import Quorum
+from gpudeck.placement.allocations import Allocation
+from gpudeck.placement.needs import PodNeeds
+
+
+@dataclass(frozen=True)
+class WaitingMember:
+    pod: Pod
+    needs: PodNeeds
+    nodes: frozenset[str]
+    """The nodes that would suit the pod if they were empty."""
+    role: str = ""
+    ties: Hashable = None
+    """The pod's signature in the node filters."""
+
+    @property
+    def uid(self) -> str:
+        return self.pod.metadata.uid
+
+    @cached_property
+    def signature(self) -> Hashable:
+        """Members with the same signature are interchangeable."""
+        return self.needs, self.nodes, self.role, self.ties
+
+
+@dataclass(frozen=True)
+class GangRequest:
+    members: Sequence[WaitingMember]
+    """Among identical members, the earlier ones are placed first."""
+    needed: Quorum
+    topology: str = ""
+    near: Sequence[Allocation] = ()
+    """The allocations of the members that are already bound."""
+
+    @cached_property
+    def by_signature(self) -> dict[Hashable, list[WaitingMember]]:
+        groups: dict[Hashable, list[WaitingMember]] = {}
+        for member in self.members:
+            groups.setdefault(member.signature, []).append(member)
+        return groups
+
+    @property
+    def has_enough_members(self) -> bool:
+        roles = Counter(member.role for member in self.members)
+        return not self.needed.less(len(self.members), roles).members
+
+    @cached_property
+    def largest_first(self) -> list[WaitingMember]:
+        groups = sorted(
+            self.by_signature.values(), key=lambda alike: _size(alike[0].needs), reverse=True
+        )
+        return [member for alike in groups for member in alike]
+
+    @cached_property
+    def placing_order(self) -> list[WaitingMember]:
+        """A member that has to be near some other kind of pod comes after the other members."""
+        return sorted(self.largest_first, key=_follows_others)
+
+
+def _follows_others(member: WaitingMember) -> bool:
+    return not all(
+        term.selects(member.pod.metadata.labels) for term in rules_of(member.pod).affinity
+    )
+
+
+def _size(needs: PodNeeds) -> tuple[int, ...]:
+    asks = needs.request.asks
+    whole = sum(ask.cards for ask in asks if ask.whole)
+    shares = sum(ask.cards * (ask.memory_mib + ask.memory_percent) for ask in asks)
+    return whole, shares, needs.cpu_milli, needs.memory_mib
