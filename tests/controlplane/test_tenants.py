@@ -63,7 +63,7 @@ async def test_a_tenant_sees_their_own_and_no_other_name(lab, others):
         for each in (viewer, None)
     ]
     assert (told.cause, told.remedies) == (expected.cause, expected.remedies)
-    assert "Allow card 1 of gpu" in told.remedies
+    assert "Allow card 1 of gpu; it would then borrow, and could be evicted" in told.remedies
     assert [each.name for each in expected.nearest[0].pods] == ["secret-sibling", "mine"]
 
     commands = {
