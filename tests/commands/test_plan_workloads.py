@@ -159,7 +159,7 @@ def test_teams_and_namespaces_hold_for_every_pod_wherever_they_stand():
         ("vision", False, []),
         ("vision", True, []),
         ("vision", False, ["OverTeamLimit"]),
-        (None, False, []),
+        (None, True, []),
     ]
     assert [each.count for each in result.more] == [0, 1]
     assert "requests.gpudeck.io/gpu, which plan does not check" in result.warnings[0]

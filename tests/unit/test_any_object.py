@@ -58,9 +58,11 @@ def admitted(manifest):
 def test_every_object_is_read_whole_and_an_ordinary_pod_is_still_placed(seed):
     chance, names = random.Random(seed), ["odd-0", "odd-1", "gpu"]
     written = [awkward.any_pod(chance, f"pod-{n}", names) for n in range(12)]
+    # A waiting pod's anti-affinity may keep a whole node, so there are more nodes than pods.
+    spares = [f"spare-{number}" for number in range(len(written) + 1)]
     now = Snapshot(
         Settings(),
-        snapshot_of(node("gpu", cards(count=4)), node("spare", cards())).nodes
+        snapshot_of(node("gpu", cards(count=4)), *(node(name, cards()) for name in spares)).nodes
         + [stored(awkward.any_node(chance, name), Node) for name in names[:2]],
         [stored(chance.choice([admitted(each), each]), Pod) for each in written],
         disruption_budgets=[
@@ -88,7 +90,7 @@ def test_every_object_is_read_whole_and_an_ordinary_pod_is_still_placed(seed):
     for report in status_of(now).nodes:
         assert len(report.cards) == len(state.ledger.hosts[report.name].cards)
     assert plan_migration(now, [], []).steps
-    assert verdict_on(stored(admitted(pod("plain", "1Gi")), Pod), ["spare"]).node_names == ["spare"]
+    assert verdict_on(stored(admitted(pod("plain", "1Gi")), Pod), spares).node_names
     assert DefragPlanner(now).stages(None, most_moves=2) == []
 
 

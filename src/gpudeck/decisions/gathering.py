@@ -181,10 +181,11 @@ class Gatherer:
             if not isinstance(key, str):
                 reservation = state.reservations.by_key.get(key)
                 return NOT_A_POD if reservation and reservation.terms.yields_to_earlier else None
-            # The default scheduler would refill the room of any other pod.
-            if (pod := state.pods.occupants.get(key)) is None:
+            # The default scheduler would refill the room of a pod without cards.
+            if not state.ledger.allocations[key].charges:
                 return None
-            restarts = pod.spec.restart_policy == "Always" and not pod.is_leaving
+            pod = state.pods.occupants.get(key)
+            restarts = pod and pod.spec.restart_policy == "Always" and not pod.is_leaving
             return _HAS_STAYED if key in stayed else _RESTARTS if restarts else _ENDS_BY_ITSELF
 
         rules = VictimRules(evictable, {}, weighs_capacity=False)
