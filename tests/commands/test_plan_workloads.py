@@ -151,6 +151,7 @@ def test_teams_and_namespaces_hold_for_every_pod_wherever_they_stand():
         pod("other", 1),
         vision,
         team("huge", allowing(99)),
+        {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "huge"}},
         {"apiVersion": "v1", "kind": "Namespace", "metadata": labelled},
         quota({"requests.gpudeck.io/gpu": 1}),
     ]
