@@ -276,7 +276,11 @@ class _Drawing(random.Random):
         key = self.choice(["cpu", "memory"])
         more = self.choice([1, 1500, 4000]) * (1 if key == "cpu" else 10**6)
         amount = requests_of(pod).get(key, 0) + more
-        pod["spec"]["resources"] = {"requests": {key: _quantity(key, amount)}}
+        requests = {key: _quantity(key, amount)}
+        # The API server would add up fractions of a millicore, and then refuse its own total.
+        if str(pod).count("100u") > 1:
+            requests.setdefault("cpu", _quantity("cpu", requests_of(pod).get("cpu", 0)))
+        pod["spec"]["resources"] = {"requests": requests}
 
     def bound_pod(self, name):
         pod = self.pod(name, port_odds=0.25, volume_odds=0.4, anti_affinity_odds=0.1)
