@@ -17,6 +17,16 @@ def share(name, **fields):
     return declaring(pod(name, "2Gi", **fields), 1, 2048)
 
 
+def delay_bindings(sim, delay_s):
+    bind = sim._bind
+
+    async def bind_late(assumed):
+        await asyncio.sleep(delay_s)
+        await bind(assumed)
+
+    sim._bind = bind_late
+
+
 @in_virtual_time
 async def test_the_one_borrower_that_may_go_is_the_one_with_the_attachment():
     sim = Judged(gpus(1, 4), teams={"a": Team("cards", 1.1, 4), "b": Team("cards", 2, 4)})
@@ -41,13 +51,7 @@ async def test_a_pod_that_lacks_cpu_reclaims_once_its_neighbour_begins_to_borrow
     sim = Judged(gpus(1, 4, cpu=8), teams={"a": Team("cards", 1, 4), "b": Team("cards", 1, 4)})
     await sim.after(whole("a-0", asking(1, cpu=8)))
     assert await sim.after(whole("b-0", asking(1, cpu=8)), seconds=60) == {"a-0"}
-    bind = sim._bind
-
-    async def bind_slowly(assumed):
-        await asyncio.sleep(3)
-        await bind(assumed)
-
-    sim._bind = bind_slowly
+    delay_bindings(sim, 3)
     sim.apply(whole("a-1"))
     assert (await sim.complaints(), sim.evicted) == ([], ["a-0"])
 
@@ -79,3 +83,21 @@ async def test_the_victims_of_an_earlier_preemptor_count_as_gone_for_the_teams_l
     )
     sim.apply(whole("a-first", priority=9, **full), whole("a-second", priority=5, **roomy))
     assert (await sim.complaints(), sim.evicted) == ([], ["a-job-0", "a-job-1"])
+
+
+@in_virtual_time
+async def test_made_room_is_kept_while_another_preemptor_is_being_bound():
+    """Until that Binding, the ledger has both the other pod's hold and its reservation."""
+    sim = Judged(gpus(1, 4, cpu=8), teams={})
+    main = asking(1, cpu=4)
+    await sim.after(whole("a-slow", main), whole("a-quick", main, priority=1))
+    sim.on_evict = lambda victim: None
+    sim.grace_s = 5
+    await sim.after(whole("a-first", main, priority=9), seconds=1)
+    first_room = sim.state.reservations.find("a-first")
+    sim.grace_s = 1
+    sim.delayed = {"a-first"}
+    delay_bindings(sim, 8)
+    await sim.after(whole("a-second", main, priority=5), seconds=7)
+    assert (sim.evicted, "a-second" in sim.state.holds) == (["a-slow", "a-quick"], True)
+    assert sim.state.reservations.find("a-first") is first_room is not None

@@ -50,7 +50,9 @@ def still_suits(state: ClusterState, queued: QueuedPod, room: Reservation) -> bo
     with Transaction(state.ledger) as transaction:
         # Another pod's victims would count beside the room that they are to leave to that pod.
         awaited = {key for other in state.reservations for key in other.awaited}
-        for key in awaited.intersection(state.ledger.allocations_on(node)):
+        # So would a pod's reservation beside its hold, while the pod is being bound.
+        held = {other.key for other in state.reservations if other.pod in state.holds}
+        for key in (awaited | held - {room.key}).intersection(state.ledger.allocations_on(node)):
             transaction.release(key)
         if not state.ledger.is_sound(room.allocation):
             return False
