@@ -2,46 +2,28 @@
 
 import asyncio
 import math
-import secrets
-from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence, Set
-from itertools import count
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Sequence, Set
 
 import msgspec
 from msgspec.structs import replace
 
-from gpudeck.cluster.kept_room import anchored_uids, kept_rooms
 from gpudeck.cluster.state import ClusterState
-from gpudeck.cluster.volumes import ZONE_LABELS, Reach
 from gpudeck.decisions.queue import Queue
 from gpudeck.fairshare.reports import TeamReport
-from gpudeck.kube.disruption_budgets import SEVERAL
 from gpudeck.kube.objects import Object
 from gpudeck.kube.store import Store
 from gpudeck.model.errors import InputError
-from gpudeck.model.footprints import AffinityTerm, Footprint, Requirement
-from gpudeck.model.teams import Held
 from gpudeck.model.usage import Usage
-from gpudeck.placement.ledger import Host
-from gpudeck.placement.transaction import Transaction
+from gpudeck.scheduler.digest_making import DigestMaker, MadeDigest
 from gpudeck.serving.loops import Pacer
 from gpudeck.snapshots.digest import (
-    BoundPod,
-    Digest,
-    DigestClaim,
-    DigestNode,
-    DigestTeam,
-    Extras,
     OwnPart,
     alias_of,
-    claim_alias,
 )
 
 # A digest is used again for this many times as long as it took to make.
 _REUSE_FACTOR = 5
 _BYTES_PER_SECOND = 50 << 20
-_NO_FOOTPRINT = Footprint("")
 # These problems' own messages name other namespaces and teams.
 _WITHOUT_NAMES = {
     "NamespaceInTwoTeams": "one of its namespaces is in another team too, and counts only against "
@@ -50,20 +32,7 @@ _WITHOUT_NAMES = {
 }
 
 
-class _Made(NamedTuple):
-    encoded: bytes
-    nodes_by_namespace: dict[str, set[str]]
-    positions: dict[str, dict[str, int]]
-    """The positions of the waiting pods, by namespace and UID."""
-    queue_length: int
-    keys: Mapping[str, str]
-    """The key that each namespace's alias was made from."""
-    crossing: set[tuple[str, AffinityTerm]]
-    """The terms that reach into other namespaces, each with the namespace of its pod."""
-    own_parts: dict[str, bytes]
-
-
-_NOTHING = _Made(b"", {}, {}, 0, {}, set(), {})
+_NOTHING = MadeDigest(b"", {}, {}, 0, {}, set(), {})
 
 
 class NamespaceKeys(Store[Object, str]):
@@ -103,7 +72,7 @@ class DigestServer:
             if began_s >= self._lasts_until_s or self._made.keys.get(namespace) != key:
                 self._made = _NOTHING  # This frees the old digest first.
                 keys = {name: uid for uid, name in self.keys.items.items()}
-                self._made = await _Maker(self._state, keys).make(self._queue)
+                self._made = await DigestMaker(self._state, keys).make(self._queue)
                 ended_s = clock.monotonic_s()
                 self._lasts_until_s = ended_s + _REUSE_FACTOR * (ended_s - began_s)
             made = self._made
@@ -151,212 +120,3 @@ def _only(usage: Usage, pods: Container[object]) -> Usage:
         idle_seconds={uid: idle_s for uid, idle_s in usage.idle_seconds.items() if uid in pods},
         excesses=tuple(excess for excess in usage.excesses if excess.pod in pods),
     )
-
-
-class _Maker:
-    """The state may change between one node and the next."""
-
-    def __init__(self, state: ClusterState, keys: Mapping[str, str]) -> None:
-        self._state = state
-        self._keys = keys
-        self._salt = secrets.token_hex()
-        self._namespaces = _numbering()
-        self._workloads = _numbering(None)
-        self._pdbs = _numbering("")
-        self._extras = _numbering(Extras())
-        self._volumes = _numbering()
-        self._with_affinity = set[str]()
-        self._crossing = set[tuple[str, AffinityTerm]]()
-        self._nodes_by_namespace = defaultdict[str, set[str]](set)
-
-    async def make(self, queue: Queue) -> _Made:
-        # A user is waiting for the digest, so each pause is only long enough to let other calls in.
-        state = self._state
-        pacer = Pacer(rest_factor=0.2)
-        nodes = []
-        for name in list(state.ledger.hosts):
-            if host := state.ledger.hosts.get(name):
-                # Each node is encoded at once, so that the digest is never all held as objects.
-                nodes.append(msgspec.Raw(msgspec.json.encode(self._node(host))))
-            await pacer.pause_if_due()
-        positions = defaultdict[str, dict[str, int]](dict)
-        position = 0
-        for position, turn in enumerate(queue.in_order(), 1):
-            namespace = turn.entry.first.pod.metadata.namespace
-            positions[namespace] |= dict.fromkeys(turn.entry.pods, position)
-            await pacer.pause_if_due()
-        claims = await self._claims(pacer) if state.volumes.is_listed else None
-        volumes = await self._volume_kinds(pacer)
-        pdbs = {pdb.full_name: alias_of(pdb.metadata.uid) for pdb in state.disruption_budgets}
-        pdbs[SEVERAL] = SEVERAL
-        digest = Digest(
-            nodes,  # type: ignore[arg-type]
-            list(map(self._alias, self._namespaces)),
-            [self._team(name) for name in state.teams.objects if state.teams.members[name]],
-            [
-                (pdbs.get(name, ""), state.disruption_budgets.allowed.get(name, 0))
-                for name in self._pdbs
-            ],
-            list(kept_rooms(state)),
-            sorted(state.nodes.offered),
-            self._holdings(),
-            list(map(self._alias, self._with_affinity)),
-            list(map(self._alias, {namespace for namespace, _ in self._crossing})),
-            list(self._extras),
-            claims,
-            volumes,
-            anchored_uids(state),
-        )
-        encoded = msgspec.json.encode(digest)
-        return _Made(
-            encoded, self._nodes_by_namespace, positions, position, self._keys, self._crossing, {}
-        )
-
-    def _holdings(self) -> dict[str, dict[str, Held]]:
-        """Sums the bound pods only if there are teams, as the ledger then keeps the sums up."""
-        state = self._state
-        if not state.teams.by_name:
-            return {}
-        with Transaction(state.ledger) as transaction:
-            for key in state.promised_keys():
-                transaction.release(key)
-            by_namespace = state.ledger.holdings.by_namespace
-            return {self._alias(name): dict(held) for name, held in by_namespace.items()}
-
-    async def _claims(self, pacer: Pacer) -> dict[str, DigestClaim]:
-        volumes = self._state.volumes
-        disks = _numbering(None)
-        claims = {}
-        for full_name, claim in list(volumes.claims.items.items()):
-            namespace, _, name = full_name.partition("/")
-            kind = None
-            disk = None
-            if volume := volumes.volumes.items.get(claim.volume):
-                disk = volume.disk
-                kind = self._volumes[volume.reach, disk.driver if disk else "", volume.is_unknown]
-            alias = claim_alias(self._key(namespace), name)
-            claims[alias] = DigestClaim(claim.is_exclusive, claim.problem, kind, disks[disk])
-            await pacer.pause_if_due()
-        return claims
-
-    async def _volume_kinds(self, pacer: Pacer) -> list[tuple[Reach, str, bool]]:
-        shapes = [shape.machine.all_labels for shape in self._state.settings.shapes]
-        nodes = [node.metadata.labels for node in self._state.nodes] if self._volumes else []
-        public_words = set[str]()
-        for labels in shapes + nodes:
-            public_words.update(labels, labels.values())
-            await pacer.pause_if_due()
-        return [
-            (_in_words_of(public_words, reach), driver, is_unknown)
-            for reach, driver, is_unknown in self._volumes
-        ]
-
-    def _key(self, namespace: str) -> str:
-        return self._keys.get(namespace) or self._salt + namespace
-
-    def _alias(self, namespace: str) -> str:
-        return alias_of(self._key(namespace))
-
-    def _team(self, name: str) -> DigestTeam:
-        teams = self._state.teams
-        written = teams.objects[name]
-        members = tuple(map(self._alias, teams.members[name]))
-        spec = replace(written.spec, namespaces=members, namespace_selector=None)
-        return DigestTeam(alias_of(written.metadata.uid), spec)
-
-    def _node(self, host: Host) -> DigestNode:
-        node = self._state.nodes.get(host.name)
-        return DigestNode(
-            host.name,
-            node.metadata.labels,
-            node.spec,
-            host.cards,
-            host.cpu_milli,
-            host.memory_mib,
-            host.pods,
-            host.closed,
-            list(self._pods_on(host)),
-            host.excesses,
-            host.proofs,
-            host.resources,
-            host.rounding_bytes,
-            self._state.volumes.csi_nodes.items.get(host.name, {}),
-        )
-
-    def _pods_on(self, host: Host) -> Iterator[BoundPod]:
-        state = self._state
-        holds = {*state.holds}
-        positions: dict[object, int] = {card.uuid: at for at, card in enumerate(host.cards)}
-        positions |= {card.index: at for at, card in enumerate(host.cards)}
-        for uid, allocation in state.ledger.allocations_on(host.name).items():
-            if not isinstance(uid, str) or uid in holds:
-                continue
-            charges = []
-            for charge in allocation.charges:
-                at = positions.get(charge.card)
-                if at is not None or not isinstance(charge.card, str):
-                    charges.append((at, charge[1:]))
-                else:
-                    charges += ((part, charge[1:]) for part in charge.positions_in(host.cards))
-            metadata = occupant.metadata if (occupant := state.pods.occupants.get(uid)) else None
-            if metadata:
-                self._nodes_by_namespace[allocation.namespace].add(host.name)
-            footprint = allocation.footprint or _NO_FOOTPRINT
-            if footprint.affinity or footprint.anti_affinity:
-                self._note_terms(footprint)
-            extras = 0
-            if allocation.resources or allocation.rounding_bytes or footprint.host_ports:
-                taken = allocation.resources, allocation.rounding_bytes, footprint.host_ports
-                extras = self._extras[Extras(*taken)]
-            yield BoundPod(
-                uid,
-                self._namespaces[allocation.namespace],
-                self._workloads[allocation.workload],
-                charges,
-                allocation.cpu_milli,
-                allocation.memory_mib,
-                allocation.priority,
-                allocation.is_granted,
-                metadata is not None,
-                uid in state.pods.pinned,
-                self._pdbs[state.disruption_budgets.covering(metadata)] if metadata else 0,
-                metadata.deletion_timestamp if metadata else None,
-                extras,
-                footprint.claims and self._claim_aliases(footprint),
-            )
-
-    def _claim_aliases(self, footprint: Footprint) -> tuple[str, ...]:
-        key = self._key(footprint.namespace)
-        return tuple(claim_alias(key, name) for name in footprint.claims)
-
-    def _note_terms(self, footprint: Footprint) -> None:
-        self._with_affinity.add(footprint.namespace)
-        for term in footprint.affinity + footprint.anti_affinity:
-            if not term.stays_within({footprint.namespace}):
-                self._crossing.add((footprint.namespace, term))
-
-
-def _in_words_of(public_words: Set[str], reach: Reach) -> Reach:
-    """Hides each key and value that no node has, since such a word could be a tenant's name.
-
-    The result still selects the same nodes. A zone is kept, as a new node may be asked for there.
-    """
-
-    def hidden(word: str) -> str:
-        return word if word in public_words or word.lstrip("-").isdecimal() else "?"
-
-    def public(requirement: Requirement) -> Requirement:
-        if requirement.key in ZONE_LABELS:
-            return requirement
-        values = tuple(map(hidden, requirement.values))
-        return Requirement(hidden(requirement.key), requirement.operator, values)
-
-    if reach.node_affinity is None:
-        return reach
-    selectors = tuple(tuple(map(public, selector)) for selector in reach.node_affinity)
-    return reach._replace(node_affinity=selectors)
-
-
-def _numbering(*first: Hashable) -> dict[Any, int]:
-    """Gives each new key the next number."""
-    return defaultdict(count(len(first)).__next__, {key: n for n, key in enumerate(first)})
