@@ -33,6 +33,7 @@ class EvictionChecker:
         self._own_deletions.add(uid)
 
     def see(self, change, pod, time_s=0):
+        """The verdicts depend only on the order of the events."""
         self._steps += 1
         moment = Moment(self._steps, time_s)
         uid = pod["metadata"]["uid"]
