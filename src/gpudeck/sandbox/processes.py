@@ -3,12 +3,14 @@
 import asyncio
 import ctypes
 import os
+import secrets
 import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from itertools import cycle, islice
 from pathlib import Path
 
 from gpudeck.sandbox.errors import SandboxError
@@ -16,14 +18,20 @@ from gpudeck.sandbox.errors import SandboxError
 _PR_SET_PDEATHSIG = 1
 _STARTUP_SECONDS = 120
 _STARTUP_ATTEMPTS = 3
+_PORTS_TRIED = 10_000
+# Each process starts somewhere else, so that two sandboxes seldom try the same port.
+_PORTS = islice(cycle(range(20_000, 30_000)), secrets.randbelow(_PORTS_TRIED), None)
 
 
 def free_ports(count: int) -> list[int]:
-    with ExitStack() as held:
-        listeners = [
-            held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [listener.getsockname()[1] for listener in listeners]
+    """The ports are below the kernel's own range, where any new connection could take one first."""
+    ports: list[int] = []
+    for port in islice(_PORTS, _PORTS_TRIED):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise SandboxError("cannot listen on any port of 127.0.0.1")
 
 
 def dying_with_parent() -> Callable[[], object] | None:
