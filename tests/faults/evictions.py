@@ -15,6 +15,7 @@ from tests.faults.room import entries_of, fits, holder_of, place, use_with
 from tests.faults.timelines import NEVER, Moment, Timeline
 
 _MOST_CHOICES_OF_RIVALS = 256
+_NEEDLESS, _UNCLEAR, _NEEDED = range(3)
 
 
 class EvictionChecker:
@@ -51,11 +52,10 @@ class EvictionChecker:
 
         A complaint is a violation only if it stays until the cluster has come to rest.
         """
-        needless = [victim for victim in self._victims if not self._is_excused(victim)]
-        needed = list(filter(self._was_needed, needless))
-        lines = [self._describe(victim) for victim in needless if victim not in needed]
+        verdicts = {victim: self._verdict(victim) for victim in self._victims}
+        lines = [self._describe(victim) for victim in verdicts if verdicts[victim] == _NEEDLESS]
         if not lines:
-            self.needed += len(needed)
+            self.needed += [*verdicts.values()].count(_NEEDED)
             self._victims.clear()
             self.pods = {uid: pod for uid, pod in self.pods.items() if pod.ended is NEVER}
         return lines + unmet_guarantees(self._cluster, self.pods.values())
@@ -110,12 +110,14 @@ class EvictionChecker:
         least_use, _ = use_with(self._cluster, entry, stayers)
         return least_use <= teams[entry.namespace].guaranteed
 
-    def _was_needed(self, victim):
+    def _verdict(self, victim):
+        if self._is_excused(victim):
+            return _UNCLEAR
         started = (entry for entry in self._evictors(victim) if all(pod.node for pod in entry.pods))
-        return any(self._was_in_the_way(victim, entry) for entry in started)
+        return max((self._verdict_for(victim, entry) for entry in started), default=_NEEDLESS)
 
-    def _was_in_the_way(self, victim, entry):
-        """Returns whether the entry fitted without the victim, and would not have with it.
+    def _verdict_for(self, victim, entry):
+        """The victim was needed if the entry fitted without it, and would not have with it.
 
         The history does not show which victims were chosen together, nor which other evictors had
         a reservation by then. So the checker tries each possibility.
@@ -138,7 +140,7 @@ class EvictionChecker:
         rivals = entries_of(pod for pod in later if pod in evictors)
         if not self._could_start(entry, {*running, *_pods_of(rivals)} - {*self._victims}):
             # The entry has had room that came free otherwise, so nothing can be shown.
-            return True
+            return _UNCLEAR
         choices = (combinations(rivals, count) for count in range(len(rivals), -1, -1))
         for reserved in islice(chain.from_iterable(choices), _MOST_CHOICES_OF_RIVALS):
             for last in range(self._victims.index(victim), len(self._victims)):
@@ -148,8 +150,8 @@ class EvictionChecker:
                 if self._could_all_start(entry, arrivals, others) and not self._could_all_start(
                     entry, arrivals, others | spared
                 ):
-                    return True
-        return False
+                    return _NEEDED
+        return _NEEDLESS
 
     def _could_all_start(self, entry, rivals, others):
         """The rivals have to fit on the nodes that they got, and the entry on any node."""
