@@ -12,6 +12,7 @@ import msgspec
 from gpudeck.admission.mutation import prepare_pod
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_objects import TeamObject
+from gpudeck.decisions.stand_ins import preemptors_among
 from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.errors import ApiError
 from gpudeck.kube.leases import Term
@@ -91,7 +92,9 @@ class Simulation:
         for written in self.storage.values():
             self._show_storage(written)
         self.state.volumes.is_listed = True
-        self.leader = Leader(self.state, self, Term(lambda: True, self.state.clock.now))
+        preemptors = preemptors_among(map(slim, self.stand_ins.values()), own_namespace="")
+        term = Term(lambda: True, self.state.clock.now)
+        self.leader = Leader(self.state, self, term, preemptors=preemptors)
         self._leading = asyncio.create_task(self.leader.run())
         self._due |= self.pods.keys()
 

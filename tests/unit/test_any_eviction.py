@@ -14,7 +14,8 @@ from tests.unit.test_order import owned
 from tests.unit.virtual_time import in_virtual_time
 from tests.whole_pods import ZONE
 
-SEEDS = range(int(os.environ.get("GPUDECK_CHURN_SEEDS", "5")))
+# Seed 20 changes the leader during two preemptions, and seed 34 preempts at a team's limit.
+SEEDS = sorted({*range(int(os.environ.get("GPUDECK_CHURN_SEEDS", "5"))), 20, 34})
 TEAMS = {"a": Team("cards", 5, 12), "b": Team("cards", 4, 9)}
 NAMESPACES = [*TEAMS, *TEAMS, "none"]
 # Each size has its resource limit, its cards, and its MiB on each card.

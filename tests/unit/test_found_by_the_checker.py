@@ -101,3 +101,15 @@ async def test_made_room_is_kept_while_another_preemptor_is_being_bound():
     await sim.after(whole("a-second", main, priority=5), seconds=7)
     assert (sim.evicted, "a-second" in sim.state.holds) == (["a-slow", "a-quick"], True)
     assert sim.state.reservations.find("a-first") is first_room is not None
+
+
+@in_virtual_time
+async def test_an_anchored_pod_that_is_wholly_borrowed_hands_its_anchor_to_a_teammate():
+    sim = Judged(gpus(2), teams={"a": Team("cards", 1, 2), "b": Team("cards", 1, 2)})
+    on_first = {"nodeSelector": {HOSTNAME: "gpu-0"}}
+    await sim.after(whole("a-anchored", **on_first))
+    await sim.after(whole("a-other"))
+    sim.state.teams.anchored["a-anchored"] = None
+    sim.apply(whole("b-owed", **on_first))
+    assert (await sim.complaints(), sim.evicted) == ([], ["a-anchored"])
+    assert list(sim.state.teams.anchored) == ["a-other"]

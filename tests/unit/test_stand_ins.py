@@ -54,15 +54,14 @@ async def test_a_gangs_room_is_kept_while_the_gang_starts():
 
 
 @in_virtual_time
-async def test_a_pod_that_evicts_nobody_or_needs_only_cards_gets_no_stand_in():
+async def test_a_pod_that_evicts_nobody_gets_no_stand_in():
     sim = Simulation(node("gpu", cards(), cpu=32))
     await sim.after(pod("a-first", cpus(8, 1)))
     await sim.after(pod("a-waiter", cpus(8, 1)))
     at_eviction, at_binding = noting(sim)
     sim.delete("a-first")
     assert await sim.after() == {"a-waiter"}
-    assert await sim.after(pod("a-high", 1, priority=5)) == {"a-high"}
-    assert (at_eviction, at_binding) == ([[]], [[], []])
+    assert (at_eviction, at_binding) == ([], [[]])
 
 
 @in_virtual_time

@@ -72,8 +72,9 @@ class AllocationPass:
         self._units_left = UNITS_PER_POD
         self._yielding: list[Reservation] = []
 
-    def run(self) -> None:
+    def run(self, only: Iterable[Entry] | None = None) -> None:
         state = self._state
+        lines = self._lines() if only is None else ([entry] for entry in only)
         # Gathered room is free room to every entry that is ahead of the entry it is kept for.
         if owners_rank := self._queue.yielding_rank():
             self._yielding = [room for room in state.reservations if room.terms.yields_to_earlier]
@@ -81,7 +82,7 @@ class AllocationPass:
                 state.ledger.swap(room.key, None)
         served = 0
         try:
-            for turn in in_order(state, self._lines()):
+            for turn in in_order(state, lines):
                 if owners_rank and turn.rank >= owners_rank:
                     self._restore_yielding_room()
                 with isolated(f"placing {turn.entry.first.pod.full_name}"):
@@ -186,7 +187,7 @@ class AllocationPass:
         pod = entry.first.pod
         if not table.may_fit(entry.needs):
             return None
-        needs = adjusted(state, entry.needs, bound)
+        needs = adjusted(state, entry.needs, bound, reserved=reserved)
         if needs.caps and not could_afford(state.ledger, needs):
             return None
         effort = Effort(max(_LEAST_UNITS, self._units_left))

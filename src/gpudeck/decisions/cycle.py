@@ -6,7 +6,7 @@ and as the pods that the queue has released.
 
 import math
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Set
+from collections.abc import Callable, Hashable, Iterator, Mapping, Set
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from gpudeck.decisions.gang_requests import why_incomplete
 from gpudeck.decisions.gathering import Gatherer, GatheringBegun, GatheringGivenUp
 from gpudeck.decisions.made_room import PlanFailed
 from gpudeck.decisions.making_room import Evict, Preemptions
+from gpudeck.decisions.order import in_order
 from gpudeck.decisions.placing import Candidates, Decision, Shortlist, decide, made_room_nodes
 from gpudeck.decisions.queue import Queue
 from gpudeck.decisions.stale_reasons import StaleReasons
@@ -95,11 +96,19 @@ class Cycle:
                 self.queue.add_unseen(pod)
                 self.preemptions.failed_plans.recall(pod)
 
-    def resume(self) -> None:
-        """Reserves again what an earlier leader had reserved for the entries. Nobody is evicted."""
+    def resume(self, preemptors: Mapping[str, str] = {}) -> None:
+        """Reserves again what an earlier leader had reserved for the entries. Nobody is evicted.
+
+        `preemptors` has the node on which that leader was making room for each pod, by UID.
+        """
         self._review()
+        self.queue.follow_gangs()
+        if entries := set(filter(None, map(self.queue.entry_of, preemptors))):
+            turns = in_order(self._state, ([entry] for entry in entries))
+            self.preemptions.resume(turns, preemptors)
+            AllocationPass(self._state, self.queue, self.actions.append).run(entries)
         self.allocate()
-        self.preemptions.resume()
+        self.preemptions.resume(self.queue.in_order())
 
     def allocate(self, *, resumes_searches: bool = False) -> bool:
         """Returns whether every entry has now been tried against the room that is free."""

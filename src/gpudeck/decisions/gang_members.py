@@ -1,8 +1,8 @@
 """The pods that have to be placed together, in the form that every planner takes."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from gpudeck.kube.footprints import rules_of
@@ -52,6 +52,16 @@ class GangRequest:
     def has_enough_members(self) -> bool:
         roles = Counter(member.role for member in self.members)
         return not self.needed.less(len(self.members), roles).members
+
+    def only_on(self, nodes: Mapping[str, str]) -> "GangRequest":
+        """Confines each member that `nodes` has by UID to its node."""
+        members = [
+            replace(member, nodes=member.nodes & {nodes[member.uid]})
+            if member.uid in nodes
+            else member
+            for member in self.members
+        ]
+        return replace(self, members=members)
 
     @cached_property
     def largest_first(self) -> list[WaitingMember]:

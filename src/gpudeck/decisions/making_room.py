@@ -4,7 +4,16 @@ kube-scheduler never preempts on a node that only an extender has refused, so gp
 """
 
 import math
-from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import (
+    Callable,
+    Generator,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+    Set,
+)
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,7 +21,7 @@ from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.entries import Certainty, Entry
 from gpudeck.decisions.gang_requests import MAKING_ROOM
 from gpudeck.decisions.made_room import FailedPlans
-from gpudeck.decisions.order import in_order, rank_of
+from gpudeck.decisions.order import Turn, in_order, rank_of
 from gpudeck.decisions.pacing import PacedReclaim, Pacing
 from gpudeck.decisions.preemption.gangs import chosen_victims
 from gpudeck.decisions.preemption.rules import (
@@ -105,16 +114,19 @@ class Preemptions:
             if state.clock.monotonic_s() > ends_s:
                 return
 
-    def resume(self) -> None:
-        """Reserves again the room that an earlier leader was making. Nobody more is evicted."""
+    def resume(self, turns: Iterable[Turn], planned: Mapping[str, str] = {}) -> None:
+        """Reserves again the room that an earlier leader was making. Nobody more is evicted.
+
+        A pod that has a `planned` node gets room only there.
+        """
         state = self._state
         nodes = nodes_of(state, state.pods.leaving | state.pods.condemned.keys())
-        for turn in self._queue.in_order() if nodes else ():
+        for turn in turns if nodes else ():
             entry = turn.entry
             if entry.has_firm_room(state):
                 continue
             with isolated(f"making room for {entry.first.pod.full_name}"):
-                request = entry.request(state, Certainty.LIKELY)
+                request = entry.request(state, Certainty.LIKELY).only_on(planned)
                 for search in preemptions(state, request) if entry.lacks_room else ():
                     rules = replace(search.attempt.rules, evictable=lambda uid: None)
                     search.attempt = search.attempt._replace(rules=rules, nodes=nodes)

@@ -75,7 +75,7 @@ def decide(state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidate
     has_preferences = has_soft_preferences(pod.spec)
     with state.reservations.lifted(pod.metadata.uid, needs.workload) as reservation:
         # 1. The team's limits and the namespace's quotas cap what the pod may take.
-        needs = adjusted(state, needs)
+        needs = adjusted(state, needs, reserved=reservation)
 
         # 2. A pod takes its reserved room. If that is merely free room, preferences come first.
         if reservation and not (has_preferences and reservation.purpose == Purpose.BINDING):
@@ -131,7 +131,7 @@ def decide_on(state: ClusterState, pod: Pod, needs: PodNeeds, node: str) -> Plac
     if not needs.request.asks:
         return Placement(Grant.of({}), needs.on(node))
     with state.reservations.lifted(pod.metadata.uid, needs.workload) as reservation:
-        needs = adjusted(state, needs)
+        needs = adjusted(state, needs, reserved=reservation)
         if reservation and reservation.allocation.node == node:
             placement = in_reservation(state, needs, reservation)
         else:
@@ -177,14 +177,29 @@ def _soft_taints_last(
     return state.engine.place(needs, nodes, effort)
 
 
-def adjusted(state: ClusterState, needs: PodNeeds, bound: Bound = "limit") -> PodNeeds:
+def adjusted(
+    state: ClusterState,
+    needs: PodNeeds,
+    bound: Bound = "limit",
+    *,
+    reserved: Reservation | None = None,
+) -> PodNeeds:
     """Adds the pod's caps, and sends the replacement of a greedy pod to the emptiest card.
 
     Beside a neighbour, that replacement would take the neighbour's share too, and be evicted again.
     """
     if needs.workload in state.greedy_workloads:
         needs = replace(needs, request=replace(needs.request, policy=_EMPTIEST))
-    return capped(state, needs, bound)
+    if not (reserved and reserved.terms.is_firm):
+        return capped(state, needs, bound)
+    # A preemptor and its victims both count against their team. That must not cost a teammate the
+    # room that it already has, and the preemptor is checked again when its own turn comes.
+    preemptors = (
+        room.key
+        for room in state.reservations.of(Purpose.PREEMPTION)
+        if state.teams.are_together(room.allocation.namespace, needs.namespace)
+    )
+    return capped(state, needs, bound, without=preemptors)
 
 
 def made_room_nodes(state: ClusterState) -> frozenset[str]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gpudeck.cluster.state import ClusterState
 from gpudeck.kube.apply import Json
-from gpudeck.kube.objects import Metadata
+from gpudeck.kube.objects import Metadata, Pod
 from gpudeck.model.footprints import HostPort
 from gpudeck.model.kept_room import Purpose
 from gpudeck.model.quantities import MIB
@@ -48,8 +48,17 @@ def wanted(state: ClusterState, followed: Iterable[str]) -> Iterator[StandIn]:
         # Where gpudeck extends the default scheduler, a stand-in would keep its own pod out.
         if pod is None or pod.spec.scheduler_name == _DEFAULT_SCHEDULER:
             continue
-        if (room := _room_of(state, uid)) and (stand_in := _stand_in(uid, room)):
-            yield stand_in
+        if room := _room_of(state, uid):
+            yield _stand_in(uid, room)
+
+
+def preemptors_among(pods: Iterable[Pod], own_namespace: str) -> dict[str, str]:
+    """Returns each stand-in's node, by its pod's UID. A tenant's pod with the label is ignored."""
+    return {
+        pod.metadata.labels[STAND_IN_LABEL]: pod.status.nominated_node_name
+        for pod in pods
+        if pod.metadata.namespace == own_namespace and STAND_IN_LABEL in pod.metadata.labels
+    }
 
 
 def manifest(stand_in: StandIn, *, owner: Metadata, image: str) -> Json:
@@ -95,8 +104,8 @@ def _room_of(state: ClusterState, uid: str) -> Allocation | None:
     return reservation.allocation if reservation and reservation.terms.is_firm else None
 
 
-def _stand_in(uid: str, room: Allocation) -> StandIn | None:
-    """Returns None for a pod that needs nothing but cards."""
+def _stand_in(uid: str, room: Allocation) -> StandIn:
+    """Even a stand-in with no requests keeps a pod slot, and tells a new leader of its pod."""
     memory_bytes = room.memory_mib * MIB - room.rounding_bytes
     amounts = (("cpu", room.cpu_milli), ("memory", memory_bytes), *room.resources)
     requests = tuple(
@@ -104,4 +113,4 @@ def _stand_in(uid: str, room: Allocation) -> StandIn | None:
     )
     wanted_ports = room.footprint.host_ports if room.footprint else ()
     ports = tuple(sorted({port._replace(is_of_sidecar=False) for port in wanted_ports}))
-    return StandIn(uid, room.node, requests, ports) if requests or ports else None
+    return StandIn(uid, room.node, requests, ports)

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpudeck.cluster.state import ClusterState
 from gpudeck.fairshare.accounts import Account, borrower_of, capped
-from gpudeck.fairshare.anchors import anchored
+from gpudeck.fairshare.anchors import anchored, heirs_of
 from gpudeck.fairshare.surpluses import Drawn, Measure, Surplus, are_within
 from gpudeck.kube.objects import Pod
 from gpudeck.model.teams import TEAMLESS, Team
@@ -31,7 +31,9 @@ class Borrowers:
         """The most that can be evicted with each guarantee still met."""
         self._state = state
         self._parts = parts_of(needs.request)
+        self._going = going
         self._anchored = anchored(state)
+        self._with_heirs: dict[Key, bool] = {}
         self._accounts: dict[str, Account] = {}
         self._spread: set[str] = set()
         """The teams that borrow more by the cards that they are on than by what they hold."""
@@ -67,7 +69,7 @@ class Borrowers:
     def evictable(self, uid: Key, pod: Pod, *, is_last_resort: bool = False) -> Evictable | None:
         """A borrower's priority is compared only with the priorities in its own team."""
         team = borrower_of(self._state, pod.metadata.namespace)
-        if team is None or team.name not in self._accounts or uid in self._anchored:
+        if team is None or team.name not in self._accounts:
             return None
         drawn = self._drawn_by(uid, self._accounts[team.name])
         is_within_cost = all(
@@ -75,6 +77,8 @@ class Borrowers:
             for surplus, amount in drawn.items()
             if surplus.measure == Measure.COST
         )
+        if uid in self._anchored and not (is_within_cost and self._has_heirs(uid)):
+            return None
         importance = Importance(
             is_partly_guaranteed=not (is_within_cost or are_within(drawn, self.surpluses)),
             is_small_share=not is_within_cost,
@@ -87,6 +91,11 @@ class Borrowers:
         pdb = self._state.disruption_budgets.covering(pod.metadata)
         weight = Weight(borrowers=1, team_ranks=self._ranks[team.name])
         return Evictable(importance, pdb, tuple(borrowed), weight)
+
+    def _has_heirs(self, uid: Key) -> bool:
+        if uid not in self._with_heirs:
+            self._with_heirs[uid] = bool(heirs_of(self._state, uid, self._going))
+        return self._with_heirs[uid]
 
     def _drawn_by(self, uid: Key, account: Account) -> dict[Surplus, int]:
         ledger = self._state.ledger

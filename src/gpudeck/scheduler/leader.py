@@ -1,7 +1,7 @@
 """What a replica runs while it leads: the extender, the cycle and the controllers."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 
 from gpudeck.cluster.kept_room import record_for_lease
 from gpudeck.cluster.state import ClusterState
@@ -39,8 +39,12 @@ class Leader:
         *,
         namespace: str = "gpudeck",
         image: str = "gpudeck",
+        preemptors: Mapping[str, str] = {},
     ) -> None:
-        """`namespace` and `image` are gpudeck's own. The pods that the leader creates use them."""
+        """`namespace` and `image` are gpudeck's own. The pods that the leader creates use them.
+
+        `preemptors` has the node on which an earlier leader was making room for each pod, by UID.
+        """
         self.state = state
         self.kept_room = ""
         """The record for the Lease, where the commands read it. Another thread reads this."""
@@ -53,7 +57,7 @@ class Leader:
             state, client, term, cycle.queue, namespace=namespace, image=image
         )
         # This follows the autoscaler's reservations, or other pods would take a gang's new nodes.
-        cycle.resume()
+        cycle.resume(preemptors)
         self._binder = Binder(
             state, client, term, self.libraries, self.autoscaling.limit.before_binding
         )

@@ -17,6 +17,7 @@ from gpudeck.cluster.gangs import POD_GROUP_PATHS
 from gpudeck.cluster.installation import OFFERED_ANNOTATION, PEER_URL_ANNOTATION
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_objects import TeamObject
+from gpudeck.decisions import stand_ins
 from gpudeck.kube import paths
 from gpudeck.kube.backoff import Backoff
 from gpudeck.kube.claims import Claim, ResourceSlice
@@ -146,7 +147,7 @@ class Leadership:
 
     async def _serve(self, term: Term) -> None:
         self._preparing = "touching the waiting pods", (since_s := self._clock.monotonic_s())
-        await self._fence()
+        preemptors = stand_ins.preemptors_among(await self._fence(), self._namespace)
         self._preparing = "listing the cluster", since_s
         release = await release_of(self._client)
         state = ClusterState(self._settings, self._clock, checks_heartbeats=True, release=release)
@@ -188,7 +189,12 @@ class Leadership:
                             await of_group.synced.wait()
                 await fence_resizes(state, self._client)
                 self.leader = Leader(
-                    state, self._client, term, namespace=self._namespace, image=self._image
+                    state,
+                    self._client,
+                    term,
+                    namespace=self._namespace,
+                    image=self._image,
+                    preemptors=preemptors,
                 )
                 copies = watch(paths.CONFIG_MAPS, ConfigMap, self.leader.libraries, libraries.QUERY)
                 tasks.create_task(copies.run())
@@ -203,11 +209,12 @@ class Leadership:
         finally:
             self.leader = None
 
-    async def _fence(self) -> None:
+    async def _fence(self) -> list[Pod]:
         """Voids each Binding that an earlier leader may still have in flight.
 
         Whatever landed before the touch is in the list that follows. The touch also sends every
         waiting pod through filter again, which tells this leader the nodes that each pod may use.
+        The result has every pod that was not bound, whatever its scheduler.
         """
         query = {"fieldSelector": "spec.nodeName="}
         backoff = Backoff()
@@ -219,4 +226,5 @@ class Leadership:
                 await backoff.wait(error)
             else:
                 ours = (pod for pod in unbound if may_be_ours(pod, self._settings))
-                return await for_each(ours, partial(touch_with_retries, self._client))
+                await for_each(ours, partial(touch_with_retries, self._client))
+                return unbound
