@@ -264,6 +264,19 @@ async def test_after_a_failed_plan_the_pod_gets_its_guarantee_on_another_node():
 
 
 @in_virtual_time
+async def test_an_outage_of_kube_scheduler_does_not_cost_a_pod_its_only_node():
+    sim = Simulation(*zoned("a", cpu=4))
+    await sim.after(*OWNER_AND_BORROWER, pod("lent-x", asking(1, cpu=4)))
+    replace_victims(sim)
+    sim.grace_s = 5
+    await sim.after(pod("own-x", ONE_CARD), seconds=3)
+    sim.delayed = {"own-x"}
+    assert await sim.after(seconds=70) == {"lent-xr"}
+    sim.delayed = set()
+    assert await sim.after(seconds=60) == {"own-x"}
+
+
+@in_virtual_time
 async def test_a_node_that_kube_scheduler_has_offered_comes_before_an_unknown_one():
     sim = Simulation(*zoned("a", "b", cpu=4))
     await sim.after(

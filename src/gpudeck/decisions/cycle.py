@@ -158,9 +158,9 @@ class Cycle:
                 self._busy_s = state.clock.monotonic_s()
         elif needs.request.asks:
             self._refuse(pod, needs, candidates, decision)
-        else:
+        elif nodes := made_room_nodes(state):
             self._kept_out.add(uid)
-            self._kept_out_by |= made_room_nodes(state)
+            self._kept_out_by |= nodes
         return decision
 
     def gang_attempt_ended(self, entry: Entry, *, keeps_room: bool, backs_off: bool) -> None:

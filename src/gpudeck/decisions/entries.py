@@ -83,6 +83,14 @@ class QueuedPod:
         if error.fails_before_nodes and self.is_turned_away:
             return frozenset()
         is_known = self.is_tried and not state.node_filters.unknown_rules(self.pod)
+        # Such a pod is barred only from a node that it did not come for, as during an outage.
+        if (
+            is_known
+            and self.is_turned_away
+            and error.blames_other_pods
+            and certainty == Certainty.SURE
+        ):
+            return eligible
         if is_known or certainty == Certainty.LIKELY:
             return _combined(frozenset.difference, eligible, self.barred)
         return _combined(frozenset.intersection, eligible, self.offered)

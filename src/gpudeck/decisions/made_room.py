@@ -66,6 +66,13 @@ def awaits_reserved_pods(state: ClusterState, queued: QueuedPod, room: Reservati
     return not state.node_filters.without_reservations(queued.pod, queued.needs, there).yes.any()
 
 
+def is_refused_on(state: ClusterState, queued: QueuedPod | None, node: str) -> bool:
+    """Whether the node itself is why a pod has not started, rather than an outage, for example."""
+    if queued is None or node in queued.offered:
+        return False
+    return node in queued.barred or bool(state.node_filters.unknown_rules(queued.pod))
+
+
 def start_patience(state: ClusterState, room: Reservation) -> None:
     """Notes that the room is ready, so that it ends soon unless its pod starts."""
     if not room.is_ready:
@@ -90,12 +97,12 @@ class FailedPlans:
         self._by_owner: dict[str, _Failures] = {}
         self._prunes_again_s = -math.inf
 
-    def add(self, pod: Pod, node: str, *, was_offered: bool) -> PlanFailed:
-        """If kube-scheduler has offered the node, then the node was not the cause."""
+    def add(self, pod: Pod, node: str, *, is_refused: bool) -> PlanFailed:
+        """Unless the node `is_refused`, the pod only pauses, and may then try the node again."""
         now_s = self._state.clock.monotonic_s()
         failures = self._by_owner.setdefault(_owner(pod), _Failures())
         failures.last_waited_s = now_s
-        if not was_offered:
+        if is_refused:
             failures.nodes[node] = self._state.nodes.version
         # The pause grows, so that a pod which suits no node does not empty one node after another.
         if now_s >= failures.pauses_until_s:
@@ -107,7 +114,7 @@ class FailedPlans:
     def recall(self, pod: Pod) -> None:
         """Takes over what an earlier leader has recorded on a waiting pod."""
         for node in refused_nodes_of(pod):
-            self.add(pod, node, was_offered=False)
+            self.add(pod, node, is_refused=True)
             failures = self._by_owner[_owner(pod)]
             failures.times = max(failures.times, len(failures.nodes))
 

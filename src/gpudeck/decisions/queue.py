@@ -14,6 +14,7 @@ from operator import attrgetter
 
 from gpudeck.cluster.convert import checked_needs, is_cpu_pod
 from gpudeck.cluster.gangs import Gang
+from gpudeck.cluster.node_rules import Answers
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.entries import Entry, QueuedPod
 from gpudeck.decisions.made_room import awaits_reserved_pods, still_suits
@@ -31,6 +32,7 @@ from gpudeck.placement.refusals import shared
 from gpudeck.placement.reservations import Reservation
 
 _AGE = attrgetter("first.age")
+_BARRING_UNITS = UNITS_PER_POD // 2
 
 
 @dataclass(eq=False)
@@ -137,7 +139,10 @@ class Queue:
         error = fit_error_of(queued.pod)
         if not error.blames_other_pods:
             # No node would take the pod even if the node were empty.
-            queued.barred = state.node_filters.eligible_names(queued.pod)
+            everywhere = state.ledger.table.every_column
+            queued.barred = self._names(
+                state.node_filters.check(queued.pod, everywhere, Effort(_BARRING_UNITS))
+            )
         elif is_certain or state.node_filters.unknown_rules(queued.pod):
             queued.barred = self._barred(queued, frozenset())
         else:
@@ -226,11 +231,15 @@ class Queue:
         """
         table = self._state.ledger.table
         answers = self._state.node_filters.without_reservations(
-            queued.pod, queued.needs, ~table.mask_of(suited), Effort(UNITS_PER_POD // 2)
+            queued.pod, queued.needs, ~table.mask_of(suited), Effort(_BARRING_UNITS)
         )
+        return self._names(answers)
+
+    def _names(self, answers: Answers) -> frozenset[str]:
+        """Returns the nodes that nothing is known against."""
         if not (barred := answers.yes | answers.unexamined).any():
             return frozenset()
-        return shared(frozenset(table.names_of(barred)))
+        return shared(frozenset(self._state.ledger.table.names_of(barred)))
 
     def _put(self, queued: QueuedPod) -> Entry:
         gang = self._state.gangs.named_by(queued.pod)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gpudeck.cluster.convert import workload_of
 from gpudeck.cluster.state import ClusterState
-from gpudeck.decisions.made_room import FailedPlans, PlanFailed
+from gpudeck.decisions.made_room import FailedPlans, PlanFailed, is_refused_on
 from gpudeck.decisions.preemption.gangs import is_being_evicted
 from gpudeck.decisions.queue import Queue
 from gpudeck.kube.objects import Pod
@@ -52,9 +52,8 @@ def expire(
             and room.pod not in state.holds
             and (pod := state.pods.unbound.get(room.pod))
         ):
-            queued = queue.pods.get(room.pod)
-            was_offered = queued is None or node in queued.offered
-            failures.append(failed_plans.add(pod, node, was_offered=was_offered))
+            is_refused = is_refused_on(state, queue.pods.get(room.pod), node)
+            failures.append(failed_plans.add(pod, node, is_refused=is_refused))
         if is_released and (entry := queue.entry_of(room.pod)):
             # kube-scheduler has not come back, so it has turned the pod away with no new message.
             line = queue.line_of(entry)
