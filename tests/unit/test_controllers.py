@@ -42,6 +42,10 @@ class World:
         self.touched.append(name)
         return msgspec.json.encode(self.pods[name])
 
+    async def get(self, path, kind):
+        """The stand-ins' PriorityClass is missing, which must not keep a pod from its room."""
+        raise ApiError(404, "not found")
+
     async def create(self, path, body, **_):
         if path.endswith("/eviction"):
             if (name := body["metadata"]["name"]) in self.protected:

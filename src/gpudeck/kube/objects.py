@@ -132,11 +132,15 @@ class Container(Slim):
 
     def source_of(self, variable: str) -> str | None:
         """The variable's literal value, or the path of the pod field that it is read from."""
-        for each in reversed(self.env):
-            if each.name == variable:
-                if each.value_from is None:
-                    return each.value
-                return each.value_from.field_ref.field_path if each.value_from.field_ref else None
+        for written in reversed(self.env):
+            if written.name == variable:
+                if written.value_from is None:
+                    return written.value
+                return (
+                    written.value_from.field_ref.field_path
+                    if written.value_from.field_ref
+                    else None
+                )
         return None
 
 
@@ -316,7 +320,7 @@ class ContainerStatus(Slim):
     def start_error(self) -> str:
         """What the container runtime said, if it refused the latest attempt to start it."""
         causes = self.state.waiting, self.state.terminated or self.last_state.terminated
-        refusals = (each.message for each in causes if each and each.reason in _START_ERRORS)
+        refusals = (cause.message for cause in causes if cause and cause.reason in _START_ERRORS)
         return "" if self.state.running else next(refusals, "")
 
 
@@ -354,16 +358,16 @@ class Pod(Object):
     @property
     def start_error(self) -> str:
         """Why the container runtime refuses one of its containers. Empty if it refuses none."""
-        errors = filter(None, (each.start_error for each in self.container_statuses))
+        errors = filter(None, (status.start_error for status in self.container_statuses))
         return " ".join(next(errors, "").split())
 
     @property
     def container_ids(self) -> dict[str, str]:
         """By name, and without the runtime's prefix."""
         return {
-            each.name: each.container_id.rpartition("/")[2]
-            for each in self.container_statuses
-            if each.container_id
+            status.name: status.container_id.rpartition("/")[2]
+            for status in self.container_statuses
+            if status.container_id
         }
 
     @property
@@ -380,13 +384,20 @@ class Pod(Object):
 
     @property
     def is_ready(self) -> bool:
-        return any((each.type, each.status) == ("Ready", "True") for each in self.status.conditions)
+        return any(
+            (condition.type, condition.status) == ("Ready", "True")
+            for condition in self.status.conditions
+        )
 
     @property
     def why_unscheduled(self) -> str:
         """kube-scheduler's message, for people. Decisions go by `fit_error_of` instead."""
-        conditions = (each for each in self.status.conditions if each.type == "PodScheduled")
-        return next((each.message for each in conditions if each.status == "False"), "")
+        conditions = (
+            condition for condition in self.status.conditions if condition.type == "PodScheduled"
+        )
+        return next(
+            (condition.message for condition in conditions if condition.status == "False"), ""
+        )
 
 
 class Taint(msgspec.Struct, frozen=True, gc=False):

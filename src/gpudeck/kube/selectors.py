@@ -70,7 +70,7 @@ def _tolerates_value(toleration: Toleration, taint: Taint) -> bool:
 
 def has_soft_preferences(spec: PodSpec) -> bool:
     if any(
-        each.when_unsatisfiable == "ScheduleAnyway" for each in spec.topology_spread_constraints
+        spread.when_unsatisfiable == "ScheduleAnyway" for spread in spec.topology_spread_constraints
     ):
         return True
     affinity = spec.affinity
@@ -87,8 +87,8 @@ def preference_for(spec: PodSpec, node: Node) -> int:
 
 
 def soft_taints_against(spec: PodSpec, node: Node) -> int:
-    soft = (each for each in node.spec.taints if each.effect == "PreferNoSchedule")
-    return sum(not tolerates(spec.tolerations, each) for each in soft)
+    soft = (taint for taint in node.spec.taints if taint.effect == "PreferNoSchedule")
+    return sum(not tolerates(spec.tolerations, taint) for taint in soft)
 
 
 def node_rules(spec: PodSpec) -> bytes:
@@ -113,7 +113,7 @@ def obstacle(spec: PodSpec, node: Node) -> str:
 
 def barring_taints(spec: PodSpec, node: Node) -> list[Taint]:
     """Those that keep the pod out. A cordon counts as its taint."""
-    return [each for each in _hard_taints(node) if not tolerates(spec.tolerations, each)]
+    return [taint for taint in _hard_taints(node) if not tolerates(spec.tolerations, taint)]
 
 
 def tolerates_taints(spec: PodSpec, node: Node) -> bool:
@@ -131,7 +131,7 @@ def is_selected(spec: PodSpec, node: Node) -> bool:
 
 def outage(node: Node) -> str:
     """Why Kubernetes itself keeps new pods off the node. Empty if it does not."""
-    return next((_OUTAGES[each.key] for each in _hard_taints(node) if is_outage(each)), "")
+    return next((_OUTAGES[taint.key] for taint in _hard_taints(node) if is_outage(taint)), "")
 
 
 def is_outage(taint: Taint) -> bool:
@@ -139,7 +139,7 @@ def is_outage(taint: Taint) -> bool:
 
 
 def _hard_taints(node: Node) -> list[Taint]:
-    taints = [each for each in node.spec.taints if each.effect != "PreferNoSchedule"]
+    taints = [taint for taint in node.spec.taints if taint.effect != "PreferNoSchedule"]
     return [CORDON, *taints] if node.spec.unschedulable else taints
 
 

@@ -143,7 +143,7 @@ class Mover:
         for node in nodes:
             if not most_moves or self.effort.is_spent:
                 return
-            tenants = [key for key, each in ledger.allocations_on(node).items() if each.charges]
+            tenants = [key for key, held in ledger.allocations_on(node).items() if held.charges]
             if not (0 < len(tenants) <= most_moves and self._movable.issuperset(tenants)):
                 continue
             cards = (card for card in ledger.hosts[node].cards if not card.fault)
@@ -173,7 +173,7 @@ class Mover:
     def _batches(self, needs: PodNeeds, nodes: Bools) -> list[list[str]]:
         """The nodes that lack least come first, so a large cluster is seldom searched whole."""
         table = self._ledger.table
-        part = max(parts_of(needs.request), key=lambda each: each.size)
+        part = max(parts_of(needs.request), key=lambda part: part.size)
         wanted_mib = part.wanted_mib(table.usable_mib)
         # A card with nothing free is likely held whole, by a pod that no gap would take.
         lack = table.pods + (table.free_mib == 0) if part.whole else wanted_mib - table.free_mib
@@ -182,7 +182,7 @@ class Mover:
         lack = np.where(suits & self._usable_cards, np.maximum(0, lack), np.inf)
         by_node = np.sort(lack, axis=0)[: part.cards].sum(axis=0)
         order = np.lexsort((table.name_ranks, by_node))
-        names = [table.names[each] for each in order[(nodes & np.isfinite(by_node))[order]]]
+        names = [table.names[column] for column in order[(nodes & np.isfinite(by_node))[order]]]
         names = names[: self._most_nodes]
         return [names[at : at + _NODES_PER_BATCH] for at in range(0, len(names), _NODES_PER_BATCH)]
 
@@ -196,8 +196,8 @@ class Mover:
         def evictable(uid: Key) -> Evictable | None:
             has_a_chance = uid in self._movable and all(
                 # A whole card may be traded for a smaller one.
-                has_idle if each.whole else each.memory_mib <= gap_mib
-                for each in allocations[uid].charges
+                has_idle if charge.whole else charge.memory_mib <= gap_mib
+                for charge in allocations[uid].charges
             )
             return Evictable() if has_a_chance else None
 

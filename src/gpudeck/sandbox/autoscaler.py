@@ -44,7 +44,7 @@ class Autoscaler:
 
     async def _step(self) -> None:
         groups = self._cloud.groups
-        nodes = {each.metadata.name: each for each in await list_all(self._client, NODES, Node)}
+        nodes = {node.metadata.name: node for node in await list_all(self._client, NODES, Node)}
         pods = await list_all(self._client, PODS, Pod, UNFINISHED)
         upcoming = [
             as_node(node)
@@ -73,7 +73,7 @@ class Autoscaler:
     async def _remove(self, group: NodeGroup, node: Node) -> None:
         """The taint stops new Bindings, and one that was under way may still land."""
         name, path = node.metadata.name, f"{NODES}/{node.metadata.name}"
-        own = [each for each in node.spec.taints if each.key not in REMOVAL_TAINTS]
+        own = [taint for taint in node.spec.taints if taint.key not in REMOVAL_TAINTS]
         removal = {"key": REMOVAL_TAINTS[0], "effect": "NoSchedule"}
         await self._client.patch(path, {"spec": {"taints": [*own, removal]}})
         try:

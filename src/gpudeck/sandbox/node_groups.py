@@ -44,7 +44,7 @@ class Cloud:
     def adopt(self, node: SimulatedNode) -> None:
         """A running node joins the group whose labels it has, if there is one."""
         groups = (
-            each for each in self.groups if each.template.labels.items() <= node.labels.items()
+            group for group in self.groups if group.template.labels.items() <= node.labels.items()
         )
         if group := next(groups, None):
             group.members[node.name] = asyncio.create_task(asyncio.sleep(0))

@@ -21,7 +21,10 @@ class Sized(NamedTuple):
 
     @classmethod
     def of(cls, pod: Pod) -> Self:
-        asked = {each.name: each.limits | each.resources.requests for each in pod.containers}
+        asked = {
+            container.name: container.limits | container.resources.requests
+            for container in pod.containers
+        }
         totals = Counter({"pods": 1000})
         for name in {name for own in asked.values() for name in own}:
             milli = {key: _milli(own.get(name, 0)) for key, own in asked.items()}
@@ -72,23 +75,23 @@ def simulate(nodes: Iterable[Node], pods: Sequence[Pod], offers: Sequence[Offer]
         if pod.spec.node_name in bins and not is_daemon:
             bins[pod.spec.node_name].add(Sized.of(pod))
     refused = map(Sized.of, filter(_is_pending, pods))
-    pending = [each for each in refused if not _put(each, bins.values())]
+    pending = [pod for pod in refused if not _put(pod, bins.values())]
     more = []
     for offer in offers:
         new = dict[Bin, int]()
         left = list[Sized]()
-        for each in pending:
-            if _put(each, new):
+        for waiting in pending:
+            if _put(waiting, new):
                 continue
             for position, template in enumerate(offer.templates if len(new) < offer.most else ()):
-                if _put(each, [fresh := Bin(template)]):
+                if _put(waiting, [fresh := Bin(template)]):
                     new[fresh] = position
                     break
             else:
                 left.append(each)
         more.append(list(new.values()))
         pending = left
-    return Verdict(more, {name for name, each in bins.items() if each.pods})
+    return Verdict(more, {name for name, node in bins.items() if node.pods})
 
 
 def zones_asked_for(pods: Iterable[Pod]) -> list[str]:
@@ -97,7 +100,9 @@ def zones_asked_for(pods: Iterable[Pod]) -> list[str]:
 
 
 def _is_pending(pod: Pod) -> bool:
-    conditions = {(each.type, each.status, each.reason) for each in pod.status.conditions}
+    conditions = {
+        (condition.type, condition.status, condition.reason) for condition in pod.status.conditions
+    }
     return (
         ("PodScheduled", "False", "Unschedulable") in conditions
         and not (pod.spec.node_name or pod.is_leaving)
@@ -115,7 +120,7 @@ def _avoids(pod: Pod, other: Pod) -> bool:
 
 
 def _put(pod: Sized, bins: Iterable[Bin]) -> bool:
-    if found := next((each for each in bins if each.takes(pod)), None):
+    if found := next((node for node in bins if node.takes(pod)), None):
         found.add(pod)
     return found is not None
 
