@@ -36,7 +36,7 @@ class Bin:
     def __init__(self, node: Node) -> None:
         self.pods: list[Pod] = []
         self._node = node
-        self._free = Counter({name: _milli(each) for name, each in node.status.allocatable.items()})
+        self._free = Counter({name: _milli(free) for name, free in node.status.allocatable.items()})
 
     def takes(self, sized: Sized) -> bool:
         """Of the rules between pods, it knows only anti-affinity on one node."""
@@ -88,7 +88,7 @@ def simulate(nodes: Iterable[Node], pods: Sequence[Pod], offers: Sequence[Offer]
                     new[fresh] = position
                     break
             else:
-                left.append(each)
+                left.append(waiting)
         more.append(list(new.values()))
         pending = left
     return Verdict(more, {name for name, node in bins.items() if node.pods})
