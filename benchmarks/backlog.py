@@ -29,6 +29,7 @@ from gpudeck.placement.allocations import Allocation
 from gpudeck.snapshots.described import of_cluster_file
 
 _CARD_MIB = 81920
+_CYCLES_TO_SETTLE = 20
 
 
 def crowded(nodes: int, teams: int) -> ClusterState:
@@ -88,7 +89,9 @@ def main() -> None:
         after_deletion_ms.append(timed_ms(cycle.allocate))
     print(f"allocating after a deletion: {statistics.median(after_deletion_ms):.1f} ms")
     print(f"pods released by 9 deletions: {len(cycle.queue.released)}")
-    list(cycle.run())
+    # One cycle searches for at most a second, so the searches for all sizes may take several.
+    searches_ms = sum(timed_ms(lambda: list(cycle.run())) for _ in range(_CYCLES_TO_SETTLE))
+    print(f"looking for victims for every size: {searches_ms:,.0f} ms")
     print(f"a cycle with nothing to do: {timed_ms(lambda: list(cycle.run())):.1f} ms")
     refusals_ms = []
     for pod in pods[-200:]:
