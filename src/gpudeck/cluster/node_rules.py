@@ -66,8 +66,7 @@ class NodeRules:
 
     def signature(self, pod: Pod) -> Hashable:
         """Pods with the same signature are eligible for the same nodes."""
-        mounts = self._volumes.mounts_of(pod)
-        return node_rules(pod.spec), mounts.reaches, mounts.problem
+        return _signature(node_rules(pod.spec), self._volumes.mounts_of(pod))
 
     def check(self, pod: Pod, among: Bools, effort: Effort | None = None) -> Answers:
         obstacles = self._eligibility(pod, among, effort).obstacles
@@ -164,7 +163,7 @@ class NodeRules:
     def _eligibility(self, pod: Pod, among: Bools, effort: Effort | None) -> _Memo:
         rules = node_rules(pod.spec)
         mounts = self._volumes.mounts_of(pod)
-        memo = self._memo_for((rules, mounts.reaches, mounts.problem))
+        memo = self._memo_for(_signature(rules, mounts))
         for reach in mounts.reaches if (memo.obstacles == _UNEXAMINED).any() else ():
             memo.obstacles[~self._may_reach(reach)] = memo.messages.number(_OUT_OF_REACH)
         columns = np.flatnonzero(among & (memo.obstacles == _UNEXAMINED))
@@ -205,6 +204,10 @@ class NodeRules:
         for cached in (self._names, self._domains, self._domain_numbers, self._preferences):
             if is_outdated or len(cached) > _RULES_REMEMBERED // 8:
                 cached.clear()
+
+
+def _signature(rules: bytes, mounts: Mounts) -> Hashable:
+    return rules, mounts.reaches, mounts.problem
 
 
 def _obstacle(spec: PodSpec, mounts: Mounts, node: Node) -> str:

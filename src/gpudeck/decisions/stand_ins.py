@@ -14,7 +14,6 @@ from gpudeck.kube.apply import Json
 from gpudeck.kube.objects import Metadata, Pod
 from gpudeck.model.footprints import HostPort
 from gpudeck.model.kept_room import Purpose
-from gpudeck.model.quantities import MIB
 from gpudeck.placement.allocations import Allocation
 
 # The value is the UID of the pod that it stands in for, which names no tenant.
@@ -106,10 +105,10 @@ def _room_of(state: ClusterState, uid: str) -> Allocation | None:
 
 def _stand_in(uid: str, room: Allocation) -> StandIn:
     """Even a stand-in with no requests keeps a pod slot, and tells a new leader of its pod."""
-    memory_bytes = room.memory_mib * MIB - room.rounding_bytes
-    amounts = (("cpu", room.cpu_milli), ("memory", memory_bytes), *room.resources)
     requests = tuple(
-        (name, f"{amount}m" if name == "cpu" else str(amount)) for name, amount in amounts if amount
+        (name, f"{amount}m" if name == "cpu" else str(amount))
+        for name, amount in room.on_host.items()
+        if name != "pods"
     )
     wanted_ports = room.footprint.host_ports if room.footprint else ()
     ports = tuple(sorted({port._replace(is_of_sidecar=False) for port in wanted_ports}))
