@@ -20,14 +20,14 @@ from gpudeck.cli.main import main
 from gpudeck.decisions import cycle
 from gpudeck.placement import holds
 from gpudeck.scheduler import leadership, routes
-async def nothing(*_): pass
+async def no_pods(*_): return []
 def hold_nothing(self, uid, allocation, *, expires_s): self._holds[uid] = holds._Hold(expires_s)
 {}
 main()
 """
 WITHOUT_HOLDS = "holds.Holds.hold = hold_nothing"
 # A new leader that has rebuilt its queue touches the pods that fit, which fences those pods too.
-WITHOUT_FENCE = "leadership.Leadership._fence = nothing; cycle.Cycle.restore = lambda _: None"
+WITHOUT_FENCE = "leadership.Leadership._fence = no_pods; cycle.Cycle.restore = lambda _: None"
 # Told that a bind failed, kube-scheduler writes to the pod, which would do the fence's work.
 NEVER_GIVES_UP = "routes._LEADER_CHECK_SECONDS = 3600"
 

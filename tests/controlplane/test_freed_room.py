@@ -64,7 +64,8 @@ async def test_a_reclaiming_pod_gets_the_cpu_whatever_its_rivals_priority(lab):
     await lab.set_team(team("lender", allowing(1), namespaces=[lab.namespace]))
     await lab.set_team(team("borrower", allowing(0, 1), namespaces=[borrower.namespace]))
     await borrower.place(pod("web", cpus(32, 1), priorityClassName="top"))
-    rivals = await add_rivals(lab, 2, priorityClassName="high")
+    # A rival that may preempt would remove the pod once the pod is bound, as it would any other.
+    rivals = await add_rivals(lab, 2, priorityClassName="polite")
     await lab.place(pod("owner", cpus(8, 1)))
     await stand_ins(lab, 0)
     assert await bound(rivals) == set()
