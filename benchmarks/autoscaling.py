@@ -109,7 +109,7 @@ class Replay:
     def _start(self, name: str, now_s: int) -> bool:
         job, ledger = self._jobs[int(name)], self._state.ledger
         needs = needs_of(job.pod)
-        if placed := best_placement(self._state, needs, (), ledger.table.with_room_for(needs)):
+        if placed := best_placement(self._state, needs, None, ledger.table.with_room_for(needs)):
             ledger.put(name, placed.allocation)
             self._result.waits_s.append(now_s - job.arrives_s)
             heapq.heappush(self._events, (now_s + job.lasts_s, "leaves", name))
@@ -136,7 +136,7 @@ class Replay:
         def movable(name: str) -> MovablePod:
             needs = needs_of(self._jobs[int(name)].pod)
             nodes = partial(table.with_room_for, needs)
-            return MovablePod(needs, nodes, partial(best_placement, state, needs, ()), nodes)
+            return MovablePod(needs, nodes, partial(best_placement, state, needs, None), nodes)
 
         least_used = sorted(
             ledger.hosts, key=lambda node: -table.free_mib[:, table.columns[node]].sum()

@@ -145,7 +145,7 @@ class Packer:
             nodes = nodes & state.ledger.table.with_room_for(needs)
             if nodes.any() and state.node_filters.is_tied(pod):
                 nodes = state.node_filters.check(pod, nodes).yes
-            if nodes.any() and (best := best_placement(state, needs, pod.spec.tolerations, nodes)):
+            if nodes.any() and (best := best_placement(state, needs, pod, nodes)):
                 return {member.uid: best}
         return {}
 

@@ -213,7 +213,7 @@ class AllocationPass:
         answers = state.node_filters.check(pod, nodes & ~barred, effort)
         placement = None
         if answers.yes.any():
-            placement = best_placement(state, needs, pod.spec.tolerations, answers.yes, effort)
+            placement = best_placement(state, needs, pod, answers.yes, effort)
         self._units_left -= effort.used
         if placement is None and (effort.is_spent or answers.unexamined.any()):
             self.is_cut_short = True

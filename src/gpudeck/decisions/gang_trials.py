@@ -113,7 +113,7 @@ class Trial:
         nodes = self.nodes_for(member) & table.with_room_for(needs)
         nodes &= table.mask_of([only]) if only else True
         nodes = self._suiting(member, nodes)
-        place = partial(best_placement, state, needs, member.pod.spec.tolerations)
+        place = partial(best_placement, state, needs, member.pod)
         if _spreads(needs):
             return place(nodes, self._effort)
         found = place(nodes & table.mask_of(self._used), self._effort)

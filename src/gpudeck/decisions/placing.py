@@ -137,7 +137,7 @@ def decide_on(state: ClusterState, pod: Pod, needs: PodNeeds, node: str) -> Plac
         else:
             placement = None
         placement = placement or best_placement(
-            state, needs, (), state.ledger.table.mask_of([node])
+            state, needs, None, state.ledger.table.mask_of([node])
         )
         return placement or next(iter(Refusal(state.ledger, needs, [node]).counts))
 
@@ -145,11 +145,12 @@ def decide_on(state: ClusterState, pod: Pod, needs: PodNeeds, node: str) -> Plac
 def best_placement(
     state: ClusterState,
     needs: PodNeeds,
-    tolerations: Sequence[Toleration],
+    pod: Pod | None,
     nodes: Bools,
     effort: Effort | None = None,
 ) -> Placement | None:
     """A team's guaranteed cards come before the cards that it would borrow."""
+    tolerations = pod.spec.tolerations if pod else ()
     for bounded in guarantee_first(state, needs):
         if placement := _soft_taints_last(state, bounded, tolerations, nodes, effort):
             return placement
@@ -229,7 +230,7 @@ def _without_cards(
     if plain := [name for name in candidates.names if name not in avoided]:
         return Shortlist(plain)
     nodes = candidates.mask(table) & table.with_room_for(needs)
-    return best_placement(state, needs, pod.spec.tolerations, nodes) or everywhere
+    return best_placement(state, needs, pod, nodes) or everywhere
 
 
 def _shortcut(

@@ -85,7 +85,7 @@ class ReplayedCluster:
         if not self._is_placed_by_policy(pod):
             allocation = _least_allocated(table, needs, roomy)
             return (self.take(number, pod, allocation), ()) if allocation else None
-        if (placement := best_placement(self.state, needs, (), roomy)) is None:
+        if (placement := best_placement(self.state, needs, None, roomy)) is None:
             return None
         indexes = tuple(share.index for share in placement.grant.shares)
         return self.take(number, pod, placement.allocation), indexes

@@ -190,7 +190,7 @@ class DefragPlanner:
                 return capped(state, needs)
 
         def place(among: Bools, effort: Effort) -> Placement | None:
-            return best_placement(state, within_caps(), pod.spec.tolerations, among, effort)
+            return best_placement(state, within_caps(), pod, among, effort)
 
         nodes = partial(self._suitability.nodes_for, pod, needs)
         destinations = partial(self._suitability.destinations, pod, needs, pod.spec.node_name)

@@ -116,7 +116,7 @@ class Planner:
             table = state.ledger.table
             node_scores = scores(state, needs, table.mask_of(decision.nodes))
             likely = self._filters.likely_choice(pod, decision.nodes, node_scores)
-            best = best_placement(state, capped(state, needs), (), table.mask_of(likely))
+            best = best_placement(state, capped(state, needs), None, table.mask_of(likely))
             decision = best or decide_on(state, pod, needs, likely[0])
         match decision:
             case Placement():
@@ -151,7 +151,7 @@ class Planner:
             for count in range(most):
                 nodes = self._filters.feasible(pod, needs).nodes & within
                 needs = capped(self._state, needs)
-                placement = best_placement(self._state, needs, pod.spec.tolerations, nodes)
+                placement = best_placement(self._state, needs, pod, nodes)
                 if placement is None:
                     return count
                 transaction.add(placement.allocation)

@@ -253,7 +253,7 @@ class GangStart:
             nodes = candidates.mask(table) & ~state.node_filters.kept_from(member.pod, needs)
             nodes &= table.with_room_for(needs)
             nodes &= table.mask_of(frozenset().union(*domains))
-            placement = best_placement(state, needs, member.pod.spec.tolerations, nodes)
+            placement = best_placement(state, needs, member.pod, nodes)
         if placement is None:
             self._abandon(f"kube-scheduler refuses {planned} for {member.name}")
         else:

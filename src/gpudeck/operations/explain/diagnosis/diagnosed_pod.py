@@ -44,7 +44,7 @@ class DiagnosedPod:
         use = quota_use_of(self.pod, request, self.state.settings)
         needs = capped(self.state, replace(self.needs, request=request, quota_use=use))
         nodes = self.state.node_filters.feasible(self.pod, needs).nodes & self.in_domain
-        return best_placement(self.state, needs, self.pod.spec.tolerations, nodes)
+        return best_placement(self.state, needs, self.pod, nodes)
 
     def caveat(self, placement: Placement | None) -> str:
         """Returns the end of a remedy that would lead to this placement."""

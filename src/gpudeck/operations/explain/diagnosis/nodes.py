@@ -43,7 +43,7 @@ def other_nodes(waiting: DiagnosedPod) -> Iterator[str]:
             ways.setdefault(changes, []).append(node)
     caveats = {}
     for changes, names in ways.items():
-        placement = best_placement(waiting.state, waiting.needs, (), table.mask_of(names))
+        placement = best_placement(waiting.state, waiting.needs, None, table.mask_of(names))
         caveats[changes] = waiting.caveat(placement)
     by_kind: dict[tuple[str, ...], tuple[_Change, ...]] = {}
     for changes in sorted(ways, key=lambda changes: (caveats[changes], len(changes))):

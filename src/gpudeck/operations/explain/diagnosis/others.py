@@ -41,7 +41,7 @@ def higher_limits(waiting: DiagnosedPod) -> Iterator[str]:
     for cap in tight_caps(state.ledger, needs):
         others = tuple(other for other in needs.caps if other.reason != cap.reason)
         uncapped = replace(needs, caps=others)
-        placement = best_placement(state, uncapped, waiting.pod.spec.tolerations, waiting.feasible)
+        placement = best_placement(state, uncapped, waiting.pod, waiting.feasible)
         if placement and team and cap.reason.code == ReasonCode.OVER_TEAM_LIMIT:
             yield _higher_limit(Account(state, team), placement.allocation)
         elif placement and team and cap.reason.code == ReasonCode.NO_TEAM_BUDGET:
