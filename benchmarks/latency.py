@@ -28,7 +28,6 @@ from gpudeck.sandbox.running import Sandbox
 _CONTENDERS: dict[str, tuple[dict[str, str] | None, dict[str, str]]] = {
     "stock, at its defaults": (STOCK_LIMITS, {}),
     "gpudeck": (None, {"schedulerName": "gpudeck"}),
-    "gpudeck, with sampleNodes": (None, {}),
 }
 
 

@@ -50,7 +50,6 @@ class Contender:
     limits: dict[str, str] | None = None
     extenders: list[dict[str, Any]] = field(default_factory=list)
     server: Process | None = None
-    is_sampled: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,7 +103,7 @@ async def race(box: Sandbox, contender: Contender, pods: int) -> Lap:
         if contender.server is box.installation.scheduler.process:
             await box.installation.until_ready()
     manifests = (workload.pod(number, chance, contender.limits) for number in range(pods))
-    routing = {} if contender.is_sampled else {"schedulerName": "gpudeck"}
+    routing = {"schedulerName": "gpudeck"}
     await each_of(
         client.create(PODS, manifest | {"spec": manifest["spec"] | routing})
         for manifest in manifests
@@ -184,10 +183,9 @@ async def other_extender(box: Sandbox, flags: argparse.Namespace, cluster: Clust
 
 @asynccontextmanager
 async def large_sandbox(nodes: int, folder: Path) -> AsyncIterator[tuple[Sandbox, Cluster]]:
-    """It has sampleNodes on, so a pod names gpudeck's scheduler to have every node examined."""
     cards = [{"model": "NVIDIA A100", "memory": f"{_CARD_GIB}Gi", "count": _CARDS}]
     kind = {"name": "node", "count": nodes, "cards": cards}
-    cluster = parse_cluster({"nodes": [kind], "settings": {"sampleNodes": True}})
+    cluster = parse_cluster({"nodes": [kind]})
     async with sandbox(cluster, folder, runs_pods=False, check_period_s=3600) as box:
         # On a real cluster these have machines of their own.
         box.nodes.stop()
@@ -204,7 +202,6 @@ async def compare(flags: argparse.Namespace, folder: Path) -> None:
         contenders = [
             Contender("stock, at its defaults", 0, STOCK_LIMITS),
             Contender("gpudeck", 100, server=ours),
-            Contender("gpudeck, with sampleNodes", 100, server=ours, is_sampled=True),
         ]
         laps: dict[str, list[Lap]] = {contender.name: [] for contender in contenders}
         for _ in range(flags.rounds):

@@ -8,7 +8,13 @@ import yaml
 
 from generators.docstrings import field_docstrings
 from generators.schemas import Schema, schema_of
-from gpudeck.model.settings import CONFLICTS, Settings, camel_case, described_settings
+from gpudeck.model.settings import (
+    CONFLICTS,
+    REMOVED_SETTINGS,
+    Settings,
+    camel_case,
+    described_settings,
+)
 from gpudeck.model.simulated_nodes import CARD_KEYS
 
 _HAND_WRITTEN_SCHEMA = Path(__file__).with_name("chart_schema.yaml")
@@ -45,7 +51,9 @@ def values_schema() -> str:
     settings = {
         camel_case(setting.name): schema_of(setting.type) for setting in described_settings()
     }
-    schema["properties"] = settings | schema["properties"]
+    # Under --reuse-values, an earlier release's values still have the removed settings.
+    removed = {key: {"type": "boolean"} for key in REMOVED_SETTINGS}
+    schema["properties"] = settings | removed | schema["properties"]
     card = schema["definitions"]["nodeShape"]["properties"]["cards"]["items"]
     card["propertyNames"] = {"enum": CARD_KEYS}
     notice = {"$comment": "`make generate` writes this file. Its sources are in generators/."}
@@ -54,20 +62,22 @@ def values_schema() -> str:
 
 def templates() -> dict[str, str]:
     """Conflicts are templates and not schema rules, since a schema cannot give its own message."""
-    refusals = []
+    refusals = [_refusal(f".Values.{key}", step) for key, step in REMOVED_SETTINGS.items()]
     for combination, message in CONFLICTS:
         conditions = " ".join(
             _condition(camel_case(name), combination[name]) for name in combination
         )
-        refusals.append(f"{{{{- if and {conditions} }}}}")
-        refusals.append(f"{{{{- fail {json.dumps(message)} }}}}")
-        refusals.append("{{- end }}")
+        refusals.append(_refusal(f"and {conditions}", message))
     keys = " ".join(map(json.dumps, _DEFAULTS))
     return {
         "defaults": json.dumps(_DEFAULTS),
         "pickSettings": f"{{{{ pick .Values {keys} | toJson }}}}",
         "refuseConflicts": "\n".join(refusals),
     }
+
+
+def _refusal(condition: str, message: str) -> str:
+    return f"{{{{- if {condition} }}}}\n{{{{- fail {json.dumps(message)} }}}}\n{{{{- end }}}}"
 
 
 def _condition(key: str, wanted: bool | tuple[object, ...]) -> str:

@@ -28,9 +28,6 @@ takePodGroups: []
 # Also place pods that want no card, so that their CPU and memory strand fewer cards. While gpudeck
 # is down, such pods stay with the default scheduler.
 takeCpuPods: false
-# Have kube-scheduler examine only 100 nodes for most GPU pods. This speeds up clusters of about 500
-# nodes or more.
-sampleNodes: false
 # How long a gang's members may take to reach their Bindings, or stay half bound. [1 to 3600]
 gangTimeoutSeconds: 60
 # How long a pod or a gang may wait before room is gathered for it. 0 turns gathering off.

@@ -147,6 +147,13 @@ async def test_monitoring_objects_carry_the_rules_the_dashboard_and_the_labels(r
     )
 
 
+async def test_a_reused_value_of_a_removed_setting_is_accepted_only_if_it_is_off(rendered):
+    settings = "ConfigMap", "gpudeck", "gpudeck"
+    assert (await rendered(sampleNodes=False))[settings] == (await rendered())[settings]
+    with pytest.raises(SandboxError, match="set sampleNodes to false"):
+        await rendered(sampleNodes=True)
+
+
 async def test_an_upgrade_that_reuses_the_first_releases_values_gets_the_defaults(rendered):
     """A null takes a default away, as --reuse-values does."""
     later = ("preemption", "enforcement", "driverLimit", "overSharePolicy", "unenforcedNamespaces")
@@ -301,7 +308,6 @@ CONFLICTING = [
     NO_WEBHOOK | {"resourceAliases": {"nvidia.com/vgpu": "nvidia.com/gpu"}},
     NO_WEBHOOK | {"deviceClasses": ["gpu.nvidia.com"]},
     NO_WEBHOOK | {"takeCpuPods": True},
-    NO_WEBHOOK | {"sampleNodes": True},
 ]
 
 

@@ -1,6 +1,7 @@
 """Whatever a released gpudeck offered to other programs is still there.
 
 `tests/unit/released/interface.json` lists it. Names are added to that file, and never removed.
+A name may go only with an upgrade step in the changelog, and is then listed in `REMOVED`.
 Everything is observed from outside, so no change to the code's layout can hide a loss.
 """
 
@@ -26,6 +27,10 @@ from tests.lab import BIN, run
 from tests.unit.test_stored_formats import RELEASED
 from tests.waiting import eventually
 
+REMOVED = {
+    "commands": ["agent --sample-nodes", "scheduler --sample-nodes"],
+    "chart values": ["sampleNodes"],
+}
 GPU_NODE = node("gpu", cards(count=12))
 OPTIONS = {
     "models": "T4",
@@ -177,4 +182,6 @@ async def test_nothing_that_was_released_is_missing(lab, tmp_path):
     released = json.loads((RELEASED / "interface.json").read_text())
     found = await interface(lab, tmp_path, released["routes"])
     missing = {kind: sorted(set(names) - found[kind]) for kind, names in released.items()}
-    assert missing == {kind: [] for kind in released}
+    assert missing == {kind: REMOVED.get(kind, []) for kind in released}
+    changelog = (RELEASED.parents[2] / "CHANGELOG.md").read_text()
+    assert all(f"`{name.split()[-1]}`" in changelog for names in REMOVED.values() for name in names)

@@ -1,37 +1,11 @@
-"""sampleNodes and takeCpuPods, each of which sends pods to a profile of its own."""
+"""takeCpuPods, which sends pods that want no card to a profile of their own."""
 
 import pytest
 
 from tests.builders import allowing, cards, cpus, node, pod, team
 from tests.waiting import eventually
 
-pytestmark = pytest.mark.settings(sampleNodes=True, takeCpuPods=True)
-
-
-async def test_cards_outside_the_sample_are_found_waited_for_and_preempted(lab, priorities):
-    # Two samples in three have no card.
-    await lab.add_nodes(node("plain", count=298))
-    await lab.add_nodes(
-        node("small", cards(count=1), labels={"host": "small"}), node("large", cards(count=4))
-    )
-    before = await lab.metric("gpudeck_nominations_total")
-
-    # The best node is one that only kube-scheduler knows a reason against.
-    term = {"labelSelector": {"matchLabels": {"app": "shy"}}, "topologyKey": "host"}
-    apart = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
-    repels = await lab.place(pod("repels", "8Gi", affinity=apart, nodeSelector={"host": "small"}))
-    assert repels["spec"]["schedulerName"] == "gpudeck"
-    shy = await lab.place(pod("shy", "8Gi", labels={"app": "shy"}))
-    assert (shy["spec"]["schedulerName"], shy.node) == ("gpudeck-sampled", "large")
-
-    await lab.create(*(pod(f"whole-{number}", 1) for number in range(3)))
-    await lab.settled(running=5)
-    await lab.create(pod("waits", 1))
-    await lab.waiting("waits", "2 no card is wholly free")
-    await lab.delete("whole-0")
-    assert (await lab.running("waits")).node == "large"
-    assert (await lab.place(pod("urgent", 4, priorityClassName="high"))).node == "large"
-    assert await lab.metric("gpudeck_nominations_total") > before
+pytestmark = pytest.mark.settings(takeCpuPods=True)
 
 
 async def test_a_pod_with_no_card_strands_none_and_is_created_while_gpudeck_is_down(lab):

@@ -5,8 +5,6 @@ from collections import Counter
 
 import pytest
 
-from gpudeck.cluster.convert import needs_of
-from gpudeck.decisions.sampling import decide_from_sample
 from gpudeck.fairshare.reports import team_reports, teamless_report
 from gpudeck.operations.queue import queue_of
 from tests import builders as b
@@ -292,17 +290,6 @@ async def test_a_team_fills_its_own_cards_first_on_a_node_of_two_models():
     world = Services(node("both", *T4["cards"], *A100["cards"]))
     await world.after(TRAIN, NOTEBOOKS, *pods("a", 2, affinity=SOFT), *gang("a-job", 2, 1))
     assert [budget.used for budget in next(team_reports(world.state)).budgets] == [4, 0]
-
-
-@pytest.mark.parametrize("sampled", [["t4"], ["t4", "a100"]])
-@in_virtual_time
-async def test_a_sample_of_borrowed_cards_gives_way_to_the_teams_own_cards(sampled):
-    world = Services(T4, A100)
-    await world.after(TRAIN, NOTEBOOKS, seconds=0)
-    waiter = b.slim(b.within("a", pod("a-0", 1)))
-    masks = map(world.state.ledger.table.mask_of, (sampled, ["t4", "a100"]))
-    needs = needs_of(waiter, world.state.settings)
-    assert decide_from_sample(world.state, waiter, needs, *masks).node == "a100"
 
 
 @in_virtual_time

@@ -5,15 +5,11 @@ import pytest
 
 from gpudeck.admission.mutation import prepare_pod
 from gpudeck.admission.routing import route_cpu_pod
-from gpudeck.cluster.convert import needs_of
-from gpudeck.decisions.sampling import decide_from_sample
+from gpudeck.cluster.convert import may_be_ours
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.settings import Settings
-from gpudeck.placement.refusals import Unschedulable
 from gpudeck.snapshots.described import of_cluster_file
-from tests.builders import GPU, cards, container, cpus, gang, node, planner, pod, slim
-
-SPREAD = {"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "ScheduleAnyway"}
+from tests.builders import cards, cpus, node, planner, pod, slim
 
 
 def scheduler_of(written, **settings):
@@ -25,56 +21,24 @@ def scheduler_of(written, **settings):
 
 @pytest.mark.parametrize("delivery", ["env", "device-plugin"])
 @pytest.mark.parametrize("limits", ["1Gi", 2, {"nvidia.com/gpumem": 100, "cpu": 1}])
-def test_a_plain_pod_is_sampled_only_if_that_is_on(limits, delivery):
+def test_a_gpu_pod_gets_gpudecks_scheduler_name(limits, delivery):
     written = pod("p", limits, nodeSelector={"pool": "a"})
     assert scheduler_of(written, delivery=delivery) == "gpudeck"
-    on = {"sample_nodes": True, "enforcement": "limiter", "delivery": delivery}
-    assert scheduler_of(written, **on) == "gpudeck-sampled"
+    assert scheduler_of(written, delivery=delivery, scheduler_name="cards") == "cards"
 
 
-@pytest.mark.parametrize(
-    "written",
-    [
-        pod("named", 1, schedulerName="gpudeck"),
-        pod("volume", 1, volumes=[{"name": "v", "persistentVolumeClaim": {"claimName": "v"}}]),
-        pod("port", container("main", 1, ports=[{"hostPort": 80}])),
-        pod("other-resource", {GPU: 1, "rdma/hca": 1}),
-        pod("preference", 1, topologySpreadConstraints=[SPREAD]),
-        pod("spread", 1, options={"policy": "spread"}),
-        gang("job", 2, 1)[0],
-    ],
-    ids=lambda each: each["metadata"]["name"],
-)
-def test_every_node_is_examined_for_a_pod_that_only_kube_scheduler_can_judge(written):
-    assert scheduler_of(written, sample_nodes=True) == "gpudeck"
-
-
-def test_a_copy_of_a_sampled_pod_is_routed_afresh_with_no_warning():
+def test_a_copy_of_a_pod_of_the_removed_profile_is_routed_afresh_with_no_warning():
     changes = prepare_pod(pod("copy", 1, schedulerName="gpudeck-sampled"), Settings())
     assert changes.warnings == []
     assert scheduler_of(pod("copy", 1, schedulerName="gpudeck-sampled")) == "gpudeck"
 
 
-def chosen(written, sample, **options):
-    nodes = [node("t4", cards(), count=2), node("a10", cards("24Gi", model="A10")), node("plain")]
-    state = of_cluster_file(parse_cluster({"nodes": nodes})).state
-    table, waiting = state.ledger.table, slim(written)
-    masks = table.mask_of(sample), table.mask_of(table.columns)
-    return decide_from_sample(state, waiting, needs_of(waiting, Settings()), *masks, **options)
-
-
-def test_the_sample_serves_unless_it_lacks_room_or_another_node_is_much_better():
-    assert chosen(pod("p", 1), ["t4-1", "plain"]).node == "t4-1"
-    assert chosen(pod("p", "20Gi"), ["t4-1", "plain"]).node == "a10"
-    choosy = pod("p", 1, options={"prefer-models": "A10"})
-    assert chosen(choosy, ["t4-1"]).node == "a10"
-    assert chosen(choosy, ["t4-1"], is_nominated=True).node == "t4-1"
-
-
-def test_a_refusal_covers_the_nodes_outside_the_sample():
-    refused = chosen(pod("p", "30Gi"), ["plain"])
-    assert isinstance(refused, Unschedulable)
-    assert refused.nodes == {"t4-0", "t4-1", "a10", "plain"}
+def test_a_pod_of_the_removed_profile_is_ours_only_once_it_is_bound():
+    """No profile would take the waiting pod, so the queue must keep no room for that pod."""
+    waiting = pod("old", 1, schedulerName="gpudeck-sampled")
+    running = pod("old", 1, schedulerName="gpudeck-sampled", nodeName="gpu")
+    assert may_be_ours(slim(running), Settings())
+    assert not may_be_ours(slim(waiting), Settings())
 
 
 def daemon():

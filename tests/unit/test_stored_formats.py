@@ -95,6 +95,14 @@ def test_a_released_cluster_file_opens_whole():
     assert replace(last.cards[2], uuid="") == Card("", 2, "Tesla T4", 15360, 450, 0, "", 0, 1)
 
 
+@pytest.mark.parametrize("is_on", [False, True])
+def test_a_cluster_file_with_a_removed_setting_opens_and_warns_if_that_is_on(is_on, caplog):
+    settings = {"sampleNodes": is_on, "takeCpuPods": True}
+    cluster = parse_cluster({"v": 1, "settings": settings, "nodes": [node("gpu", cards())]})
+    assert cluster.settings == Settings(take_cpu_pods=True)
+    assert ("sampleNodes has been removed" in caplog.text) == is_on
+
+
 def test_a_field_from_a_later_release_is_ignored():
     assert Grant.decode(GRANT_V1.replace('"index":3', '"index":3,"colour":"red"')) == Grant.decode(
         GRANT_V1

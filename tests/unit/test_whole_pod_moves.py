@@ -4,11 +4,12 @@ from collections import Counter
 from datetime import timedelta
 
 import pytest
+from msgspec.structs import replace
 
 from gpudeck.decisions.upkeep import follow_defrag
 from gpudeck.delivery import dra
 from gpudeck.kube.footprints import rules_of
-from gpudeck.kube.objects import PodClaim
+from gpudeck.kube.objects import Pod, PodClaim
 from gpudeck.model.expectations import Expectation
 from gpudeck.model.grants import Share
 from gpudeck.model.settings import Settings
@@ -63,6 +64,24 @@ def test_only_gpudecks_own_resource_claim_lets_a_pod_leave_its_node():
 
     assert sum(moves_between_nodes(seed, dra.TEMPLATE) for seed in range(8)) > 0
     assert sum(moves_between_nodes(seed, "network") for seed in range(8)) == 0
+
+
+def test_running_pods_of_the_removed_profile_are_moved_like_any_others():
+    def moves(scheduler_name):
+        for seed in range(8):
+            fleet = WholeFleet(seed)
+            for bound in fleet.pods:
+                bound.spec.scheduler_name = scheduler_name
+            planner = DefragPlanner(fleet.snapshot())
+            stages = planner.stages("cards", most_moves=6)
+            copies = {
+                bound.metadata.uid: Pod(bound.metadata, replace(bound.spec, node_name=""))
+                for bound in fleet.pods
+            }
+            assert planner.objections(stages, copies) == []
+            yield from ((move.uid, move.target) for stage in stages for move in stage.gain.moves)
+
+    assert list(moves("gpudeck-sampled")) == list(moves("gpudeck")) != []
 
 
 def test_the_leader_keeps_room_for_nobody_on_several_nodes():

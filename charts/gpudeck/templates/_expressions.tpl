@@ -73,7 +73,7 @@ gpudeck's nodes list no capacity or refuse it, unless it skips that scheduler by
 {{- $classes := append .Values.otherRuntimeClasses .Values.runtimeClassName | compact | uniq -}}
 {{- $namesNode := `(request.operation == "CREATE" && has(object.spec.nodeName))` -}}
 (!{{ include "gpudeck.cel.isMirror" . }} && (
-  object.spec.schedulerName in {{ include "gpudeck.profiles" . }} && {{ include "gpudeck.cel.namesResource" . }} ||
+  object.spec.schedulerName in {{ include "gpudeck.schedulerNames" . }} && {{ include "gpudeck.cel.namesResource" . }} ||
   !({{ include "gpudeck.cel.asksForCards" . }} && !{{ $namesNode }}) && (
       {{ include "gpudeck.cel.containers" . }}.exists(c, dyn(c).?resources.?limits.orValue({}).exists(name, name.startsWith("gpudeck.io/"))) ||
       !(request.namespace in {{ include "gpudeck.trustedNamespaces" . }}) &&

@@ -1,14 +1,17 @@
 {{/* `make generate` writes this file from the Python source. Do not edit it. */}}
 
 {{- define "gpudeck.defaults" -}}
-{"dialects": ["native", "gpushare", "volcano", "hami", "vgpu"], "gpushareUnit": "GiB", "volcanoMemoryFactor": 1, "hamiMemoryFactor": 1, "resourceAliases": {}, "deviceClasses": [], "nodePolicy": "pack", "cardPolicy": "pack", "takeNvidiaGpu": false, "takeVolcanoGangs": false, "takePodGroups": [], "takeCpuPods": false, "sampleNodes": false, "gangTimeoutSeconds": 60, "reserveAfterSeconds": 600, "delivery": "env", "deviceListStrategy": "envvar", "webhook": true, "gpushareRoutes": false, "schedulerName": "gpudeck", "runtimeClassName": "", "toleratedTaints": [], "hideCards": "auto", "lostCardPolicy": "report", "preemption": true, "teamless": "remainder", "disruptionBudgets": "strict", "enforcement": "auto", "driverLimit": false, "overSharePolicy": "protect", "unenforcedNamespaces": [], "nodeSelector": {}, "namespaceSelector": {}, "nodeShapes": [], "nodeTimeoutSeconds": 900}
+{"dialects": ["native", "gpushare", "volcano", "hami", "vgpu"], "gpushareUnit": "GiB", "volcanoMemoryFactor": 1, "hamiMemoryFactor": 1, "resourceAliases": {}, "deviceClasses": [], "nodePolicy": "pack", "cardPolicy": "pack", "takeNvidiaGpu": false, "takeVolcanoGangs": false, "takePodGroups": [], "takeCpuPods": false, "gangTimeoutSeconds": 60, "reserveAfterSeconds": 600, "delivery": "env", "deviceListStrategy": "envvar", "webhook": true, "gpushareRoutes": false, "schedulerName": "gpudeck", "runtimeClassName": "", "toleratedTaints": [], "hideCards": "auto", "lostCardPolicy": "report", "preemption": true, "teamless": "remainder", "disruptionBudgets": "strict", "enforcement": "auto", "driverLimit": false, "overSharePolicy": "protect", "unenforcedNamespaces": [], "nodeSelector": {}, "namespaceSelector": {}, "nodeShapes": [], "nodeTimeoutSeconds": 900}
 {{- end }}
 
 {{- define "gpudeck.pickSettings" -}}
-{{ pick .Values "dialects" "gpushareUnit" "volcanoMemoryFactor" "hamiMemoryFactor" "resourceAliases" "deviceClasses" "nodePolicy" "cardPolicy" "takeNvidiaGpu" "takeVolcanoGangs" "takePodGroups" "takeCpuPods" "sampleNodes" "gangTimeoutSeconds" "reserveAfterSeconds" "delivery" "deviceListStrategy" "webhook" "gpushareRoutes" "schedulerName" "runtimeClassName" "toleratedTaints" "hideCards" "lostCardPolicy" "preemption" "teamless" "disruptionBudgets" "enforcement" "driverLimit" "overSharePolicy" "unenforcedNamespaces" "nodeSelector" "namespaceSelector" "nodeShapes" "nodeTimeoutSeconds" | toJson }}
+{{ pick .Values "dialects" "gpushareUnit" "volcanoMemoryFactor" "hamiMemoryFactor" "resourceAliases" "deviceClasses" "nodePolicy" "cardPolicy" "takeNvidiaGpu" "takeVolcanoGangs" "takePodGroups" "takeCpuPods" "gangTimeoutSeconds" "reserveAfterSeconds" "delivery" "deviceListStrategy" "webhook" "gpushareRoutes" "schedulerName" "runtimeClassName" "toleratedTaints" "hideCards" "lostCardPolicy" "preemption" "teamless" "disruptionBudgets" "enforcement" "driverLimit" "overSharePolicy" "unenforcedNamespaces" "nodeSelector" "namespaceSelector" "nodeShapes" "nodeTimeoutSeconds" | toJson }}
 {{- end }}
 
 {{- define "gpudeck.refuseConflicts" -}}
+{{- if .Values.sampleNodes }}
+{{- fail "sampleNodes has been removed. Before you upgrade an installation, set sampleNodes to false there, and let the waiting pods whose schedulerName ends in -sampled be placed, or recreate them" }}
+{{- end }}
 {{- if and (not .Values.webhook) (has (include "gpudeck.setting" (list . "delivery")) (list "env" "dra")) }}
 {{- fail "with no webhook, delivery must be device-plugin and hideCards false" }}
 {{- end }}
@@ -31,10 +34,7 @@
 {{- fail "claims are translated by the webhook, so deviceClasses need that" }}
 {{- end }}
 {{- if and (not .Values.webhook) .Values.takeCpuPods }}
-{{- fail "takeCpuPods and sampleNodes route pods by the webhook, so need that" }}
-{{- end }}
-{{- if and (not .Values.webhook) .Values.sampleNodes }}
-{{- fail "takeCpuPods and sampleNodes route pods by the webhook, so need that" }}
+{{- fail "takeCpuPods routes pods by the webhook, so it needs that" }}
 {{- end }}
 {{- end }}
 

@@ -38,8 +38,11 @@ earlier release's values lack the newer settings, which then have their defaults
 {{- if and .Values.webhook (eq (include "gpudeck.setting" (list . "enforcement")) "auto") }}true{{ end }}
 {{- end }}
 
-{{/* The names of gpudeck's kube-scheduler profiles, as a JSON list. */}}
-{{- define "gpudeck.profiles" -}}
+{{/*
+The scheduler names of gpudeck's pods, as a JSON list. No profile is named -sampled, but running pods
+from release 0.1 may have that name, and their grants have to stay protected.
+*/}}
+{{- define "gpudeck.schedulerNames" -}}
 {{ list .Values.schedulerName (print .Values.schedulerName "-sampled") (print .Values.schedulerName "-cpu") | toJson }}
 {{- end }}
 

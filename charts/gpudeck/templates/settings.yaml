@@ -43,13 +43,9 @@ data:
     percentageOfNodesToScore: 100
     # gpudeck requeues a pod when there is room for it, and a longer backoff would only delay that.
     podMaxBackoffSeconds: 1
-    # All three are always there, so that turning a setting off strands no waiting pod.
+    # Both are always there, so that turning takeCpuPods off strands no waiting pod.
     profiles:
       - schedulerName: {{ .Values.schedulerName | quote }}
-        {{- include "gpudeck.profileForCards" . | nindent 8 }}
-      - schedulerName: {{ print .Values.schedulerName "-sampled" | quote }}
-        # kube-scheduler never samples fewer than 100 nodes.
-        percentageOfNodesToScore: {{ .Values.sampleNodes | empty | ternary 100 1 }}
         {{- include "gpudeck.profileForCards" . | nindent 8 }}
       - schedulerName: {{ print .Values.schedulerName "-cpu" | quote }}
     # Neither names managedResources, since a gang's members that want no card have to come too.

@@ -134,7 +134,7 @@ webhooks:
       - name: changes-the-spec-of-a-rewritten-pod
         expression: |-
           object.spec != oldObject.spec && (
-            oldObject.spec.schedulerName in {{ include "gpudeck.profiles" . }} ||
+            oldObject.spec.schedulerName in {{ include "gpudeck.schedulerNames" . }} ||
             oldObject.spec.containers.exists(c, c.?env.orValue([]).exists(e, e.name == "NVIDIA_VISIBLE_DEVICES" && e.?value.orValue("") == "void")))
     failurePolicy: Ignore
     timeoutSeconds: 2

@@ -14,7 +14,7 @@ from gpudeck.admission.decoding import checked_pod
 from gpudeck.admission.frameworks import sizing_warnings
 from gpudeck.admission.ownership import disown_changed_fields
 from gpudeck.admission.preloading import mount_limiter
-from gpudeck.admission.routing import may_be_sampled, membership_of, route
+from gpudeck.admission.routing import membership_of, route
 from gpudeck.admission.tolerations import untolerated_keys
 from gpudeck.delivery.enforcement import DRIVER_VARIABLES, needs_limit
 from gpudeck.delivery.interface import delivery_of
@@ -102,8 +102,7 @@ def prepare_pod(written: Json, settings: Settings, *, offered: Set[str] = frozen
     if membership and has_soft_preferences(pod.spec):
         changes.warnings.append(_NO_PREFERENCES)
     if asks or (membership and is_routed(membership, settings)):
-        is_sampled = not (membership or claims) and may_be_sampled(pod, request, settings)
-        route(pod.spec, settings, changes, is_sampled=is_sampled)
+        route(pod.spec, settings, changes)
     disown_changed_fields(changes)
     _prepare_memory_limits(pod, asks, settings, changes)
     return changes

@@ -36,7 +36,7 @@ def keep_rewritten_fields(written: Json, earlier: Json, settings: Settings) -> C
     changes = Changes(written)
     spec = changes.spec
     old_spec = earlier.get("spec", {})
-    if old.spec.scheduler_name in settings.profiles:
+    if old.spec.scheduler_name in settings.scheduler_names:
         with suppress(InputError):
             _keep_request(pod, old, spec, old_spec, settings)
         keep_limiter(spec, old_spec, "volumes")

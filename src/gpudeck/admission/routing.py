@@ -3,26 +3,22 @@
 from gpudeck.admission.changes import Changes, Json
 from gpudeck.admission.decoding import checked_pod
 from gpudeck.admission.ownership import disown_changed_fields
-from gpudeck.dialects import native
 from gpudeck.dialects.advice import is_foreign
 from gpudeck.dialects.gangs import read_membership
-from gpudeck.dialects.parse import accepted_resources, names_our_resources
-from gpudeck.kube.footprints import NO_RULES, rules_of
+from gpudeck.dialects.parse import names_our_resources
 from gpudeck.kube.objects import Pod, PodSpec
-from gpudeck.kube.selectors import has_claimed_volumes, has_soft_preferences
 from gpudeck.model.errors import InputError
 from gpudeck.model.gangs import Membership
-from gpudeck.model.requests import Request
 from gpudeck.model.settings import Settings
 
 _DEFAULT_SCHEDULER = ("", "default-scheduler")
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
-def route(spec: PodSpec, settings: Settings, changes: Changes, *, is_sampled: bool) -> None:
-    profile = settings.profiles.sampled if is_sampled else settings.profiles.every_node
+def route(spec: PodSpec, settings: Settings, changes: Changes) -> None:
+    profile = settings.profiles.gpu_pods
     changes.spec["schedulerName"] = profile
-    if spec.scheduler_name not in (*_DEFAULT_SCHEDULER, *settings.profiles):
+    if spec.scheduler_name not in (*_DEFAULT_SCHEDULER, *settings.scheduler_names):
         changes.warnings.append(f"schedulerName {spec.scheduler_name} was replaced by {profile}")
     # A pod with a node name would skip the scheduler, and the ledger would not count the pod.
     if spec.node_name:
@@ -32,24 +28,6 @@ def route(spec: PodSpec, settings: Settings, changes: Changes, *, is_sampled: bo
             f"nodeName became an affinity for {spec.node_name}, so that gpudeck can choose the "
             "cards"
         )
-
-
-def may_be_sampled(pod: Pod, request: Request, settings: Settings) -> bool:
-    """Whether gpudeck can tell by itself which nodes outside a sample would suit the pod."""
-    spec = pod.spec
-    if not settings.sample_nodes or spec.scheduler_name == settings.profiles.every_node:
-        return False
-    resource_names = {
-        name
-        for container in pod.containers
-        for name in (*container.limits, *container.resources.requests)
-    }
-    return (
-        request.policy == "pack"
-        and resource_names <= {"cpu", "memory", native.SLOT, *accepted_resources(settings)}
-        and rules_of(pod) == NO_RULES
-        and not (has_claimed_volumes(spec) or spec.resource_claims or has_soft_preferences(spec))
-    )
 
 
 def route_cpu_pod(written: Json, settings: Settings) -> Changes:

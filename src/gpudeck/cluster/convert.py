@@ -136,8 +136,9 @@ def _why_closed(node: Node, inventory: Inventory, settings: Settings) -> Reason 
 
 
 def may_be_ours(pod: Pod, settings: Settings) -> bool:
-    """Whether some kube-scheduler may bring this pod to the extender."""
-    is_named = pod.spec.scheduler_name in settings.profiles
+    """Whether some kube-scheduler may bring this pod to the extender, or may have done so."""
+    names = settings.scheduler_names if pod.spec.node_name else settings.profiles
+    is_named = pod.spec.scheduler_name in names
     return is_named or (settings.gpushare_routes and names_any_card(pod.containers, settings))
 
 

@@ -4,6 +4,7 @@
 command line takes its flags from the same class.
 """
 
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -17,6 +18,8 @@ from gpudeck.model.errors import InputError, quoted, suggestion
 from gpudeck.model.gangs import PodGroupSystem
 from gpudeck.model.shapes import NodeShape, parse_shapes, without_unknown_keys
 from gpudeck.model.taints import check_key
+
+log = logging.getLogger(__name__)
 
 DialectName = Literal["native", "gpushare", "volcano", "hami", "vgpu", "mig"]
 MemoryUnit = Literal["GiB", "MiB"]
@@ -39,13 +42,19 @@ _EXTENDED_RESOURCE = re.compile(
 
 # While an older system runs beside gpudeck, this taint keeps its pods off gpudeck's nodes.
 NODE_TAINT = "gpudeck.io/node"
+# The switches that an earlier release had, each with its upgrade step. If such a switch is on, a
+# file opens with a warning, and the chart refuses to upgrade.
+REMOVED_SETTINGS = {
+    "sampleNodes": "sampleNodes has been removed. Before you upgrade an installation, set "
+    "sampleNodes to false there, and let the waiting pods whose schedulerName ends in -sampled be "
+    "placed, or recreate them"
+}
 
 
 class Profiles(NamedTuple):
     """The names that gpudeck's kube-scheduler answers to, whichever settings are on."""
 
-    every_node: str
-    sampled: str
+    gpu_pods: str
     cpu_pods: str
 
 
@@ -90,9 +99,6 @@ class Settings:
     take_cpu_pods: bool = False
     """Also place pods that want no card, so that their CPU and memory strand fewer cards. While
     gpudeck is down, such pods stay with the default scheduler."""
-    sample_nodes: bool = False
-    """Have kube-scheduler examine only 100 nodes for most GPU pods. This speeds up clusters of
-    about 500 nodes or more."""
     gang_timeout_seconds: Annotated[int, Meta(ge=1, le=3600)] = 60
     """How long a gang's members may take to reach their Bindings, or stay half bound."""
     reserve_after_seconds: Annotated[int, Meta(ge=0)] = 600
@@ -182,7 +188,12 @@ class Settings:
     @cached_property
     def profiles(self) -> Profiles:
         name = self.scheduler_name
-        return Profiles(name, f"{name}-sampled", f"{name}-cpu")
+        return Profiles(name, f"{name}-cpu")
+
+    @cached_property
+    def scheduler_names(self) -> tuple[str, ...]:
+        """Adds the name of a profile that release 0.1 had, which running pods may still carry."""
+        return (*self.profiles, f"{self.scheduler_name}-sampled")
 
     @property
     def takes_volcano_pods(self) -> bool:
@@ -233,6 +244,10 @@ class Settings:
             if key not in names:
                 if ignore_unknown:
                     continue
+                if key in REMOVED_SETTINGS:
+                    if value:
+                        log.warning(REMOVED_SETTINGS[key])
+                    continue
                 raise InputError(f"{quoted(key)} is no setting; {suggestion(str(key), names)}")
             try:
                 values[names[key]] = msgspec.convert(value, types[names[key]])
@@ -253,8 +268,7 @@ _NEED_WEBHOOK = {
     "tolerated_taints": "toleratedTaints reach pods through the webhook, so they need that",
     "resource_aliases": "resourceAliases are translated by the webhook, so they need that",
     "device_classes": "claims are translated by the webhook, so deviceClasses need that",
-    "take_cpu_pods": "takeCpuPods and sampleNodes route pods by the webhook, so need that",
-    "sample_nodes": "takeCpuPods and sampleNodes route pods by the webhook, so need that",
+    "take_cpu_pods": "takeCpuPods routes pods by the webhook, so it needs that",
 }
 # Each row is a combination that cannot work, which both the program and the chart refuse. A tuple
 # matches the values in it, True matches a setting that is on or not empty, and False the opposite.

@@ -132,7 +132,10 @@ class DefragPlanner:
     def _objection(self, move: Move, replacement: Pod) -> str:
         old = moved_pod(self._snapshot, move)
         table = self._snapshot.state.ledger.table
-        is_ours = may_be_ours(replacement, self._snapshot.settings)
+        # Without a dry run the replacement has the old pod's scheduler name, whose profile may be
+        # gone. The webhook will route the real replacement afresh.
+        is_routed_alike = replacement.spec.scheduler_name == old.spec.scheduler_name
+        is_ours = is_routed_alike or may_be_ours(replacement, self._snapshot.settings)
         if not (is_ours and (needs := self._needs(replacement))) or needs != self._needs(old):
             return "its replacement would ask for something else"
         nodes = self._suitability.destinations(replacement, needs, move.source.node)

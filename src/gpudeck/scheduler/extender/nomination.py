@@ -46,7 +46,7 @@ class Nominator:
         self._nominations: dict[str, _Nomination] = {}
 
     def _is_sample(self, args: ExtenderArgs) -> bool:
-        return args.pod.spec.scheduler_name == self._state.settings.profiles.sampled and (
+        return args.pod.spec.scheduler_name == self._state.settings.scheduler_names[-1] and (
             len(args.names) >= SAMPLE_NODES or _is_nominated(args)
         )
 
