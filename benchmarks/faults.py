@@ -43,7 +43,7 @@ async def measure(flags: argparse.Namespace, folder: Path) -> int:
     refusals = outcome.upgrade_refusals
     print(f"{outcome.pods:,} pods, {outcome.bound:,} bound, {outcome.versions:,} versions checked")
     print(f"{outcome.gangs:,} gangs started, and {outcome.resizes:,} grants changed by a resize")
-    print(f"{outcome.on_slices:,} pods had a MIG slice, and {outcome.nominated:,} a nomination")
+    print(f"{outcome.on_slices:,} pods had a MIG slice")
     print(f"{outcome.added_nodes:,} nodes added, and at most {outcome.most_added_at_once} at once")
     print(f"{outcome.faults.total()} faults: {dict(sorted(outcome.faults.items()))}")
     print(f"Violations: {len(outcome.violations)}", *outcome.violations[:_MOST_TOLD], sep="\n")

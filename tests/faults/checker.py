@@ -97,7 +97,6 @@ class Checker:
         self.grants = {}
         self.resizes, self._resizing = 0, set()
         self.on_slices = set()
-        self.nominated = set()
         self._list_cards, self._cards = cards, cards()
         self._holders = defaultdict(dict)
         self._awkward, self._created_beside = set(), set()
@@ -110,8 +109,6 @@ class Checker:
         self._follow_gang(change, pod)
         uid, notes = pod["metadata"]["uid"], pod["metadata"].get("annotations", {})
         node = pod["spec"].get("nodeName")
-        if pod.get("status", {}).get("nominatedNodeName"):
-            self.nominated.add(uid)
         record = node, {key: each for key, each in notes.items() if key == GRANT or "env." in key}
         if uid in self.grants and self.grants[uid] != record:
             if uid in self._resizing and _cards_of(self.grants[uid]) == _cards_of(record):

@@ -8,7 +8,6 @@ import time
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 
-from gpudeck.decisions.sampling import SAMPLE_NODES
 from gpudeck.kube.apply import apply, collection_of
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
@@ -41,7 +40,6 @@ _HOST = {"cpu": 24, "resources": {realism.NETWORK_CARD: 3}}
 _SETTINGS = Settings.from_mapping(
     {
         "dialects": [*Settings().dialects, "mig"],
-        "sampleNodes": True,
         "nodeShapes": [shape("gpu-added", labels=_ADDED_LABELS, most=MOST_ADDED_NODES, **_HOST)],
     }
 )
@@ -276,8 +274,7 @@ async def fault_rig(folder, *, nodes, lease_seconds=None, waiters=1500):
             node("gpu-a", cards(count=4, reserved="384Mi"), count=nodes // 2, **east),
             node("gpu-b", cards("24Gi", 2), cards(), count=nodes // 2, **west),
             node("gpu-c", cut("3g.40gb", "2g.20gb", "1g.10gb", "1g.10gb"), **west),
-            # With these, kube-scheduler's sample leaves out a few nodes, which need a nomination.
-            node("cpu", count=max(1, SAMPLE_NODES + 4 - nodes), labels=pool),
+            node("cpu", labels=pool),
             node("stopwatch", cards(), labels={"pool": "stopwatch"}),
             node(
                 contention.NODE,

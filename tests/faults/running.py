@@ -41,7 +41,6 @@ class Outcome:
     """Those that started."""
     resizes: int = 0
     on_slices: int = 0
-    nominated: int = 0
     added_nodes: int = 0
     most_added_at_once: int = 0
     faults: Counter = field(default_factory=Counter)
@@ -298,7 +297,6 @@ class Run:
         self.outcome.needed_evictions = rig.evictions.needed
         self.outcome.contested = rig.order.contested
         self.outcome.resizes, self.outcome.on_slices = checker.resizes, len(checker.on_slices)
-        self.outcome.nominated = len(checker.nominated)
         self.outcome.added_nodes = len(rig.group.launched)
         self.outcome.gangs = len(checker.started_gangs)
         self.outcome.fullest = {name: float(checker.fullest[name]) for name in rig.limits}

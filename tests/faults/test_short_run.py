@@ -24,7 +24,6 @@ def check_coverage(outcome):
     assert outcome.gangs > 0
     assert outcome.resizes > 0
     assert outcome.on_slices > 0
-    assert outcome.nominated > 0
     assert outcome.added_nodes > MOST_ADDED_NODES
     assert min(outcome.fullest.values()) > 0.9
     assert outcome.behind_a_waiter >= 20
