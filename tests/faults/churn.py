@@ -166,7 +166,7 @@ class Churn:
             manifest, *needs = self._chance.choice(_SHAPES)
             if self._chance.random() < 0.9:
                 app = f"app-{self._chance.randrange(_APPS)}"
-                manifest = made_whole(manifest, self._chance, cpus=_CPUS, app=app)
+                manifest = made_whole(manifest, self._chance, cpus=_CPUS, app=app, port_chance=0.25)
             try:
                 pod = needing(manifest, f"pod-{self._attempts}", *needs)
                 if self._chance.random() < 0.5:

@@ -37,7 +37,7 @@ def replicas_of(template, count):
     return [template | {"metadata": metadata | {"name": name}} for name in names]
 
 
-def made_whole(manifest, chance, *, cpus, app, zones=ZONES):
+def made_whole(manifest, chance, *, cpus, app, zones=ZONES, port_chance=0.1):
     """Returns a copy that has CPU, and most likely a volume, another resource and affinity.
 
     Pods with the same `app` keep apart. A volume may be in one of `zones`.
@@ -50,7 +50,7 @@ def made_whole(manifest, chance, *, cpus, app, zones=ZONES):
         main["resources"]["limits"][NETWORK_CARD] = 1
     if chance.random() < 0.5:
         main["resources"]["requests"]["ephemeral-storage"] = "20G"
-    if chance.random() < 0.1:
+    if chance.random() < port_chance:
         main["ports"] = [{"containerPort": 8000, "hostPort": 8000}]
     if chance.random() < 0.8:
         spec |= mounting(chance.choice(["shared", "models", "scratch", *zones]))

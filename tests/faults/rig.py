@@ -23,6 +23,7 @@ from tests.faults import cluster, contention, realism, reclaims
 from tests.faults.checker import Card, Checker, history
 from tests.faults.churn import ALL_PODS, PODS, priority_classes
 from tests.faults.evictions import EvictionChecker
+from tests.faults.neighbours import NeighbourChecker
 from tests.faults.order import OrderChecker
 from tests.kube_model import filters
 from tests.lab import Lab
@@ -80,6 +81,8 @@ class Rig:
         """The checker of the pool `reclaims.POOL`, once `checked` has begun."""
         self.order = None
         """The order checker, once `checked` has begun."""
+        self.neighbours = None
+        """The checker of host ports and attach limits, once `checked` has begun."""
         self.group = next(iter(box.cloud.groups), None)
 
     def cards(self, *, of_added_nodes=False):
@@ -114,7 +117,7 @@ class Rig:
     async def add_storage(self, namespaces):
         """Creates volumes and claims, and waits until Kubernetes has bound them."""
         with_cards = [name for name, simulated in self.nodes.items() if simulated.cards]
-        for manifest in realism.storage(namespaces, with_cards, attachments=5):
+        for manifest in realism.storage(namespaces, with_cards, attachments=4):
             self.model.put(manifest)
             unbound = manifest | {"metadata": manifest["metadata"] | {"annotations": {}}}
             await self.client.create(collection_of(manifest), unbound)
@@ -211,12 +214,14 @@ class Rig:
         checker = Checker(lambda: self.cards(of_added_nodes=True), self.limits)
         for listed_node in json.loads(await self.client.call("GET", "/api/v1/nodes"))["items"]:
             self.model.put(listed_node | {"kind": "Node"})
+        self.neighbours = NeighbourChecker(self.model, checker.violations)
         self.order = OrderChecker(self._cluster(self.nodes))
         self.evictions = EvictionChecker(self._cluster(reclaims.NODES))
 
         async def follow(since):
             async for change, changed in history(access, since=since):
                 checker.see(change, changed)
+                self.neighbours.see(change, changed)
                 self.order.see(change, changed, time.monotonic())
                 if changed["metadata"]["namespace"] in reclaims.TEAMS:
                     self.evictions.see(change, changed)

@@ -52,6 +52,11 @@ class Outcome:
     """The Bindings whose room another entry, earlier or later, could certainly have taken."""
     needed_evictions: int = 0
     """The evictions that were judged, and were shown to be needed."""
+    contenders: dict = field(default_factory=dict)
+    """By rule, the number of new pods that only that rule kept off some node."""
+    comparisons: int = 0
+    """How often a kube-scheduler's cache was compared with the API server."""
+    compared_pods: int = 0
     upgrade_refusals: list = field(default_factory=list)
     fullest: dict = field(default_factory=dict)
     """By team, the largest part of its limit that it used."""
@@ -296,6 +301,8 @@ class Run:
         self.outcome.behind_a_waiter = rig.order.behind_a_waiter
         self.outcome.needed_evictions = rig.evictions.needed
         self.outcome.contested = rig.order.contested
+        contenders = rig.neighbours.contenders
+        self.outcome.contenders = {rule: len(uids) for rule, uids in contenders.items()}
         self.outcome.resizes, self.outcome.on_slices = checker.resizes, len(checker.on_slices)
         self.outcome.added_nodes = len(rig.group.launched)
         self.outcome.gangs = len(checker.started_gangs)

@@ -9,7 +9,9 @@ import pytest
 import tests
 
 
-@pytest.mark.parametrize("checker", ["checker", "order", "evictions", "guarantees"])
+@pytest.mark.parametrize(
+    "checker", ["checker", "order", "evictions", "guarantees", "neighbours", "caches"]
+)
 def test_a_checker_imports_nothing_of_gpudeck_even_through_another_module(checker):
     program = f"import sys, tests.faults.{checker}; sys.exit('gpudeck' in sys.modules)"
     root = Path(tests.__file__).parent.parent
