@@ -140,7 +140,7 @@ def test_preferred_node_affinity_outweighs_packing():
     cluster = {"nodes": [node("a", cards()), node("b", cards(), labels={"tier": "fast"})]}
     pods = [pod("first", "1Gi"), pod("picky", "1Gi", affinity={"nodeAffinity": preferred})]
     placed = gpudeck.plan(pods, cluster=cluster).pods
-    assert [(each.node, each.chosen_by_scores) for each in placed] == [("a", False), ("b", True)]
+    assert [(each.node, each.chosen_by_scores) for each in placed] == [("a", False), ("b", False)]
 
 
 def test_teams_and_namespaces_hold_for_every_pod_wherever_they_stand():

@@ -16,7 +16,7 @@ from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.gang_members import GangRequest, WaitingMember
 from gpudeck.decisions.gang_plans import plan_gang
 from gpudeck.decisions.gang_trials import GangPlan
-from gpudeck.decisions.placing import best_placement
+from gpudeck.decisions.placing import cheapest_placement
 from gpudeck.fairshare.accounts import capped
 from gpudeck.kube.footprints import rules_of
 from gpudeck.model.reasons import ReasonCode
@@ -145,7 +145,7 @@ class Packer:
             nodes = nodes & state.ledger.table.with_room_for(needs)
             if nodes.any() and state.node_filters.is_tied(pod):
                 nodes = state.node_filters.check(pod, nodes).yes
-            if nodes.any() and (best := best_placement(state, needs, pod, nodes)):
+            if nodes.any() and (best := cheapest_placement(state, needs, pod, nodes)):
                 return {member.uid: best}
         return {}
 
@@ -205,7 +205,9 @@ class Packer:
             for first in _firsts(request)
         }
         members = [replace(member, nodes=nodes[member.signature]) for member in request.members]
-        return plan_gang(state, replace(request, members=members), counts=counts)
+        return plan_gang(
+            state, replace(request, members=members), counts=counts, weighs_preferences=False
+        )
 
     def _why_unserved(self, request: GangRequest, pools: list[Pool]) -> NoticeReason:
         if not pools:

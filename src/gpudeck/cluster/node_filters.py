@@ -15,6 +15,7 @@ from gpudeck.cluster.census import BOUND, PLANNED, Census
 from gpudeck.cluster.node_rules import Answers, NodeRules
 from gpudeck.cluster.nodes import Nodes
 from gpudeck.cluster.pod_rules import PodRulesCheck
+from gpudeck.cluster.preferences import PreferenceScores
 from gpudeck.cluster.volumes import Volumes
 from gpudeck.kube.footprints import rules_of
 from gpudeck.kube.objects import Pod
@@ -70,7 +71,8 @@ class NodeFilters:
         self.eligible_names = self._node_rules.eligible_names
         self.domains = self._node_rules.domains
         self.domain_numbers = self._node_rules.domain_numbers
-        self.likely_choice = self._node_rules.likely_choice
+        self.soft_taints_against = self._node_rules.soft_taints_against
+        self.preference_scores = PreferenceScores(census, self._node_rules, self._pod_rules).of
         self.names = self._pod_rules.names
         self.is_tied = self._pod_rules.is_tied
         self.conflicts = self._pod_rules.conflicts

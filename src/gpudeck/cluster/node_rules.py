@@ -1,25 +1,20 @@
 """The rules that depend on a node alone: its name, labels and taints, and the pod's volumes."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import compress
+from functools import cache, partial
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from gpudeck.cluster.nodes import Nodes
 from gpudeck.cluster.volumes import Mounts, Reach, Volumes
-from gpudeck.kube.objects import Node, Pod, PodSpec
-from gpudeck.kube.selectors import (
-    is_selected,
-    node_rules,
-    obstacle,
-    preference_for,
-    soft_taints_against,
-    tolerates_taints,
-)
+from gpudeck.kube.footprints import Spread
+from gpudeck.kube.objects import Node, NodeTerm, Pod, PodSpec
+from gpudeck.kube.selectors import is_selected, node_rules, obstacle, tolerates, tolerates_taints
+from gpudeck.model.footprints import Requirement
 from gpudeck.placement.effort import UNITS_PER_POD, Effort
 from gpudeck.placement.ledger import Ledger
 from gpudeck.placement.table import Bools, Ints, Numbering
@@ -27,6 +22,8 @@ from gpudeck.placement.table import Bools, Ints, Numbering
 _RULES_REMEMBERED = 256
 # Checking one node against this many bytes of selectors and tolerations costs a unit of effort.
 _RULE_BYTES_PER_UNIT = 400
+_LABELS_READ_PER_UNIT = 10
+_UNITS_PER_REQUIREMENT = 5
 _UNEXAMINED = -1
 _NO_OBSTACLE = 0
 _OUT_OF_REACH = "node cannot reach one of the pod's volumes"
@@ -50,6 +47,14 @@ class _Memo:
     messages: Numbering[str] = field(default_factory=Numbering)
 
 
+class _Labelling(NamedTuple):
+    """The values that one label has on the nodes."""
+
+    by_value: Mapping[str | None, int]
+    """The values are numbered from 1. None, for a node that lacks the label, is 0."""
+    by_column: Ints
+
+
 class NodeRules:
     """Each node is checked only when a caller needs it, and again only after it has changed."""
 
@@ -61,8 +66,8 @@ class NodeRules:
         self._version = nodes.version
         self._names: dict[Hashable, frozenset[str]] = {}
         self._domains: dict[str, dict[str | None, frozenset[str]]] = {}
-        self._domain_numbers: dict[str, Ints] = {}
-        self._preferences: dict[bytes, dict[str, tuple[int, int]]] = {}
+        self._labellings: dict[str, _Labelling] = {}
+        self._soft_taints: dict[bytes, Ints] = {}
 
     def signature(self, pod: Pod) -> Hashable:
         """Pods with the same signature are eligible for the same nodes."""
@@ -84,8 +89,11 @@ class NodeRules:
         memo = self._eligibility(pod, self._ledger.table.every_column, None)
         return {text: memo.obstacles == number for number, text in enumerate(memo.messages) if text}
 
-    def counted_by_spread(self, spec: PodSpec, *, by_affinity: bool, by_taints: bool) -> Bools:
+    def counted_by_spread(
+        self, spec: PodSpec, spread: Spread, among: Bools, effort: Effort | None = None
+    ) -> Bools:
         """Returns the nodes whose pods a topology spread constraint counts, given its policies."""
+        by_affinity, by_taints = spread.honours_node_affinity, spread.honours_taints
 
         def why_not(node: Node) -> str:
             is_left_out = (by_affinity and not is_selected(spec, node)) or (
@@ -93,9 +101,10 @@ class NodeRules:
             )
             return "node is left out" if is_left_out else ""
 
-        memo = self._memo_for((node_rules(spec), by_affinity, by_taints))
-        self._examine(memo, np.flatnonzero(memo.obstacles == _UNEXAMINED), why_not)
-        return np.asarray(memo.obstacles == _NO_OBSTACLE)
+        rules = node_rules(spec)
+        memo = self._memo_for((rules, by_affinity, by_taints))
+        self._examine(memo, _to_examine(memo, among, rules, effort), why_not)
+        return np.asarray(among & (memo.obstacles == _NO_OBSTACLE))
 
     def domains(self, label: str, near: Iterable[str] = ()) -> list[frozenset[str]]:
         """Groups the nodes by a label, such as a rack. With no label, the cluster is one domain.
@@ -106,36 +115,60 @@ class NodeRules:
         taken = {self._nodes.label(node, label) for node in near} & domains.keys()
         return [domains[value] for value in (sorted(taken, key=str) if taken else domains)]
 
-    def domain_numbers(self, label: str) -> Ints:
+    def domain_numbers(self, label: str, effort: Effort | None = None) -> Ints:
         """Numbers each column's domain from 1. A node that lacks the label has the number 0."""
+        return self._labelling(label, effort).by_column
+
+    def matching(self, term: NodeTerm, effort: Effort) -> Bools:
+        """Goes by the values of each label, since each of many pods may prefer its own nodes."""
+        table = self._ledger.table
+        effort.spend(_UNITS_PER_REQUIREMENT * len(term.match_expressions + term.match_fields))
+        nodes = np.full(len(table.names), bool(term.match_expressions or term.match_fields))
+        for requirement in term.match_expressions:
+            nodes &= self._meeting(requirement, effort)
+        # The only field that a term can name is metadata.name.
+        for requirement in term.match_fields:
+            nodes &= table.mask_of(requirement.values) == (requirement.operator == "In")
+        return nodes
+
+    def soft_taints_against(self, spec: PodSpec) -> Ints:
+        """Counts each column's PreferNoSchedule taints that the pod does not tolerate."""
+        self._forget_if_outdated()
+        table = self._ledger.table
+        key = msgspec.json.encode(spec.tolerations)
+        if key not in self._soft_taints or len(self._soft_taints[key]) != len(table.names):
+            is_tolerated = cache(partial(tolerates, spec.tolerations))
+            counts = np.zeros(len(table.names), np.int64)
+            for node, taints in self._nodes.soft_taints.items():
+                if node in table.columns:
+                    counts[table.columns[node]] = len(taints) - sum(map(is_tolerated, taints))
+            self._soft_taints[key] = counts
+        return self._soft_taints[key]
+
+    def _meeting(self, requirement: Requirement, effort: Effort) -> Bools:
+        by_value, by_column = self._labelling(requirement.key, effort)
+        if requirement.operator in ("Exists", "DoesNotExist"):
+            return np.asarray((by_column > 0) == (requirement.operator == "Exists"))
+        is_met = np.full(len(by_value), requirement.operator == "NotIn")
+        if requirement.operator in ("In", "NotIn"):
+            listed = [by_value[value] for value in requirement.values if value in by_value]
+            is_met[listed] = requirement.operator == "In"
+        else:
+            effort.spend(len(by_value) // 2)
+            is_met[:] = [requirement.is_met_by({requirement.key: each or ""}) for each in by_value]
+        return is_met[by_column]
+
+    def _labelling(self, label: str, effort: Effort | None) -> _Labelling:
         self._forget_if_outdated()
         names = self._ledger.table.names
-        if len(self._domain_numbers.get(label, ())) != len(names) or not names:
-            values = Numbering[str | None]()
-            values.number(None)
-            numbers = [values.number(self._nodes.label(name, label)) for name in names]
-            self._domain_numbers[label] = np.array(numbers, np.int64)
-        return self._domain_numbers[label]
-
-    def likely_choice(self, pod: Pod, nodes: Sequence[str], scores: Mapping[str, int]) -> list[str]:
-        """Returns the best nodes by node affinity, taints and gpudeck's `scores`.
-
-        The weights are kube-scheduler's. It also scores affinity between pods, topology spread and
-        images, which are left out here.
-        """
-        self._forget_if_outdated()
-        if (rules := node_rules(pod.spec)) not in self._preferences:
-            self._preferences[rules] = {
-                node.metadata.name: (
-                    preference_for(pod.spec, node),
-                    soft_taints_against(pod.spec, node),
-                )
-                for node in self._nodes
-            }
-        liked, tainted = np.array([self._preferences[rules][name] for name in nodes], float).T
-        totals = 200 * liked / max(1, liked.max()) - 300 * tainted / max(1, tainted.max())
-        totals += [10 * scores.get(name, 0) for name in nodes]
-        return list(compress(nodes, totals == totals.max()))
+        if label not in self._labellings or len(self._labellings[label].by_column) != len(names):
+            if effort:
+                effort.spend(len(names) // _LABELS_READ_PER_UNIT)
+            by_value: dict[str | None, int] = {None: 0}
+            values = (self._nodes.label(name, label) for name in names)
+            numbers = [by_value.setdefault(value, len(by_value)) for value in values]
+            self._labellings[label] = _Labelling(by_value, np.array(numbers, np.int64))
+        return self._labellings[label]
 
     def _by_value(self, label: str) -> Mapping[str | None, frozenset[str]]:
         self._forget_if_outdated()
@@ -166,11 +199,7 @@ class NodeRules:
         memo = self._memo_for(_signature(rules, mounts))
         for reach in mounts.reaches if (memo.obstacles == _UNEXAMINED).any() else ():
             memo.obstacles[~self._may_reach(reach)] = memo.messages.number(_OUT_OF_REACH)
-        columns = np.flatnonzero(among & (memo.obstacles == _UNEXAMINED))
-        if effort:
-            units = min(1 + len(rules) // _RULE_BYTES_PER_UNIT, UNITS_PER_POD)
-            columns = columns[: max(0, effort.limit - effort.used) // units]
-            effort.used += units * columns.size
+        columns = _to_examine(memo, among, rules, effort)
         self._examine(memo, columns, partial(_obstacle, pod.spec, mounts))
         return memo
 
@@ -201,13 +230,23 @@ class NodeRules:
     def _forget_if_outdated(self) -> None:
         is_outdated = self._version != self._nodes.version
         self._version = self._nodes.version
-        for cached in (self._names, self._domains, self._domain_numbers, self._preferences):
+        for cached in (self._names, self._domains, self._labellings, self._soft_taints):
             if is_outdated or len(cached) > _RULES_REMEMBERED // 8:
                 cached.clear()
 
 
 def _signature(rules: bytes, mounts: Mounts) -> Hashable:
     return rules, mounts.reaches, mounts.problem
+
+
+def _to_examine(memo: _Memo, among: Bools, rules: bytes, effort: Effort | None) -> Ints:
+    """Returns as many of the unexamined columns as the effort allows, and pays for them."""
+    columns = np.flatnonzero(among & (memo.obstacles == _UNEXAMINED))
+    if effort:
+        units = min(1 + len(rules) // _RULE_BYTES_PER_UNIT, UNITS_PER_POD)
+        columns = columns[: max(0, effort.limit - effort.used) // units]
+        effort.used += units * columns.size
+    return columns
 
 
 def _obstacle(spec: PodSpec, mounts: Mounts, node: Node) -> str:

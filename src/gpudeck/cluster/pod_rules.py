@@ -127,7 +127,7 @@ class PodRulesCheck:
         numbers = self._node_rules.domain_numbers
         for term in rules.anti_affinity:
             if term.selector is not None:
-                avoided = Selected(self._namespaces(term), term.selector)
+                avoided = Selected(self.namespaces(term), term.selector)
                 yield keep_apart(AVOIDS, avoided, numbers(term.topology_key))
         by_key = defaultdict(set)
         for term in self._terms_against(pod):
@@ -147,6 +147,12 @@ class PodRulesCheck:
             namespace, self._labels_of(namespace)
         )
 
+    def namespaces(self, term: AffinityTerm) -> frozenset[str]:
+        if term.namespace_selector is None:
+            return term.namespaces
+        in_use = filter(self._ledger.residents.has_read, self._ledger.residents.by_namespace)
+        return frozenset(name for name in in_use if term.covers(name, self._labels_of(name)))
+
     def _terms_against(self, pod: Pod) -> list[AffinityTerm]:
         terms = self._ledger.residents.terms_near(pod.metadata.namespace)
         return [term for term in terms if self.names(term, pod)]
@@ -154,12 +160,6 @@ class PodRulesCheck:
     def _is_mounted(self, pod: Pod, claims: frozenset[str]) -> bool:
         namespace = pod.metadata.namespace
         return any(self._ledger.residents.with_claim(namespace, claim) for claim in claims)
-
-    def _namespaces(self, term: AffinityTerm) -> frozenset[str]:
-        if term.namespace_selector is None:
-            return term.namespaces
-        in_use = filter(self._ledger.residents.has_read, self._ledger.residents.by_namespace)
-        return frozenset(name for name in in_use if term.covers(name, self._labels_of(name)))
 
     def _keep_apart(
         self, reason: Reason, group: Group, domains: Ints, effort: Effort | None
@@ -180,7 +180,7 @@ class PodRulesCheck:
         self, pod: Pod, terms: tuple[AffinityTerm, ...], effort: Effort | None
     ) -> Conflict:
         """Only a pod that all of the terms name counts."""
-        namespaces = reduce(frozenset.intersection, map(self._namespaces, terms))
+        namespaces = reduce(frozenset.intersection, map(self.namespaces, terms))
         if any(term.selector is None for term in terms):
             namespaces = frozenset()
         selector = tuple(requirement for term in terms for requirement in term.selector or ())
@@ -199,15 +199,10 @@ class PodRulesCheck:
     ) -> Conflict:
         rules = self._node_rules
         domains = rules.domain_numbers(spread.topology_key)
-        counted = rules.counted_by_spread(
-            pod.spec, by_affinity=spread.honours_node_affinity, by_taints=spread.honours_taints
-        )
+        counted = rules.counted_by_spread(pod.spec, spread, self._ledger.table.every_column)
         for other in spreads:
             counted &= rules.domain_numbers(other.topology_key) > 0
-        # kube-scheduler counts no pod for an empty selector, although it matches the pod itself.
-        namespaces = frozenset([pod.metadata.namespace] if spread.selector else [])
-        group = Selected(namespaces, spread.selector or (), counts_leaving=False)
-        counts = self._census.count(group, effort) * counted
+        counts = self._census.count(spread_group(pod, spread), effort) * counted
         in_domain = _by_domain(counts, domains)
         has_enough_domains = np.count_nonzero(np.bincount(domains[counted])) >= spread.min_domains
         least = in_domain.min(axis=1, keepdims=True, initial=_NO_LIMIT, where=counted)
@@ -257,6 +252,12 @@ class PodRulesCheck:
             filled = [_NO_LIMIT if limit is None else limit for limit in limits]
             self._limits[driver] = version, np.array(filled, np.int64)
         return self._limits[driver][1]
+
+
+def spread_group(pod: Pod, spread: Spread) -> Selected:
+    """kube-scheduler counts no pod for an empty selector, although it matches the pod itself."""
+    namespaces = frozenset([pod.metadata.namespace] if spread.selector else [])
+    return Selected(namespaces, spread.selector or (), counts_leaving=False)
 
 
 def _by_domain(counts: Counts, domains: Ints) -> Ints:

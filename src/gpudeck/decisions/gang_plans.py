@@ -1,5 +1,6 @@
 """Where a gang's members would go. They are placed on trial, so the ledger is left as it was."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -8,6 +9,7 @@ from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.gang_members import GangRequest, WaitingMember
 from gpudeck.decisions.gang_trials import GangPlan, Trial, lift_reservations
 from gpudeck.fairshare.accounts import Bound
+from gpudeck.kube.selectors import has_soft_preferences
 from gpudeck.placement.closeness import copies_by_node
 from gpudeck.placement.effort import UNITS_PER_POD, Effort
 from gpudeck.placement.table import Ints
@@ -19,7 +21,12 @@ _UNITS_PER_MEMBER = 600
 
 
 def plan_gang(
-    state: ClusterState, request: GangRequest, *, bound: Bound = "limit", counts: bool = False
+    state: ClusterState,
+    request: GangRequest,
+    *,
+    bound: Bound = "limit",
+    counts: bool = False,
+    weighs_preferences: bool = True,
 ) -> GangPlan:
     """With `counts`, a gang that plainly does not fit is planned too, to see how much fits."""
     best = GangPlan(request.needed)
@@ -37,7 +44,10 @@ def plan_gang(
                 trial = Trial(state, request, domain, transaction, effort, bound)
                 plan = trial.run(order, follows_reservations=not number)
             if plan.is_whole:
-                return plan
+                preferred = weighs_preferences and _as_preferred(
+                    state, request, domain, order, bound
+                )
+                return preferred or plan
             best = plan if len(plan.placements) > len(best.placements) or not best.blocked else best
             is_uniform = len(request.by_signature) == 1 and not _reserved(state, order[0])
             if effort.is_spent or is_uniform or plan.blocked is None:
@@ -45,6 +55,23 @@ def plan_gang(
             # Other members may have taken the only room that the blocked member can use.
             order.sort(key=partial(_differs, plan.blocked))
     return best
+
+
+def _as_preferred(
+    state: ClusterState,
+    request: GangRequest,
+    domain: frozenset[str],
+    order: Sequence[WaitingMember],
+    bound: Bound,
+) -> GangPlan | None:
+    """Plans again a gang that is known to fit, so that a preference never keeps a gang waiting."""
+    if not any(has_soft_preferences(member.pod.spec) for member in order):
+        return None
+    effort = effort_for(request, _UNITS_PER_MEMBER)
+    with Transaction(state.ledger) as transaction:
+        trial = Trial(state, request, domain, transaction, effort, bound, weighs_preferences=True)
+        plan = trial.run(order, follows_reservations=True)
+    return plan if plan.is_whole else None
 
 
 def effort_for(request: GangRequest, units_per_member: int) -> Effort:

@@ -7,8 +7,9 @@ from functools import partial
 
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.gang_members import GangRequest, WaitingMember
-from gpudeck.decisions.placing import best_placement, in_reservation
+from gpudeck.decisions.placing import cheapest_placement, in_reservation, preferred_nodes
 from gpudeck.fairshare.accounts import Bound, capped
+from gpudeck.kube.selectors import has_soft_preferences
 from gpudeck.model.gangs import Quorum
 from gpudeck.model.reasons import Reason, ReasonCode
 from gpudeck.model.requests import NodeThenCard
@@ -52,6 +53,8 @@ class Trial:
         transaction: Transaction,
         effort: Effort,
         bound: Bound,
+        *,
+        weighs_preferences: bool = False,
     ) -> None:
         lift_reservations(state, request, transaction)
         self._state = state
@@ -59,6 +62,7 @@ class Trial:
         self._transaction = transaction
         self._effort = effort
         self._bound = bound
+        self._weighs_preferences = weighs_preferences
         self._domain = state.ledger.table.mask_of(domain)
         self._nodes: dict[Hashable, Bools] = {}
         self._placed: dict[str, WaitingMember] = {}
@@ -113,7 +117,9 @@ class Trial:
         nodes = self.nodes_for(member) & table.with_room_for(needs)
         nodes &= table.mask_of([only]) if only else True
         nodes = self._suiting(member, nodes)
-        place = partial(best_placement, state, needs, member.pod)
+        if self._weighs_preferences and has_soft_preferences(member.pod.spec):
+            nodes = preferred_nodes(state, needs, member.pod, nodes, self._effort)
+        place = partial(cheapest_placement, state, needs, member.pod)
         if _spreads(needs):
             return place(nodes, self._effort)
         found = place(nodes & table.mask_of(self._used), self._effort)

@@ -6,17 +6,18 @@ takes its room. Whether it is the pod's turn is for `cycle.py` to decide.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from gpudeck.cluster.convert import is_cpu_pod
 from gpudeck.cluster.node_filters import FeasibleNodes
+from gpudeck.cluster.preferences import TOP_SCORE
 from gpudeck.cluster.state import ClusterState
 from gpudeck.fairshare.accounts import Bound, capped, guarantee_first
-from gpudeck.kube.objects import Pod, Toleration
-from gpudeck.kube.selectors import has_soft_preferences, tolerates
+from gpudeck.kube.objects import Pod
+from gpudeck.kube.selectors import has_soft_preferences
 from gpudeck.model.grants import Grant
 from gpudeck.model.kept_room import Purpose
 from gpudeck.model.reasons import Reason, ReasonCode
@@ -27,10 +28,12 @@ from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.reasons import Refusal
 from gpudeck.placement.refusals import Unschedulable, shared
 from gpudeck.placement.reservations import Reservation
-from gpudeck.placement.table import Bools, Table
+from gpudeck.placement.table import Bools, Floats, Ints, Table
 
 _EMPTIEST = NodeThenCard(spreads_nodes=True, spreads_cards=True)
-_TOP_SCORE = 10
+_TOP_POINTS = 10
+# kube-scheduler scales an extender's points in this way, to the range of one plugin's scores.
+_SCORE_PER_POINT = TOP_SCORE // _TOP_POINTS
 BEING_MOVED = Reason(
     ReasonCode.BEING_MOVED, "gpudeck defrag is moving the pod, and its predecessor has not gone yet"
 )
@@ -53,7 +56,7 @@ class Candidates(Protocol):
 
 
 class Shortlist(NamedTuple):
-    """The nodes that the pod fits. kube-scheduler's scores choose among them."""
+    """The nodes for a pod without cards. kube-scheduler's scores choose among them."""
 
     nodes: list[str]
 
@@ -72,13 +75,12 @@ def decide(state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidate
     if not needs.request.asks:
         return _without_cards(state, pod, needs, candidates)
     effort = Effort()
-    has_preferences = has_soft_preferences(pod.spec)
     with state.reservations.lifted(pod.metadata.uid, needs.workload) as reservation:
         # 1. The team's limits and the namespace's quotas cap what the pod may take.
         needs = adjusted(state, needs, reserved=reservation)
 
-        # 2. A pod takes its reserved room. If that is merely free room, preferences come first.
-        if reservation and not (has_preferences and reservation.purpose == Purpose.BINDING):
+        # 2. A pod takes its reserved room.
+        if reservation:
             is_candidate = reservation.allocation.node in candidates.names
             if is_candidate and (placement := in_reservation(state, needs, reservation)):
                 return placement
@@ -90,40 +92,36 @@ def decide(state: ClusterState, pod: Pod, needs: PodNeeds, candidates: Candidate
         elif (cached := state.refusals.get(needs)) and cached.nodes == frozenset(candidates.names):
             return cached
 
-        # 4. The pod gets the best cards by its policy, or waits with a reason for each node.
+        # 4. The pod gets the best cards that fit, or waits with a reason for each node.
         table = state.ledger.table
         kept = state.node_filters.kept_from(pod, needs)
         nodes = cache(lambda: candidates.mask(table) & ~kept)
         for bounded in guarantee_first(state, needs):
-            if best := _shortcut(state, bounded, candidates, kept, effort) or _soft_taints_last(
-                state, bounded, pod.spec.tolerations, nodes(), effort
-            ):
-                break
-        if best is None:
-            if kept.any() and state.engine.place(needs, kept & candidates.mask(table), effort):
-                refusal = Refusal(state.ledger, needs, candidates.names, _KEPT)
-                return Unschedulable(shared(frozenset(candidates.names)), refusal)
-            refused = state.refusals.refuse(needs, candidates.names)
-            return refused._replace(is_cut_short=effort.is_spent)
-
-        # 5. Only kube-scheduler can weigh soft preferences, so it is given every node that fits.
-        if has_preferences:
-            return Shortlist(state.engine.fitting_nodes(bounded, nodes(), effort) or [best.node])
-        return best
+            best = _shortcut(state, bounded, pod, candidates, kept, effort)
+            if best := best or _best_within_caps(state, bounded, pod, nodes(), effort):
+                return best
+        if kept.any() and state.engine.place(needs, kept & candidates.mask(table), effort):
+            refusal = Refusal(state.ledger, needs, candidates.names, _KEPT)
+            return Unschedulable(shared(frozenset(candidates.names)), refusal)
+        refused = state.refusals.refuse(needs, candidates.names)
+        return refused._replace(is_cut_short=effort.is_spent)
 
 
 def scores(state: ClusterState, needs: PodNeeds, nodes: Bools) -> dict[str, int]:
-    """Scores a shortlist from 0 to 10. Costs can be far apart, so only their ranks are used."""
-    for bounded in guarantee_first(state, adjusted(state, needs)):
-        costs = state.engine.costs(bounded, nodes)
-        if (fitting := np.isfinite(costs)).any():
-            break
+    """Gives each node of a shortlist from 0 to 10 points."""
+    table = state.ledger.table
+    costs = state.engine.costs(adjusted(state, needs), nodes)
+    fitting = np.isfinite(costs)
     if state.settings.take_cpu_pods and not needs.request.asks:
-        costs[~state.ledger.table.has_cards] = -np.inf
-    distinct, ranks = np.unique(costs[fitting], return_inverse=True)
+        costs[~table.has_cards] = -np.inf
+    return dict(zip(table.names_of(fitting), _points(costs[fitting]).tolist(), strict=True))
+
+
+def _points(costs: Floats) -> Ints:
+    """Costs can be far apart, so only their ranks are used."""
+    distinct = np.unique(costs)
     last = max(1, distinct.size - 1)
-    points = _TOP_SCORE * (last - ranks) // last
-    return dict(zip(state.ledger.table.names_of(fitting), points.tolist(), strict=True))
+    return (_TOP_POINTS * (last - np.arange(distinct.size)) // last)[distinct.searchsorted(costs)]
 
 
 def decide_on(state: ClusterState, pod: Pod, needs: PodNeeds, node: str) -> Placement | Reason:
@@ -150,30 +148,75 @@ def best_placement(
     effort: Effort | None = None,
 ) -> Placement | None:
     """A team's guaranteed cards come before the cards that it would borrow."""
-    tolerations = pod.spec.tolerations if pod else ()
     for bounded in guarantee_first(state, needs):
-        if placement := _soft_taints_last(state, bounded, tolerations, nodes, effort):
+        if placement := _best_within_caps(state, bounded, pod, nodes, effort or Effort()):
             return placement
     return None
 
 
-def _soft_taints_last(
-    state: ClusterState,
-    needs: PodNeeds,
-    tolerations: Sequence[Toleration],
-    nodes: Bools,
-    effort: Effort | None,
+def cheapest_placement(
+    state: ClusterState, needs: PodNeeds, pod: Pod, nodes: Bools, effort: Effort | None = None
 ) -> Placement | None:
-    """Nodes with a PreferNoSchedule taint come last.
+    """Overlooks the pod's preferences, for plans that must not spend cards or nodes on them."""
+    for bounded in guarantee_first(state, needs):
+        if placement := _soft_taints_last(state, bounded, pod, nodes, effort or Effort()):
+            return placement
+    return None
 
-    kube-scheduler would avoid them when it scores, but it scores nothing if only one node passes.
-    """
+
+def preferred_nodes(
+    state: ClusterState, needs: PodNeeds, pod: Pod, nodes: Bools, effort: Effort
+) -> Bools:
+    """Returns those of the nodes that the pod seems to fit, and that suit its preferences best."""
+    if (preferred := np.isfinite(state.engine.estimates(needs, nodes))).any():
+        totals = state.node_filters.preference_scores(pod, preferred, effort)
+        preferred[np.flatnonzero(preferred)] = totals == totals.max()
+    return preferred
+
+
+def _best_within_caps(
+    state: ClusterState, needs: PodNeeds, pod: Pod | None, nodes: Bools, effort: Effort
+) -> Placement | None:
+    if pod is None:
+        return state.engine.place(needs, nodes, effort)
+    preferred = has_soft_preferences(pod.spec) and _most_preferred(state, needs, pod, nodes, effort)
+    return preferred or _soft_taints_last(state, needs, pod, nodes, effort)
+
+
+def _most_preferred(
+    state: ClusterState, needs: PodNeeds, pod: Pod, nodes: Bools, effort: Effort
+) -> Placement | None:
+    """Takes the best total of preference scores and points, and among equals the cheapest node."""
+    table = state.ledger.table
+    costs = state.engine.estimates(needs, nodes)
+    if np.count_nonzero(fitting := np.isfinite(costs)) < 2:
+        return None
+    scoring = Effort()
+    totals = np.full(costs.size, -1)
+    totals[fitting] = state.node_filters.preference_scores(pod, fitting, scoring)
+    totals[fitting] += _SCORE_PER_POINT * _points(costs[fitting])
+    placement = None
+    # A pod of several containers may not fit where the estimate says, and tries the next node.
+    while placement is None and (best := totals.max()) >= 0:
+        tied = np.flatnonzero(totals == best)
+        tied = tied[costs[tied] == costs[tied].min()]
+        column = tied[table.name_ranks[tied].argmin()]
+        placement = state.engine.place(needs, table.mask_of([table.names[column]]), effort)
+        totals[column] = -1
+        if effort.is_spent:
+            break
+    # The scores are paid for last, so that they never cost the pod its search for cards.
+    effort.used += scoring.used if placement else 0
+    return placement
+
+
+def _soft_taints_last(
+    state: ClusterState, needs: PodNeeds, pod: Pod, nodes: Bools, effort: Effort
+) -> Placement | None:
+    """Nodes with a PreferNoSchedule taint come last, as they would in kube-scheduler's scores."""
     if state.nodes.soft_taints:
-        is_tolerated = cache(partial(tolerates, tolerations))
-        tainted = state.nodes.soft_taints.items()
-        avoided = [node for node, taints in tainted if not all(map(is_tolerated, taints))]
-        others = nodes & ~state.ledger.table.mask_of(avoided)
-        if avoided and (placement := state.engine.place(needs, others, effort)):
+        avoided = nodes & (state.node_filters.soft_taints_against(pod.spec) > 0)
+        if avoided.any() and (placement := state.engine.place(needs, nodes & ~avoided, effort)):
             return placement
     return state.engine.place(needs, nodes, effort)
 
@@ -234,9 +277,16 @@ def _without_cards(
 
 
 def _shortcut(
-    state: ClusterState, needs: PodNeeds, candidates: Candidates, kept: Bools, effort: Effort
+    state: ClusterState,
+    needs: PodNeeds,
+    pod: Pod,
+    candidates: Candidates,
+    kept: Bools,
+    effort: Effort,
 ) -> Placement | None:
     """The cluster's best node is usually a candidate, and then the others need not be decoded."""
+    if has_soft_preferences(pod.spec):
+        return None
     table = state.ledger.table
     best = state.engine.cheapest_node(needs, table.with_room_for(needs) & ~kept)
     if best is None or best in state.nodes.soft_taints or not candidates.surely_has(best):

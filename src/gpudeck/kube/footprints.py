@@ -1,11 +1,18 @@
-"""Reads the rules by which a pod depends on other pods: ports, affinity and topology spread."""
+"""Reads a pod's host ports, affinity and topology spread, both required and preferred."""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpudeck.kube.objects import LabelSelector, Pod, PodTerm, SpreadConstraint
+from gpudeck.kube.objects import (
+    Affinity,
+    LabelSelector,
+    Pod,
+    PodTerm,
+    PreferredTerm,
+    SpreadConstraint,
+)
 from gpudeck.model.footprints import (
     EVERY_ADDRESS,
     AffinityTerm,
@@ -18,10 +25,14 @@ from gpudeck.model.footprints import (
 
 # Every waiting pod is weighed against these rules, so an enormous set is left to kube-scheduler.
 _MOST_PARTS = 512
+# Each preference about other pods takes a count of those pods, and each part a test of every pod.
+_MOST_PREFERRED_TERMS = 16
+_MOST_PARTS_OF_A_PREFERENCE = 64
+_NO_AFFINITY = Affinity()
 
 
 class Spread(NamedTuple):
-    """A topology spread constraint that kube-scheduler enforces."""
+    """A topology spread constraint."""
 
     selector: Selector | None
     topology_key: str
@@ -45,6 +56,20 @@ class PodRules(NamedTuple):
         return bool(self.affinity or self.spreads)
 
 
+class WeightedTerm(NamedTuple):
+    weight: int
+    """This is negative for anti-affinity."""
+    term: AffinityTerm
+
+
+class Preferences(NamedTuple):
+    """The terms are in order of weight, heaviest first."""
+
+    node_terms: Sequence[PreferredTerm]
+    pod_terms: Sequence[WeightedTerm]
+    spreads: Sequence[Spread]
+
+
 NO_RULES = PodRules()
 
 
@@ -64,6 +89,31 @@ def rules_of(pod: Pod) -> PodRules:
         ),
     )
     return _shared_rules(rules)
+
+
+def preferences_of(pod: Pod) -> Preferences:
+    affinity = pod.spec.affinity or _NO_AFFINITY
+    weighted = (
+        WeightedTerm(sign * written.weight, _term(pod, written.pod_affinity_term))
+        for sign, kind in ((1, affinity.pod_affinity), (-1, affinity.pod_anti_affinity))
+        for written in kind.preferred
+        if written.pod_affinity_term.label_selector is not None
+    )
+    pod_terms = (
+        WeightedTerm(weight, term)
+        for weight, term in weighted
+        if _parts_of([term.selector, term.namespace_selector]) <= _MOST_PARTS_OF_A_PREFERENCE
+    )
+    spreads = (
+        _spread(pod, constraint)
+        for constraint in pod.spec.topology_spread_constraints[:_MOST_PREFERRED_TERMS]
+        if constraint.when_unsatisfiable == "ScheduleAnyway"
+    )
+    return Preferences(
+        sorted(affinity.node_affinity.preferred, key=lambda term: -term.weight),
+        sorted(pod_terms, key=lambda term: -abs(term.weight))[:_MOST_PREFERRED_TERMS],
+        [each for each in spreads if _parts_of([each.selector]) <= _MOST_PARTS_OF_A_PREFERENCE],
+    )
 
 
 def footprint_of(pod: Pod) -> Footprint:
@@ -111,18 +161,18 @@ def _shared_rules(rules: PodRules) -> PodRules:
         *(spread.selector for spread in rules.spreads),
         *(selector for term in terms for selector in (term.selector, term.namespace_selector)),
     ]
-    requirements = (requirement for selector in selectors for requirement in selector or ())
-    parts = (
-        len(rules.host_ports)
-        + len(selectors)
-        + sum(len(term.namespaces) for term in terms)
-        + sum(1 + len(requirement.values) for requirement in requirements)
-    )
+    namespaces = sum(len(term.namespaces) for term in terms)
+    parts = len(rules.host_ports) + namespaces + _parts_of(selectors)
     if parts > _MOST_PARTS:
         return PodRules(is_partial=True)
     if any(map(_has_unclear_scope, rules.affinity)):
         return rules._replace(affinity=(), is_partial=True)
     return rules._replace(is_partial=any(map(_has_unclear_scope, rules.anti_affinity)))
+
+
+def _parts_of(selectors: Sequence[Selector | None]) -> int:
+    requirements = (requirement for selector in selectors for requirement in selector or ())
+    return len(selectors) + sum(1 + len(requirement.values) for requirement in requirements)
 
 
 def _has_unclear_scope(term: AffinityTerm) -> bool:
@@ -139,15 +189,16 @@ def _host_ports(pod: Pod) -> Iterator[HostPort]:
 
 
 def _terms(pod: Pod, written: Sequence[PodTerm]) -> tuple[AffinityTerm, ...]:
-    """The API server has already merged `matchLabelKeys` into these selectors."""
-    return tuple(
-        AffinityTerm(
-            selector_of(term.label_selector),
-            term.topology_key,
-            frozenset(term.namespaces if term.crosses_namespaces else [pod.metadata.namespace]),
-            selector_of(term.namespace_selector),
-        )
-        for term in written
+    return tuple(_term(pod, term) for term in written)
+
+
+def _term(pod: Pod, written: PodTerm) -> AffinityTerm:
+    """The API server has already merged `matchLabelKeys` into the selector."""
+    return AffinityTerm(
+        selector_of(written.label_selector),
+        written.topology_key,
+        frozenset(written.namespaces if written.crosses_namespaces else [pod.metadata.namespace]),
+        selector_of(written.namespace_selector),
     )
 
 

@@ -184,6 +184,7 @@ class NodeAffinity(Slim):
 
 
 class PreferredPodTerm(Slim):
+    weight: int = 0
     pod_affinity_term: PodTerm = field(default_factory=PodTerm)
 
 

@@ -81,16 +81,6 @@ def has_soft_preferences(spec: PodSpec) -> bool:
     )
 
 
-def preference_for(spec: PodSpec, node: Node) -> int:
-    terms = spec.affinity.node_affinity.preferred if spec.affinity else ()
-    return sum(term.weight for term in terms if _matches(term.preference, node))
-
-
-def soft_taints_against(spec: PodSpec, node: Node) -> int:
-    soft = (taint for taint in node.spec.taints if taint.effect == "PreferNoSchedule")
-    return sum(not tolerates(spec.tolerations, taint) for taint in soft)
-
-
 def node_rules(spec: PodSpec) -> bytes:
     """Equal for pods that `obstacle` keeps off the same nodes."""
     node_affinity = spec.affinity and spec.affinity.node_affinity

@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from gpudeck.cluster.convert import may_be_ours, needs_of
-from gpudeck.decisions.placing import best_placement
+from gpudeck.decisions.placing import cheapest_placement
 from gpudeck.decisions.preemption.ties import PodTies
 from gpudeck.fairshare.accounts import capped
 from gpudeck.kube.footprints import footprint_of
@@ -193,7 +193,7 @@ class DefragPlanner:
                 return capped(state, needs)
 
         def place(among: Bools, effort: Effort) -> Placement | None:
-            return best_placement(state, within_caps(), pod, among, effort)
+            return cheapest_placement(state, within_caps(), pod, among, effort)
 
         nodes = partial(self._suitability.nodes_for, pod, needs)
         destinations = partial(self._suitability.destinations, pod, needs, pod.spec.node_name)

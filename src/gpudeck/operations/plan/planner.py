@@ -10,7 +10,7 @@ from gpudeck.admission.routing import is_taken_as_cpu_pod
 from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.node_filters import FeasibleNodes
 from gpudeck.decisions.gang_members import GangRequest, WaitingMember
-from gpudeck.decisions.placing import Decision, Shortlist, best_placement, decide, decide_on, scores
+from gpudeck.decisions.placing import Decision, Shortlist, best_placement, decide
 from gpudeck.decisions.preemption.rules import by_reclaim, may_preempt
 from gpudeck.delivery.interface import delivery_of
 from gpudeck.dialects.advice import unserved_resources
@@ -109,18 +109,9 @@ class Planner:
 
         state.learner.see(pod)
         state.learner.learn_now()
-        decision = self._decide(pod, needs, candidates)
-        choices = 1
-        if isinstance(decision, Shortlist):
-            choices = len(decision.nodes)
-            table = state.ledger.table
-            node_scores = scores(state, needs, table.mask_of(decision.nodes))
-            likely = self._filters.likely_choice(pod, decision.nodes, node_scores)
-            best = best_placement(state, capped(state, needs), None, table.mask_of(likely))
-            decision = best or decide_on(state, pod, needs, likely[0])
-        match decision:
+        match decision := self._decide(pod, needs, candidates):
             case Placement():
-                return self._placed(pod, decision.allocation, decision.grant, choices)
+                return self._placed(pod, decision.allocation, decision.grant)
             case Unschedulable():
                 waiting = _waiting(pod, self._filtered_out(pod, needs) + decision.refusal.counts)
                 member = WaitingMember(pod, needs, self._filters.eligible_names(pod))
@@ -131,6 +122,8 @@ class Planner:
                 return waiting
             case Reason():
                 return _waiting(pod, decision)
+            case Shortlist():
+                raise AssertionError("only a pod without cards gets a shortlist")
 
     def _decide(self, pod: Pod, needs: PodNeeds, candidates: FeasibleNodes) -> Decision:
         """Brings the pod to filter, and again if the cycle then lets it take gathered room."""
