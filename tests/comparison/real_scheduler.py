@@ -1,8 +1,13 @@
-"""Asks a real kube-scheduler which nodes pass its filters, through an extender that takes none."""
+"""Asks a real kube-scheduler which nodes pass its filters, and how it scores them.
+
+Its extender lets no pod be bound.
+"""
 
 import asyncio
 import copy
 import json
+import re
+from collections import defaultdict
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
@@ -19,6 +24,9 @@ REFUSAL = "reached the extender"
 # No controller runs, so nothing would create an account or lift a finalizer. Without the last
 # plugin, a pod can state its overhead itself.
 _ADMISSION = "--disable-admission-plugins=ServiceAccount,StorageObjectInUseProtection,RuntimeClass"
+_SCORING = "scoring"
+_OTHER_SCORE_PLUGINS = ("NodeResourcesFit", "NodeResourcesBalancedAllocation", "ImageLocality")
+_LOGGED_TOTAL = re.compile(r'final score for pod".* pod="\w+/(\S+)" node="(\S+)" score=(\d+)')
 _ON_DEMAND = {
     "apiVersion": "storage.k8s.io/v1",
     "kind": "StorageClass",
@@ -40,23 +48,66 @@ class RealScheduler:
         self._client = client
         self._reached = {}
         extender = {"urlPrefix": f"http://127.0.0.1:{extender_port}", "filterVerb": "filter"}
+        disabled = [{"name": name} for name in _OTHER_SCORE_PLUGINS]
         configuration = {
             "apiVersion": "kubescheduler.config.k8s.io/v1",
             "kind": "KubeSchedulerConfiguration",
             "leaderElection": {"leaderElect": False},
             "clientConnection": {"kubeconfig": str(plane.kubeconfig), "qps": 1000, "burst": 1000},
             "percentageOfNodesToScore": 100,
-            "extenders": [extender | {"nodeCacheCapable": True}],
+            "extenders": [extender | {"bindVerb": "bind", "nodeCacheCapable": True}],
+            # Each probe is tried once.
+            "podInitialBackoffSeconds": 3600,
+            "podMaxBackoffSeconds": 3600,
+            "profiles": [
+                {"schedulerName": "default-scheduler"},
+                {"schedulerName": _SCORING, "plugins": {"score": {"disabled": disabled}}},
+            ],
         }
         path = plane.home / "recorded-scheduler.json"
         path.write_text(json.dumps(configuration))
-        self.process = plane.process("kube-scheduler", f"--config={path}", "--secure-port=0")
+        # At this level, kube-scheduler logs the total score of each node.
+        flags = f"--config={path}", "--secure-port=0", "--vmodule=schedule_one=10"
+        self.process = plane.process("kube-scheduler", *flags)
 
     async def filter(self, request):
         call = await request.json()
+        if call["Pod"]["spec"]["schedulerName"] == _SCORING:
+            return web.json_response({"NodeNames": call["NodeNames"]})
         self._reached[call["Pod"]["metadata"]["name"]] = set(call["NodeNames"])
         refused = dict.fromkeys(call["NodeNames"], REFUSAL)
         return web.json_response({"NodeNames": [], "FailedAndUnresolvableNodes": refused})
+
+    async def bind(self, request):
+        return web.json_response({"Error": REFUSAL})
+
+    async def score(self, sample):
+        """Returns the stored sample, and for each probe that had a choice, each node's total."""
+        *cluster, probes = sample
+        stored = Sample(*[await asyncio.gather(*map(self._store, part)) for part in cluster], [])
+        self.process.log.write_text("")
+        self.process.start()
+        # A probe counts on its node until its Binding has failed, so the next one waits for that.
+        for probe in probes:
+            stored.probes.append(await self._try_alone(probe))
+        await self.process.stop()
+        await self._clear(sample)
+        totals = defaultdict(dict)
+        for pod, node, total in _LOGGED_TOTAL.findall(self.process.log.read_text()):
+            totals[pod][node] = int(total)
+        return stored, totals
+
+    async def _try_alone(self, probe):
+        stored = await self._store(probe | {"spec": probe["spec"] | {"schedulerName": _SCORING}})
+        path = f"{collection_of(probe)}/{probe['metadata']['name']}"
+
+        async def is_tried():
+            await asyncio.sleep(0.015)
+            return "conditions" in json.loads(await self._client.call("GET", path))["status"]
+
+        await self.process.until(is_tried)
+        await self._client.call("DELETE", path)
+        return stored
 
     async def judge(self, sample):
         """Returns the sample as the API server stored it, and a verdict for each probe's name."""
@@ -117,6 +168,7 @@ async def real_scheduler(home):
         scheduler = RealScheduler(plane, client, release, port)
         application = web.Application()
         application.router.add_post("/filter", scheduler.filter)
+        application.router.add_post("/bind", scheduler.bind)
         runner = web.AppRunner(application, access_log=None)
         await runner.setup()
         try:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from tests.kube_model.filters import Cluster
 from tests.kube_model.objects import Pod
 from tests.kube_model.resources import requests_of
-from tests.whole_pods import DRIVER, HOSTNAME, REQUIRED, ZONE, bound_claim, unbound_claim
+from tests.whole_pods import DRIVER, HOSTNAME, PREFERRED, REQUIRED, ZONE, bound_claim, unbound_claim
 
 PROBES_PER_SAMPLE = 200
+CHOOSY_PER_SAMPLE = 50
 NAMESPACES = [
     {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}
     for name, labels in {"red": {"tier": "gold"}, "green": {"tier": "gold"}, "blue": {}}.items()
@@ -60,6 +61,18 @@ def draw_sample(seed, release=(1, 34)):
         if not is_finished(pod):
             pod.pop("status", None)
     return sample
+
+
+def draw_preferences(seed, release=(1, 34)):
+    """Returns a cluster like that of `draw_sample`, whose probes have soft preferences."""
+    chance = _Drawing(seed)
+    surroundings, bound, _ = draw_sample(seed, release)
+    for node in (made for made in surroundings if made["kind"] == "Node"):
+        soft = (key for key in ("draining", "costly") if chance.odds(0.25))
+        node["spec"]["taints"] += [{"key": key, "effect": "PreferNoSchedule"} for key in soft]
+    chance.node_names = node_names(Sample(surroundings, bound, []))
+    probes = [chance.choosy_probe(f"probe-{number}") for number in range(CHOOSY_PER_SAMPLE)]
+    return Sample(surroundings, bound, probes)
 
 
 def node_names(sample):
@@ -333,6 +346,34 @@ class _Drawing(random.Random):
         elif self.odds(0.1):
             self.add_pod_level_resources(pod)
         return pod
+
+    def choosy_probe(self, name):
+        """The pod asks for nothing, so that most nodes are scored."""
+        spec = {"containers": [{"name": "main", "image": "app"}], "affinity": {}}
+        spec["nodeSelector"] = self.some(_NODE_LABELS, 0.04)
+        spec["tolerations"] = self.several(self.toleration) * self.odds(0.5)
+        spec["tolerations"] += [{"key": "costly", "operator": "Exists"}] * self.odds(0.4)
+        for kind, field, term in (
+            ("nodeAffinity", "preference", self.node_term),
+            ("podAffinity", "podAffinityTerm", self.clear_pod_term),
+            ("podAntiAffinity", "podAffinityTerm", self.clear_pod_term),
+        ):
+            if count := self.choice([0, 0, 1, 2, 3]):
+                terms = [{"weight": self.randint(1, 100), field: term()} for _ in range(count)]
+                spec["affinity"][kind] = {PREFERRED: terms}
+        spec["topologySpreadConstraints"] = self.spread() * self.odds(0.6)
+        for constraint in spec["topologySpreadConstraints"]:
+            constraint.pop("minDomains", None)
+            constraint["whenUnsatisfiable"] = "ScheduleAnyway"
+        namespace = self.choice(["red", "red", "red", "green", "blue"])
+        labels = self.some(_POD_LABELS, 0.85)
+        return _manifest("Pod", name, namespace=namespace, labels=labels) | {"spec": spec}
+
+    def clear_pod_term(self):
+        """Releases disagree on a selector that a namespace with no labels would meet."""
+        term = self.pod_term()
+        is_clear = "matchExpressions" not in term.get("namespaceSelector", {})
+        return term if is_clear else self.clear_pod_term()
 
     def fill_a_node(self, pod):
         """Adds a container, so that the pod asks for all that a node has free, or one unit more."""
