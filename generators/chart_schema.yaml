@@ -48,7 +48,7 @@ properties:
       ports:
         type: object
         propertyNames:
-          enum: [webhook, status, extender, kubeScheduler]
+          enum: [webhook, status, extender, proxy, kubeScheduler]
         additionalProperties: {type: integer, minimum: 1024, maximum: 65535}
       resources: {type: object}
       nodeSelector: {$ref: '#/definitions/labels'}

@@ -130,7 +130,7 @@ scheduler:
   podAnnotations: {}
   # For an API server that cannot reach pods. Each replica then needs a node with these ports free.
   hostNetwork: false
-  ports: {webhook: 8443, status: 8080, extender: 8765, kubeScheduler: 10259}
+  ports: {webhook: 8443, status: 8080, extender: 8765, proxy: 8766, kubeScheduler: 10259}
   priorityClassName: system-cluster-critical
   extraArgs: []
 

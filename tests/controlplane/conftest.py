@@ -71,11 +71,11 @@ class SimulatedLab(Lab):
         return next(float(line.split()[1]) for line in lines if line.startswith(f"{name} "))
 
     async def restart_scheduler(self):
-        await self.scheduler.process.stop()
+        await self.scheduler.stop()
         await self.start_scheduler()
 
     async def start_scheduler(self):
-        self.scheduler.process.start()
+        await self.scheduler.start()
         await self.scheduler.until_leading()
 
     async def close(self):
@@ -103,17 +103,17 @@ async def relay(box):
     access = replace(await box.installation.access_as("gpudeck-scheduler"), server=relay.url)
     kubeconfig = box.plane.write_kubeconfig(box.plane.home / "relayed.kubeconfig", access)
     scheduler = box.installation.scheduler
-    await scheduler.process.stop()
+    await scheduler.stop()
     scheduler.process.command = [
         f"--kubeconfig={kubeconfig}" if word.startswith("--kubeconfig") else word
         for word in scheduler.process.command
     ]
     # Long enough to outlast a restart of the API server on a busy machine.
     scheduler.process.command.append("--lease-seconds=120")
-    scheduler.process.start()
+    await scheduler.start()
     await scheduler.until_leading()
     yield relay
-    await scheduler.process.stop()
+    await scheduler.stop()
     await relay.stop()
 
 
@@ -140,21 +140,19 @@ async def lab(box, relay, scheduler_log, request):
 @pytest.fixture
 async def start_leader(lab):
     """Another replica leads. The usual one, which kube-scheduler calls, stands by."""
-    leader = Replica(
-        "other-replica", lab.plane.home, lab.client, lab.plane.home / "relayed.kubeconfig"
-    )
+    leader = Replica("other-replica", lab.plane, lab.client, lab.plane.home / "relayed.kubeconfig")
 
     async def start(*, lease_seconds):
-        await lab.scheduler.process.stop(signal.SIGTERM)
+        await lab.scheduler.stop(signal.SIGTERM)
         leader.process.command.append(f"--lease-seconds={lease_seconds}")
-        leader.process.start()
+        await leader.start()
         await leader.until_leading()
-        lab.scheduler.process.start()
+        await lab.scheduler.start()
         await lab.scheduler.process.until(lambda: answers(lab.scheduler.status, "/readyz"))
         return leader
 
     yield start
-    await leader.process.stop(signal.SIGTERM)
+    await leader.stop(signal.SIGTERM)
     await lab.scheduler.until_leading()
     assert not leader.process.log.exists() or "Traceback" not in leader.process.log.read_text()
 

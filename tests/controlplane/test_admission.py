@@ -128,7 +128,7 @@ async def test_while_gpudeck_is_down_only_gpu_pods_are_held_back(lab):
     await lab.place(pod("holder", 1))
     await lab.create(pod("waiter", "1Gi"))
     await lab.waiting("waiter", "no card has 1 GiB free")
-    await lab.scheduler.process.stop()
+    await lab.scheduler.stop()
     await lab.delete("holder")
     assert 'failed calling webhook "pods.gpudeck.io"' in await lab.refusal(pod("new", "1Gi"))
     await lab.create(deployment(pod("web", "1Gi")))

@@ -80,9 +80,9 @@ async def test_a_leader_that_does_not_serve_is_not_ready_and_doctor_says_why(lab
     async def is_ready_as(expected):
         return await answers(lab.scheduler.status, "/readyz") == expected
 
-    await lab.scheduler.process.stop()
+    await lab.scheduler.stop()
     lab.relay.intercept = fail_touches
-    lab.scheduler.process.start()
+    await lab.scheduler.start()
     await eventually(lambda: is_ready_as(True))
     await eventually(lambda: is_ready_as(False))
 

@@ -25,10 +25,10 @@ async def serving(lab, pair, *flags):
     installation, usual = lab.box.installation, lab.scheduler.process.command
 
     async def restart(command, data):
-        await lab.scheduler.process.stop()
+        await lab.scheduler.stop()
         await lab.client.patch(KEYS, {"data": data})
         lab.scheduler.process.command = command
-        lab.scheduler.process.start()
+        await lab.scheduler.start()
         await installation.until_ready()
 
     await restart([*usual, "--certificate-seconds=60", *flags], Keyring(pair).write())

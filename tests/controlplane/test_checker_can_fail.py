@@ -70,7 +70,7 @@ async def test_with_no_holds_a_burst_overbooks(lab):
 @pytest.mark.parametrize("is_fenced", [False, True])
 async def test_a_paused_leaders_binding_overbooks_but_for_the_fence(lab, is_fenced):
     relayed = lab.plane.home / "relayed.kubeconfig"
-    old = Replica("unfenced-leader", lab.plane.home, lab.client, relayed)
+    old = Replica("unfenced-leader", lab.plane, lab.client, relayed)
     old.process.command.append("--lease-seconds=3")
     paused, resumed, answered = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
@@ -86,11 +86,11 @@ async def test_a_paused_leaders_binding_overbooks_but_for_the_fence(lab, is_fenc
 
     patch = NEVER_GIVES_UP if is_fenced else f"{NEVER_GIVES_UP}; {WITHOUT_FENCE}"
     async with checked(lab, patch) as violations:
-        await lab.scheduler.process.stop(signal.SIGTERM)
-        old.process.start()
+        await lab.scheduler.stop(signal.SIGTERM)
+        await old.start()
         try:
             await old.until_leading()
-            lab.scheduler.process.start()
+            await lab.scheduler.start()
             await eventually(lambda: answers(lab.scheduler.status, "/readyz"))
             lab.relay.intercept = pause
             await lab.create(whole("late"))
@@ -100,7 +100,7 @@ async def test_a_paused_leaders_binding_overbooks_but_for_the_fence(lab, is_fenc
             resumed.set()
             await answered.wait()
         finally:
-            await old.process.stop()
+            await old.stop()
     assert ["is overbooked by" in each for each in violations[:1]] == ([] if is_fenced else [True])
 
 

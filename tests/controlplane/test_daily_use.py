@@ -103,7 +103,7 @@ async def test_a_plain_nvidia_pod_that_nothing_places_is_told_of_the_setting(lab
 
     await eventually(is_silent)
     # That warning is not worth a pod that cannot be created.
-    await lab.scheduler.process.stop()
+    await lab.scheduler.stop()
     assert await warning() == ""
 
 

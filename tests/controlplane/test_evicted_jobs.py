@@ -133,7 +133,7 @@ async def test_a_pod_that_stays_after_all_is_counted_again(lab, is_leader_lost):
     await lab.create(pod("urgent", 1, priorityClassName="high"))
     await was_refused.wait()
     if is_leader_lost:
-        await lab.scheduler.process.stop()
+        await lab.scheduler.stop()
     assert "finalizers" not in (await lab.pod(name))["metadata"]
     await lab.delete("urgent")
     if is_leader_lost:
@@ -168,7 +168,7 @@ async def test_a_gang_job_survives_a_change_of_leader_halfway_through_its_evicti
     lab.relay.intercept = refuse_after_one
     await lab.create(pod("urgent", 1, priorityClassName="high"))
     await eventually(is_stuck)
-    await lab.scheduler.process.stop()
+    await lab.scheduler.stop()
     # A member crashes, now that a peer has gone.
     crashed = next(found.name for found in await lab.pods() if found.name in evictions[1])
     await lab.patch(crashed, {"status": {"phase": "Failed"}}, "/status")

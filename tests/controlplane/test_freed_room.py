@@ -110,7 +110,7 @@ async def test_the_room_is_kept_through_a_change_of_leader(lab, limits):
     (after,) = await stand_ins(lab, 1)
     assert after["metadata"]["uid"] == before["metadata"]["uid"]
 
-    await lab.scheduler.process.stop()
+    await lab.scheduler.stop()
     await lab.patch("low", GONE)
     # The default scheduler has tried this pod only after it has seen the victim go.
     await rivals.create(pod("witness", cpus(32)))
@@ -156,7 +156,7 @@ async def test_no_stand_in_can_run_or_outlive_its_pod_or_the_installation(lab):
         with pytest.raises(ApiError, match="that no node can meet"):
             await own.create(OWN_PODS, written | {"spec": written["spec"] | change})
 
-    await lab.scheduler.process.stop()
+    await lab.scheduler.stop()
     await lab.client.call("DELETE", PRIORITY_CLASS)
     await stand_ins(lab, 0)
     await lab.box.installation.configure(lab.box.installation.settings)

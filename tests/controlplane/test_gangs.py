@@ -127,7 +127,7 @@ async def test_a_leader_is_killed_at_the_bindings_and_the_next_completes_the_gan
     await eventually(all_are_sent)
     if bound_first:
         await lab.create(pod("other", 1))
-    await lab.scheduler.process.stop()
+    await lab.scheduler.stop()
     killed.set()
     await lab.start_scheduler()
     await lab.settled(running=3, waiting=bound_first)

@@ -172,7 +172,7 @@ async def test_doctor_reports_each_broken_part_with_its_fix(lab):
     await lab.kubectl(
         "create", "quota", "gpus", "--hard=requests.gpudeck.io/memory=8Gi,requests.gpudeck.io/gpu=0"
     )
-    await lab.scheduler.process.stop(signal.SIGTERM)
+    await lab.scheduler.stop(signal.SIGTERM)
     ran = await lab.gpudeck("doctor", "-o", "json")
     failed = {
         each["name"]: each["findings"] for each in json.loads(ran.out)["checks"] if each["findings"]

@@ -25,7 +25,7 @@ async def test_a_standby_forwards_and_takes_over_as_soon_as_the_leader_is_told_t
     leader = await start_leader(lease_seconds=3600)
     assert (await lab.place(pod("forwarded", 1))).indexes == [0]
     assert not await answers(lab.scheduler.status, "/leading")
-    await leader.process.stop(signal.SIGTERM)
+    await leader.stop(signal.SIGTERM)
     assert (await lab.place(pod("handed-over", 1))).indexes == [1]
 
 
@@ -75,9 +75,9 @@ async def test_a_replica_that_a_rollback_has_left_without_its_rights_gives_up_th
             resigned.set()
         return await forward()
 
-    await lab.scheduler.process.stop()
+    await lab.scheduler.stop()
     lab.relay.intercept = forbid_teams
-    lab.scheduler.process.start()
+    await lab.scheduler.start()
     await eventually(lambda: asyncio.sleep(0, resigned.is_set()), "its resignation")
     lab.relay.reset()
     await lab.scheduler.until_leading()
@@ -100,7 +100,7 @@ async def test_the_bill_has_the_time_with_no_leader_and_no_time_twice(lab, start
         source.cgroups[1] = f"/kubepods/pod{placed['metadata']['uid']}"
         source.cards[0] = replace(source.cards[0], processes=(Process(1, 1024, 25),))
         await eventually(lambda: server.query("gpudeck_used_card_seconds_total > 1"))
-        await leader.process.stop()
+        await leader.stop()
         await lab.scheduler.until_leading()
         await eventually(
             lambda: server.query("count(last_over_time(gpudeck_used_card_seconds_total[1h])) == 2")

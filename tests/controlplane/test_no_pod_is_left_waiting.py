@@ -44,7 +44,7 @@ async def test_nothing_is_left_behind_by_a_scheduler_killed_in_the_middle_of_a_b
     async def kill(request, forward):
         if not request.path.endswith("/binding") or in_flight.done():
             return await forward()
-        await lab.scheduler.process.stop()
+        await lab.scheduler.stop()
         in_flight.set_result(forward)
         return web.Response(status=504)
 

@@ -98,7 +98,7 @@ async def test_a_new_leader_finishes_the_eviction_of_a_gang(lab):
         return sum(found.name.startswith("job") for found in await lab.pods()) == 7
 
     await eventually(has_lost_one)
-    await lab.scheduler.process.stop(signal.SIGTERM)
+    await lab.scheduler.stop(signal.SIGTERM)
     lab.relay.reset()
     await lab.start_scheduler()
     assert await bound(lab, 1) == {"urgent"}

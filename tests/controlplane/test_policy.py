@@ -121,7 +121,7 @@ async def test_hide_cards_closes_every_pod_but_the_trusted_and_mirror_ones(lab):
         return b'"void"' in await lab.client.call("POST", path, manifest, query={"dryRun": "All"})
 
     assert await admitted(pod("plain", container("main", env=[ALL])))
-    await lab.scheduler.process.stop()
+    await lab.scheduler.stop()
     assert "hide.gpudeck.io" in await lab.refusal(pod("plain"))
     assert not await admitted(pod("system"), "kube-system")
     assert not await admitted(pod("own"), "gpudeck")
@@ -144,7 +144,7 @@ async def test_by_default_other_pods_see_no_cards_and_are_created_while_gpudeck_
     await lab.create(pod("debugged"))
     assert (await lab.kubectl("debug", "debugged", "--image=cuda-app")).status == 0
     assert (await lab.pod("debugged"))["spec"]["ephemeralContainers"][0]["env"] == [VOID]
-    await lab.scheduler.process.stop()
+    await lab.scheduler.stop()
     assert not await is_hidden(pod("plain"))
 
 

@@ -17,7 +17,7 @@ async def test_a_pod_with_no_card_strands_none_and_is_created_while_gpudeck_is_d
     assert (await lab.place(pod("second", cpus(2)))).node == "full"
     assert await lab.verdict("stranded cards") == ("ok", [])
 
-    await lab.scheduler.process.stop()
+    await lab.scheduler.stop()
     hog = await lab.place(pod("hog", cpus(30)))
     assert (hog["spec"]["schedulerName"], hog.node) == ("default-scheduler", "idle")
     await lab.start_scheduler()

@@ -172,11 +172,11 @@ async def test_an_editor_is_answered_through_a_standby_and_told_when_nobody_answ
         (None, ["OverTeamLimit"]),
     ]
 
-    await lab.scheduler.process.stop()
+    await lab.scheduler.stop()
     with pytest.raises(gpudeck.Error, match=r"^gpudeck's scheduler does not answer$"):
         await lab.ask(gpudeck.status, kubeconfig=editor)
     assert (await lab.ask(gpudeck.status)).largest_free_share_mib == 6144
-    lab.scheduler.process.start()
+    await lab.scheduler.start()
 
 
 @pytest.mark.parametrize("role", ["gpudeck-viewer", "view"])

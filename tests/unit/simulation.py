@@ -4,14 +4,17 @@ import asyncio
 import itertools
 import json
 from collections import Counter
+from contextlib import suppress
 from datetime import timedelta
 
 import jsonpatch
 import msgspec
+from msgspec.structs import replace
 
 from gpudeck.admission.mutation import prepare_pod
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_objects import TeamObject
+from gpudeck.decisions.feed import Show
 from gpudeck.decisions.stand_ins import preemptors_among
 from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.errors import ApiError
@@ -50,6 +53,10 @@ class Simulation:
         self.pods, self.teams, self.quotas, self.budgets = {}, {}, {}, {}
         self.evicted, self.events, self.touches = [], [], 0
         self.bind_errors = []
+        self.attempts = Counter()
+        """How often kube-scheduler has tried each pod."""
+        self.full_scans = Counter()
+        """How many of those attempts have examined every node."""
         self.stand_ins = {}
         self.grace_s, self.latency_s = 1, 0
         self.on_bind = self.on_evict = lambda pod: None
@@ -70,6 +77,7 @@ class Simulation:
         self._versions, self._due = itertools.count(1), set()
         self._assumed, self._binds = {}, set()
         self._leading = None
+        self._instructed = asyncio.Event()
         self.lead()
         self._scheduling = asyncio.create_task(self._schedule())
 
@@ -94,9 +102,18 @@ class Simulation:
         self.state.volumes.is_listed = True
         preemptors = preemptors_among(map(slim, self.stand_ins.values()), own_namespace="")
         term = Term(lambda: True, self.state.clock.now)
-        self.leader = Leader(self.state, self, term, preemptors=preemptors)
+        self.shown = {}
+        """The unbound pods that kube-scheduler knows of, each with the feed's nominated node."""
+        self.leader = Leader(self.state, self, term, preemptors=preemptors, instruct=self._follow)
         self._leading = asyncio.create_task(self.leader.run())
-        self._due |= self.pods.keys()
+
+    def _follow(self, instruction):
+        if isinstance(instruction, Show):
+            self.shown[instruction.uid] = instruction.nominated_node
+            self._due.add(instruction.uid)
+            self._instructed.set()
+        else:
+            del self.shown[instruction.uid]
 
     def apply(self, *manifests):
         for written in manifests:
@@ -142,6 +159,12 @@ class Simulation:
             self.pods[name].spec.scheduling_gates = ()
             self._changed(name)
             self._due.add(name)
+
+    def edit(self, name, annotations):
+        metadata = self.pods[name].metadata
+        edited = replace(metadata, annotations=metadata.annotations | annotations)
+        self.pods[name] = replace(self.pods[name], metadata=edited)
+        self._changed(name)
 
     def protect(self, namespace):
         written = within(namespace, budget("all")) | {"spec": {"selector": {}}}
@@ -192,43 +215,65 @@ class Simulation:
 
     async def _schedule(self):
         while True:
-            await asyncio.sleep(0.5)
-            due = [self.pods[name] for name in self._due - self.delayed if name in self.pods]
+            # A pod that has just been shown is tried at once. A retry waits for its backoff.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0.5):
+                    await self._instructed.wait()
+            self._instructed.clear()
+            await asyncio.sleep(0.01)
+            due = [self.pods[name] for name in self._due - self.delayed if self._is_known(name)]
             self._due &= self.delayed
             for pod in sorted(due, key=self.scheduling_order):
                 name = pod.metadata.name
                 is_placed = pod.spec.node_name or name in self._assumed
-                if name in self.pods and not (is_placed or pod.spec.scheduling_gates):
+                if self._is_known(name) and not (is_placed or pod.spec.scheduling_gates):
                     await self._try(pod)
+
+    def _is_known(self, name):
+        """This also plays the default scheduler, which is shown every pod."""
+        pod = self.pods.get(name)
+        return pod and (
+            name in self.shown or pod.spec.scheduler_name not in self.start.settings.profiles
+        )
 
     def modelled_nodes(self):
         nodes = (modelled.Node(msgspec.to_builtins(node)) for node in self.start.nodes)
         return {node.name: node for node in nodes}
 
-    def attempt(self, pod, *, without=(), with_nominated=False):
+    def attempt(self, pod, *, without=(), with_nominated_to=None):
         """Returns what kube-scheduler's own filters make of the pod now."""
         self.cluster.nodes = self.modelled_nodes()
         placed = []
         for name, other in self.pods.items():
             node = other.spec.node_name or self._assumed.get(name)
-            if with_nominated and other.spec.priority >= pod.spec.priority:
-                node = node or other.status.nominated_node_name
+            is_nominated = self._nomination_of(name) == with_nominated_to
+            if is_nominated and other.spec.priority >= pod.spec.priority:
+                node = node or with_nominated_to
             if node and name != pod.metadata.name and name not in without:
                 placed.append(self._modelled[name])
                 placed[-1].node = node
                 placed[-1].is_leaving = other.is_leaving
         return self.cluster.attempt(self._modelled[pod.metadata.name], placed)
 
+    def _nomination_of(self, name):
+        written = self.pods[name].status.nominated_node_name
+        return (self.shown[name] or written) if name in self.shown else ""
+
     def _refusals(self, pod, *, without=()):
         """Returns the first rule that refuses each node, and its reasons."""
         refusals = {}
-        # A node has to pass both with and without the pods that are nominated to it.
-        is_any_nominated = any(other.status.nominated_node_name for other in self.pods.values())
-        for with_nominated in sorted({is_any_nominated, False}, reverse=True):
-            attempt = self.attempt(pod, without=without, with_nominated=with_nominated)
-            for node in self.cluster.nodes.keys() - refusals.keys():
-                if refusal := next(attempt.refusals(node), None):
-                    refusals[node] = refusal
+        attempt = self.attempt(pod, without=without)
+        # A node has to pass both with and without the pods that are nominated to that node.
+        others = self.pods.keys() & self.shown.keys() - self._assumed.keys() - {pod.metadata.name}
+        waiting = (name for name in others if not self.pods[name].spec.node_name)
+        nominated_nodes = set(map(self._nomination_of, waiting))
+        for node in self.cluster.nodes:
+            if refusal := next(attempt.refusals(node), None):
+                refusals[node] = refusal
+        for node in nominated_nodes & self.cluster.nodes.keys() - refusals.keys():
+            crowded = self.attempt(pod, without=without, with_nominated_to=node)
+            if refusal := next(crowded.refusals(node), None):
+                refusals[node] = refusal
         for node in self.cluster.nodes.keys() - refusals.keys():
             if not self.suits(pod, node):
                 refusals[node] = "new volumes", ["node(s) had volume node affinity conflict"]
@@ -236,29 +281,46 @@ class Simulation:
 
     async def _try(self, pod):
         name = pod.metadata.name
+        self.attempts[name] += 1
         if not (summary := self.attempt(pod).early_refusal):
             refusals = self._refusals(pod)
+            passed = [node for node in self.cluster.nodes if node not in refusals]
+            nominated = self._nomination_of(name)
+            if nominated in passed and await self._filter(pod, [nominated]) is None:
+                return
+            self.full_scans[name] += 1
             reasons = Counter(reason for _, reasons in refusals.values() for reason in reasons)
-            if passed := [node for node in self.cluster.nodes if node not in refusals]:
-                result = self.leader.extender.filter(
-                    ExtenderArgs(pod, msgspec.Raw(json.dumps(passed).encode()))
-                )
-                if result.node_names:
-                    self._assumed[name] = result.node_names[0]
-                    self._binds.add(asyncio.create_task(self._bind(pod)))
-                    await asyncio.sleep(0)
+            if passed:
+                if (result := await self._filter(pod, passed)) is None:
                     return
                 if result.error:
                     self._due.add(name)
+                    self._fail(pod, "SchedulerError", result.error)
                     return
                 reasons.update(result.failed_and_unresolvable_nodes.values())
             await self._preempt(pod, refusals)
             summary = ", ".join(f"{reasons[reason]} {reason}" for reason in sorted(reasons))
         message = f"0/{len(self.start.nodes)} nodes are available: {summary}."
-        message = message if self.start.nodes else _NO_NODES
-        if name in self.pods and message != pod.why_unscheduled:
-            self._set_condition(name, "Unschedulable", message)
+        self._fail(pod, "Unschedulable", message if self.start.nodes else _NO_NODES)
+
+    async def _filter(self, pod, nodes):
+        """Returns the extender's refusal, or None if the pod has gone on to be bound."""
+        name = pod.metadata.name
+        status = replace(pod.status, nominated_node_name=self._nomination_of(name))
+        args = ExtenderArgs(replace(pod, status=status), msgspec.Raw(json.dumps(nodes).encode()))
+        if not (result := self.leader.extender.filter(args)).node_names:
+            return result
+        self._assumed[name] = result.node_names[0]
+        self._binds.add(asyncio.create_task(self._bind(pod)))
+        await asyncio.sleep(0)
+        return None
+
+    def _fail(self, pod, reason, message):
+        name = pod.metadata.name
+        if name in self.pods and not pod.spec.node_name and message != pod.why_unscheduled:
+            self._set_condition(name, reason, message)
             self._changed(name)
+        self.leader.cycle.feed.failed(pod.full_name, pod.metadata.version)
 
     async def _preempt(self, pod, refusals):
         """kube-scheduler's own preemption: it spares each lower pod that it can, highest first."""
@@ -299,6 +361,9 @@ class Simulation:
         del self._assumed[name]
         if result.error:
             self.bind_errors.append(result.error)
+            self._fail(pod, "SchedulerError", result.error)
+            # kube-scheduler retries every pod that it knows of, since the pod's room is free again.
+            await asyncio.sleep(0.5)
             self._due |= self.pods.keys()
 
     def _changed(self, name):

@@ -11,6 +11,7 @@ from tests import builders as b
 from tests.builders import cards, cpus, gang, gpus, names, node, pod, pod_group
 from tests.unit.simulation import Simulation
 from tests.unit.virtual_time import in_virtual_time
+from tests.whole_pods import mounting, unbound_claim
 
 pytestmark = pytest.mark.usefixtures("no_failure_is_swallowed")
 GROUP, TASK = "scheduling.k8s.io/group-name", "volcano.sh/task-spec"
@@ -44,12 +45,13 @@ async def test_nothing_is_bound_or_held_until_all_members_exist_and_fit():
     sim, members = Simulation(gpus(4)), gang("a-job", 4, 1)
     assert await sim.after(*members[:3]) == set()
     assert "its gang waits for more members" in sim.reason("a-job-0")
-    assert await sim.after(pod("b-other", 1), members[3]) == {"b-other"}
+    await sim.after(pod("b-other", 1))
+    assert await sim.after(members[3]) == {"b-other"}
     assert "its gang does not fit as a whole" in sim.reason("a-job-0")
     assert holds_nothing(sim)
-    touches = sim.touches
+    attempts = sim.attempts.total()
     await sim.after(seconds=100)
-    assert sim.touches == touches
+    assert sim.attempts.total() == attempts
     sim.delete("b-other")
     assert await sim.after(seconds=3) == names(members)
     assert holds_nothing(sim)
@@ -178,17 +180,17 @@ async def test_a_half_bound_gang_is_rolled_back_in_time_whatever_its_budget(lead
 
 @in_virtual_time
 async def test_a_node_that_kube_scheduler_refuses_a_member_is_planned_around():
-    sim, members = Simulation(gpus(3)), gang("a-job", 3, 1)
+    sim, members = Simulation(gpus(3)), gang("a-job", 3, 1, **mounting("a-new"))
     sim.suits = lambda pod, node: pod.metadata.name != "a-job-2" or node == "gpu-0"
-    assert await sim.after(*members) == names(members)
+    assert await sim.after(unbound_claim("a-new"), *members) == names(members)
     assert sim.bind_errors == []
 
 
 @in_virtual_time
 async def test_nothing_is_held_for_a_gang_of_which_kube_scheduler_refuses_a_member():
-    sim, members = Simulation(gpus(3)), gang("a-job", 3, 1)
+    sim, members = Simulation(gpus(3)), gang("a-job", 3, 1, **mounting("a-new"))
     sim.suits = lambda pod, node: pod.metadata.name != "a-job-2"
-    assert await sim.after(*members, seconds=100) == set()
+    assert await sim.after(unbound_claim("a-new"), *members, seconds=100) == set()
     assert "has a member that no node would take" in sim.reason("a-job-0")
     assert sim.events == []
 

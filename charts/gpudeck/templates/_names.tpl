@@ -48,7 +48,7 @@ from release 0.1 may have that name, and their grants have to stay protected.
 
 {{/* The scheduler's ports as JSON. Under --reuse-values, an earlier release's values lack the ports. */}}
 {{- define "gpudeck.ports" -}}
-{{ merge (dict) (.Values.scheduler.ports | default dict) (dict "webhook" 8443 "status" 8080 "extender" 8765 "kubeScheduler" 10259) | toJson }}
+{{ merge (dict) (.Values.scheduler.ports | default dict) (dict "webhook" 8443 "status" 8080 "extender" 8765 "proxy" 8766 "kubeScheduler" 10259) | toJson }}
 {{- end }}
 
 {{/* The resource names of the accepted dialects, as a JSON list. */}}

@@ -47,6 +47,7 @@
 - {apiGroups: [""], resources: [secrets], resourceNames: [gpudeck-certificate], verbs: [get]}
 {{- end }}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, list, watch]}
+{{- /* During an upgrade, the old replicas' kube-schedulers need their Lease until they are replaced. */}}
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
   resourceNames: [gpudeck-scheduler, gpudeck-kube-scheduler]

@@ -33,15 +33,15 @@ spec:
       {{- if $hostNetwork }}
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
       initContainers:
-        # The whole node shares this loopback, so the extender asks its caller for a key.
+        # The proxy asks its caller for this key. So does the extender, if the node shares its loopback.
         - name: extender-keys
           {{- include "gpudeck.container" (dict "root" . "image" .Values.image) | nindent 10 }}
           args: [scheduler, --issue-extender-keys, --extender-keys=/extender-keys]
           resources: {{ toJson .Values.scheduler.resources }}
           volumeMounts:
             - {name: extender-keys, mountPath: /extender-keys}
-      {{- end }}
       containers:
         # The extender listens on loopback, so only the kube-scheduler beside it can call it.
         - name: gpudeck
@@ -57,6 +57,8 @@ spec:
             - --webhook-port={{ $ports.webhook }}
             - --status-port={{ $ports.status }}
             - --extender-port={{ $ports.extender }}
+            - --proxy-port={{ $ports.proxy }}
+            - --proxy-keys=/extender-keys
             {{- if $hostNetwork }}
             - --extender-keys=/extender-keys
             {{- end }}
@@ -80,9 +82,7 @@ spec:
           volumeMounts:
             - {name: settings, mountPath: /etc/gpudeck, readOnly: true}
             - {name: scratch, mountPath: /tmp}
-            {{- if $hostNetwork }}
             - {name: extender-keys, mountPath: /extender-keys, readOnly: true}
-            {{- end }}
         - name: kube-scheduler
           {{- $version := regexFind "v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version }}
           {{- include "gpudeck.container" (dict "root" . "image" .Values.kubeScheduler.image "defaultTag" $version) | nindent 10 }}
@@ -99,13 +99,9 @@ spec:
           resources: {{ toJson .Values.kubeScheduler.resources }}
           volumeMounts:
             - {name: settings, mountPath: /etc/gpudeck, readOnly: true}
-            {{- if $hostNetwork }}
             - {name: extender-keys, mountPath: /extender-keys, readOnly: true}
-            {{- end }}
       volumes:
-        {{- if $hostNetwork }}
         - {name: extender-keys, emptyDir: {medium: Memory}}
-        {{- end }}
         - {name: settings, configMap: {name: gpudeck}}
         - {name: scratch, emptyDir: {medium: Memory}}
 ---

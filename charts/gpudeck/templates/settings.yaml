@@ -26,22 +26,32 @@ metadata:
   labels: {{- include "gpudeck.labels" . | nindent 4 }}
 data:
   settings.json: {{ include "gpudeck.settings" . | quote }}
+  # kube-scheduler reaches the API server through gpudeck's proxy, with its own token.
+  kubeconfig.yaml: |
+    apiVersion: v1
+    kind: Config
+    current-context: proxy
+    contexts: [{name: proxy, context: {cluster: proxy, user: kube-scheduler}}]
+    clusters:
+      - name: proxy
+        cluster:
+          server: https://127.0.0.1:{{ (include "gpudeck.ports" . | fromJson).proxy }}
+          certificate-authority: /extender-keys/ca.crt
+    users:
+      - name: kube-scheduler
+        user:
+          tokenFile: /var/run/secrets/kubernetes.io/serviceaccount/token
+          client-certificate: /extender-keys/tls.crt
+          client-key: /extender-keys/tls.key
   kube-scheduler.yaml: |
     apiVersion: kubescheduler.config.k8s.io/v1
     kind: KubeSchedulerConfiguration
-    leaderElection:
-      leaderElect: true
-      # With the defaults, taking over from a killed replica could take 24 s.
-      leaseDuration: 12s
-      renewDeadline: 8s
-      # A standby sees a Lease that was given up within 2.2 times this.
-      retryPeriod: 500ms
-      resourceNamespace: {{ .Release.Namespace | quote }}
-      resourceName: gpudeck-kube-scheduler
-    clientConnection: {qps: 200, burst: 400}
+    # Only the replica that leads shows its kube-scheduler any pod to place.
+    leaderElection: {leaderElect: false}
+    clientConnection: {kubeconfig: /etc/gpudeck/kubeconfig.yaml, qps: 200, burst: 400}
     # The extender takes the nodes that it is offered for all that suit the pod.
     percentageOfNodesToScore: 100
-    # gpudeck requeues a pod when there is room for it, and a longer backoff would only delay that.
+    # gpudeck withdraws a pod that has to wait, so a longer backoff would spare nothing.
     podMaxBackoffSeconds: 1
     # Both are always there, so that turning takeCpuPods off strands no waiting pod.
     profiles:

@@ -15,6 +15,7 @@ from gpudeck.model.settings import Settings
 
 SETTINGS_PATH = path_to(CONFIG_MAPS, "kube-public", "gpudeck")
 LEASE_NAME = "gpudeck-scheduler"
+# An earlier release's kube-scheduler may have left this Lease, which `cleanup` removes.
 KUBE_SCHEDULER_LEASE_NAME = "gpudeck-kube-scheduler"
 PEER_URL_ANNOTATION = "gpudeck.io/peer-url"
 # This annotation of the Lease tells `doctor` why the holder does not serve. It is empty otherwise.

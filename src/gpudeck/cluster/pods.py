@@ -1,5 +1,6 @@
 """Observes the unfinished Pods, and keeps the ledger's allocations in step with them."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Set
 from typing import TYPE_CHECKING
@@ -41,11 +42,16 @@ class Pods:
         """The occupants that defrag may not move."""
         self.resizing: dict[Key, Pod] = {}
         """The bound pods that ask for another size, or are on their way to another size."""
+        self.version = 0
+        """The newest version of any pod that the watch has shown."""
+        self.lowest_cardless_priority = math.inf
+        """No bound pod that holds no card has had a lower priority than this."""
         self._state = state
 
     def put(self, item: Pod) -> None:
         state = self._state
         uid = item.metadata.uid
+        self.version = max(self.version, item.metadata.version)
         is_uncounted = uid not in state.ledger.allocations or uid in state.holds
         if is_uncounted and (self._is_new_gpu_pod(item) or self._is_beside_cards(item)):
             state.learner.see(item)
@@ -66,6 +72,7 @@ class Pods:
     def delete(self, item: Pod) -> None:
         state = self._state
         uid = item.metadata.uid
+        self.version = max(self.version, item.metadata.version)
         state.learner.pack.demand.left += self._is_beside_cards(item)
         allocation = state.ledger.allocations.get(uid) if uid in self.occupants else None
         self._stop_waiting(uid)
@@ -95,7 +102,7 @@ class Pods:
     def newest(self, pod: Pod) -> Pod:
         """kube-scheduler's watch may be ahead of gpudeck's watch, or behind it."""
         known = self.unbound.get(pod.metadata.uid)
-        return known if known and known.metadata.version > pod.metadata.version else pod
+        return known if known and known.metadata.version >= pod.metadata.version else pod
 
     def occupy(self, uid: str, occupant: Pod, *, is_pinned: bool) -> None:
         if uid not in self.occupants:
@@ -112,6 +119,10 @@ class Pods:
         uid = pod.metadata.uid
         self._stop_waiting(uid)
         allocation = allocation_of(pod, state.settings)
+        if not allocation.charges:
+            self.lowest_cardless_priority = min(self.lowest_cardless_priority, pod.spec.priority)
+        # A waiting pod's affinity may require this pod.
+        state.ledger.releases += uid not in state.ledger.allocations
         state.holds.saw_bound(uid, allocation, version=pod.metadata.version)
         annotations = pod.metadata.annotations
         self.resizing.pop(uid, None)

@@ -3,6 +3,7 @@
 The step never pauses, so no room can come free between the turn of one entry and the next.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -72,7 +73,7 @@ class AllocationPass:
         self._units_left = UNITS_PER_POD
         self._yielding: list[Reservation] = []
 
-    def run(self, only: Iterable[Entry] | None = None) -> None:
+    def run(self, only: Iterable[Entry] | None = None, *, most: float = math.inf) -> None:
         state = self._state
         lines = self._lines() if only is None else ([entry] for entry in only)
         # Gathered room is free room to every entry that is ahead of the entry it is kept for.
@@ -88,11 +89,12 @@ class AllocationPass:
                 with isolated(f"placing {turn.entry.first.pod.full_name}"):
                     turn.is_served = self._serve(turn)
                 served += turn.is_served
-                if served == _MOST_ENTRIES:
+                if served >= min(most, _MOST_ENTRIES):
                     self.is_complete = False
                     return
                 if not (turn.is_served or turn.is_repeated):
                     turn.skip_identical()
+                    self._queue.did_not_fit(self._queue.line_of(turn.entry))
         finally:
             self._restore_yielding_room()
 
@@ -106,6 +108,8 @@ class AllocationPass:
             first = line.entries[0]
             if first.gang or state.ledger.table.may_fit(first.needs):
                 yield (entry for entry in line.entries if entry not in reserved)
+            elif line.untried:
+                self._queue.did_not_fit(line)
 
     def _restore_yielding_room(self) -> None:
         for room in filter(self._state.reservations.stands, self._yielding):
@@ -137,9 +141,7 @@ class AllocationPass:
         made = entry.reservations(state, Purpose.PREEMPTION)
         if any(map(state.reservations.awaits_anyone, made)):
             return
-        if not entry.lacks_room or not all(
-            still_suits(state, entry.pods[room.pod], room) for room in made
-        ):
+        if not all(still_suits(state, entry.pods[room.pod], room) for room in made):
             state.reservations.drop(*made)
         # A lone pod whose room suits it as planned is only waiting for other reserved pods.
         elif entry.gang:
@@ -178,7 +180,9 @@ class AllocationPass:
             reservation.is_ready = True
             reservation.expires_s = earlier.expires_s
         self._reserve(reservation)
-        self._queue.release(queued.uid, has_room=True)
+        queued.placement = placement
+        queued.placed_under = state.limit_changes
+        self._queue.release(queued.uid)
         return True
 
     def _place(self, entry: Entry, bound: Bound, reserved: Reservation | None) -> Placement | None:
@@ -195,6 +199,9 @@ class AllocationPass:
         barred = table.mask_of(entry.first.barred)
         if (domain := state.domain_of(pod)) is not None:
             nodes &= table.mask_of(domain)
+        # A wrong guess would end the gathering for nothing.
+        if self._yielding and entry.first.is_a_guess(state):
+            nodes &= ~table.mask_of(room.allocation.node for room in self._yielding)
         if reserved:
             there = nodes & table.mask_of([reserved.allocation.node])
             # kube-scheduler's own victims may have been what barred the node.
@@ -293,5 +300,7 @@ def _obstacle(state: ClusterState, entry: Entry, gang: Gang) -> Reason | None:
     if reason := why_incomplete(gang, state.gangs.progress(gang)):
         return reason
     # kube-scheduler has yet to try some of the members.
+    if any(queued.is_a_guess(state) for queued in entry.pods.values()):
+        return STARTING
     request = entry.request(state, Certainty.LIKELY)
     return None if request.needed.members and request.has_enough_members else STARTING

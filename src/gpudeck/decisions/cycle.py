@@ -14,14 +14,23 @@ from typing import NamedTuple
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions import upkeep
 from gpudeck.decisions.allocate import AllocationPass, StartGang
-from gpudeck.decisions.entries import Entry
+from gpudeck.decisions.entries import Entry, QueuedPod
+from gpudeck.decisions.feed import Feed, Instruction
 from gpudeck.decisions.gang_requests import why_incomplete
 from gpudeck.decisions.gathering import Gatherer, GatheringBegun, GatheringGivenUp
 from gpudeck.decisions.made_room import PlanFailed
 from gpudeck.decisions.making_room import Evict, Preemptions
 from gpudeck.decisions.order import in_order
-from gpudeck.decisions.placing import Candidates, Decision, Shortlist, decide, made_room_nodes
+from gpudeck.decisions.placing import (
+    Candidates,
+    Decision,
+    Shortlist,
+    decide,
+    decide_on,
+    made_room_nodes,
+)
 from gpudeck.decisions.queue import Queue
+from gpudeck.decisions.retries import Need
 from gpudeck.decisions.stale_reasons import StaleReasons
 from gpudeck.kube.isolation import isolated
 from gpudeck.kube.objects import Pod
@@ -49,9 +58,16 @@ Action = StartGang | RollBack | Evict | PlanFailed | GatheringBegun | GatheringG
 
 
 class Cycle:
-    def __init__(self, state: ClusterState, *, gather_after_s: float | None = None) -> None:
+    def __init__(
+        self,
+        state: ClusterState,
+        instruct: Callable[[Instruction], None] | None = None,
+        *,
+        gather_after_s: float | None = None,
+    ) -> None:
         self.actions: deque[Action] = deque()
         self.queue = Queue(state)
+        self.feed = Feed(state, self.queue, instruct)
         self.preemptions = Preemptions(state, self.queue, self.actions.append)
         if gather_after_s is None:
             gather_after_s = state.settings.reserve_after_seconds
@@ -94,6 +110,10 @@ class Cycle:
         for pod in self._state.pods.unbound.values():
             with isolated(f"queueing {pod.full_name}"):
                 self.queue.add_unseen(pod)
+                self.feed.admit(pod)
+                # Only an attempt tells this leader which nodes kube-scheduler accepts for the pod.
+                if (queued := self.queue.pods.get(pod.metadata.uid)) and queued.is_tried:
+                    self.queue.retries.add(pod, Need.FRESH_REASON)
                 self.preemptions.failed_plans.recall(pod)
 
     def resume(self, preemptors: Mapping[str, str] = {}) -> None:
@@ -116,9 +136,11 @@ class Cycle:
             return True
         state = self._state
         self.queue.follow_gangs()
+        if (places := self.feed.free_places) <= 0:
+            return False
         upkeep.hand_to_replacements(state, self.queue)
         allocation = AllocationPass(state, self.queue, self.actions.append)
-        allocation.run()
+        allocation.run(most=places)
         self._settled = self._circumstances() if allocation.is_complete else None
         self._is_cut_short = allocation.is_cut_short
         rests_s = (entry.rests_until_s for entry in self.queue.gangs())
@@ -126,13 +148,26 @@ class Cycle:
         self._retries_s = min((end_s for end_s in rests_s if end_s > now_s), default=math.inf)
         return allocation.is_complete
 
-    def filter(
-        self,
-        pod: Pod,
-        needs: PodNeeds,
-        candidates: Candidates,
-        place: Callable[[], Decision] | None = None,
-    ) -> Decision:
+    def confirm(self, queued: QueuedPod, node: str) -> Placement | None:
+        """Gives a pod its reserved room, now that its nominated node has passed every filter."""
+        state = self._state
+        room = state.reservations.find(queued.uid, queued.needs.workload)
+        if not (room and room.terms.is_firm and room.allocation.node == node):
+            return None
+        if (gang := state.gangs.named_by(queued.pod)) and self.queue.holds_back(gang):
+            return None
+        placement: Placement | Reason | None = queued.placement
+        is_planned = queued.placement and queued.placement.allocation is room.allocation
+        # Preemptors are planned without each other, so each is checked against its caps again.
+        is_final = room.purpose == Purpose.BINDING and queued.placed_under == state.limit_changes
+        if not (is_planned and is_final and state.ledger.is_sound(room.allocation)):
+            placement = decide_on(state, queued.pod, queued.needs, node)
+        if not isinstance(placement, Placement):
+            return None
+        self.queue.remove(queued.uid)
+        return placement
+
+    def filter(self, pod: Pod, needs: PodNeeds, candidates: Candidates) -> Decision:
         """Decides on a pod that kube-scheduler has brought. A pod that has to wait is queued."""
         state = self._state
         queue = self.queue
@@ -143,7 +178,7 @@ class Cycle:
             queue.pods[uid].reasons = {reason}
             state.changed.emit()
             return reason
-        place = place or partial(decide, state, pod, needs, candidates)
+        place = partial(decide, state, pod, needs, candidates)
         decision = place()
         if self._would_overtake(pod, needs, decision):
             queue.refused(pod, needs, shared(frozenset(candidates.names)))
@@ -202,10 +237,7 @@ class Cycle:
         if isinstance(decision, Reason):
             self.queue.refused(pod, needs, shared(frozenset(candidates.names)), reasons={decision})
         else:
-            is_sample = len(decision.nodes) > len(candidates.names)
-            offered = frozenset(candidates.names) if is_sample else None
-            reasons = decision.refusal.counts.keys()
-            self.queue.refused(pod, needs, decision.nodes, offered=offered, reasons=reasons)
+            self.queue.refused(pod, needs, decision.nodes, reasons=decision.refusal.counts.keys())
             self._is_cut_short |= decision.is_cut_short
         # With an older version of the pod, kube-scheduler may not have seen the room come free.
         reserved = state.reservations.find(pod.metadata.uid)
@@ -229,7 +261,7 @@ class Cycle:
             self._kept_out_by = frozenset()
         with isolated("keeping defrag's room"):
             for uid in upkeep.follow_defrag(state):
-                self.queue.release(uid, has_room=True)
+                self.queue.release(uid)
         self._gatherer.review()
         for entry in self.queue.gangs():
             gang = state.gangs.of(entry.first.uid)

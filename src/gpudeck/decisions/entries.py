@@ -21,6 +21,7 @@ from gpudeck.kube.objects import Pod
 from gpudeck.model.gangs import GangName, Quorum
 from gpudeck.model.kept_room import Purpose
 from gpudeck.model.reasons import Reason
+from gpudeck.placement.engine import Placement
 from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.reservations import Reservation
 
@@ -61,6 +62,11 @@ class QueuedPod:
     """kube-scheduler's message, as the watch last showed it."""
     planned_as: Hashable = None
     """For a member of a gang, the signature that the gang's last plan knew the member by."""
+    placement: Placement | None = None
+    """What the pod was last given room for. It holds for as long as that reservation does."""
+    placed_under: int = 0
+    """The state's `limit_changes` at that time."""
+    was_overruled: bool = False
     age: Age = field(init=False)
 
     def __post_init__(self) -> None:
@@ -75,6 +81,22 @@ class QueuedPod:
     def is_tried(self) -> bool:
         """kube-scheduler calls gpudeck before it writes the pod's condition."""
         return self.offered_s > -math.inf or fit_error_of(self.pod).is_unschedulable
+
+    def is_a_guess(self, state: ClusterState) -> bool:
+        """Whether the pod has rules that gpudeck cannot judge, and kube-scheduler has not yet."""
+        return not self.is_tried and bool(state.node_filters.unknown_rules(self.pod))
+
+    def has_room_among(self, state: ClusterState, nodes: Set[str]) -> bool:
+        """Whether the cards of any of these nodes may have room for the pod."""
+        table = state.ledger.table
+        if not (nodes and table.may_fit(self.needs)):
+            return False
+        return bool((table.gaps_mib()[table.mask_of(nodes)] >= self.needs.least_gap_mib).any())
+
+    def is_in_doubt(self, state: ClusterState) -> bool:
+        """Whether the pod waits for a reason of which only kube-scheduler will see the end."""
+        fails_before_nodes = self.is_turned_away and fit_error_of(self.pod).fails_before_nodes
+        return fails_before_nodes or self.has_room_among(state, self.barred)
 
     def nodes(self, state: ClusterState, certainty: Certainty) -> frozenset[str]:
         """Returns the nodes that would suit the pod if they were empty."""

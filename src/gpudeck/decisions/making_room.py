@@ -266,7 +266,7 @@ class Preemptions:
         if is_stale and (queued.offered or not has_answer) and not entry.gang and room.victims:
             # The pod comes back to filter, and the search is then repeated at once.
             queued.offered_s = -math.inf
-            self._queue.release(queued.uid, has_room=True)
+            self._queue.release(queued.uid)
             return False
         plan = self._plan(entry, attempt, room)
 

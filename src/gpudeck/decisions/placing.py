@@ -241,7 +241,8 @@ def adjusted(
     preemptors = (
         room.key
         for room in state.reservations.of(Purpose.PREEMPTION)
-        if state.teams.are_together(room.allocation.namespace, needs.namespace)
+        if not room.is_ready
+        and state.teams.are_together(room.allocation.namespace, needs.namespace)
     )
     return capped(state, needs, bound, without=preemptors)
 

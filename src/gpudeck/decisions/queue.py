@@ -1,8 +1,8 @@
 """The one queue of waiting pods.
 
-A pod joins the queue when filter refuses it, or when kube-scheduler turns it away without calling
-filter. It leaves when it passes filter, or when it is bound or deleted. A pod that fits at once
-never joins. Identical entries stand in one line, so a cycle costs the same for any number of them.
+A pod joins the queue when the watch first shows it, or when filter refuses it. It leaves when it
+passes filter, or when it is bound or deleted. Identical entries stand in one line, so a cycle costs
+the same for any number of them.
 """
 
 import math
@@ -20,6 +20,7 @@ from gpudeck.decisions.entries import Entry, QueuedPod
 from gpudeck.decisions.made_room import awaits_reserved_pods, still_suits
 from gpudeck.decisions.order import Rank, Turn, in_order, rank_of
 from gpudeck.decisions.preemption.gangs import is_being_evicted
+from gpudeck.decisions.retries import Need, Retries
 from gpudeck.fairshare.order import Claims
 from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.kube.objects import Pod
@@ -47,6 +48,11 @@ class Line:
     searched: Hashable = None
     """The circumstances in which a search for victims last failed."""
     searches_after_s: float = -math.inf
+    untried: list[str] = field(default_factory=list)
+    """The UIDs of the new pods. kube-scheduler is asked for their reasons if they do not fit."""
+    reasons_asked: int = 0
+    is_in_doubt: bool = False
+    """Whether the line's pods are left with kube-scheduler, as `QueuedPod.is_in_doubt` says."""
 
 
 class Queue:
@@ -57,8 +63,7 @@ class Queue:
         """This goes up whenever the queue has gained something that has not been tried."""
         self.released: dict[str, Pod] = {}
         """The pods that have room, and that kube-scheduler has yet to be asked to try."""
-        self.outdated: dict[str, Pod] = {}
-        """The pods that kube-scheduler should try again, when there is time, for a fresh answer."""
+        self.retries = Retries()
         self._state = state
         self._places: dict[str, tuple[Line, Entry]] = {}
         state.saw_unbound.subscribe(self._saw)
@@ -99,21 +104,17 @@ class Queue:
         needs: PodNeeds,
         suited: frozenset[str],
         *,
-        offered: frozenset[str] | None = None,
         reasons: Set[Reason] = frozenset(),
     ) -> Entry:
-        """Takes in a pod that filter has not passed, although the nodes `suited` suit it.
-
-        kube-scheduler has `offered` fewer nodes than those if it has examined only a sample.
-        """
+        """Takes in a pod that filter has not passed, although the nodes `suited` suit it."""
         state = self._state
         before = self.pods.get(pod.metadata.uid)
-        queued = QueuedPod(state.pods.newest(pod), needs, suited if offered is None else offered)
+        queued = QueuedPod(state.pods.newest(pod), needs, suited)
         queued.barred = self._barred(queued, suited)
         queued.offered_s = state.clock.monotonic_s()
         queued.reasons = reasons
         queued.message = state.pods.unbound.get(queued.uid, pod).why_unscheduled
-        self.outdated.pop(queued.uid, None)
+        self.retries.discard(queued.uid)
         queued.planned_as = before and before.planned_as
         entry = self._put(queued)
         if before and (before.offered != queued.offered or before.offered_s == -math.inf):
@@ -154,6 +155,34 @@ class Queue:
         self._put(queued)
         self.take_back(state.reservations.find(queued.uid))
 
+    def overruled(self, queued: QueuedPod) -> None:
+        """kube-scheduler has refused the pod's nominated node, and every other node too.
+
+        A gang's member may only need the other members to come first, so its attempt decides.
+        """
+        if self._places[queued.uid][1].gang:
+            return
+        # The first time, kube-scheduler's watch of nodes or volumes may merely have been behind.
+        self.turn_away(queued, is_certain=queued.was_overruled)
+        queued.was_overruled = True
+        if not self._state.reservations.find(queued.uid):
+            self.released.pop(queued.uid, None)
+
+    def did_not_fit(self, line: Line) -> None:
+        """Has kube-scheduler try the line's new pods, which gives each a condition and an Event."""
+        for uid in line.untried:
+            queued = self.pods.get(uid)
+            if queued and not (queued.is_tried or self._places[uid][1].is_busy):
+                self.retries.add(queued.pod, Need.FIRST_REASON, twins_ahead=line.reasons_asked)
+                line.reasons_asked += 1
+        line.untried = []
+
+    def is_in_doubt(self, queued: QueuedPod) -> bool:
+        line = self._places[queued.uid][0]
+        if not (is_in_doubt := queued.is_in_doubt(self._state)):
+            line.is_in_doubt = False
+        return is_in_doubt
+
     def take_back(self, reservation: Reservation | None) -> None:
         """Frees the room of a released pod that kube-scheduler would not place there."""
         if reservation is None or reservation.released_version is None:
@@ -170,15 +199,15 @@ class Queue:
 
     def remove(self, uid: str) -> None:
         self.released.pop(uid, None)
-        self.outdated.pop(uid, None)
+        self.retries.discard(uid)
         if self.pods.pop(uid, None):
             self._leave_line(uid)
 
-    def release(self, uid: str, *, has_room: bool = False) -> None:
-        """Asks kube-scheduler to try a pod again. Every such request goes through here."""
+    def release(self, uid: str) -> None:
+        """Asks kube-scheduler to try at once a pod that has room."""
         queued = self.pods.get(uid)
         if pod := self._state.pods.unbound.get(uid, queued and queued.pod):
-            (self.released if has_room else self.outdated)[uid] = pod
+            self.released[uid] = pod
 
     def follow_gangs(self) -> None:
         """Joins or parts the members of each gang that has changed."""
@@ -196,9 +225,11 @@ class Queue:
                 state.reservations.drop(*line.entries[0].reservations(state, Purpose.GANG))
                 for queued in [*line.entries[0].pods.values()]:
                     self._put(queued)
-                    if not queued.needs.request.asks:
+                    if queued.needs.request.asks:
+                        self.retries.add(queued.pod, Need.FRESH_REASON)
+                    else:
                         self.remove(queued.uid)
-                    self.release(queued.uid)
+                        self.release(queued.uid)
             for uid in gang.waiting.keys() & self.pods.keys() if gang and is_held else ():
                 if self._places[uid][0] is not line:
                     self._put(self.pods[uid])
@@ -215,14 +246,34 @@ class Queue:
             has_passed = uid in state.holds or (room and room.purpose == Purpose.BINDING)
             if fit_error_of(pod).is_unschedulable and not has_passed:
                 self.add_unseen(pod)
-        else:
-            queued.pod = pod
+        elif self._reread(queued, pod):
             is_new_attempt = queued.message != pod.why_unscheduled
             queued.message = pod.why_unscheduled
             if is_new_attempt and fit_error_of(pod).is_turned_away:
                 self.turn_away(queued)
             else:
                 self._put(queued)
+            if is_new_attempt and not fit_error_of(pod).is_unschedulable:
+                self.retries.add(pod, Need.FRESH_REASON)
+
+    def _reread(self, queued: QueuedPod, pod: Pod) -> bool:
+        """Takes in a new version of a queued pod. Returns False if the pod has left the queue."""
+        state = self._state
+        before, queued.pod = queued.pod, pod
+        if _as_written(before) == _as_written(pod):
+            return True
+        try:
+            needs = checked_needs(pod, state.settings)
+        except InputError:
+            self.remove(queued.uid)
+            state.reservations.drop(state.reservations.find(queued.uid))
+            return False
+        if needs != queued.needs or before.spec != pod.spec:
+            queued.needs = needs
+            queued.placement = None
+            if queued.is_tried:
+                self.retries.add(pod, Need.FRESH_REASON)
+        return True
 
     def _barred(self, queued: QueuedPod, suited: frozenset[str]) -> frozenset[str]:
         """A node is not barred if gpudeck can see why kube-scheduler has left the node out.
@@ -253,6 +304,9 @@ class Queue:
                 self.lines[signature] = Line(signature)
                 self.version += 1
             line = self.lines[signature]
+            if not queued.is_tried:
+                line.untried.append(uid)
+                self.version += 1
             if not (held and line.entries):
                 insort(line.entries, lone := Entry(queued, held), key=_AGE)
             queued.planned_as = None
@@ -279,6 +333,10 @@ class Queue:
                 del self.lines[line.signature]
         elif entry.first.uid == uid:
             entry.first = min(entry.pods.values(), key=attrgetter("age"))
+
+
+def _as_written(pod: Pod) -> object:
+    return pod.metadata.annotations, pod.metadata.labels, pod.spec
 
 
 def _signature(state: ClusterState, queued: QueuedPod, gang: Gang | None) -> Hashable:

@@ -1,45 +1,72 @@
-"""The cycle's last step: has kube-scheduler try again the pods whose reason is no longer true."""
+"""The cycle's last step: has kube-scheduler try again the pods whose last attempt is out of date.
+
+kube-scheduler is not shown these pods, so it cannot notice that for itself.
+"""
 
 import math
+from collections import deque
 from collections.abc import Hashable, Iterator, Set
-from functools import cache, partial
 
 from gpudeck.cluster.state import ClusterState
+from gpudeck.decisions.entries import QueuedPod
+from gpudeck.decisions.preemption.rules import may_preempt
 from gpudeck.decisions.queue import Line, Queue
+from gpudeck.decisions.retries import Need
 from gpudeck.fairshare.accounts import capped
 from gpudeck.kube.isolation import isolated
 from gpudeck.model.reasons import Reason
-from gpudeck.placement.needs import PodNeeds
 from gpudeck.placement.reasons import Refusal
 
 # gpudeck may see a node change before kube-scheduler does, so kube-scheduler gets this long.
 _NODE_CHANGE_SECONDS = 5.0
+_PERIOD_SECONDS = 1.0
+# One line's reasons take milliseconds to find in a large cluster, so a long queue takes turns.
+_LINES_PER_PERIOD = 20
 
 
 class StaleReasons:
     def __init__(self, state: ClusterState, queue: Queue) -> None:
         self._state = state
         self._queue = queue
-        self._changes: Hashable = state.ledger.host_changes, state.limit_changes
+        self._steps_again_s = -math.inf
+        self._doubted: Hashable = None
+        self._explained: Hashable = self._circumstances()
+        self._unexplained: deque[Line] = deque()
+        """The lines whose reasons have not been checked since the cluster changed."""
         self._nodes_version = state.nodes.version
         self._changed_nodes: set[str] = set()
         self._retries_nodes_s = math.inf
 
     def step(self) -> Iterator[None]:
         state = self._state
-        for entry in self._queue.gangs():
+        queue = self._queue
+        for entry in queue.gangs():
             for queued in entry.pods.values() if not entry.is_busy else ():
                 if queued.reasons and queued.reasons != {entry.reason}:
                     queued.reasons = {entry.reason}
-                    self._queue.release(queued.uid)
+                    queue.retries.add(queued.pod, Need.FRESH_REASON)
+        if (now_s := state.clock.monotonic_s()) < self._steps_again_s:
+            return
+        self._steps_again_s = now_s + _PERIOD_SECONDS
+        circumstances = self._circumstances()
         changed_nodes = self._nodes_that_have_settled()
-        changes = state.ledger.host_changes, state.limit_changes
-        has_changed = changes != self._changes
-        self._changes = changes
-        for line in [*self._queue.lines.values()] if has_changed or changed_nodes else ():
-            with isolated("finding a waiting pod's reason"):
-                self._check(line, changed_nodes)
+        if circumstances != self._doubted or changed_nodes:
+            self._doubted = circumstances
+            for line in [*queue.lines.values()]:
+                with isolated("looking for room that only kube-scheduler can judge"):
+                    self._ask_second_opinion(line, changed_nodes)
             yield
+        if circumstances != self._explained and not self._unexplained:
+            self._explained = circumstances
+            self._unexplained += queue.lines.values()
+        for _ in range(min(_LINES_PER_PERIOD, len(self._unexplained))):
+            with isolated("finding a waiting pod's reason"):
+                self._check_reasons(self._unexplained.popleft())
+            yield
+
+    def _circumstances(self) -> Hashable:
+        ledger = self._state.ledger
+        return ledger.openings, ledger.releases, ledger.host_changes, self._state.nodes.version
 
     def _nodes_that_have_settled(self) -> Set[str]:
         """Before 1.32, kube-scheduler ignores a node's change for pods that ask for cards."""
@@ -56,25 +83,49 @@ class StaleReasons:
                 self._retries_nodes_s = now_s + _NODE_CHANGE_SECONDS
         return settled
 
-    def _check(self, line: Line, changed_nodes: Set[str]) -> None:
+    def _ask_second_opinion(self, line: Line, changed_nodes: Set[str]) -> None:
+        queue = self._queue
+        first = line.entries[0]
+        # The pods of a line are alike, but the members of a gang need not be.
+        for queued in first.pods.values():
+            twins = [queued] if first.gang else (entry.first for entry in line.entries)
+            if queued.has_room_among(self._state, changed_nodes & queued.barred):
+                need = Need.FRESH_REASON
+            elif (first.gang or not line.is_in_doubt) and queued.is_in_doubt(self._state):
+                need = Need.SECOND_OPINION
+            else:
+                continue
+            for twin in twins:
+                queue.retries.add(twin.pod, need)
+        line.is_in_doubt = first.first.is_in_doubt(self._state)
+        if not first.gang and self._may_preempt_for_other_resources(first.first):
+            waiting = (entry for entry in line.entries if not entry.has_firm_room(self._state))
+            if entry := next(waiting, None):
+                queue.retries.add(entry.first.pod, Need.SECOND_OPINION)
+
+    def _may_preempt_for_other_resources(self, queued: QueuedPod) -> bool:
+        """Only kube-scheduler picks victims among the pods that hold no card."""
         state = self._state
-        true_reasons = cache(partial(_reasons, state))
+        pod = queued.pod
+        if pod.spec.priority <= state.pods.lowest_cardless_priority or not may_preempt(state, pod):
+            return False
+        table = state.ledger.table
+        lacks_room = table.has_cards & ~table.with_room_for(queued.needs)
+        return bool(lacks_room.any()) or state.node_filters.is_tied(pod)
 
-        @cache
-        def may_be_unbarred(needs: PodNeeds, barred: frozenset[str]) -> bool:
-            table = state.ledger.table
-            gaps_mib = table.gaps_mib()[table.mask_of(changed_nodes & barred)]
-            return bool((gaps_mib >= needs.least_gap_mib).any())
-
+    def _check_reasons(self, line: Line) -> None:
+        if not line.entries or line.entries[0].gang or not line.entries[0].first.is_tried:
+            return
+        reasons = _true_reasons(self._state, line.entries[0].first)
         for entry in line.entries:
-            for queued in entry.pods.values() if not entry.has_firm_room(state) else ():
-                if may_be_unbarred(queued.needs, queued.barred) or (
-                    queued.reasons
-                    and not entry.gang
-                    and queued.reasons != true_reasons(queued.needs, queued.offered)
-                ):
-                    self._queue.release(queued.uid)
+            if entry.first.reasons != reasons and not entry.has_firm_room(self._state):
+                self._queue.retries.add(entry.first.pod, Need.FRESH_REASON)
 
 
-def _reasons(state: ClusterState, needs: PodNeeds, nodes: frozenset[str]) -> Set[Reason]:
-    return Refusal(state.ledger, capped(state, needs), nodes).counts.keys()
+def _true_reasons(state: ClusterState, queued: QueuedPod) -> Set[Reason]:
+    """Returns the reasons that filter would give. There are none if no node would reach filter."""
+    table = state.ledger.table
+    unbarred = ~table.mask_of(queued.barred)
+    suited = state.node_filters.without_reservations(queued.pod, queued.needs, unbarred).yes
+    nodes = list(filter(None, table.names_of(suited)))
+    return Refusal(state.ledger, capped(state, queued.needs), nodes).counts.keys()

@@ -7,9 +7,10 @@ from typing import Any, Self, TypeVar
 
 import aiohttp
 import msgspec
+from yarl import URL
 
 from gpudeck import __version__
-from gpudeck.kube.credentials import Credentials
+from gpudeck.kube.credentials import Access, Credentials
 from gpudeck.kube.errors import ApiError, KubeError, Unreachable
 
 T = TypeVar("T")
@@ -17,6 +18,8 @@ Query = Mapping[str, str]
 
 _TIMEOUT_SECONDS = 30.0
 _MAX_RETRY_AFTER_SECONDS = 30.0
+# Even an idle watch gets a bookmark every minute, so a longer silence means a dead connection.
+_FORWARDING_TIMEOUT = aiohttp.ClientTimeout(connect=10, sock_read=150)
 
 
 class Client:
@@ -136,8 +139,33 @@ class Client:
                     yield response
                     return
             except (aiohttp.ClientError, TimeoutError) as error:
-                cause = str(error) or "no answer in time"
-                raise Unreachable(f"cannot reach {access.server}: {cause}") from error
+                raise _unreachable(access, error) from error
+
+    @asynccontextmanager
+    async def forward(
+        self, method: str, encoded_path: str, headers: Mapping[str, str], body: bytes
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Makes somebody else's call. Neither this client's token nor its certificate is sent."""
+        access = await self.credentials.current()
+        try:
+            async with self._session.request(
+                method,
+                URL(access.server + encoded_path, encoded=True),
+                data=body or None,
+                headers={**headers, "Accept-Encoding": "identity"},
+                ssl=access.anonymous_tls or access.tls,
+                server_hostname=access.server_name,
+                proxy=access.proxy,
+                timeout=_FORWARDING_TIMEOUT,
+                allow_redirects=False,
+            ) as response:
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _unreachable(access, error) from error
+
+
+def _unreachable(access: Access, error: Exception) -> Unreachable:
+    return Unreachable(f"cannot reach {access.server}: {str(error) or 'no answer in time'}")
 
 
 def decode(body: bytes, kind: type[T]) -> T:

@@ -6,6 +6,7 @@ import os
 import ssl
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -26,6 +27,8 @@ class Access:
     server_name: str | None = None
     proxy: str | None = None
     namespace: str = "default"
+    anonymous_tls: ssl.SSLContext | None = None
+    """The same as `tls` without its client certificate. This is None if `tls` has none."""
 
     async def current(self) -> "Access":
         return self
@@ -51,7 +54,8 @@ class Kubeconfig:
         self._loader: Any = None
         self._access: Access | None = None
         self._loaded_s = 0.0
-        self._tls: tuple[object, ssl.SSLContext] | None = None
+        self._tls: dict[bool, tuple[object, ssl.SSLContext]] = {}
+        """The latest context with a client certificate, and the latest without one."""
         self._lock = asyncio.Lock()
 
     async def current(self) -> Access:
@@ -96,12 +100,12 @@ class Kubeconfig:
                 client_configuration=found,
                 persist_config=False,
             )
+        tls_for = partial(self._tls_for, found.ssl_ca_cert, verifies=found.verify_ssl)
         return Access(
             server=str(found.host),
             authorization=found.api_key.get("BearerToken", "").strip(),
-            tls=self._tls_for(
-                found.ssl_ca_cert, found.cert_file, found.key_file, verifies=found.verify_ssl
-            ),
+            tls=tls_for(found.cert_file, found.key_file),
+            anonymous_tls=tls_for() if found.cert_file else None,
             server_name=found.tls_server_name,
             proxy=found.proxy,
             namespace=self._loader.current_context["context"].get("namespace") or "default",
@@ -127,15 +131,16 @@ class Kubeconfig:
         """The same context for as long as the files are, since connections are pooled by it."""
         files = (authority, certificate, key)
         identity = (verifies, *(Path(file).read_bytes() if file else b"" for file in files))
-        if self._tls is None or self._tls[0] != identity:
+        has_certificate = bool(certificate)
+        if has_certificate not in self._tls or self._tls[has_certificate][0] != identity:
             context = trusting(Path(authority).read_text() if authority else None)
             if certificate:
                 context.load_cert_chain(certificate, key)
             if not verifies:
                 context.check_hostname = False
                 context.verify_mode = ssl.CERT_NONE
-            self._tls = identity, context
-        return self._tls[1]
+            self._tls[has_certificate] = identity, context
+        return self._tls[has_certificate][1]
 
 
 def trusting(authorities_pem: str | None) -> ssl.SSLContext:

@@ -62,6 +62,7 @@ class Election:
         identity: str,
         duration_s: int,
         annotations: Callable[[], Mapping[str, str]],
+        may_lead: Callable[[], bool] = lambda: True,
     ) -> None:
         self.leader_annotations: Mapping[str, str] = {}
         """What another replica that leads wrote on the Lease. Empty if none does."""
@@ -73,6 +74,7 @@ class Election:
         self._identity = identity
         self._duration_s = duration_s
         self._annotations = annotations
+        self._may_lead = may_lead
         self._period_s = min(1.0, duration_s / 15)
         self._lease: Lease | None = None
         self._seen_s = 0.0
@@ -93,9 +95,12 @@ class Election:
         )
 
     async def keep(self, term: Term) -> None:
-        """Renews until the term lapses."""
+        """Renews until the term lapses. A replica that may no longer lead gives the Lease up."""
         while term.holds():
             await asyncio.sleep(self._period_s)
+            if not self._may_lead():
+                await self.resign()
+                return
             await self._attempt(term)
 
     async def resign(self) -> None:
@@ -126,6 +131,8 @@ class Election:
             ):
                 return False
             self.leader_annotations = {}
+            if not self._may_lead():
+                return False
             await self._write(lease, self._claim(lease, now := self._clock.now()))
         except KubeError as error:
             if not (isinstance(error, ApiError) and error.is_conflict):

@@ -55,7 +55,7 @@ class Page(msgspec.Struct, Generic[Item]):
     items: list[Item]
 
 
-class _Event(msgspec.Struct):
+class WatchEvent(msgspec.Struct):
     type: str
     object: msgspec.Raw
 
@@ -97,6 +97,24 @@ async def list_all(client: Client, path: str, kind: type[T], query: Query | None
 
 async def pods_on(client: Client, node: str) -> list[Pod]:
     return await list_all(client, PODS, Pod, {"fieldSelector": f"spec.nodeName={node}"})
+
+
+def watch_query(query: Query, version: str) -> Query:
+    return {
+        **query,
+        "watch": "true",
+        "allowWatchBookmarks": "true",
+        "resourceVersion": version,
+        "timeoutSeconds": str(_WATCH_SECONDS + random.randrange(20)),
+    }
+
+
+async def lines_of(response: aiohttp.ClientResponse) -> AsyncIterator[list[bytes]]:
+    """Yields the whole lines that have arrived. aiohttp's own reader refuses long lines."""
+    unfinished = b""
+    async for chunk in response.content.iter_any():
+        *lines, unfinished = (unfinished + chunk).split(b"\n")
+        yield [line for line in lines if line]
 
 
 class Watch(Generic[T]):
@@ -157,24 +175,15 @@ class Watch(Generic[T]):
         self.synced.set()
 
     async def _watch(self) -> None:
-        query = {
-            **self._query,
-            "watch": "true",
-            "allowWatchBookmarks": "true",
-            "resourceVersion": self._version,
-            "timeoutSeconds": str(_WATCH_SECONDS + random.randrange(20)),
-        }
+        query = watch_query(self._query, self._version)
         timeout = aiohttp.ClientTimeout(total=_SILENCE_SECONDS, connect=10)
         async with self._client.open("GET", self._path, query=query, timeout=timeout) as response:
-            # aiohttp's own line reader refuses long lines, and an object can be megabytes.
-            unfinished = b""
             self.failure = ""
-            async for chunk in response.content.iter_any():
-                *lines, unfinished = (unfinished + chunk).split(b"\n")
-                for line in filter(None, lines):
-                    self._handle(decode(line, _Event))
+            async for lines in lines_of(response):
+                for line in lines:
+                    self._handle(decode(line, WatchEvent))
 
-    def _handle(self, event: _Event) -> None:
+    def _handle(self, event: WatchEvent) -> None:
         body = bytes(event.object)
         if event.type == "ERROR":
             status = decode(body, Status)

@@ -5,10 +5,10 @@ import json
 import signal
 import sys
 from pathlib import Path
-from typing import Any
 
 import yaml
 
+from gpudeck.admission.certificates import extender_keys
 from gpudeck.kube.apply import Json, apply
 from gpudeck.kube.client import Client
 from gpudeck.kube.credentials import Access
@@ -37,6 +37,7 @@ _LEFT_OUT = (
     "ResourceQuota",
 )
 _PROBE = "probe.gpudeck.io"
+_TOKEN_FILE = "gpudeck-scheduler.token"
 _TOKEN_SECONDS = 365 * 24 * 3600
 
 
@@ -57,29 +58,65 @@ async def render(helm: Path, values: Json, *flags: str) -> list[Json]:
 
 
 class Replica:
-    """One `gpudeck scheduler`."""
+    """The two processes of one scheduler pod."""
 
-    def __init__(self, name: str, home: Path, client: Client, kubeconfig: Path) -> None:
-        self.extender_port, self.webhook_port, self.gpushare_port, status_port = free_ports(4)
-        self.status = client.acting_as(Access(f"http://127.0.0.1:{status_port}"))
+    def __init__(self, name: str, plane: ControlPlane, client: Client, kubeconfig: Path) -> None:
+        ports = free_ports(5)
+        self.extender_port, self.proxy_port, self.webhook_port, self.gpushare_port = ports[:4]
+        self.status = client.acting_as(Access(f"http://127.0.0.1:{ports[4]}"))
+        self.folder = plane.home / f"{name}-files"
+        """The key that the two processes share, and kube-scheduler's configuration."""
+        self._home = plane.home
+        self.folder.mkdir(exist_ok=True)
+        extender_keys.write(self.folder)
         command = [
             *(sys.executable, "-m", "gpudeck", "scheduler"),
             f"--kubeconfig={kubeconfig}",
-            f"--settings={home / 'settings.json'}",
+            f"--settings={plane.home / 'settings.json'}",
             f"--namespace={NAMESPACE}",
             f"--identity={name}",
             "--address=127.0.0.1",
             "--webhook-host=127.0.0.1",
             f"--extender-port={self.extender_port}",
+            f"--proxy-port={self.proxy_port}",
+            f"--proxy-keys={self.folder}",
             f"--webhook-port={self.webhook_port}",
-            f"--status-port={status_port}",
+            f"--status-port={ports[4]}",
             f"--gpushare-port={self.gpushare_port}",
         ]
-        self.process = Process(name, command, logs=home)
+        self.process = Process(name, command, logs=plane.home)
+        flags = f"--config={self.folder / 'kube-scheduler.json'}", "--secure-port=0"
+        self.kube_scheduler = plane.process("kube-scheduler", *flags, name=f"{name}-kube-scheduler")
+
+    async def start(self) -> None:
+        """kube-scheduler comes second, since it would back off from a proxy that is not there."""
+        await self.kube_scheduler.stop()
+        self.process.start()
+        self.configure_kube_scheduler()
+        await self.process.until(lambda: answers(self.status, "/healthz"))
+        self.kube_scheduler.start()
+
+    async def stop(self, how: signal.Signals = signal.SIGKILL) -> None:
+        await self.kube_scheduler.stop()
+        await self.process.stop(how)
 
     async def until_leading(self) -> None:
         await self.process.until(lambda: answers(self.status, "/readyz"))
         await self.process.until(lambda: answers(self.status, "/leading"))
+
+    def configure_kube_scheduler(self) -> None:
+        """Writes the chart's two files, with this replica's ports and paths."""
+        kubeconfig = yaml.safe_load((self._home / "kubeconfig.yaml").read_text())
+        for part in (kubeconfig["clusters"][0]["cluster"], kubeconfig["users"][0]["user"]):
+            part |= {field: str(self.folder / Path(path).name) for field, path in part.items()}
+        kubeconfig["clusters"][0]["cluster"]["server"] = f"https://127.0.0.1:{self.proxy_port}"
+        kubeconfig["users"][0]["user"]["tokenFile"] = str(self._home / _TOKEN_FILE)
+        (self.folder / "kubeconfig.json").write_text(json.dumps(kubeconfig))
+        config = yaml.safe_load((self._home / "kube-scheduler.yaml").read_text())
+        config["clientConnection"]["kubeconfig"] = str(self.folder / "kubeconfig.json")
+        for extender in config["extenders"]:
+            extender["urlPrefix"] = f"http://127.0.0.1:{self.extender_port}"
+        (self.folder / "kube-scheduler.json").write_text(json.dumps(config))
 
 
 class Installation:
@@ -88,18 +125,11 @@ class Installation:
         self._client = client
         self.settings = Settings()
         self.kubeconfig = plane.home / "gpudeck-scheduler.kubeconfig"
-        self.scheduler = Replica("gpudeck-scheduler", plane.home, client, self.kubeconfig)
+        self.scheduler = Replica("gpudeck-scheduler", plane, client, self.kubeconfig)
         self.webhook_port = self.scheduler.webhook_port
         """Where the API server is told to call."""
         self.service: Json = {}
         """As the chart has it."""
-        self._kube_scheduler_config = plane.home / "gpudeck-kube-scheduler.json"
-        self.kube_scheduler = plane.process(
-            "kube-scheduler",
-            f"--config={self._kube_scheduler_config}",
-            "--secure-port=0",
-            name="gpudeck-kube-scheduler",
-        )
 
     async def configure(self, settings: Settings, **other_values: object) -> None:
         """The processes read their settings when they start."""
@@ -126,34 +156,27 @@ class Installation:
             elif manifest["kind"] == "ConfigMap" and "kube-scheduler.yaml" in manifest.get(
                 "data", ()
             ):
-                self._write_configuration(manifest["data"])
+                for name, text in manifest["data"].items():
+                    (self._plane.home / name).write_text(text)
             if manifest["kind"] == "Service" and manifest["metadata"]["name"] == "gpudeck":
                 self.service = manifest
             if manifest["kind"] not in _LEFT_OUT:
                 await apply(self._client, manifest)
-        self._plane.write_kubeconfig(self.kubeconfig, await self.access_as("gpudeck-scheduler"))
-
-    def start(self) -> None:
-        self.scheduler.process.start()
-        self.kube_scheduler.start()
+        access = await self.access_as("gpudeck-scheduler")
+        self._plane.write_kubeconfig(self.kubeconfig, access)
+        (self._plane.home / _TOKEN_FILE).write_text(access.authorization.removeprefix("Bearer "))
 
     async def change_settings(self, settings: Settings) -> None:
         if settings != self.settings:
-            # Told to stop, it gives up its Lease, and its successor need not wait for that.
-            await self.kube_scheduler.stop(signal.SIGTERM)
-            await self.stop()
+            await self.scheduler.stop()
             await self.configure(settings)
-            self.start()
+            await self.scheduler.start()
             await self.until_ready()
 
     async def until_ready(self) -> None:
         await self.scheduler.until_leading()
         await self.scheduler.process.until(lambda: answers(self._client, TEAMS))
         await self.scheduler.process.until(self._webhook_is_called)
-
-    async def stop(self) -> None:
-        await self.kube_scheduler.stop()
-        await self.scheduler.process.stop()
 
     async def access_as(self, account: str, *, node: str = "") -> Access:
         """A token that is bound to a node names it, as that of a pod on the node would."""
@@ -164,14 +187,6 @@ class Installation:
         issued = json.loads(await self._client.create(path, {"spec": spec}))
         admin = self._plane.admin
         return Access(admin.server, f"Bearer {issued['status']['token']}", admin.tls)
-
-    def _write_configuration(self, data: dict[str, str]) -> None:
-        (self._plane.home / "settings.json").write_text(data["settings.json"])
-        config: dict[str, Any] = yaml.safe_load(data["kube-scheduler.yaml"])
-        config["clientConnection"]["kubeconfig"] = str(self.kubeconfig)
-        for extender in config["extenders"]:
-            extender["urlPrefix"] = f"http://127.0.0.1:{self.scheduler.extender_port}"
-        self._kube_scheduler_config.write_text(json.dumps(config))
 
     async def _webhook_is_called(self) -> bool:
         """The API server takes a moment to learn of a webhook and of its certificate."""

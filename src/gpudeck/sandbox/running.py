@@ -55,7 +55,7 @@ async def sandbox(
         installation = Installation(plane, client)
         nodes = Nodes(client, installation, check_period_s=check_period_s)
         stack.push_async_callback(plane.stop)
-        stack.push_async_callback(installation.stop)
+        stack.push_async_callback(installation.scheduler.stop)
         stack.callback(nodes.stop)
 
         proxy = await stack.enter_async_context(tunnel(lambda: installation.webhook_port))
@@ -64,8 +64,7 @@ async def sandbox(
         await restore_bound_pods(plane, client, cluster)
         await installation.configure(cluster.settings)
         await add_service(client, installation.service)
-        installation.start()
-        await asyncio.gather(*map(nodes.add, cluster.nodes))
+        await asyncio.gather(installation.scheduler.start(), *map(nodes.add, cluster.nodes))
         if runs_pods:
             stack.callback(asyncio.create_task(Kubelets(client, nodes.sources).run()).cancel)
         await plane.until_pods_can_be_created(client)

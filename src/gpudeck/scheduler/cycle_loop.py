@@ -7,6 +7,7 @@ from contextlib import suppress
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.allocate import StartGang
 from gpudeck.decisions.cycle import Action, Cycle, RollBack
+from gpudeck.decisions.feed import OverruledBy
 from gpudeck.decisions.gathering import GatheringBegun, GatheringGivenUp
 from gpudeck.decisions.made_room import PlanFailed
 from gpudeck.decisions.making_room import Evict
@@ -27,8 +28,6 @@ log = logging.getLogger(__name__)
 _PAUSE_SECONDS = 0.02
 # Reservations expire and pauses end with no event, so the cycle runs at least this often.
 _PERIOD_SECONDS = 0.25
-# Outdated reasons are put right slowly, since each touch costs kube-scheduler a whole attempt.
-_OUTDATED_PERIOD_SECONDS = 0.2
 
 
 class CycleLoop:
@@ -49,10 +48,11 @@ class CycleLoop:
         self._touches = asyncio.Semaphore(AT_ONCE)
         self._tasks = asyncio.TaskGroup()
         state.changed.subscribe(self._changed.set)
+        cycle.feed.nominated.subscribe(metrics.NOMINATIONS.inc)
+        cycle.feed.overruled.subscribe(_report_overruled)
 
     async def run(self) -> None:
-        async with self._tasks as tasks:
-            tasks.create_task(repeat("touching pods", self._refresh, _OUTDATED_PERIOD_SECONDS))
+        async with self._tasks:
             await repeat("the scheduling cycle", self._run_once, _PAUSE_SECONDS)
 
     async def _run_once(self) -> None:
@@ -69,14 +69,10 @@ class CycleLoop:
     def _dispatch(self) -> None:
         while self._cycle.actions:
             self._tasks.create_task(self._act(self._cycle.actions.popleft()))
-        self._touch_first(self._cycle.queue.released, len(self._cycle.queue.released))
-
-    async def _refresh(self) -> None:
-        self._touch_first(self._cycle.queue.outdated, 0 if self._touches.locked() else AT_ONCE)
-
-    def _touch_first(self, pods: dict[str, Pod], count: int) -> None:
-        for _ in range(min(count, len(pods))):
-            self._tasks.create_task(self._touch(pods.pop(next(iter(pods)))))
+        feed = self._cycle.feed
+        feed.step()
+        while feed.to_touch:
+            self._tasks.create_task(self._touch(feed.to_touch.popleft()))
 
     async def _act(self, action: Action) -> None:
         with isolated("carrying out a decision"):
@@ -100,6 +96,7 @@ class CycleLoop:
                     await record_event(self._client, "Pod", pod.metadata, "GatheringRoom", message)
 
     async def _touch(self, pod: Pod) -> None:
+        """Under `gpushareRoutes` the cluster's own scheduler has the pod, and cannot be fed."""
         state = self._state
         uid = pod.metadata.uid
         try:
@@ -111,9 +108,16 @@ class CycleLoop:
         except KubeError as error:
             log.warning("cannot requeue %s: %s", pod.path, error)
             await asyncio.sleep(1)
-            self._cycle.queue.release(uid, has_room=state.reservations.find(uid) is not None)
+            self._cycle.queue.release(uid)
             return
         # Filter can be called for a pod after the watch has shown it bound or gone.
         if uid not in state.pods.unbound and (touched is None or touched.spec.node_name):
             self._cycle.queue.remove(uid)
             self._cycle.queue.take_back(state.reservations.find(uid))
+
+
+def _report_overruled(pod: Pod, node: str, rules: OverruledBy) -> None:
+    metrics.OVERRULED_NOMINATIONS.labels(rules).inc()
+    if rules == "known":
+        fields = {"pod": pod.full_name, "node": node}
+        log.warning("kube-scheduler has refused %s for %s", node, pod.full_name, extra=fields)

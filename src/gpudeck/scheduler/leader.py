@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from gpudeck.cluster.kept_room import record_for_lease
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.cycle import Cycle
+from gpudeck.decisions.feed import Instruction
 from gpudeck.kube.client import Client
 from gpudeck.kube.leases import Term
 from gpudeck.scheduler.actions.bind import Binder
@@ -24,7 +25,6 @@ from gpudeck.scheduler.controllers.resizing import Resizer
 from gpudeck.scheduler.controllers.team_status import TeamStatusWriter
 from gpudeck.scheduler.cycle_loop import CycleLoop
 from gpudeck.scheduler.digests import DigestServer
-from gpudeck.scheduler.extender.nomination import Nominator
 from gpudeck.scheduler.extender.verbs import Extender
 from gpudeck.scheduler.libraries import Libraries
 from gpudeck.serving.loops import repeat
@@ -40,15 +40,17 @@ class Leader:
         namespace: str = "gpudeck",
         image: str = "gpudeck",
         preemptors: Mapping[str, str] = {},
+        instruct: Callable[[Instruction], None] | None = None,
     ) -> None:
         """`namespace` and `image` are gpudeck's own. The pods that the leader creates use them.
 
         `preemptors` has the node on which an earlier leader was making room for each pod, by UID.
+        `instruct` tells the proxy which unbound pods to show to kube-scheduler.
         """
         self.state = state
         self.kept_room = ""
         """The record for the Lease, where the commands read it. Another thread reads this."""
-        self.cycle = cycle = Cycle(state)
+        self.cycle = cycle = Cycle(state, instruct)
         cycle.restore()
         self.libraries = Libraries(state, client, namespace)
         self.team_status = TeamStatusWriter(state, client)
@@ -64,11 +66,9 @@ class Leader:
         self.stand_ins = StandInPods(state, client, term, namespace=namespace, image=image)
         self.evictor = evictor = Evictor(state, client, term, self.stand_ins)
         gangs = GangActions(state, client, cycle, self._binder, evictor)
-        nominator = Nominator(state, client)
-        self.extender = Extender(state, cycle, self._binder, gangs, nominator, evictor)
+        self.extender = Extender(state, cycle, self._binder, gangs, evictor)
         self._jobs: list[Callable[[], Coroutine[None, None, None]]] = [
             CycleLoop(state, client, cycle, gangs, evictor).run,
-            nominator.run,
             evictor.jobs.run,
             self.stand_ins.run,
             self._binder.resolve_unconfirmed,

@@ -25,6 +25,7 @@ from gpudeck.kube.client import Client
 from gpudeck.kube.discovery import release_of
 from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.errors import ApiError, KubeError
+from gpudeck.kube.isolation import isolated
 from gpudeck.kube.leases import Election, Lease, Term
 from gpudeck.kube.objects import UNFINISHED, ConfigMap, Node, Object, Pod, succeeded_under
 from gpudeck.kube.pod_groups import PodGroup
@@ -36,6 +37,7 @@ from gpudeck.scheduler import libraries
 from gpudeck.scheduler.actions.touch import for_each, touch_with_retries
 from gpudeck.scheduler.controllers.resizing import fence_resizes
 from gpudeck.scheduler.leader import Leader
+from gpudeck.scheduler.proxy.server import Proxy
 from gpudeck.serving.loops import Loop
 from gpudeck.snapshots.digest import KEYS_QUERY
 
@@ -67,6 +69,7 @@ class Leadership:
         lease_loop: Loop,
         clock: Clock,
         image: str = "gpudeck",
+        proxy: Proxy | None = None,
     ) -> None:
         self.leader: Leader | None = None
         """This is set while this replica leads and its ledger is complete."""
@@ -77,6 +80,9 @@ class Leadership:
         self._lease_loop = lease_loop
         self._clock = clock
         self._image = image
+        self._proxy = proxy
+        if proxy:
+            proxy.attempt_failed.subscribe(self._attempt_failed)
         self._preparing: tuple[str, float] | None = None
         """What a new leader is doing before it serves, and when it began to lead."""
         self._ticked_s = self._clock.monotonic_s()
@@ -118,7 +124,10 @@ class Leadership:
                     await self._lease_loop.run(self._election.keep(term))
                     serving.cancel()
                 self._preparing = None
-                log.warning("could not renew the lease; standing by")
+                if self._proxy and not self._proxy.has_kube_scheduler:
+                    log.warning("its kube-scheduler no longer watches the pods; standing by")
+                else:
+                    log.warning("could not renew the lease; standing by")
         finally:
             ticking.cancel()
             await self._lease_loop.run(self._election.resign())
@@ -195,6 +204,7 @@ class Leadership:
                     namespace=self._namespace,
                     image=self._image,
                     preemptors=preemptors,
+                    instruct=self._proxy.instruct if self._proxy else None,
                 )
                 copies = watch(paths.CONFIG_MAPS, ConfigMap, self.leader.libraries, libraries.QUERY)
                 tasks.create_task(copies.run())
@@ -207,14 +217,20 @@ class Leadership:
                 log.info("serving %d nodes and %d pods", nodes, len(state.ledger.allocations))
                 await self.leader.run()
         finally:
+            if self.leader:
+                self.leader.cycle.feed.withdraw_all()
             self.leader = None
+
+    def _attempt_failed(self, full_name: str, version: int) -> None:
+        if self.leader:
+            with isolated(f"ending the attempt of {full_name}"):
+                self.leader.cycle.feed.failed(full_name, version)
 
     async def _fence(self) -> list[Pod]:
         """Voids each Binding that an earlier leader may still have in flight.
 
-        Whatever landed before the touch is in the list that follows. The touch also sends every
-        waiting pod through filter again, which tells this leader the nodes that each pod may use.
-        The result has every pod that was not bound, whatever its scheduler.
+        Whatever landed before the touch is in the list that follows. The result has every pod that
+        was not bound, whatever its scheduler.
         """
         query = {"fieldSelector": "spec.nodeName="}
         backoff = Backoff()

@@ -13,6 +13,7 @@ from gpudeck.autoscaling.shape_status import ShapeReport
 from gpudeck.cluster.gangs import Phase
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.capacity import FreeRoom
+from gpudeck.decisions.feed import OverruledBy
 from gpudeck.decisions.queue import Queue
 from gpudeck.fairshare.reports import TeamReport
 from gpudeck.model.kept_room import Purpose
@@ -28,7 +29,13 @@ FILTER_SECONDS = Histogram(
 )
 BINDINGS = Counter("gpudeck_bindings", "Attempts to bind a pod.", ["result"], registry=REGISTRY)
 NOMINATIONS = Counter(
-    "gpudeck_nominations", "Times that a pod was sent outside its sample.", registry=REGISTRY
+    "gpudeck_nominations", "Times that a node was nominated for a pod.", registry=REGISTRY
+)
+OVERRULED_NOMINATIONS = Counter(
+    "gpudeck_overruled_nominations",
+    "Times that kube-scheduler refused the nominated node.",
+    ["rules"],
+    registry=REGISTRY,
 )
 PREEMPTIONS = Counter("gpudeck_preemptions", "Times that room was made.", registry=REGISTRY)
 EVICTIONS = Counter("gpudeck_evictions", "Pods that gpudeck evicted.", ["cause"], registry=REGISTRY)
@@ -68,6 +75,8 @@ for _result in ("passed", "failed", "withdrawn"):
     PROBES.labels(_result)
 for _result in ("nominated", "failed"):
     STAND_INS.labels(_result)
+for _rules in get_args(OverruledBy):
+    OVERRULED_NOMINATIONS.labels(_rules)
 for _outcome in ResizeOutcome:
     RESIZES.labels(_outcome)
 for _cause in ("preempted", "reclaimed", "idle", "over-share", "lost-card", "half-bound"):

@@ -1,7 +1,7 @@
 """The HTTP routes that the leader answers: the extender's, and the digest's.
 
-Each replica's kube-scheduler calls the extender beside it, over loopback. The two hold separate
-elections, so an extender that does not lead passes the call on to the one that does.
+The leader's kube-scheduler calls the extender beside it, over loopback. A digest and gpushare's
+routes come through a Service, so a replica that does not lead passes those calls on to the leader.
 """
 
 import asyncio

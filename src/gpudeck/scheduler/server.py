@@ -1,4 +1,4 @@
-"""One replica: the extender and the webhook, in one process."""
+"""One replica: the extender, the proxy and the webhook, in one process."""
 
 import asyncio
 import secrets
@@ -29,6 +29,7 @@ from gpudeck.model.kept_room import KEPT_ROOM_ANNOTATION
 from gpudeck.model.settings import Settings
 from gpudeck.scheduler import metrics
 from gpudeck.scheduler.leadership import Leadership
+from gpudeck.scheduler.proxy.server import Proxy
 from gpudeck.scheduler.routes import Routes
 from gpudeck.serving.http import listening, metrics_route, probe
 from gpudeck.serving.loops import loop_in_thread
@@ -51,6 +52,10 @@ class ReplicaOptions:
     """For kube-scheduler, always on loopback."""
     extender_keys: Path | None = None
     """A folder with the key that kube-scheduler has to show, where others share the loopback."""
+    proxy_port: int = 8766
+    """Where kube-scheduler reaches the API server, always on loopback."""
+    proxy_keys: Path | None = None
+    """A folder with the key of the proxy and its kube-scheduler. With none, there is no proxy."""
     webhook_port: int = 8443
     """For the API server and the other replicas, over TLS."""
     status_port: int = 8080
@@ -91,9 +96,11 @@ async def serve_replica(
         )
         rotator = CertificateRotator(side_client, replica.namespace, rotation)
         host = f"[{replica.address}]" if ":" in replica.address else replica.address
+        clock = Clock()
+        proxy = Proxy(client, settings.profiles, clock) if replica.proxy_keys else None
         election = Election(
             side_client,
-            clock := Clock(),
+            clock,
             namespace=replica.namespace,
             name=LEASE_NAME,
             identity=replica.identity or f"{socket.gethostname()}_{secrets.token_hex(4)}",
@@ -104,9 +111,10 @@ async def serve_replica(
                 OFFERED_ANNOTATION: " ".join(sorted(leadership.offered)[:_MOST_OFFERED]),
                 KEPT_ROOM_ANNOTATION: leader.kept_room if (leader := leadership.leader) else "",
             },
+            may_lead=lambda: proxy is None or proxy.has_kube_scheduler,
         )
         leadership: Leadership = Leadership(
-            client, replica.namespace, settings, election, side, clock, replica.image
+            client, replica.namespace, settings, election, side, clock, replica.image, proxy
         )
         # Each member of a gang keeps a connection to the leader while it waits in bind.
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
@@ -122,13 +130,21 @@ async def serve_replica(
                 tls=rotator.server_tls,
                 draining=draining,
             ),
-            listening(_status_routes(leadership, rotator), replica.address, replica.status_port),
+            listening(
+                _status_routes(leadership, rotator, proxy), replica.address, replica.status_port
+            ),
         ):
             await side.run(side_stack.enter_async_context(listener))
         tls = extender_keys.server_tls(replica.extender_keys) if replica.extender_keys else None
         verbs = routes.for_kube_scheduler()
         listener = listening(verbs, extender_keys.ADDRESS, replica.extender_port, tls=tls)
         await stack.enter_async_context(listener)
+        if proxy and replica.proxy_keys:
+            # kube-scheduler sends its token only over TLS.
+            tls = extender_keys.server_tls(replica.proxy_keys)
+            address = extender_keys.ADDRESS, replica.proxy_port
+            listener = listening(proxy.routes(), *address, tls=tls, serves_watches=True)
+            await stack.enter_async_context(listener)
         if settings.gpushare_routes:
             verbs = routes.for_kube_scheduler(gpushare_routes.PREFIX)
             verbs += gpushare_routes.inspection(client)
@@ -150,7 +166,14 @@ async def _open_client(connect: Callable[[], Client], stack: AsyncExitStack) -> 
     return await stack.enter_async_context(connect())
 
 
-def _status_routes(leadership: Leadership, rotator: CertificateRotator) -> list[web.RouteDef]:
+def _status_routes(
+    leadership: Leadership, rotator: CertificateRotator, proxy: Proxy | None
+) -> list[web.RouteDef]:
+    def is_ready() -> bool:
+        """A rollout waits for the list of pods, so that the new replica can lead at once."""
+        has_pods = proxy is None or proxy.has_been_watched
+        return has_pods and rotator.ready.is_set() and not leadership.why_not_serving
+
     def readings() -> metrics.Readings | None:
         if (leader := leadership.leader) is None:
             return None
@@ -161,6 +184,6 @@ def _status_routes(leadership: Leadership, rotator: CertificateRotator) -> list[
     return [
         metrics_route(metrics.REGISTRY),
         probe("/healthz", lambda: not leadership.is_stalled),
-        probe("/readyz", lambda: rotator.ready.is_set() and not leadership.why_not_serving),
+        probe("/readyz", is_ready),
         probe("/leading", lambda: leadership.leader is not None),
     ]

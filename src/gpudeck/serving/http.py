@@ -31,10 +31,12 @@ async def listening(
     *,
     tls: ssl.SSLContext | None = None,
     draining: asyncio.Event | None = None,
+    serves_watches: bool = False,
 ) -> AsyncIterator[int]:
     """Gives the port, which is chosen freely if `port` is 0.
 
     `draining` is for a listener behind a Service, whose calls can safely be repeated.
+    If the listener `serves_watches`, a call is cancelled when its caller or the listener goes.
     """
 
     @web.middleware
@@ -57,7 +59,11 @@ async def listening(
     app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[guard])
     app.add_routes(routes)
     runner = web.AppRunner(
-        app, access_log=None, keepalive_timeout=_KEEPALIVE_SECONDS, shutdown_timeout=2
+        app,
+        access_log=None,
+        keepalive_timeout=_KEEPALIVE_SECONDS,
+        shutdown_timeout=0.05 if serves_watches else 2,
+        handler_cancellation=serves_watches,
     )
     await runner.setup()
     try:

@@ -1,6 +1,7 @@
-"""Mutual TLS between the extender and its kube-scheduler, for a pod on the host's network.
+"""Mutual TLS between gpudeck and its kube-scheduler.
 
-On the host's network, every process of the node can reach the pod's loopback address. The two
+The proxy always uses it, since kube-scheduler sends its token only over TLS. The extender uses it
+on the host's network, where every process of the node can reach the pod's loopback address. The two
 containers share one key, which is made for the pod and never leaves the pod. Each container trusts
 only the certificate of that key.
 """

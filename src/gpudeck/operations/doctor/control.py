@@ -1,4 +1,4 @@
-"""Checks the webhook, the admission policy and the two schedulers."""
+"""Checks the webhook, the admission policy and the scheduler."""
 
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
@@ -6,11 +6,7 @@ from http import HTTPStatus
 from typing import Any
 
 from gpudeck.admission.certificates.rotation import WEBHOOKS_PATH
-from gpudeck.cluster.installation import (
-    KUBE_SCHEDULER_LEASE_NAME,
-    LEASE_NAME,
-    NOT_SERVING_ANNOTATION,
-)
+from gpudeck.cluster.installation import LEASE_NAME, NOT_SERVING_ANNOTATION
 from gpudeck.dialects import native
 from gpudeck.dialects.parse import resources_at_the_node
 from gpudeck.kube.client import decode
@@ -87,13 +83,13 @@ async def policy(context: Context) -> AsyncIterator[Finding]:
 
 
 async def scheduler(context: Context) -> AsyncIterator[Finding]:
-    for name, container in ((LEASE_NAME, "gpudeck"), (KUBE_SCHEDULER_LEASE_NAME, "kube-scheduler")):
-        path = path_to(LEASES, context.own_namespace, name)
-        lease = await context.client.find(path, Lease) or Lease()
-        age_s = lease.age_s(datetime.now(UTC))
-        is_fresh = age_s < lease.spec.lease_duration_seconds + _CLOCK_SKEW_SECONDS
-        logs = context.see(f"logs deployment/gpudeck-scheduler -c {container}")
-        if not (lease.spec.holder_identity and is_fresh):
-            yield Finding(f"no {container} container leads, so GPU pods are not placed", logs)
-        elif why := lease.metadata.annotations.get(NOT_SERVING_ANNOTATION):
-            yield Finding(f"it leads but places no pods: {why}", logs, lease.spec.holder_identity)
+    path = path_to(LEASES, context.own_namespace, LEASE_NAME)
+    lease = await context.client.find(path, Lease) or Lease()
+    age_s = lease.age_s(datetime.now(UTC))
+    is_fresh = age_s < lease.spec.lease_duration_seconds + _CLOCK_SKEW_SECONDS
+    logs = context.see("logs deployment/gpudeck-scheduler --all-containers")
+    if not (lease.spec.holder_identity and is_fresh):
+        problem = "no replica leads, so GPU pods are not placed; a leader needs both its containers"
+        yield Finding(problem, logs)
+    elif why := lease.metadata.annotations.get(NOT_SERVING_ANNOTATION):
+        yield Finding(f"it leads but places no pods: {why}", logs, lease.spec.holder_identity)

@@ -33,7 +33,9 @@ class GangActions:
 
     async def start(self, action: StartGang) -> None:
         entry = action.entry
-        start = GangStart(self._state, self._client, self._binder, action)
+        start = GangStart(
+            self._state, self._client, self._binder, action, self._cycle.queue.release
+        )
         self.starts |= dict.fromkeys(start.members, start)
         is_whole = False
         try:

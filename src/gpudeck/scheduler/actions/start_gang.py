@@ -29,7 +29,7 @@ from gpudeck.scheduler.actions.bind import Binder, has_gang_room
 from gpudeck.scheduler.actions.touch import for_each, touch
 
 # A member that kube-scheduler turns away may only need the other members to be there first.
-_TOUCH_AGAIN_SECONDS = 1.0
+_RELEASE_AGAIN_SECONDS = 1.0
 _STALLED_SECONDS = 5.0
 
 
@@ -57,8 +57,14 @@ class _Member:
 
 class GangStart:
     def __init__(
-        self, state: ClusterState, client: Client, binder: Binder, action: StartGang
+        self,
+        state: ClusterState,
+        client: Client,
+        binder: Binder,
+        action: StartGang,
+        release: Callable[[str], None],
     ) -> None:
+        """`release` has kube-scheduler try the member with that UID."""
         gang = state.gangs.of(action.entry.first.uid)
         # A half-bound gang goes on with the attempt that bound its first members.
         self.attempt = (gang and state.gangs.progress(gang).half_bound) or secrets.token_hex(6)
@@ -75,6 +81,7 @@ class GangStart:
         self._client = client
         self._binder = binder
         self._action = action
+        self._release = release
         self._advanced = asyncio.Event()
         self._advanced_s = state.clock.monotonic_s()
         self._ended = asyncio.Event()
@@ -135,7 +142,8 @@ class GangStart:
     async def _assemble(self) -> None:
         state = self._state
         timeout_s = state.settings.gang_timeout_seconds
-        began_s = touched_s = state.clock.monotonic_s()
+        began_s = released_s = state.clock.monotonic_s()
+        self._release_all(self.members.values())
         while self.failure is None:
             self._advanced.clear()
             if not (late := [member for member in self.members.values() if not member.is_in_bind]):
@@ -157,12 +165,18 @@ class GangStart:
                 self._abandon(f"{late[0].name} was not ready to be bound in {timeout_s} s")
             elif refused and now_s - max(self._advanced_s, began_s) > _STALLED_SECONDS:
                 self._abandon(f"kube-scheduler finds no node for {refused[0].name}")
-            elif refused and now_s - touched_s >= _TOUCH_AGAIN_SECONDS:
-                await self._for_each(refused, self._mark)
-                touched_s = state.clock.monotonic_s()
+            elif refused and now_s - released_s >= _RELEASE_AGAIN_SECONDS:
+                self._release_all(refused)
+                released_s = now_s
             with suppress(TimeoutError):
-                async with asyncio.timeout(_TOUCH_AGAIN_SECONDS / 2):
+                async with asyncio.timeout(_RELEASE_AGAIN_SECONDS / 2):
                     await self._advanced.wait()
+
+    def _release_all(self, members: Iterable[_Member]) -> None:
+        for member in members if self.failure is None else ():
+            if not member.has_passed:
+                self._release(member.pod.metadata.uid)
+        self._state.changed.emit()
 
     def _check_members(self) -> None:
         """Deleting a pod leaves its bind call open, so only the watch shows that it has left."""
@@ -184,7 +198,6 @@ class GangStart:
         return None
 
     async def _mark(self, member: _Member) -> None:
-        """The write also has kube-scheduler try the member again."""
         marked = await touch(self._client, member.pod, {ATTEMPT_ANNOTATION: self.attempt})
         if marked is None or marked.metadata.annotations.get(ATTEMPT_ANNOTATION) != self.attempt:
             raise InputError("it is gone, or its annotations are full")

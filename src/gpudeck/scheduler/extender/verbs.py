@@ -1,12 +1,11 @@
 """The extender's four verbs. Each call is turned into a decision, and the decision into a reply."""
 
 import logging
-from functools import partial
 from itertools import starmap
 
 from gpudeck.cluster.convert import checked_needs
 from gpudeck.cluster.state import ClusterState
-from gpudeck.decisions.cycle import Cycle
+from gpudeck.decisions.cycle import BEHIND_OTHERS, Cycle
 from gpudeck.decisions.gang_requests import STARTING
 from gpudeck.decisions.placing import Shortlist, scores
 from gpudeck.decisions.preemption.victim_sets import mildest, open_to_a_pod_without_cards
@@ -21,7 +20,6 @@ from gpudeck.scheduler import metrics
 from gpudeck.scheduler.actions.bind import UNCONFIRMED, Binder
 from gpudeck.scheduler.actions.evict import Evictor
 from gpudeck.scheduler.actions.gangs import GangActions
-from gpudeck.scheduler.extender.nomination import Nominator
 from gpudeck.scheduler.extender.protocol import (
     BindingArgs,
     BindingResult,
@@ -43,23 +41,43 @@ class Extender:
         cycle: Cycle,
         binder: Binder,
         gangs: GangActions,
-        nominator: Nominator,
         evictor: Evictor,
     ) -> None:
         self._state = state
         self._cycle = cycle
         self._binder = binder
         self._gangs = gangs
-        self._nominator = nominator
         self._evictor = evictor
 
     def filter(self, args: ExtenderArgs) -> FilterResult:
         """Filter never awaits, so nothing can change the ledger between a decision and its hold."""
-        pod = args.pod
-        uid = pod.metadata.uid
+        uid = args.pod.metadata.uid
+        feed = self._cycle.feed
+        nominated_node = feed.filter_called(args.pod, lambda: args.names)
         if self._state.holds.is_settling(uid):
             return FilterResult(error=UNCONFIRMED)
         self._binder.forget(uid)
+        result = self._confirm(args, nominated_node) if nominated_node else self._choose(args)
+        if result.node_names:
+            feed.passed(uid)
+        return result
+
+    def _confirm(self, args: ExtenderArgs, node: str) -> FilterResult:
+        """After a refusal here, kube-scheduler calls filter again with every node that passes."""
+        uid = args.pod.metadata.uid
+        if start := self._gangs.starts.get(uid):
+            if start.members[uid].placement.node == node and start.node_for(uid, args):
+                return args.passing([node])
+        elif (queued := self._cycle.queue.pods.get(uid)) and (
+            placement := self._cycle.confirm(queued, node)
+        ):
+            self._binder.assume(queued.pod, queued.needs, placement)
+            return args.passing([node])
+        return args.failing({node: BEHIND_OTHERS.message})
+
+    def _choose(self, args: ExtenderArgs) -> FilterResult:
+        pod = args.pod
+        uid = pod.metadata.uid
         try:
             needs = checked_needs(pod, self._state.settings)
         except InputError as error:
@@ -70,14 +88,9 @@ class Extender:
         if start and start.members[uid].is_postponed:
             return args.failing(dict.fromkeys(args.names, STARTING.message))
 
-        match self._cycle.filter(pod, needs, args, partial(self._nominator.decide, needs, args)):
+        match self._cycle.filter(pod, needs, args):
             case Placement() as placement:
                 self._binder.assume(pod, needs, placement)
-                if self._nominator.awaits(uid):
-                    # After a refusal, kube-scheduler would preempt for a pod that has room.
-                    return FilterResult(
-                        error=f"it has room on {placement.node}, which is tried next"
-                    )
                 return args.passing([placement.node])
             case Shortlist(nodes):
                 self._binder.assume(pod, needs, None)
@@ -108,7 +121,7 @@ class Extender:
             options = open_to_a_pod_without_cards(state, needs, args.picked(within_pdbs=False))
             return await self._approve(args.pod, mildest(state, options, args.pdb_violations))
         queue = self._cycle.queue
-        if args.pod.metadata.uid not in queue.pods:
+        if not ((queued := queue.pods.get(args.pod.metadata.uid)) and queued.is_tried):
             queue.refused(args.pod, needs, frozenset())
         approved: dict[str, list[str]] = {}
         pacer = Pacer()

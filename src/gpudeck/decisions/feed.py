@@ -1,0 +1,299 @@
+"""Decides which unbound pods gpudeck's kube-scheduler is shown, and with which nominated node.
+
+kube-scheduler tries a pod's `status.nominatedNodeName` first, with all of its filters, and examines
+the other nodes only if that node fails. It cannot retry a pod that it is not shown. So a pod that
+fits costs one node's checks, and a pod that waits costs nothing.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from gpudeck.cluster.state import ClusterState, Event
+from gpudeck.decisions.queue import Queue
+from gpudeck.decisions.retries import Need
+from gpudeck.kube.fit_errors import fit_error_of
+from gpudeck.kube.footprints import rules_of
+from gpudeck.kube.objects import Pod
+from gpudeck.placement.reservations import Reservation
+
+# This many pods keep kube-scheduler busy, and they delay a more urgent newcomer only a little.
+_MOST_ATTEMPTS = 32
+# An attempt that has had no result for this long no longer holds up other attempts.
+_ATTEMPT_SECONDS = 5.0
+# Retries may keep kube-scheduler busy for a fifth of the time, and may save that time up a little.
+_RETRY_REST_FACTOR = 5
+_SAVED_REST_SECONDS = 10.0
+_TOUCH_SECONDS = 0.002
+
+OverruledBy = Literal["known", "unknown", "changed"]
+"""A rule that gpudeck knows, a rule that it does not, or a change since the nomination."""
+
+
+class Show(NamedTuple):
+    """kube-scheduler is to try the pod afresh, even if the pod is already shown."""
+
+    uid: str
+    after_version: int
+    """kube-scheduler must first have been told of every change to a pod up to this version."""
+    nominated_node: str = ""
+
+
+class Withdraw(NamedTuple):
+    uid: str
+    after_version: int
+
+
+Instruction = Show | Withdraw
+
+
+@dataclass(slots=True)
+class _Attempt:
+    began_s: float
+    nominated_node: str = ""
+    need: Need | None = None
+    """This is set for a pod that has no room."""
+    is_alone: bool = False
+    has_reached_filter: bool = False
+
+
+class Feed:
+    """Every mapping here is by UID."""
+
+    def __init__(
+        self, state: ClusterState, queue: Queue, instruct: Callable[[Instruction], None] | None
+    ) -> None:
+        """With no `instruct` there is no proxy, and so kube-scheduler sees every pod."""
+        self.to_touch: deque[Pod] = deque()
+        """The pods of a kube-scheduler that is not fed, which only a write makes it try again."""
+        self.nominated = Event[[]]()
+        self.overruled = Event[[Pod, str, OverruledBy]]()
+        self._state = state
+        self._queue = queue
+        self._instruct = instruct
+        self._shown: dict[str, str] = {}
+        """The full name of each pod that is shown."""
+        self._nominations: dict[str, str] = {}
+        self._uids_by_name: dict[str, str] = {}
+        self._attempts: dict[str, _Attempt] = {}
+        self._passed: set[str] = set()
+        """The pods that have passed filter. kube-scheduler counts them on their nodes."""
+        self._failed: dict[str, tuple[int, _Attempt | None]] = {}
+        """The attempts that have failed, each with the version that has its pod's condition."""
+        self._retries_again_s = -math.inf
+        if instruct:
+            state.saw_unbound.subscribe(self.admit)
+            state.stopped_waiting.subscribe(self._forget)
+
+    @property
+    def free_places(self) -> float:
+        """How many more entries may be given room before kube-scheduler has caught up."""
+        if self._instruct is None:
+            return math.inf
+        return _MOST_ATTEMPTS - len(self._attempts) - len(self._queue.released)
+
+    def admit(self, pod: Pod) -> None:
+        """Queues a new pod. A pod whose turn gpudeck cannot judge is left to kube-scheduler."""
+        uid = pod.metadata.uid
+        if uid in self._failed:
+            self._settle(uid)
+            self.step()
+        if not self._is_fed(pod) or uid in self._shown or uid in self._queue.pods:
+            return
+        if pod.is_leaving or pod.spec.scheduling_gates or _awaits_its_claims(pod):
+            return
+        # kube-scheduler would not try a pod whose claim is missing, and the pod's room would idle.
+        if not any(claim.resource_claim_name for claim in pod.spec.resource_claims):
+            self._queue.add_unseen(pod)
+        if uid not in self._queue.pods:
+            self._show(pod)
+
+    def step(self) -> None:
+        now_s = self._state.clock.monotonic_s()
+        for uid, attempt in list(self._attempts.items()):
+            if now_s - attempt.began_s > _ATTEMPT_SECONDS:
+                del self._attempts[uid]
+        self._end_stale_nominations(now_s)
+        self._show_released(now_s)
+        self._show_a_retry(now_s)
+
+    def filter_called(self, pod: Pod, nodes: Callable[[], Sequence[str]]) -> str:
+        """Returns the pod's nominated node if kube-scheduler asks about that node alone."""
+        uid = pod.metadata.uid
+        if uid not in self._shown:
+            return ""
+        self._passed.discard(uid)
+        attempt = self._attempts.setdefault(uid, _Attempt(self._state.clock.monotonic_s()))
+        is_first_call = not attempt.has_reached_filter
+        attempt.has_reached_filter = True
+        if not (is_first_call and (node := self._nominations.get(uid))):
+            return ""
+        if pod.status.nominated_node_name == node and nodes() == [node]:
+            return node
+        if attempt.nominated_node:
+            self._note_overruled(pod, node)
+        return ""
+
+    def passed(self, uid: str) -> None:
+        if uid in self._shown:
+            self._passed.add(uid)
+            self._end_attempt(uid)
+            self.step()
+
+    def failed(self, full_name: str, version: int) -> None:
+        """kube-scheduler has ended an attempt, and `version` of the pod says why it failed."""
+        if uid := self._uids_by_name.get(full_name):
+            self._passed.discard(uid)
+            self._failed[uid] = version, self._end_attempt(uid)
+            self._settle(uid)
+            self.step()
+
+    def withdraw_all(self) -> None:
+        for uid in list(self._shown):
+            self._withdraw(uid)
+
+    def _is_fed(self, pod: Pod) -> bool:
+        return bool(self._instruct) and pod.spec.scheduler_name in self._state.settings.profiles
+
+    def _is_under_way(self, uid: str) -> bool:
+        return uid in self._attempts or uid in self._passed or uid in self._failed
+
+    def _end_stale_nominations(self, now_s: float) -> None:
+        """kube-scheduler keeps a pod's CPU free on a node for as long as that is nominated."""
+        for uid in self._nominations.keys() - self._queue.released.keys():
+            if not self._is_under_way(uid) and self._firm_room_of(uid) is None:
+                self._attempts[uid] = _Attempt(now_s)
+                self._show(self._state.pods.unbound[uid])
+
+    def _firm_room_of(self, uid: str) -> Reservation | None:
+        queued = self._queue.pods.get(uid)
+        room = queued and self._state.reservations.find(uid, queued.needs.workload)
+        return room if room and room.terms.is_firm else None
+
+    def _show_released(self, now_s: float) -> None:
+        released = self._queue.released
+        for uid, pod in list(released.items()):
+            if not self._is_fed(pod):
+                self.to_touch.append(released.pop(uid))
+            elif not self._is_under_way(uid):
+                # kube-scheduler adds the pods that are nominated to a node before it judges the
+                # node, but not those that are nominated elsewhere. That would skew a spread.
+                is_alone = rules_of(pod).needs_other_pods
+                others = [attempt for attempt in self._attempts.values() if attempt.nominated_node]
+                if others and (is_alone or others[0].is_alone):
+                    return
+                del released[uid]
+                node = self._nomination_for(pod, is_tied=is_alone)
+                self._attempts[uid] = _Attempt(now_s, node, is_alone=is_alone)
+                self._show(pod, node)
+
+    def _nomination_for(self, pod: Pod, *, is_tied: bool) -> str:
+        if (room := self._firm_room_of(pod.metadata.uid)) is None:
+            return ""
+        if room.released_version is not None:
+            # kube-scheduler will know of the free room, whichever version of the pod it has.
+            room.released_version = 0
+        if is_tied and not self._suits(pod.metadata.uid, room.allocation.node):
+            return ""
+        self.nominated.emit()
+        return room.allocation.node
+
+    def _show_a_retry(self, now_s: float) -> None:
+        retries = self._queue.retries
+        if any(attempt.need for attempt in self._attempts.values()):
+            return
+        while due := retries.first():
+            uid, need = due
+            if need != Need.FIRST_REASON and now_s < self._retries_again_s:
+                return
+            retries.discard(uid)
+            pod = self._state.pods.unbound.get(uid)
+            if pod is None or self._is_under_way(uid) or uid in self._queue.released:
+                continue
+            if not self._is_fed(pod):
+                self.to_touch.append(pod)
+                self._rest_after(_TOUCH_SECONDS)
+            elif uid not in self._shown or need == Need.FRESH_REASON:
+                self._attempts[uid] = _Attempt(now_s, need=need)
+                self._show(pod)
+                return
+
+    def _rest_after(self, busy_s: float) -> None:
+        earliest_s = self._state.clock.monotonic_s() - _SAVED_REST_SECONDS
+        self._retries_again_s = max(self._retries_again_s, earliest_s) + _RETRY_REST_FACTOR * busy_s
+
+    def _end_attempt(self, uid: str) -> _Attempt | None:
+        attempt = self._attempts.pop(uid, None)
+        if attempt and attempt.need not in (None, Need.FIRST_REASON):
+            self._rest_after(self._state.clock.monotonic_s() - attempt.began_s)
+        self._state.changed.emit()
+        return attempt
+
+    def _settle(self, uid: str) -> None:
+        """Withdraws a pod whose attempt has failed, once the watch has shown its new condition."""
+        version, attempt = self._failed[uid]
+        pod = self._state.pods.unbound[uid]
+        if pod.metadata.version < version:
+            return
+        del self._failed[uid]
+        queue = self._queue
+        queued = queue.pods.get(uid)
+        is_refused = fit_error_of(pod).is_unschedulable
+        is_overruled = attempt and attempt.nominated_node and not attempt.has_reached_filter
+        if attempt and is_overruled and queued and is_refused:
+            self._note_overruled(pod, attempt.nominated_node)
+            queue.overruled(queued)
+        room = self._firm_room_of(uid)
+        if uid in queue.released or (room and not self._state.reservations.awaits_anyone(room)):
+            return
+        # After an error, kube-scheduler's own backoff sets the pace of the next attempts.
+        if queued and is_refused and not queue.is_in_doubt(queued):
+            self._withdraw(uid)
+
+    def _note_overruled(self, pod: Pod, node: str) -> None:
+        cause: OverruledBy = "known" if self._suits(pod.metadata.uid, node) else "changed"
+        is_unknown = self._state.node_filters.unknown_rules(pod)
+        self.overruled.emit(pod, node, "unknown" if is_unknown else cause)
+
+    def _suits(self, uid: str, node: str) -> bool:
+        """Whether gpudeck expects the node to pass kube-scheduler's filters now."""
+        if (queued := self._queue.pods.get(uid)) is None:
+            return False
+        there = self._state.ledger.table.mask_of([node])
+        answers = self._state.node_filters.without_reservations(queued.pod, queued.needs, there)
+        return bool(answers.yes.any())
+
+    def _show(self, pod: Pod, node: str = "") -> None:
+        assert self._instruct
+        uid = pod.metadata.uid
+        self._queue.retries.discard(uid)
+        self._shown[uid] = pod.full_name
+        self._nominations.pop(uid, None)
+        if node:
+            self._nominations[uid] = node
+        self._uids_by_name[pod.full_name] = uid
+        self._instruct(Show(uid, self._state.pods.version, node))
+
+    def _withdraw(self, uid: str) -> None:
+        assert self._instruct
+        self._forget(uid)
+        self._instruct(Withdraw(uid, self._state.pods.version))
+
+    def _forget(self, uid: str) -> None:
+        """The proxy sees for itself that a pod is bound or gone, and needs no instruction."""
+        if full_name := self._shown.pop(uid, None):
+            if self._uids_by_name.get(full_name) == uid:
+                del self._uids_by_name[full_name]
+            self._nominations.pop(uid, None)
+            self._attempts.pop(uid, None)
+            self._failed.pop(uid, None)
+            self._passed.discard(uid)
+
+
+def _awaits_its_claims(pod: Pod) -> bool:
+    """Whether Kubernetes has yet to make the pod's ResourceClaims from their templates."""
+    made = {claim.name for claim in pod.status.resource_claim_statuses}
+    claims = pod.spec.resource_claims
+    return any(claim.resource_claim_template_name and claim.name not in made for claim in claims)

@@ -1,0 +1,1 @@
+"""The proxy through which gpudeck's own kube-scheduler reaches the API server."""
