@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import ssl
 import sys
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
@@ -10,6 +11,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from aiohttp import web
 
+from gpudeck.admission.certificates import extender_keys
 from gpudeck.admission.certificates.issuing import issue
 from gpudeck.kube.client import Client
 from gpudeck.kube.credentials import Access, Kubeconfig
@@ -196,3 +198,27 @@ async def test_in_a_pod_the_service_accounts_token_is_read_again(tmp_path, monke
         (tmp_path / "token").write_text(token)
         access = await credentials.current()
         assert (access.server, access.authorization) == ("https://[::1]:443", f"Bearer {token}")
+
+
+async def test_a_forwarded_call_does_not_show_the_clients_own_certificate(tmp_path):
+    extender_keys.write(tmp_path)
+    tls = extender_keys.server_tls(tmp_path)
+    tls.verify_mode = ssl.CERT_OPTIONAL
+
+    async def handle(request):
+        return web.json_response(bool(request.get_extra_info("peercert")))
+
+    async with listening([web.get("/things", handle)], "127.0.0.1", 0, tls=tls) as port:
+        cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": "ca.crt"}
+        user = {"client-certificate": "tls.crt", "client-key": "tls.key"}
+        config = {
+            "current-context": "own",
+            "contexts": [{"name": "own", "context": {"cluster": "own", "user": "own"}}],
+            "clusters": [{"name": "own", "cluster": cluster}],
+            "users": [{"name": "own", "user": user}],
+        }
+        (tmp_path / "config").write_text(json.dumps(config))
+        async with Client(Kubeconfig(tmp_path / "config")) as client:
+            assert await client.get("/things", bool) is True
+            async with client.forward("GET", "/things", {}, b"") as answer:
+                assert await answer.json() is False
