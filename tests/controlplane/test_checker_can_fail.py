@@ -19,17 +19,15 @@ PATCHED = """
 from gpudeck.cli.main import main
 from gpudeck.decisions import cycle
 from gpudeck.placement import holds
-from gpudeck.scheduler import leadership, routes
+from gpudeck.scheduler import leadership
 async def no_pods(*_): return []
 def hold_nothing(self, uid, allocation, *, expires_s): self._holds[uid] = holds._Hold(expires_s)
 {}
 main()
 """
 WITHOUT_HOLDS = "holds.Holds.hold = hold_nothing"
-# A new leader that has rebuilt its queue touches the pods that fit, which fences those pods too.
+# A new leader that has rebuilt its queue binds the pods that fit, which fences those pods too.
 WITHOUT_FENCE = "leadership.Leadership._fence = no_pods; cycle.Cycle.restore = lambda _: None"
-# Told that a bind failed, kube-scheduler writes to the pod, which would do the fence's work.
-NEVER_GIVES_UP = "routes._LEADER_CHECK_SECONDS = 3600"
 
 
 @asynccontextmanager
@@ -61,7 +59,7 @@ async def test_with_no_holds_a_burst_overbooks(lab):
         await lab.restart_scheduler()
         await lab.create(needing(pod("", "1Gi"), "first", 1, 1024))
         await lab.running("first")
-        lab.relay.watch_delay_s = 30
+        lab.relay.watch_delay_s = 2
         await lab.create(*(needing(pod("", "9Gi"), name, 1, 9216) for name in "ab"))
         await lab.settled(running=3)
     assert "is overbooked by" in violations[0]
@@ -84,8 +82,10 @@ async def test_a_paused_leaders_binding_overbooks_but_for_the_fence(lab, is_fenc
             return answer
         return await forward()
 
-    patch = NEVER_GIVES_UP if is_fenced else f"{NEVER_GIVES_UP}; {WITHOUT_FENCE}"
-    async with checked(lab, patch) as violations:
+    async def is_either_bound():
+        return any(found.node for found in await lab.pods())
+
+    async with checked(lab, "" if is_fenced else WITHOUT_FENCE) as violations:
         await lab.scheduler.stop(signal.SIGTERM)
         await old.start()
         try:
@@ -96,7 +96,8 @@ async def test_a_paused_leaders_binding_overbooks_but_for_the_fence(lab, is_fenc
             await lab.create(whole("late"))
             await paused.wait()
             await lab.scheduler.until_leading()
-            await lab.place(whole("prompt"))
+            await lab.create(whole("prompt"))
+            await eventually(is_either_bound)
             resumed.set()
             await answered.wait()
         finally:

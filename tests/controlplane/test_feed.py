@@ -49,7 +49,10 @@ def lists_of_pods(lab):
 async def test_pods_with_rules_of_every_kind_go_to_their_nominated_nodes(lab):
     offered = {"rdma/hca": 1, "ephemeral-storage": "100Gi"}
     await lab.add_nodes(
-        *(node(zone, cards("80Gi"), count=3, labels={ZONE: zone}, resources=offered) for zone in "ab")
+        *(
+            node(zone, cards("80Gi"), count=3, labels={ZONE: zone}, resources=offered)
+            for zone in "ab"
+        )
     )
     await create_claim(lab, "data", zone="b", mode="ReadWriteMany")
     await lab.place(pod("first", "1Gi", **mounting("data")))
@@ -61,7 +64,11 @@ async def test_pods_with_rules_of_every_kind_go_to_their_nominated_nodes(lab):
     }
     grown = await growth_of(lab, overruled("known"), overruled("unknown"), overruled("changed"))
     await lab.create(
-        *(pod(f"{kind}-{n}", main, **more) for kind, (main, more) in kinds.items() for n in range(6))
+        *(
+            pod(f"{kind}-{n}", main, **more)
+            for kind, (main, more) in kinds.items()
+            for n in range(6)
+        )
     )
     pods = await lab.settled(running=25)
     assert set(Counter((found.name.split("-")[0], found.node) for found in pods).values()) == {1}

@@ -5,7 +5,7 @@ from aiohttp import web
 
 from gpudeck.kube.apply import apply, collection_of
 from gpudeck.sandbox.controlplane import answers
-from tests.builders import cards, node, pod
+from tests.builders import cards, cpus, node, pod
 from tests.lab import granted_mib
 from tests.waiting import eventually
 
@@ -120,22 +120,17 @@ async def test_a_deletion_during_a_broken_watch_is_found_by_listing_again(lab):
     assert lab.scheduler.process.pid == process
 
 
-@pytest.mark.tour
-async def test_a_waiter_is_woken_when_gpudeck_hears_of_the_room_after_kube_scheduler(lab):
-    await lab.add_nodes(node("gpu", cards()))
-    await lab.place(pod("holder", 1))
-    await lab.create(pod("waiter", 1))
-    await lab.waiting("waiter", "no card is wholly free")
-    with lab.relay.watches_held():
-        calls_before = await lab.metric("gpudeck_filter_duration_seconds_count")
+async def test_a_waiter_is_not_tried_before_kube_scheduler_has_heard_of_the_room(lab):
+    await lab.add_nodes(node("gpu", cards(), cpu=8))
+    await lab.place(pod("holder", cpus(8, 1)))
+    await lab.create(pod("waiter", cpus(8, 1)))
+    await lab.waiting("waiter", "Insufficient cpu")
+    lab.relay.reset()
+    with lab.relay.proxied.watches_held():
         await lab.patch("holder", {"status": {"phase": "Succeeded"}}, "/status")
-
-        async def is_retried():
-            return await lab.metric("gpudeck_filter_duration_seconds_count") > calls_before
-
-        await eventually(is_retried, "kube-scheduler's own retry")
-        assert not (await lab.pod("waiter")).node
-    assert "gpudeck.io/touched" in (await lab.running("waiter")).annotations
+        await eventually(lambda: lab.metric("gpudeck_reservations"))
+    assert "gpudeck.io/touched" not in (await lab.running("waiter")).annotations
+    assert lab.relay.proxied.writes_to_pods() == []
 
 
 async def test_a_new_node_takes_the_waiting_pods(lab):

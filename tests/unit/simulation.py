@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from gpudeck.admission.mutation import prepare_pod
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_objects import TeamObject
-from gpudeck.decisions.feed import Show
+from gpudeck.decisions.feed import Show, Withdraw
 from gpudeck.decisions.stand_ins import preemptors_among
 from gpudeck.kube.disruption_budgets import DisruptionBudget
 from gpudeck.kube.errors import ApiError
@@ -112,7 +112,7 @@ class Simulation:
             self.shown[instruction.uid] = instruction.nominated_node
             self._due.add(instruction.uid)
             self._instructed.set()
-        else:
+        elif isinstance(instruction, Withdraw):
             del self.shown[instruction.uid]
 
     def apply(self, *manifests):

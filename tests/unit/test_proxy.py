@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 from gpudeck.clock import Clock
-from gpudeck.decisions.feed import Show, Withdraw
+from gpudeck.decisions.feed import Show, Update, Withdraw
 from gpudeck.kube.client import Client
 from gpudeck.kube.credentials import Access
 from gpudeck.sandbox.processes import free_ports
@@ -21,7 +21,11 @@ PODS = "/api/v1/pods"
 
 def pod(uid, version, node="", scheduler="gpudeck", **status):
     spec = {"schedulerName": scheduler} | ({"nodeName": node} if node else {})
-    return {"metadata": {"uid": uid, "resourceVersion": str(version)}, "spec": spec, "status": status}
+    return {
+        "metadata": {"uid": uid, "resourceVersion": str(version)},
+        "spec": spec,
+        "status": status,
+    }
 
 
 def line(kind, changed):
@@ -90,7 +94,10 @@ async def rig():
 
 
 async def test_a_list_has_every_bound_pod_and_no_waiting_pod(rig):
-    rig.pages = [[pod("a", 1, "n"), pod("b", 2)], [pod("c", 3, "n", "other"), pod("d", 4, "", "other")]]
+    rig.pages = [
+        [pod("a", 1, "n"), pod("b", 2)],
+        [pod("c", 3, "n", "other"), pod("d", 4, "", "other")],
+    ]
     assert await rig.list() == {"a": pod("a", 1, "n"), "c": pod("c", 3, "n", "other")}
     assert "resourceVersion" not in rig.calls[0].query
 
@@ -104,6 +111,7 @@ async def test_a_pod_is_shown_with_its_nomination_followed_and_withdrawn(rig):
     assert (rig.heard["kind"], rig.heard["status"]["nominatedNodeName"]) == ("Pod", "gpu")
     assert "lastProbeTime" in rig.heard["status"]["conditions"][0]
     rig.send("MODIFIED", pod("a", 11))
+    rig.proxy.instruct(Update("a", 11))
     assert await rig.hears() == ("MODIFIED", "a")
     assert rig.heard["status"] == {"nominatedNodeName": "gpu"}
     rig.proxy.instruct(Show("a", 11))
@@ -126,7 +134,9 @@ async def test_a_pod_is_not_shown_before_the_deletion_that_made_its_room(rig):
     assert [await rig.hears(), await rig.hears()] == [("DELETED", "holder"), ("ADDED", "a")]
 
 
-@pytest.mark.parametrize("instruction", [Show("a", 11, "other"), Withdraw("a", 11)])
+@pytest.mark.parametrize(
+    "instruction", [Show("a", 11, "other"), Update("a", 11), Withdraw("a", 11)]
+)
 async def test_a_late_instruction_cannot_take_a_bound_pod_from_kube_scheduler(rig, instruction):
     rig.pages = [[pod("a", 2)]]
     await rig.list()

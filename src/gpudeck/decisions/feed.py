@@ -41,12 +41,19 @@ class Show(NamedTuple):
     nominated_node: str = ""
 
 
+class Update(NamedTuple):
+    """kube-scheduler is to see the shown pod's newest version, which may make it try again."""
+
+    uid: str
+    after_version: int
+
+
 class Withdraw(NamedTuple):
     uid: str
     after_version: int
 
 
-Instruction = Show | Withdraw
+Instruction = Show | Update | Withdraw
 
 
 @dataclass(slots=True)
@@ -100,6 +107,8 @@ class Feed:
         if uid in self._failed:
             self._settle(uid)
             self.step()
+        elif uid in self._shown and not self._is_under_way(uid):
+            self._update(uid)
         if not self._is_fed(pod) or uid in self._shown or uid in self._queue.pods:
             return
         if pod.is_leaving or pod.spec.scheduling_gates or _awaits_its_claims(pod):
@@ -115,6 +124,7 @@ class Feed:
         for uid, attempt in list(self._attempts.items()):
             if now_s - attempt.began_s > _ATTEMPT_SECONDS:
                 del self._attempts[uid]
+                self._update(uid)
         self._end_stale_nominations(now_s)
         self._show_released(now_s)
         self._show_a_retry(now_s)
@@ -246,11 +256,14 @@ class Feed:
             self._note_overruled(pod, attempt.nominated_node)
             queue.overruled(queued)
         room = self._firm_room_of(uid)
-        if uid in queue.released or (room and not self._state.reservations.awaits_anyone(room)):
-            return
+        has_room = uid in queue.released or (
+            room and not self._state.reservations.awaits_anyone(room)
+        )
         # After an error, kube-scheduler's own backoff sets the pace of the next attempts.
-        if queued and is_refused and not queue.is_in_doubt(queued):
+        if queued and is_refused and not (has_room or queue.is_in_doubt(queued)):
             self._withdraw(uid)
+        else:
+            self._update(uid)
 
     def _note_overruled(self, pod: Pod, node: str) -> None:
         cause: OverruledBy = "known" if self._suits(pod.metadata.uid, node) else "changed"
@@ -275,6 +288,11 @@ class Feed:
             self._nominations[uid] = node
         self._uids_by_name[pod.full_name] = uid
         self._instruct(Show(uid, self._state.pods.version, node))
+
+    def _update(self, uid: str) -> None:
+        """This waits for an attempt's end, or kube-scheduler would retry for its own condition."""
+        assert self._instruct
+        self._instruct(Update(uid, self._state.pods.version))
 
     def _withdraw(self, uid: str) -> None:
         assert self._instruct

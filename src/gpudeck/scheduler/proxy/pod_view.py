@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from gpudeck.decisions.feed import Instruction, Show
+from gpudeck.decisions.feed import Instruction, Show, Update
 from gpudeck.kube.objects import Slim
 from gpudeck.kube.watching import Page, WatchEvent
 
@@ -81,8 +81,7 @@ class PodView:
             self._unbound.pop(uid, None)
             was_shown = self._shown.pop(uid, None) is not None
             return line + b"\n" if pod.spec.node_name or was_shown else b""
-        if self._keep(pod, event.object) and uid in self._shown:
-            return _event("MODIFIED", self._copy_of(uid))
+        self._keep(pod, event.object)
         return b""
 
     def follow_instructions(self) -> bytes:
@@ -91,8 +90,10 @@ class PodView:
         while self.instructions and self.instructions[0].after_version <= self.version:
             instruction = self.instructions.popleft()
             uid = instruction.uid
-            # kube-scheduler takes a pod that is added again for a new pod, which has no backoff.
-            if uid in self._shown:
+            if uid in self._shown and isinstance(instruction, Update):
+                events.append(_event("MODIFIED", self._copy_of(uid)))
+            elif uid in self._shown:
+                # kube-scheduler takes a pod that is added again for a new pod, with no backoff.
                 events.append(_event("DELETED", self._copy_of(uid)))
                 del self._shown[uid]
             if isinstance(instruction, Show) and uid in self._unbound:
