@@ -3,7 +3,7 @@
 There are 40 nodes of eight 16 GiB cards, each partly used. Each case has a cluster of its own.
 
     python -m benchmarks.awkward
-    python -m benchmarks.awkward --cases many-waiters --waiters 15000
+    python -m benchmarks.awkward --cases huge-cpu hard-to-pack
 """
 
 import argparse
@@ -20,8 +20,7 @@ from typing import Any
 
 import uvloop
 
-from benchmarks.scale import peak_mib
-from benchmarks.throughput import each_of
+from benchmarks.live_cluster import PODS, each_of, peak_mib
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.objects import Pod
 from gpudeck.model.clusters import parse_cluster
@@ -29,15 +28,14 @@ from gpudeck.sandbox.running import Sandbox, sandbox
 from tests import awkward
 from tests.builders import cards, node, pod
 
-_PODS = "/api/v1/namespaces/default/pods"
 _NODES = 40
 _LAPS = 3
 _WAIT_SECONDS = 90.0
 
 
 class Case:
-    def __init__(self, box: Sandbox, waiters: int) -> None:
-        self._box, self._client, self._waiters = box, box.client, waiters
+    def __init__(self, box: Sandbox) -> None:
+        self._box, self._client = box, box.client
         self._numbers = itertools.count()
 
     async def fill(self) -> None:
@@ -76,33 +74,22 @@ class Case:
         """Timed from the start of a new leader."""
         await self._create(pod("full", "99Gi"))
         await self._until_quiet()
-        notes = (await self._client.get(f"{_PODS}/full", Pod)).metadata.annotations
+        notes = (await self._client.get(f"{PODS}/full", Pod)).metadata.annotations
         patch = {"metadata": {"annotations": awkward.padding_for(notes)}}
-        await self._client.patch(f"{_PODS}/full", patch)
-        await (process := self._box.installation.scheduler.process).stop(signal.SIGTERM)
-        process.start()
-        return [await self._plain()]
+        await self._client.patch(f"{PODS}/full", patch)
+        await (replica := self._box.installation.scheduler).stop(signal.SIGTERM)
+        _, time_s = await asyncio.gather(replica.start(), self._plain())
+        return [time_s]
 
     async def many_containers(self) -> list[float]:
         await self._create(awkward.many_containers("many", "1Gi"))
         return await self.alone()
 
-    async def many_waiters(self) -> list[float]:
-        """Each wants a whole card. One card is freed just before the ordinary pod comes."""
-        await each_of(self._create(pod(f"waiter-{n}", 1)) for n in range(self._waiters))
-        times_s = []
-        for number in range(_LAPS):
-            await self._until_quiet()
-            await self._delete(f"used-{number}-0")
-            await asyncio.sleep(0.5)
-            times_s.append(await self._plain())
-        return times_s
-
     async def _plain(self) -> float:
         name, started_s = f"plain-{next(self._numbers)}", time.perf_counter()
         while time.perf_counter() - started_s < _WAIT_SECONDS:
             try:
-                if (found := await self._client.find(f"{_PODS}/{name}", Pod)) is None:
+                if (found := await self._client.find(f"{PODS}/{name}", Pod)) is None:
                     await self._create(pod(name, "1Gi"))
                 elif found.spec.node_name:
                     return time.perf_counter() - started_s
@@ -123,23 +110,22 @@ class Case:
             await asyncio.sleep(2)
 
     async def _create(self, manifest: dict[str, Any]) -> None:
-        await self._client.create(_PODS, manifest)
+        await self._client.create(PODS, manifest)
 
     async def _delete(self, name: str) -> None:
-        await self._client.call("DELETE", f"{_PODS}/{name}", {"gracePeriodSeconds": 0})
+        await self._client.call("DELETE", f"{PODS}/{name}", {"gracePeriodSeconds": 0})
 
 
-async def measure(name: str, waiters: int, folder: Path) -> str:
+async def measure(name: str, folder: Path) -> str:
     cluster = parse_cluster({"nodes": [node("gpu", cards(count=8), count=_NODES)]})
     async with sandbox(cluster, folder, runs_pods=False, check_period_s=3600) as box:
-        await (case := Case(box, waiters)).fill()
+        await (case := Case(box)).fill()
         alone_s = statistics.median(await case.alone())
         try:
             times_s = await getattr(case, name.replace("-", "_"))()
         except TimeoutError:
             return f"{name}: not bound in {_WAIT_SECONDS:.0f} s, against {alone_s:.2f} s alone"
         pid = box.installation.scheduler.process.pid
-        assert pid
         return (
             f"{name}: bound in {', '.join(f'{time_s:.2f}' for time_s in times_s)} s, against "
             f"{alone_s:.2f} s alone; the scheduler took {peak_mib(pid)} MiB at most"
@@ -147,17 +133,16 @@ async def measure(name: str, waiters: int, folder: Path) -> str:
 
 
 def main() -> None:
-    cases = ["huge-cpu", "hard-to-pack", "full-annotations", "many-containers", "many-waiters"]
+    cases = ["huge-cpu", "hard-to-pack", "full-annotations", "many-containers"]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
-    parser.add_argument("--waiters", type=int, default=1500)
     flags = parser.parse_args()
     logging.disable(logging.WARNING)
     for name in flags.cases:
         with tempfile.TemporaryDirectory() as folder:
-            print(uvloop.run(measure(name, flags.waiters, Path(folder))), flush=True)
+            print(uvloop.run(measure(name, Path(folder))), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
-"""How long a large gang takes to start through a standby replica, on a real control plane.
+"""How long a large gang takes to start, on a real control plane.
 
-The same pods without the gang's annotations are the baseline. kube-scheduler calls the standby,
-which passes each call on to the leader.
+The same pods without the gang's annotations are the baseline.
 
     python -m benchmarks.gangs --members 256
 """
@@ -9,7 +8,6 @@ which passes each call on to the leader.
 import argparse
 import asyncio
 import logging
-import signal
 import statistics
 import tempfile
 import time
@@ -18,34 +16,25 @@ from typing import Any
 
 import uvloop
 
-from benchmarks.throughput import Bindings, each_of
+from benchmarks.live_cluster import PODS, each_of, watched_bindings
 from gpudeck.kube.objects import Object
-from gpudeck.kube.watching import Watch, list_all
+from gpudeck.kube.watching import list_all
 from gpudeck.model.clusters import parse_cluster
-from gpudeck.sandbox.controlplane import answers
-from gpudeck.sandbox.installation import Replica
 from gpudeck.sandbox.running import Sandbox, sandbox
 from tests.builders import cards, gang, node, pod
 
-_PODS = "/api/v1/namespaces/default/pods"
 _CARDS = 8
 
 
 async def lap(box: Sandbox, pods: list[dict[str, Any]]) -> tuple[float, float, float]:
     """Seconds to the last Binding: from the first pod's creation, the last's, and the first's."""
-    bindings = Bindings(len(pods), [])
-    watch = Watch(box.client, _PODS, Object, bindings, {"fieldSelector": "spec.nodeName!="})
-    watching = asyncio.create_task(watch.run())
-    await watch.synced.wait()
-    began_s = time.perf_counter()
-    await each_of(box.client.create(_PODS, member) for member in pods)
-    created_s = time.perf_counter()
-    async with asyncio.timeout(300):
-        await bindings.done.wait()
-    watching.cancel()
-    first_s, last_s = bindings.times_s[0], bindings.times_s[-1]
-    while await list_all(box.client, _PODS, Object):
-        await box.client.call("DELETE", _PODS, {"gracePeriodSeconds": 0})
+    async with watched_bindings(box.client) as bindings:
+        began_s = time.perf_counter()
+        await each_of(box.client.create(PODS, member) for member in pods)
+        created_s = time.perf_counter()
+        first_s, last_s = await bindings.until(1), await bindings.until(len(pods))
+    while await list_all(box.client, PODS, Object):
+        await box.client.call("DELETE", PODS, {"gracePeriodSeconds": 0})
     await asyncio.sleep(3)
     return last_s - began_s, last_s - created_s, last_s - first_s
 
@@ -54,21 +43,11 @@ async def measure(flags: argparse.Namespace, folder: Path) -> None:
     nodes = node("gpu", cards(count=_CARDS), count=-(-flags.members // _CARDS) + 8)
     cluster = parse_cluster({"nodes": [nodes]})
     async with sandbox(cluster, folder, runs_pods=False, check_period_s=3600) as box:
-        standby = box.installation.scheduler
-        leader = Replica("leader", box.plane.home, box.client, box.installation.kubeconfig)
-        await standby.process.stop(signal.SIGTERM)
-        leader.process.start()
-        try:
-            await leader.until_leading()
-            standby.process.start()
-            await standby.process.until(lambda: answers(standby.status, "/readyz"))
-            ways = {
-                "alone": [pod(f"pod-{number}", 1) for number in range(flags.members)],
-                "as a gang": gang("job", flags.members, 1),
-            }
-            laps = [[await lap(box, pods) for pods in ways.values()] for _ in range(flags.rounds)]
-        finally:
-            await leader.process.stop()
+        ways = {
+            "alone": [pod(f"pod-{number}", 1) for number in range(flags.members)],
+            "as a gang": gang("job", flags.members, 1),
+        }
+        laps = [[await lap(box, pods) for pods in ways.values()] for _ in range(flags.rounds)]
     for name, own in zip(ways, zip(*laps, strict=True), strict=True):
         whole_s, after_s, spread_s = map(statistics.median, zip(*own, strict=True))
         print(

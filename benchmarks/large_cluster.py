@@ -33,6 +33,8 @@ NAMESPACES = 200
 WAITERS = {"six-cards": 6, "eight-cards": 8}
 TENANT = "team-0"
 """The namespace of the waiters, and the token of a user who may read only that."""
+# One watch of the pods is the leader's, and one is the proxy's.
+_POD_WATCHES = 2
 _REPLICAS = 10
 _HOSTNAME = "kubernetes.io/hostname"
 _ZONE = "topology.kubernetes.io/zone"
@@ -191,15 +193,34 @@ class ApiServer:
         self._webhook_port = webhook_port
         self._watch_ends = asyncio.Event()
         self.is_hung = False
-        self.pod_watch: web.StreamResponse | None = None
+        self._pod_watches: list[web.StreamResponse] = []
+        self._version = 1
+        self._waiting: dict[str, Json] = {}
+        """The pods that were announced and have no Binding yet, by name."""
 
-    async def renew_pod_watch(self) -> None:
+    async def renew_pod_watches(self) -> None:
         """The scheduler gives up a watch after 100 s, which must not fall among the filters."""
-        self.pod_watch = None
+        self._pod_watches = []
         self._watch_ends.set()
         self._watch_ends = asyncio.Event()
-        while self.pod_watch is None:
+        while len(self._pod_watches) < _POD_WATCHES:
             await asyncio.sleep(0.1)
+
+    async def announce(self, pod: Json) -> None:
+        self._waiting[pod["metadata"]["name"]] = pod
+        await self._publish("ADDED", pod)
+
+    async def _bind(self, binding: Json) -> None:
+        pod = self._waiting.pop(binding["metadata"]["name"])
+        pod["metadata"].setdefault("annotations", {}).update(binding["metadata"]["annotations"])
+        pod["spec"]["nodeName"] = binding["target"]["name"]
+        await self._publish("MODIFIED", pod)
+
+    async def _publish(self, change: str, pod: Json) -> None:
+        self._version += 1
+        pod["metadata"]["resourceVersion"] = str(self._version)
+        for watch in self._pod_watches:
+            await watch.write(msgspec.json.encode({"type": change, "object": pod}) + b"\n")
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         while self.is_hung:
@@ -221,6 +242,8 @@ class ApiServer:
             return web.Response(body=await request.read())
         if name == KEY_CONFIG_MAP:
             return web.Response(body=self._cluster.listed[resource, namespace][0])
+        if request.path.endswith("/binding"):
+            await self._bind(await request.json())
         if request.method != "GET" or name:
             found = self._cluster.named.get((resource, name))
             return web.Response(body=found or b'{"metadata":{"resourceVersion":"1"}}')
@@ -232,11 +255,11 @@ class ApiServer:
             response = web.StreamResponse()
             await response.prepare(request)
             if items is self._cluster.listed["pods", ""]:
-                self.pod_watch = response
+                self._pod_watches.append(response)
                 await self._watch_ends.wait()
                 return response
             await asyncio.sleep(3600)
-        start = int(request.query.get("continue", 0))
+        start = int(request.query.get("continue") or 0)
         end = min(len(items), start + int(request.query["limit"]))
         metadata = {
             "resourceVersion": "1",

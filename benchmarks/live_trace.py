@@ -16,7 +16,7 @@ from typing import Any
 
 import uvloop
 
-from benchmarks.throughput import PODS
+from benchmarks.live_cluster import PODS
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.watching import Watch
 from gpudeck.model.clusters import parse_cluster

@@ -1,7 +1,12 @@
-"""The real `gpudeck scheduler` on a large cluster: its start, memory, filter and the commands.
+"""The real `gpudeck scheduler` on a large cluster: its start, memory, choices and the commands.
 
-A stand-in API server feeds it, since etcd would need far longer to fill than this takes to run.
-Filter is timed from outside, over HTTP, with every node offered, as kube-scheduler calls it.
+A stand-in API server feeds it, since etcd would need far longer to fill than this takes to run. A
+stand-in for kube-scheduler lists and watches all pods through the proxy. A standby has already
+served that list, so the start is given both with the list and without it.
+
+A new pod is timed from the API server's event until the proxy shows the pod with a nominated node.
+Filter is timed over HTTP: with that one node, and for other pods with every node, as when
+kube-scheduler has overruled a nomination.
 
     python -m benchmarks.scale
     python -m benchmarks.scale --nodes 5000 --teams 0 200
@@ -31,12 +36,12 @@ from benchmarks.large_cluster import (
     PODS_PER_VOLUME,
     TENANT,
     WAITERS,
-    ApiServer,
     Json,
     admitted,
     keeping_apart,
 )
-from benchmarks.large_leader import AS_IN_A_POD, leader_over
+from benchmarks.large_leader import AS_IN_A_POD, Leader, leader_over
+from benchmarks.live_cluster import peak_mib
 from gpudeck.sandbox.processes import free_ports
 
 _FILTERS = 3000
@@ -64,24 +69,31 @@ async def exchange(
 async def measure(nodes: int, teams: int, folder: Path) -> str:
     async with leader_over(nodes, teams, folder) as leader:
         commands_s = await time_commands(folder)
-        await leader.api.renew_pod_watch()
+        await leader.api.renew_pod_watches()
         stream = await asyncio.open_connection("127.0.0.1", leader.extender_port)
-        times_ms = await time_filters(leader.api, stream, nodes)
+        nominations_ms, filters_ms = await time_new_pods(leader, stream, nodes)
         others_ms = await time_other_filters(stream, nodes)
         peak = peak_mib(leader.process.pid)
-        leader.process.kill()
         agent_peaks = [await agent_peak_mib(folder, each) for each in ("env", "device-plugin")]
-    volumes = nodes * PODS_PER_NODE // PODS_PER_VOLUME
+    volumes, listed = nodes * PODS_PER_NODE // PODS_PER_VOLUME, leader.pod_list
     return (
         f"{nodes:,} nodes, {nodes * PODS_PER_NODE:,} pods, {volumes:,} volumes, "
-        f"{teams} teams: ready in {leader.ready_s:.1f} s, "
-        f"{peak} MiB at most; "
-        f"filter takes {statistics.median(times_ms):.2f} ms at the median, "
-        f"{statistics.quantiles(times_ms, n=100)[98]:.2f} ms at p99. "
-        f"At the median: {', '.join(f'{name} {ms:.1f} ms' for name, ms in others_ms.items())}. "
+        f"{teams} teams: ready in {leader.ready_s - listed.took_s:.1f} s, or "
+        f"{leader.ready_s:.1f} s with the list of pods; {peak} MiB at most. "
+        f"The proxy lists {listed.pods:,} pods, or {listed.size_mib} MiB, in {listed.took_s:.1f} s "
+        f"and with {listed.cpu_s:.1f} s of CPU. "
+        f"A nomination takes {_median_and_p99(nominations_ms)}, "
+        f"and its filter {_median_and_p99(filters_ms)}. "
+        f"With every node, at the median: "
+        f"{', '.join(f'{name} {ms:.1f} ms' for name, ms in others_ms.items())}. "
         f"Commands: {', '.join(f'{name} {each:.1f} s' for name, each in commands_s.items())}. "
         f"An agent takes {agent_peaks[0]} MiB, or {agent_peaks[1]} MiB as a device plugin."
     )
+
+
+def _median_and_p99(times_ms: list[float]) -> str:
+    p99_ms = statistics.quantiles(times_ms, n=100)[98]
+    return f"{statistics.median(times_ms):.2f} ms at the median and {p99_ms:.2f} ms at p99"
 
 
 async def time_commands(folder: Path) -> dict[str, float]:
@@ -108,10 +120,6 @@ async def time_commands(folder: Path) -> dict[str, float]:
         times_s[name] = time.perf_counter() - started_s
         assert expected in printed, printed
     return times_s
-
-
-def peak_mib(pid: int) -> int:
-    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) >> 10
 
 
 async def agent_peak_mib(folder: Path, delivery: str) -> int:
@@ -143,22 +151,22 @@ async def agent_peak_mib(folder: Path, delivery: str) -> int:
     return peak
 
 
-async def time_filters(
-    api: ApiServer, stream: tuple[asyncio.StreamReader, asyncio.StreamWriter], nodes: int
-) -> list[float]:
-    """Each pod is announced on the watch, filtered and bound, so `pack` goes on learning."""
-    chance, times_ms = random.Random(1), []
-    names = [f"node-{number:05d}" for number in range(nodes)]
+async def time_new_pods(
+    leader: Leader, stream: tuple[asyncio.StreamReader, asyncio.StreamWriter], nodes: int
+) -> tuple[list[float], list[float]]:
+    """Returns the times of the nominations and of the filters. Each pod is then bound."""
+    chance, nominations_ms, filters_ms = random.Random(1), [], []
     for number in range(min(_FILTERS, 2 * nodes)):
         pod = admitted(10_000_000 + number, chance)
-        # kube-scheduler's order differs from call to call.
-        chance.shuffle(names)
-        offer = msgspec.json.encode({"Pod": pod, "NodeNames": names})
-        assert api.pod_watch
-        await api.pod_watch.write(msgspec.json.encode({"type": "ADDED", "object": pod}) + b"\n")
         started_s = time.perf_counter()
-        (node,) = (await call(stream, "/filter", offer))["NodeNames"]
-        times_ms.append(1000 * (time.perf_counter() - started_s))
+        await leader.api.announce(pod)
+        node = await leader.reader.nominated_node(pod["metadata"]["uid"])
+        nominations_ms.append(1000 * (time.perf_counter() - started_s))
+        shown = pod | {"status": {"nominatedNodeName": node}}
+        offer = msgspec.json.encode({"Pod": shown, "NodeNames": [node]})
+        started_s = time.perf_counter()
+        assert (await call(stream, "/filter", offer))["NodeNames"] == [node]
+        filters_ms.append(1000 * (time.perf_counter() - started_s))
         order = {
             "PodName": pod["metadata"]["name"],
             "PodNamespace": pod["metadata"]["namespace"],
@@ -166,7 +174,7 @@ async def time_filters(
             "Node": node,
         }
         assert await call(stream, "/bind", json.dumps(order).encode()) == {"Error": ""}
-    return times_ms
+    return nominations_ms, filters_ms
 
 
 async def time_other_filters(
@@ -175,6 +183,7 @@ async def time_other_filters(
     chance, names = random.Random(2), [f"node-{number:05d}" for number in range(nodes)]
     soft: Json = {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{}]}}
     kinds: dict[str, tuple[Callable[[int], str], Json]] = {
+        "filter": (lambda _: "4Gi", {}),
         "a refusal like the one before": (lambda _: "99Gi", {}),
         "a refusal of a new shape": (lambda number: f"{100 + number}Gi", {}),
         "filter and prioritize with soft affinity": (lambda _: "4Gi", {"affinity": soft}),

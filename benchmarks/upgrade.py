@@ -21,7 +21,7 @@ from unittest import mock
 
 import uvloop
 
-from benchmarks.latency import BindingTimes
+from benchmarks.live_cluster import BindingTimes
 from gpudeck.kube.apply import Json, collection_of
 from gpudeck.kube.errors import ApiError, KubeError
 from gpudeck.kube.objects import Object, Pod
