@@ -139,7 +139,7 @@ async def lab(box, relay, scheduler_log, request):
 
 @pytest.fixture
 async def start_leader(lab):
-    """Another replica leads. The usual one, which kube-scheduler calls, stands by."""
+    """Another replica leads. The usual one stands by."""
     leader = Replica("other-replica", lab.plane, lab.client, lab.plane.home / "relayed.kubeconfig")
 
     async def start(*, lease_seconds):

@@ -17,13 +17,13 @@ from tests.waiting import eventually
 
 
 @pytest.mark.tour
-async def test_a_standby_forwards_and_takes_over_as_soon_as_the_leader_is_told_to_stop(
+async def test_a_standby_takes_over_as_soon_as_the_leader_is_told_to_stop(
     lab, start_leader
 ):
     await lab.add_nodes(node("gpu", cards(count=2)))
     # No test waits this long, so only a Lease that is given up lets this one pass.
     leader = await start_leader(lease_seconds=3600)
-    assert (await lab.place(pod("forwarded", 1))).indexes == [0]
+    assert (await lab.place(pod("first", 1))).indexes == [0]
     assert not await answers(lab.scheduler.status, "/leading")
     await leader.stop(signal.SIGTERM)
     assert (await lab.place(pod("handed-over", 1))).indexes == [1]

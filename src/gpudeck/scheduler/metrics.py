@@ -23,7 +23,7 @@ from gpudeck.model.resizes import ResizeOutcome
 REGISTRY = CollectorRegistry()
 FILTER_SECONDS = Histogram(
     "gpudeck_filter_duration_seconds",
-    "The time that it takes to choose a pod's cards.",
+    "The time that it takes to answer kube-scheduler's filter.",
     buckets=(0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.1, 0.5, 2),
     registry=REGISTRY,
 )

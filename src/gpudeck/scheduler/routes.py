@@ -67,11 +67,10 @@ class Routes:
             for verb in _EXTENDER_VERBS
         ]
 
-    def for_peers(self) -> list[web.RouteDef]:
+    def for_peers(self, *, with_extender: bool) -> list[web.RouteDef]:
         """These may be served on another event loop."""
-        return [
-            web.post(f"/peer/{verb}", partial(self._from_peer, verb)) for verb in _FORWARD_SECONDS
-        ]
+        verbs = ("digest", *(_EXTENDER_VERBS if with_extender else ()))
+        return [web.post(f"/peer/{verb}", partial(self._from_peer, verb)) for verb in verbs]
 
     def for_commands(self) -> list[web.RouteDef]:
         """These may be served on another event loop."""

@@ -120,10 +120,12 @@ async def serve_replica(
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         routes = Routes(leadership, rotator, await stack.enter_async_context(session))
         draining = asyncio.Event()
+        # Two kube-schedulers would not see each other's pods in flight, so a fed one works alone.
+        has_other_callers = proxy is None or settings.gpushare_routes
         for listener in (
             listening(
                 webhook.routes(side_client, settings, offered=lambda: leadership.offered)
-                + routes.for_peers()
+                + routes.for_peers(with_extender=has_other_callers)
                 + routes.for_commands(),
                 replica.address,
                 replica.webhook_port,
