@@ -17,9 +17,7 @@ from tests.waiting import eventually
 
 
 @pytest.mark.tour
-async def test_a_standby_takes_over_as_soon_as_the_leader_is_told_to_stop(
-    lab, start_leader
-):
+async def test_a_standby_takes_over_as_soon_as_the_leader_is_told_to_stop(lab, start_leader):
     await lab.add_nodes(node("gpu", cards(count=2)))
     # No test waits this long, so only a Lease that is given up lets this one pass.
     leader = await start_leader(lease_seconds=3600)

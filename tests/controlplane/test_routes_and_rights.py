@@ -59,7 +59,7 @@ async def test_a_bad_body_gets_an_error_and_changes_nothing(lab):
 
 
 async def test_the_peer_routes_refuse_a_stranger(lab):
-    url = f"https://127.0.0.1:{lab.scheduler.webhook_port}/peer/bind"
+    url = f"https://127.0.0.1:{lab.scheduler.webhook_port}/peer/digest"
     for headers in ({}, {"Authorization": "Bearer "}, {"Authorization": "Bearer guess"}):
         assert (await post(url, b"{}", headers=headers))[0] == 401
 

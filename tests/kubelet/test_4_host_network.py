@@ -5,7 +5,13 @@ import pytest
 
 from tests.kubelet.conftest import VALUES, real_pod
 
-PORTS = {"webhook": 18443, "status": 18080, "extender": 18765, "kubeScheduler": 18259}
+PORTS = {
+    "webhook": 18443,
+    "status": 18080,
+    "extender": 18765,
+    "proxy": 18766,
+    "kubeScheduler": 18259,
+}
 
 
 async def test_on_the_hosts_network_pods_are_placed_and_nobody_else_can_bind(lab):
@@ -24,7 +30,7 @@ async def test_on_the_hosts_network_pods_are_placed_and_nobody_else_can_bind(lab
             with pytest.raises((aiohttp.ClientConnectionError, ssl.SSLError)) as raised:
                 await session.post(f"{scheme}://{extender}/bind", json={}, ssl=False)
             assert not isinstance(raised.value.__cause__, ConnectionRefusedError)
-        for route, status in (("bind", 404), ("peer/bind", 401)):
+        for route, status in (("bind", 404), ("peer/bind", 404), ("peer/digest", 401)):
             url = f"https://{webhook}:{PORTS['webhook']}/{route}"
             async with session.post(url, json={}, ssl=False) as response:
                 assert response.status == status
