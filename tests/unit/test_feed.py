@@ -1,8 +1,10 @@
 """Which pods kube-scheduler is shown, and what each pod costs it."""
 
+import msgspec
 import pytest
 
 from gpudeck.scheduler import metrics
+from gpudeck.scheduler.extender.protocol import ExtenderArgs
 from tests.builders import cards, gang, node, pod
 from tests.unit.simulation import Simulation
 from tests.unit.virtual_time import in_virtual_time
@@ -173,3 +175,25 @@ async def test_a_withdrawn_pod_preempts_a_pod_without_cards_once_a_card_is_free(
     assert (sim.evicted, "a-pod" in sim.shown) == ([], False)
     sim.delete("a-holder")
     assert (await sim.after(), sim.evicted) == ({"a-pod"}, ["a-batch"])
+
+
+@in_virtual_time
+async def test_a_new_leader_does_not_have_the_waiting_pods_tried_again():
+    sim = Simulation(node("gpu", cards()))
+    await sim.after(pod("a-first", 1))
+    await sim.after(*(pod(f"a-waiter{number}", 1) for number in range(5)), *gang("a-job", 2, 1))
+    sim.attempts.clear()
+    sim.lead()
+    await sim.after(seconds=60)
+    assert sim.attempts == {}
+
+
+@in_virtual_time
+async def test_a_pod_that_passed_filter_as_it_was_withdrawn_and_was_never_bound_is_found():
+    sim = Simulation(node("gpu", cards()))
+    await sim.after(pod("a-first", 1))
+    await sim.after(pod("a-waiter", 1))
+    sim.delete("a-first")
+    args = ExtenderArgs(sim.pods["a-waiter"], msgspec.Raw(b'["gpu"]'))
+    assert sim.leader.extender.filter(args).node_names == ["gpu"]
+    assert await sim.after(seconds=15) == {"a-waiter"}

@@ -111,8 +111,9 @@ class Cycle:
             with isolated(f"queueing {pod.full_name}"):
                 self.queue.add_unseen(pod)
                 self.feed.admit(pod)
-                # Only an attempt tells this leader which nodes kube-scheduler accepts for the pod.
-                if (queued := self.queue.pods.get(pod.metadata.uid)) and queued.is_tried:
+                # Only an attempt tells this leader which nodes suit a pod with unknown rules.
+                is_refused = pod.metadata.uid in self.queue.pods and pod.why_unscheduled
+                if is_refused and self._state.node_filters.unknown_rules(pod):
                     self.queue.retries.add(pod, Need.FRESH_REASON)
                 self.preemptions.failed_plans.recall(pod)
 

@@ -119,6 +119,16 @@ class Feed:
         if uid not in self._queue.pods:
             self._show(pod)
 
+    def admit_strays(self) -> None:
+        """Finds the pods that are neither queued nor shown, and that would so wait for ever.
+
+        kube-scheduler may retry a pod just as it is withdrawn, and then fail to bind that pod.
+        """
+        state = self._state
+        for uid in state.pods.unbound.keys() - self._queue.pods.keys() - self._shown.keys():
+            if uid not in state.holds:
+                self.admit(state.pods.unbound[uid])
+
     def step(self) -> None:
         now_s = self._state.clock.monotonic_s()
         for uid, attempt in list(self._attempts.items()):

@@ -170,9 +170,10 @@ class Queue:
 
     def did_not_fit(self, line: Line) -> None:
         """Has kube-scheduler try the line's new pods, which gives each a condition and an Event."""
+        if line.entries[0].is_busy:
+            return
         for uid in line.untried:
-            queued = self.pods.get(uid)
-            if queued and not (queued.is_tried or self._places[uid][1].is_busy):
+            if (queued := self.pods.get(uid)) and not queued.is_tried:
                 self.retries.add(queued.pod, Need.FIRST_REASON, twins_ahead=line.reasons_asked)
                 line.reasons_asked += 1
         line.untried = []

@@ -30,7 +30,7 @@ class StaleReasons:
         self._queue = queue
         self._steps_again_s = -math.inf
         self._doubted: Hashable = None
-        self._explained: Hashable = self._circumstances()
+        self._explained: Hashable = None
         self._unexplained: deque[Line] = deque()
         """The lines whose reasons have not been checked since the cluster changed."""
         self._nodes_version = state.nodes.version
@@ -42,7 +42,8 @@ class StaleReasons:
         queue = self._queue
         for entry in queue.gangs():
             for queued in entry.pods.values() if not entry.is_busy else ():
-                if queued.reasons and queued.reasons != {entry.reason}:
+                is_refused = queued.is_tried and not queued.is_turned_away
+                if is_refused and not _has_reasons(queued, {entry.reason}):
                     queued.reasons = {entry.reason}
                     queue.retries.add(queued.pod, Need.FRESH_REASON)
         if (now_s := state.clock.monotonic_s()) < self._steps_again_s:
@@ -118,8 +119,15 @@ class StaleReasons:
             return
         reasons = _true_reasons(self._state, line.entries[0].first)
         for entry in line.entries:
-            if entry.first.reasons != reasons and not entry.has_firm_room(self._state):
+            if not _has_reasons(entry.first, reasons) and not entry.has_firm_room(self._state):
                 self._queue.retries.add(entry.first.pod, Need.FRESH_REASON)
+
+
+def _has_reasons(queued: QueuedPod, reasons: Set[Reason]) -> bool:
+    if queued.reasons or queued.is_turned_away:
+        return queued.reasons == reasons
+    # An earlier leader has refused the pod, and only the pod's condition says why.
+    return bool(reasons) and all(reason.message in queued.message for reason in reasons)
 
 
 def _true_reasons(state: ClusterState, queued: QueuedPod) -> Set[Reason]:
