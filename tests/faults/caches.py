@@ -47,14 +47,14 @@ def read_dump(log):
 
 
 class Comparison:
-    def __init__(self, client, kube_scheduler, is_leading, *, patience_s=PATIENCE_SECONDS):
+    def __init__(self, client, kube_scheduler, is_leading, *, surplus_lasts_s=PATIENCE_SECONDS):
         """`is_leading` is an async function that answers for the kube-scheduler's replica."""
         self.compared = 0
         """The number of bound pods that the cache had to have."""
         self._client = client
         self._process = kube_scheduler
         self._is_leading = is_leading
-        self._patience_s = patience_s
+        self._surplus_lasts_s = surplus_lasts_s
 
     async def differences(self, *, marker_node):
         """Returns a line for each difference that lag cannot explain."""
@@ -68,7 +68,7 @@ class Comparison:
         return [f"{self._process.name} {line}" for line in lines]
 
     async def _missing(self, bound, *, marker):
-        deadline_s = time.monotonic() + self._patience_s
+        deadline_s = time.monotonic() + PATIENCE_SECONDS
         while marker not in {place.name for place in await self._dump()}:
             if time.monotonic() > deadline_s:
                 return ["has stopped following the pods"]
@@ -82,7 +82,7 @@ class Comparison:
 
     async def _surplus(self):
         """A pod is in the cache before its Binding, so a surplus counts only if it lasts."""
-        deadline_s = time.monotonic() + self._patience_s
+        deadline_s = time.monotonic() + self._surplus_lasts_s
         lasting = await self._unexplained()
         while lasting and time.monotonic() < deadline_s:
             await asyncio.sleep(_PAUSE_SECONDS)

@@ -6,13 +6,16 @@ from functools import cached_property
 from tests.faults.cluster import free_mib_beside, places, taken_mib
 from tests.faults.timelines import NEVER
 
-# A touch offers room to a pod. The offer stands for at least this long.
+# The history does not show an offer of room, which stands for at least this long.
 SHORTEST_OFFER_SECONDS = 3
+# An offer expires only if kube-scheduler has not come with the pod for at least this long.
+SHORTEST_HARMFUL_STALL_SECONDS = 8
 _HOSTNAME = "kubernetes.io/hostname"
 
 
 class Denials:
-    def __init__(self, window, ranking):
+    def __init__(self, window, ranking, stalls):
+        self._stalls = stalls
         self._window = window
         self._ranking = ranking
 
@@ -41,12 +44,13 @@ class Denials:
 
     def _may_have_declined(self, entry):
         """Returns whether the entry may have been offered room, and have let the offer expire."""
+        first = entry.pods[0]
+        # A gang whose start has failed backs off, so an offer of earlier room counts too.
+        since_s = (first.created if first.gang else self._window.start).time_s
         return any(
-            touch.time_s < self._window.end.time_s - SHORTEST_OFFER_SECONDS
-            for pod in entry.pods
-            for touch in pod.touches
-            # A gang whose start has failed backs off, so an offer of earlier room counts too.
-            if touch > self._window.start or pod.gang
+            min(stall.end_s, self._window.end.time_s) - max(stall.start_s, since_s)
+            >= SHORTEST_HARMFUL_STALL_SECONDS
+            for stall in self._stalls
         )
 
     def _would_have_fitted(self, entry):

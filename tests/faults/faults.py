@@ -3,7 +3,7 @@
 import asyncio
 import os
 import signal
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
 import aiohttp
@@ -36,16 +36,43 @@ async def _kill(rig, process):
 
 
 @contextmanager
-def _relays(rig, **faults):
-    for each in rig.pods:
-        vars(each.relay).update(faults)
-    yield
-    for each in rig.pods:
-        each.relay.reset()
+def _relays(rig, *, of_proxies=False, **faults):
+    """Gives each replica's own calls, or the calls that its proxy passes on."""
+    callers = [each.relay.proxied if of_proxies else each.relay for each in rig.pods]
+    before = [{name: getattr(calls, name) for name in faults} for calls in callers]
+    for calls in callers:
+        vars(calls).update(faults)
+    yield callers
+    for calls, usual in zip(callers, before, strict=True):
+        vars(calls).update(usual)
+        calls.requests.clear()
 
 
 async def kill_extender(rig, chance):
+    """gpudeck alone. Its kube-scheduler lives on, and has to list the pods again."""
     await _kill(rig, (await rig.leader()).replica.process)
+
+
+async def kill_kube_scheduler(rig, chance):
+    with rig.outage():
+        await _kill(rig, (await rig.leader()).kube_scheduler)
+
+
+async def pause_kube_scheduler(rig, chance):
+    await _pause((await rig.leader()).kube_scheduler, chance.uniform(1, 4))
+
+
+async def change_leader(rig, chance):
+    """The leader loses its Lease and lives on, so it has to withdraw the pods that it showed."""
+    leader = await rig.leader()
+    other = next(each for each in rig.pods if each is not leader)
+
+    async def refuse_renewals(request, forward):
+        return web.Response(status=503) if "/leases" in request.path else await forward()
+
+    leader.relay.intercept = refuse_renewals
+    await eventually(lambda: answers(other.replica.status, "/leading"), "a takeover")
+    leader.relay.intercept = None
 
 
 async def restart_replica(rig, chance, pod=None):
@@ -106,10 +133,10 @@ async def pause_etcd(rig, chance):
     await _pause(rig.plane.etcd, chance.uniform(0.5, 4))
 
 
-async def cut_watches(rig, chance, fault="watches_are_down"):
-    with _relays(rig, **{fault: True}):
-        for each in rig.pods:
-            each.relay.cut_watches()
+async def cut_watches(rig, chance, fault="watches_are_down", *, of_proxies=False):
+    with _relays(rig, of_proxies=of_proxies, **{fault: True}) as callers:
+        for calls in callers:
+            calls.cut_watches()
         await _a_while(chance)
 
 
@@ -120,6 +147,31 @@ async def expire_watches(rig, chance):
 async def delay_watches(rig, chance):
     with _relays(rig, watch_delay_s=chance.uniform(0.5, 2)):
         await _a_while(chance, 3)
+
+
+async def cut_proxied_watches(rig, chance):
+    """The API server answers again at once, so that the proxy has to resume each watch."""
+    for _ in range(3):
+        for each in rig.pods:
+            each.relay.proxied.cut_watches()
+        await _a_while(chance, 1.5)
+
+
+async def tear_proxied_watches(rig, chance):
+    with _relays(rig, of_proxies=True, watches_are_torn=True):
+        await _a_while(chance, 1)
+
+
+async def expire_proxied_watches(rig, chance):
+    await cut_watches(rig, chance, "watches_are_expired", of_proxies=True)
+
+
+async def stall_proxied_watches(rig, chance):
+    """The stall is long enough for the proxy to give its watch of pods up."""
+    with ExitStack() as stack:
+        for each in rig.pods:
+            stack.enter_context(each.relay.proxied.watches_held())
+        await asyncio.sleep(chance.uniform(4, 5))
 
 
 async def lose_binding_replies(rig, chance):
@@ -181,6 +233,10 @@ async def fail_card(rig, chance):
 
 
 RESTARTS = [kill_extender, restart_replica]
+OF_THE_PROXY = [
+    *(cut_proxied_watches, tear_proxied_watches, expire_proxied_watches, stall_proxied_watches),
+    *(kill_kube_scheduler, pause_kube_scheduler, change_leader),
+]
 OF_THE_NETWORK = [cut_watches, expire_watches, delay_watches, lose_binding_replies, throttle]
 OTHERS = [
     *(pause_leader, pause_replica, kill_agent, pause_agent),

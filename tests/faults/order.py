@@ -17,6 +17,9 @@ was, at every moment of the window:
    for others, and
 4. without any other room that could have been reserved for the entry itself.
 
+gpudeck offers room by showing a pod to kube-scheduler, which leaves no trace in the history. So the
+checker takes every offer to have been accepted, unless the run has told it of a long *stall*.
+
 The checker cannot see defrag's room or a ResourceQuota, and the fault run has neither.
 """
 
@@ -46,6 +49,11 @@ class _Suspicion(NamedTuple):
     overtaken: list
 
 
+class _Stall(NamedTuple):
+    start_s: float
+    end_s: float = math.inf
+
+
 class OrderChecker:
     def __init__(self, cluster):
         self.violations = []
@@ -61,6 +69,7 @@ class OrderChecker:
         self._times_s = []
         """The time of each event so far."""
         self._suspicions = []
+        self._stalls = []
         self._outages = 0
         self._outage_ends_s = -math.inf
 
@@ -97,6 +106,13 @@ class OrderChecker:
         # The checker's own watch may not have shown the last pods of the outage yet.
         self._outage_ends_s = time_s + 1
 
+    def begin_stall(self, time_s):
+        """Notes that kube-scheduler may not hear of the pods that gpudeck shows it."""
+        self._stalls.append(_Stall(time_s))
+
+    def end_stall(self, time_s):
+        self._stalls[-1] = self._stalls[-1]._replace(end_s=time_s)
+
     def finish(self):
         """Gives the last verdicts. The cluster has to be at rest, with every failure reported."""
         self._settle(before_s=math.inf)
@@ -120,7 +136,7 @@ class OrderChecker:
         others = [other for other in self._pods.values() if other not in entry.pods]
         window = Window(self._cluster, self._gangs, others, pod, entry, earliest)
         ranking = Ranking(window)
-        denials = Denials(window, ranking)
+        denials = Denials(window, ranking, self._stalls)
         waiters = window.waiters()
         ahead = [waiter for waiter in waiters if ranking.is_ahead(waiter, entry)]
         behind = (waiter for waiter in waiters if ranking.is_ahead(entry, waiter))

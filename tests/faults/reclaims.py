@@ -66,7 +66,7 @@ class Reclaims:
 
     async def _was_tried(self, name):
         own = (pod for pod in self._checker.pods.values() if pod.name == name)
-        return any(min(pod.queued, pod.bound) is not NEVER for pod in own)
+        return any(min(pod.refused, pod.bound) is not NEVER for pod in own)
 
     async def _settle(self):
         complaints = []

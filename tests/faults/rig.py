@@ -7,6 +7,8 @@ import sys
 import time
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 
 from gpudeck.kube.apply import apply, collection_of
 from gpudeck.kube.client import Client
@@ -20,6 +22,7 @@ from gpudeck.sandbox.running import sandbox
 from tests.builders import allowing, cards, cut, node, pod, shape, team
 from tests.controlplane.relay import Relay
 from tests.faults import cluster, contention, realism, reclaims
+from tests.faults.caches import Comparison
 from tests.faults.checker import Card, Checker, history
 from tests.faults.churn import ALL_PODS, PODS, priority_classes
 from tests.faults.evictions import EvictionChecker
@@ -35,6 +38,7 @@ REAL_AGENTS_NODE = "gpu-a-0"
 # No fault removes these nodes or fails their cards.
 STEADY_NODES = {REAL_AGENTS_NODE, "stopwatch", contention.NODE, *reclaims.NODES}
 MOST_ADDED_NODES = 2
+_MARKER_NODE = "cpu"
 _ADDED_LABELS = {"pool": "gpu", "added": "yes", ZONE: realism.ZONES[0]}
 _HOST = {"cpu": 24, "resources": {realism.NETWORK_CARD: 3}}
 # Its group would allow far more, so that only gpudeck bounds it.
@@ -100,6 +104,26 @@ class Rig:
         self.order.begin_outage(time.monotonic())
         yield
         self.order.end_outage(time.monotonic())
+
+    @contextmanager
+    def stall(self):
+        """Tells the order checker that kube-scheduler may hear of no pod meanwhile."""
+        self.order.begin_stall(time.monotonic())
+        yield
+        self.order.end_stall(time.monotonic())
+
+    async def compare_caches(self):
+        """Returns how each kube-scheduler differs from the API server, and the pods compared."""
+        comparisons = [
+            Comparison(
+                self.client, each.kube_scheduler, partial(says_yes, each.replica, "/leading")
+            )
+            for each in self.pods
+        ]
+        found = await asyncio.gather(
+            *(comparison.differences(marker_node=_MARKER_NODE) for comparison in comparisons)
+        )
+        return [*chain(*found)], sum(comparison.compared for comparison in comparisons)
 
     def _cluster(self, names):
         all_cards = self.cards()
@@ -279,7 +303,7 @@ async def fault_rig(folder, *, nodes, lease_seconds=None, waiters=1500):
             node("gpu-a", cards(count=4, reserved="384Mi"), count=nodes // 2, **east),
             node("gpu-b", cards("24Gi", 2), cards(), count=nodes // 2, **west),
             node("gpu-c", cut("3g.40gb", "2g.20gb", "1g.10gb", "1g.10gb"), **west),
-            node("cpu", labels=pool),
+            node(_MARKER_NODE, labels=pool),
             node("stopwatch", cards(), labels={"pool": "stopwatch"}),
             node(
                 contention.NODE,

@@ -98,9 +98,11 @@ class Run:
             await self._upgrade()
             for made, kinds in enumerate(rounds, 1):
                 self.outcome.faults.update(each.__name__ for each in kinds)
-                await asyncio.gather(*(each(rig, self._chance) for each in kinds))
-                # The first lap ends when the cluster works again, and the next is timed.
-                await self._lap(is_urgent=True)
+                with rig.stall():
+                    await asyncio.gather(*(each(rig, self._chance) for each in kinds))
+                    # The first lap ends when the cluster works again, and the next is timed.
+                    await self._lap(is_urgent=True)
+                await self._compare_caches()
                 if times_reuse:
                     self.outcome.reuses_s.append(await self._lap())
                 while churn.created < pods * made / len(rounds):
@@ -121,6 +123,7 @@ class Run:
             reclaims.stop()
             await asyncio.gather(churn.finish(), contending, reclaiming)
             await eventually(self._is_at_rest)
+            await self._compare_caches()
             watching.cancel()
         self._judge(checker)
         return self.outcome
@@ -134,17 +137,24 @@ class Run:
         beside = self._beside
         return [
             [faults.cut_watches, faults.recreate_node, beside(crowding.hard_to_pack)],
-            [faults.pause_leader],
-            [faults.lose_binding_replies, faults.pause_agent, beside(crowding.many_containers)],
+            [faults.pause_leader, faults.cut_proxied_watches],
+            [
+                *(faults.lose_binding_replies, faults.pause_agent, faults.stall_proxied_watches),
+                beside(crowding.many_containers),
+            ],
             [beside(crowding.huge_cpu)],
             [faults.kill_api_server, faults.delay_watches],
-            [faults.expire_watches, faults.fail_card, faults.rotate_certificate],
             [self.kill_leader],
-            [faults.pause_api_server, faults.kill_agent],
+            [
+                *(faults.expire_watches, faults.expire_proxied_watches),
+                *(faults.fail_card, faults.rotate_certificate),
+            ],
+            [faults.pause_api_server, faults.kill_agent, faults.kill_kube_scheduler],
             [faults.kill_etcd, faults.cut_watches],
             [beside(crowding.full_annotations), faults.throttle],
-            [faults.pause_etcd, faults.lose_binding_replies],
-            [faults.throttle, beside(crowding.many_waiters)],
+            [faults.pause_etcd, faults.lose_binding_replies, faults.pause_kube_scheduler],
+            [faults.throttle, beside(crowding.many_waiters), faults.tear_proxied_watches],
+            [faults.change_leader],
             [faults.delay_watches, faults.pause_replica],
         ]
 
@@ -155,7 +165,7 @@ class Run:
             self.kill_leader,
             *map(self._beside, crowding.ACROSS_A_RESTART),
         ]
-        others = [*faults.OTHERS, *map(self._beside, crowding.OTHERS)]
+        others = [*faults.OF_THE_PROXY, *faults.OTHERS, *map(self._beside, crowding.OTHERS)]
         rounds = []
         while len(rounds) < count:
             kinds = faults.OF_THE_NETWORK + others + restarts * (len(rounds) < count * 2 / 3)
@@ -163,6 +173,7 @@ class Run:
                 may_overlap = kind not in (
                     *faults.OF_THE_NETWORK,
                     faults.pause_leader,
+                    faults.change_leader,
                     self.kill_leader,
                 )
                 overlaps = may_overlap and self._chance.random() < 0.3
@@ -254,6 +265,12 @@ class Run:
         await self._lap(is_urgent=True)
         self.outcome.upgrade_refusals = self._churn.refusals[before:]
 
+    async def _compare_caches(self):
+        differences, compared_pods = await self._rig.compare_caches()
+        self.outcome.violations += differences
+        self.outcome.comparisons += len(self._rig.pods)
+        self.outcome.compared_pods += compared_pods
+
     async def _note_memory(self):
         rig = self._rig
         resident_mib = await rig.metric("process_resident_memory_bytes") / 2**20
@@ -273,6 +290,8 @@ class Run:
         waiting = (each for each in alone if "nodeName" not in each["spec"])
         placed = [Pod(listed) for listed in pods if listed["status"]["phase"] != "Succeeded"]
         for waiter in waiting:
+            reasons = [each.get("reason") for each in waiter["status"].get("conditions", [])]
+            assert "Unschedulable" in reasons, f"{waiter['metadata']['name']} does not say why"
             nodes = rig.model.attempt(Pod(waiter), placed).feasible()
             cards = [uuid for uuid, card in rig.cards().items() if card.node in nodes]
             assert not checker.fits(waiter, cards), f"{waiter['metadata']['name']} fits, and waits"

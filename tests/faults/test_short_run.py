@@ -10,7 +10,7 @@ from tests.faults.rig import MOST_ADDED_NODES, fault_rig
 from tests.faults.running import Run
 
 KINDS_OF_FAULT = [
-    *(*faults.RESTARTS, *faults.OF_THE_NETWORK, *faults.OTHERS),
+    *(*faults.RESTARTS, *faults.OF_THE_NETWORK, *faults.OF_THE_PROXY, *faults.OTHERS),
     *(*crowding.ACROSS_A_RESTART, *crowding.OTHERS),
     Run.kill_leader,
 ]

@@ -9,8 +9,6 @@ from tests.faults.checker import GANG, GANG_SIZE, GRANT, NEEDS, RESIZE, named_pr
 from tests.kube_model.filters import CARD_RESOURCES
 from tests.kube_model.objects import Pod
 
-TOUCHED = "gpudeck.io/touched"
-
 
 class Moment(NamedTuple):
     step: float
@@ -62,11 +60,12 @@ class Timeline:
         self.created = moment
         self.queued = NEVER
         """The start of the pod's present, unbroken stay in the queue."""
+        self.refused = NEVER
+        """The moment at which kube-scheduler first reported the pod unschedulable."""
         self.bound = NEVER
         self.ended = NEVER
         """The moment at which the pod finished or was gone, which frees its room."""
         self.deleted = NEVER
-        self.touches = []
         self.failures = []
         """The moments at which kube-scheduler reported a SchedulerError."""
         self.first_outage_s = math.inf
@@ -77,7 +76,6 @@ class Timeline:
         self.most_mib = {}
         """By card, the most that the pod has held or has asked to hold."""
         self.log = []
-        self._touch = annotations.get(TOUCHED)
 
     def update(self, change, pod, moment):
         metadata = pod["metadata"]
@@ -98,12 +96,12 @@ class Timeline:
             self.ended = min(self.ended, moment)
         if reason == "SchedulerError":
             self.failures.append(moment)
-        is_queued = reason == "Unschedulable" and not pod["spec"].get("schedulingGates")
-        is_queued &= not self.node and self.deleted is NEVER
+        if reason == "Unschedulable":
+            self.refused = min(self.refused, moment)
+        # A lone pod joins when it is created. A gang waits until each member has been tried.
+        is_queued = reason == "Unschedulable" or (reason is None and not self.gang)
+        is_queued &= not (self.node or pod["spec"].get("schedulingGates")) and self.deleted is NEVER
         self.queued = min(self.queued, moment) if is_queued else NEVER
-        if annotations.get(TOUCHED) != self._touch:
-            self._touch = annotations.get(TOUCHED)
-            self.touches.append(moment)
 
         if self.ended is not NEVER:
             state = "has ended"
@@ -111,7 +109,6 @@ class Timeline:
             state = f"is on {self.node} with {self.most_mib}"
         else:
             state = f"waits: {reason}, {scheduled.get('message', '')[:200]!r}"
-            state += f", touched {len(self.touches)} times"
         state += ", and is being deleted" * (self.deleted is not NEVER and self.ended is NEVER)
         if not self.log or self.log[-1][2] != state:
             self.log.append((moment, metadata["resourceVersion"], state))

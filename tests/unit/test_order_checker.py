@@ -7,7 +7,6 @@ import pytest
 from tests.faults import order
 from tests.faults.checker import RESIZE
 from tests.faults.histories import History
-from tests.faults.timelines import TOUCHED
 from tests.whole_pods import attach_limit, beside, bound_claim, kept_apart, mounting
 
 
@@ -69,8 +68,8 @@ def test_a_violation_comes_with_its_history():
     lines = [line.strip() for line in history.checker.violations[0].splitlines()]
     assert lines[1] == "The room had been free for 0.010 s."
     assert lines[-4:] == [
-        "-0.030 s, version 5: second waits: None, '', touched 0 times",
-        "-0.020 s, version 6: second waits: Unschedulable, '', touched 0 times",
+        "-0.030 s, version 5: second waits: None, ''",
+        "-0.020 s, version 6: second waits: Unschedulable, ''",
         "-0.010 s, version 7: holder has ended",
         "+0.000 s, version 8: second is on a with {'a0': 16}",
     ]
@@ -95,12 +94,20 @@ def test_room_may_have_been_reserved_before_a_higher_pod_joined_the_queue():
     history = History()
     history.run("holder", "a0")
     history.wait("low")
-    history.create("high", priority=1)
     history.delete("holder")
-    history.refuse("high")
+    history.wait("high", priority=1)
     history.time_s += 50
     history.bind("low", "a0")
     assert history.verdicts() == []
+
+
+def test_a_pod_is_in_the_queue_before_kube_scheduler_has_tried_it():
+    history = History()
+    history.run("holder", "a0")
+    history.create("first")
+    history.delete("holder")
+    history.run("second", "a0")
+    assert history.verdicts() == OVERTAKEN
 
 
 def test_room_may_have_been_reserved_before_there_was_enough_for_the_earlier_pod():
@@ -224,13 +231,25 @@ def test_a_deleted_pod_is_not_in_the_queue():
     assert history.verdicts() == []
 
 
-@pytest.mark.parametrize(("delay_s", "is_violation"), [(10, False), (1, True)])
-def test_an_offer_of_room_may_expire(delay_s, is_violation):
+@pytest.mark.parametrize(("stall_s", "is_violation"), [(10, False), (5, True), (0, True)])
+def test_an_offer_of_room_may_expire_only_in_a_long_stall(stall_s, is_violation):
     history = contest()
-    history.annotate("first", TOUCHED, "1")
-    history.time_s += delay_s
+    history.checker.begin_stall(history.time_s)
+    history.checker.end_stall(history.time_s + stall_s)
+    history.time_s += 20
     history.bind("second", "a0")
     assert history.verdicts() == OVERTAKEN * is_violation
+
+
+def test_a_stall_before_the_room_came_free_is_no_excuse():
+    history = History()
+    history.run("holder", "a0")
+    history.wait("first", "second")
+    history.checker.begin_stall(history.time_s)
+    history.time_s += 20
+    history.delete("holder")
+    history.bind("second", "a0")
+    assert history.verdicts() == OVERTAKEN
 
 
 def test_an_outage_excuses_only_the_pods_that_waited_through_it():
