@@ -52,6 +52,11 @@ async def measure(flags: argparse.Namespace, folder: Path) -> int:
         f"and {outcome.contested:,} took room that another entry could have taken"
     )
     print(f"Evictions that were judged, and were needed: {outcome.needed_evictions:,}")
+    print(f"New pods that a single rule kept off a node: {outcome.contenders}")
+    print(
+        f"A kube-scheduler's cache was compared with the API server {outcome.comparisons} times, "
+        f"over {outcome.compared_pods:,} bound pods in all"
+    )
     out_of_order = outcome.order_violations
     print(f"Bindings out of order: {len(out_of_order)}", *out_of_order[:_MOST_TOLD], sep="\n")
     print(f"Pods refused during the rolling upgrade: {len(refusals)}", *refusals[:5], sep="\n")

@@ -1,4 +1,4 @@
-"""The fault run's comparison of kube-scheduler's cache, over a proxy that is patched to be wrong."""
+"""The fault run's comparison of kube-scheduler's cache, over a proxy that loses events."""
 
 from contextlib import asynccontextmanager
 

@@ -47,6 +47,7 @@ def test_every_promise_holds_through_an_upgrade_and_each_kind_of_fault(outcome):
     assert (outcome.violations, outcome.upgrade_refusals) == ([], [])
     assert set(outcome.faults) == {kind.__name__ for kind in KINDS_OF_FAULT}
     assert outcome.most_added_at_once <= MOST_ADDED_NODES
+    assert outcome.compared_pods > 10 * outcome.comparisons > 0
 
 
 def test_no_entry_is_bound_into_room_that_an_earlier_entry_could_take(outcome):
