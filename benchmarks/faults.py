@@ -57,6 +57,7 @@ async def measure(flags: argparse.Namespace, folder: Path) -> int:
         f"A kube-scheduler's cache was compared with the API server {outcome.comparisons} times, "
         f"over {outcome.compared_pods:,} bound pods in all"
     )
+    print(f"{outcome.nominations:,} nominations. Overruled, by rules: {outcome.overruled}")
     out_of_order = outcome.order_violations
     print(f"Bindings out of order: {len(out_of_order)}", *out_of_order[:_MOST_TOLD], sep="\n")
     print(f"Pods refused during the rolling upgrade: {len(refusals)}", *refusals[:5], sep="\n")
@@ -65,7 +66,7 @@ async def measure(flags: argparse.Namespace, folder: Path) -> int:
         f"Until freed room is used, {len(reuses_s)} times: {statistics.median(reuses_s):.2f} s at "
         f"the median, {statistics.quantiles(reuses_s, n=100, method='inclusive')[98]:.2f} s at p99"
     )
-    return int(bool(outcome.violations or out_of_order or refusals))
+    return int(bool(outcome.violations or out_of_order or refusals or outcome.overruled["known"]))
 
 
 def main() -> None:

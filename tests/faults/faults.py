@@ -50,16 +50,18 @@ def _relays(rig, *, of_proxies=False, **faults):
 
 async def kill_extender(rig, chance):
     """gpudeck alone. Its kube-scheduler lives on, and has to list the pods again."""
-    await _kill(rig, (await rig.leader()).replica.process)
+    leader = await rig.leader()
+    await leader.read_metrics()
+    await _kill(rig, leader.replica.process)
 
 
 async def kill_kube_scheduler(rig, chance):
     with rig.outage():
-        await _kill(rig, (await rig.leader()).kube_scheduler)
+        await _kill(rig, (await rig.leader()).replica.kube_scheduler)
 
 
 async def pause_kube_scheduler(rig, chance):
-    await _pause((await rig.leader()).kube_scheduler, chance.uniform(1, 4))
+    await _pause((await rig.leader()).replica.kube_scheduler, chance.uniform(1, 4))
 
 
 async def change_leader(rig, chance):

@@ -10,6 +10,8 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
+import yaml
+
 from gpudeck.kube.apply import apply, collection_of
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
@@ -56,18 +58,44 @@ async def says_yes(replica, path):
     return False
 
 
+class _ReplicaWithoutProxy(Replica):
+    """A replica of an earlier release, whose kube-scheduler calls the API server itself."""
+
+    def __init__(self, name, plane, client, kubeconfig):
+        super().__init__(name, plane, client, kubeconfig)
+        self._kubeconfig = kubeconfig
+        command = self.process.command
+        self.process.command = [word for word in command if not word.startswith("--proxy")]
+
+    def configure_kube_scheduler(self):
+        super().configure_kube_scheduler()
+        config = json.loads((path := self.folder / "kube-scheduler.json").read_text())
+        config["clientConnection"]["kubeconfig"] = str(self._kubeconfig)
+        path.write_text(json.dumps(config))
+
+
 class SchedulerPod:
-    def __init__(self, replica, kube_scheduler, relay):
-        self.replica, self.kube_scheduler, self.relay = replica, kube_scheduler, relay
+    def __init__(self, replica, relay):
+        self.replica, self.relay = replica, relay
         self.is_ready = self.is_terminating = False
+        self.metrics_by_pid = {}
+        """The last reading of each process that the replica has had."""
+
+    async def read_metrics(self):
+        pid = self.replica.process.pid
+        text = await self.replica.status.call("GET", "/metrics")
+        samples = (line.rsplit(" ", 1) for line in text.decode().splitlines() if line[0] != "#")
+        self.metrics_by_pid[pid] = {name: float(value) for name, value in samples}
+        return self.metrics_by_pid[pid]
 
     async def stop(self, how=signal.SIGKILL):
+        with suppress(KubeError):
+            await self.read_metrics()
         self.is_terminating = True
-        await asyncio.gather(self.replica.process.stop(how), self.kube_scheduler.stop(how))
+        await self.replica.stop(how)
 
     async def start(self):
-        self.replica.process.start()
-        self.kube_scheduler.start()
+        await self.replica.start()
         await eventually(lambda: says_yes(self.replica, "/readyz"), "a replica's start")
         self.is_ready, self.is_terminating = True, False
 
@@ -116,7 +144,9 @@ class Rig:
         """Returns how each kube-scheduler differs from the API server, and the pods compared."""
         comparisons = [
             Comparison(
-                self.client, each.kube_scheduler, partial(says_yes, each.replica, "/leading")
+                self.client,
+                each.replica.kube_scheduler,
+                partial(says_yes, each.replica, "/leading"),
             )
             for each in self.pods
         ]
@@ -162,29 +192,27 @@ class Rig:
         return await eventually(look, "an election")
 
     async def metric(self, name):
-        text = await (await self.leader()).replica.status.call("GET", "/metrics")
-        lines = (line.split() for line in text.decode().splitlines())
-        return next(float(words[1]) for words in lines if words[0] == name)
+        return (await (await self.leader()).read_metrics())[name]
+
+    async def total(self, counter):
+        """Returns the sum of a counter over every process that the replicas have had."""
+        await asyncio.gather(*(each.read_metrics() for each in self.pods))
+        readings = (reading for each in self.pods for reading in each.metrics_by_pid.values())
+        return int(sum(reading.get(counter, 0) for reading in readings))
 
     async def add_pod(self, name, lease_seconds=None, environment=()):
         relay, installation = Relay(self.plane.admin), self.box.installation
         await relay.start()
         access = replace(await installation.access_as("gpudeck-scheduler"), server=relay.url)
         kubeconfig = self.plane.write_kubeconfig(self.plane.home / f"{name}.kubeconfig", access)
-        replica = Replica(name, self.plane.home, self.client, kubeconfig)
+        config = yaml.safe_load((self.plane.home / "kube-scheduler.yaml").read_text())
+        kind = Replica if "kubeconfig" in config["clientConnection"] else _ReplicaWithoutProxy
+        replica = kind(name, self.plane, self.client, kubeconfig)
         replica.process.environment.update(environment)
         replica.process.command += ["--drain-seconds=1"]
-        config = json.loads((self.plane.home / "gpudeck-kube-scheduler.json").read_text())
-        for extender in config["extenders"]:
-            extender["urlPrefix"] = f"http://127.0.0.1:{replica.extender_port}"
         if lease_seconds:
             replica.process.command.append(f"--lease-seconds={lease_seconds}")
-            times = {"leaseDuration": lease_seconds, "renewDeadline": lease_seconds - 1}
-            config["leaderElection"] |= {key: f"{each}s" for key, each in times.items()}
-        (path := self.plane.home / f"{name}.json").write_text(json.dumps(config))
-        flags = (f"--config={path}", "--secure-port=0")
-        beside = self.plane.process("kube-scheduler", *flags, name=f"{name}-kube-scheduler")
-        self.pods.append(SchedulerPod(replica, beside, relay))
+        self.pods.append(SchedulerPod(replica, relay))
         await self.pods[-1].start()
 
     async def probe_pods(self):
@@ -270,8 +298,7 @@ async def two_replicas(folder, described, settings, lease_seconds=None):
             sandbox(Cluster((), settings), folder, check_period_s=2)
         )
         rig, installation = Rig(box, described), box.installation
-        await installation.kube_scheduler.stop(signal.SIGTERM)
-        await installation.scheduler.process.stop(signal.SIGTERM)
+        await installation.scheduler.stop(signal.SIGTERM)
         await box.plane.default_scheduler.stop()
         service = await stack.enter_async_context(
             await asyncio.start_server(rig.serve_webhook, "127.0.0.1", installation.webhook_port)
@@ -295,7 +322,7 @@ async def two_replicas(folder, described, settings, lease_seconds=None):
 
 @asynccontextmanager
 async def fault_rig(folder, *, nodes, lease_seconds=None, waiters=1500):
-    """With no `lease_seconds`, both elections run at the chart's own times."""
+    """With no `lease_seconds`, the election runs at the chart's own times."""
     pool = {"pool": "gpu", "added": "no"}
     east, west = ({"labels": pool | {ZONE: zone}, **_HOST} for zone in realism.ZONES)
     described = {

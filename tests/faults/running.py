@@ -57,6 +57,9 @@ class Outcome:
     comparisons: int = 0
     """How often a kube-scheduler's cache was compared with the API server."""
     compared_pods: int = 0
+    nominations: int = 0
+    overruled: dict = field(default_factory=dict)
+    """The nominations that kube-scheduler refused, by the metric's label `rules`."""
     upgrade_refusals: list = field(default_factory=list)
     fullest: dict = field(default_factory=dict)
     """By team, the largest part of its limit that it used."""
@@ -124,6 +127,7 @@ class Run:
             await asyncio.gather(churn.finish(), contending, reclaiming)
             await eventually(self._is_at_rest)
             await self._compare_caches()
+            await self._count_nominations()
             watching.cancel()
         self._judge(checker)
         return self.outcome
@@ -270,6 +274,13 @@ class Run:
         self.outcome.violations += differences
         self.outcome.comparisons += len(self._rig.pods)
         self.outcome.compared_pods += compared_pods
+
+    async def _count_nominations(self):
+        rig, outcome = self._rig, self.outcome
+        outcome.nominations = await rig.total("gpudeck_nominations_total")
+        for rules in ("known", "unknown", "changed"):
+            counter = f'gpudeck_overruled_nominations_total{{rules="{rules}"}}'
+            outcome.overruled[rules] = await rig.total(counter)
 
     async def _note_memory(self):
         rig = self._rig

@@ -50,6 +50,11 @@ def test_every_promise_holds_through_an_upgrade_and_each_kind_of_fault(outcome):
     assert outcome.compared_pods > 10 * outcome.comparisons > 0
 
 
+def test_no_nomination_is_overruled_by_a_rule_that_gpudeck_knows(outcome):
+    assert outcome.nominations > outcome.bound / 2
+    assert outcome.overruled["known"] == 0
+
+
 def test_no_entry_is_bound_into_room_that_an_earlier_entry_could_take(outcome):
     count = f"{len(outcome.order_violations)} of {outcome.contested} contested Bindings"
     assert not outcome.order_violations, "\n".join([count, *outcome.order_violations[:10]])
