@@ -197,3 +197,15 @@ async def test_a_pod_that_passed_filter_as_it_was_withdrawn_and_was_never_bound_
     args = ExtenderArgs(sim.pods["a-waiter"], msgspec.Raw(b'["gpu"]'))
     assert sim.leader.extender.filter(args).node_names == ["gpu"]
     assert await sim.after(seconds=15) == {"a-waiter"}
+
+
+@in_virtual_time
+async def test_a_pod_that_reaches_filter_after_its_deletion_is_not_shown_and_keeps_no_room():
+    sim = Simulation(node("gpu", cards()))
+    await sim.after(pod("a-holder", 1))
+    await sim.after(pod("a-gone", 1), pod("a-waiter", 1))
+    args = ExtenderArgs(sim.pods["a-gone"], msgspec.Raw(b'["gpu"]'))
+    sim.delete("a-gone")
+    assert not sim.leader.extender.filter(args).node_names
+    sim.delete("a-holder")
+    assert await sim.after(seconds=2) == {"a-waiter"}

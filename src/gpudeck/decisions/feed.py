@@ -197,6 +197,11 @@ class Feed:
         for uid, pod in list(released.items()):
             if not self._is_fed(pod):
                 self.to_touch.append(released.pop(uid))
+            elif uid not in self._state.pods.unbound:
+                # Filter can be called for a pod after the watch has shown the pod bound or gone.
+                self._queue.remove(uid)
+                self._state.reservations.drop(self._state.reservations.find(uid))
+                self._state.changed.emit()
             elif not self._is_under_way(uid):
                 # kube-scheduler adds the pods that are nominated to a node before it judges the
                 # node, but not those that are nominated elsewhere. That would skew a spread.
