@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 
 from gpudeck.dialects.options import is_movable
-from gpudeck.kube.objects import Condition
 from tests.builders import allowing, cards, cpus, gang, names, node, pod, shape, team
 from tests.unit.elastic import TIMEOUT, Elastic
 from tests.unit.virtual_time import in_virtual_time
+from tests.whole_pods import mounting
 
 A100 = cards("40Gi", model="A100")
 ZONE = "topology.kubernetes.io/zone"
@@ -97,11 +97,8 @@ async def test_a_team_gets_nodes_up_to_its_limit():
 @in_virtual_time
 async def test_it_asks_nothing_for_a_pod_whose_claim_is_missing():
     cloud = Elastic(shape(), nodes=[node("cpu")])
-    cloud.apply(pod("a-pod", 1))
-    cloud._due.clear()
-    message = '0/1 nodes are available: persistentvolumeclaim "data" not found.'
-    cloud.pods["a-pod"].status.conditions = (Condition("PodScheduled", "False", message),)
-    await cloud.after(seconds=60)
+    await cloud.after(pod("a-pod", 1, **mounting("data")), seconds=60)
+    assert 'persistentvolumeclaim "data" not found' in cloud.reason("a-pod")
     assert cloud.bought == {}
 
 

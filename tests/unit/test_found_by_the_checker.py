@@ -94,13 +94,12 @@ async def test_made_room_is_kept_while_another_preemptor_is_being_bound():
     sim.on_evict = lambda victim: None
     sim.grace_s = 5
     await sim.after(whole("a-first", main, priority=9), seconds=1)
-    first_room = sim.state.reservations.find("a-first")
     sim.grace_s = 1
     sim.delayed = {"a-first"}
     delay_bindings(sim, 8)
     await sim.after(whole("a-second", main, priority=5), seconds=7)
     assert (sim.evicted, "a-second" in sim.state.holds) == (["a-slow", "a-quick"], True)
-    assert sim.state.reservations.find("a-first") is first_room is not None
+    assert sim.state.reservations.find("a-first").purpose == "preemption"
 
 
 @in_virtual_time

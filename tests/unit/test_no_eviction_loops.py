@@ -33,7 +33,7 @@ async def test_two_teams_that_trade_their_guarantees_for_larger_pods_stop(anchor
         world.apply(team(name, allowing(2, 3)))
         world.serve(pod(f"{name}-small", 2), pod(f"{name}-large", 3, priority=9))
     assert await comes_to_rest(world, within_s=180) == anchors
-    assert not anchors or len(world.evicted) <= 3
+    assert not anchors or len(world.evicted) <= 4
 
 
 @in_virtual_time

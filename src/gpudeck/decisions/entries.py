@@ -56,6 +56,8 @@ class QueuedPod:
     """When kube-scheduler last called filter for the pod."""
     is_turned_away: bool = False
     """Whether kube-scheduler's last attempt ended before it came to gpudeck."""
+    tried_among: int = -1
+    """The version of the nodes when the feed last saw an attempt of the pod fail."""
     reasons: Set[Reason] = frozenset()
     """The reasons with which filter last refused the pod."""
     message: str = ""

@@ -266,6 +266,8 @@ class Feed:
         queue = self._queue
         queued = queue.pods.get(uid)
         is_refused = fit_error_of(pod).is_unschedulable
+        if queued:
+            queued.tried_among = self._state.nodes.version
         is_overruled = attempt and attempt.nominated_node and not attempt.has_reached_filter
         if attempt and is_overruled and queued and is_refused:
             self._note_overruled(pod, attempt.nominated_node)

@@ -210,6 +210,7 @@ class Preemptions:
             and first.lacks_room
             and not self.failed_plans.is_paused(first)
             and may_preempt(self._state, first.first.pod)
+            and all(queued.is_tried for queued in first.pods.values())
         )
 
     def _search(

@@ -6,6 +6,7 @@ kube-scheduler is not shown these pods, so it cannot notice that for itself.
 import math
 from collections import deque
 from collections.abc import Hashable, Iterator, Set
+from functools import cache
 
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.entries import QueuedPod
@@ -16,6 +17,7 @@ from gpudeck.fairshare.accounts import capped
 from gpudeck.kube.isolation import isolated
 from gpudeck.model.reasons import Reason
 from gpudeck.placement.reasons import Refusal
+from gpudeck.placement.table import Bools
 
 # gpudeck may see a node change before kube-scheduler does, so kube-scheduler gets this long.
 _NODE_CHANGE_SECONDS = 5.0
@@ -115,12 +117,19 @@ class StaleReasons:
         return bool(lacks_room.any()) or state.node_filters.is_tied(pod)
 
     def _check_reasons(self, line: Line) -> None:
-        if not line.entries or line.entries[0].gang or not line.entries[0].first.is_tried:
-            return
-        reasons = _true_reasons(self._state, line.entries[0].first)
+        state = self._state
+        true_reasons = cache(lambda: _true_reasons(state, line.entries[0].first))
         for entry in line.entries:
-            if not _has_reasons(entry.first, reasons) and not entry.has_firm_room(self._state):
-                self._queue.retries.add(entry.first.pod, Need.FRESH_REASON)
+            for queued in entry.pods.values() if not entry.has_firm_room(state) else ():
+                # kube-scheduler's own reasons are not predicted, so any change of a node counts.
+                if queued.is_turned_away and queued.tried_among != state.nodes.version:
+                    is_stale = True
+                elif entry.gang:
+                    is_stale = queued.is_turned_away and bool(_suited(state, queued).any())
+                else:
+                    is_stale = queued.is_tried and not _has_reasons(queued, true_reasons())
+                if is_stale:
+                    self._queue.retries.add(queued.pod, Need.FRESH_REASON)
 
 
 def _has_reasons(queued: QueuedPod, reasons: Set[Reason]) -> bool:
@@ -130,10 +139,12 @@ def _has_reasons(queued: QueuedPod, reasons: Set[Reason]) -> bool:
     return bool(reasons) and all(reason.message in queued.message for reason in reasons)
 
 
+def _suited(state: ClusterState, queued: QueuedPod) -> Bools:
+    """Returns the nodes that would reach filter now."""
+    unbarred = ~state.ledger.table.mask_of(queued.barred)
+    return state.node_filters.without_reservations(queued.pod, queued.needs, unbarred).yes
+
+
 def _true_reasons(state: ClusterState, queued: QueuedPod) -> Set[Reason]:
-    """Returns the reasons that filter would give. There are none if no node would reach filter."""
-    table = state.ledger.table
-    unbarred = ~table.mask_of(queued.barred)
-    suited = state.node_filters.without_reservations(queued.pod, queued.needs, unbarred).yes
-    nodes = list(filter(None, table.names_of(suited)))
+    nodes = list(filter(None, state.ledger.table.names_of(_suited(state, queued))))
     return Refusal(state.ledger, capped(state, queued.needs), nodes).counts.keys()
