@@ -133,7 +133,7 @@ async def test_while_gpudeck_is_down_only_gpu_pods_are_held_back(lab):
     assert 'failed calling webhook "pods.gpudeck.io"' in await lab.refusal(pod("new", "1Gi"))
     await lab.create(deployment(pod("web", "1Gi")))
     await lab.place(pod("cpu-only", options={"models": "T4"}))
-    await lab.waiting("waiter", "connection refused")
+    await lab.waiting("waiter", "no card has 1 GiB free")
     await lab.start_scheduler()
     await lab.settled(running=3)
 

@@ -209,3 +209,16 @@ async def test_a_pod_that_reaches_filter_after_its_deletion_is_not_shown_and_kee
     assert not sim.leader.extender.filter(args).node_names
     sim.delete("a-holder")
     assert await sim.after(seconds=2) == {"a-waiter"}
+
+
+@in_virtual_time
+async def test_a_withdrawn_pod_stops_blaming_a_pod_that_has_gone():
+    sim = Simulation(*(node(name, cards()) for name in "xy"))
+    await sim.after(
+        pod("a-x", 1), pod("a-y", 1), pod("a-web", asking(None, host_port=80), nodeName="x")
+    )
+    await sim.after(pod("a-pod", asking(1, host_port=80)))
+    assert "free ports" in sim.reason("a-pod")
+    sim.delete("a-web")
+    await sim.after(seconds=3)
+    assert sim.reason("a-pod").endswith(": 2 no card is wholly free.")

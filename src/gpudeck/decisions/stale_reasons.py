@@ -7,6 +7,7 @@ import math
 from collections import deque
 from collections.abc import Hashable, Iterator, Set
 from functools import cache
+from typing import NamedTuple
 
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.entries import QueuedPod
@@ -14,6 +15,7 @@ from gpudeck.decisions.preemption.rules import may_preempt
 from gpudeck.decisions.queue import Line, Queue
 from gpudeck.decisions.retries import Need
 from gpudeck.fairshare.accounts import capped
+from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.kube.isolation import isolated
 from gpudeck.model.reasons import Reason
 from gpudeck.placement.reasons import Refusal
@@ -118,7 +120,7 @@ class StaleReasons:
 
     def _check_reasons(self, line: Line) -> None:
         state = self._state
-        true_reasons = cache(lambda: _true_reasons(state, line.entries[0].first))
+        verdict = cache(lambda: _verdict_on(state, line.entries[0].first))
         for entry in line.entries:
             for queued in entry.pods.values() if not entry.has_firm_room(state) else ():
                 # kube-scheduler's own reasons are not predicted, so any change of a node counts.
@@ -127,7 +129,7 @@ class StaleReasons:
                 elif entry.gang:
                     is_stale = queued.is_turned_away and bool(_suited(state, queued).any())
                 else:
-                    is_stale = queued.is_tried and not _has_reasons(queued, true_reasons())
+                    is_stale = queued.is_tried and not verdict().agrees_with(queued)
                 if is_stale:
                     self._queue.retries.add(queued.pod, Need.FRESH_REASON)
 
@@ -145,6 +147,20 @@ def _suited(state: ClusterState, queued: QueuedPod) -> Bools:
     return state.node_filters.without_reservations(queued.pod, queued.needs, unbarred).yes
 
 
-def _true_reasons(state: ClusterState, queued: QueuedPod) -> Set[Reason]:
-    nodes = list(filter(None, state.ledger.table.names_of(_suited(state, queued))))
-    return Refusal(state.ledger, capped(state, queued.needs), nodes).counts.keys()
+class _Verdict(NamedTuple):
+    """What an attempt would find now. The number of nodes with each reason is left out."""
+
+    reasons: Set[Reason]
+    are_other_pods_in_the_way: bool
+
+    def agrees_with(self, queued: QueuedPod) -> bool:
+        blames_other_pods = fit_error_of(queued.pod).blames_other_pods
+        is_unjust = blames_other_pods and not (self.are_other_pods_in_the_way or queued.barred)
+        return _has_reasons(queued, self.reasons) and not is_unjust
+
+
+def _verdict_on(state: ClusterState, queued: QueuedPod) -> _Verdict:
+    suited = _suited(state, queued)
+    nodes = list(filter(None, state.ledger.table.names_of(suited)))
+    reasons = Refusal(state.ledger, capped(state, queued.needs), nodes).counts.keys()
+    return _Verdict(reasons, bool((state.node_filters.eligible(queued.pod) & ~suited).any()))
