@@ -30,7 +30,6 @@ from gpudeck.decisions.placing import (
     made_room_nodes,
 )
 from gpudeck.decisions.queue import Queue
-from gpudeck.decisions.retries import Need
 from gpudeck.decisions.stale_reasons import StaleReasons
 from gpudeck.kube.isolation import isolated
 from gpudeck.kube.objects import Pod
@@ -111,10 +110,6 @@ class Cycle:
             with isolated(f"queueing {pod.full_name}"):
                 self.queue.add_unseen(pod)
                 self.feed.admit(pod)
-                # Only an attempt tells this leader which nodes suit a pod with unknown rules.
-                is_refused = pod.metadata.uid in self.queue.pods and pod.why_unscheduled
-                if is_refused and self._state.node_filters.unknown_rules(pod):
-                    self.queue.retries.add(pod, Need.FRESH_REASON)
                 self.preemptions.failed_plans.recall(pod)
 
     def resume(self, preemptors: Mapping[str, str] = {}) -> None:

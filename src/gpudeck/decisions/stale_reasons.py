@@ -121,10 +121,15 @@ class StaleReasons:
     def _check_reasons(self, line: Line) -> None:
         state = self._state
         verdict = cache(lambda: _verdict_on(state, line.entries[0].first))
+        has_unknown_rules = cache(
+            lambda: state.node_filters.unknown_rules(line.entries[0].first.pod)
+        )
         for entry in line.entries:
             for queued in entry.pods.values() if not entry.has_firm_room(state) else ():
-                # kube-scheduler's own reasons are not predicted, so any change of a node counts.
-                if queued.is_turned_away and queued.tried_among != state.nodes.version:
+                # kube-scheduler's own verdict is not predicted, so any change of a node counts.
+                if queued.tried_among != state.nodes.version and (
+                    queued.is_turned_away or (queued.is_tried and has_unknown_rules())
+                ):
                     is_stale = True
                 elif entry.gang:
                     is_stale = queued.is_turned_away and bool(_suited(state, queued).any())
