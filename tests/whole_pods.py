@@ -94,3 +94,30 @@ def beside(app, key=HOSTNAME):
 def spread_over(app, key=HOSTNAME):
     constraint = _term(app, key) | {"maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"}
     return {"labels": {"app": app}, "topologySpreadConstraints": [constraint]}
+
+
+def rather_apart(app, key=HOSTNAME, *, weight=100):
+    preferred = {PREFERRED: [{"weight": weight, "podAffinityTerm": _term(app, key)}]}
+    return {"labels": {"app": app}, "affinity": {"podAntiAffinity": preferred}}
+
+
+def rather_beside(app, key=HOSTNAME, *, weight=100, **scope):
+    preferred = {PREFERRED: [{"weight": weight, "podAffinityTerm": _term(app, key) | scope}]}
+    return {"affinity": {"podAffinity": preferred}}
+
+
+def rather_spread(app, key=HOSTNAME):
+    constraint = _term(app, key) | {"maxSkew": 1, "whenUnsatisfiable": "ScheduleAnyway"}
+    return {"labels": {"app": app}, "topologySpreadConstraints": [constraint]}
+
+
+def rather_in(key=ZONE, **weights):
+    """Prefers the nodes whose label has some values, as in `rather_in(a=10, b=90)`."""
+    terms = [
+        {
+            "weight": weight,
+            "preference": {"matchExpressions": [{"key": key, "operator": "In", "values": [value]}]},
+        }
+        for value, weight in weights.items()
+    ]
+    return {"affinity": {"nodeAffinity": {PREFERRED: terms}}}

@@ -43,7 +43,7 @@ async def test_a_burst_fills_each_card_exactly_while_the_watch_lags(lab):
     assert granted_mib(pods) == {("gpu", index): 81920 for index in range(8)}
 
 
-async def test_a_burst_with_soft_preferences_is_checked_at_bind(lab):
+async def test_a_burst_with_soft_preferences_fills_each_card_exactly(lab):
     await lab.add_nodes(node("a", cards(count=2)), node("b", cards(count=2), labels={"zone": "b"}))
     assert (await lab.place(pod("first", "8Gi", affinity=PREFERS_ZONE_B))).node == "b"
     lab.relay.watch_delay_s = 1

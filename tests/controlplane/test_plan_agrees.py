@@ -9,6 +9,7 @@ import msgspec
 import pytest
 
 import gpudeck
+from gpudeck.kube.selectors import has_soft_preferences
 from tests.builders import (
     COMPUTE,
     GPUSHARE_MEMORY,
@@ -20,12 +21,14 @@ from tests.builders import (
     deployment,
     node,
     pod,
+    slim,
     team,
 )
 from tests.controlplane.storage import create_claim
 from tests.waiting import eventually
 from tests.whole_pods import (
     HOSTNAME,
+    PREFERRED,
     REQUIRED,
     ZONE,
     asking,
@@ -33,11 +36,12 @@ from tests.whole_pods import (
     beside,
     kept_apart,
     mounting,
+    rather_apart,
+    rather_spread,
     spread_over,
     unbound_claim,
 )
 
-PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 CLAIMS = {
     "anywhere": {},
     "in-a": {"zone": "a"},
@@ -65,14 +69,14 @@ def any_pod(chance, name):
     containers = [container("main", limits), container("side", "3Gi")][: chance.choice([1, 1, 2])]
     containers[0]["resources"]["requests"] = {"cpu": chance.choice([0, 1, 3])}
     in_zone = {"matchExpressions": [{"key": "zone", "operator": "In", "values": ["x"]}]}
-    spread = {"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "ScheduleAnyway"}
     rules = [
         {"nodeSelector": {"zone": "y"}},
         {"tolerations": [{"key": "spot", "operator": "Exists"}]},
         {"options": {"policy": "spread"}},
         {"options": {"prefer-models": "A10"}},
         {"affinity": {"nodeAffinity": {PREFERRED: [{"weight": 100, "preference": in_zone}]}}},
-        {"topologySpreadConstraints": [spread]},
+        rather_spread("web", "zone"),
+        rather_apart("web"),
     ]
     chosen = {key: each for rule in rules if chance.random() < 0.2 for key, each in rule.items()}
     return pod(name, *containers, **chosen)
@@ -93,16 +97,12 @@ async def test_each_pod_gets_the_node_and_the_cards_that_plan_names(lab, seed, t
             await lab.delete(name)
             seen["waits"] += 1
             continue
-        # Where scores decide, the cards are still those that plan names for the chosen node.
-        options = {
-            each.node: json.loads(each.grant.encode())["containers"]
-            for each in (on_each_node(manifest, live) if planned.chosen_by_scores else [planned])
-        }
         placed = await lab.place(manifest)
-        assert (len(options) > 1) == planned.chosen_by_scores
-        assert placed.grant == options.get(placed.node), manifest
-        seen["scored" if planned.chosen_by_scores else "certain"] += 1
-    assert min(seen[each] for each in ("waits", "scored", "certain")) > 0
+        grant = json.loads(planned.grant.encode())["containers"]
+        assert (placed.node, placed.grant) == (planned.node, grant), manifest
+        assert not planned.chosen_by_scores
+        seen["prefers" if has_soft_preferences(slim(manifest).spec) else "plain"] += 1
+    assert min(seen[each] for each in ("waits", "prefers", "plain")) > 0
 
     # The same goes for a file of the cluster, with a team, and a node, a card and an agent out.
     await lab.set_team(team(lab.namespace, allowing(4, 13)))
@@ -124,14 +124,6 @@ async def test_each_pod_gets_the_node_and_the_cards_that_plan_names(lab, seed, t
         from_file = gpudeck.plan(more, cluster=file, namespace=lab.namespace, more=True, **changes)
         assert from_file == gpudeck.plan(more, **live, **changes)
     assert {bool(each.node) for each in from_file.pods} == {True, False}
-
-
-def on_each_node(manifest, live):
-    selector = manifest["spec"].get("nodeSelector", {})
-    for number in range(6):
-        pinned = {"nodeSelector": selector | {"kubernetes.io/hostname": f"gpu-{number}"}}
-        (planned,) = gpudeck.plan(manifest | {"spec": manifest["spec"] | pinned}, **live).pods
-        yield from [planned] if planned.node else []
 
 
 def any_whole_pod(chance, name):
