@@ -121,16 +121,17 @@ class Census:
         table = self._ledger.table
         revision, counts = self._memos.get(group, (0, np.zeros((2, 0), np.int32)))
         if revision != table.revision or counts.shape[1] != len(table.names):
-            changed = table.changed_at > revision
+            changed = np.flatnonzero(table.changed_at > revision)
             listings = list(group.listings(self._ledger.residents))
             pods = sum(map(len, listings))
-            if counts.shape[1] == changed.size and changed.sum() * _USUAL_PODS_ON_A_NODE < pods:
-                listings = [self._ledger.allocations_on(node) for node in table.names_of(changed)]
+            if counts.shape[1] == len(table.names) and changed.size * _USUAL_PODS_ON_A_NODE < pods:
+                nodes = (table.names[column] for column in changed.tolist())
+                listings = list(map(self._ledger.allocations_on, nodes))
                 counts[:, changed] = 0
             else:
                 if effort:
                     effort.spend(min(pods // _PODS_PER_UNIT, UNITS_PER_POD // 4))
-                counts = np.zeros((2, changed.size), np.int32)
+                counts = np.zeros((2, len(table.names)), np.int32)
             self._add(counts, group, listings)
         self._memos[group] = table.revision, counts
         self._memos.move_to_end(group)
@@ -161,8 +162,8 @@ class Census:
                 for key, allocation in found.items()
                 if row == PLANNED or key not in self.reserved
             ]
-            counts[row] += np.bincount(
+            np.add.at(
+                counts[row],
                 np.array([columns[allocation.node] for allocation in counted], np.int64),
-                [weights[id(allocation.footprint)] for allocation in counted],
-                counts.shape[1],
-            ).astype(np.int32)
+                np.array([weights[id(allocation.footprint)] for allocation in counted], np.int32),
+            )

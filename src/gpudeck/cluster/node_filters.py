@@ -16,8 +16,8 @@ from gpudeck.cluster.node_rules import Answers, NodeRules
 from gpudeck.cluster.nodes import Nodes
 from gpudeck.cluster.pod_rules import PodRulesCheck
 from gpudeck.cluster.preferences import PreferenceScores
-from gpudeck.cluster.volumes import Volumes
-from gpudeck.kube.footprints import rules_of
+from gpudeck.cluster.volumes import Mounts, Volumes
+from gpudeck.kube.footprints import PodRules, rules_of
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.releases import Release
 from gpudeck.kube.selectors import needs_node_features
@@ -79,27 +79,15 @@ class NodeFilters:
 
     def unknown_rules(self, pod: Pod) -> list[str]:
         """Names what else kube-scheduler would weigh for the pod."""
-        mounts = self._volumes.mounts_of(pod)
-        rules = rules_of(pod)
-        residents = self._ledger.residents
-        is_unread = not residents.has_read(pod.metadata.namespace)
-        is_present = {
-            "volumes": mounts.is_unknown or (is_unread and mounts.exclusive_claims),
-            "resource claims": pod.spec.resource_claims,
-            "affinity between pods": rules.is_partial
-            or not residents.can_judge(rules.affinity + rules.anti_affinity),
-            "ties to other namespaces' pods": pod.metadata.namespace in residents.named_by_unread,
-            "topology spread": is_unread and rules.spreads,
-            "node features": needs_node_features(pod),
-        }
-        return [name for name in is_present if is_present[name]]
+        return self._unknown_rules(pod, rules_of(pod), self._volumes.mounts_of(pod))
 
     def signature(self, pod: Pod) -> Hashable:
         """Pods with the same signature and the same needs suit the same nodes."""
+        rules, mounts = rules_of(pod), self._volumes.mounts_of(pod)
         return (
-            self._node_rules.signature(pod),
-            self._pod_rules.signature(pod),
-            *self.unknown_rules(pod),
+            self._node_rules.signature(pod, mounts),
+            self._pod_rules.signature(pod, rules, mounts),
+            *self._unknown_rules(pod, rules, mounts),
         )
 
     def eligible(self, pod: Pod, among: Bools | None = None) -> Bools:
@@ -187,13 +175,28 @@ class NodeFilters:
             for node in filter(None, table.names_of(nodes))
         }
 
+    def _unknown_rules(self, pod: Pod, rules: PodRules, mounts: Mounts) -> list[str]:
+        residents = self._ledger.residents
+        is_unread = not residents.has_read(pod.metadata.namespace)
+        is_present = {
+            "volumes": mounts.is_unknown or (is_unread and mounts.exclusive_claims),
+            "resource claims": pod.spec.resource_claims,
+            "affinity between pods": rules.is_partial
+            or not residents.can_judge(rules.affinity + rules.anti_affinity),
+            "ties to other namespaces' pods": pod.metadata.namespace in residents.named_by_unread,
+            "topology spread": is_unread and rules.spreads,
+            "node features": needs_node_features(pod),
+        }
+        return [name for name in is_present if is_present[name]]
+
     def _check(self, pod: Pod, among: Bools, effort: Effort | None, rows: list[int]) -> Answers:
         if not among.any():
             return Answers(among, among)
         yes, unexamined = self._node_rules.check(pod, among, effort)
         try:
             for conflict in self._pod_rules.conflicts(pod, yes, effort) if yes.any() else ():
-                yes = yes & ~conflict.nodes[rows].any(axis=0)
+                for row in rows:
+                    yes = yes & ~conflict.nodes[row]
         except EffortSpent:
             return Answers(np.zeros_like(yes), yes | unexamined)
         return Answers(yes, unexamined)

@@ -69,9 +69,9 @@ class NodeRules:
         self._labellings: dict[str, _Labelling] = {}
         self._soft_taints: dict[bytes, Ints] = {}
 
-    def signature(self, pod: Pod) -> Hashable:
+    def signature(self, pod: Pod, mounts: Mounts) -> Hashable:
         """Pods with the same signature are eligible for the same nodes."""
-        return _signature(node_rules(pod.spec), self._volumes.mounts_of(pod))
+        return _signature(node_rules(pod.spec), mounts)
 
     def check(self, pod: Pod, among: Bools, effort: Effort | None = None) -> Answers:
         obstacles = self._eligibility(pod, among, effort).obstacles
@@ -79,7 +79,7 @@ class NodeRules:
 
     def eligible_names(self, pod: Pod) -> frozenset[str]:
         self._forget_if_outdated()
-        if (signature := self.signature(pod)) not in self._names:
+        if (signature := self.signature(pod, self._volumes.mounts_of(pod))) not in self._names:
             eligible = self.check(pod, self._ledger.table.every_column).yes
             self._names[signature] = frozenset(self._ledger.table.names_of(eligible))
         return self._names[signature]
@@ -145,7 +145,7 @@ class NodeRules:
             self._soft_taints[key] = counts
         return self._soft_taints[key]
 
-    def _meeting(self, requirement: Requirement, effort: Effort) -> Bools:
+    def _meeting(self, requirement: Requirement, effort: Effort | None) -> Bools:
         by_value, by_column = self._labelling(requirement.key, effort)
         if requirement.operator in ("Exists", "DoesNotExist"):
             return np.asarray((by_column > 0) == (requirement.operator == "Exists"))
@@ -154,7 +154,8 @@ class NodeRules:
             listed = [by_value[value] for value in requirement.values if value in by_value]
             is_met[listed] = requirement.operator == "In"
         else:
-            effort.spend(len(by_value) // 2)
+            if effort:
+                effort.spend(len(by_value) // 2)
             is_met[:] = [requirement.is_met_by({requirement.key: each or ""}) for each in by_value]
         return is_met[by_column]
 
@@ -187,17 +188,16 @@ class NodeRules:
         for selector in reach.node_affinity or [()]:
             if not (named := [part for part in selector if part.operator == "In"]):
                 return table.every_column
-            by_value = self._by_value(named[0].key)
-            nodes |= table.mask_of(
-                node for value in named[0].values for node in by_value.get(value, ())
-            )
+            nodes |= self._meeting(named[0], None)
         return nodes
 
     def _eligibility(self, pod: Pod, among: Bools, effort: Effort | None) -> _Memo:
         rules = node_rules(pod.spec)
         mounts = self._volumes.mounts_of(pod)
         memo = self._memo_for(_signature(rules, mounts))
-        for reach in mounts.reaches if (memo.obstacles == _UNEXAMINED).any() else ():
+        if not (among & (memo.obstacles == _UNEXAMINED)).any():
+            return memo
+        for reach in mounts.reaches:
             memo.obstacles[~self._may_reach(reach)] = memo.messages.number(_OUT_OF_REACH)
         columns = _to_examine(memo, among, rules, effort)
         self._examine(memo, columns, partial(_obstacle, pod.spec, mounts))

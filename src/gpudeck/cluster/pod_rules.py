@@ -24,8 +24,8 @@ from gpudeck.cluster.census import (
     UsingPorts,
 )
 from gpudeck.cluster.node_rules import NodeRules
-from gpudeck.cluster.volumes import Disk, Volumes
-from gpudeck.kube.footprints import Spread, rules_of
+from gpudeck.cluster.volumes import Disk, Mounts, Volumes
+from gpudeck.kube.footprints import PodRules, Spread, rules_of
 from gpudeck.kube.objects import Pod
 from gpudeck.kube.releases import Release
 from gpudeck.model.footprints import AffinityTerm, matches
@@ -89,10 +89,8 @@ class PodRulesCheck:
         self._counts_sidecar_ports = release >= _COUNTS_SIDECAR_PORTS
         self._limits: dict[str, tuple[Hashable, Ints]] = {}
 
-    def signature(self, pod: Pod) -> Hashable:
+    def signature(self, pod: Pod, rules: PodRules, mounts: Mounts) -> Hashable:
         """Pods with the same signature have the same conflicts."""
-        rules = rules_of(pod)
-        mounts = self._volumes.mounts_of(pod)
         labels = pod.metadata.labels
         selectors = [term.selector for term in rules.affinity]
         selectors += [spread.selector for spread in rules.spreads]
