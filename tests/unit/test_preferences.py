@@ -139,7 +139,8 @@ def test_containers_that_cannot_share_the_best_node_go_to_the_next_best():
 def test_a_pod_takes_its_reservation_even_if_a_better_node_has_come_free():
     state = snapshot_of(*zoned("a1", "b1")).state
     reserve(state, pod("blocker", 2, **rather_in(b=100)))
-    assert reserve(state, manifest := pod("web", SERVER, **rather_in(b=100))) == "a1"
+    manifest = pod("web", SERVER, **rather_in(b=100))
+    assert reserve(state, manifest) == "a1"
     state.reservations.drop(state.reservations.find("blocker"))
     web = slim(within("shop", manifest))
     needs = needs_of(web, state.settings)
