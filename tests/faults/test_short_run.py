@@ -52,7 +52,9 @@ def test_every_promise_holds_through_an_upgrade_and_each_kind_of_fault(outcome):
 
 def test_no_nomination_is_overruled_by_a_rule_that_gpudeck_knows(outcome):
     assert outcome.nominations > outcome.bound / 2
-    assert outcome.overruled["known"] == 0
+    assert outcome.overruled["known"] == outcome.overruled["unknown"] == 0
+    # The faults do change nodes under a nomination, but a misjudged rule must not hide among those.
+    assert outcome.overruled["changed"] < outcome.nominations / 20
 
 
 def test_no_entry_is_bound_into_room_that_an_earlier_entry_could_take(outcome):

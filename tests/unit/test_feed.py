@@ -222,3 +222,47 @@ async def test_a_withdrawn_pod_stops_blaming_a_pod_that_has_gone():
     sim.delete("a-web")
     await sim.after(seconds=3)
     assert sim.reason("a-pod").endswith(": 2 no card is wholly free.")
+
+
+@pytest.mark.parametrize("held", [asking(2), asking(1, cpu=8)], ids=["cards", "CPU"])
+@pytest.mark.parametrize("reaches_filter", [True, False])
+@in_virtual_time
+async def test_an_attempt_with_an_earlier_copy_has_not_overruled_a_nomination(reaches_filter, held):
+    sim, before = Simulation(node("gpu", cards(count=2), cpu=8)), overruled("known")
+    await sim.after(pod("a-holder", held))
+    await sim.after(pod("a-waiter", asking(1, cpu=4)))
+    sim.delayed = {"a-waiter"}
+    sim.delete("a-holder")
+    await sim.after(seconds=1)
+    assert sim.shown["a-waiter"] == "gpu"
+    earlier_copy = sim.pods["a-waiter"]
+    if reaches_filter:
+        sim.leader.extender.filter(ExtenderArgs(earlier_copy, msgspec.Raw(b'["gpu"]')))
+    else:
+        sim.leader.cycle.feed.failed(earlier_copy.full_name, earlier_copy.metadata.version)
+    await sim.after(pod("a-later", asking(2, cpu=8)), seconds=1)
+    sim.delayed = set()
+    assert await sim.after() == {"a-waiter"}
+    assert overruled("known") == before
+
+
+@in_virtual_time
+async def test_a_misjudged_rule_is_counted_for_a_pod_that_has_waited_too():
+    sim, before = Simulation(node("gpu", cards())), overruled("known")
+    await sim.after(pod("a-holder", 1))
+    await sim.after(pod("a-odd", 1))
+    sim.suits = lambda pod, node: False
+    sim.delete("a-holder")
+    await sim.after(seconds=2)
+    assert overruled("known") > before
+
+
+@in_virtual_time
+async def test_kube_scheduler_may_not_have_heard_of_a_new_node_yet():
+    sim = Simulation(node("gpu", cards()))
+    sim.state.nodes.get("gpu").metadata.creation_timestamp = sim.state.clock.now().isoformat()
+    before = overruled("known"), overruled("changed")
+    sim.suits = lambda pod, node: False
+    await sim.after(pod("a-pod", 1), seconds=1)
+    assert overruled("known") == before[0]
+    assert overruled("changed") > before[1]

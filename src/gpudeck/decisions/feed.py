@@ -27,6 +27,8 @@ _ATTEMPT_SECONDS = 5.0
 _RETRY_REST_FACTOR = 5
 _SAVED_REST_SECONDS = 10.0
 _TOUCH_SECONDS = 0.002
+# Only pods reach kube-scheduler in step with the feed. Its watch of nodes may be this far behind.
+_NEW_NODE_SECONDS = 30.0
 
 OverruledBy = Literal["known", "unknown", "changed"]
 """A rule that gpudeck knows, a rule that it does not, or a change since the nomination."""
@@ -64,6 +66,8 @@ class _Attempt:
     """This is set for a pod that has no room."""
     is_alone: bool = False
     has_reached_filter: bool = False
+    follows_another: bool = False
+    """Whether kube-scheduler may still be trying an earlier copy of the pod."""
 
 
 class Feed:
@@ -150,7 +154,10 @@ class Feed:
         attempt.has_reached_filter = True
         if not (is_first_call and (node := self._nominations.get(uid))):
             return ""
-        if pod.status.nominated_node_name == node and nodes() == [node]:
+        if pod.status.nominated_node_name != node:
+            # kube-scheduler began this attempt with an earlier copy of the pod.
+            return ""
+        if nodes() == [node]:
             return node
         if attempt.nominated_node:
             self._note_overruled(pod, node)
@@ -211,7 +218,9 @@ class Feed:
                     return
                 del released[uid]
                 node = self._nomination_for(pod, is_tied=is_alone)
-                self._attempts[uid] = _Attempt(now_s, node, is_alone=is_alone)
+                was_shown = uid in self._shown or fit_error_of(pod).is_unschedulable
+                attempt = _Attempt(now_s, node, is_alone=is_alone, follows_another=was_shown)
+                self._attempts[uid] = attempt
                 self._show(pod, node)
 
     def _nomination_for(self, pod: Pod, *, is_tied: bool) -> str:
@@ -265,27 +274,36 @@ class Feed:
         del self._failed[uid]
         queue = self._queue
         queued = queue.pods.get(uid)
-        is_refused = fit_error_of(pod).is_unschedulable
+        error = fit_error_of(pod)
         if queued:
             queued.tried_among = self._state.nodes.version
         is_overruled = attempt and attempt.nominated_node and not attempt.has_reached_filter
-        if attempt and is_overruled and queued and is_refused:
-            self._note_overruled(pod, attempt.nominated_node)
+        # A failure with one of filter's reasons is that of an attempt with an earlier copy.
+        if attempt and is_overruled and queued and error.is_turned_away:
+            # So may be one that blames pods which have since gone. A true refusal is repeated.
+            is_doubtful = attempt.follows_another and error.blames_other_pods
+            is_doubtful &= not queued.was_overruled
+            self._note_overruled(pod, attempt.nominated_node, is_doubtful=is_doubtful)
             queue.overruled(queued)
         room = self._firm_room_of(uid)
         has_room = uid in queue.released or (
             room and not self._state.reservations.awaits_anyone(room)
         )
         # After an error, kube-scheduler's own backoff sets the pace of the next attempts.
-        if queued and is_refused and not (has_room or queue.is_in_doubt(queued)):
+        if queued and error.is_unschedulable and not (has_room or queue.is_in_doubt(queued)):
             self._withdraw(uid)
         else:
             self._update(uid)
 
-    def _note_overruled(self, pod: Pod, node: str) -> None:
-        cause: OverruledBy = "known" if self._suits(pod.metadata.uid, node) else "changed"
+    def _note_overruled(self, pod: Pod, node: str, *, is_doubtful: bool = False) -> None:
+        is_known = not is_doubtful and self._suits(pod.metadata.uid, node) and self._is_old(node)
+        cause: OverruledBy = "known" if is_known else "changed"
         is_unknown = self._state.node_filters.unknown_rules(pod)
         self.overruled.emit(pod, node, "unknown" if is_unknown else cause)
+
+    def _is_old(self, node: str) -> bool:
+        age = self._state.clock.now() - self._state.nodes.get(node).metadata.created
+        return age.total_seconds() > _NEW_NODE_SECONDS
 
     def _suits(self, uid: str, node: str) -> bool:
         """Whether gpudeck expects the node to pass kube-scheduler's filters now."""

@@ -160,11 +160,11 @@ class Queue:
 
         A gang's member may only need the other members to come first, so its attempt decides.
         """
+        is_repeated, queued.was_overruled = queued.was_overruled, True
         if self._places[queued.uid][1].gang:
             return
         # The first time, kube-scheduler's watch of nodes or volumes may merely have been behind.
-        self.turn_away(queued, is_certain=queued.was_overruled)
-        queued.was_overruled = True
+        self.turn_away(queued, is_certain=is_repeated)
         if not self._state.reservations.find(queued.uid):
             self.released.pop(queued.uid, None)
 
