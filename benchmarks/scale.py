@@ -44,7 +44,8 @@ from benchmarks.large_leader import AS_IN_A_POD, Leader, leader_over
 from benchmarks.live_cluster import peak_mib
 from gpudeck.sandbox.processes import free_ports
 
-_FILTERS = 3000
+_NEW_PODS = 3000
+_PODS_PER_WATCH = 500
 _DIGEST_EXPIRES_SECONDS = 10
 
 
@@ -69,7 +70,6 @@ async def exchange(
 async def measure(nodes: int, teams: int, folder: Path) -> str:
     async with leader_over(nodes, teams, folder) as leader:
         commands_s = await time_commands(folder)
-        await leader.api.renew_pod_watches()
         stream = await asyncio.open_connection("127.0.0.1", leader.extender_port)
         nominations_ms, filters_ms = await time_new_pods(leader, stream, nodes)
         others_ms = await time_other_filters(stream, nodes)
@@ -156,7 +156,9 @@ async def time_new_pods(
 ) -> tuple[list[float], list[float]]:
     """Returns the times of the nominations and of the filters. Each pod is then bound."""
     chance, nominations_ms, filters_ms = random.Random(1), [], []
-    for number in range(min(_FILTERS, 2 * nodes)):
+    for number in range(min(_NEW_PODS, 2 * nodes)):
+        if number % _PODS_PER_WATCH == 0:
+            await leader.api.renew_pod_watches()
         pod = admitted(10_000_000 + number, chance)
         started_s = time.perf_counter()
         await leader.api.announce(pod)
