@@ -129,7 +129,7 @@ def _path_of(written: Json) -> str:
 
 
 async def measure(flags: argparse.Namespace, folder: Path) -> int:
-    (old := folder / "old").mkdir()
+    (old := folder / "old").mkdir(parents=True)
     archive = subprocess.check_output(["git", "archive", flags.commit], cwd=_CHECKOUT)
     subprocess.run(["tar", "x"], input=archive, cwd=old, check=True)
     described = {"nodes": [b.node("gpu-a", b.cards(count=8), count=20, labels={"pool": "gpu"})]}
