@@ -21,7 +21,7 @@ from gpudeck.cluster.convert import needs_of
 from gpudeck.cluster.state import ClusterState
 from gpudeck.cluster.team_objects import TeamObject
 from gpudeck.decisions.cycle import Cycle
-from gpudeck.kube.objects import Pod
+from gpudeck.kube.objects import Condition, Pod
 from gpudeck.model.clusters import parse_cluster
 from gpudeck.model.grants import Charge
 from gpudeck.model.settings import Settings
@@ -60,6 +60,8 @@ def waiting_pod(number: int, sizes: int, teams: int) -> Pod:
     pod = msgspec.convert(prepare_pod(written, Settings()).edited, Pod)
     pod.metadata.uid = pod.metadata.name
     pod.metadata.creation_timestamp = "2999-01-01T00:00:00Z"
+    refusal = "0/1 nodes are available: 1 no card has room."
+    pod.status.conditions = (Condition("PodScheduled", "False", refusal, "Unschedulable"),)
     return pod
 
 

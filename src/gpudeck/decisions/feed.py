@@ -23,9 +23,7 @@ from gpudeck.placement.reservations import Reservation
 _MOST_ATTEMPTS = 32
 # An attempt that has had no result for this long no longer holds up other attempts.
 _ATTEMPT_SECONDS = 5.0
-# Retries may keep kube-scheduler busy for a fifth of the time, and may save that time up a little.
-_RETRY_REST_FACTOR = 5
-_SAVED_REST_SECONDS = 10.0
+# The end of a touched pod's attempt cannot be seen, so the attempt counts as this long.
 _TOUCH_SECONDS = 0.002
 # Only pods reach kube-scheduler in step with the feed. Its watch of nodes may be this far behind.
 _NEW_NODE_SECONDS = 30.0
@@ -93,7 +91,6 @@ class Feed:
         """The pods that have passed filter. kube-scheduler counts them on their nodes."""
         self._failed: dict[str, tuple[int, _Attempt | None]] = {}
         """The attempts that have failed, each with the version that has its pod's condition."""
-        self._retries_again_s = -math.inf
         if instruct:
             state.saw_unbound.subscribe(self.admit)
             state.stopped_waiting.subscribe(self._forget)
@@ -238,30 +235,24 @@ class Feed:
         retries = self._queue.retries
         if any(attempt.need for attempt in self._attempts.values()):
             return
-        while due := retries.first():
+        while due := retries.take(now_s=now_s):
             uid, need = due
-            if need != Need.FIRST_REASON and now_s < self._retries_again_s:
-                return
-            retries.discard(uid)
             pod = self._state.pods.unbound.get(uid)
             if pod is None or self._is_under_way(uid) or uid in self._queue.released:
                 continue
             if not self._is_fed(pod):
                 self.to_touch.append(pod)
-                self._rest_after(_TOUCH_SECONDS)
+                retries.spent(need, _TOUCH_SECONDS, now_s=now_s)
             elif uid not in self._shown or need == Need.FRESH_REASON:
                 self._attempts[uid] = _Attempt(now_s, need=need)
                 self._show(pod)
                 return
 
-    def _rest_after(self, busy_s: float) -> None:
-        earliest_s = self._state.clock.monotonic_s() - _SAVED_REST_SECONDS
-        self._retries_again_s = max(self._retries_again_s, earliest_s) + _RETRY_REST_FACTOR * busy_s
-
     def _end_attempt(self, uid: str) -> _Attempt | None:
         attempt = self._attempts.pop(uid, None)
-        if attempt and attempt.need not in (None, Need.FIRST_REASON):
-            self._rest_after(self._state.clock.monotonic_s() - attempt.began_s)
+        if attempt and attempt.need:
+            now_s = self._state.clock.monotonic_s()
+            self._queue.retries.spent(attempt.need, now_s - attempt.began_s, now_s=now_s)
         self._state.changed.emit()
         return attempt
 

@@ -4,10 +4,16 @@ Such an attempt examines every node. So the pods take turns, and the most useful
 """
 
 import heapq
+import math
 from enum import IntEnum, auto
 from itertools import count
 
 from gpudeck.kube.objects import Pod
+
+# Pods that already have a reason may keep kube-scheduler busy for only this part of the time.
+_SHARE_OF_TIME = 0.2
+# The share of this many quiet seconds may be spent at once, so a short queue never has to rest.
+_SAVED_SECONDS = 10.0
 
 
 class Need(IntEnum):
@@ -25,9 +31,7 @@ class Retries:
         self._needs: dict[str, Need] = {}
         self._heap: list[tuple[Need, int, int, int, str]] = []
         self._numbers = count()
-
-    def __len__(self) -> int:
-        return len(self._needs)
+        self._rests_until_s = -math.inf
 
     def add(self, pod: Pod, need: Need, *, twins_ahead: int = 0) -> None:
         """A pod goes before all pods with more `twins_ahead`, so no sweep keeps it waiting."""
@@ -40,10 +44,18 @@ class Retries:
     def discard(self, uid: str) -> None:
         self._needs.pop(uid, None)
 
-    def first(self) -> tuple[str, Need] | None:
+    def take(self, *, now_s: float) -> tuple[str, Need] | None:
+        """Returns the UID of the next pod that may be tried now, and why it should be."""
         while self._heap:
             need, *_, uid = self._heap[0]
-            if self._needs.get(uid) == need:
-                return uid, need
+            if need != Need.FIRST_REASON and now_s < self._rests_until_s:
+                return None
             heapq.heappop(self._heap)
+            if self._needs.get(uid) == need:
+                return uid, self._needs.pop(uid)
         return None
+
+    def spent(self, need: Need, busy_s: float, *, now_s: float) -> None:
+        if need != Need.FIRST_REASON:
+            since_s = max(self._rests_until_s, now_s - _SAVED_SECONDS)
+            self._rests_until_s = since_s + busy_s / _SHARE_OF_TIME
