@@ -75,6 +75,8 @@ class ControlPlane:
             f"--root-ca-file={certificate}",
             # Simulated nodes never fail, so they are spared sending heartbeats.
             "--node-monitor-grace-period=87600h",
+            # A claim that is created together with its volume would otherwise wait for up to 15 s.
+            "--pvclaimbinder-sync-period=2s",
             "--kube-api-qps=200",
             "--kube-api-burst=400",
         )
