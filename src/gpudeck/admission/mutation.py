@@ -33,7 +33,6 @@ from gpudeck.dialects.parse import DIALECTS, per_card_resources, read_request, w
 from gpudeck.dialects.runtime import NO_DEVICES, VISIBLE_DEVICES
 from gpudeck.dialects.translation import NOTE_ANNOTATION, native_totals, write_notes
 from gpudeck.kube.objects import Pod, PodSpec
-from gpudeck.kube.selectors import has_soft_preferences
 from gpudeck.model.grants import GRANT_ANNOTATION
 from gpudeck.model.probes import PROBE_LABEL
 from gpudeck.model.requests import Ask
@@ -57,10 +56,6 @@ _HIDING = _Wiring(
     "it asks for no card, so it sees none",
 )
 _FIXED = {name: {"name": name, "value": value} for name, value in FIXED_VARIABLES.items()}
-_NO_PREFERENCES = (
-    "preferred affinity and ScheduleAnyway spread have no effect while a gang starts, since its "
-    "members are placed together; use the required forms or gpudeck.io/gang-topology"
-)
 
 _NO_RESIZE = (
     f"{RESIZE_ANNOTATION} is for a running pod, and has no effect on a new one; remove it, and "
@@ -99,8 +94,6 @@ def prepare_pod(written: Json, settings: Settings, *, offered: Set[str] = frozen
     if asks:
         changes.warnings += _privilege_warnings(pod)
         _suit_gpu_nodes(pod.spec, settings, changes)
-    if membership and has_soft_preferences(pod.spec):
-        changes.warnings.append(_NO_PREFERENCES)
     if asks or (membership and is_routed(membership, settings)):
         route(pod.spec, settings, changes)
     disown_changed_fields(changes)

@@ -218,13 +218,14 @@ class Cycle:
 
     def _would_overtake(self, pod: Pod, needs: PodNeeds, decision: Decision) -> bool:
         """Whether the pod would take room that a waiting entry has yet to be tried against."""
-        if not (isinstance(decision, Placement | Shortlist) and needs.request.asks):
+        if not (isinstance(decision, Placement) and needs.request.asks):
             return False
         if len(self.queue.pods) == (pod.metadata.uid in self.queue.pods) or self._is_settled():
             return False
         reserved = self._state.reservations.find(pod.metadata.uid, needs.workload)
-        nodes = [decision.node] if isinstance(decision, Placement) else decision.nodes
-        return not (reserved and reserved.terms.is_firm and reserved.allocation.node in nodes)
+        return not (
+            reserved and reserved.terms.is_firm and reserved.allocation.node == decision.node
+        )
 
     def _refuse(
         self, pod: Pod, needs: PodNeeds, candidates: Candidates, decision: Unschedulable | Reason
