@@ -199,7 +199,7 @@ class ApiServer:
         """The pods that were announced and have no Binding yet, by name."""
 
     async def renew_pod_watches(self) -> None:
-        """The scheduler gives up a watch after 100 s, which must not happen while a pod is timed."""
+        """The scheduler gives up a watch after 100 s, which must not fall in a timed step."""
         self._pod_watches = []
         self._watch_ends.set()
         self._watch_ends = asyncio.Event()
