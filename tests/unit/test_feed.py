@@ -266,3 +266,19 @@ async def test_kube_scheduler_may_not_have_heard_of_a_new_node_yet():
     await sim.after(pod("a-pod", 1), seconds=1)
     assert overruled("known") == before[0]
     assert overruled("changed") > before[1]
+
+
+@in_virtual_time
+async def test_kube_scheduler_counts_a_deleted_pod_until_the_pods_bind_call_fails():
+    sim, before = Simulation(node("gpu", cards(count=2), cpu=8)), overruled("known")
+    sim.delayed = {"a-gone"}
+    await sim.after(pod("a-gone", asking(1, cpu=8)), seconds=1)
+    args = ExtenderArgs(sim.pods["a-gone"], msgspec.Raw(b'["gpu"]'))
+    assert sim.leader.extender.filter(args).node_names == ["gpu"]
+    sim.delete("a-gone")
+    sim.suits = lambda pod, node: False
+    assert await sim.after(pod("a-next", asking(1, cpu=8)), seconds=1) == set()
+    assert overruled("known") == before
+    await sim.after(seconds=60)
+    await sim.after(pod("a-odd", asking(1, cpu=8)), seconds=1)
+    assert overruled("known") > before

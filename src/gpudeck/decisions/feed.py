@@ -27,6 +27,8 @@ _ATTEMPT_SECONDS = 5.0
 _TOUCH_SECONDS = 0.002
 # Only pods reach kube-scheduler in step with the feed. Its watch of nodes may be this far behind.
 _NEW_NODE_SECONDS = 30.0
+# A bind call that fails has done so within this time of the pod's passing filter.
+_BIND_SECONDS = 30.0
 
 OverruledBy = Literal["known", "unknown", "changed"]
 """A rule that gpudeck knows, a rule that it does not, or a change since the nomination."""
@@ -89,6 +91,8 @@ class Feed:
         self._attempts: dict[str, _Attempt] = {}
         self._passed: set[str] = set()
         """The pods that have passed filter. kube-scheduler counts them on their nodes."""
+        self._unconfirmed: dict[str, tuple[Sequence[str], float]] = {}
+        """The nodes that filter has passed, and when, for each pod whose bind has not succeeded."""
         self._failed: dict[str, tuple[int, _Attempt | None]] = {}
         """The attempts that have failed, each with the version that has its pod's condition."""
         if instruct:
@@ -119,6 +123,12 @@ class Feed:
             self._queue.add_unseen(pod)
         if uid not in self._queue.pods:
             self._show(pod)
+
+    def expire(self, *, now_s: float) -> None:
+        since_s = now_s - _BIND_SECONDS
+        self._unconfirmed = {
+            uid: passing for uid, passing in self._unconfirmed.items() if passing[1] > since_s
+        }
 
     def admit_strays(self) -> None:
         """Finds the pods that are neither queued nor shown, and that would so wait for ever.
@@ -160,11 +170,15 @@ class Feed:
             self._note_overruled(pod, node)
         return ""
 
-    def passed(self, uid: str) -> None:
+    def passed(self, uid: str, nodes: Sequence[str]) -> None:
+        self._unconfirmed[uid] = nodes, self._state.clock.monotonic_s()
         if uid in self._shown:
             self._passed.add(uid)
             self._end_attempt(uid)
             self.step()
+
+    def bound(self, uid: str) -> None:
+        self._unconfirmed.pop(uid, None)
 
     def failed(self, full_name: str, version: int) -> None:
         """kube-scheduler has ended an attempt, and `version` of the pod says why it failed."""
@@ -287,14 +301,19 @@ class Feed:
             self._update(uid)
 
     def _note_overruled(self, pod: Pod, node: str, *, is_doubtful: bool = False) -> None:
-        is_known = not is_doubtful and self._suits(pod.metadata.uid, node) and self._is_old(node)
+        is_known = self._suits(pod.metadata.uid, node) and not (is_doubtful or self._lags_on(node))
         cause: OverruledBy = "known" if is_known else "changed"
         is_unknown = self._state.node_filters.unknown_rules(pod)
         self.overruled.emit(pod, node, "unknown" if is_unknown else cause)
 
-    def _is_old(self, node: str) -> bool:
-        age = self._state.clock.now() - self._state.nodes.get(node).metadata.created
-        return age.total_seconds() > _NEW_NODE_SECONDS
+    def _lags_on(self, node: str) -> bool:
+        """Whether kube-scheduler may lack the node, or count a pod there that gpudeck has freed."""
+        state = self._state
+        age = state.clock.now() - state.nodes.get(node).metadata.created
+        return age.total_seconds() < _NEW_NODE_SECONDS or any(
+            node in nodes and not (uid in state.ledger.allocations or self._firm_room_of(uid))
+            for uid, (nodes, _) in self._unconfirmed.items()
+        )
 
     def _suits(self, uid: str, node: str) -> bool:
         """Whether gpudeck expects the node to pass kube-scheduler's filters now."""

@@ -59,7 +59,7 @@ class Extender:
         self._binder.forget(uid)
         result = self._confirm(args, nominated_node) if nominated_node else self._choose(args)
         if result.node_names:
-            feed.passed(uid)
+            feed.passed(uid, result.node_names)
         return result
 
     def _confirm(self, args: ExtenderArgs, node: str) -> FilterResult:
@@ -149,6 +149,7 @@ class Extender:
             log.info("did not bind %s: %s", name, error, extra=fields)
             metrics.BINDINGS.labels("failed").inc()
             return BindingResult(str(error))
+        self._cycle.feed.bound(args.pod_uid)
         log.info("bound %s to %s", name, args.node, extra=fields)
         metrics.BINDINGS.labels("bound").inc()
         return BindingResult()
