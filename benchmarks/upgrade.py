@@ -85,6 +85,8 @@ class Load:
         times_s = [
             since_s,
             *(bound_s for bound_s in self.bound.by_name.values() if bound_s > since_s),
+            # The longest pause may be one that has not ended.
+            time.perf_counter(),
         ]
         return max(later - earlier for earlier, later in itertools.pairwise(times_s))
 
