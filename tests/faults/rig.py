@@ -63,7 +63,8 @@ class _ReplicaWithoutProxy(Replica):
 
     def __init__(self, name, plane, client, kubeconfig):
         super().__init__(name, plane, client, kubeconfig)
-        self._kubeconfig = kubeconfig
+        # kube-scheduler sends no token over plain HTTP, and so cannot use the relay.
+        self._kubeconfig = plane.home / "gpudeck-scheduler.kubeconfig"
         command = self.process.command
         self.process.command = [word for word in command if not word.startswith("--proxy")]
 
