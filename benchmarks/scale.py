@@ -183,12 +183,14 @@ async def time_other_filters(
     stream: tuple[asyncio.StreamReader, asyncio.StreamWriter], nodes: int
 ) -> dict[str, float]:
     chance, names = random.Random(2), [f"node-{number:05d}" for number in range(nodes)]
-    soft: Json = {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{}]}}
+    (term,) = keeping_apart("app-0-0")["podAntiAffinity"].popitem()[1]
+    preferred = [{"weight": 100, "podAffinityTerm": term}]
+    soft: Json = {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
     kinds: dict[str, tuple[Callable[[int], str], Json]] = {
         "filter": (lambda _: "4Gi", {}),
         "a refusal like the one before": (lambda _: "99Gi", {}),
         "a refusal of a new shape": (lambda number: f"{100 + number}Gi", {}),
-        "filter and prioritize with soft affinity": (lambda _: "4Gi", {"affinity": soft}),
+        "filter with soft anti-affinity": (lambda _: "4Gi", {"affinity": soft}),
         "filter with anti-affinity": (lambda _: "4Gi", {"affinity": keeping_apart("app-0-0")}),
     }
     medians_ms = {}
@@ -200,8 +202,7 @@ async def time_other_filters(
             chance.shuffle(names)
             offer = msgspec.json.encode({"Pod": pod, "NodeNames": names})
             started_s = time.perf_counter()
-            for path in ("/filter", "/prioritize") if "prioritize" in name else ("/filter",):
-                await exchange(stream, path, offer)
+            await exchange(stream, "/filter", offer)
             times_ms.append(1000 * (time.perf_counter() - started_s))
         medians_ms[name] = statistics.median(times_ms)
     return medians_ms

@@ -102,6 +102,12 @@ async def test_a_list_has_every_bound_pod_and_no_waiting_pod(rig):
     assert "resourceVersion" not in rig.calls[0].query
 
 
+async def test_a_pod_loses_only_its_managed_fields(rig):
+    whole = pod("a", 1, "n", phase="Running")
+    rig.pages = [[whole | {"metadata": whole["metadata"] | {"managedFields": [{"manager": "x"}]}}]]
+    assert await rig.list() == {"a": whole}
+
+
 async def test_a_pod_is_shown_with_its_nomination_followed_and_withdrawn(rig):
     rig.pages = [[pod("a", 2, conditions=[{"type": "PodScheduled"}])]]
     await rig.list()

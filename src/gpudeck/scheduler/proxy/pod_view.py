@@ -56,7 +56,7 @@ class PodView:
         for item in page.items:
             pod = msgspec.json.decode(item, type=_Outline)
             if pod.spec.node_name:
-                items.append(item)
+                items.append(msgspec.Raw(_trimmed(item)))
             elif self._keep(pod, item) and pod.metadata.uid in self._shown:
                 items.append(msgspec.Raw(self._copy_of(pod.metadata.uid)))
         self.version = int(page.metadata.resource_version)
@@ -80,7 +80,8 @@ class PodView:
         if pod.spec.node_name or event.type == "DELETED":
             self._unbound.pop(uid, None)
             was_shown = self._shown.pop(uid, None) is not None
-            return line + b"\n" if pod.spec.node_name or was_shown else b""
+            is_known = pod.spec.node_name or was_shown
+            return _event(event.type, _trimmed(event.object)) if is_known else b""
         self._keep(pod, event.object)
         return b""
 
@@ -108,7 +109,7 @@ class PodView:
 
     def _keep(self, pod: _Outline, written: msgspec.Raw) -> bool:
         if is_ours := pod.spec.scheduler_name in self._scheduler_names:
-            self._unbound[pod.metadata.uid] = zlib.compress(written, level=1)
+            self._unbound[pod.metadata.uid] = zlib.compress(_trimmed(written), level=1)
         return is_ours
 
     def _copy_of(self, uid: str) -> bytes:
@@ -125,6 +126,14 @@ class PodView:
                 condition["lastProbeTime"] = "2000-01-01T00:00:00Z"
         # The items of a list have no kind.
         return msgspec.json.encode(fields | _POD_KIND | {"status": status})
+
+
+def _trimmed(pod: msgspec.Raw) -> bytes:
+    """kube-scheduler throws the managed fields away, but only after it has decoded them."""
+    fields: dict[str, Any] = msgspec.json.decode(pod, type=_Fields)
+    metadata = msgspec.json.decode(fields["metadata"], type=_Fields)
+    metadata.pop("managedFields", None)
+    return msgspec.json.encode(fields | {"metadata": metadata})
 
 
 def _event(kind: str, pod: bytes) -> bytes:
