@@ -50,9 +50,12 @@ def test_every_promise_holds_through_an_upgrade_and_each_kind_of_fault(outcome):
     assert outcome.compared_pods > 10 * outcome.comparisons > 0
 
 
-def test_no_nomination_is_overruled_by_a_rule_that_gpudeck_knows(outcome):
+def test_the_rules_that_gpudeck_knows_do_not_overrule_its_nominations(outcome):
     assert outcome.nominations > outcome.bound / 2
-    assert outcome.overruled["known"] == outcome.overruled["unknown"] == 0
+    assert outcome.overruled["unknown"] == 0
+    # A fault can hold back kube-scheduler's watch of an old node, which looks like a wrong rule. A
+    # rule that is really wrong overrules dozens. With no fault, test_feed.py allows none.
+    assert outcome.overruled["known"] <= 2
     # The faults do change nodes under a nomination, but a misjudged rule must not hide among those.
     assert outcome.overruled["changed"] < outcome.nominations / 20
 

@@ -88,6 +88,11 @@ class QueuedPod:
         """Whether the pod has rules that gpudeck cannot judge, and kube-scheduler has not yet."""
         return not self.is_tried and bool(state.node_filters.unknown_rules(self.pod))
 
+    def suits(self, state: ClusterState, node: str) -> bool:
+        """Whether gpudeck expects the node to pass kube-scheduler's filters now."""
+        there = state.ledger.table.mask_of([node])
+        return bool(state.node_filters.without_reservations(self.pod, self.needs, there).yes.any())
+
     def has_room_among(self, state: ClusterState, nodes: Set[str]) -> bool:
         """Whether the cards of any of these nodes may have room for the pod."""
         table = state.ledger.table

@@ -9,15 +9,15 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from gpudeck.cluster.state import ClusterState, Event
+from gpudeck.decisions.overrulings import Overrulings
 from gpudeck.decisions.queue import Queue
 from gpudeck.decisions.retries import Need
 from gpudeck.kube.fit_errors import fit_error_of
 from gpudeck.kube.footprints import rules_of
 from gpudeck.kube.objects import Pod
-from gpudeck.placement.reservations import Reservation
 
 # This many pods keep kube-scheduler busy, and they delay a more urgent newcomer only a little.
 _MOST_ATTEMPTS = 32
@@ -25,13 +25,6 @@ _MOST_ATTEMPTS = 32
 _ATTEMPT_SECONDS = 5.0
 # The end of a touched pod's attempt cannot be seen, so the attempt counts as this long.
 _TOUCH_SECONDS = 0.002
-# Only pods reach kube-scheduler in step with the feed. Its watch of nodes may be this far behind.
-_NEW_NODE_SECONDS = 30.0
-# A bind call that fails has done so within this time of the pod's passing filter.
-_BIND_SECONDS = 30.0
-
-OverruledBy = Literal["known", "unknown", "changed"]
-"""A rule that gpudeck knows, a rule that it does not, or a change since the nomination."""
 
 
 class Show(NamedTuple):
@@ -80,7 +73,7 @@ class Feed:
         self.to_touch: deque[Pod] = deque()
         """The pods of a kube-scheduler that is not fed, which only a write makes it try again."""
         self.nominated = Event[[]]()
-        self.overruled = Event[[Pod, str, OverruledBy]]()
+        self.overrulings = Overrulings(state, queue)
         self._state = state
         self._queue = queue
         self._instruct = instruct
@@ -91,8 +84,6 @@ class Feed:
         self._attempts: dict[str, _Attempt] = {}
         self._passed: set[str] = set()
         """The pods that have passed filter. kube-scheduler counts them on their nodes."""
-        self._unconfirmed: dict[str, tuple[Sequence[str], float]] = {}
-        """The nodes that filter has passed, and when, for each pod whose bind has not succeeded."""
         self._failed: dict[str, tuple[int, _Attempt | None]] = {}
         """The attempts that have failed, each with the version that has its pod's condition."""
         if instruct:
@@ -123,12 +114,6 @@ class Feed:
             self._queue.add_unseen(pod)
         if uid not in self._queue.pods:
             self._show(pod)
-
-    def expire(self, *, now_s: float) -> None:
-        since_s = now_s - _BIND_SECONDS
-        self._unconfirmed = {
-            uid: passing for uid, passing in self._unconfirmed.items() if passing[1] > since_s
-        }
 
     def admit_strays(self) -> None:
         """Finds the pods that are neither queued nor shown, and that would so wait for ever.
@@ -167,18 +152,15 @@ class Feed:
         if nodes() == [node]:
             return node
         if attempt.nominated_node:
-            self._note_overruled(pod, node)
+            self.overrulings.note(pod, node)
         return ""
 
     def passed(self, uid: str, nodes: Sequence[str]) -> None:
-        self._unconfirmed[uid] = nodes, self._state.clock.monotonic_s()
+        self.overrulings.passed(uid, nodes)
         if uid in self._shown:
             self._passed.add(uid)
             self._end_attempt(uid)
             self.step()
-
-    def bound(self, uid: str) -> None:
-        self._unconfirmed.pop(uid, None)
 
     def failed(self, full_name: str, version: int) -> None:
         """kube-scheduler has ended an attempt, and `version` of the pod says why it failed."""
@@ -201,14 +183,9 @@ class Feed:
     def _end_stale_nominations(self, now_s: float) -> None:
         """kube-scheduler keeps a pod's CPU free on a node for as long as that is nominated."""
         for uid in self._nominations.keys() - self._queue.released.keys():
-            if not self._is_under_way(uid) and self._firm_room_of(uid) is None:
+            if not self._is_under_way(uid) and self._queue.firm_room_of(uid) is None:
                 self._attempts[uid] = _Attempt(now_s)
                 self._show(self._state.pods.unbound[uid])
-
-    def _firm_room_of(self, uid: str) -> Reservation | None:
-        queued = self._queue.pods.get(uid)
-        room = queued and self._state.reservations.find(uid, queued.needs.workload)
-        return room if room and room.terms.is_firm else None
 
     def _show_released(self, now_s: float) -> None:
         released = self._queue.released
@@ -235,12 +212,14 @@ class Feed:
                 self._show(pod, node)
 
     def _nomination_for(self, pod: Pod, *, is_tied: bool) -> str:
-        if (room := self._firm_room_of(pod.metadata.uid)) is None:
+        if (room := self._queue.firm_room_of(pod.metadata.uid)) is None:
             return ""
         if room.released_version is not None:
             # kube-scheduler will know of the free room, whichever version of the pod it has.
             room.released_version = 0
-        if is_tied and not self._suits(pod.metadata.uid, room.allocation.node):
+        if is_tied and not self._queue.pods[pod.metadata.uid].suits(
+            self._state, room.allocation.node
+        ):
             return ""
         self.nominated.emit()
         return room.allocation.node
@@ -288,9 +267,9 @@ class Feed:
             # So may be one that blames pods which have since gone. A true refusal is repeated.
             is_doubtful = attempt.follows_another and error.blames_other_pods
             is_doubtful &= not queued.was_overruled
-            self._note_overruled(pod, attempt.nominated_node, is_doubtful=is_doubtful)
+            self.overrulings.note(pod, attempt.nominated_node, is_doubtful=is_doubtful)
             queue.overruled(queued)
-        room = self._firm_room_of(uid)
+        room = self._queue.firm_room_of(uid)
         has_room = uid in queue.released or (
             room and not self._state.reservations.awaits_anyone(room)
         )
@@ -299,29 +278,6 @@ class Feed:
             self._withdraw(uid)
         else:
             self._update(uid)
-
-    def _note_overruled(self, pod: Pod, node: str, *, is_doubtful: bool = False) -> None:
-        is_known = self._suits(pod.metadata.uid, node) and not (is_doubtful or self._lags_on(node))
-        cause: OverruledBy = "known" if is_known else "changed"
-        is_unknown = self._state.node_filters.unknown_rules(pod)
-        self.overruled.emit(pod, node, "unknown" if is_unknown else cause)
-
-    def _lags_on(self, node: str) -> bool:
-        """Whether kube-scheduler may lack the node, or count a pod there that gpudeck has freed."""
-        state = self._state
-        age = state.clock.now() - state.nodes.get(node).metadata.created
-        return age.total_seconds() < _NEW_NODE_SECONDS or any(
-            node in nodes and not (uid in state.ledger.allocations or self._firm_room_of(uid))
-            for uid, (nodes, _) in self._unconfirmed.items()
-        )
-
-    def _suits(self, uid: str, node: str) -> bool:
-        """Whether gpudeck expects the node to pass kube-scheduler's filters now."""
-        if (queued := self._queue.pods.get(uid)) is None:
-            return False
-        there = self._state.ledger.table.mask_of([node])
-        answers = self._state.node_filters.without_reservations(queued.pod, queued.needs, there)
-        return bool(answers.yes.any())
 
     def _show(self, pod: Pod, node: str = "") -> None:
         assert self._instruct

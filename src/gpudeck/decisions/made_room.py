@@ -62,8 +62,7 @@ def still_suits(state: ClusterState, queued: QueuedPod, room: Reservation) -> bo
 
 def awaits_reserved_pods(state: ClusterState, queued: QueuedPod, room: Reservation) -> bool:
     """Topology spread may let a pod into its room only once its replicas are in their rooms."""
-    there = state.ledger.table.mask_of([room.allocation.node])
-    return not state.node_filters.without_reservations(queued.pod, queued.needs, there).yes.any()
+    return not queued.suits(state, room.allocation.node)
 
 
 def is_refused_on(state: ClusterState, queued: QueuedPod | None, node: str) -> bool:

@@ -75,6 +75,11 @@ class Queue:
     def line_of(self, entry: Entry) -> Line:
         return self._places[entry.first.uid][0]
 
+    def firm_room_of(self, uid: str) -> Reservation | None:
+        queued = self.pods.get(uid)
+        room = queued and self._state.reservations.find(uid, queued.needs.workload)
+        return room if room and room.terms.is_firm else None
+
     def gangs(self) -> list[Entry]:
         firsts = (line.entries[0] for line in self.lines.values())
         return [entry for entry in firsts if entry.gang]

@@ -7,10 +7,10 @@ from contextlib import suppress
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.allocate import StartGang
 from gpudeck.decisions.cycle import Action, Cycle, RollBack
-from gpudeck.decisions.feed import OverruledBy
 from gpudeck.decisions.gathering import GatheringBegun, GatheringGivenUp
 from gpudeck.decisions.made_room import PlanFailed
 from gpudeck.decisions.making_room import Evict
+from gpudeck.decisions.overrulings import OverruledBy
 from gpudeck.kube.client import Client
 from gpudeck.kube.errors import KubeError
 from gpudeck.kube.events import record_event
@@ -49,7 +49,7 @@ class CycleLoop:
         self._tasks = asyncio.TaskGroup()
         state.changed.subscribe(self._changed.set)
         cycle.feed.nominated.subscribe(metrics.NOMINATIONS.inc)
-        cycle.feed.overruled.subscribe(_report_overruled)
+        cycle.feed.overrulings.noted.subscribe(_report_overruled)
 
     async def run(self) -> None:
         async with self._tasks:

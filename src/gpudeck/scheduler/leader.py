@@ -100,7 +100,7 @@ class Leader:
         now_s = self.state.clock.monotonic_s()
         self._binder.expire(now_s=now_s)
         self.state.heartbeats.expire(now_s=now_s)
-        self.cycle.feed.expire(now_s=now_s)
+        self.cycle.feed.overrulings.expire(now_s=now_s)
         self.cycle.feed.admit_strays()
         self.state.changed.emit()
         self.kept_room = record_for_lease(self.state)

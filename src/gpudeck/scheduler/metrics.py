@@ -13,7 +13,7 @@ from gpudeck.autoscaling.shape_status import ShapeReport
 from gpudeck.cluster.gangs import Phase
 from gpudeck.cluster.state import ClusterState
 from gpudeck.decisions.capacity import FreeRoom
-from gpudeck.decisions.feed import OverruledBy
+from gpudeck.decisions.overrulings import OverruledBy
 from gpudeck.decisions.queue import Queue
 from gpudeck.fairshare.reports import TeamReport
 from gpudeck.model.kept_room import Purpose

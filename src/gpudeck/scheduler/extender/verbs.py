@@ -149,7 +149,7 @@ class Extender:
             log.info("did not bind %s: %s", name, error, extra=fields)
             metrics.BINDINGS.labels("failed").inc()
             return BindingResult(str(error))
-        self._cycle.feed.bound(args.pod_uid)
+        self._cycle.feed.overrulings.bound(args.pod_uid)
         log.info("bound %s to %s", name, args.node, extra=fields)
         metrics.BINDINGS.labels("bound").inc()
         return BindingResult()
