@@ -173,13 +173,19 @@ async def test_a_watch_that_is_cut_in_mid_event_resumes_before_that_event(rig):
     assert rig.calls[-1].query["resourceVersion"] == "11"
 
 
-async def test_a_watch_that_has_stalled_behind_the_leader_is_ended(rig, monkeypatch):
+async def test_a_watch_that_has_stalled_behind_the_leader_is_ended_and_then_replaced_by_a_list(rig, monkeypatch):
     monkeypatch.setattr("gpudeck.scheduler.proxy.server._STALLED_SECONDS", 0.05)
     await rig.list()
     await rig.watch()
     rig.proxy.instruct(Show("a", 11))
     assert await rig.hears() == ("BOOKMARK", "10")
     assert await rig.watching.read() == b""
+    # The API server never reaches the leader's version, as after etcd was restored from a backup.
+    assert (await rig.watch(), await rig.watching.read(), await rig.watch()) == (200, b"", 410)
+    rig.pages = [[pod("a", 2)]]
+    await rig.list()
+    await rig.watch()
+    assert await rig.hears() == ("ADDED", "a")
 
 
 @pytest.mark.parametrize("doubt", ["expired", "hung up", "never listed", "half listed"])

@@ -84,6 +84,8 @@ class Pods:
         state.changed.emit()
 
     def keep_only(self, uids: Set[str], *, version: int) -> None:
+        # Versions go back when etcd is restored from a backup.
+        self.version = min(self.version, version)
         for uid in self.unbound.keys() - uids:
             self._stop_waiting(uid)
         for key in {*self.occupants, *self.resizing} - uids:

@@ -40,7 +40,7 @@ STAYS_PUT = {
 # Who first wanted those: the pod's owner, or gpudeck, whose own defrag may then still move it.
 PINNED_LABEL = "gpudeck.io/pinned-by"
 
-# The scheduler changes this value to requeue a waiting pod, or to void a Binding in flight.
+# The scheduler changes this value to void a Binding in flight, or to requeue a pod that is not fed.
 TOUCH_ANNOTATION = "gpudeck.io/touched"
 OWN_ANNOTATIONS = (
     GRANT_ANNOTATION,

@@ -1,7 +1,7 @@
 """Why a pod fits none of some nodes.
 
-No reason holds a figure that changes as pods come and go. kube-scheduler writes a changed reason
-to the pod, takes that write for a change, and tries the pod again, without end.
+No reason holds a figure that changes as pods come and go. Each changed reason costs an attempt
+of kube-scheduler and a write, for every pod that waits.
 """
 
 import heapq

@@ -1,7 +1,6 @@
 """Refusals, cached until the ledger changes.
 
-kube-scheduler tries every waiting pod again whenever any pod leaves, and a new pod queues behind
-them all. Most waiting pods are replicas, so the refusal of identical pods is worked out once.
+Most waiting pods are replicas, so the refusal of identical pods is worked out once.
 """
 
 from collections.abc import Hashable, Sequence

@@ -1,8 +1,8 @@
 """Room that is set aside for a pod which cannot be bound yet.
 
 A reservation is an allocation in the ledger, so no other pod fits there. It may lie on top of the
-allocations of pods that are still leaving. A reservation is never bound: its pod is placed afresh
-while the reservation is lifted. So a reservation can keep pods out, but it can never overbook.
+allocations of pods that are still leaving. So a reservation becomes a hold only if its cards are
+sound, or if its pod fits while it is lifted. It can keep pods out, but it can never overbook.
 """
 
 import math

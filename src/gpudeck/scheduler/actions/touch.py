@@ -1,6 +1,7 @@
 """Touches pods. A touch is a write that changes nothing but a pod's version.
 
-kube-scheduler tries a touched pod again, and any Binding of the pod that is in flight fails.
+Any Binding of the pod that is in flight then fails. A kube-scheduler that is not behind the proxy
+also tries the pod again.
 """
 
 import asyncio

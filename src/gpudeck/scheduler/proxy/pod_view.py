@@ -51,6 +51,8 @@ class PodView:
         """Returns kube-scheduler's part of one page of a list, and the next page's token."""
         if is_first:
             self._unbound = {}
+            # A list is newer than what the leader has seen, even if etcd's versions have gone back.
+            self.instructions = deque(due._replace(after_version=0) for due in self.instructions)
         page = msgspec.json.decode(body, type=Page[msgspec.Raw])
         items = []
         for item in page.items:

@@ -56,6 +56,7 @@ class Proxy:
         self._can_resume = False
         self._left_s = -math.inf
         self._received_s = -math.inf
+        self._stalled_version = 0
 
     @property
     def has_kube_scheduler(self) -> bool:
@@ -152,8 +153,9 @@ class Proxy:
                 relaying.add_done_callback(lambda _: self._instructed.set())
                 await self._follow_instructions(response, while_running=relaying)
                 relaying.cancel()
-        await response.write(view.bookmark())
-        self._can_resume = bool(view.version)
+        if view.version:
+            await response.write(view.bookmark())
+            self._can_resume = True
         return response
 
     async def _relay_events(
@@ -186,6 +188,10 @@ class Proxy:
                 except TimeoutError:
                     if self._received_s == received_s:
                         log.warning("kube-scheduler's watch of pods has stalled, and is ended")
+                        # If a new connection has not helped, only a new list can.
+                        if view.version == self._stalled_version:
+                            view.version = 0
+                        self._stalled_version = view.version
                         return
 
     def _forward(
