@@ -173,7 +173,7 @@ async def test_a_watch_that_is_cut_in_mid_event_resumes_before_that_event(rig):
     assert rig.calls[-1].query["resourceVersion"] == "11"
 
 
-async def test_a_watch_that_has_stalled_behind_the_leader_is_ended_and_then_replaced_by_a_list(rig, monkeypatch):
+async def test_a_watch_that_stalls_is_ended_and_then_replaced_by_a_list(rig, monkeypatch):
     monkeypatch.setattr("gpudeck.scheduler.proxy.server._STALLED_SECONDS", 0.05)
     await rig.list()
     await rig.watch()
