@@ -17,7 +17,7 @@ from tests.waiting import eventually
 # Nothing in the product can switch these off, so the test patches its own process.
 PATCHED = """
 from gpudeck.cli.main import main
-from gpudeck.decisions import cycle
+from gpudeck.decisions import cycle, feed
 from gpudeck.placement import holds
 from gpudeck.scheduler import leadership
 async def no_pods(*_): return []
@@ -27,7 +27,10 @@ main()
 """
 WITHOUT_HOLDS = "holds.Holds.hold = hold_nothing"
 # A new leader that has rebuilt its queue binds the pods that fit, which fences those pods too.
-WITHOUT_FENCE = "leadership.Leadership._fence = no_pods; cycle.Cycle.restore = lambda _: None"
+WITHOUT_FENCE = """
+leadership.Leadership._fence = no_pods
+cycle.Cycle.restore = feed.Feed.admit_strays = lambda _: None
+"""
 
 
 @asynccontextmanager
