@@ -68,6 +68,10 @@ class _ReplicaWithoutProxy(Replica):
         command = self.process.command
         self.process.command = [word for word in command if not word.startswith("--proxy")]
 
+    async def stop(self, how=signal.SIGKILL):
+        """As in a pod, kube-scheduler gets the same signal, and so can give up its own Lease."""
+        await asyncio.gather(self.kube_scheduler.stop(how), self.process.stop(how))
+
     def configure_kube_scheduler(self):
         super().configure_kube_scheduler()
         config = json.loads((path := self.folder / "kube-scheduler.json").read_text())
