@@ -125,12 +125,17 @@ async def test_a_waiter_is_not_tried_before_kube_scheduler_has_heard_of_the_room
     await lab.place(pod("holder", cpus(8, 1)))
     await lab.create(pod("waiter", cpus(8, 1)))
     await lab.waiting("waiter", "Insufficient cpu")
-    lab.relay.reset()
+    # The node is new, so a refusal of its nomination would count as a change.
+    overruled = 'gpudeck_overruled_nominations_total{rules="changed"}'
+    before = await lab.metric(overruled)
+    # The pod's reason may still be refreshed once, since the node has only just come.
+    await asyncio.sleep(2)
     with lab.relay.proxied.watches_held():
         await lab.patch("holder", {"status": {"phase": "Succeeded"}}, "/status")
         await eventually(lambda: lab.metric("gpudeck_reservations"))
+        await asyncio.sleep(0.5)
     assert "gpudeck.io/touched" not in (await lab.running("waiter")).annotations
-    assert lab.relay.proxied.writes_to_pods() == []
+    assert await lab.metric(overruled) == before
 
 
 async def test_a_new_node_takes_the_waiting_pods(lab):
