@@ -147,8 +147,8 @@ class Cycle:
     def confirm(self, queued: QueuedPod, node: str) -> Placement | None:
         """Gives a pod its reserved room, now that its nominated node has passed every filter."""
         state = self._state
-        room = state.reservations.find(queued.uid, queued.needs.workload)
-        if not (room and room.terms.is_firm and room.allocation.node == node):
+        room = self.queue.firm_room_of(queued.uid)
+        if room is None or room.allocation.node != node:
             return None
         if (gang := state.gangs.named_by(queued.pod)) and self.queue.holds_back(gang):
             return None
